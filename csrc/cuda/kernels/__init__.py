@@ -1,0 +1,1 @@
+"""CUDA kernel sources. This file lets `importlib.resources` find them, in editable installs too."""

@@ -1,0 +1,1 @@
+"""Fused attention for JAX and Flax, on CUDA and CPU."""

@@ -1,0 +1,1 @@
+"""The CUDA implementations: tiles, NVRTC, launch plans."""
