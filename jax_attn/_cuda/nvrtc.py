@@ -1,0 +1,193 @@
+"""Compiles CUDA source text to cubins with NVRTC, which needs neither a GPU nor a toolkit."""
+
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import importlib.resources
+import json
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from cuda import pathfinder
+
+from jax_attn._cuda import cache
+
+# CUDA 12.9.1, which ended a ptxas miscompilation of attention kernels that began in 12.8.
+_OLDEST_VERSION = (12, 9, 86)
+_REMEDY = (
+    "With jax[cuda13], run `pip install --upgrade nvidia-cuda-nvrtc`; "
+    "with jax[cuda12], run `pip install --upgrade nvidia-cuda-nvrtc-cu12`."
+)
+# ptxas reports registers and spills only when it runs, so NVRTC's own cache is off.
+_OPTIONS = ("--std=c++20", "--ptxas-options=-v", "--no-cache")
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
+
+_Headers = tuple[tuple[str, str], ...]  # (file name, text)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A compiled kernel, and what ptxas said of it. Comparing and hashing never read the code, only its digest."""
+
+    name: str
+    arch: str
+    digest: str = dataclasses.field(repr=False)
+    cubin: bytes = dataclasses.field(repr=False, compare=False)
+    ptx: str = dataclasses.field(repr=False, compare=False)
+    log: str = dataclasses.field(repr=False, compare=False)
+    registers: int
+    spill_bytes: int
+    stack_bytes: int
+    #: ptxas's C75xx lines. Each says that it repaired or serialised wgmma or ignored setmaxnreg: a slow kernel.
+    advisories: tuple[str, ...]
+
+
+def unavailable() -> str | None:
+    """Why NVRTC cannot be used and how to mend that, or None if it can."""
+    try:
+        found = version()
+    except (pathfinder.DynamicLibNotFoundError, OSError, RuntimeError) as error:
+        return f"NVRTC, which compiles the CUDA kernels, could not be loaded ({str(error).splitlines()[0]}). {_REMEDY}"
+    if found < _OLDEST_VERSION:
+        return (
+            f"NVRTC {'.'.join(map(str, found))} at {_library()._name} is too old: the CUDA kernels need "
+            f"{'.'.join(map(str, _OLDEST_VERSION))} (CUDA 12.9.1) or newer. {_REMEDY}"
+        )
+    return None
+
+
+@functools.cache
+def version() -> tuple[int, ...]:
+    """NVRTC's (major, minor, build), such as (13, 0, 88). The build is left out for releases that are refused anyway."""
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    _call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
+    release = (major.value, minor.value)
+    if release < _OLDEST_VERSION[:2]:
+        return release
+    # No function gives the build number, which tells 12.9.0 from 12.9.1, but every PTX file begins with it.
+    ptx = _run_nvrtc("", "version", (), ("--gpu-architecture=compute_80", "--no-cache")).ptx.decode()
+    return (*release, _number(r"\bV\d+\.\d+\.(\d+)", ptx))
+
+
+def compile_kernel(source: str, name: str, arch: str) -> Kernel:
+    """Compiles `source`, whose `extern "C"` entry is `name`, for an architecture such as "sm_86" or "sm_90a".
+
+    `#include "x.cuh"` finds the files of `jax_attn._cuda.kernels`. Results are cached in memory and on disk. Threads
+    may compile at once: NVRTC runs without the GIL.
+    """
+    if reason := unavailable():
+        raise RuntimeError(reason)
+    return _compile_kernel(source, name, arch, _included_headers(source))
+
+
+@functools.cache
+def _compile_kernel(source: str, name: str, arch: str, headers: _Headers) -> Kernel:
+    options = (f"--gpu-architecture={arch}", *_OPTIONS)
+    inputs = hashlib.sha256(json.dumps([source, headers, options, version()]).encode()).hexdigest()
+    key = f"{name}-{arch}-{inputs}"
+    if payload := cache.load(key):
+        output = _Output(*payload.split(b"\0", 2))
+    else:
+        output = _run_nvrtc(source, name, headers, options)
+        cache.store(key, b"\0".join(output))
+    return _describe(name, arch, output)
+
+
+def _included_headers(source: str) -> _Headers:
+    """The package's files that `source` includes, directly or not. NVRTC reports any that is missing."""
+    package = importlib.resources.files("jax_attn._cuda.kernels")
+    headers: dict[str, str] = {}
+    pending = _INCLUDE.findall(source)
+    while pending:
+        name = pending.pop()
+        if name not in headers and (package / name).is_file():
+            headers[name] = (package / name).read_text(encoding="utf-8")
+            pending += _INCLUDE.findall(headers[name])
+    return tuple(sorted(headers.items()))
+
+
+class _Output(NamedTuple):
+    log: bytes
+    ptx: bytes
+    cubin: bytes  # Last, being the only one that holds zero bytes.
+
+
+def _describe(name: str, arch: str, output: _Output) -> Kernel:
+    log = output.log.decode(errors="replace")
+    _, found, rest = log.partition(f"Compiling entry function '{name}'")
+    if not found:
+        raise ValueError(f'The source has no `extern "C" __global__` function named {name!r}.\n{log}')
+    report = rest.partition("Compiling entry function")[0]
+    return Kernel(
+        name=name,
+        arch=arch,
+        digest=hashlib.sha256(b"\0".join([name.encode(), output.ptx, output.cubin])).hexdigest(),
+        cubin=output.cubin,
+        ptx=output.ptx.decode(),
+        log=log,
+        registers=_number(r"Used (\d+) registers", report),
+        spill_bytes=_number(r"(\d+) bytes spill stores", report),
+        stack_bytes=_number(r"(\d+) bytes stack frame", report),
+        advisories=tuple(line for line in log.splitlines() if re.search(r"\bC75\d\d\b", line)),
+    )
+
+
+def _number(pattern: str, text: str) -> int:
+    match = re.search(pattern, text)
+    if match is None:
+        raise RuntimeError(f"NVRTC's output has nothing like {pattern!r}:\n{text}")
+    return int(match[1])
+
+
+def _run_nvrtc(source: str, name: str, headers: _Headers, options: tuple[str, ...]) -> _Output:
+    program = ctypes.c_void_p()
+    names, texts = _c_strings(*(name for name, _ in headers)), _c_strings(*(text for _, text in headers))
+    _call(
+        "nvrtcCreateProgram", ctypes.byref(program), source.encode(), f"{name}.cu".encode(), len(headers), texts, names
+    )
+
+    def fetch(part: str) -> bytes:
+        size = ctypes.c_size_t()
+        _call(f"nvrtcGet{part}Size", program, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        if size.value:
+            _call(f"nvrtcGet{part}", program, buffer)
+        return buffer.raw
+
+    try:
+        status = _library().nvrtcCompileProgram(program, len(options), _c_strings(*options))
+        log = fetch("ProgramLog").replace(b"\0", b"")
+        if status:
+            raise RuntimeError(
+                f"NVRTC could not compile {name} with {' '.join(options)}: {_error_name(status)}\n"
+                f"{log.decode(errors='replace')}"
+            )
+        return _Output(log, fetch("PTX").rstrip(b"\0"), fetch("CUBIN"))
+    finally:
+        _call("nvrtcDestroyProgram", ctypes.byref(program))
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    path = Path(str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path))
+    # NVRTC opens its builtins by bare name, which finds a wheel's copy only if that is already loaded.
+    for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
+        ctypes.CDLL(str(builtins))
+    library = ctypes.CDLL(str(path))
+    library.nvrtcGetErrorString.restype = ctypes.c_char_p
+    return library
+
+
+def _call(function: str, *arguments: object) -> None:
+    if status := getattr(_library(), function)(*arguments):
+        raise RuntimeError(f"{function} failed with {_error_name(status)}")
+
+
+def _error_name(status: int) -> str:
+    return _library().nvrtcGetErrorString(status).decode()
+
+
+def _c_strings(*strings: str) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * len(strings))(*(string.encode() for string in strings))
