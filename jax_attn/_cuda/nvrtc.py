@@ -37,6 +37,9 @@ class Kernel:
     cubin: bytes = dataclasses.field(repr=False, compare=False)
     ptx: str = dataclasses.field(repr=False, compare=False)
     log: str = dataclasses.field(repr=False, compare=False)
+    nvrtc_version: tuple[int, ...]
+    #: The size of the struct that is the kernel's one argument, or None if it takes anything else.
+    parameter_bytes: int | None
     registers: int
     spill_bytes: int
     stack_bytes: int
@@ -60,7 +63,7 @@ def unavailable() -> str | None:
 
 @functools.cache
 def version() -> tuple[int, ...]:
-    """NVRTC's (major, minor, build), such as (13, 0, 88). The build is left out for releases that are refused anyway."""
+    """NVRTC's (major, minor, build), such as (13, 0, 88). Releases that are refused anyway have no build."""
     major, minor = ctypes.c_int(), ctypes.c_int()
     _call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
     release = (major.value, minor.value)
@@ -120,13 +123,17 @@ def _describe(name: str, arch: str, output: _Output) -> Kernel:
     if not found:
         raise ValueError(f'The source has no `extern "C" __global__` function named {name!r}.\n{log}')
     report = rest.partition("Compiling entry function")[0]
+    ptx = output.ptx.decode()
+    parameter = re.search(rf"\.entry {name}\(\s*\.param [^,)]*\[(\d+)\]\s*\)", ptx)
     return Kernel(
         name=name,
         arch=arch,
         digest=hashlib.sha256(b"\0".join([name.encode(), output.ptx, output.cubin])).hexdigest(),
         cubin=output.cubin,
-        ptx=output.ptx.decode(),
+        ptx=ptx,
         log=log,
+        nvrtc_version=version(),
+        parameter_bytes=int(parameter[1]) if parameter else None,
         registers=_number(r"Used (\d+) registers", report),
         spill_bytes=_number(r"(\d+) bytes spill stores", report),
         stack_bytes=_number(r"(\d+) bytes stack frame", report),
