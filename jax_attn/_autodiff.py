@@ -1,0 +1,58 @@
+"""Ties the backward pass to the forward pass, and names what is worth keeping between them."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+
+from jax_attn import _primitives
+from jax_attn._passes import Arrays
+from jax_attn._problem import DIFFERENTIABLE, Config, Forward, Operands
+
+_SAVED = "jax_attn"
+_save_only_attention = jax.checkpoint_policies.save_only_these_names(_SAVED)
+
+
+def remat_policy(primitive: Any, *args: Any, **params: Any) -> bool:
+    """A `jax.checkpoint` policy that keeps attention's output and row statistics, so its kernel is not run again.
+
+    Use it as `jax.checkpoint(layer, policy=jax_attn.remat_policy)`, or join it with another policy by
+    `jax.checkpoint_policies.save_from_both_policies`.
+    """
+    return _save_only_attention(primitive, *args, **params)
+
+
+def attend(config: Config, operands: Operands) -> tuple[Array, Array]:
+    """The output, and the [*B,N,T] log-sum-exp."""
+    return _attend(config, {name: x for name, x in operands._asdict().items() if x is not None})
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(config: Config, arrays: Arrays) -> tuple[Array, Array]:
+    result = _primitives.forward(config, arrays)
+    return result.output, result.row_max + result.log_sum
+
+
+def _attend_forward(config: Config, primals: dict[str, CustomVJPPrimal]) -> tuple[tuple[Array, Array], Any]:
+    arrays = {name: primal.value for name, primal in primals.items()}
+    result = Forward(*(checkpoint_name(x, _SAVED) for x in _primitives.forward(config, arrays)))
+    # Residuals must be arrays, so the names travel as the keys of a dictionary with no leaves.
+    wanted = {f"d_{name}": None for name in DIFFERENTIABLE if name in primals and primals[name].perturbed}
+    return (result.output, result.row_max + result.log_sum), (arrays, result, wanted)
+
+
+def _attend_backward(config: Config, residuals: Any, cotangents: tuple[Any, Any]) -> tuple[dict[str, Array | None]]:
+    arrays, result, wanted = residuals
+    d_output, d_log_sum_exp = cotangents
+    upstream = {"d_output": jnp.zeros_like(result.output) if isinstance(d_output, SymbolicZero) else d_output}
+    if not isinstance(d_log_sum_exp, SymbolicZero):
+        upstream["d_log_sum_exp"] = d_log_sum_exp
+    gradients = _primitives.backward(config, arrays | result._asdict() | upstream, tuple(wanted))
+    return ({name: gradients.get(f"d_{name}") for name in arrays},)
+
+
+_attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)

@@ -1,0 +1,75 @@
+"""What a call would run, and why."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+
+from jax_attn import _arguments, _checks, _choice, _cudnn
+from jax_attn._problem import Problem
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The answer of `explain`; made to be printed."""
+
+    implementation: str | None  # What would run; None if the implementation that was named cannot.
+    target: str  # What the call would be compiled for.
+    details: tuple[str, ...]  # Its kernels, tiles and shared memory, worded for people.
+    passed_over: dict[str, str]  # Each other implementation, with the reason.
+
+    def __str__(self) -> str:
+        lines = [f"{self.implementation or 'nothing'} would run on {self.target}"]
+        lines += [f"  {line}" for line in self.details]
+        lines += ["passed over", *(f"  {name}: {reason}" for name, reason in self.passed_over.items())]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def explain(query: Any, key: Any, value: Any, *args: Any, arch: str | None = None, **options: Any) -> Explanation:
+    """Says which implementation `dot_product_attention` would use, how, and why not the others. Nothing is compiled.
+
+    Args:
+        query, key, value, *args, **options: those of `dot_product_attention`. Any array may be a
+            `jax.ShapeDtypeStruct`. Under sharding, the choice is made for one device's shapes, so pass those.
+        arch: a GPU to ask about, such as "sm_86", present or not. By default, JAX's default device.
+    """
+    _checks.flag("return_residual", options.pop("return_residual", False))
+    leaves, tree = jax.tree.flatten(((query, key, value, *args), options))
+    abstract = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
+    answers = []
+
+    def trace(tracers: dict[int, jax.Array]) -> None:
+        positional, named = tree.unflatten([tracers.get(index, leaf) for index, leaf in enumerate(leaves)])
+        config, operands, _ = _arguments.prepare(*positional, **named)
+        config = replace(config, arch=arch or config.arch)
+        platform = "cuda" if config.arch else _default_platform()
+        answers.append(_explain(Problem.of(config, _choice.target_of(platform, config), operands)))
+
+    jax.eval_shape(trace, abstract)
+    return answers[0]
+
+
+def _default_platform() -> str:
+    device = jax.local_devices()[0]
+    return "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
+
+
+def _explain(problem: Problem) -> Explanation:
+    asked = problem.config.implementation
+    chosen, refused = _choice.consider(problem)
+    details = _choice.IMPLEMENTATIONS[chosen].describe(problem) if chosen else []
+    if asked == "cudnn":
+        reasons = _cudnn.refusals(problem.config, problem.shapes)
+        reasons += [] if problem.target.platform == "cuda" else ["it needs a CUDA device"]
+        if reasons:
+            refused["cudnn"] = "; ".join(reasons)
+        else:
+            chosen, details = "cudnn", ["handed on to `jax.nn`, which has limits of its own"]
+
+    not_preferred = f"`implementation={asked!r}` was asked for" if asked else f"{chosen} is preferred"
+    passed_over = {name: _choice.refusal(name, problem) or not_preferred for name in _choice.IMPLEMENTATIONS}
+    passed_over["cudnn"] = refused.get("cudnn", "it runs only when asked for by name")
+    passed_over.pop(chosen or "", None)
+    return Explanation(chosen, str(problem.target), tuple(details), passed_over)

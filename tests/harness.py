@@ -1,0 +1,123 @@
+"""Runs the public function and its gradient on one backend, and holds the results to the reference."""
+
+import contextlib
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_attn
+import reference
+from jax_attn import _dropout
+
+DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale")
+TIME_MAJOR = ("query", "key", "value", "d_output", "d_log_sum_exp", "query_segment_ids", "key_value_segment_ids")
+
+
+@dataclass(frozen=True)
+class Backend:
+    implementation: str
+    platform: str = "cpu"  # Where the arrays live.
+    arch: str | None = None  # Set for CUDA kernels that run in the simulator.
+
+    def __str__(self):
+        if self.arch:
+            return f"{self.implementation}-simulated"
+        return f"{self.implementation}-hardware" if self.platform == "cuda" else self.implementation
+
+    @property
+    def is_cuda(self):
+        return self.implementation.startswith("cuda")
+
+    @contextlib.contextmanager
+    def active(self):
+        device = jax.devices(self.platform)[0]
+        with jax.default_device(device), jax_attn.use_implementation(self.implementation, arch=self.arch):
+            yield self
+
+
+def make_inputs(batch=1, queries=16, keys=None, heads=2, key_heads=None, dim=64, value_dim=None, *, dtype, seed=0):
+    """Random batch-major query, key, value and output cotangent."""
+    keys = queries if keys is None else keys
+    key_heads, value_dim = key_heads or heads, value_dim or dim
+    shapes = {
+        "query": (batch, queries, heads, dim),
+        "key": (batch, keys, key_heads, dim),
+        "value": (batch, keys, key_heads, value_dim),
+        "d_output": (batch, queries, heads, value_dim),
+    }
+    rng = np.random.default_rng(seed)
+    return {name: rng.standard_normal(shape, np.float32).astype(dtype) for name, shape in shapes.items()}
+
+
+def poison_beyond_lengths(inputs):
+    """A copy with NaN wherever the lengths say that nothing may be read."""
+    batch, queries = inputs["query"].shape[:2]
+    keys = inputs["key"].shape[1]
+    *_, q_length, kv_length = reference.visibility(batch, queries, keys, inputs)
+    spare_rows, spare_keys = np.arange(queries) >= q_length[:, None], np.arange(keys) >= kv_length[:, None]
+    inputs = dict(inputs)
+    for name, spare in (("query", spare_rows), ("d_output", spare_rows), ("key", spare_keys), ("value", spare_keys)):
+        inputs[name] = inputs[name].copy()
+        inputs[name][spare] = np.nan
+    if (bias := inputs.get("bias")) is not None and bias.ndim == 4 and bias.shape[0] == batch:
+        spare = spare_rows[:, None, :, None] & (bias.shape[2] == queries)
+        spare = spare[:, :, : bias.shape[2]] | (spare_keys[:, None, None, : bias.shape[3]] & (bias.shape[3] == keys))
+        inputs["bias"] = np.where(spare, np.nan, bias).astype(bias.dtype)
+    return inputs
+
+
+def run(inputs, *, time_major=False, function=jax_attn.dot_product_attention):
+    """The output, log-sum-exp and every gradient, under `jit`. Inputs and results are batch-major either way.
+
+    Arrays among the options are traced.
+    """
+    swap = (lambda x: np.asarray(x).swapaxes(0, 1)) if time_major else np.asarray
+    inputs = {name: swap(x) if name in TIME_MAJOR and x is not None else x for name, x in inputs.items()}
+    arrays = {name: x for name, x in inputs.items() if isinstance(x, np.ndarray | jax.Array)}
+    static = {name: x for name, x in inputs.items() if name not in arrays}
+
+    @jax.jit
+    def both_passes(arrays):
+        d_output, d_log_sum_exp = arrays.pop("d_output"), arrays.pop("d_log_sum_exp", None)
+        varied = {name: arrays.pop(name) for name in DIFFERENTIABLE if name in arrays}
+
+        def attend(varied):
+            output, log_sum_exp = function(**varied, **arrays, **static, time_major=time_major, return_residual=True)
+            return (output if d_log_sum_exp is None else (output, log_sum_exp)), log_sum_exp
+
+        primal, pull_back, log_sum_exp = jax.vjp(attend, varied, has_aux=True)
+        (gradients,) = pull_back(d_output if d_log_sum_exp is None else (d_output, d_log_sum_exp))
+        assert all(gradients[name].dtype == x.dtype for name, x in varied.items())
+        output = primal if d_log_sum_exp is None else primal[0]
+        return {"output": output, "log_sum_exp": log_sum_exp} | {f"d_{name}": x for name, x in gradients.items()}
+
+    per_position = ("output", "log_sum_exp", "d_query", "d_key", "d_value")
+    return {name: swap(x) if name in per_position else np.asarray(x) for name, x in both_passes(arrays).items()}
+
+
+def dropout_pattern(inputs):
+    """The [B,N,T,S] pattern that the library defines for a key. Its statistics have tests of their own."""
+    batch, queries, heads, _ = inputs["query"].shape
+    lengths = (queries, inputs["key"].shape[1])
+    broadcast = inputs.get("broadcast_dropout", False)
+    query_noise, key_noise = _dropout.draw_noise(inputs["dropout_rng"], (batch, heads), lengths, broadcast)
+    return np.asarray(_dropout.keep(query_noise[..., None], key_noise[..., None, :], inputs["dropout_rate"]))
+
+
+def assert_matches_reference(backend, got, inputs):
+    dtype = inputs["query"].dtype
+    if inputs.get("dropout_rate") and "keep" not in inputs:
+        inputs = inputs | {"keep": dropout_pattern(inputs)}
+    tf32 = dtype == jnp.float32 and (backend.is_cuda or backend.platform == "cuda")
+    reference.assert_accurate(got, inputs, dtype, tf32=tf32)
+
+
+def check(backend, inputs, *, time_major=False):
+    """Runs `inputs` with NaN beyond the lengths, holds every result to the reference, and returns the results."""
+    with backend.active():
+        got = run(poison_beyond_lengths(inputs), time_major=time_major)
+    assert got["output"].dtype == inputs["query"].dtype
+    assert_matches_reference(backend, got, inputs)
+    return got

@@ -1,0 +1,166 @@
+"""Attention and its gradients in NumPy, written from the documented definition and sharing no code with the library.
+
+In float64 it is the truth. In a narrower dtype it is the naive computation whose error sets the tolerance.
+"""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+
+
+@dataclass
+class Result:
+    values: dict  # "output", "log_sum_exp", and "d_query" and so on
+    sizes: dict  # For each, the magnitude at which it is rounded: its own, or its terms' where these cancel.
+
+
+def round_to_tf32(x):
+    bits = np.asarray(x, np.float32).view(np.uint32)
+    return ((bits + np.uint32(0x1000)) & np.uint32(0xFFFFE000)).view(np.float32)
+
+
+def visibility(batch, queries, keys, options):
+    """[B,1,T,S] visibility and distance |p - j|, from every option but `mask` and `bias`; and the lengths."""
+
+    def per_example(name, default):
+        value = options.get(name)
+        return np.broadcast_to(np.asarray(default if value is None else value).astype(np.int64), (batch,))
+
+    q_length = per_example("query_seq_lengths", queries).clip(0, queries)
+    kv_length = per_example("key_value_seq_lengths", keys).clip(0, keys)
+    offset = per_example("query_offset", 0)
+    if options.get("causal_alignment") == "bottom_right":
+        offset = offset + kv_length - q_length
+    i, j = np.arange(queries)[:, None], np.arange(keys)
+    p = i + offset[:, None, None]
+
+    visible = (i < q_length[:, None, None]) & (j < kv_length[:, None, None])
+    if options.get("is_causal"):
+        visible &= j <= p
+    window = options.get("local_window_size")
+    left, right = window if isinstance(window, tuple) else (window, window)
+    if left is not None:
+        visible &= p - left <= j
+    if right is not None:
+        visible &= j <= p + right
+    if (ids := options.get("query_segment_ids")) is not None:
+        key_ids = options.get("key_value_segment_ids")
+        visible &= np.asarray(ids)[:, :, None] == np.asarray(ids if key_ids is None else key_ids)[:, None, :]
+    return visible[:, None], np.abs(p - j)[:, None], q_length, kv_length
+
+
+def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dtype=np.float64, tf32=False, **options):
+    """Batch-major, with one batch axis. `keep` is the dropout pattern. Every intermediate is rounded to `dtype`."""
+    work = np.float64 if dtype == np.float64 else np.float32
+
+    def rounded(x):
+        with np.errstate(over="ignore"):
+            return np.asarray(x).astype(dtype).astype(work)
+
+    def product(a, b):
+        return rounded(round_to_tf32(a) @ round_to_tf32(b) if tf32 else a @ b)
+
+    def by_head(x, lengths, repeats=1):
+        x = np.where(np.arange(x.shape[1])[:, None, None] < lengths[:, None, None, None], np.asarray(x, work), 0)
+        return np.repeat(x.swapaxes(1, 2), repeats, axis=1)
+
+    def by_key_head(x):
+        return x.reshape(batch, key_heads, group, *x.shape[2:]).sum(axis=2).swapaxes(1, 2)
+
+    def option(name, default):
+        return np.asarray(default if options.get(name) is None else options[name]).astype(work)
+
+    batch, queries, heads, head_dim = query.shape
+    _, keys, key_heads, _ = key.shape
+    group = heads // key_heads
+    visible, distance, q_length, kv_length = visibility(batch, queries, keys, options)
+    q, k, v = by_head(query, q_length), by_head(key, kv_length, group), by_head(value, kv_length, group)
+    do = by_head(d_output, q_length)
+    scale, bias, cap = option("scale", head_dim**-0.5), option("bias", 0), options.get("logits_soft_cap")
+    sinks = np.broadcast_to(option("sinks", -np.inf)[..., None, None], (batch, heads, queries, 1))
+
+    logits = product(q, k.mT)
+    scores = rounded(scale * logits)
+    slope_of_cap = 1
+    if cap is not None:
+        squashed = rounded(np.tanh(scores / cap))
+        scores, slope_of_cap = rounded(cap * squashed), 1 - squashed**2
+    scores = scores + bias - option("alibi_slopes", 0)[..., None, None] * distance.astype(work)
+    if options.get("mask") is not None:
+        visible = visible & options["mask"]
+    scores = np.concatenate([np.where(visible, scores, -np.inf), sinks], axis=-1)
+
+    largest = scores.max(axis=-1, keepdims=True)
+    empty = largest == -np.inf
+    exponentials = np.exp(scores - np.where(empty, 0, largest))
+    total = np.where(empty, 1, exponentials.sum(axis=-1, keepdims=True))
+    log_sum_exp = (largest + np.log(total))[..., 0]
+    weights = rounded(exponentials / total)
+    dropout = 1 if keep is None else keep.astype(work) / (1 - options["dropout_rate"])
+    dropped = rounded(weights[..., :-1] * dropout)
+    output = product(dropped, v)
+
+    d_weights = np.concatenate([product(do, v.mT) * dropout, np.zeros_like(sinks)], axis=-1)
+    mean = (weights * d_weights).sum(axis=-1, keepdims=True)
+    d_total = 0 if d_log_sum_exp is None else np.asarray(d_log_sum_exp, work).swapaxes(1, 2)[..., None]
+    d_scores = rounded(weights * (d_weights - mean + d_total))
+    d_scaled = rounded(d_scores[..., :-1] * slope_of_cap)
+    d_logits = rounded(d_scaled * scale)
+
+    def sum_to(x, shape):
+        aligned = (1,) * (x.ndim - len(shape)) + tuple(shape)
+        return x.sum(axis=tuple(axis for axis, size in enumerate(aligned) if size == 1)).reshape(shape)
+
+    values = {
+        "output": output.swapaxes(1, 2),
+        "log_sum_exp": log_sum_exp.swapaxes(1, 2),
+        "d_query": product(d_logits, k).swapaxes(1, 2),
+        "d_key": rounded(by_key_head(product(d_logits.mT, q))),
+        "d_value": rounded(by_key_head(product(dropped.mT, do))),
+        "d_bias": sum_to(d_scores[..., :-1], bias.shape),
+        "d_sinks": sum_to(d_scores[..., -1].sum(axis=-1), np.shape(options.get("sinks"))),
+        "d_scale": (d_scaled * logits).sum(),
+    }
+
+    # Roundings of a sum's terms add up like independent errors, whether or not the terms themselves cancel.
+    spread = np.concatenate([(do**2 @ v.mT**2) * dropout**2, np.zeros_like(sinks)], axis=-1)
+    terms = weights**2 * (spread + ((do * output) ** 2).sum(-1, keepdims=True))
+    terms = terms + (weights * d_total) ** 2
+    squares = {
+        "output": dropped**2 @ v**2,
+        "log_sum_exp": weights[..., :-1] * (scale**2 * (q**2 @ k.mT**2)),
+        "d_query": scale**2 * terms[..., :-1] @ k**2,
+        "d_key": scale**2 * by_key_head(terms[..., :-1].mT @ q**2),
+        "d_value": by_key_head(dropped.mT**2 @ do**2),
+        "d_bias": sum_to(terms[..., :-1], bias.shape),
+        "d_sinks": sum_to(terms[..., -1].sum(axis=-1), np.shape(options.get("sinks"))),
+        "d_scale": (terms[..., :-1] * (q**2 @ k.mT**2)).sum(),
+    }
+    sizes = {
+        name: max(np.abs(x).max(initial=0, where=np.isfinite(x)), np.sqrt(squares[name].max(initial=0)))
+        for name, x in values.items()
+    }
+    return Result(values, sizes)
+
+
+def assert_accurate(got, inputs, dtype, *, tf32=False):
+    """The library's rule, for each array in `got`.
+
+    Against float64, the largest error is at most twice that of naive attention in the input dtype (three times with a
+    soft cap), plus one rounding of that dtype.
+    """
+    truth = attention(**inputs)
+    naive = attention(**inputs, dtype=dtype, tf32=tf32)
+    factor = 2 if inputs.get("logits_soft_cap") is None else 3
+    for name, actual in got.items():
+        expected = truth.values[name]
+        assert actual.shape == expected.shape, f"{name} has shape {actual.shape}, not {expected.shape}"
+        spacing = max(2.0**-10 if tf32 else float(jnp.finfo(dtype).eps), float(jnp.finfo(actual.dtype).eps))
+        actual, finite = np.asarray(actual, np.float64), np.isfinite(expected)
+        np.testing.assert_array_equal(actual[~finite], expected[~finite], err_msg=name)
+
+        error = np.abs(actual[finite] - expected[finite]).max(initial=0)
+        naive_error = np.abs(naive.values[name][finite] - expected[finite]).max(initial=0)
+        allowed = factor * naive_error + spacing * truth.sizes[name]
+        assert error <= allowed < np.inf, f"{name}: error {error:.3g}, allowed {allowed:.3g} (naive {naive_error:.3g})"
