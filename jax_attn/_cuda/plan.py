@@ -16,6 +16,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_attn import _native
 from jax_attn._cuda.nvrtc import Kernel
 from jax_attn._cuda.parameters import TENSOR_MAP_DATA_TYPES, TENSOR_MAP_SWIZZLES, Buffer, Packed, Parameters, pack
 
@@ -218,3 +219,5 @@ def lowering(target: str) -> mlir.LoweringRule:
 
 
 mlir.register_lowering(launch_p, lowering(TARGET), platform="cuda")
+# Upper case: under "cuda" the target would wait in a queue that the GPU plugin never reads.
+jax.ffi.register_ffi_target(TARGET, _native.cuda.handlers(), platform="CUDA")
