@@ -1,0 +1,106 @@
+"""Runs launch plans on CPU devices: through the real C++ launcher, a stand-in driver and the PTX simulator.
+
+After `install()`, `Plan.run` works wherever JAX does. Inside `simulate()` a test can also choose the schedule, plant a
+fault and read the simulator's reports:
+
+    with pytest.raises(SimulatorError, match="race"), simulate(edit=lambda ptx: ptx.replace("bar.sync", "//", 1)):
+        attend(query, key, value)
+"""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import simulator
+from jax.interpreters import mlir
+
+from jax_attn._cuda import plan as plans
+from simulated_gpu import driver, runtime
+
+__all__ = ["install", "simulate"]
+
+
+@dataclasses.dataclass
+class _Simulation:
+    seed: int = 0
+    edit: Callable[[str], str] | None = None
+    launches: list = dataclasses.field(default_factory=list)
+    fault: Exception | None = None
+
+
+_simulation: _Simulation | None = None
+_one_at_a_time = threading.Lock()  # The simulator holds the GIL anyway.
+
+
+@functools.cache
+def install():
+    """Gives `launch_p` a lowering for "cpu": the custom call that "cuda" gets, under another target's name."""
+    call = plans.lowering(runtime.TARGET)
+
+    def rule(context, *inputs, plan):
+        for launch in plan.launches:
+            driver.remember(launch.kernel)
+        return call(context, *inputs, plan=plan)
+
+    runtime.gpu = runtime.Gpu(driver.Driver(_run))
+    mlir.register_lowering(plans.launch_p, rule, platform="cpu")
+
+
+@contextlib.contextmanager
+def simulate(seed=0, edit=None):
+    """Yields a list, which by the end of the block holds (kernel name, report) for each launch inside it.
+
+    `seed` chooses the order of the warps, and `edit` rewrites each kernel's PTX before it runs. Both act at run time,
+    so they reach functions that `jit` has cached.
+
+    The first `SimulatorError` is raised at the end of the block, and until then kernels do nothing and give NaN:
+    stopping one device at once would leave the others waiting in their next collective. Outside any block, the error
+    arrives at once, as the text of JAX's own run-time error.
+    """
+    global _simulation
+    install()
+    _wait_for_devices()
+    outer, _simulation = _simulation, _Simulation(seed, edit)
+    try:
+        yield _simulation.launches
+    finally:
+        _wait_for_devices()
+        fault, _simulation = _simulation.fault, outer
+        if fault is not None:
+            raise fault
+
+
+def _run(kernel, **launch):
+    with _one_at_a_time:
+        simulation = _simulation
+        if simulation is None:
+            simulator.launch(kernel.ptx, kernel.name, seed=0, **launch)
+        elif simulation.fault is None:
+            try:
+                ptx = simulation.edit(kernel.ptx) if simulation.edit else kernel.ptx
+                report = simulator.launch(ptx, kernel.name, seed=simulation.seed, **launch)
+            except Exception as fault:
+                fault.add_note(f"in kernel {kernel.name} for {kernel.arch}, with seed {simulation.seed}")
+                simulation.fault = fault
+            else:
+                simulation.launches.append((kernel.name, report))
+
+
+def _wait_for_devices():
+    """Waits for every program dispatched so far, even one whose result was dropped.
+
+    JAX has no call for that, but XLA runs each device's own programs in order, and likewise those of several devices.
+    """
+
+    def run_one_more_everywhere():
+        devices = jax.devices("cpu")
+        places = [*devices, jax.NamedSharding(jax.sharding.Mesh(devices, "all"), jax.P())]
+        jax.block_until_ready([-jax.device_put(np.float32(0), place) for place in places])
+
+    with ThreadPoolExecutor(1) as pool:  # A new thread is outside whatever mesh or trace the caller is in.
+        pool.submit(run_one_more_everywhere).result()
