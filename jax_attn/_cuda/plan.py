@@ -16,9 +16,9 @@ from jax.extend import core
 from jax.interpreters import mlir
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_attn import _native
 from jax_attn._cuda.nvrtc import Kernel
 from jax_attn._cuda.parameters import TENSOR_MAP_DATA_TYPES, TENSOR_MAP_SWIZZLES, Buffer, Packed, Parameters, pack
+from jax_attn._extension import native
 
 # Exported programs and JAX's compilation cache hold this name with the attributes: change one only with the other.
 TARGET = "jax_attn_cuda_launch_v1"
@@ -220,4 +220,4 @@ def lowering(target: str) -> mlir.LoweringRule:
 
 mlir.register_lowering(launch_p, lowering(TARGET), platform="cuda")
 # Upper case: under "cuda" the target would wait in a queue that the GPU plugin never reads.
-jax.ffi.register_ffi_target(TARGET, _native.cuda.handlers(), platform="CUDA")
+jax.ffi.register_ffi_target(TARGET, native.cuda.handlers(), platform="CUDA")

@@ -15,10 +15,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
-import numpy as np
-import simulator
 from jax.interpreters import mlir
 
+import simulator
 from jax_attn._cuda import plan as plans
 from simulated_gpu import driver, runtime
 
@@ -76,14 +75,15 @@ def simulate(seed=0, edit=None):
 
 
 def _run(kernel, **launch):
+    run = functools.partial(simulator.launch, entry=kernel.name, registers=kernel.registers, **launch)
     with _one_at_a_time:
         simulation = _simulation
         if simulation is None:
-            simulator.launch(kernel.ptx, kernel.name, seed=0, **launch)
+            run(kernel.ptx, seed=0)
         elif simulation.fault is None:
             try:
                 ptx = simulation.edit(kernel.ptx) if simulation.edit else kernel.ptx
-                report = simulator.launch(ptx, kernel.name, seed=simulation.seed, **launch)
+                report = run(ptx, seed=simulation.seed)
             except Exception as fault:
                 fault.add_note(f"in kernel {kernel.name} for {kernel.arch}, with seed {simulation.seed}")
                 simulation.fault = fault
@@ -92,15 +92,19 @@ def _run(kernel, **launch):
 
 
 def _wait_for_devices():
-    """Waits for every program dispatched so far, even one whose result was dropped.
+    """Waits for every program that this thread has dispatched, even one whose result was dropped.
 
-    JAX has no call for that, but XLA runs each device's own programs in order, and likewise those of several devices.
+    JAX has no call for that, but XLA runs a thread's programs for one device in order, and likewise those for several.
     """
+    jax.block_until_ready([program() for program in _empty_programs()])
 
-    def run_one_more_everywhere():
-        devices = jax.devices("cpu")
-        places = [*devices, jax.NamedSharding(jax.sharding.Mesh(devices, "all"), jax.P())]
-        jax.block_until_ready([-jax.device_put(np.float32(0), place) for place in places])
 
-    with ThreadPoolExecutor(1) as pool:  # A new thread is outside whatever mesh or trace the caller is in.
-        pool.submit(run_one_more_everywhere).result()
+@functools.cache
+def _empty_programs():
+    def compile_for(devices):
+        sharding = jax.NamedSharding(jax.sharding.Mesh(devices, "devices"), jax.P())
+        return jax.jit(lambda: 0, out_shardings=sharding).lower().compile()
+
+    devices = jax.devices("cpu")
+    with ThreadPoolExecutor(1) as pool:  # A new thread is outside whatever mesh the caller is in.
+        return list(pool.map(compile_for, [*([device] for device in devices), devices]))

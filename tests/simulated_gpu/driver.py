@@ -9,14 +9,10 @@ import struct
 import threading
 
 import simulator
-
 from jax_attn._cuda.nvrtc import Kernel
 
-# The most shared memory that a block can opt in to, in KB (CUDA C++ Programming Guide, "Compute Capabilities").
-SHARED_KB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 DEFAULT_SHARED_BYTES = 48 * 1024
 REGISTERS_PER_BLOCK = 65536
-MAX_GRID, MAX_BLOCK, MAX_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # A CUfunction_attribute.
 
 
@@ -126,9 +122,6 @@ class Driver:
     def cuFuncSetAttribute(self, function, attribute, value):
         module = self._module(function)
         require(attribute == MAX_DYNAMIC_SHARED_SIZE_BYTES, f"unknown attribute {attribute}")
-        arch, total = module.kernel.arch, value + module.static_shared_bytes
-        limit = 1024 * SHARED_KB[int(re.search(r"\d+", arch)[0])]
-        require(total <= limit, f"{total} bytes of shared memory, but {arch} has {limit}")
         module.opted_in_bytes = value
 
     def cuMemsetD8Async(self, address, value, count, stream):
@@ -148,7 +141,7 @@ class Driver:
         module, grid, block = self._module(function), (gx, gy, gz), (bx, by, bz)
         self._check_stream(stream)
         require(arguments and not extra, "only kernelParams is supported")
-        _check_limits(module, grid, block, shared_bytes)
+        _check_resources(module, bx * by * bz, shared_bytes)
         parameters = ctypes.string_at(ctypes.c_void_p.from_address(arguments).value, module.kernel.parameter_bytes)
         memory = self.thread.memory
         self.run(module.kernel, grid=grid, block=block, shared_bytes=shared_bytes, parameters=parameters, memory=memory)
@@ -167,14 +160,9 @@ class Driver:
         ctypes.c_void_p.from_address(address).value = ctypes.addressof(self.thread.text)
 
 
-def _check_limits(module, grid, block, shared_bytes):
-    kernel, threads = module.kernel, math.prod(block)
-    require(all(1 <= size <= most for size, most in zip(grid, MAX_GRID, strict=True)), f"grid {grid}")
-    require(all(1 <= size <= most for size, most in zip(block, MAX_BLOCK, strict=True)), f"block {block}")
-    bounds = re.search(r"\.maxntid ([\d, ]+)", kernel.ptx)
-    most_threads = math.prod(map(int, bounds[1].split(","))) if bounds else MAX_THREADS
-    require(threads <= most_threads, f"{threads} threads, but at most {most_threads} are allowed")
-
+def _check_resources(module, threads, shared_bytes):
+    """What depends on the loaded module. The simulator itself enforces the architecture's limits."""
+    kernel = module.kernel
     allowed = module.opted_in_bytes
     if allowed is None:
         allowed = DEFAULT_SHARED_BYTES - module.static_shared_bytes
