@@ -12,8 +12,8 @@ import pytest
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from cuda_runtime.programs import add_scaled, kernel_of, scale
-from jax_attn._cuda.parameters import Strided, TensorMap
+from cuda_runtime.programs import add_scaled, corner_tile, kernel_of, run_kernel, scale
+from jax_attn._cuda.parameters import Strided
 from jax_attn._cuda.plan import Plan
 from simulated_gpu import install, runtime, simulate
 from simulated_gpu.driver import Driver
@@ -26,15 +26,6 @@ RUN_TIME_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 @pytest.fixture(autouse=True)
 def _installed():
     install()
-
-
-def run_kernel(x, body, *, threads=1, shared_bytes=0, arch="sm_80", qualifiers="", extra=lambda source: {}):
-    plan = Plan()
-    source, output = plan.input(x), plan.output(x.shape, x.dtype)
-    parameters = {"source": source, "output": output} | extra(source)
-    kernel = kernel_of("kernel", parameters, body, arch, qualifiers)
-    plan.launch(kernel, blocks=1, threads=threads, shared_bytes=shared_bytes, parameters=parameters)
-    return plan.run()[output].block_until_ready()
 
 
 def test_launches_run_in_order_after_the_memsets():
@@ -57,28 +48,8 @@ def test_strides_reach_the_kernel():
     np.testing.assert_array_equal(result.reshape(8, 5), matrix.T)
 
 
-LOAD_A_TILE = r"""
-__shared__ alignas(128) float tile[8];
-__shared__ unsigned long long barrier;
-unsigned tile_address = __cvta_generic_to_shared(tile), barrier_address = __cvta_generic_to_shared(&barrier);
-asm volatile(R"({
-  .reg .pred done;
-  mbarrier.init.shared::cta.b64 [%1], 1;
-  fence.proxy.async.shared::cta;
-  mbarrier.arrive.expect_tx.shared::cta.b64 _, [%1], 32;
-  cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %3}], [%1];
-wait:
-  mbarrier.try_wait.parity.shared::cta.b64 done, [%1], 0;
-  @!done bra wait;
-})" :: "r"(tile_address), "r"(barrier_address), "l"(&p.map), "r"(4) : "memory");
-for (int i = 0; i < 8; ++i) p.output[i] = tile[i];
-"""
-
-
 def test_a_tensor_map_reaches_the_kernel():
-    tensor_map = functools.partial(TensorMap, dims=(8, 5), strides=(32,), box=(4, 2), swizzle=0)
-    result = run_kernel(X, LOAD_A_TILE, arch="sm_90a", extra=lambda source: {"map": tensor_map(source)})
-    np.testing.assert_array_equal(result[:8], [36, 37, 38, 39, 0, 0, 0, 0])
+    np.testing.assert_array_equal(corner_tile(X), [36, 37, 38, 39, 0, 0, 0, 0])
 
 
 # The arrangement that attention has: a plan inside the lowering rule of a primitive under `custom_vjp`.
