@@ -1,17 +1,34 @@
 """Fused attention for JAX and Flax, on CUDA and CPU."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from jax_attn._alibi import alibi_slopes
 from jax_attn._attention import dot_product_attention
 from jax_attn._autodiff import remat_policy
 from jax_attn._defaults import use_implementation
 from jax_attn._explain import explain
+from jax_attn._flax.attention_fn import flax_attention_fn
 from jax_attn._merge import merge_attention
 
 __all__ = [
     "alibi_slopes",
     "dot_product_attention",
     "explain",
+    "flax_attention_fn",
     "merge_attention",
     "remat_policy",
     "use_implementation",
 ]
+
+if TYPE_CHECKING:
+    from jax_attn import linen as linen
+    from jax_attn import nnx as nnx
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """Imports the Flax modules at first use, so that users of the function do not wait for Flax."""
+        if name in ("linen", "nnx"):
+            return importlib.import_module(f"jax_attn.{name}")
+        raise AttributeError(f"module 'jax_attn' has no attribute {name!r}")

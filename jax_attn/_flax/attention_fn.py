@@ -1,0 +1,140 @@
+"""`dot_product_attention` behind the calling convention of Flax's `attention_fn`."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import DotAlgorithmPreset, Precision, PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_attn import _checks, _defaults
+from jax_attn._attention import Alignment, Integers, dot_product_attention
+
+
+def flax_attention_fn(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    # Linen passes only the keywords that a signature names, so all of its own are named, even to be refused.
+    broadcast_dropout: bool = True,
+    dropout_rng: Array | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: PrecisionLike = None,
+    module: Any = None,
+    *,
+    force_fp32_for_softmax: bool = False,
+    qk_attn_weights_einsum: Callable[..., Array] | None = None,
+    attn_weights_value_einsum: Callable[..., Array] | None = None,
+    input_positions: Array | None = None,
+    causal_alignment: Alignment | None = None,
+    query_offset: Integers | None = None,
+    **options: Any,
+) -> Any:
+    """Fused attention for the `attention_fn` argument of Flax's own layers, in linen and NNX.
+
+    It takes the arguments of Flax's `dot_product_attention`. Bind any further option of
+    `jax_attn.dot_product_attention` with `functools.partial`.
+
+    Flax's layers do not say when they are decoding. So a single query under a mask is taken for a decoding step, and
+    placed at the last key that the mask shows, unless `causal_alignment` or `query_offset` places it.
+
+    Args:
+        mask: of any dtype; nonzero keeps.
+        deterministic: whether to leave dropout out.
+        dtype: to compute in; by default the common dtype of query, key and value.
+        precision: stands in for `jax.default_matmul_precision`.
+        module: where to sow the attention weights. They are computed on `xla`, with a warning.
+        force_fp32_for_softmax: the softmax is float32 either way.
+        qk_attn_weights_einsum, attn_weights_value_einsum, input_positions: refused.
+    """
+    if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
+        raise NotImplementedError(
+            "A fused kernel cannot call `qk_attn_weights_einsum` or `attn_weights_value_einsum`. "
+            "Leave them out, or pass `attention_fn=flax.linen.dot_product_attention`."
+        )
+    if input_positions is not None:
+        raise ValueError(
+            "`input_positions` was given, but no rotary embedding uses it. "
+            "Set `rope_theta` on a module of `jax_attn.nnx` or `jax_attn.linen`, or leave it out."
+        )
+    query, key, value = promote(query, key, value, dtype=dtype)
+    mask = boolean(mask)
+    if causal_alignment is None and query_offset is None and mask is not None:
+        options = _decoding_step(query, key, mask, options.get("time_major", False)) | options
+    else:
+        options |= {"causal_alignment": causal_alignment or "top_left", "query_offset": query_offset}
+
+    with matmul_precision(precision):
+        if module is not None:
+            _sow(module, _weights(query, key, bias, mask, options))
+        if not deterministic:
+            options |= {"dropout_rate": dropout_rate, "dropout_rng": dropout_rng}
+        return dot_product_attention(query, key, value, bias, mask, broadcast_dropout=broadcast_dropout, **options)
+
+
+def promote(query: Array, key: Array, value: Array, *, dtype: DTypeLike | None) -> tuple[Array, Array, Array]:
+    query, key, value = _checks.array("query", query), _checks.array("key", key), _checks.array("value", value)
+    dtype = jnp.result_type(query, key, value) if dtype is None else dtype
+    return query.astype(dtype), key.astype(dtype), value.astype(dtype)
+
+
+def boolean(mask: ArrayLike | None) -> Array | None:
+    return None if mask is None else _checks.array("mask", mask).astype(bool)
+
+
+def matmul_precision(precision: PrecisionLike) -> contextlib.AbstractContextManager[Any]:
+    """Makes a layer's `precision` the ambient one, which is where attention functions look for it."""
+    if precision is None:
+        return contextlib.nullcontext()
+    if isinstance(precision, DotAlgorithmPreset):
+        return jax.default_matmul_precision("default" if precision.name == "DEFAULT" else precision.name)
+    if isinstance(precision, str):
+        return jax.default_matmul_precision("default" if precision == "fastest" else precision)
+    if isinstance(precision, jax.lax.DotAlgorithm):
+        raise NotImplementedError(f"`precision` cannot be {precision}. Pass a `Precision` or a `DotAlgorithmPreset`.")
+    sides = precision if isinstance(precision, tuple | list) else (precision,)
+    return jax.default_matmul_precision(max(map(Precision, sides), key=lambda side: side.value).name.lower())
+
+
+def _decoding_step(query: Array, key: Array, mask: Array, time_major: bool) -> dict[str, Any]:
+    """The options that put one query at the last visible key, and spare the kernel the empty rest of the cache."""
+    if time_major or min(query.ndim, key.ndim) < 3 or query.shape[-3] != 1:
+        return {}
+    scores = (*query.shape[:-3], query.shape[-2], 1, key.shape[-3])
+    mask = mask.reshape(_checks.broadcastable("mask", mask.shape, scores, "[batch, heads, queries, keys]"))
+    filled = jnp.where(mask.any(axis=(-3, -2)), jnp.arange(1, key.shape[-3] + 1), 0).max(axis=-1, initial=0)
+    return {"causal_alignment": "bottom_right", "key_value_seq_lengths": filled}
+
+
+def _weights(query: Array, key: Array, bias: ArrayLike | None, mask: Array | None, options: dict[str, Any]) -> Array:
+    """The [*B,N,T,S] weights before dropout. They are the gradient of the log-sum-exp with respect to the scores."""
+    if (options.get("implementation") or _defaults.current().implementation) != "xla":
+        warnings.warn(
+            "jax_attn falls back to `xla` for `sow_weights`, which is slower and needs quadratic memory: a fused "
+            "kernel never holds the weights.\nPass `implementation='xla'` to accept that without this warning.",
+            stacklevel=1,
+        )
+    options = options | {"implementation": "xla", "return_residual": True}
+
+    def log_sum_exp(scores: Array) -> Array:
+        return dot_product_attention(query, key, key, scores if bias is None else scores + bias, mask, **options)[1]
+
+    length_axis = 0 if options.get("time_major") else -3
+    wide = jnp.promote_types(query.dtype, jnp.float32)
+    rows = jnp.moveaxis(jnp.zeros_like(query[..., :1], wide), length_axis, -2)
+    total, pull_back = jax.vjp(log_sum_exp, rows + jnp.zeros(key.shape[length_axis], wide))
+    return pull_back(jnp.ones_like(total))[0].astype(query.dtype)
+
+
+def _sow(module: Any, weights: Array) -> None:
+    from flax import nnx  # Here, so that `import jax_attn` does not import Flax.
+
+    module.sow(nnx.Intermediate if isinstance(module, nnx.Module) else "intermediates", "attention_weights", weights)

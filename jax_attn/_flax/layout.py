@@ -1,0 +1,58 @@
+"""Where the length and batch axes of a layer's arrays are, and how its results are sharded."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_attn import _checks, _integers
+
+
+class Layout(NamedTuple):
+    """The axes of arrays [*batch, length, heads, dim], or [length, *batch, heads, dim] if `time_major`."""
+
+    batch: tuple[int, ...]
+    time_major: bool
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], time_major: bool) -> "Layout":
+        return cls(shape[1:-2] if time_major else shape[:-3], time_major)
+
+    @property
+    def length_axis(self) -> int:
+        return 0 if self.time_major else len(self.batch)
+
+    def length(self, x: Array) -> int:
+        return x.shape[self.length_axis]
+
+    def per_token(self, length: int) -> tuple[int, ...]:
+        return (length, *self.batch) if self.time_major else (*self.batch, length)
+
+    def over_tokens(self, per_example: Array | int) -> Array:
+        """One value for each example, or one for all, with the rank of a per-token array."""
+        values = jnp.asarray(per_example)
+        return jnp.expand_dims(jnp.expand_dims(values, range(len(self.batch) - values.ndim)), self.length_axis)
+
+    def count_from(self, first: Array | int, length: int) -> Array:
+        """first, first + 1, ... along the length axis."""
+        steps = jnp.arange(length, dtype=jnp.int32)
+        return self.over_tokens(first) + steps.reshape(Layout((1,) * len(self.batch), self.time_major).per_token(-1))
+
+    def per_example(self, name: str, values: Any, *bounds: int) -> Array:
+        """Checked int32 values that broadcast to the batch, clamped as `dot_product_attention` clamps them."""
+        values = _integers.as_integers(name, values)
+        _checks.broadcastable(name, values.shape, self.batch, "[batch]")
+        return _integers.clamp(values, *bounds)
+
+    def lengths(self, name: str, values: Any, x: Array) -> Array | int:
+        """How many of the tokens in `x` are not padding."""
+        return self.length(x) if values is None else self.per_example(name, values, 0, self.length(x))
+
+
+def sharding_after_contracting(x: Array, axes: int) -> NamedSharding | None:
+    """For a projection of the last `axes` axes. On an Explicit mesh, JAX wants to be told if those are sharded."""
+    sharding = jax.typeof(x).sharding
+    spec = tuple(sharding.spec)
+    return sharding.update(spec=PartitionSpec(*spec[:-axes], None)) if any(spec[-axes:]) else None

@@ -1,0 +1,330 @@
+"""The attention modules of `jax_attn.nnx`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.sharding import Sharding
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_attn import _checks
+from jax_attn._flax import cache as caching
+from jax_attn._flax import core
+from jax_attn._flax.attention_fn import flax_attention_fn
+from jax_attn._flax.cache import Cache
+from jax_attn._flax.layout import Layout, sharding_after_contracting
+
+Rngs = nnx.Rngs | nnx.RngStream
+
+
+class MultiHeadAttention(nnx.MultiHeadAttention):
+    """`flax.nnx.MultiHeadAttention` on fused kernels: the same arguments, parameters and initial values.
+
+    Args:
+        value_head_dim: the width of a value head, if it is not that of a query head, `qkv_features // num_heads`.
+        time_major: whether inputs, output and cache have the length axis first, as [length, *batch, features].
+        rope_theta: turns on rotary embeddings, with the frequencies `rope_theta ** (-2 n / rope_dim)`.
+        rope_dim: how many of a head's leading features turn; by default all.
+        rope_frequencies: one frequency for each pair that turns, in place of `rope_theta` and `rope_dim`.
+        rope_interleaved: whether neighbouring features form the pairs, not the two halves.
+        attention_fn: by default the fused function. Another must take each option that a call uses.
+        **flax_arguments: every other keyword of Flax's constructor, such as `dtype`, `dropout_rate` and `decode`.
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        in_features: int,
+        qkv_features: int | None = None,
+        out_features: int | None = None,
+        num_kv_heads: int | None = None,
+        in_kv_features: int | None = None,
+        *,
+        value_head_dim: int | None = None,
+        time_major: bool = False,
+        rope_theta: float | None = None,
+        rope_dim: int | None = None,
+        rope_frequencies: Sequence[float] | None = None,
+        rope_interleaved: bool = False,
+        attention_fn: Callable[..., Any] = flax_attention_fn,
+        rngs: nnx.Rngs,
+        **flax_arguments: Any,
+    ) -> None:
+        flax_arguments.update(
+            num_heads=core.positive("num_heads", num_heads),
+            in_features=in_features,
+            out_features=out_features,
+            num_kv_heads=None if num_kv_heads is None else core.positive("num_kv_heads", num_kv_heads),
+            in_kv_features=in_kv_features,
+            rngs=rngs,
+        )
+        super().__init__(qkv_features=qkv_features, attention_fn=attention_fn, **flax_arguments)
+        self.value_head_dim = self.head_dim
+        if value_head_dim not in (None, self.head_dim):
+            # Flax's layer at the values' width has these two, with every initialiser and all metadata in place.
+            self.value_head_dim = core.positive("value_head_dim", value_head_dim)
+            donor = nnx.MultiHeadAttention(qkv_features=num_heads * self.value_head_dim, **flax_arguments)
+            self.value, self.out = donor.value, donor.out
+        self.time_major = _checks.flag("time_major", time_major)
+        self.rope_theta = rope_theta
+        self.rope_dim = rope_dim
+        self.rope_frequencies = _hashable(rope_frequencies)
+        self.rope_interleaved = rope_interleaved
+        core.rotary_of(self, self.head_dim)  # Raises now rather than at the first call.
+
+    def __call__(
+        self,
+        inputs_q: Array,
+        inputs_k: Array | None = None,
+        inputs_v: Array | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        deterministic: bool | None = None,
+        rngs: Rngs | None = None,
+        sow_weights: bool = False,
+        decode: bool | None = None,
+        is_causal: bool | None = None,
+        out_sharding: Any = None,
+        qkv_sharding: Any = None,
+        input_positions: ArrayLike | None = None,
+        dropout_rng: Array | None = None,
+        **options: Unpack[core.CallOptions],
+    ) -> Any:
+        """Attends from `inputs_q` to `inputs_k`, each [*batch, length, features]. The first arguments are Flax's.
+
+        Args:
+            mask: broadcastable to [*batch, heads, queries, keys] in either layout. Nonzero keeps.
+            decode: whether the keys and values, of any number of tokens, join the cache and the queries see all of it.
+            is_causal: by default, true when decoding and false otherwise.
+            input_positions: [*batch, length] rotary positions, in place of the tokens' places in their sequence.
+            dropout_rng: a key to use in place of the next from `rngs`.
+            **options: as in `jax_attn.dot_product_attention`. When decoding, lengths count this call's tokens.
+
+        Returns:
+            [*batch, length, out_features]; with `return_residual`, a pair of it and the log-sum-exp.
+        """
+        inputs_q, inputs_k, inputs_v = core.default_inputs(inputs_q, inputs_k, inputs_v)
+        for name, x, features in (
+            ("inputs_q", inputs_q, self.in_features),
+            ("inputs_k", inputs_k, self.in_kv_features),
+            ("inputs_v", inputs_v, self.in_kv_features),
+        ):
+            if x.shape[-1] != features:
+                raise ValueError(f"`{name}` has shape {x.shape}, but the layer was built for {features} features.")
+        query = self.query(inputs_q, out_sharding=qkv_sharding)
+        key = self.key(inputs_k, out_sharding=qkv_sharding)
+        value = self.value(inputs_v, out_sharding=qkv_sharding)
+        if self.query_ln is not None and self.key_ln is not None:
+            query, key = self.query_ln(query), self.key_ln(key)
+
+        attended = core.attend(
+            self,
+            (query, key, value),
+            options,
+            mask=mask,
+            is_causal=is_causal,
+            input_positions=input_positions,
+            dropout_rng=_dropout_key(self, deterministic, rngs, dropout_rng),
+            sow_weights=sow_weights,
+            cache=_read_cache(self, decode),
+        )
+        _write_cache(self, attended.cache)
+        if out_sharding is None:
+            out_sharding = sharding_after_contracting(attended.output, 2)
+        return attended.result(lambda x: self.out(x, out_sharding=out_sharding))
+
+    def init_cache(
+        self, input_shape: Sequence[int], dtype: DTypeLike | None = None, *, sharding: Sharding | None = None
+    ) -> None:
+        """Gives the layer an empty cache.
+
+        Args:
+            input_shape: that of an input as long as the cache: [*batch, capacity, features], or its time-major form.
+            dtype: of the cache and of attention over it. By default the layer's `dtype`, or else its `param_dtype`.
+            sharding: of the cached keys and values, which are [*batch, capacity, key heads, head dim] or time-major.
+        """
+        heads = (*input_shape[:-1], self.num_kv_heads)
+        dtype = next(choice for choice in (dtype, self.dtype, self.param_dtype) if choice is not None)
+        _new_cache(self, (*heads, self.head_dim), (*heads, self.value_head_dim), dtype, sharding)
+
+    def set_view(
+        self,
+        deterministic: bool | None = None,
+        decode: bool | None = None,
+        batch_size: int | Sequence[int] | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        """The settings of `nnx.view`.
+
+        Args:
+          deterministic: if True, dropout is off.
+          decode: if True, calls use the cache.
+          batch_size: with `max_length`, gives the view an empty cache for this batch.
+          max_length: the capacity of that cache.
+        """
+        _set_modes(self, deterministic, decode)
+        if batch_size is not None and max_length is not None:
+            batch = tuple(batch_size) if isinstance(batch_size, Sequence) else (batch_size,)
+            self.init_cache((*Layout(batch, self.time_major).per_token(max_length), self.in_features))
+        elif batch_size is not None or max_length is not None:
+            raise TypeError(f"A cache needs both `batch_size` and `max_length`, got {batch_size} and {max_length}.")
+
+
+class DotProductAttention(nnx.Module):
+    """`MultiHeadAttention` without projections or parameters, for layers that make their own heads.
+
+    The arguments mean what they do there. `rngs` supplies the "dropout" stream; without it, calls must.
+    """
+
+    def __init__(
+        self,
+        *,
+        dtype: DTypeLike | None = None,
+        broadcast_dropout: bool = True,
+        dropout_rate: float = 0.0,
+        deterministic: bool | None = None,
+        precision: PrecisionLike = None,
+        attention_fn: Callable[..., Any] = flax_attention_fn,
+        decode: bool = False,
+        time_major: bool = False,
+        rope_theta: float | None = None,
+        rope_dim: int | None = None,
+        rope_frequencies: Sequence[float] | None = None,
+        rope_interleaved: bool = False,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        self.dtype = dtype
+        self.broadcast_dropout = broadcast_dropout
+        self.dropout_rate = dropout_rate
+        self.deterministic = deterministic
+        self.precision = precision
+        self.attention_fn = attention_fn
+        self.decode = decode
+        self.time_major = _checks.flag("time_major", time_major)
+        self.rope_theta = rope_theta
+        self.rope_dim = rope_dim
+        self.rope_frequencies = _hashable(rope_frequencies)
+        self.rope_interleaved = rope_interleaved
+        self.rngs = rngs.dropout.fork() if rngs is not None and dropout_rate > 0 else None
+        for name in Cache._fields:
+            setattr(self, name, nnx.data(None))
+
+    def __call__(
+        self,
+        query: Array,
+        key: Array,
+        value: Array,
+        *,
+        mask: ArrayLike | None = None,
+        deterministic: bool | None = None,
+        rngs: Rngs | None = None,
+        sow_weights: bool = False,
+        decode: bool | None = None,
+        is_causal: bool | None = None,
+        input_positions: ArrayLike | None = None,
+        dropout_rng: Array | None = None,
+        **options: Unpack[core.CallOptions],
+    ) -> Any:
+        """Takes and returns the arrays of `jax_attn.dot_product_attention`, with `MultiHeadAttention`'s keywords."""
+        attended = core.attend(
+            self,
+            (query, key, value),
+            options,
+            mask=mask,
+            is_causal=is_causal,
+            input_positions=input_positions,
+            dropout_rng=_dropout_key(self, deterministic, rngs, dropout_rng),
+            sow_weights=sow_weights,
+            cache=_read_cache(self, decode),
+        )
+        _write_cache(self, attended.cache)
+        return attended.result()
+
+    def init_cache(
+        self,
+        key_shape: Sequence[int],
+        value_shape: Sequence[int] | None = None,
+        dtype: DTypeLike | None = None,
+        *,
+        sharding: Sharding | None = None,
+    ) -> None:
+        """Gives the layer an empty cache of these shapes, whose length is the capacity.
+
+        `value_shape` defaults to `key_shape`, and `dtype` to the layer's, or else float32.
+        """
+        dtype = next(choice for choice in (dtype, self.dtype, jnp.float32) if choice is not None)
+        _new_cache(self, key_shape, key_shape if value_shape is None else value_shape, dtype, sharding)
+
+    def set_view(self, deterministic: bool | None = None, decode: bool | None = None) -> None:
+        """The settings of `nnx.view`.
+
+        Args:
+          deterministic: if True, dropout is off.
+          decode: if True, calls use the cache.
+        """
+        _set_modes(self, deterministic, decode)
+
+
+Layer = MultiHeadAttention | DotProductAttention
+
+
+def _hashable(frequencies: Sequence[float] | None) -> Sequence[float] | None:
+    """An array would become part of the module's state."""
+    return None if frequencies is None else tuple(_checks.number("rope_frequencies", x) for x in frequencies)
+
+
+def _set_modes(layer: Layer, deterministic: bool | None, decode: bool | None) -> None:
+    for name, mode in (("deterministic", deterministic), ("decode", decode)):
+        if mode is not None:
+            setattr(layer, name, mode)
+
+
+def _dropout_key(layer: Layer, deterministic: bool | None, rngs: Rngs | None, key: Array | None) -> Array | None:
+    """None when nothing is to be dropped."""
+    if layer.dropout_rate == 0:
+        return None
+    deterministic = layer.deterministic if deterministic is None else deterministic
+    if deterministic is None:
+        raise ValueError(
+            f"With `dropout_rate={layer.dropout_rate}` the layer needs `deterministic`: "
+            "from the call, the constructor, `nnx.view`, or `train()` and `eval()`."
+        )
+    if deterministic or key is not None:
+        return None if deterministic else key
+    stream = layer.rngs if rngs is None else rngs
+    if stream is None:
+        raise ValueError(
+            "Dropout needs a key, and the layer keeps no `rngs`. Pass `rngs` or `dropout_rng` to the call."
+        )
+    return stream.dropout() if isinstance(stream, nnx.Rngs) else stream()
+
+
+def _new_cache(
+    layer: Layer, key_shape: Sequence[int], value_shape: Sequence[int], dtype: DTypeLike, sharding: Sharding | None
+) -> None:
+    if len(key_shape) < 3:
+        raise ValueError(f"The cache would hold keys of shape {tuple(key_shape)}. Include the capacity in the shape.")
+    key, value = (jnp.zeros(tuple(shape), dtype, device=sharding) for shape in (key_shape, value_shape))
+    for name, x in caching.empty_like(key, value, layer.time_major)._asdict().items():
+        setattr(layer, name, nnx.Cache(x))
+
+
+def _read_cache(layer: Layer, decode: bool | None) -> Cache | None:
+    """None when not decoding."""
+    variables = [getattr(layer, name) for name in Cache._fields]
+    has_cache = all(variable is not None for variable in variables)
+    decode = layer.decode if decode is None else decode
+    if decode is None and has_cache:
+        raise ValueError("The layer has a cache, so it needs `decode`: from the call, the constructor or `nnx.view`.")
+    if decode and not has_cache:
+        raise ValueError("`decode=True` needs a cache. Call `init_cache` first.")
+    return Cache(*(jnp.asarray(variable[...]) for variable in variables)) if decode else None
+
+
+def _write_cache(layer: Layer, cache: Cache | None) -> None:
+    if cache is not None:
+        for name, x in cache._asdict().items():
+            getattr(layer, name).set_value(x)
