@@ -1,4 +1,4 @@
-"""A stand-in for cuTensorMapEncodeTiled. The real encoding is opaque; this one is `TensorMap` in executor/bulk_copy.cc."""
+"""A stand-in for cuTensorMapEncodeTiled. Its encoding is `TensorMap` in executor/bulk_copy.cc."""
 
 import struct
 

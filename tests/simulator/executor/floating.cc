@@ -45,6 +45,19 @@ void Floats(Step& s) {
   }
 }
 
+// f32x2, which sm_100 added.
+template <auto F>
+void FloatPairs(Step& s) {
+  const Register &a = s.In(1), &b = s.In(2), &c = s.In(s.instruction.operand_count - 1);
+  const auto flush = [&](u32 bits) { return s.op.flush ? FlushSubnormal(bits) : bits; };
+  const auto half = [&](int lane, int shift) {
+    const auto get = [&](const Register& r) { return AsFloat(flush(r[lane] >> shift)); };
+    return u64{flush(FloatBits(F(get(a), get(b), get(c))))} << shift;
+  };
+  s.Set([&](int lane) { return half(lane, 0) | half(lane, 32); });
+}
+
+#define PAIRS(expression) FloatPairs<[](float a, float b, float c) { return (expression); }>
 #define FLOATS(expression) Floats<[](auto a, auto b, auto c) -> decltype(a) { return (expression); }>
 
 // A NaN loses to a number, and -0 is less than +0.
@@ -142,6 +155,10 @@ const InstructionSet kFloating{
     {"sub" ROUNDED, FLOATS(a - b)},
     {"mul" ROUNDED, FLOATS(a * b)},
     {"(fma|mad).r[nzmp](.ftz)?(.sat|.relu)?" ANY, FLOATS(std::fma(a, b, c))},
+    {"add(.rn)?(.ftz)?.f32x2", PAIRS(a + b)},
+    {"sub(.rn)?(.ftz)?.f32x2", PAIRS(a - b)},
+    {"mul(.rn)?(.ftz)?.f32x2", PAIRS(a * b)},
+    {"fma.rn(.ftz)?.f32x2", PAIRS(std::fma(a, b, c))},
     {"div.(r[nzmp]|full)(.ftz)?.f(32|64)", FLOATS(a / b)},
     {"div.approx(.ftz)?.f32", FLOATS(std::abs(b) > 0x1p126f ? a * std::copysign(0.0f, b) : a / b)},
     {"rcp.(r[nzmp]|approx)(.ftz)?.f(32|64)", FLOATS(1 / a)},

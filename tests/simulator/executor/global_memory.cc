@@ -72,6 +72,10 @@ u8* GlobalMemory::Touch(const Access& access, u64 address, u32 size) {
            earlier.block, DescribeAgent(earlier.agent, access.warp.block_warps).c_str(), earlier.pc);
     };
     const bool beside_write = check(history.write), beside_read = check(history.read);
+    if (access.noncoherent && history.write.bytes & bytes) {
+      Fail(access.lanes, "a non-coherent load may not see this launch's write to byte %lu of memory[%d] at <@%u>",
+           begin - array.address, array.index, history.write.pc);
+    }
     if (beside_write && access.mode == Mode::kAtomicFloatAdd) ++unordered_additions;
     // There is room for one record of each kind. An unordered one from another block is the likelier to show a race.
     Record& kept = writes ? history.write : history.read;

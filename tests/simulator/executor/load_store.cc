@@ -42,8 +42,9 @@ void Load(Step& s) {
     return;
   }
   ForEachAddress(s, 1, [&](int lane, Space space, u64 address) {
-    const u8* data =
-        Resolve(s, space, address, bytes * count, s.ByLane(lane, s.op.strong ? Mode::kAtomicRead : Mode::kRead));
+    Access access = s.ByLane(lane, s.op.strong ? Mode::kAtomicRead : Mode::kRead);
+    access.noncoherent = s.op.noncoherent;
+    const u8* data = Resolve(s, space, address, bytes * count, access);
     for (int i = 0; i < count; ++i) s.Out(i)[lane] = type.Extend(Element(data + i * bytes, bytes));
     if (s.op.strong && space == Space::kGlobal) s.block.global.Observe(s.warp, lane, address, s.op.acquire);
   });

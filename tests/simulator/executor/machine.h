@@ -59,6 +59,7 @@ struct RegisterState {
   u32 result_of = 0;   // The time of the wgmma whose result this is, or is a copy of.
   u32 held_by = 0;     // The time of the last wgmma that named it.
   u32 written_at = 0;  // The number of wgmma.fence before the instruction that computed it, plus 1.
+  u32 digest = 0;      // Of the value that wgmma took as A.
   u32 writer_pc = 0, wgmma_pc = 0;
 };
 

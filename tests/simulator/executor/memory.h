@@ -22,6 +22,7 @@ struct Access {
   Mode mode;
   u32 agent, time;  // The event that later accesses must know of.
   bool async_proxy = false;
+  bool noncoherent = false;   // ld.global.nc.
   const u8* value = nullptr;  // What a store will write: racing stores of one value are allowed.
 };
 

@@ -54,6 +54,7 @@ Opcode::Opcode(std::string text, Handler handler) : handler(handler), parts(Spli
   acquire = Has("acquire") || Has("acq_rel");
   release = Has("release") || Has("acq_rel");
   strong = acquire || release || Has("relaxed") || Has("volatile");
+  noncoherent = Has("nc");
   is_move = Has("mov");
   is_wgmma = Has("mma_async");
 }

@@ -94,7 +94,7 @@ struct Opcode {
   int vector = 1;
   int n = 0, k = 0;  // Of a matrix shape.
   bool flush = false, saturate = false;
-  bool strong = false, acquire = false, release = false;
+  bool strong = false, acquire = false, release = false, noncoherent = false;
   bool is_move = false, is_wgmma = false;
 };
 

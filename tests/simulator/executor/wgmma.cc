@@ -67,6 +67,12 @@ void ReadOperand(Step& s, const Warp* readers, int reader_count, u32 time, Descr
   }
 }
 
+u32 Digest(const Register& value) {
+  u32 digest = 1;
+  for (u64 lane : value.lanes) digest = digest * 0x01000193 + u32(lane);
+  return digest;
+}
+
 void ClaimRegisters(Step& s, Warp& warp, int operand, bool read, u32 time) {
   if (!warp.wgmma_fences) Fail(0, "missing wgmma.fence before the first wgmma");
   for (int i = 0; i < s.operand(operand).count; ++i) {
@@ -82,6 +88,7 @@ void ClaimRegisters(Step& s, Warp& warp, int operand, bool read, u32 time) {
     }
     state.held_by = time;
     state.wgmma_pc = s.pc;
+    if (operand == 1) state.digest = Digest(warp.registers[s.index(operand, i)]);
     if (operand == 0) state.result_of = time, state.written_at = 0;
   }
 }
@@ -180,6 +187,7 @@ void TrackWgmmaRegisters(Step& s) {
   for (int j = 0; s.instruction.writes && j < s.operand(0).count; ++j) {
     RegisterState& state = warp.register_states[s.index(0, j)];
     if (state.held_by > warp.wgmma_complete && result.result_of <= warp.wgmma_complete) {
+      if (s.op.is_move && state.digest == Digest(s.Out(j))) continue;  // A copy of itself.
       Fail(0, "overwrites a register of the wgmma at <@%u>, which is in flight", state.wgmma_pc);
     }
     state = result;
