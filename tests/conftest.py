@@ -1,20 +1,38 @@
-"""Eight CPU devices, and the backends that the conformance suite runs on."""
+"""Eight CPU devices, the simulator's wiring, and the backends that the conformance suite runs on."""
+
+import zlib
 
 import jax
 import pytest
+from jax.interpreters import mlir
 
 jax.config.update("jax_num_cpu_devices", 8)
 # The suite compiles thousands of tiny programs, and would otherwise spend most of its time optimising them.
 jax.config.update("jax_disable_most_optimizations", True)
 pytest.register_assert_rewrite("harness", "reference")
 
-from harness import Backend  # noqa: E402
+from harness import BACKENDS  # noqa: E402
+from jax_attn import _primitives  # noqa: E402
 
-BACKENDS = [Backend("xla"), Backend("cpu")]
+
+def lower_as_cuda_if_an_arch_is_named(context, *values, signature):
+    """On CPU devices, `use_implementation(..., arch=)` then gives CUDA launches, which `simulated_gpu` runs."""
+    platform = "cuda" if signature.config.arch else "cpu"
+    return _primitives.lowering_for(platform)(context, *values, signature=signature)
+
+
+mlir.register_lowering(_primitives.attention_p, lower_as_cuda_if_an_arch_is_named, platform="cpu")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--schedule", type=int, default=0, help="changes the order in which simulated warps and blocks run"
+    )
 
 
 @pytest.fixture(params=BACKENDS, ids=str)
 def backend(request):
-    """Each backend in turn, as the default implementation."""
-    with request.param.active():
+    """Each backend in turn, as the default implementation. Each simulated test has a schedule of its own."""
+    seed = zlib.crc32(request.node.name.encode()) + request.config.getoption("schedule")
+    with request.param.active(seed):
         yield request.param

@@ -1,15 +1,19 @@
 """Runs the public function and its gradient on one backend, and holds the results to the reference."""
 
 import contextlib
+import sys
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jax_attn
 import reference
+import simulated_gpu
 from jax_attn import _dropout
+from jax_attn._cuda import nvrtc
 
 DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale")
 TIME_MAJOR = ("query", "key", "value", "d_output", "d_log_sum_exp", "query_segment_ids", "key_value_segment_ids")
@@ -31,10 +35,27 @@ class Backend:
         return self.implementation.startswith("cuda")
 
     @contextlib.contextmanager
-    def active(self):
-        device = jax.devices(self.platform)[0]
-        with jax.default_device(device), jax_attn.use_implementation(self.implementation, arch=self.arch):
-            yield self
+    def active(self, seed=0, edit=None):
+        """Makes this the default. Yields the simulator's launches; see `simulated_gpu.simulate`."""
+        if self.arch and (reason := nvrtc.unavailable()) and sys.platform != "linux":
+            pytest.skip(reason)
+        with (
+            jax.default_device(jax.devices(self.platform)[0]),
+            jax_attn.use_implementation(self.implementation, arch=self.arch),
+            simulated_gpu.simulate(seed, edit) if self.arch else contextlib.nullcontext() as launches,
+        ):
+            yield launches
+
+
+def hardware_backends():
+    if jax.default_backend() != "gpu":
+        return []
+    families = ["cuda_sm80"] + ["cuda_sm90"] * (jax.devices()[0].compute_capability == "9.0")
+    return [Backend(family, "cuda") for family in families]
+
+
+SM80 = Backend("cuda_sm80", arch="sm_80")
+BACKENDS = [Backend("xla"), Backend("cpu"), SM80, *hardware_backends()]
 
 
 def make_inputs(batch=1, queries=16, keys=None, heads=2, key_heads=None, dim=64, value_dim=None, *, dtype, seed=0):
@@ -115,9 +136,8 @@ def assert_matches_reference(backend, got, inputs):
 
 
 def check(backend, inputs, *, time_major=False):
-    """Runs `inputs` with NaN beyond the lengths, holds every result to the reference, and returns the results."""
-    with backend.active():
-        got = run(poison_beyond_lengths(inputs), time_major=time_major)
+    """Runs `inputs` on the active `backend` with NaN beyond the lengths, and holds every result to the reference."""
+    got = run(poison_beyond_lengths(inputs), time_major=time_major)
     assert got["output"].dtype == inputs["query"].dtype
     assert_matches_reference(backend, got, inputs)
     return got

@@ -59,7 +59,12 @@ def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dty
             return np.asarray(x).astype(dtype).astype(work)
 
     def product(a, b):
-        return rounded(round_to_tf32(a) @ round_to_tf32(b) if tf32 else a @ b)
+        if tf32:
+            a, b = round_to_tf32(a), round_to_tf32(b)
+        if dtype != np.float32 or tf32:
+            return rounded(a @ b)
+        # In float32 the sums themselves make the error, so they are the textbook's, not whatever this host's BLAS does.
+        return np.einsum("...ik,...kj->...ij", a, np.ascontiguousarray(b))
 
     def by_head(x, lengths, repeats=1):
         x = np.where(np.arange(x.shape[1])[:, None, None] < lengths[:, None, None, None], np.asarray(x, work), 0)

@@ -21,7 +21,7 @@ _REMEDY = (
     "with jax[cuda12], run `pip install --upgrade nvidia-cuda-nvrtc-cu12`."
 )
 # ptxas reports registers and spills only when it runs, so NVRTC's own cache is off.
-_OPTIONS = ("--std=c++20", "--ptxas-options=-v", "--no-cache")
+_OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v", "--no-cache")
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
 
 _Headers = tuple[tuple[str, str], ...]  # (file name, text)

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import simulator
 
 import simulated_gpu
+import simulator
 from cuda_runtime.programs import add_scaled, kernel_of, scale
 from jax_attn import _native
 from jax_attn._cuda import nvrtc

@@ -1,0 +1,65 @@
+// From q.k to the score: scale, soft cap, bias and ALiBi. No other file knows these.
+#pragma once
+
+#include "mask.cuh"
+
+// The score changes of one example.
+class Score {
+ public:
+  // With nothing to add, scores are left in whatever unit is cheapest, and the last factor joins log2(e) in the one FMA
+  // before each exp2. Otherwise they are in natural units and may be huge: finfo.min * log2(e) would overflow.
+  static constexpr bool kAdditive = Options::Bias::kPresent || Options::kAlibi;
+
+  const float scale;
+
+  DEVICE Score(const Parameters& p, int example)
+      : scale(Options::kScaleIsData ? p.scales[head_start(p, example, 0)] : p.scale),
+        p_(p),
+        example_(example),
+        bias_(p.bias, p.bias_examples, example) {}
+
+  // What takes the results of `apply` to base-2 exponents. It is positive, so maxima can be taken before it.
+  DEVICE float to_base2() const {
+    if constexpr (kAdditive) return kLog2E;
+    if constexpr (Options::kSoftCap) return p_.soft_cap * kLog2E;
+    return Options::kScaleIsData ? kLog2E : scale * kLog2E;
+  }
+
+  // Turns products into masked scores. With a soft cap, `on_cap(q, k, derivative)` is told the cap's derivative.
+  template <bool kEdge, class P, class OnCap>
+  DEVICE void apply(typename P::Scores& scores, const P& place, const Mask& mask, OnCap on_cap) const {
+    const float inner_scale = Options::kSoftCap ? scale * p_.inverse_soft_cap : scale;
+    const int64 offset = Options::kOffsets && Options::kAlibi ? p_.offsets[example_] : 0;
+    const float origin_distance = offset + place.query_origin() - place.key_origin();
+
+    P::for_each([&](int q, int k) {
+      float score = P::at(scores, q, k);
+      if constexpr (Options::kSoftCap) {
+        score = fast_tanh(score * inner_scale);
+        on_cap(q, k, 1 - score * score);
+        if constexpr (kAdditive) score *= p_.soft_cap;
+      } else if constexpr (kAdditive || Options::kScaleIsData) {
+        score *= scale;
+      }
+      if constexpr (Options::Bias::kPresent) {
+        score += to_float<BiasElement>(bias_.read<kEdge>(place, q, k, mask.query_length, mask.key_length));
+      }
+      if constexpr (Options::kAlibi) {
+        const float slope = __ldg(p_.slopes + head_start(p_, example_, place.head(q)));
+        score -= slope * fabsf(origin_distance + float(place.query_step(q) - P::key_step(k)));
+      }
+      P::at(scores, q, k) = score;
+    });
+    if constexpr (kEdge) mask.apply(scores, place);
+  }
+
+  template <bool kEdge, class P>
+  DEVICE void apply(typename P::Scores& scores, const P& place, const Mask& mask) const {
+    apply<kEdge>(scores, place, mask, [](int, int, float) {});
+  }
+
+ private:
+  const Parameters& p_;
+  const int example_;
+  const PerScore<BiasElement, Options::Bias> bias_;
+};

@@ -1,0 +1,48 @@
+// Matrices in shared memory, in the swizzled layout that TMA writes and that wgmma and ldmatrix read without conflicts.
+#pragma once
+
+#include "common.cuh"
+
+extern __shared__ __align__(1024) unsigned char shared_memory[];
+
+DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// The matrix is cut into panels kSpan bytes wide, which lie one after another. Within a panel, each row's 16-byte
+// chunks are permuted so that any eight consecutive rows spread a column of chunks over all the banks.
+template <class T, int kRowCount, int kColumnCount, int kWidestSpan = 128>
+struct SharedTile {
+  static constexpr int kRows = kRowCount, kColumns = kColumnCount;
+  static constexpr int kRowBytes = kColumns * sizeof(T), kBytes = kRows * kRowBytes;
+  static constexpr int kSpan = (kRowBytes | kWidestSpan) & -(kRowBytes | kWidestSpan);
+  static constexpr int kPanelColumns = kSpan / sizeof(T), kPanels = kRowBytes / kSpan, kPanelBytes = kRows * kSpan;
+  static_assert(kSpan >= 32 && kRows % 8 == 0);
+
+  unsigned base;  // A multiple of 8 * kSpan.
+
+  DEVICE unsigned end() const { return base + kBytes; }
+
+  // The same tile in a later stage of a pipeline.
+  DEVICE SharedTile stage(int index) const { return {base + index * kBytes}; }
+
+  DEVICE unsigned address(unsigned row, unsigned column) const {
+    const unsigned byte = column * sizeof(T), permutation = row * kSpan / 128 % (kSpan / 16) * 16;
+    return base + byte / kSpan * kPanelBytes + row * kSpan + (byte % kSpan ^ permutation);
+  }
+
+  // From an element's address to that of the one `rows` below and `columns` to the right. With constant steps this is
+  // one XOR and an immediate offset. `rows` is a multiple of 8, and `columns` shares no bit with the element's column.
+  static DEVICE unsigned step(unsigned address, int rows, int columns) {
+    const int bytes = columns * sizeof(T);
+    return (address ^ bytes % kSpan) + bytes / kSpan * kPanelBytes + rows * kSpan;
+  }
+};
+
+DEVICE void store_shared(unsigned address, unsigned word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
+DEVICE unsigned load_shared(unsigned address) {
+  unsigned word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}

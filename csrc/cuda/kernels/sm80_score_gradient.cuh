@@ -1,0 +1,46 @@
+// The first half of a backward step on mma.sync: from tiles of Q, K, dO and V to the weights and the scores' gradient.
+#pragma once
+
+#include "sm80_mma.cuh"
+#include "softmax_gradient.cuh"
+#include "walk.cuh"
+
+using QueryTile = SharedTile<Element, Tiles::kQueries, Tiles::kHeadDim>;
+using KeyTile = SharedTile<Element, Tiles::kKeys, Tiles::kHeadDim>;
+using OutputTile = SharedTile<Element, Tiles::kQueries, Tiles::kValueDim>;
+using ValueTile = SharedTile<Element, Tiles::kKeys, Tiles::kValueDim>;
+
+using ScoreShare = WarpShare<Tiles::kQueries, Tiles::kKeys, Tiles::Scores>;
+using Scores = ScoreShare::Part;
+using ScorePlace = Place<RowsAre::kQueries, Scores>;
+
+struct Operands {
+  QueryTile queries;
+  KeyTile keys;
+  OutputTile d_outputs;
+  ValueTile values;
+};
+
+// Computes the warp's share of the tile (head, query tile `visit`, first_key) and hands `use` the dropped-out weights
+// and the gradient.
+template <bool kThroughCap, class Use>
+DEVICE void score_gradient(const Parameters& p, int example, int head, Visit visit, int first_key, const Mask& mask,
+                           const Score& score, const Operands& tiles, const ScoreShare& share, Use use) {
+  const ScorePlace place(head, visit.index * Tiles::kQueries + share.row, first_key + share.column);
+  RowStatistics rows[ScorePlace::kQueries];
+  UNROLL for (int q = 0; q < ScorePlace::kQueries; ++q) rows[q] = RowStatistics::load(p, example, head, place.query(q));
+  auto statistics = [&](int q) { return rows[q]; };
+
+  Scores weights, gradient;
+  weights.clear();
+  multiply_add(weights, left<SumOver::kColumns>(tiles.queries, share.row),
+               right<SumOver::kColumns>(tiles.keys, share.column));
+  SoftmaxGradient<ScorePlace> softmax(score, place);
+  with_edge_flag(visit, [&](auto edge) { softmax.recompute_weights<edge.value>(weights, mask, statistics); });
+
+  gradient.clear();
+  multiply_add(gradient, left<SumOver::kColumns>(tiles.d_outputs, share.row),
+               right<SumOver::kColumns>(tiles.values, share.column));
+  softmax.differentiate<kThroughCap>(weights, gradient, p, example, statistics);
+  use(weights, gradient);
+}

@@ -1,0 +1,69 @@
+// The elementwise part of every backward kernel: the weights again, and the scores' gradient.
+#pragma once
+
+#include "dropout.cuh"
+#include "score.cuh"
+
+// What the forward pass and the output's gradient say of one query. Beyond the array they make its weights vanish.
+struct RowStatistics {
+  float shift;     // The row's maximum if Score::kAdditive. Otherwise that is part of `log2_sum`.
+  float log2_sum;  // +inf in a row with nothing to attend to.
+  float delta;
+
+  static DEVICE RowStatistics load(const Parameters& p, int example, int head, int query) {
+    if (query >= p.queries) return {0, kInfinity, 0};
+    const int64 index = head_start(p, example, head, p.queries) + query;
+    return {Score::kAdditive ? __ldg(p.shift + index) : 0, __ldg(p.log2_sum + index), __ldg(p.delta + index)};
+  }
+};
+
+// One tile's way from q.k and dO.v to the weights and the gradient. `statistics(q)` gives a query's RowStatistics.
+// The two steps are apart so that the first can run while the tensor cores still work on dO.v.
+template <class P>
+class SoftmaxGradient {
+  using Scores = typename P::Scores;
+
+ public:
+  DEVICE SoftmaxGradient(const Score& score, const P& place) : score_(score), place_(place) {}
+
+  // `scores`: from q.k to the weights, before dropout.
+  template <bool kEdge, class Statistics>
+  DEVICE void recompute_weights(Scores& scores, const Mask& mask, Statistics statistics) {
+    score_.apply<kEdge>(scores, place_, mask, [&](int q, int k, float slope) { P::at(cap_slope_, q, k) = slope; });
+    const float to_base2 = score_.to_base2();
+    P::for_each([&](int q, int k) {
+      const RowStatistics row = statistics(q);
+      float& score = P::at(scores, q, k);
+      score = fast_exp2(fmaf(Score::kAdditive ? score - row.shift : score, to_base2, -row.log2_sum));
+    });
+  }
+
+  // `gradient`: from dO.v to the gradient of the scores, or with kThroughCap of scale * q.k. `weights`: dropped out.
+  template <bool kThroughCap = true, class Statistics>
+  DEVICE void differentiate(Scores& weights, Scores& gradient, const Parameters& p, int example,
+                            Statistics statistics) {
+    P::for_each([&](int q, int k) {
+      float &weight = P::at(weights, q, k), &result = P::at(gradient, q, k);
+      const bool kept = survives(p, example, place_, q, k);
+      result = weight * fmaf(kept ? result : 0, survivor_scale(p), -statistics(q).delta);
+      if constexpr (Options::kSoftCap && kThroughCap) result *= P::at(cap_slope_, q, k);
+      weight = kept ? weight : 0;
+    });
+  }
+
+ private:
+  const Score& score_;
+  const P& place_;
+  Scores cap_slope_;  // Takes no registers without a soft cap.
+};
+
+// Writes a warp's fragment of dK or dV, times `factor`, with exact zeros beyond the key length.
+template <int kWidth, class Tensor, class F>
+DEVICE void write_key_gradient(const Tensor& gradient, const F& fragment, float factor, const Parameters& p,
+                               const Mask& mask, int example, int head, int first_key, int first_column) {
+  UNROLL for (int r = 0; r < F::kThreadRows; ++r) {
+    const int key = first_key + lane_row() + F::row_step(r);
+    write_row<kWidth>(row_of(gradient, example, head, key), key < p.keys, fragment, r, first_column,
+                      [&](float value) { return key < mask.key_length ? value * factor : 0; });
+  }
+}
