@@ -92,15 +92,31 @@ def _tile(pointer, ROWS: gl.constexpr, COLUMNS: gl.constexpr, layout: gl.constex
 
 
 @gluon.jit
-def wgmma_layouts(a, b, c, SWIZZLE: gl.constexpr, TA: gl.constexpr, TB: gl.constexpr):
+def wgmma_layouts(a, b, c, A: gl.constexpr, B: gl.constexpr):
     """64 x 64 by 64 x 128, in layouts that Triton does not pick by itself: operands many swizzle spans wide."""
     blocked: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16])
     left, right = gl.load(_tile(a, 64, 64, blocked)), gl.load(_tile(b, 64, 128, blocked))
-    left = gl.allocate_shared_memory(left.dtype, [64, 64], gl.NVMMASharedLayout(SWIZZLE, 16, transposed=TA), left)
-    right = gl.allocate_shared_memory(right.dtype, [64, 128], gl.NVMMASharedLayout(SWIZZLE, 16, transposed=TB), right)
+    left = gl.allocate_shared_memory(left.dtype, [64, 64], A, left)
+    right = gl.allocate_shared_memory(right.dtype, [64, 128], B, right)
     hopper.fence_async_shared()
     gl.store(_tile(c, 64, 128, mma), hopper.warpgroup_mma(left, right, gl.zeros((64, 128), gl.float32, mma)))
+
+
+@gluon.jit
+def transpose(x, out):
+    """In by a cp.async that signals an mbarrier, through registers, and back to shared memory by stmatrix.trans."""
+    blocked: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
+    rows = gl.allocate_shared_memory(gl.bfloat16, [64, 64], gl.NVMMASharedLayout(128, 16))
+    columns = gl.allocate_shared_memory(gl.bfloat16, [64, 64], gl.NVMMASharedLayout(128, 16, transposed=True))
+    landed = gl.allocate_shared_memory(gl.int64, [1], hopper.mbarrier.MBarrierLayout())
+    hopper.mbarrier.init(landed, 128)
+    hopper.async_copy.async_load(rows, _tile(x, 64, 64, blocked))
+    hopper.async_copy.mbarrier_arrive(landed, increment_count=False)
+    hopper.mbarrier.wait(landed, 0)
+    columns.store(rows.load(mma))
+    gl.store(_tile(out, 64, 64, blocked), columns.permute((1, 0)).load(blocked))
 
 
 @gluon.jit
@@ -156,7 +172,7 @@ def fixture(kernel, arch, types, aligned=True, options=None, **constants):
         "kernel": compiled.metadata.name,
         "arch": arch,
         "types": types,
-        "constants": constants,
+        "constants": {name: value for name, value in constants.items() if isinstance(value, int | str)},
         "threads": 32 * compiled.metadata.num_warps,
         "shared_bytes": compiled.metadata.shared,
         "tensor_maps": compiled.metadata.tensordesc_meta,
@@ -166,6 +182,16 @@ def fixture(kernel, arch, types, aligned=True, options=None, **constants):
 
 def descriptor(dtype, box, layout=""):
     return f"tensordesc<{dtype}[{','.join(map(str, box))}]{layout}>"
+
+
+def shared_layout(swizzle, shape, transposed):
+    if swizzle:
+        return gl.NVMMASharedLayout(swizzle, 16, transposed=transposed)
+    # Without a swizzle, wgmma reads dense 8 x 8 matrices.
+    fast, slow = (0, 1) if transposed else (1, 0)
+    bits = [(axis, bit) for axis in (fast, slow) for bit in range(3)]
+    bits += [(axis, bit) for axis in (fast, slow) for bit in range(3, shape[axis].bit_length() - 1)]
+    return gl.SharedLinearLayout([[(axis == each) << bit for each in (0, 1)] for axis, bit in bits], alignment=128)
 
 
 def fixtures():
@@ -204,10 +230,11 @@ def fixtures():
         types = [descriptor(dtype, box), f"*{dtype}", *["i32"] * 5]
         constants = {"RANK": len(box), "SIZE": math.prod(box), "ACTION": action}
         yield f"tma_box-{action}-{'x'.join(map(str, box))}", fixture(tma_box, 90, types, aligned=False, **constants)
-    for swizzle in (32, 64, 128):
+    for swizzle in (0, 32, 64, 128):
         for major, ta, tb in [("k", False, True), ("mn", True, False)]:
-            built = fixture(wgmma_layouts, 90, ["*bf16", "*bf16", "*fp32"], SWIZZLE=swizzle, TA=ta, TB=tb)
-            yield f"wgmma_layouts-{swizzle}-{major}", built
+            layouts = {"A": shared_layout(swizzle, (64, 64), ta), "B": shared_layout(swizzle, (64, 128), tb)}
+            yield f"wgmma_layouts-{swizzle}-{major}", fixture(wgmma_layouts, 90, ["*bf16", "*bf16", "*fp32"], **layouts)
+    yield "transpose", fixture(transpose, 90, ["*bf16", "*bf16"])
     tile = descriptor("bf16", (64, 64), f",{gl.NVMMASharedLayout(128, 16)!r}")
     types = [tile, tile, "*fp32", "i32"]
     yield "specialised_matmul", fixture(specialised_matmul, 90, types, aligned=False, options={"maxnreg": 128})

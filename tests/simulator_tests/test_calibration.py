@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from simulator import encode_tensor_map, launch
+from simulator import SimulatorError, encode_tensor_map, launch
 
 FIXTURES = json.loads(lzma.decompress(Path(__file__).with_name("triton.json.xz").read_bytes()))["fixtures"]
 DTYPES = {"bf16": bfloat16, "fp16": np.float16, "fp32": np.float32}
@@ -96,6 +96,20 @@ def test_attention(fixture, seed):
     np.testing.assert_allclose(out.astype(np.float64), expected, rtol=ulp, atol=ulp / 2)
 
 
+@pytest.mark.parametrize(
+    ("name", "removed", "message"),
+    [
+        ("attention-sm80-bf16", r"bar.sync", "race on shared"),
+        ("attention-sm80-bf16", r"cp.async.wait_group", "race on shared.*by a cp.async"),
+        ("attention-sm90-bf16", r"fence.proxy.async", "missing fence.proxy.async"),
+        ("attention-sm90-bf16", r"wgmma.wait_group", "in flight"),
+    ],
+)
+def test_attention_fails_without_its_synchronisation(name, removed, message):
+    with pytest.raises(SimulatorError, match=message):
+        test_attention(FIXTURES[name] | {"ptx": re.sub(rf"{removed}[^;]*;", "", FIXTURES[name]["ptx"])}, seed=0)
+
+
 @fixtures_of("column_sums")
 def test_atomics(fixture):
     x, sums = integers(np.float32, 7, 512), np.ones(512, np.float32)
@@ -135,11 +149,32 @@ def test_tma_box_that_overhangs_the_tensor(fixture):
     np.testing.assert_array_equal(flat, expected_flat)
 
 
+@pytest.mark.parametrize(
+    ("name", "corner", "message"),
+    [
+        ("tma_box-load-32x16", (0, 4), "starts 8 bytes into a row"),
+        ("tma_box-store-32x16", (-1, 0), "cannot be negative"),
+    ],
+)
+def test_tma_refuses_a_corner_that_faults_on_hardware(name, corner, message):
+    with pytest.raises(SimulatorError, match=message):
+        run(FIXTURES[name], (1,), integers(np.float16, 64, 64), integers(np.float16, 32, 16), *corner, 0, 0, 0)
+
+
 @fixtures_of("wgmma_layouts")
 def test_wgmma_layouts(fixture):
     a, b, c = integers(bfloat16, 64, 64), integers(bfloat16, 64, 128), np.zeros((64, 128), np.float32)
     run(fixture, (1,), a, b, c)
     np.testing.assert_array_equal(c, product(a, b, np.float32))
+
+
+@fixtures_of("transpose")
+def test_transpose(fixture):
+    x, out = integers(bfloat16, 64, 64), np.zeros((64, 64), bfloat16)
+    report = run(fixture, (1,), x, out)
+    np.testing.assert_array_equal(out, x.T)
+    assert report.instructions["stmatrix.sync.aligned.m8n8.x4.trans.shared.b16"]
+    assert not any(line.excess_wavefronts for line in report.bank_conflicts.values())
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -138,6 +138,29 @@ def test_additions_that_could_come_in_either_order_are_counted(bug, unordered):
     assert blocks(bug, 0, atomic=True).unordered_additions == unordered
 
 
+BULK_ADD_IN_TURN = """
+    const int barrier = 1024 + 128, mine = 64 + 32 * blockIdx.x;
+    asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async; mbarrier.arrive.expect_tx.shared.b64 _, [%0], 128;"
+                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], 128, [%0];"
+                 "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], 0; @!p bra again; }"
+                 :: "r"(barrier), "r"(1024), "l"(data + mine) : "memory");
+    for (int turn = -1; turn != blockIdx.x;) asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(turn) : "l"(data));
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], 128;"
+                 "cp.async.bulk.commit_group; cp.async.bulk.WAIT 0; red.release.gpu.add.s32 [%2], 1;"
+                 :: "l"(data + 32), "r"(1024), "l"(data) : "memory");"""
+
+
+@pytest.mark.parametrize(("wait", "unordered"), [("wait_group", 0), ("wait_group.read", 2 * 32)])
+def test_only_a_full_wait_orders_a_bulk_reduction_before_the_next_block(wait, unordered):
+    data = np.zeros((5, 32), np.float32)
+    data[2:] = np.arange(3 * 32).reshape(3, 32)
+    report = run_body(
+        BULK_ADD_IN_TURN.replace("WAIT", wait), data, arch="sm_90a", blocks=3, threads=1, shared_bytes=136
+    )
+    np.testing.assert_array_equal(data[1], data[2:].sum(0))
+    assert report.unordered_additions == unordered
+
+
 def test_odd_seeds_shuffle_the_blocks():
     def order(seed):
         data = np.zeros(9, np.int32)

@@ -16,7 +16,8 @@ struct Descriptor {
     leading = (bits >> 16 & 0x3fff) << 4;
     stride = (bits >> 32 & 0x3fff) << 4;
     swizzle = kSwizzles[bits >> 62];
-    if (bits & ~0xc000'3fff'3fff'3fff)
+    const u64 ignored = swizzle ? 0 : u64{7} << 49;  // The base offset has no meaning without a swizzle.
+    if (bits & ~(0xc000'3fff'3fff'3fff | ignored))
       Fail(0, "the descriptor 0x%016lx sets reserved bits or a base offset, which is not modelled", bits);
   }
 
