@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding
 
-from jax_attn import _checks, _defaults, _dropout, _integers
+from jax_attn import _checks, _defaults, _dropout, _explicit, _integers, _meshes
 from jax_attn._problem import Config, Operands, accumulation_dtype
 
 # No two positions are further apart, so a wider window side is the same as an unlimited one.
@@ -27,6 +28,7 @@ class _Sizes:
     queries: int
     keys: int
     heads: int
+    rows: NamedSharding | None  # How [*batch, heads, queries] is sharded over Explicit mesh axes.
 
 
 def prepare(
@@ -131,7 +133,8 @@ def _inputs(query: Array, key: Array, value: Array, time_major: bool) -> tuple[A
     require(key.shape[-1] == query.shape[-1], "`key` must have the head dim of `query`")
     require(value.shape[:-1] == key.shape[:-1], "`value` must have the shape of `key`, apart from the head dim")
     require(query.shape[-2] % key.shape[-2] == 0, "The heads of `query` must be a multiple of those of `key`")
-    sizes = _Sizes(query.shape[batch_axes], query.shape[length_axis], key.shape[length_axis], query.shape[-2])
+    rows = _explicit.row_sharding(query, key, time_major)
+    sizes = _Sizes(query.shape[batch_axes], query.shape[length_axis], key.shape[length_axis], query.shape[-2], rows)
     return query, key, value, sizes
 
 
@@ -156,7 +159,7 @@ def _band(is_causal: Any, window: Any) -> tuple[int | None, int | None]:
 def _per_example(name: str, values: Any, sizes: _Sizes, *bounds: int) -> Array:
     values = _integers.as_integers(name, values)
     _checks.broadcastable(name, values.shape, sizes.batch, "[batch]")
-    return jnp.broadcast_to(_integers.clamp(values, *bounds), sizes.batch)
+    return _meshes.broadcast(_integers.clamp(values, *bounds), sizes.batch, sizes.rows)
 
 
 def _lengths(name: str, lengths: Any, sizes: _Sizes, axis_size: int) -> Array | None:
@@ -237,7 +240,7 @@ def _per_head(name: str, values: Any, sizes: _Sizes, wide: np.dtype) -> Array | 
         return None
     values = _checks.real_array(name, values)
     _checks.broadcastable(name, values.shape, (*sizes.batch, sizes.heads), "[batch, heads]")
-    return jnp.broadcast_to(values.astype(wide), (*sizes.batch, sizes.heads))
+    return _meshes.broadcast(values.astype(wide), (*sizes.batch, sizes.heads), sizes.rows)
 
 
 def _scale(scale: Any, head_dim: int, sizes: _Sizes, wide: np.dtype) -> tuple[float | None, Array | None]:
@@ -273,4 +276,5 @@ def _noise(rate: Any, rng: Any, broadcast: Any, sizes: _Sizes) -> tuple[float, A
     if rng is None:
         raise ValueError(f"`dropout_rate={rate}` needs a `dropout_rng`. Pass a key, or a rate of 0 when evaluating.")
     rng = _checks.random_key("dropout_rng", rng)
-    return rate, *_dropout.draw_noise(rng, (*sizes.batch, sizes.heads), (sizes.queries, sizes.keys), broadcast)
+    shape, lengths = (*sizes.batch, sizes.heads), (sizes.queries, sizes.keys)
+    return rate, *_dropout.draw_noise(rng, shape, lengths, broadcast, sizes.rows)

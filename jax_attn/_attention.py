@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_attn import _arguments, _autodiff, _checks, _choice, _cudnn, _xla
+from jax_attn import _arguments, _autodiff, _checks, _choice, _cudnn, _explicit
 from jax_attn._defaults import Name
 
 Integers = ArrayLike | Sequence[int] | Sequence[Sequence[int]]
@@ -184,7 +184,7 @@ def dot_product_attention(
                 raise _choice.unserved(config, {"cudnn": "; ".join(reasons)})
             output, log_sum_exp = _cudnn.attend(config, operands, return_residual)
         elif config.implementation == "xla":
-            output, row_max, log_sum = _xla.attend(config, operands)
+            output, row_max, log_sum = _explicit.attend_in_plain_jax(config, operands)
             log_sum_exp = row_max + log_sum
         else:
             output, log_sum_exp = _autodiff.attend(config, operands)

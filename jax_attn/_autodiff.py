@@ -9,7 +9,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
-from jax_attn import _primitives
+from jax_attn import _meshes, _primitives
 from jax_attn._passes import Arrays
 from jax_attn._problem import DIFFERENTIABLE, Config, Forward, Operands
 
@@ -26,9 +26,12 @@ def remat_policy(primitive: Any, *args: Any, **params: Any) -> bool:
     return _save_only_attention(primitive, *args, **params)
 
 
+# Without `jit`, an eager `shard_map` would refuse a `custom_vjp` that takes symbolic zeros.
+@functools.partial(jax.jit, static_argnums=0, inline=True)
 def attend(config: Config, operands: Operands) -> tuple[Array, Array]:
     """The output, and the [*B,N,T] log-sum-exp."""
-    return _attend(config, {name: x for name, x in operands._asdict().items() if x is not None})
+    arrays = {name: x for name, x in operands._asdict().items() if x is not None}
+    return _attend(config, _meshes.varying_alike(arrays))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

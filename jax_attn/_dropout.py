@@ -9,16 +9,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding
 
 
-def draw_noise(rng: Array, shape: tuple[int, ...], lengths: tuple[int, int], broadcast: bool) -> tuple[Array, Array]:
-    """The queries' and the keys' words, for `shape` = (*batch, heads)."""
-    drawn = () if broadcast else shape
-    query_noise, key_noise = (
-        jnp.broadcast_to(jax.random.bits(side, (*drawn, length), jnp.uint32), (*shape, length))
-        for side, length in zip(jax.random.split(rng), lengths, strict=True)
-    )
-    return query_noise, key_noise
+def draw_noise(
+    rng: Array, shape: tuple[int, ...], lengths: tuple[int, int], broadcast: bool, rows: NamedSharding | None = None
+) -> tuple[Array, Array]:
+    """The queries' and the keys' words, for `shape` = (*batch, heads). `rows` is the first one's Explicit sharding."""
+
+    def draw(rng: Array, length: int, sharding: NamedSharding | None) -> Array:
+        if broadcast:
+            return jnp.broadcast_to(
+                jax.random.bits(rng, (length,), jnp.uint32), (*shape, length), out_sharding=sharding
+            )
+        return jax.random.bits(rng, (*shape, length), jnp.uint32, out_sharding=sharding)
+
+    query_rng, key_rng = jax.random.split(rng)
+    all_keys = rows and rows.update(spec=jax.P(*tuple(rows.spec)[:-1], None))
+    return draw(query_rng, lengths[0], rows), draw(key_rng, lengths[1], all_keys)
 
 
 def threshold(rate: float) -> np.uint32:

@@ -4,9 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import numpy as np
 
-from jax_attn import _arguments, _checks, _choice, _cudnn
-from jax_attn._problem import Problem
+from jax_attn import _arguments, _checks, _choice, _cudnn, _passes
+from jax_attn._layout import Layout, splits_in
+from jax_attn._problem import Config, Operands, Problem
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ def explain(query: Any, key: Any, value: Any, *args: Any, arch: str | None = Non
 
     Args:
         query, key, value, *args, **options: those of `dot_product_attention`. Any array may be a
-            `jax.ShapeDtypeStruct`. Under sharding, the choice is made for one device's shapes, so pass those.
+            `jax.ShapeDtypeStruct`. If the query is sharded, the answer is for one device's share.
         arch: a GPU to ask about, such as "sm_86", present or not. By default, JAX's default device.
     """
     _checks.flag("return_residual", options.pop("return_residual", False))
@@ -45,10 +47,29 @@ def explain(query: Any, key: Any, value: Any, *args: Any, arch: str | None = Non
         config, operands, _ = _arguments.prepare(*positional, **named)
         config = replace(config, arch=arch or config.arch)
         platform = "cuda" if config.arch else _default_platform()
-        answers.append(_explain(Problem.of(config, _choice.target_of(platform, config), operands)))
+        share = _one_share(config, operands, {"query": query, "key": key})
+        answers.append(_explain(Problem.of(config, _choice.target_of(platform, config), share)))
 
     jax.eval_shape(trace, abstract)
     return answers[0]
+
+
+def _one_share(config: Config, operands: Operands, given: dict[str, Any]) -> Operands:
+    """The types of one device's operands, going by the shardings of the query and the key as they were `given`."""
+    arrays = {name: x for name, x in operands._asdict().items() if x is not None}
+    mesh: dict[Any, int] = {}
+    splits = []
+    for name, x in given.items():
+        sharding = getattr(jax.typeof(x) if isinstance(x, jax.core.Tracer) else x, "sharding", None)
+        spec = []
+        if isinstance(sharding, jax.NamedSharding):
+            mesh |= sharding.mesh.shape
+            spec = list(sharding.spec)
+        spec += [None] * (np.ndim(x) - len(spec))
+        first = int(config.time_major)
+        spec[first:first] = [None] * (arrays[name].ndim - len(spec))  # The batch axes that were left out.
+        splits.append(splits_in(spec, name, config, len(spec)))
+    return _passes.operands_in(Layout.following(config, arrays, splits[0], splits[1], mesh).share_of(arrays))
 
 
 def _default_platform() -> str:

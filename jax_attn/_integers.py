@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_attn._meshes import by_propagation
+
 INT32 = np.iinfo(np.int32)
 
 
@@ -43,13 +45,20 @@ def relabel(query_ids: Array | np.ndarray, key_ids: Array | np.ndarray) -> tuple
     """int32 labels, equal within an example exactly where the ids are. The last axis is the sequence."""
     if query_ids.dtype == key_ids.dtype == np.uint32 or all(map(_fits_int32, (query_ids, key_ids))):
         return jnp.asarray(query_ids.astype(np.int32)), jnp.asarray(key_ids.astype(np.int32))
-    # Wider ids are replaced by their ranks among the example's distinct ids.
-    words = [jnp.concatenate(pair, axis=-1) for pair in zip(_words(query_ids), _words(key_ids), strict=True)]
+    query_words, key_words = _words(query_ids), _words(key_ids)
+    specs = tuple(jax.typeof(words[0]).sharding.spec for words in (query_words, key_words))
+    return by_propagation(_ranks, specs, query_words, key_words)
+
+
+def _ranks(query_words: list[Array], key_words: list[Array]) -> tuple[Array, Array]:
+    """Each id's rank among its example's distinct ids."""
+    words = [jnp.concatenate(pair, axis=-1) for pair in zip(query_words, key_words, strict=True)]
     order = jnp.lexsort(words, axis=-1)
     in_order = [jnp.take_along_axis(word, order, axis=-1) for word in words]
     starts = jnp.stack([word != jnp.roll(word, 1, axis=-1) for word in in_order]).any(axis=0)
     ranks = jnp.take_along_axis(jnp.cumsum(starts, axis=-1, dtype=jnp.int32), jnp.argsort(order, axis=-1), axis=-1)
-    return ranks[..., : query_ids.shape[-1]], ranks[..., query_ids.shape[-1] :]
+    queries = query_words[0].shape[-1]
+    return ranks[..., :queries], ranks[..., queries:]
 
 
 def _fits_int32(ids: Array | np.ndarray) -> bool:

@@ -1,12 +1,13 @@
-"""Attention as a JAX primitive, with its batching and lowering rules.
+"""Attention as JAX primitives, with their batching and lowering rules.
 
-One primitive serves both passes. Its `Signature` names the arrays that go in and come out, and `AXES` says what their
-axes mean, so no rule here knows any option.
+`attention_p` stands for a whole pass, forward or backward. It lowers to `per_device_p` on each device's share, and that
+lowers to an implementation. A `Signature` names the arrays that go in and come out, and `AXES` says what their axes
+mean, so no rule here knows any option.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import jax
@@ -15,47 +16,33 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_attn import _choice, _passes
+from jax_attn import _auto, _choice, _explicit, _jax_internals, _passes
+from jax_attn._meshes import NO_MESH, mesh_of
 from jax_attn._passes import Arrays
-from jax_attn._problem import Config, Forward, accumulation_dtype, axes_of
-
-
-@dataclass(frozen=True)
-class Signature:
-    config: Config
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-
-    @property
-    def is_forward(self) -> bool:
-        return self.outputs == Forward._fields
+from jax_attn._problem import Config, Forward, axes_of
+from jax_attn._signature import Signature
 
 
 def forward(config: Config, arrays: Arrays) -> Forward:
     """See `_passes.forward`."""
-    return Forward(*attention_p.bind(*arrays.values(), signature=Signature(config, tuple(arrays), Forward._fields)))
+    return Forward(**_bind(attention_p, config, Forward._fields, arrays))
 
 
 def backward(config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
     """See `_passes.backward`."""
-    gradients = attention_p.bind(*arrays.values(), signature=Signature(config, tuple(arrays), wanted))
-    return dict(zip(wanted, gradients, strict=True))
+    return _bind(attention_p, config, wanted, arrays)
+
+
+def _bind(primitive: Primitive, config: Config, outputs: tuple[str, ...], arrays: Arrays) -> Arrays:
+    results = primitive.bind(*arrays.values(), signature=Signature(config, tuple(arrays), outputs))
+    return dict(zip(outputs, results, strict=True))
 
 
 def _result_types(*avals: Any, signature: Signature) -> list[Any]:
-    named = dict(zip(signature.inputs, avals, strict=True))
-    if not signature.is_forward:
-        return [named[name.removeprefix("d_")].update(weak_type=False) for name in signature.outputs]
-    query = named["query"].update(weak_type=False)
-    output = query.update(shape=(*query.shape[:-1], named["value"].shape[-1]))
-    length = 0 if signature.config.time_major else query.ndim - 3
-    order = [axis for axis in range(query.ndim - 1) if axis != length] + [length]
-    statistic = query.update(
-        shape=tuple(query.shape[axis] for axis in order),
-        dtype=accumulation_dtype(query.dtype),
-        sharding=query.sharding.update(spec=jax.P(*(query.sharding.spec[axis] for axis in order))),
-    )
-    return [output, statistic, statistic]
+    types = dict(zip(signature.inputs, avals, strict=True))
+    if signature.is_forward:
+        return _explicit.forward_types(signature.config, types)
+    return [types[name.removeprefix("d_")].update(weak_type=False) for name in signature.outputs]
 
 
 @functools.partial(jax.jit, static_argnames="signature")
@@ -93,8 +80,20 @@ def _no_derivative(*_: Any, **__: Any) -> NoReturn:
     )
 
 
+def _partition(ctx: mlir.LoweringRuleContext, *values: Any, signature: Signature) -> Any:
+    """Divides a pass over the Explicit mesh axes, then over the Auto ones. `shard_map` has done the Manual ones."""
+    config, outputs = signature.config, signature.outputs
+    if mesh_of(*ctx.avals_in).explicit_axes:
+        return _explicit.lower(ctx, values, signature, functools.partial(_bind, attention_p, config, outputs))
+    sizes, manual = _jax_internals.devices_and_manual_axes(ctx)
+    if math.prod(size for axis, size in sizes.items() if axis not in manual) > 1:
+        return _auto.lower(ctx, values, signature, functools.partial(_bind, per_device_p, config, outputs))
+    with jax.sharding.use_abstract_mesh(NO_MESH):
+        return mlir.lower_fun(per_device_p.bind)(_auto.without_shardings(ctx), *values, signature=signature)
+
+
 def lowering_for(platform: str | None) -> Callable[..., Any]:
-    """The rule that chooses and calls an implementation, for one platform or (None) for all others."""
+    """`per_device_p`'s rule, which chooses and calls an implementation, for one platform or (None) for all others."""
 
     def rule(ctx: mlir.LoweringRuleContext, *values: Any, signature: Signature) -> Any:
         config = signature.config
@@ -120,5 +119,11 @@ attention_p.def_abstract_eval(_result_types)
 attention_p.def_impl(_eager)
 batching.fancy_primitive_batchers[attention_p] = _batch
 ad.primitive_jvps[attention_p] = _no_derivative
+mlir.register_lowering(attention_p, _partition)
+
+# It exists only during lowering, and its operands carry no trace of a mesh.
+per_device_p = Primitive("jax_attn_per_device")
+per_device_p.multiple_results = True
+per_device_p.def_abstract_eval(_result_types)
 for _platform in ("cpu", "cuda", None):
-    mlir.register_lowering(attention_p, lowering_for(_platform), platform=_platform)
+    mlir.register_lowering(per_device_p, lowering_for(_platform), platform=_platform)

@@ -21,7 +21,7 @@ def lower_as_cuda_if_an_arch_is_named(context, *values, signature):
     return _primitives.lowering_for(platform)(context, *values, signature=signature)
 
 
-mlir.register_lowering(_primitives.attention_p, lower_as_cuda_if_an_arch_is_named, platform="cpu")
+mlir.register_lowering(_primitives.per_device_p, lower_as_cuda_if_an_arch_is_named, platform="cpu")
 
 
 def pytest_addoption(parser):

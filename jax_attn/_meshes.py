@@ -1,0 +1,59 @@
+"""Small tools for shardings that are part of an array's type: Explicit mesh axes, and varying inside `shard_map`."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import AbstractMesh, NamedSharding
+
+Tree = TypeVar("Tree")
+
+NO_MESH = AbstractMesh((), ())
+
+
+def mesh_of(*types: Any) -> AbstractMesh:
+    """The mesh that a call runs on. An array from the host has none, and neither need the caller have set one."""
+    meshes = (jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in types))
+    return next((mesh for mesh in meshes if not mesh.empty), NO_MESH)
+
+
+def broadcast(x: Array, shape: tuple[int, ...], rows: NamedSharding | None) -> Array:
+    """`x` as a [*B] or [*B,N] array, sharded like `rows`, a [*B,N,T] one. Its gradient is then a sum, not a gather."""
+    if rows is None:
+        return jnp.broadcast_to(x, shape)
+    spec = jax.P(*tuple(rows.spec)[: len(shape)])
+    return jax.reshard(jnp.broadcast_to(x, shape, out_sharding=spec), spec)
+
+
+def by_propagation(function: Callable[..., Tree], specs: Hashable, *arguments: Any, static: tuple = ()) -> Tree:
+    """`function(*static, *arguments)` with the Explicit axes left to the compiler; its results get `specs`."""
+    mesh = mesh_of(*map(jax.typeof, jax.tree.leaves(arguments)))
+    if not mesh.explicit_axes:
+        return function(*static, *arguments)
+    return _with_auto_axes(function, static, mesh, specs, arguments)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _with_auto_axes(function: Any, static: tuple, mesh: AbstractMesh, specs: Any, arguments: tuple) -> Any:
+    with jax.sharding.use_abstract_mesh(mesh):
+        run = functools.partial(function, *static)
+        return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=specs)(*arguments)
+
+
+def varying_alike(tree: Tree) -> Tree:
+    """Inside `shard_map`, marks each array as varying wherever one does. The transpose sums a shared one's gradient."""
+
+    def varying(x: Array) -> frozenset[Any]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    union = frozenset().union(*map(varying, jax.tree.leaves(tree)))
+    ordered = [axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in union]
+
+    def cast(x: Array) -> Array:
+        missing = tuple(axis for axis in ordered if axis not in varying(x))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, tree)

@@ -1,0 +1,164 @@
+"""Runs the public function and its gradient on a mesh, and reads the compiled program."""
+
+import functools
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding
+
+import harness
+import jax_attn
+
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+KINDS = {"auto": AUTO, "explicit": EXPLICIT}
+
+# The axes of each argument and result, batch-major.
+AXES = {
+    "query": "btn",
+    "key": "bsk",
+    "value": "bsk",
+    "output": "btn",
+    "log_sum_exp": "btn",
+    "bias": "bnts",
+    "mask": "bnts",
+    "query_seq_lengths": "b",
+    "key_value_seq_lengths": "b",
+    "query_offset": "b",
+    "query_segment_ids": "bt",
+    "key_value_segment_ids": "bs",
+    "alibi_slopes": "n",
+    "sinks": "n",
+}
+PER_POSITION = (*harness.TIME_MAJOR, "output", "log_sum_exp", "d_query", "d_key", "d_value")
+
+
+def make_mesh(kinds, **sizes):
+    kinds = kinds if isinstance(kinds, tuple) else (kinds,) * len(sizes)
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), axis_types=kinds)
+
+
+def plain(batch=4, queries=16, keys=None, heads=4, key_heads=None, **options):
+    return harness.make_inputs(batch, queries, keys, heads, key_heads, dim=8, dtype=np.float32) | options
+
+
+def every_option(batch=4, queries=16, keys=24, heads=4, key_heads=None, *, without=()):
+    rng = np.random.default_rng(1)
+    inputs = harness.make_inputs(batch, queries, keys, heads, key_heads, dim=8, value_dim=12, dtype=np.float32) | {
+        "bias": rng.standard_normal((batch, heads, queries, keys), np.float32),
+        "mask": rng.random((batch, 1, queries, keys)) < 0.9,
+        "scale": np.array(0.3, np.float32),
+        "local_window_size": (keys // 2, 3),
+        "causal_alignment": "bottom_right",
+        "query_seq_lengths": rng.integers(queries // 2, queries + 1, batch, np.int32),
+        "key_value_seq_lengths": rng.integers(keys // 2, keys + 1, batch, np.int32),
+        "query_offset": rng.integers(-2, 3, batch, np.int32),
+        "query_segment_ids": np.sort(rng.integers(2, size=(batch, queries), dtype=np.int32)),
+        "key_value_segment_ids": np.sort(rng.integers(2, size=(batch, keys), dtype=np.int32)),
+        "alibi_slopes": rng.random(heads, np.float32) / 4,
+        "logits_soft_cap": 4.0,
+        "sinks": rng.standard_normal(heads, np.float32),
+        "dropout_rate": 0.25,
+        "dropout_rng": jax.random.key(3),
+        "d_log_sum_exp": rng.standard_normal((batch, queries, heads), np.float32),
+    }
+    return {name: x for name, x in inputs.items() if name not in without}
+
+
+def spec_of(name, shape, split, time_major=False):
+    """`split` maps letters to mesh axes. Axes of size 1 stay whole, as do the keys of a bias split by queries."""
+    letters = AXES.get(name.removeprefix("d_"), "")
+    if time_major and name in PER_POSITION:
+        letters = letters[1] + letters[0] + letters[2:]
+    if "t" in letters and "t" in split:
+        letters = letters.replace("s", "-")
+    letters = letters[max(0, len(letters) - len(shape)) :]
+    return jax.P(*(split.get(letter) if size > 1 else None for letter, size in zip(letters, shape, strict=False)))
+
+
+def both_passes(function, static, arrays):
+    """The output, the log-sum-exp and every gradient."""
+    arrays = dict(arrays)
+    d_output, d_log_sum_exp = arrays.pop("d_output"), arrays.pop("d_log_sum_exp", None)
+    varied = {name: arrays.pop(name) for name in harness.DIFFERENTIABLE if name in arrays}
+    results, pull_back = jax.vjp(lambda varied: function(**varied, **arrays, **static, return_residual=True), varied)
+    (gradients,) = pull_back((d_output, jax.numpy.zeros_like(results[1]) if d_log_sum_exp is None else d_log_sum_exp))
+    return {"output": results[0], "log_sum_exp": results[1]} | {f"d_{name}": x for name, x in gradients.items()}
+
+
+def mapped(function, mesh, manual, split):
+    """`function` inside a `shard_map` over the axes `manual`."""
+    split = {letter: axis for letter, axis in split.items() if axis in manual}
+
+    def call(**arguments):
+        arrays = {name: x for name, x in arguments.items() if isinstance(x, jax.Array)}
+        spec = functools.partial(spec_of, split=split, time_major=arguments["time_major"])
+        rows = spec("output", arrays["query"].shape)
+        return jax.shard_map(
+            lambda arrays: function(**arguments | arrays),
+            mesh=mesh,
+            in_specs=({name: spec(name, x.shape) for name, x in arrays.items()},),
+            out_specs=(rows, rows),
+            axis_names=set(manual),
+        )(arrays)
+
+    return call
+
+
+@dataclass
+class Program:
+    text: str
+
+    @property
+    def collectives(self):
+        """For each kind of collective, the shapes that it returns. XLA may combine several into one."""
+        kinds = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute|collective-broadcast"
+        found = {}
+        for results, kind in re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", self.text):
+            found.setdefault(kind, Counter()).update(_shapes(results))
+        return {kind: sorted(shapes.elements()) for kind, shapes in found.items()}
+
+    def assert_kernels_get(self, query_shape, key_shape):
+        calls = re.findall(r'custom_call_target="jax_attn\w*", operand_layout_constraints=(.*)', self.text)
+        assert {tuple(_shapes(operands)[:2]) for operands in calls} == {(query_shape, key_shape)}
+
+
+def _shapes(text):
+    return [tuple(map(int, filter(None, dims.split(",")))) for dims in re.findall(r"\w\[([\d,]*)\]", text)]
+
+
+def run_sharded(inputs, mesh, split, *, time_major=False, function=jax_attn.dot_product_attention):
+    """The results, batch-major, and the program. Each gradient is asked for in its argument's sharding."""
+
+    def turned(name, x):
+        return x.swapaxes(0, 1) if time_major and name in PER_POSITION else x
+
+    def sharding(name, x):
+        return NamedSharding(mesh, spec_of(name, x.shape, split, time_major))
+
+    arrays = {name: turned(name, x) for name, x in inputs.items() if isinstance(x, np.ndarray | jax.Array)}
+    static = {name: x for name, x in inputs.items() if name not in arrays} | {"time_major": time_major}
+    arrays = {name: jax.device_put(x, sharding(name, x)) for name, x in arrays.items()}
+    wanted = {f"d_{name}": arrays[name].sharding for name in harness.DIFFERENTIABLE if name in arrays}
+    with jax.set_mesh(mesh):
+        step = functools.partial(both_passes, function, static)
+        compiled = jax.jit(step, out_shardings=wanted | {"output": None, "log_sum_exp": None}).lower(arrays).compile()
+        results = compiled(arrays)
+    return {name: turned(name, np.asarray(x)) for name, x in results.items()}, Program(compiled.as_text())
+
+
+def assert_same(got, expected):
+    """Equal but for the order of float32 sums."""
+    for name, x in got.items():
+        largest = np.abs(expected[name]).max(initial=1, where=np.isfinite(expected[name]))
+        np.testing.assert_allclose(x, expected[name], rtol=0, atol=4e-6 * largest, equal_nan=False, err_msg=name)
+
+
+def check_sharded(inputs, mesh, split, **how):
+    """Holds the results to one device's, with NaN beyond the lengths, and returns the program."""
+    inputs = harness.poison_beyond_lengths(inputs)
+    got, program = run_sharded(inputs, mesh, split, **how)
+    assert_same(got, harness.run(inputs))
+    return program
