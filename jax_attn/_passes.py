@@ -53,7 +53,7 @@ def backward(config: Config, target: Target, arrays: Arrays, wanted: tuple[str, 
         if "d_bias" in wanted and not bias_per_key:
             # A row's scores get alignment - delta * (1 - sink_weight) in all. This form does not cancel.
             per_row = jnp.where(idle, 0, flat.get("d_log_sum_exp", 0) + sink_weight * delta)
-            gradients["d_bias"] = _sum_to_bias(problem, per_row)
+            gradients["d_bias"] = problem.sum_to_bias(per_row[..., None])
         if operands.scale is not None:
             gradients["d_scale"] = _row_dot(problem, operands, operands.query, fused.query).sum(axis=-1)
             gradients["d_query"] = fused.query * jnp.expand_dims(operands.scale, (int(not config.time_major), 3))
@@ -89,12 +89,6 @@ def _row_dot(problem: Problem, operands: Operands, a: Array, b: Array) -> Array:
     dots = (a.astype(wide) * b.astype(wide)).sum(axis=-1)
     dots = dots.transpose((1, 2, 0) if problem.config.time_major else (0, 2, 1))
     return jnp.where(_within_length(problem, operands), dots, 0)
-
-
-def _sum_to_bias(problem: Problem, per_row: Array) -> Array:
-    assert problem.shapes.bias is not None
-    per_row = per_row.reshape(*problem.batch_shape, problem.heads, problem.query_length, 1)
-    return per_row.sum([axis for axis, size in enumerate(problem.shapes.bias.shape) if size == 1], keepdims=True)
 
 
 def _like(gradient: Array, operand: Array) -> Array:

@@ -189,3 +189,9 @@ class Problem:
         shape = getattr(self.shapes, name).shape[:-3]
         own = jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
         return jnp.broadcast_to(own, self.batch_shape).reshape(-1)
+
+    def sum_to_bias(self, x: Array) -> Array:
+        """Sums `x`, which has the axes "bnts", over those along which the bias is broadcast."""
+        assert self.shapes.bias is not None
+        x = x.reshape(*self.batch_shape, *x.shape[1:])
+        return x.sum([axis for axis, size in enumerate(self.shapes.bias.shape) if size == 1], keepdims=True)

@@ -1,1 +1,25 @@
+option(JAX_ATTN_SANITIZE "Build the CPU kernels with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+if(JAX_ATTN_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+  target_link_options(_native PRIVATE ${sanitizers})
+endif()
+
+add_library(cpu_host OBJECT handlers.cc variants.cc workers.cc)
 target_sources(_native PRIVATE bindings.cc)
+target_link_libraries(_native PRIVATE cpu_host)
+
+set(variants portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
+  list(APPEND variants avx2 avx512 avx512_bf16)
+  target_compile_definitions(cpu_host PRIVATE JAX_ATTN_X86)
+endif()
+
+# No -m flags here: kernels/variant.cc says why.
+foreach(variant IN LISTS variants)
+  string(TOUPPER ${variant} upper)
+  add_library(cpu_${variant} OBJECT kernels/variant.cc)
+  target_compile_definitions(cpu_${variant} PRIVATE JAX_ATTN_${upper})
+  target_compile_options(cpu_${variant} PRIVATE -ffp-contract=fast -fno-math-errno)
+  target_link_libraries(_native PRIVATE cpu_${variant})
+endforeach()

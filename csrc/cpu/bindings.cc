@@ -1,7 +1,21 @@
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "cpu/handlers.h"
+#include "cpu/variants.h"
 
 namespace jax_attn::cpu {
 
-void bind(pybind11::module_) {}
+void bind(pybind11::module_ module) {
+  module.attr("forward") = pybind11::capsule(reinterpret_cast<void*>(forward_handler));
+  module.attr("backward") = pybind11::capsule(reinterpret_cast<void*>(backward_handler));
+  module.attr("SHORT_QUERY") = Call::kShortQuery;
+  module.def("runnable_variants", runnable_variants);
+  module.def("chosen_variant", [](bool is_bfloat16, bool is_short) {
+    return choose_variant(is_bfloat16 ? DType::kBFloat16 : DType::kFloat32, is_short).name;
+  });
+  module.def("prefer_variant", prefer_variant);
+  module.def("assume_threads", assume_threads);
+}
 
 }  // namespace jax_attn::cpu

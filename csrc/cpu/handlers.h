@@ -1,0 +1,15 @@
+// The two XLA FFI handlers. jax_attn/_cpu.py builds their calls.
+#pragma once
+
+#include "cpu/call.h"
+#include "xla/ffi/api/c_api.h"
+
+namespace jax_attn::cpu {
+
+XLA_FFI_Error* forward_handler(XLA_FFI_CallFrame* frame);
+XLA_FFI_Error* backward_handler(XLA_FFI_CallFrame* frame);
+
+// For tests: makes the whole process divide its work as if XLA's pool had this many threads. 0 undoes that.
+void assume_threads(Index threads);
+
+}  // namespace jax_attn::cpu

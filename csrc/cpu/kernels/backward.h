@@ -1,0 +1,236 @@
+// The backward kernel: five products for each tile, with nothing computed twice.
+//
+// A work item keeps a block of one head's keys and values with their gradients, and the queries stream past. So dK and
+// dV are its own, but dQ is shared with the head's other blocks, and a broadcast bias's gradient with other heads.
+// Items take turns at those, one query tile at a time, and each continues the sum where the last left it. Every sum
+// thus runs in one order, whatever the threads and the size of the blocks.
+#pragma once
+
+#include "cpu/kernels/planning.h"
+#include "cpu/kernels/products.h"
+#include "cpu/kernels/scores.h"
+
+namespace jax_attn::cpu {
+namespace {
+
+// An item's step is one query tile of one head. Any of these is null where nothing is shared.
+struct Turns {
+  Progress* own;
+  const Progress* earlier_keys;  // The same key head's previous block, which adds to dQ first.
+  const Progress* earlier_head;  // The previous key head's same block, which adds to the bias's gradient first.
+
+  // Also when an item throws, so that the others do not wait for ever.
+  ~Turns() {
+    if (own) own->finish();
+  }
+};
+
+class BackwardItem {
+ public:
+  // The item's keys are the `block`th piece of `block_keys`.
+  BackwardItem(const BackwardCall& call, const Masks& masks, Index example, Index key_head, Index block,
+               Index block_keys, Scratch& scratch)
+      : call_(call),
+        masks_(masks),
+        band_(call, example),
+        example_(example),
+        key_head_(key_head),
+        block_(block),
+        block_keys_(block_keys),
+        keys_(piece(block, block_keys) & band_.keys),
+        dim_(call.query.width),
+        value_dim_(call.value.width),
+        transposed_keys_(Panel::take_tile(scratch, block_keys / kTile * transposed_rows(dim_))),
+        transposed_values_(Panel::take_tile(scratch, block_keys / kTile * transposed_rows(value_dim_))),
+        key_rows_(Panel::take(scratch, words_for(block_keys), dim_)),
+        d_keys_(Panel::take(scratch, block_keys, dim_)),
+        d_values_(Panel::take(scratch, block_keys, value_dim_)),
+        queries_(BothWays::take(scratch, dim_)),
+        d_outputs_(BothWays::take(scratch, value_dim_)),
+        d_queries_(Panel::take(scratch, kTile, dim_)),
+        weights_(Panel::take_tile(scratch)),
+        d_scores_(Panel::take_tile(scratch)),
+        cap_derivative_(Panel::take_tile(scratch)),
+        spare_(Panel::take_tile(scratch)) {}
+
+  void run(const Turns& turns) const {
+    start_block();
+    // From the last queries to the first: under a causal mask, all blocks then start at once.
+    const Index group = call_.group();
+    for (Index tile = ceil_div(call_.queries, kTile) - 1, step = 0; tile >= 0; --tile) {
+      if (turns.earlier_head) turns.earlier_head->wait_for(step + group);
+      for (Index head = key_head_ * group; head < (key_head_ + 1) * group; ++head) {
+        take_step(head, piece(tile, kTile) & Range{0, call_.queries}, turns.earlier_keys, ++step);
+        if (turns.own) turns.own->reach(step);
+      }
+    }
+    write_block(call_.d_key, d_keys_);
+    write_block(call_.d_value, d_values_);
+  }
+
+ private:
+  // Where the tile that holds `key` lies in a transposed panel.
+  Panel at_key(Panel transposed, Index width, Index key) const {
+    return transposed.from((key - keys_.begin) / kTile * transposed_rows(width), key % kTile);
+  }
+
+  void start_block() const {
+    for (Index first = keys_.begin; first < keys_.end; first += kTile) {
+      const Index count = std::min(kTile, keys_.end - first);
+      const Rows keys = call_.key.from(example_, key_head_, first);
+      pack_by_rows(key_rows_.from((first - keys_.begin) / kPerWord), keys, count);
+      if (!scores_by_dots(call_)) pack_transposed(at_key(transposed_keys_, dim_, first), keys, count);
+      pack_transposed(at_key(transposed_values_, value_dim_, first), call_.value.from(example_, key_head_, first),
+                      count);
+    }
+    clear(d_keys_, keys_.size());
+    clear(d_values_, keys_.size());
+  }
+
+  void write_block(const Sequence& gradient, Panel sums) const {
+    const Range all = piece(block_, block_keys_) & Range{0, call_.keys};
+    write_rows(gradient.from(example_, key_head_, all.begin), sums, keys_.size());
+    if (all.size() > keys_.size()) {
+      clear(gradient.from(example_, key_head_, all.begin + keys_.size()), all.size() - keys_.size());
+    }
+  }
+
+  // The blocks that the band gives to a query tile form a chain. The first starts dQ's sum and the last writes it out.
+  void take_step(Index head, Range tile, const Progress* earlier_keys, Index step) const {
+    const Range queries = tile & band_.queries, seen = band_.keys_of(queries);
+    const Range chain = seen.empty() ? Range{0, 1} : pieces_of(seen, block_keys_);
+    if (block_ < chain.begin || block_ >= chain.end) return;
+    const bool is_first = block_ == chain.begin, is_last = block_ == chain.end - 1;
+    const Rows sums = call_.d_query_sums.from(example_, head, tile.begin);
+    if (!is_first) earlier_keys->wait_for(step);
+
+    bool is_started = false;
+    const auto start_sum = [&] {
+      is_first ? clear(d_queries_, tile.size()) : read_rows(d_queries_, sums, tile.size());
+    };
+    const Range key_tiles = pieces_of(seen & keys_, kTile);
+    for (Index number = key_tiles.begin; number < key_tiles.end; ++number) {
+      masks_.for_each_patch(band_, example_, head, queries, piece(number, kTile) & keys_, [&](const Patch& patch) {
+        if (!std::exchange(is_started, true)) {
+          queries_.pack(call_.query.from(example_, head, queries.begin), queries.size());
+          d_outputs_.pack(call_.d_output.from(example_, head, queries.begin), queries.size());
+          start_sum();
+        }
+        differentiate(patch);
+      });
+    }
+
+    const Rows destination = is_last ? call_.d_query.from(example_, head, tile.begin) : sums;
+    if (!is_started) {
+      if (!is_first && destination.data == sums.data) return;
+      start_sum();
+    }
+    write_rows(destination, d_queries_, tile.size());
+  }
+
+  void differentiate(const Patch& patch) const {
+    const Index rows = patch.queries.size(), keys = patch.keys.size();
+    const Index row = patch.first_row(), key = patch.keys.begin - keys_.begin;
+    const float scale = call_.scale_of(example_, patch.head);
+
+    if (scores_by_dots(call_)) {
+      dot_rows(weights_, queries_.by_features.from(row), key_rows_.from(key), {rows, keys, dim_}, scale);
+    } else {
+      multiply(weights_, as_is(queries_.by_features.from(row)), at_key(transposed_keys_, dim_, patch.keys.begin),
+               {rows, keys, dim_}, assign(scale));
+    }
+    finish_scores(call_, band_, patch, weights_, cap_derivative_);
+    multiply(d_scores_, as_is(d_outputs_.by_features.from(row)),
+             at_key(transposed_values_, value_dim_, patch.keys.begin), {rows, keys, value_dim_}, assign());
+    drop(call_, patch, d_scores_);
+    through_softmax(patch);
+    drop(call_, patch, weights_);
+    if (call_.d_bias) add_to_bias_gradient(patch);
+    if (call_.soft_cap != 0) {
+      transform(patch, d_scores_,
+                [slope = cap_derivative_](Vec x, Index i, Index j) { return x * load(slope[i] + j); });
+    }
+
+    multiply(d_values_.from(key), transposed(by_rows(weights_, rows, keys, spare_)),
+             d_outputs_.by_rows.from(row / kPerWord), {keys, value_dim_, rows}, add());
+    multiply(d_keys_.from(key), transposed(by_rows(d_scores_, rows, keys, spare_)),
+             queries_.by_rows.from(row / kPerWord), {keys, dim_, rows}, add(scale));
+    // A traced scale is left to the caller, who needs dQ without it for the scale's own gradient.
+    multiply(d_queries_.from(row), as_is(by_keys(d_scores_, rows, keys, spare_)), key_rows_.from(key / kPerWord),
+             {rows, dim_, keys}, add(call_.scales ? 1 : scale));
+  }
+
+  // From scores to weights, and from the weights' gradients to the scores'.
+  void through_softmax(const Patch& patch) const {
+    const Index first = call_.head_index(example_, patch.head) * call_.queries + patch.queries.begin;
+    const Index rows = patch.queries.size(), keys = patch.keys.size();
+    for (Index i = 0; i < rows; ++i) {
+      const Vec largest = splat(call_.row_max[first + i]), log_sum = splat(call_.log_sum[first + i]);
+      const Vec delta = splat(call_.delta[first + i]);
+      float *weights = weights_[i], *d_scores = d_scores_[i];
+      for (Index j = 0; j < keys; j += kLanes) {
+        const Vec weight = exp(load(weights + j) - largest - log_sum);
+        store(weights + j, weight);
+        store(d_scores + j, weight * (load(d_scores + j) - delta));
+      }
+    }
+  }
+
+  void add_to_bias_gradient(const Patch& patch) const {
+    const Rows sums = call_.d_bias.from(call_.d_bias.matrix_of(example_, patch.head), patch.queries.begin, patch.keys);
+    const Index rows = patch.queries.size(), together = sums.stride == 0 ? rows : 1;
+    for (Index first = 0; first < rows; first += together) {
+      for (Index j = 0; j < sums.width; j += kLanes) {
+        Vec sum{};
+        for (Index i = first; i < first + together; ++i) sum += load(d_scores_[i] + j);
+        float* to = sums.row<float>(first) + j;
+        write(to, read(to, sums.width - j) + sum, sums.width - j);
+      }
+    }
+  }
+
+  const BackwardCall& call_;
+  const Masks& masks_;
+  const Band band_;
+  const Index example_, key_head_, block_, block_keys_;
+  const Range keys_;  // Those of the block that are within the length.
+  const Index dim_, value_dim_;
+  const Panel transposed_keys_, transposed_values_, key_rows_, d_keys_, d_values_;  // For the block.
+  const BothWays queries_, d_outputs_;                                              // For a step.
+  const Panel d_queries_;
+  const Panel weights_, d_scores_, cap_derivative_, spare_;  // For a patch.
+};
+
+void clear_bias_gradient(const PerScore& d_bias, const Workers& workers) {
+  constexpr Index kChunk = 1 << 18;
+  constexpr double kCostOfElement = 24;
+  const Index elements = d_bias.examples * d_bias.heads * d_bias.queries * d_bias.keys;
+  workers.run(ceil_div(elements, kChunk), kCostOfElement * elements, [&](Index chunk, Scratch&) {
+    const Range own = piece(chunk, kChunk) & Range{0, elements};
+    std::fill_n(reinterpret_cast<float*>(d_bias.data) + own.begin, own.size(), 0.0f);
+  });
+}
+
+void run_backward(const BackwardCall& call, const Workers& workers) {
+  const Masks masks(call, workers);
+  if (call.d_bias) clear_bias_gradient(call.d_bias, workers);
+
+  const Index jobs = call.batch * call.key_heads, dim = call.query.width, value_dim = call.value.width;
+  const Index tile_bytes = kTile * 4 * (words_for(2 * dim + value_dim) + dim + value_dim);
+  const double cost = cost_of(call, 2.5);
+  const Blocks blocks(ceil_div(call.keys, kTile), kResidentBytes / tile_bytes, jobs, workers.threads_for(cost));
+  const bool shares_bias = call.d_bias && call.d_bias.examples * call.d_bias.heads < call.batch * call.heads;
+  std::vector<Progress> progress(blocks.count > 1 || shares_bias ? blocks.count * jobs : 0);
+
+  // All heads' first blocks go first. Under a causal mask they are the longest, and their successors seldom wait.
+  workers.run(blocks.count * jobs, cost, [&](Index item, Scratch& scratch) {
+    const Index block = item / jobs, job = item % jobs;
+    const Turns turns = {progress.empty() ? nullptr : &progress[item], block > 0 ? &progress[item - jobs] : nullptr,
+                         shares_bias && job > 0 ? &progress[item - 1] : nullptr};
+    BackwardItem(call, masks, job / call.key_heads, job % call.key_heads, block, blocks.size * kTile, scratch)
+        .run(turns);
+  });
+}
+
+}  // namespace
+}  // namespace jax_attn::cpu

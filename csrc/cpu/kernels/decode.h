@@ -1,0 +1,194 @@
+// The forward kernel for short queries, where reading the keys and values is most of the work.
+//
+// A work item stacks the queries of several heads into one tile, so a key head is read once for its whole group, and
+// takes one split of the keys. Splits lie at fixed positions and are merged in order, so results depend neither on the
+// threads, nor on the batch, nor on a cache's capacity. Only splits that hold a visible key exist.
+#pragma once
+
+#include "cpu/kernels/planning.h"
+#include "cpu/kernels/products.h"
+#include "cpu/kernels/scores.h"
+#include "cpu/kernels/softmax.h"
+
+namespace jax_attn::cpu {
+namespace {
+
+constexpr Index kSplit = 8 * kTile;
+
+// Neighbouring heads lie side by side in memory. Going through them this many keys at a time, and not a whole tile,
+// makes few enough sequential streams for the processor's prefetcher to follow.
+constexpr Index kStream = 16;
+
+// Row (head - heads.begin) * T + i of the tile belongs to query i of a head.
+class DecodeItem {
+ public:
+  DecodeItem(const ForwardCall& call, const Masks& masks, Index example, Range heads, Scratch& scratch)
+      : call_(call),
+        masks_(masks),
+        band_(call, example),
+        example_(example),
+        heads_(heads),
+        queries_(Panel::take(scratch, kTile, call.query.width)),
+        keys_(scores_by_dots(call) ? Panel::take(scratch, kStream, call.key.width)
+                                   : Panel::take_tile(scratch, transposed_rows(call.key.width))),
+        values_(Panel::take(scratch, kTile, call.value.width)),
+        scores_(Panel::take_tile(scratch)) {}
+
+  void run(Range split, bool has_sinks, const Softmax& softmax) const {
+    softmax.reset(rows());
+    for (Index head = heads_.begin; head < heads_.end; ++head) {
+      const Panel own = queries_.from(row_of(head));
+      read_rows(own, call_.query.from(example_, head, 0), band_.queries.end);
+      clear(own.from(band_.queries.end), call_.queries - band_.queries.end);
+      if (has_sinks) softmax.from(row_of(head)).start_with_sink(call_, example_, head, call_.queries);
+    }
+    const Range tiles = pieces_of(band_.keys_of(band_.queries) & split, kTile);
+    for (Index tile = tiles.begin; tile < tiles.end; ++tile) attend_to(piece(tile, kTile) & band_.keys, softmax);
+  }
+
+ private:
+  Index row_of(Index head) const { return (head - heads_.begin) * call_.queries; }
+  Index rows() const { return row_of(heads_.end); }
+
+  void attend_to(Range tile, const Softmax& softmax) const {
+    Bits visible[kTile] = {}, seen = 0;
+    bool is_full[kTile];
+    for (Index head = heads_.begin; head < heads_.end; ++head) {
+      const Coverage coverage = masks_.cover(band_, example_, head, band_.queries, tile, visible + row_of(head));
+      if ((is_full[row_of(head)] = coverage == Coverage::kFull)) seen = bits_below(tile.size());
+    }
+    for (Index row = 0; row < rows(); ++row) seen |= visible[row];
+    const Range keys = trim(tile, seen);
+    if (keys.empty()) return;
+    const auto patch_of = [&](Index head) {
+      return Patch{example_, head, band_.queries, keys, is_full[row_of(head)] ? nullptr : visible + row_of(head)};
+    };
+
+    multiply_by_keys(keys);
+    for (Index head = heads_.begin; head < heads_.end; ++head) {
+      const Patch patch = patch_of(head);
+      const Panel own = scores_.from(row_of(head));
+      transform(patch, own, [scale = call_.scale_of(example_, head)](Vec x, Index, Index) { return x * scale; });
+      finish_scores(call_, band_, patch, own);
+      std::fill(own[band_.queries.end], own[call_.queries], -kInfinity);
+    }
+
+    float decay[kTile];
+    softmax.absorb(scores_, rows(), keys.size(), decay);
+    for (Index head = heads_.begin; head < heads_.end; ++head) drop(call_, patch_of(head), scores_.from(row_of(head)));
+    multiply_by_values(keys, softmax.mixed, decay);
+  }
+
+  // `visit` gets a key head, the tile's rows that it serves, and some of the keys.
+  template <typename Visit>
+  void stream(Range keys, Visit visit) const {
+    const Index step = scores_by_dots(call_) ? kStream : kTile;
+    const Range key_heads = pieces_of(heads_, call_.group());
+    for (Index first = keys.begin; first < keys.end; first += step) {
+      for (Index key_head = key_heads.begin; key_head < key_heads.end; ++key_head) {
+        const Range heads = piece(key_head, call_.group()) & heads_;
+        visit(key_head, Range{row_of(heads.begin), row_of(heads.end)}, Range{first, first + step} & keys);
+      }
+    }
+  }
+
+  void multiply_by_keys(Range keys) const {
+    stream(keys, [&](Index key_head, Range rows, Range some) {
+      const Rows source = call_.key.from(example_, key_head, some.begin);
+      const Panel result = scores_.from(rows.begin, some.begin - keys.begin), queries = queries_.from(rows.begin);
+      const Shape shape = {rows.size(), some.size(), source.width};
+      if (scores_by_dots(call_)) {
+        read_rows(keys_, source, some.size());
+        dot_rows(result, queries, keys_, shape, 1);
+      } else {
+        pack_transposed(keys_, source, some.size());
+        multiply(result, as_is(queries), keys_, shape, assign());
+      }
+    });
+  }
+
+  void multiply_by_values(Range keys, Panel mixed, const float* decay) const {
+    stream(keys, [&](Index key_head, Range rows, Range some) {
+      read_rows(values_, call_.value.from(example_, key_head, some.begin), some.size());
+      multiply(mixed.from(rows.begin), as_is(scores_.from(rows.begin, some.begin - keys.begin)), values_,
+               {rows.size(), call_.value.width, some.size()},
+               some.begin == keys.begin ? rescale_and_add(decay + rows.begin) : add());
+    });
+  }
+
+  const ForwardCall& call_;
+  const Masks& masks_;
+  const Band band_;
+  const Index example_;
+  const Range heads_;
+  const Panel queries_, keys_, values_, scores_;
+};
+
+// The splits of all examples, in order. Each example has at least one.
+struct Splits {
+  struct Split {
+    Index example;
+    Range keys;
+  };
+  std::vector<Split> all;
+  std::vector<Range> of_example;
+
+  explicit Splits(const Call& call) {
+    for (Index example = 0; example < call.batch; ++example) {
+      const Band band(call, example);
+      const Range seen = band.keys_of(band.queries), numbers = seen.empty() ? Range{0, 1} : pieces_of(seen, kSplit);
+      of_example.push_back({std::ssize(all), std::ssize(all) + numbers.size()});
+      for (Index number = numbers.begin; number < numbers.end; ++number)
+        all.push_back({example, piece(number, kSplit)});
+    }
+  }
+};
+
+[[maybe_unused]] void run_decode(const ForwardCall& call, const Workers& workers) {
+  const Masks masks(call, workers);
+  const Splits splits(call);
+  const Index split_count = std::ssize(splits.all), value_dim = call.value.width;
+  Call one_split = call;
+  one_split.batch = 1, one_split.keys = std::min(call.keys, kSplit);
+  const double cost = split_count * cost_of(one_split, 1);
+
+  // A stack holds whole groups of heads if one fits.
+  const Index fitting = kTile / call.queries, unit = call.group() <= fitting ? call.group() : fitting;
+  const Blocks stacks(ceil_div(call.heads, unit), fitting / unit, split_count, workers.threads_for(cost));
+  const Index stack_heads = stacks.size * unit, stack_rows = round_up(stack_heads * call.queries, kLanes);
+
+  // Where an example has several splits, their states wait here for the last one to finish.
+  const Index waiting = split_count > call.batch ? split_count * stacks.count : 0,
+              stride = Panel::stride_for(value_dim);
+  const std::unique_ptr<float[]> states(new float[waiting * stack_rows * (2 + stride)]);
+  std::vector<std::atomic<Index>> finished(waiting ? call.batch * stacks.count : 0);
+  const auto state_of = [&](Index split, Index stack) {
+    float* first = &states[(split * stacks.count + stack) * stack_rows * (2 + stride)];
+    return Softmax{first, first + stack_rows, {first + 2 * stack_rows, stride}};
+  };
+
+  workers.run(split_count * stacks.count, cost, [&](Index item, Scratch& scratch) {
+    const Index split = item / stacks.count, stack = item % stacks.count, example = splits.all[split].example;
+    const Range heads = piece(stack, stack_heads) & Range{0, call.heads}, siblings = splits.of_example[example];
+    const Index rows = heads.size() * call.queries;
+    const Softmax softmax = Softmax::take(scratch, kTile, value_dim);
+    DecodeItem(call, masks, example, heads, scratch).run(splits.all[split].keys, split == siblings.begin, softmax);
+
+    if (siblings.size() > 1) {
+      state_of(split, stack).copy(softmax, rows);
+      if (++finished[example * stacks.count + stack] < siblings.size()) return;
+      softmax.reset(rows);
+      for (Index each = siblings.begin; each < siblings.end; ++each)
+        softmax.merge(state_of(each, stack), rows, value_dim);
+    }
+    for (Index head = heads.begin; head < heads.end; ++head) {
+      const Softmax own = softmax.from((head - heads.begin) * call.queries);
+      const Index length = Band(call, example).queries.end;
+      clear(own.mixed.from(length), call.queries - length);  // They shared the product with the rows that see values.
+      own.finish(call, example, head, {0, call.queries});
+    }
+  });
+}
+
+}  // namespace
+}  // namespace jax_attn::cpu

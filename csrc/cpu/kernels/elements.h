@@ -1,0 +1,88 @@
+// Reads the three element types as float32 vectors, and writes them back, rounding to nearest even.
+#pragma once
+
+#include "cpu/kernels/simd.h"
+
+namespace jax_attn::cpu {
+namespace {
+
+enum class BFloat16 : std::uint16_t {};
+enum class Float16 : std::uint16_t {};
+
+using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+
+// Calls `body` with a value of the dtype's element type.
+template <typename Body>
+ALWAYS_INLINE void with_element(DType dtype, Body body) {
+  if (dtype == DType::kBFloat16) return body(BFloat16{});
+  if (dtype == DType::kFloat16) return body(Float16{});
+  body(float{});
+}
+
+// GCC would split these conversions in two, hence the intrinsics.
+ALWAYS_INLINE Words zero_extend(Halves x) {
+#if defined(JAX_ATTN_AVX512)
+  return Words(_mm512_maskz_cvtepu16_epi32(0xFFFF, __m256i(x)));
+#elif defined(JAX_ATTN_AVX2)
+  return Words(_mm256_cvtepu16_epi32(__m128i(x)));
+#else
+  return __builtin_convertvector(x, Words);
+#endif
+}
+
+ALWAYS_INLINE Vec widen(Halves x, BFloat16) { return Vec(zero_extend(x) << 16); }
+
+ALWAYS_INLINE Halves narrow(Vec x, BFloat16) {
+  const Words bits = Words(x), rounded = bits + 0x7FFF + (bits >> 16 & 1);
+  return __builtin_convertvector((x == x ? rounded : bits | 0x400000) >> 16, Halves);
+}
+
+#if defined(JAX_ATTN_AVX512)
+ALWAYS_INLINE Vec widen(Halves x, Float16) { return _mm512_maskz_cvtph_ps(0xFFFF, __m256i(x)); }
+ALWAYS_INLINE Halves narrow(Vec x, Float16) {
+  return Halves(_mm512_maskz_cvtps_ph(0xFFFF, x, _MM_FROUND_TO_NEAREST_INT));
+}
+#elif defined(JAX_ATTN_AVX2)
+ALWAYS_INLINE Vec widen(Halves x, Float16) { return _mm256_cvtph_ps(__m128i(x)); }
+ALWAYS_INLINE Halves narrow(Vec x, Float16) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+#else
+constexpr std::uint32_t kExponentGap = (127 - 15) << 23;  // Between the two formats' biases.
+
+// In float32, 0.5 plus a float16 subnormal has that subnormal's bits as its mantissa.
+ALWAYS_INLINE Vec widen(Halves x, Float16) {
+  const Words bits = zero_extend(x), magnitude = bits & 0x7FFF;
+  const Words subnormal = Words(Vec(magnitude | Words(splat(0.5f))) - 0.5f), normal = (magnitude << 13) + kExponentGap;
+  return Vec((magnitude < 0x400 ? subnormal : magnitude < 0x7C00 ? normal : normal | 0x7F800000) | bits >> 15 << 31);
+}
+
+ALWAYS_INLINE Halves narrow(Vec x, Float16) {
+  const Vec size = abs(x);
+  const Words bits = Words(size), subnormal = Words(size + 0.5f) - Words(splat(0.5f));
+  const Words normal = (bits - kExponentGap + 0xFFF + (bits >> 13 & 1)) >> 13;
+  const Words special = Words(x != x) >> 31 << 9 | 0x7C00;
+  const Words magnitude = size < 0x1p-14f ? subnormal : size < 0x1p16f ? normal : special;
+  return __builtin_convertvector(magnitude | Words(x) >> 31 << 15, Halves);
+}
+#endif
+
+// The next vector of a row that has `left` elements left; zeros beyond them.
+template <typename Element>
+ALWAYS_INLINE Vec read(const Element* from, Index left) {
+  if constexpr (std::is_same_v<Element, float>) {
+    return load_up_to(from, left * 4);
+  } else {
+    return widen(load_up_to<Halves>(from, left * 2), Element{});
+  }
+}
+
+template <typename Element>
+ALWAYS_INLINE void write(Element* to, Vec x, Index left) {
+  if constexpr (std::is_same_v<Element, float>) {
+    store_up_to(to, x, left * 4);
+  } else {
+    store_up_to(to, narrow(x, Element{}), left * 2);
+  }
+}
+
+}  // namespace
+}  // namespace jax_attn::cpu

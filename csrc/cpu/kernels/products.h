@@ -1,0 +1,130 @@
+// Matrix products of panels, blocked for the registers. Nearly all of the time is spent here.
+#pragma once
+
+#include "cpu/kernels/panels.h"
+
+namespace jax_attn::cpu {
+namespace {
+
+// The left operand is read one word at a time, so it may lie either way round.
+struct Left {
+  const float* data;
+  Index row_stride, depth_stride;
+};
+
+Left as_is(Panel panel) { return {panel.data, panel.stride, 1}; }
+Left transposed(Panel panel) { return {panel.data, 1, panel.stride}; }
+
+// What becomes of the product p and the result's old value r.
+struct Update {
+  enum Kind { kAssign, kAdd, kRescale } kind;
+  float factor;
+  const float* row_factors;
+};
+
+Update assign(float factor = 1) { return {Update::kAssign, factor, nullptr}; }           // factor p
+Update add(float factor = 1) { return {Update::kAdd, factor, nullptr}; }                 // r + factor p
+Update rescale_and_add(const float* factors) { return {Update::kRescale, 1, factors}; }  // factors[row] r + p
+
+struct Shape {
+  Index rows, columns, depth;  // In elements. The columns are rounded up to whole vectors.
+};
+
+ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+#ifdef JAX_ATTN_AVX512_BF16
+  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+#else
+  return a * b + sum;
+#endif
+}
+
+// A block's sums, one row of the right operand and one word of the left fill the registers.
+constexpr int kBlockRows = 6, kBlockVectors = kRegisters == 32 ? 4 : 2;
+
+// Deeper sums are cut up, which keeps the right operand in the L1 cache and rounding errors from piling up.
+constexpr Index kBlockDepth = 64;
+
+// Multiplies the blocks of kRows x kVectors that cover `rows`. Each sum runs in order of depth and starts from zero, so
+// it does not depend on the blocking, and long sums over many products stay accurate.
+template <int kRows, int kVectors>
+void multiply_blocks(const Panel& result, const Left& left, const Panel& right, Range rows, Index words,
+                     const Update& update) {
+  const Index row_stride = left.row_stride, depth_stride = left.depth_stride, right_stride = right.stride;
+  for (Index row = rows.begin; row < rows.end; row += kRows) {
+    Vec sums[kRows][kVectors] = {};
+    const float *a = left.data + row * row_stride, *b = right.data;
+#pragma GCC unroll 2
+    for (Index word = 0; word < words; ++word, a += depth_stride, b += right_stride) {
+      Vec columns[kVectors];
+      UNROLLED for (int v = 0; v < kVectors; ++v) columns[v] = load(b + v * kLanes);
+      UNROLLED for (int r = 0; r < kRows; ++r) {
+        const Vec element = splat(a[r * row_stride]);
+        UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(element, columns[v], sums[r][v]);
+      }
+    }
+
+    const Panel block = result.from(row);
+    const auto [kind, factor, row_factors] = update;
+#define FOR_EACH_SUM UNROLLED for (int r = 0; r < kRows; ++r) UNROLLED for (int v = 0; v < kVectors; ++v)
+    if (kind == Update::kAssign) {
+      FOR_EACH_SUM store(block[r] + v * kLanes, sums[r][v] * factor);
+    } else if (kind == Update::kAdd) {
+      FOR_EACH_SUM store(block[r] + v * kLanes, sums[r][v] * factor + load(block[r] + v * kLanes));
+    } else {
+      FOR_EACH_SUM store(block[r] + v * kLanes, load(block[r] + v * kLanes) * row_factors[row + r] + sums[r][v]);
+    }
+#undef FOR_EACH_SUM
+  }
+}
+
+// Covers the rows with the tallest blocks, then with shorter ones.
+template <int kVectors>
+void multiply_columns(const Panel& result, const Left& left, const Panel& right, Index rows, Index words,
+                      const Update& update) {
+  // Two blocks of four are faster than six and two.
+  const Index sixes = rows / kBlockRows - (rows > kBlockRows && rows % kBlockRows == 2);
+  const Index fours_from = sixes * kBlockRows, twos_from = rows - (rows - fours_from) % 4, last = rows - rows % 2;
+  if (fours_from > 0) multiply_blocks<kBlockRows, kVectors>(result, left, right, {0, fours_from}, words, update);
+  if (twos_from > fours_from) multiply_blocks<4, kVectors>(result, left, right, {fours_from, twos_from}, words, update);
+  if (last > twos_from) multiply_blocks<2, kVectors>(result, left, right, {twos_from, last}, words, update);
+  if (rows > last) multiply_blocks<1, kVectors>(result, left, right, {last, rows}, words, update);
+}
+
+void multiply(Panel result, Left left, Panel right, Shape shape, Update update) {
+  const Index vectors = ceil_div(shape.columns, kLanes), words = words_for(shape.depth);
+  for (Index done = 0, width; done < vectors; done += width) {
+    // Three vectors and two are faster than four and one.
+    const Index rest = vectors - done;
+    width = rest <= kBlockVectors ? rest : rest < 2 * kBlockVectors ? (rest + 1) / 2 : kBlockVectors;
+    auto* columns = width == 1 ? multiply_columns<1> : multiply_columns<2>;
+    if constexpr (kBlockVectors == 4) {
+      if (width > 2) columns = width == 3 ? multiply_columns<kBlockVectors - 1> : multiply_columns<kBlockVectors>;
+    }
+    for (Index word = 0; word < words; word += kBlockDepth) {
+      columns(result.from(0, done * kLanes), {left.data + word * left.depth_stride, left.row_stride, left.depth_stride},
+              right.from(word, done * kLanes), shape.rows, std::min(kBlockDepth, words - word),
+              word == 0 ? update : add(update.factor));
+    }
+  }
+}
+
+// With so few queries to a key head, transposing the keys costs more than the product, and `dot_rows` gives the scores.
+// It sums in another order, so both passes must agree on it: weights are only as good as the scores are repeatable.
+bool scores_by_dots(const Call& call) { return kPerWord == 1 && call.queries * call.group() <= 8; }
+
+// result[i][j] = factor * (left[i] . right[j]), for float32 rows with zeros up to a whole vector.
+void dot_rows(Panel result, Panel left, Panel right, Shape shape, float factor) {
+  for (Index j = 0; j < shape.columns; j += kLanes) {
+    for (Index i = 0; i < shape.rows; ++i) {
+      Vec sums[kLanes] = {};
+      for (Index d = 0; d < shape.depth; d += kLanes) {
+        const Vec part = load(left[i] + d);
+        UNROLLED for (int k = 0; k < kLanes; ++k) sums[k] += part * load(right[j + k] + d);
+      }
+      store(result[i] + j, reduce_each<Reduction::kSum>(sums) * factor);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace jax_attn::cpu

@@ -1,0 +1,55 @@
+#include "cpu/variants.h"
+
+#include <atomic>
+#include <stdexcept>
+
+namespace jax_attn::cpu {
+namespace {
+
+std::vector<const Variant*> detect() {
+  std::vector<const Variant*> found = {&portable};
+#ifdef JAX_ATTN_X86
+  // Every processor with these two has F16C too, which older compilers cannot ask about.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
+  found.insert(found.begin(), &avx2);
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
+    return found;
+  found.insert(found.begin(), &avx512);
+  // A bfloat16 dot product does the work of two FMAs. AMD issues them equally fast, but Intel's takes as long as four
+  // FMAs (measured on Emerald Rapids), so there it is better to widen the inputs.
+  if (__builtin_cpu_supports("avx512bf16")) found.insert(found.begin() + !__builtin_cpu_is("amd"), &avx512_bf16);
+#endif
+  return found;
+}
+
+const std::vector<const Variant*>& runnable() {
+  static const std::vector<const Variant*> variants = detect();
+  return variants;
+}
+
+std::atomic<const Variant*> preferred = nullptr;
+
+}  // namespace
+
+std::vector<std::string> runnable_variants() {
+  std::vector<std::string> names;
+  for (const Variant* variant : runnable()) names.emplace_back(variant->name);
+  return names;
+}
+
+const Variant& choose_variant([[maybe_unused]] DType dtype, [[maybe_unused]] bool is_short) {
+  const Variant* variant = preferred;
+  if (!variant) variant = runnable().front();
+#ifdef JAX_ATTN_X86
+  if (variant == &avx512_bf16 && (dtype != DType::kBFloat16 || is_short)) return avx512;
+#endif
+  return *variant;
+}
+
+void prefer_variant(const std::string& name) {
+  const auto found = std::find_if(runnable().begin(), runnable().end(), [&](auto* v) { return name == v->name; });
+  if (found == runnable().end() && !name.empty()) throw std::invalid_argument("This processor cannot run " + name);
+  preferred = name.empty() ? nullptr : *found;
+}
+
+}  // namespace jax_attn::cpu

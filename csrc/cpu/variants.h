@@ -1,0 +1,30 @@
+// The kernels are compiled once for each instruction set, and chosen when they run.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cpu/call.h"
+#include "cpu/workers.h"
+
+namespace jax_attn::cpu {
+
+struct Variant {
+  const char* name;
+  void (*forward)(const ForwardCall&, const Workers&);
+  void (*backward)(const BackwardCall&, const Workers&);
+};
+
+// Each is defined by one compilation of kernels/variant.cc.
+extern const Variant portable, avx2, avx512, avx512_bf16;
+
+// The names of those that this processor can run, fastest first.
+std::vector<std::string> runnable_variants();
+
+// `is_short` is that of `Call`. Both passes of a call get the same variant, so they see the same scores.
+const Variant& choose_variant(DType dtype, bool is_short);
+
+// For tests: makes this variant the first choice of the whole process. An empty name undoes that.
+void prefer_variant(const std::string& name);
+
+}  // namespace jax_attn::cpu

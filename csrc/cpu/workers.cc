@@ -1,0 +1,124 @@
+#include "cpu/workers.h"
+
+#include <exception>
+#include <memory>
+#include <new>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+namespace jax_attn::cpu {
+namespace {
+
+constexpr std::align_val_t kCacheLine{64};
+
+// About 25 microseconds of one core, which is what waking a thread takes.
+constexpr double kCostOfWaking = 1.5e6;
+
+struct Block {
+  struct Free {
+    void operator()(void* data) const { ::operator delete(data, kCacheLine); }
+  };
+  std::unique_ptr<void, Free> data;
+  std::size_t bytes = 0;
+};
+
+// Small weights are denormal all the time, and x86 takes over a hundred cycles for each operation on one.
+class FlushDenormals {
+#if defined(__x86_64__)
+ public:
+  FlushDenormals() { _mm_setcsr(saved_ | kFlushResults | kFlushInputs); }
+  ~FlushDenormals() { _mm_setcsr(saved_); }
+
+ private:
+  static constexpr unsigned kFlushResults = 1 << 15, kFlushInputs = 1 << 6;
+  unsigned saved_ = _mm_getcsr();
+#elif defined(__aarch64__)
+ public:
+  FlushDenormals() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved_));
+    asm volatile("msr fpcr, %0" : : "r"(saved_ | kFlush));
+  }
+  ~FlushDenormals() { asm volatile("msr fpcr, %0" : : "r"(saved_)); }
+
+ private:
+  static constexpr std::uint64_t kFlush = 1 << 24;
+  std::uint64_t saved_;
+#endif
+};
+
+// The caller may itself be one of the pool's threads, and the others may all be busy. So it works too, and waits for
+// items, never for helpers. A helper that starts late finds no item left, and touches nothing but this object.
+class Job {
+ public:
+  Job(Index count, const Workers::Item& item) : count_(count), item_(item) {}
+
+  void work() noexcept {
+    [[maybe_unused]] const FlushDenormals flush;
+    Index done = 0;
+    for (Index number; (number = next_.fetch_add(1, std::memory_order_relaxed)) < count_; ++done) {
+      try {
+        Scratch scratch;
+        item_(number, scratch);
+      } catch (...) {
+        if (!failed_.test_and_set()) error_ = std::current_exception();
+      }
+    }
+    if (done > 0 && (finished_ += done) == count_) all_finished_.finish();
+  }
+
+  void wait() const {
+    all_finished_.wait_for(1);
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  const Index count_;
+  const Workers::Item& item_;
+  std::atomic<Index> next_ = 0, finished_ = 0;
+  Progress all_finished_;
+  std::atomic_flag failed_;
+  std::exception_ptr error_;
+};
+
+}  // namespace
+
+void* Scratch::take_bytes(std::size_t bytes) {
+  thread_local std::vector<Block> blocks;
+  if (taken_ == blocks.size()) blocks.emplace_back();
+  Block& block = blocks[taken_++];
+  if (block.bytes < bytes) {
+    block.data.reset(::operator new(bytes, kCacheLine));
+    block.bytes = bytes;
+  }
+  return block.data.get();
+}
+
+Index Workers::threads_for(double cost) const {
+  return static_cast<Index>(std::clamp(cost / kCostOfWaking, 1.0, static_cast<double>(threads_)));
+}
+
+void Workers::run(Index count, double cost, const Item& item) const {
+  if (count == 0) return;
+  const auto job = std::make_shared<Job>(count, item);
+  try {
+    for (Index helper = 1; helper < std::min(count, threads_for(cost)); ++helper) schedule_([job] { job->work(); });
+  } catch (const std::bad_alloc&) {
+    // The helpers that did start refer to `item`, so the job must still be seen to its end.
+  }
+  job->work();
+  job->wait();
+}
+
+void Progress::reach(Index step) {
+  step_.store(step);
+  step_.notify_all();
+}
+
+void Progress::wait_for(Index step) const {
+  for (Index seen; (seen = step_.load()) < step;) step_.wait(seen);
+}
+
+}  // namespace jax_attn::cpu
