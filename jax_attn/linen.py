@@ -1,5 +1,6 @@
-"""Attention modules for `flax.linen`."""
+"""Attention and transformer encoder modules for `flax.linen`."""
 
 from jax_attn._flax.linen_attention import DotProductAttention, MultiHeadAttention
+from jax_attn._flax.linen_encoder import TransformerEncoder, TransformerEncoderLayer
 
-__all__ = ["DotProductAttention", "MultiHeadAttention"]
+__all__ = ["DotProductAttention", "MultiHeadAttention", "TransformerEncoder", "TransformerEncoderLayer"]

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from jax_attn._flax.cache_write import write
 from jax_attn._flax.layout import Layout
 
 
@@ -34,15 +35,13 @@ def append(cache: Cache, key: Array, value: Array, lengths: Array | int, layout:
                 f"`time_major={layout.time_major}`, only axis {layout.length_axis} may differ. "
                 "Initialise the cache for this batch."
             )
-    capacity, tokens = layout.length(cache.cached_key), layout.length(key)
     filled = cache.cache_index + lengths
-    _require_room(lengths if isinstance(filled, jax.core.Tracer) else filled, capacity)
-
-    # A scatter, because `dynamic_update_slice` would shift a padded chunk back over old tokens to make it fit.
-    is_token = layout.count_from(0, tokens) < layout.over_tokens(lengths)
-    slots = layout.count_from(jnp.zeros(layout.batch, jnp.int32) + cache.cache_index, tokens)
-    slots = jnp.where(is_token, slots, capacity)
-    return Cache(_write(cache.cached_key, key, slots, layout), _write(cache.cached_value, value, slots, layout), filled)
+    _require_room(lengths if isinstance(filled, jax.core.Tracer) else filled, layout.length(cache.cached_key))
+    return Cache(
+        write(cache.cached_key, key, cache.cache_index, lengths, layout),
+        write(cache.cached_value, value, cache.cache_index, lengths, layout),
+        filled,
+    )
 
 
 def spoil_overflowed(x: Array, cache: Cache, layout: Layout) -> Array:
@@ -57,15 +56,3 @@ def _require_room(needed: Array | int, capacity: int) -> None:
             f"The cache has room for {capacity} tokens, and this call needs room for {most}. "
             "Initialise it for the longest prompt plus all the tokens to be generated."
         )
-
-
-def _write(buffer: Array, new: Array, slots: Array, layout: Layout) -> Array:
-    batch_axes = tuple(axis for axis in range(slots.ndim) if axis != layout.length_axis)
-    axes = lax.ScatterDimensionNumbers(
-        update_window_dims=(slots.ndim, slots.ndim + 1),
-        inserted_window_dims=(layout.length_axis,),
-        scatter_dims_to_operand_dims=(layout.length_axis,),
-        operand_batching_dims=batch_axes,
-        scatter_indices_batching_dims=batch_axes,
-    )
-    return lax.scatter(buffer, slots[..., None], new.astype(buffer.dtype), axes, mode="drop")

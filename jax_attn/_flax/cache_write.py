@@ -1,0 +1,74 @@
+"""Writes a run of tokens for each example into a buffer, such that XLA touches nothing else of it."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_attn._flax.layout import Layout
+
+# Before this release, XLA's CPU backend scatters into a bfloat16 array by converting all of it to float32 and back.
+_CPU_SCATTERS_BFLOAT16 = jax.__version_info__ >= (0, 11, 2)
+
+
+def write(buffer: Array, new: Array, starts: Array, lengths: Array | int, layout: Layout) -> Array:
+    """`buffer` with each example's first `lengths` tokens of `new` at `starts`, as far as they fit."""
+    # On an Explicit mesh the buffer decides how everything is sharded, so that it stays where it is.
+    sharding = jax.typeof(buffer).sharding
+    new = new.astype(buffer.dtype)
+    starts, lengths = (jnp.broadcast_to(x, layout.batch) for x in (starts, lengths))
+    if any(sharding.spec):
+        scatter = functools.partial(_scatter, layout)
+        return jax.sharding.auto_axes(scatter, out_sharding=sharding)(buffer, new, starts, lengths)
+    if buffer.dtype != jnp.bfloat16 or _CPU_SCATTERS_BFLOAT16 or 0 in (buffer.size, new.size):
+        return _scatter(layout, buffer, new, starts, lengths)
+    on_cpu, elsewhere = functools.partial(_copy_bits, layout), functools.partial(_scatter, layout)
+    return lax.platform_dependent(buffer, new, starts, lengths, cpu=on_cpu, default=elsewhere)
+
+
+def _scatter(layout: Layout, buffer: Array, new: Array, starts: Array, lengths: Array) -> Array:
+    """Not `dynamic_update_slice`, which would shift a padded chunk back over old tokens to make it fit."""
+    is_token = layout.count_from(0, layout.length(new)) < layout.over_tokens(lengths)
+    slots = jnp.where(is_token, layout.count_from(starts, layout.length(new)), layout.length(buffer))
+    batch_axes = tuple(axis for axis in range(slots.ndim) if axis != layout.length_axis)
+    axes = lax.ScatterDimensionNumbers(
+        update_window_dims=(slots.ndim, slots.ndim + 1),
+        inserted_window_dims=(layout.length_axis,),
+        scatter_dims_to_operand_dims=(layout.length_axis,),
+        operand_batching_dims=batch_axes,
+        scatter_indices_batching_dims=batch_axes,
+    )
+    return lax.scatter(buffer, slots[..., None], new, axes, mode="drop")
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _copy_bits(layout: Layout, buffer: Array, new: Array, starts: Array, lengths: Array) -> Array:
+    """`_scatter` for 16-bit values, as one update of integers for each example, which XLA does make in place."""
+    axis, capacity = layout.length_axis, layout.length(buffer)
+    width = min(layout.length(new), capacity)
+
+    def tokens(x: Array, firsts: Array) -> Array:
+        return jnp.take_along_axis(x, layout.count_from(firsts, width)[..., None, None], axis, mode="clip")
+
+    # Each example's window is moved back as far as it must to fit, and keeps the old tokens that it then covers.
+    firsts = jnp.minimum(starts, capacity - width)
+    source = layout.count_from(firsts - starts, width)
+    is_new = (source >= 0) & (source < layout.over_tokens(lengths))
+    windows = jnp.where(is_new[..., None, None], tokens(new, firsts - starts), tokens(buffer, firsts)).view(jnp.uint16)
+    window_shape = (*Layout((1,) * len(layout.batch), layout.time_major).per_token(width), *new.shape[-2:])
+
+    def write_window(n: Array, buffer: Array) -> Array:
+        example = jnp.unravel_index(n, layout.batch)
+        origin, target = ([*example[:axis], first, *example[axis:], 0, 0] for first in (0, firsts[example]))
+        window = lax.dynamic_slice(windows, [jnp.int32(index) for index in origin], window_shape)
+        bits = lax.dynamic_update_slice(buffer.view(jnp.uint16), window, [jnp.int32(index) for index in target])
+        return bits.view(buffer.dtype)
+
+    # XLA would inline a loop known to run once, fuse the read with the write, and then copy the buffer for safety.
+    return lax.fori_loop(0, jnp.where(is_new.any(), starts.size, 0), write_window, buffer)
+
+
+@_copy_bits.defjvp
+def _copy_bits_jvp(layout: Layout, primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    return _copy_bits(layout, *primals), _scatter(layout, tangents[0], tangents[1], primals[2], primals[3])
