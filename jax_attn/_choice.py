@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import jax
 
 from jax_attn import _cpu, _xla
-from jax_attn._cuda import sm80
+from jax_attn._cuda import sm80, sm90
 from jax_attn._defaults import capability_of
 from jax_attn._problem import Config, Forward, Gradients, Operands, Problem, Target, Upstream
 
@@ -27,7 +27,7 @@ class Implementation(Protocol):
 
 
 # Fastest first. A name's first word is the platform that it needs.
-IMPLEMENTATIONS: dict[str, Implementation] = {"cuda_sm80": sm80, "cpu": _cpu, "xla": _xla}
+IMPLEMENTATIONS: dict[str, Implementation] = {"cuda_sm90": sm90, "cuda_sm80": sm80, "cpu": _cpu, "xla": _xla}
 
 
 class Choice(NamedTuple):

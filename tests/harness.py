@@ -34,6 +34,10 @@ class Backend:
     def is_cuda(self):
         return self.implementation.startswith("cuda")
 
+    @property
+    def dtypes(self):
+        return (jnp.bfloat16, jnp.float16) + (jnp.float32,) * (self.implementation != "cuda_sm90")
+
     @contextlib.contextmanager
     def active(self, seed=0, edit=None):
         """Makes this the default. Yields the simulator's launches; see `simulated_gpu.simulate`."""
@@ -55,7 +59,8 @@ def hardware_backends():
 
 
 SM80 = Backend("cuda_sm80", arch="sm_80")
-BACKENDS = [Backend("xla"), Backend("cpu"), SM80, *hardware_backends()]
+SM90 = Backend("cuda_sm90", arch="sm_90")
+BACKENDS = [Backend("xla"), Backend("cpu"), SM80, SM90, *hardware_backends()]
 
 
 def make_inputs(batch=1, queries=16, keys=None, heads=2, key_heads=None, dim=64, value_dim=None, *, dtype, seed=0):

@@ -10,7 +10,7 @@ from jax import Array
 from jax_attn import _dropout
 from jax_attn._cuda import source, summaries
 from jax_attn._cuda.gpus import gpu_of
-from jax_attn._cuda.parameters import Absent, Buffer, Parameter, Strided
+from jax_attn._cuda.parameters import Absent, Buffer, Parameter, Strided, TensorMap
 from jax_attn._cuda.plan import Plan
 from jax_attn._cuda.tiles import Tiles, largest_divisor
 from jax_attn._problem import Forward, Gradients, Operands, Problem, Upstream
@@ -69,6 +69,24 @@ class Launch:
     def output_rows(self, batch: int, length: int, heads: int, dim: int, dtype: Any, zeroed: bool = False) -> Strided:
         leading = (length, batch) if self.problem.config.time_major else (batch, length)
         return self._by_row(self.output((*leading, heads, source.stored_dim(dim)), dtype, zeroed))
+
+    def add_map(self, name: str, rows: int, columns: int) -> None:
+        """Adds `name`_map, by which TMA moves the array `name` in boxes of so many rows and one swizzled panel.
+
+        A panel is the widest that divides `columns`, as in shared_tile.cuh.
+        """
+        tensor = self.parameters[name]
+        *leading, heads, dim = tensor.data.shape
+        length, batch = leading if self.problem.config.time_major else reversed(leading)
+        itemsize = tensor.data.dtype.itemsize
+        span = math.gcd(128, columns * itemsize)
+        self.parameters[f"{name}_map"] = TensorMap(
+            tensor.data,
+            dims=(dim, length, heads, batch),
+            strides=[tensor.strides[axis] * itemsize for axis in ("row", "head", "batch")],
+            box=(span // itemsize, rows, 1, 1),
+            swizzle=span,
+        )
 
     def schedule(self, heads: int, tiles: int, streamed_bytes: int) -> int:
         """Sets what schedule.cuh reads, for `heads` per example that each stream so many bytes. Returns the blocks."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jax_attn._cuda.gpus import gpu_of
-from jax_attn._cuda.tiles import Tiles, has_work_per_score, largest_divisor, round_up
+from jax_attn._cuda.tiles import Tiles, has_work_per_score, key_splits, largest_divisor, round_up
 from jax_attn._problem import Problem
 
 # (queries, keys, warps)
@@ -71,10 +71,9 @@ def forward(problem: Problem) -> tuple[ForwardTiles, int]:
         (tile for tile in candidates if fits_registers(*tile)), key=lambda tile: min(resident_warps(*tile), 8)
     )
 
-    # Split only to occupy idle multiprocessors, and leave each block enough keys to outweigh its partial result.
     blocks = problem.batch * problem.heads // fold * round_up(problem.query_length, queries) // queries
     room = gpu.multiprocessors * min(resident_warps(queries, keys, warps), 8) // warps
-    splits = max(1, min(room // max(blocks, 1), problem.key_length // max(4 * queries, 128), 128))
+    splits = key_splits(problem, blocks, room, queries)
     tiles = ForwardTiles(
         queries=queries,
         keys=keys,

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_attn._cuda import nvrtc
+from jax_attn._cuda import nvrtc, wgmma
 from jax_attn._cuda.parameters import Parameters, declare
 from jax_attn._cuda.tiles import Tiles, round_up
 from jax_attn._problem import Problem
@@ -27,16 +27,18 @@ def specialise(file: str, problem: Problem, tiles: Tiles, parameters: Parameters
     dims = dict.fromkeys((problem.head_dim, problem.value_dim))
     name = f"jax_attn_{file}_{problem.dtype.name}_d{'_'.join(str(stored_dim(dim)) for dim in dims)}"
     bias_dtype = problem.dtype if problem.shapes.bias is None else problem.shapes.bias.dtype
+    is_hopper = file.startswith("sm90")
     text = [
         declare(parameters),
         f"using Element = {_ELEMENTS[problem.dtype]};",
         f"using BiasElement = {_ELEMENTS[bias_dtype]};",
         _constants("options", _options(problem, is_forward="forward" in file)),
         _constants("tiles", dataclasses.asdict(tiles)),
+        wgmma.declare(problem.dtype) if is_hopper else "",
         f"#define KERNEL_NAME {name}",
         f'#include "{file}.cu"\n',
     ]
-    arch = "sm_90a" if file.startswith("sm90") else f"sm_{problem.target.capability}"
+    arch = "sm_90a" if is_hopper else f"sm_{problem.target.capability}"
     return nvrtc.compile_kernel("\n".join(text), name, arch)
 
 

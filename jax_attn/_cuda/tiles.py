@@ -41,6 +41,14 @@ def largest_divisor(number: int, at_most: int) -> int:
     return max(divisor for divisor in range(1, max(at_most, 1) + 1) if number % divisor == 0)
 
 
+def key_splits(problem: Problem, blocks: int, room: int, queries: int) -> int:
+    """Between how many blocks each of `blocks` rows of tiles is split, where the device has `room` for so many blocks.
+
+    Only to occupy idle multiprocessors, and so that each block has enough keys to outweigh its partial result.
+    """
+    return max(1, min(room // max(blocks, 1), problem.key_length // max(4 * queries, 128), 128))
+
+
 def has_work_per_score(problem: Problem) -> bool:
     """Whether an option needs registers for each score, beside the score itself."""
     shapes = problem.shapes

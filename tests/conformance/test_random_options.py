@@ -8,5 +8,5 @@ from random_cases import random_case
 
 @pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(8, 60))])
 def test_random_combination(backend, seed):
-    inputs, time_major = random_case(seed)
+    inputs, time_major = random_case(seed, dtypes=backend.dtypes)
     check(backend, inputs, time_major=time_major)

@@ -5,7 +5,7 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
+#define UNROLLED_FOR _Pragma("unroll") for
 
 using int64 = long long;
 using uint64 = unsigned long long;
@@ -38,8 +38,10 @@ struct Range {
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
-// Through a shuffle, so that the compiler knows it to be uniform.
-DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+// A value that all lanes share, through a shuffle, so that the compiler knows it.
+DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 // The four lanes of a quad share the rows of a fragment.
 DEVICE float quad_max(float x) {

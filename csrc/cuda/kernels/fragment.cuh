@@ -25,8 +25,8 @@ struct Fragment {
 
   template <class Visit>
   static DEVICE void for_each(Visit visit) {
-    UNROLL for (int c = 0; c < kThreadColumns; ++c) {
-      UNROLL for (int r = 0; r < kThreadRows; ++r) visit(r, c);
+    UNROLLED_FOR (int c = 0; c < kThreadColumns; ++c) {
+      UNROLLED_FOR (int r = 0; r < kThreadRows; ++r) visit(r, c);
     }
   }
 
@@ -34,27 +34,28 @@ struct Fragment {
     for_each([&](int r, int c) { at(r, c) = 0; });
   }
 
-  // The 16 x 16 block (m, k) as the four registers of a 16-bit A operand.
-  DEVICE void pack_block(unsigned (&operand)[4], int m, int k) const {
-    UNROLL for (int i = 0; i < 4; ++i) operand[i] = pack<Element>(values[m][8 * k + 2 * i], values[m][8 * k + 2 * i + 1]);
+  // The 16 x 16 block (m, k) in 16 bits, as the four registers that an A operand and stmatrix both take.
+  DEVICE void pack_block(unsigned (&words)[4], int m, int k) const {
+    const float* block = &values[m][8 * k];
+    UNROLLED_FOR (int i = 0; i < 4; ++i) words[i] = pack<Element>(block[2 * i], block[2 * i + 1]);
   }
 };
 
-// Writes the thread's r-th row to `row`, each value passed through `finish`, up to column kWidth. The fragment begins
-// at `first_column`. The whole warp calls this; rows that are not `wanted` are left alone.
-template <int kWidth, class Out, class F, class Finish>
-DEVICE void write_row(Out* row, bool wanted, const F& fragment, int r, int first_column, Finish finish) {
+// Writes the thread's r-th row to `row`, up to column kWidth. The fragment begins at `first_column`. The whole warp
+// calls this; rows that are not `wanted` are left alone.
+template <int kWidth, class Out, class F>
+DEVICE void write_row(Out* row, bool wanted, const F& fragment, int r, int first_column) {
   static_assert(kWidth % 8 == 0);
-  auto value = [&](int c) { return finish(fragment.at(r, c)); };
+  auto value = [&](int c) { return fragment.at(r, c); };
   if constexpr (kSame<Out, float>) {
-    UNROLL for (int c = 0; c < F::kThreadColumns; c += 2) {
+    UNROLLED_FOR (int c = 0; c < F::kThreadColumns; c += 2) {
       const int column = first_column + lane_column() + F::column_step(c);
       if (wanted && column < kWidth) *reinterpret_cast<float2*>(row + column) = {value(c), value(c + 1)};
     }
   } else {
     // Neighbouring lanes swap a word, so that each store fills whole 32-byte sectors.
     const bool odd = lane_index() % 2;
-    UNROLL for (int c = 0; c < F::kThreadColumns; c += 4) {
+    UNROLLED_FOR (int c = 0; c < F::kThreadColumns; c += 4) {
       const unsigned near = pack<Out>(value(c), value(c + 1)), far = pack<Out>(value(c + 2), value(c + 3));
       const unsigned received = __shfl_xor_sync(kAllLanes, odd ? near : far, 1);
       const int column = first_column + lane_column() + (odd ? 6 : 0) + F::column_step(c);
@@ -68,7 +69,7 @@ DEVICE void write_row(Out* row, bool wanted, const F& fragment, int r, int first
 // Adds the thread's r-th row to `row`, up to column kWidth.
 template <int kWidth, class F>
 DEVICE void add_row(float* row, const F& fragment, int r, int first_column) {
-  UNROLL for (int c = 0; c < F::kThreadColumns; c += 2) {
+  UNROLLED_FOR (int c = 0; c < F::kThreadColumns; c += 2) {
     const int column = first_column + lane_column() + F::column_step(c);
     if (column >= kWidth) continue;
     const float low = fragment.at(r, c), high = fragment.at(r, c + 1);

@@ -7,13 +7,16 @@ extern __shared__ __align__(1024) unsigned char shared_memory[];
 
 DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// The widest swizzle whose panels divide so many bytes.
+constexpr int widest_span(int bytes) { return (bytes | 128) & -(bytes | 128); }
+
 // The matrix is cut into panels kSpan bytes wide, which lie one after another. Within a panel, each row's 16-byte
 // chunks are permuted so that any eight consecutive rows spread a column of chunks over all the banks.
 template <class T, int kRowCount, int kColumnCount, int kWidestSpan = 128>
 struct SharedTile {
   static constexpr int kRows = kRowCount, kColumns = kColumnCount;
   static constexpr int kRowBytes = kColumns * sizeof(T), kBytes = kRows * kRowBytes;
-  static constexpr int kSpan = (kRowBytes | kWidestSpan) & -(kRowBytes | kWidestSpan);
+  static constexpr int kSpan = widest_span(kRowBytes | kWidestSpan);
   static constexpr int kPanelColumns = kSpan / sizeof(T), kPanels = kRowBytes / kSpan, kPanelBytes = kRows * kSpan;
   static_assert(kSpan >= 32 && kRows % 8 == 0);
 
@@ -36,6 +39,9 @@ struct SharedTile {
     return (address ^ bytes % kSpan) + bytes / kSpan * kPanelBytes + rows * kSpan;
   }
 };
+
+// Which axis of a tile is a product's k.
+enum class SumOver { kColumns, kRows };
 
 DEVICE void store_shared(unsigned address, unsigned word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");

@@ -20,6 +20,16 @@ using QueryShare = WarpShare<Tiles::kQueries, Tiles::kHeadDim, Tiles::QueryGradi
 using KeyShare = WarpShare<Tiles::kKeys, Tiles::kHeadDim, Tiles::KeyGradient>;
 using ValueShare = WarpShare<Tiles::kKeys, Tiles::kValueDim, Tiles::ValueGradient>;
 
+// Writes the warp's share of dK or dV.
+template <int kWidth, class Tensor, class Share, class Part>
+DEVICE void write_share(const Parameters& p, const Tensor& gradient, Work work, const Share& share, const Part& part) {
+  if (!share.active) return;
+  UNROLLED_FOR (int r = 0; r < Part::kThreadRows; ++r) {
+    const int key = work.tile * Tiles::kKeys + share.row + lane_row() + Part::row_step(r);
+    write_row<kWidth>(row_of(gradient, work.example, work.head, key), key < p.keys, part, r, share.column);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const __grid_constant__ Parameters p) {
   const Work work = locate</*kLastTileFirst=*/Options::kReproducible>(p, blockIdx.x);
   const Range heads = {work.head * p.heads_per_block, (work.head + 1) * p.heads_per_block};
@@ -99,12 +109,9 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
                    right<SumOver::kRows>(keys, query_share.column));
     }
     auto add_d_queries = [&] {
-  UNROLL for (int r = 0; r < d_queries.kThreadRows; ++r) {
-        const int query = step.index * Tiles::kQueries + query_share.row + lane_row() + d_queries.row_step(r);
-        if (query_share.active && query < mask.query_length) {
-          add_row<Options::kHeadDim>(row_of(p.d_query, example, step.head, query), d_queries, r, query_share.column);
-        }
-      }
+      if (!query_share.active) return;
+      add_query_gradient(p, mask, example, step.head, step.index * Tiles::kQueries + query_share.row,
+                         query_share.column, d_queries);
     };
     if constexpr (Options::kReproducible) {
       const Turn turn(p, mask, example, step.head, step.index, work.tile);
@@ -119,12 +126,8 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
     step = next;
   }
 
-  if (key_share.active) {
-    write_key_gradient<Options::kHeadDim>(p.d_key, d_keys, score.scale, p, mask, example, work.head,
-                                          first_key + key_share.row, key_share.column);
-  }
-  if (value_share.active) {
-    write_key_gradient<Options::kValueDim>(p.d_value, d_values, survivor_scale(p), p, mask, example, work.head,
-                                           first_key + value_share.row, value_share.column);
-  }
+  finish_key_gradient(d_keys, score.scale, mask, first_key + key_share.row);
+  finish_key_gradient(d_values, survivor_scale(p), mask, first_key + value_share.row);
+  write_share<Options::kHeadDim>(p, p.d_key, work, key_share, d_keys);
+  write_share<Options::kValueDim>(p, p.d_value, work, value_share, d_values);
 }

@@ -70,10 +70,11 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
       if (place.query_below(q, p.queries)) write(place.query(q), k, sum.at(q, k));
     });
   } else {
-  UNROLL for (int k = 0; k < ScorePlace::kKeys; ++k) {
+    UNROLLED_FOR (int k = 0; k < ScorePlace::kKeys; ++k) {
       float column = 0;
-      UNROLL for (int q = 0; q < ScorePlace::kQueries; ++q) column += sum.at(q, k);
-      UNROLL for (int distance = 4; distance < 32; distance *= 2) column += __shfl_xor_sync(kAllLanes, column, distance);
+      UNROLLED_FOR (int q = 0; q < ScorePlace::kQueries; ++q) column += sum.at(q, k);
+      UNROLLED_FOR (int distance = 4; distance < 32; distance *= 2)
+        column += __shfl_xor_sync(kAllLanes, column, distance);
       if (lane_row() == 0) write(share.row / ScoreShare::kWarpRows, k, column);
     }
   }

@@ -13,12 +13,12 @@ DEVICE void start_copy(Tile tile, int rows, Source source) {
 
   const int first_row = threadIdx.x / kThreadsPerRow, first_column = threadIdx.x % kThreadsPerRow * kChunk;
   const unsigned first = tile.address(first_row, first_column);
-  UNROLL for (int row = 0; row < Tile::kRows; row += kRowsPerPass) {
+  UNROLLED_FOR (int row = 0; row < Tile::kRows; row += kRowsPerPass) {
     if (row + kRowsPerPass > Tile::kRows && row + first_row >= Tile::kRows) break;
     const Element* from = source(first_row + row) + first_column;
     // A single warp copies four rows a pass, which is half a period of the swizzle.
     const unsigned to = row % 8 == 0 ? Tile::step(first, row, 0) : tile.address(first_row + row, first_column);
-    UNROLL for (int column = 0; column < Tile::kColumns; column += Tile::kPanelColumns) {
+    UNROLLED_FOR (int column = 0; column < Tile::kColumns; column += Tile::kPanelColumns) {
       const bool in_width = column + Tile::kPanelColumns <= kWidth || column + first_column < kWidth;
       const int bytes = in_width && row < rows - first_row ? 16 : 0;
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(Tile::step(to, 0, column)), "l"(from + column),

@@ -75,5 +75,7 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
     multiply_add(output, RegisterOperand<Scores>{scores}, right<SumOver::kRows>(values, 0));
   }
 
-  softmax.finish(p, example, split, mask, ScorePlace(head, first_query + warp_row, 0), output);
+  const ScorePlace rows(head, first_query + warp_row, 0);
+  softmax.finish(p, example, split, mask, rows, output);
+  write_output(p, slot_of(p, example, split), rows, output);
 }

@@ -30,7 +30,6 @@ DEVICE void mma(float* c, const unsigned (&a)[4], unsigned b0, unsigned b1) {
 }
 
 enum class Side { kLeft, kRight };
-enum class SumOver { kColumns, kRows };  // Which axis of the tile is k.
 
 // A product's operand in shared memory. Its other axis, m or n, is read 16 at a time, from `origin` on.
 template <Side kSide, SumOver kSumOver, class Tile>
@@ -45,7 +44,7 @@ class SharedOperand {
     if constexpr (kTf32 && kTransposed) {
       // ldmatrix cannot transpose 32-bit elements. A left operand was written by `store_operand`.
       const int g = lane_row(), column = origin + (kLeft ? g / 2 + g % 2 * 4 : g);
-    UNROLL for (int i = 0; i < 2; ++i) address_[i] = tile.address(lane_column() + i, column);
+      UNROLLED_FOR (int i = 0; i < 2; ++i) address_[i] = tile.address(lane_column() + i, column);
     } else {
       // Each eight lanes address one of ldmatrix's four matrices.
       const int matrix = lane / 8, outer = origin + 8 * outer_half(matrix), depth = kDepthStep / 2 * depth_half(matrix);
@@ -55,23 +54,23 @@ class SharedOperand {
 
   // 16 x kDepthStep elements: one left operand, or two right ones.
   DEVICE void load(unsigned (&block)[4], int outer, int depth) const {
-#define LDMATRIX(form, address)                                                       \
+#define LDMATRIX(form, address)                                                        \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0,%1,%2,%3}, [%4];" \
-               : "=r"(block[0]), "=r"(block[1]), "=r"(block[2]), "=r"(block[3])       \
-               : "r"(address)                                                         \
+               : "=r"(block[0]), "=r"(block[1]), "=r"(block[2]), "=r"(block[3])        \
+               : "r"(address)                                                          \
                : "memory")
     if constexpr (!kTransposed) {
       LDMATRIX("", Tile::step(address_[0], outer, depth));
     } else if constexpr (!kTf32) {
       LDMATRIX(".trans", Tile::step(address_[0], depth, outer));
     } else {
-      UNROLL for (int i = 0; i < 4; ++i) {
+      UNROLLED_FOR (int i = 0; i < 4; ++i) {
         block[i] = load_shared(Tile::step(address_[depth_half(i)], depth, outer + 8 * outer_half(i)));
       }
     }
 #undef LDMATRIX
     if constexpr (kTf32) {
-      UNROLL for (unsigned& word : block) word = round_to_tf32(word);
+      UNROLLED_FOR (unsigned& word : block) word = round_to_tf32(word);
     }
   }
 
@@ -101,7 +100,7 @@ struct RegisterOperand {
 
   DEVICE void load(unsigned (&block)[4], int outer, int depth) const {
     if constexpr (kTf32) {
-      UNROLL for (int i = 0; i < 4; ++i) {
+      UNROLLED_FOR (int i = 0; i < 4; ++i) {
         block[i] = round_to_tf32(__float_as_uint(fragment.at(outer / 8 + i % 2, depth / 4 + i / 2)));
       }
     } else {
@@ -114,13 +113,13 @@ struct RegisterOperand {
 template <int kRows, int kColumns, int kPitch, class Left, class Right>
 DEVICE void multiply_add(Fragment<kRows, kColumns, kPitch>& sum, const Left& a, const Right& b) {
   static_assert(Left::kDepth == Right::kDepth);
-  UNROLL for (int k = 0; k < Left::kDepth; k += kDepthStep) {
+  UNROLLED_FOR (int k = 0; k < Left::kDepth; k += kDepthStep) {
     unsigned a_blocks[kRows / 16][4];
-    UNROLL for (int m = 0; m < kRows / 16; ++m) a.load(a_blocks[m], 16 * m, k);
-    UNROLL for (int n = 0; n < kColumns / 16; ++n) {
+    UNROLLED_FOR (int m = 0; m < kRows / 16; ++m) a.load(a_blocks[m], 16 * m, k);
+    UNROLLED_FOR (int n = 0; n < kColumns / 16; ++n) {
       unsigned b_block[4];
       b.load(b_block, kPitch * n, k);
-      UNROLL for (int m = 0; m < kRows / 16; ++m) {
+      UNROLLED_FOR (int m = 0; m < kRows / 16; ++m) {
         mma(&sum.values[m][8 * n], a_blocks[m], b_block[0], b_block[1]);
         mma(&sum.values[m][8 * n + 4], a_blocks[m], b_block[2], b_block[3]);
       }

@@ -28,7 +28,8 @@ DEVICE void score_gradient(const Parameters& p, int example, int head, Visit vis
                            const Score& score, const Operands& tiles, const ScoreShare& share, Use use) {
   const ScorePlace place(head, visit.index * Tiles::kQueries + share.row, first_key + share.column);
   RowStatistics rows[ScorePlace::kQueries];
-  UNROLL for (int q = 0; q < ScorePlace::kQueries; ++q) rows[q] = RowStatistics::load(p, example, head, place.query(q));
+  UNROLLED_FOR (int q = 0; q < ScorePlace::kQueries; ++q)
+    rows[q] = RowStatistics::load(p, example, head, place.query(q));
   auto statistics = [&](int q) { return rows[q]; };
 
   Scores weights, gradient;

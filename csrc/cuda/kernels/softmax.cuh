@@ -4,6 +4,9 @@
 #include "dropout.cuh"
 #include "score.cuh"
 
+// The example whose place a result takes in the forward pass's arrays.
+DEVICE int slot_of(const Parameters& p, int example, int split) { return split * p.examples + example; }
+
 // The running maximum and sum of each of a thread's rows. P is the `Place` of a tile's scores.
 template <class P>
 class Softmax {
@@ -11,19 +14,19 @@ class Softmax {
 
  public:
   DEVICE explicit Softmax(const Score& score) : to_base2_(score.to_base2()) {
-    UNROLL for (int r = 0; r < kRows; ++r) max_[r] = -kInfinity, sum_[r] = 0;
+    UNROLLED_FOR (int r = 0; r < kRows; ++r) max_[r] = -kInfinity, sum_[r] = 0;
   }
 
   // Turns a tile's scores into unnormalised weights.
   DEVICE void absorb(typename P::Scores& scores) {
-    UNROLL for (int r = 0; r < kRows; ++r) {
+    UNROLLED_FOR (int r = 0; r < kRows; ++r) {
       const float tile_max = quad_max(reduce(scores, r, [](float a, float b) { return fmaxf(a, b); }));
       const float new_max = fmaxf(max_[r], Score::kAdditive ? tile_max : tile_max * to_base2_);
       const float shift = new_max == -kInfinity ? 0 : new_max;  // A row that has seen nothing must not form inf - inf.
       decay_[r] = fast_exp2(Score::kAdditive ? (max_[r] - shift) * kLog2E : max_[r] - shift);
       max_[r] = new_max;
 
-      UNROLL for (int c = 0; c < P::kKeys; ++c) {
+      UNROLLED_FOR (int c = 0; c < P::kKeys; ++c) {
         float& score = scores.at(r, c);
         score = fast_exp2(Score::kAdditive ? (score - shift) * kLog2E : fmaf(score, to_base2_, -shift));
       }
@@ -37,13 +40,13 @@ class Softmax {
     Output::for_each([&](int r, int c) { output.at(r, c) *= decay_[r]; });
   }
 
-  // Writes the rows' statistics and normalised output. Where the keys are split between blocks, these go to the slot
-  // of split `split`, and the first split counts the sink.
+  // Normalises the output and writes the rows' statistics. Where the keys are split between blocks, each split has a
+  // slot of its own, and the first counts the sink.
   template <class Output>
   DEVICE void finish(const Parameters& p, int example, int split, const Mask& mask, const P& place,
-                     const Output& output) const {
-    const int slot = split * p.examples + example;
-    UNROLL for (int r = 0; r < kRows; ++r) {
+                     Output& output) const {
+    const int slot = slot_of(p, example, split);
+    UNROLLED_FOR (int r = 0; r < kRows; ++r) {
       const int head = place.head(r), query = place.query(r);
       const float sum = quad_sum(sum_[r]);
       const bool saw_keys = query < mask.query_length && sum != 0;
@@ -59,14 +62,14 @@ class Softmax {
         }
       }
 
-      const bool exists = query < p.queries;
-      if (exists && lane_column() == 0) {
+      if (query < p.queries && lane_column() == 0) {
         p.row_max[head_start(p, slot, head, p.queries) + query] = row_max;
         p.log_sum[head_start(p, slot, head, p.queries) + query] = __logf(total);
       }
       const float factor = __fdividef(key_share * survivor_scale(p), total);
-      write_row<Options::kValueDim>(row_of(p.output, slot, head, query), exists, output, r, 0,
-                                    [&](float value) { return saw_keys ? value * factor : 0; });
+      UNROLLED_FOR (int c = 0; c < Output::kThreadColumns; ++c) {
+        output.at(r, c) = saw_keys ? output.at(r, c) * factor : 0;
+      }
     }
   }
 
@@ -75,7 +78,7 @@ class Softmax {
   template <class Combine>
   static DEVICE float reduce(const typename P::Scores& scores, int r, Combine combine) {
     float chains[4];
-    UNROLL for (int c = 0; c < P::kKeys; ++c) {
+    UNROLLED_FOR (int c = 0; c < P::kKeys; ++c) {
       chains[c % 4] = c < 4 ? scores.at(r, c) : combine(chains[c % 4], scores.at(r, c));
     }
     return combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]));
@@ -86,3 +89,12 @@ class Softmax {
   float sum_[kRows];    // This lane's columns only: the quad adds up once, at the end.
   float decay_[kRows];  // By how much the last tile shrank the earlier weights.
 };
+
+// Writes finished rows straight from the registers.
+template <class P, class Output>
+DEVICE void write_output(const Parameters& p, int slot, const P& place, const Output& output) {
+  UNROLLED_FOR (int r = 0; r < P::kQueries; ++r) {
+    const int query = place.query(r);
+    write_row<Options::kValueDim>(row_of(p.output, slot, place.head(r), query), query < p.queries, output, r, 0);
+  }
+}

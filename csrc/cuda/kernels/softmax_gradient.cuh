@@ -57,13 +57,22 @@ class SoftmaxGradient {
   Scores cap_slope_;  // Takes no registers without a soft cap.
 };
 
-// Writes a warp's fragment of dK or dV, times `factor`, with exact zeros beyond the key length.
-template <int kWidth, class Tensor, class F>
-DEVICE void write_key_gradient(const Tensor& gradient, const F& fragment, float factor, const Parameters& p,
-                               const Mask& mask, int example, int head, int first_key, int first_column) {
-  UNROLL for (int r = 0; r < F::kThreadRows; ++r) {
-    const int key = first_key + lane_row() + F::row_step(r);
-    write_row<kWidth>(row_of(gradient, example, head, key), key < p.keys, fragment, r, first_column,
-                      [&](float value) { return key < mask.key_length ? value * factor : 0; });
+// Adds a warp's fragment of dQ straight from the registers.
+template <class F>
+DEVICE void add_query_gradient(const Parameters& p, const Mask& mask, int example, int head, int first_query,
+                               int first_column, const F& gradient) {
+  UNROLLED_FOR (int r = 0; r < F::kThreadRows; ++r) {
+    const int query = first_query + lane_row() + F::row_step(r);
+    if (query >= mask.query_length) continue;
+    add_row<Options::kHeadDim>(row_of(p.d_query, example, head, query), gradient, r, first_column);
   }
+}
+
+// Multiplies a warp's fragment of dK or dV by `factor`, and puts exact zeros beyond the key length.
+template <class F>
+DEVICE void finish_key_gradient(F& gradient, float factor, const Mask& mask, int first_key) {
+  F::for_each([&](int r, int c) {
+    const bool within = first_key + lane_row() + F::row_step(r) < mask.key_length;
+    gradient.at(r, c) = within ? gradient.at(r, c) * factor : 0;
+  });
 }

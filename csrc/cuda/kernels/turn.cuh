@@ -14,7 +14,8 @@ class Turn {
         mine_(key_tile + 1) {
     Walk<Along::kKeys> later(mask, query_tile);
     later.keep({key_tile + 1, p.tiles});
-    previous_ = later.next(head).index + 1;
+    const Visit previous = later.next(head);
+    previous_ = previous ? previous.index + 1 : 0;
   }
 
   // One thread calls each, with a barrier between it and the additions of any other thread.

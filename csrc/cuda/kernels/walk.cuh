@@ -5,10 +5,11 @@
 
 // A tile of Tiles::kQueries x Tiles::kKeys scores. Only an edge tile needs masking.
 struct Visit {
-  int index;  // Along the walk; negative once the walk is over.
+  int index;    // Along the walk.
+  bool exists;  // False once the walk is over.
   bool edge;
 
-  DEVICE explicit operator bool() const { return index >= 0; }
+  DEVICE explicit operator bool() const { return exists; }
 };
 
 DEVICE Range query_tile_range(int tile) {
@@ -50,13 +51,12 @@ class Walk {
 
   DEVICE Visit next(int head) {
     if constexpr (!Mask::kIsData) {
-      if (unseen_ >= tiles_.end) return {-1, false};
       const int index = unseen_++;
-      return {index, is_cut(index)};
+      return {index, index < tiles_.end, is_cut(index)};
     } else {
       // Each lane looks up one tile, so that 32 empty ones are passed for one round trip to memory.
       while (pending_ == 0) {
-        if (unseen_ >= tiles_.end) return {-1, false};
+        if (unseen_ >= tiles_.end) return {-1, false, false};
         const int mine = unseen_ + lane_index();
         Coverage coverage = Coverage::kEmpty;
         if (mine < tiles_.end) coverage = mask_.coverage_by_data(head, query_tile(mine), key_tile(mine));
@@ -67,7 +67,7 @@ class Walk {
       const int lane = __ffs(pending_) - 1;
       pending_ &= pending_ - 1;
       const int index = unseen_ - 32 + lane;
-      return {index, (partial_ >> lane & 1) || is_cut(index)};
+      return {index, true, (partial_ >> lane & 1) || is_cut(index)};
     }
   }
 
@@ -78,7 +78,7 @@ class Walk {
     return mask_.cuts(query_tile_range(query_tile(index)), key_tile_range(key_tile(index)));
   }
 
-  const Mask& mask_;
+  const Mask mask_;
   const int fixed_;
   Range tiles_;
   int unseen_;                      // The first tile that has not been looked up.

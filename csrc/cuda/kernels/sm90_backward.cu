@@ -1,0 +1,281 @@
+// The backward pass on wgmma, for Hopper.
+//
+// A block keeps a tile of K and V, and their gradients in registers, and walks along the queries of every head that
+// reads them. The scores are transposed, so that the weights and their gradient come out as left operands. A step is:
+//
+//   S^T = K Q^T     dP^T = V dO^T     dV += P^T dO     dQ = dS K     dK += dS^T Q
+//
+// Up to a point each warpgroup owns 64 keys, and feeds P and dS to dV and dK from its registers. Wider heads leave room
+// for only 64 keys in all: the warpgroups then divide the scores by queries, and dV and dK by columns.
+//
+// One warp loads, and another adds each step's dQ, unscaled, to a float32 array of zeros.
+#include "schedule.cuh"
+#include "sm90_copy.cuh"
+#include "sm90_mma.cuh"
+#include "softmax_gradient.cuh"
+#include "turn.cuh"
+
+// How the warpgroups divide a kRows x kColumns result: along the rows, 64 each, as far as those go.
+template <int kRows, int kColumns>
+struct GroupShare {
+  static constexpr int kDown = kRows / 64, kAcross = kConsumerGroups / kDown, kWidth = kColumns / kAcross;
+  static_assert(kRows % 64 == 0 && kDown * kAcross == kConsumerGroups);
+  using Part = Fragment<16, kWidth>;
+
+  const int row, column, warp_row;
+
+  DEVICE explicit GroupShare(unsigned warp)
+      : row(warp / 4 % kDown * 64), column(warp / 4 / kDown % kAcross * kWidth), warp_row(row + warp % 4 * 16) {}
+};
+using ScoreShare = GroupShare<Tiles::kKeys, Tiles::kQueries>;
+using QueryShare = GroupShare<Tiles::kQueries, Tiles::kHeadDim>;
+using KeyShare = GroupShare<Tiles::kKeys, Tiles::kHeadDim>;
+using ValueShare = GroupShare<Tiles::kKeys, Tiles::kValueDim>;
+using ScorePlace = Place<RowsAre::kKeys, ScoreShare::Part>;
+constexpr bool kFeedsFromRegisters = ScoreShare::kAcross == 1;
+
+// A share of the columns must be a whole number of panels.
+template <class T, int kRows, int kColumns, class Share>
+using TileFor = SharedTile<T, kRows, kColumns, widest_span(Share::kWidth * sizeof(T))>;
+
+using QueryTile = TileFor<Element, Tiles::kQueries, Tiles::kHeadDim, KeyShare>;
+using OutputTile = TileFor<Element, Tiles::kQueries, Tiles::kValueDim, ValueShare>;
+using KeyTile = TileFor<Element, Tiles::kKeys, Tiles::kHeadDim, QueryShare>;
+using ValueTile = SharedTile<Element, Tiles::kKeys, Tiles::kValueDim>;
+using WeightTile = SharedTile<Element, Tiles::kKeys, Tiles::kQueries>;
+using QueryGradientTile = TileFor<float, Tiles::kQueries, Tiles::kHeadDim, QueryShare>;
+
+// A tile's RowStatistics, laid out so that a thread reads those of two queries at once.
+struct alignas(8) Statistics {
+  float shift[Score::kAdditive ? Tiles::kQueries : 2], log2_sum[Tiles::kQueries], delta[Tiles::kQueries];
+
+  DEVICE void set(int query, RowStatistics row) {
+    if constexpr (Score::kAdditive) shift[query] = row.shift;
+    log2_sum[query] = row.log2_sum, delta[query] = row.delta;
+  }
+  DEVICE RowStatistics get(int even_query, bool next) const {
+    auto of = [&](const float* field) {
+      const float2 pair = *reinterpret_cast<const float2*>(field + even_query);
+      return next ? pair.y : pair.x;
+    };
+    return {Score::kAdditive ? of(shift) : 0, of(log2_sum), of(delta)};
+  }
+};
+
+// Where dQ has no room in shared memory, the consumers add it from their registers. If they must do that in order, the
+// draining warp takes their turns for them, and its pipeline runs the other way: it carries permission.
+constexpr bool kStaged = Tiles::kStagesQueryGradient, kDrains = kStaged || Options::kReproducible;
+
+struct Shared {
+  Buffers<KeyTile> keys;
+  Buffers<ValueTile> values;
+  Buffers<QueryTile, Tiles::kStages> queries;
+  Buffers<OutputTile, Tiles::kStages> d_outputs;
+  Buffers<WeightTile, Tiles::kScoreStages*(kFeedsFromRegisters ? 1 : 2)> scores;  // Stages of dS, then those of P.
+  Buffers<QueryGradientTile, kStaged> d_queries;
+  Statistics statistics[Tiles::kStages];
+
+  Mbarrier keys_and_values, loader_barrier;  // The loading warp signals, once; and its own.
+  Pipeline<Tiles::kStages> row_pipeline;     // Q, dO and statistics: from the loading warp to the consumers.
+  Pipeline<1> d_query_pipeline;              // From the consumers to the draining warp.
+};
+static_assert(sizeof(Shared) <= Tiles::kSharedBytes);
+
+// What all three roles know of the block.
+struct Block {
+  const Work work;
+  const Range heads;
+  const Mask mask;
+  GroupWalk walk;
+
+  DEVICE explicit Block(const Parameters& p)
+      : work(locate</*kLastTileFirst=*/Options::kReproducible>(p, blockIdx.x)),
+        heads{work.head * p.heads_per_block, (work.head + 1) * p.heads_per_block},
+        mask(p, work.example),
+        walk(mask, work.tile, heads) {}
+
+  DEVICE int first_key() const { return work.tile * Tiles::kKeys; }
+  DEVICE Corner corner_of(GroupWalk::Step step) const {
+    return {work.example, step.head, step.index * Tiles::kQueries};
+  }
+};
+
+DEVICE void load(const Parameters& p, Shared& shared) {
+  Block block(p);
+  Loader loader(shared.loader_barrier);
+  Writer<Tiles::kStages> rows(shared.row_pipeline);
+  auto load_keys = [&](auto tile, const TensorMap& map) {
+    const Corner corner = {block.work.example, int(unsigned(block.heads.begin) / p.group), block.first_key()};
+    loader.load_clean<Options::kKeyLengths>(tile, map, corner, block.mask.key_length, p.keys, shared.keys_and_values);
+  };
+  auto load_rows = [&](auto tile, const TensorMap& map, Corner corner) {
+    loader.load_clean<Options::kQueryLengths>(tile, map, corner, block.mask.query_length, p.queries, rows.full());
+  };
+
+  GroupWalk::Step step = block.walk.next();
+  if (step) load_keys(shared.keys[0], p.key_map), load_keys(shared.values[0], p.value_map);
+  shared.keys_and_values.arrive();
+
+  for (; step; step = block.walk.next()) {
+    const Corner corner = block.corner_of(step);
+    rows.acquire();
+    load_rows(shared.queries[rows.stage()], p.query_map, corner);
+    load_rows(shared.d_outputs[rows.stage()], p.d_output_map, corner);
+    UNROLLED_FOR (int first = 0; first < Tiles::kQueries; first += 32) {
+      const int query = first + lane_index();
+      shared.statistics[rows.stage()].set(query,
+                                          RowStatistics::load(p, corner.example, corner.head, corner.row + query));
+    }
+    rows.release();
+  }
+}
+
+DEVICE void drain(const Parameters& p, Shared& shared) {
+  Block block(p);
+  Cursor<kStaged ? Role::kReader : Role::kWriter, 1> slot(shared.d_query_pipeline);
+
+  while (const GroupWalk::Step step = block.walk.next()) {
+    const Corner corner = block.corner_of(step);
+    const Turn turn(p, block.mask, corner.example, step.head, step.index, block.work.tile);
+    if (Options::kReproducible && elected()) turn.wait();
+    if constexpr (kStaged) {
+      slot.acquire();
+      if (elected()) start_write<Write::kAdd, Tiles::kHeadDim>(p.d_query_map, corner, shared.d_queries[0], 0, 0);
+      finish_reading();
+      slot.release();
+      if constexpr (Options::kReproducible) finish_writing();
+    } else {
+      slot.release();
+      slot.acquire();
+    }
+    if (Options::kReproducible && elected()) turn.pass();
+  }
+}
+
+// Sends the warp's share of dK or dV out through the shared memory at `address`, and returns where that ends.
+template <int kColumns, class T, class Share, class Part>
+DEVICE unsigned send_share(T*, const TensorMap& map, Corner corner, unsigned address, Share share, const Part& part) {
+  const TileFor<T, Tiles::kKeys, kColumns, Share> tile{address};
+  send_fragment(map, corner, tile, part, share.warp_row, share.column);
+  return tile.end();
+}
+
+DEVICE void compute(const Parameters& p, Shared& shared, int warp) {
+  Block block(p);
+  const Mask& mask = block.mask;
+  const int example = block.work.example;
+  const Score score(p, example);
+  Reader<Tiles::kStages> rows(shared.row_pipeline);
+  Cursor<kStaged ? Role::kWriter : Role::kReader, 1> d_query_slot(shared.d_query_pipeline);
+
+  const ScoreShare score_share(warp);
+  const QueryShare query_share(warp);
+  const KeyShare key_share(warp);
+  const ValueShare value_share(warp);
+  const KeyTile keys = shared.keys[0];
+  const ValueTile values = shared.values[0];
+
+  KeyShare::Part d_keys;
+  ValueShare::Part d_values;
+  d_keys.clear();
+  d_values.clear();
+  shared.keys_and_values.wait(0);
+
+  for (int score_stage = 0; const GroupWalk::Step step = block.walk.next(); score_stage ^= Tiles::kScoreStages - 1) {
+    const QueryTile queries = shared.queries[rows.stage()];
+    const OutputTile d_outputs = shared.d_outputs[rows.stage()];
+    const WeightTile d_scores = shared.scores[score_stage], weights = d_scores.stage(Tiles::kScoreStages);
+    const int first_query = step.index * Tiles::kQueries;
+    auto statistics = [&](int q) {
+      const int even_query = score_share.column + lane_column() + ScoreShare::Part::column_step(q - q % 2);
+      return shared.statistics[rows.stage()].get(even_query, q % 2);
+    };
+
+    // P, while the tensor cores work on dP; then dS.
+    ScoreShare::Part weight, gradient;
+    rows.acquire();
+    start_product<Result::kAssign>(weight, operand<SumOver::kColumns>(keys, score_share.row),
+                                   operand<SumOver::kColumns>(queries, score_share.column));
+    start_product<Result::kAssign>(gradient, operand<SumOver::kColumns>(values, score_share.row),
+                                   operand<SumOver::kColumns>(d_outputs, score_share.column));
+
+    const ScorePlace place(step.head, first_query + score_share.column, block.first_key() + score_share.warp_row);
+    SoftmaxGradient<ScorePlace> softmax(score, place);
+    finish_products<1>(weight);
+    with_edge_flag(step, [&](auto edge) { softmax.recompute_weights<edge.value>(weight, mask, statistics); });
+    finish_products<0>(gradient, weight);
+    softmax.differentiate(weight, gradient, p, example, statistics);
+
+    // dQ needs the dS of every warpgroup. With two stages, the last step's barrier has already freed this one.
+    if constexpr (Tiles::kScoreStages == 1) sync_consumers();
+    store_fragment(d_scores, gradient, score_share.warp_row, score_share.column);
+    if constexpr (!kFeedsFromRegisters) store_fragment(weights, weight, score_share.warp_row, score_share.column);
+    auto share_scores = [] { fence_for_async_units(), sync_consumers(); };
+    auto left = [](const ScoreShare::Part& part, WeightTile tile) {
+      if constexpr (kFeedsFromRegisters) {
+        return RegisterOperand(part);
+      } else {
+        return operand<SumOver::kColumns>(tile);
+      }
+    };
+    auto left_weights = left(weight, weights), left_gradient = left(gradient, d_scores);
+
+    if constexpr (!kFeedsFromRegisters) share_scores();
+    pin(left_gradient);
+    start_product<Result::kAdd>(d_values, left_weights, operand<SumOver::kRows>(d_outputs, value_share.column));
+    if constexpr (kFeedsFromRegisters) share_scores();
+
+    QueryShare::Part d_queries;
+    start_product<Result::kAssign>(d_queries, operand<SumOver::kRows>(d_scores, query_share.row),
+                                   operand<SumOver::kRows>(keys, query_share.column));
+    start_product<Result::kAdd>(d_keys, left_gradient, operand<SumOver::kRows>(queries, key_share.column));
+
+    // dQ leaves while the tensor cores work on dK.
+    if constexpr (kDrains) d_query_slot.acquire();
+    finish_products<1>(d_values, d_queries);
+    if constexpr (kStaged) {
+      store_fragment(shared.d_queries[0], d_queries, query_share.warp_row, query_share.column);
+      fence_for_async_units();
+    } else {
+      add_query_gradient(p, mask, example, step.head, first_query + query_share.warp_row, query_share.column,
+                         d_queries);
+    }
+    if constexpr (kDrains) d_query_slot.release();
+
+    finish_products<0>(d_keys);
+    rows.release();
+  }
+
+  // dK and dV go out through the tiles that the walk has finished with.
+  finish_key_gradient(d_keys, score.scale, mask, block.first_key() + key_share.warp_row);
+  finish_key_gradient(d_values, survivor_scale(p), mask, block.first_key() + value_share.warp_row);
+  static_assert(Tiles::kStages * Tiles::kQueries >= Tiles::kKeys, "Partial sums take twice the room of K and V.");
+  sync_consumers();
+  const Corner corner = {example, block.work.head, block.first_key()};
+  const unsigned rest = send_share<Tiles::kHeadDim>(p.d_key.data, p.d_key_map, corner, keys.base, key_share, d_keys);
+  send_share<Tiles::kValueDim>(p.d_value.data, p.d_value_map, corner, rest, value_share, d_values);
+  finish_reading();
+}
+
+extern "C" __global__ void __launch_bounds__(Tiles::kThreads, 1) KERNEL_NAME(const __grid_constant__ Parameters p) {
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
+  if (threadIdx.x == 0) {
+    prefetch(p.key_map), prefetch(p.value_map), prefetch(p.query_map), prefetch(p.d_output_map);
+    shared.keys_and_values.initialise(1);
+    shared.loader_barrier.initialise(1);
+    shared.row_pipeline.initialise(1, kConsumerWarps);
+    shared.d_query_pipeline.initialise(kStaged ? kConsumerWarps : 1, kStaged ? 1 : kConsumerWarps);
+    fence_for_async_units();
+  }
+  __syncthreads();
+
+  const int warp = warp_index();
+  if (warp < 4) {
+    become_producer();
+    if (warp == 0) load(p, shared);
+    if (warp == 1 && kDrains) drain(p, shared);
+  } else {
+    become_consumer();
+    compute(p, shared, warp - 4);
+  }
+}

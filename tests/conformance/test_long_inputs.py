@@ -1,0 +1,74 @@
+"""Inputs of several tiles, which wrap the kernels' pipelines and end in ragged tiles."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from harness import check, make_inputs
+
+BF16 = jnp.bfloat16
+sweep = pytest.mark.sweep
+
+
+@pytest.mark.parametrize(
+    ("dim", "value_dim", "dtype", "is_causal"),
+    [
+        (64, 64, BF16, True),
+        (128, 128, BF16, False),
+        (192, 128, np.float16, True),
+        (256, 256, BF16, True),
+        pytest.param(64, 64, np.float16, False, marks=sweep),
+        pytest.param(96, 96, BF16, True, marks=sweep),
+        pytest.param(128, 128, np.float16, True, marks=sweep),
+        pytest.param(192, 192, BF16, False, marks=sweep),
+        pytest.param(64, 256, BF16, False, marks=sweep),
+        pytest.param(256, 32, BF16, True, marks=sweep),
+    ],
+)
+def test_head_dims(backend, dim, value_dim, dtype, is_causal):
+    inputs = make_inputs(1, 421, 433, heads=2, key_heads=1, dim=dim, value_dim=value_dim, dtype=dtype)
+    check(backend, inputs | {"is_causal": is_causal})
+
+
+def long_options():
+    rng, length = np.random.default_rng(1), 530
+    lengths = {
+        "query_seq_lengths": np.array([300, 530], np.int32),
+        "key_value_seq_lengths": np.array([517, 129], np.int32),
+    }
+    documents = np.searchsorted([140, 400], np.arange(length)).astype(np.int32)
+    documents = np.stack([documents, documents[::-1] % 2])
+    blocks = rng.choice([0.0, 0.5, 1.0], (2, 1, 3, 3)).repeat(256, -2).repeat(256, -1)[..., :length, :length]
+    return {
+        "padded causal": lengths | {"is_causal": True, "causal_alignment": "bottom_right", "reproducible": True},
+        "packed": {"query_segment_ids": documents, "reproducible": True},
+        "window": {"local_window_size": (300, 40), "alibi_slopes": np.array([0.01, 0.002], np.float32)},
+        "dense mask": {"mask": rng.random(blocks.shape) < blocks, "logits_soft_cap": 2.0},
+        "bias": lengths | {"bias": rng.standard_normal((2, 1, length, length)).astype(BF16)},
+        "dropout": {"dropout_rate": 0.2, "dropout_rng": jax.random.key(0), "sinks": np.array([1, 5], np.float32)},
+    }
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "padded causal",
+        "packed",
+        *(pytest.param(name, marks=sweep) for name in ("window", "dense mask", "bias", "dropout")),
+    ],
+)
+def test_options(backend, name):
+    check(backend, make_inputs(2, 530, key_heads=1, dtype=BF16) | long_options()[name], time_major=True)
+
+
+def test_a_few_queries_against_a_long_cache(backend):
+    """On CUDA and on the CPU alike, heads are folded into one tile and the keys are split."""
+    inputs = make_inputs(2, 3, 1500, heads=6, key_heads=2, dtype=BF16) | {
+        "key_value_seq_lengths": np.array([1410, 90], np.int32),
+        "is_causal": True,
+        "causal_alignment": "bottom_right",
+        "alibi_slopes": np.linspace(0, 0.01, 6, dtype=np.float32),
+        "sinks": np.linspace(-1, 6, 6, dtype=np.float32),
+    }
+    check(backend, inputs)
