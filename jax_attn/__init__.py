@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from jax_attn import _extension  # noqa: F401  First: it settles which copy of the package runs.
 from jax_attn._alibi import alibi_slopes
 from jax_attn._attention import dot_product_attention
 from jax_attn._autodiff import remat_policy

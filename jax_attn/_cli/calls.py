@@ -17,13 +17,20 @@ class Call:
 
     batch: int = 4
     query_length: int = 4096
-    key_length: int | None = None  # By default the query's, as are the next and the last of these.
-    key_heads: int | None = None
+    key_length: int | None = None  # Here and below, None stands for the query's.
     heads: int = 16
+    key_heads: int | None = None
     head_dim: int = 128
     value_head_dim: int | None = None
     dtype: str = "bfloat16"
     options: tuple[str, ...] = ()  # Keys of `OPTIONS`.
+
+    def __str__(self) -> str:
+        sizes = (
+            f"B={self.batch} T={self.query_length} S={self.keys} N={self.heads} K={self.key_heads or self.heads} "
+            f"D={self.head_dim} Dv={self.value_head_dim or self.head_dim}"
+        )
+        return ", ".join([sizes, self.dtype, *self.options])
 
     @property
     def keys(self) -> int:
@@ -46,6 +53,12 @@ class Call:
 
     def laid_out(self, x: Array) -> Array:
         return x.swapaxes(0, 1) if "time-major" in self.options else x
+
+
+def reasons_in(refusal: Exception) -> str:
+    """A refusal on one line, without its advice on arguments that a command's user does not pass."""
+    lines = str(refusal).splitlines()
+    return " ".join(line.strip() for line in lines if line.startswith(" ")) or " ".join(lines)
 
 
 class Option(NamedTuple):
@@ -89,7 +102,7 @@ OPTIONS = {
     "soft-cap": Option("logits_soft_cap", lambda call: {"logits_soft_cap": 5.0}),
     "sinks": Option("sinks", lambda call: {"sinks": _noise(5, call.heads)}),
     "traced-scale": Option("a scale that is an array", lambda call: {"scale": jnp.float32(0.1)}),
-    "dropout": Option("dropout", lambda call: {"dropout_rate": 0.1, "dropout_rng": jax.random.key(6)}),
+    "dropout": Option("dropout", lambda call: {"dropout_rate": 0.1, "dropout_rng": jax.random.PRNGKey(6)}),
     "reproducible": Option("reproducible", lambda call: {"reproducible": True}),
     "time-major": Option("time_major", lambda call: {"time_major": True}),
 }

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from jax_attn._cli import flags as shared
+from jax_attn._cli.calls import reasons_in
 from jax_attn._cli.kernels import launches_of
 from jax_attn._cuda import nvrtc
 from jax_attn._text_table import text_table
@@ -34,8 +35,7 @@ def run(flags: argparse.Namespace) -> int:
     try:
         launches = launches_of(call, flags.arch, flags.implementation)
     except NotImplementedError as error:
-        # The last line is advice on an argument that this command does not have.
-        raise shared.CommandError(str(error).rpartition("\n")[0]) from None
+        raise shared.CommandError(reasons_in(error)) from None
     except RuntimeError as error:
         raise shared.CommandError(str(error)) from None
     seconds = time.perf_counter() - start

@@ -55,10 +55,15 @@ def unavailable() -> str | None:
         return f"NVRTC, which compiles the CUDA kernels, could not be loaded ({str(error).splitlines()[0]}). {_REMEDY}"
     if found < _OLDEST_VERSION:
         return (
-            f"NVRTC {'.'.join(map(str, found))} at {_library()._name} is too old: the CUDA kernels need "
+            f"NVRTC {'.'.join(map(str, found))} at {path()} is too old: the CUDA kernels need "
             f"{'.'.join(map(str, _OLDEST_VERSION))} (CUDA 12.9.1) or newer. {_REMEDY}"
         )
     return None
+
+
+def path() -> str:
+    """The library that was found."""
+    return _library()._name
 
 
 @functools.cache
@@ -178,11 +183,11 @@ def _run_nvrtc(source: str, name: str, headers: _Headers, options: tuple[str, ..
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    path = Path(str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path))
+    file = Path(str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path))
     # NVRTC opens its builtins by bare name, which finds a wheel's copy only if that is already loaded.
-    for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
+    for builtins in file.parent.glob("libnvrtc-builtins.so.*"):
         ctypes.CDLL(str(builtins))
-    library = ctypes.CDLL(str(path))
+    library = ctypes.CDLL(str(file))
     library.nvrtcGetErrorString.restype = ctypes.c_char_p
     return library
 
