@@ -37,9 +37,17 @@ def merge_attention(outputs: Sequence[ArrayLike], log_sum_exps: Sequence[ArrayLi
     dtype = jnp.result_type(*parts)
     wide = accumulation_dtype(dtype)
     stacked = jnp.stack([part.astype(wide) for part in sums])
-    largest = jax.lax.stop_gradient(stacked.max(axis=0))
+    shares, row_max, log_sum = weigh_parts(stacked, jnp.zeros_like(stacked))
+    output = sum(share[..., None] * part.astype(wide) for share, part in zip(shares, parts, strict=True))
+    return jnp.asarray(output, dtype), row_max + log_sum
+
+
+def weigh_parts(row_max: Array, log_sum: Array) -> tuple[Array, Array, Array]:
+    """From `Forward`'s statistics, with the parts on axis 0: each part's share of a row, and the whole's statistics."""
+    row_max = jnp.where(log_sum == -jnp.inf, -jnp.inf, row_max)
+    largest = jax.lax.stop_gradient(row_max.max(axis=0))
     empty = largest == -jnp.inf
-    weights = jnp.exp(stacked - jnp.where(empty, 0, largest))
+    largest = jnp.where(empty, 0, largest)
+    weights = jnp.exp(row_max - largest + log_sum)
     total = jnp.where(empty, 1, weights.sum(axis=0))
-    output = sum((weight / total)[..., None] * part.astype(wide) for weight, part in zip(weights, parts, strict=True))
-    return jnp.asarray(output, dtype), jnp.where(empty, -jnp.inf, largest + jnp.log(total))
+    return weights / total, largest, jnp.where(empty, -jnp.inf, jnp.log(total))

@@ -13,6 +13,7 @@ from jax_attn._cuda.gpus import gpu_of
 from jax_attn._cuda.parameters import Absent, Buffer, Parameter, Strided, TensorMap
 from jax_attn._cuda.plan import Plan
 from jax_attn._cuda.tiles import Tiles, largest_divisor
+from jax_attn._merge import weigh_parts
 from jax_attn._problem import Forward, Gradients, Operands, Problem, Upstream
 
 
@@ -159,18 +160,13 @@ class ForwardLaunch(Launch):
 
     def _merge_splits(self, parts: Forward) -> Forward:
         problem = self.problem
-        row_max, log_sum = (x.reshape(self._splits, problem.batch, *x.shape[1:]) for x in parts[1:])
-        row_max = jnp.where(log_sum == -jnp.inf, -jnp.inf, row_max)
-        largest = row_max.max(axis=0)
-        largest = jnp.where(largest == -jnp.inf, 0, largest)
-        weights = jnp.exp(row_max - largest + log_sum)
-        total = weights.sum(axis=0)
-        weights /= jnp.where(total == 0, 1, total)
+        statistics = (x.reshape(self._splits, problem.batch, *x.shape[1:]) for x in parts[1:])
+        weights, row_max, log_sum = weigh_parts(*statistics)
 
         axis = int(problem.config.time_major)
         weights = weights.transpose((3, 0, 1, 2) if problem.config.time_major else (0, 1, 3, 2))[..., None]
         outputs = parts.output.reshape(*weights.shape[:-1], problem.value_dim)
-        return Forward((weights * outputs).sum(axis=axis).astype(problem.dtype), largest, jnp.log(total))
+        return Forward((weights * outputs).sum(axis=axis).astype(problem.dtype), row_max, log_sum)
 
 
 class GradientLaunch(Launch):
