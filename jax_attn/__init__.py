@@ -12,14 +12,19 @@ from jax_attn._defaults import use_implementation
 from jax_attn._explain import explain
 from jax_attn._flax.attention_fn import flax_attention_fn
 from jax_attn._merge import merge_attention
+from jax_attn._ring.attention import ring_attention
+from jax_attn._ring.zigzag import from_zigzag, to_zigzag
 
 __all__ = [
     "alibi_slopes",
     "dot_product_attention",
     "explain",
     "flax_attention_fn",
+    "from_zigzag",
     "merge_attention",
     "remat_policy",
+    "ring_attention",
+    "to_zigzag",
     "use_implementation",
 ]
 

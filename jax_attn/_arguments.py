@@ -1,6 +1,6 @@
 """From the public arguments to one `Config` and one `Operands`. Nothing below this layer checks them again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +29,7 @@ class _Sizes:
     keys: int
     heads: int
     rows: NamedSharding | None  # How [*batch, heads, queries] is sharded over Explicit mesh axes.
+    ring: tuple[Any, ...] = ()  # The mesh axes over which `queries` and `keys` are spread, the arrays being shards.
 
 
 def prepare(
@@ -56,12 +57,15 @@ def prepare(
     dropout_rng: Any = None,
     broadcast_dropout: Any = False,
     reproducible: Any = False,
+    _ring: tuple[Any, ...] = (),
 ) -> Call:
     """Checks the arguments of `dot_product_attention` and brings them to canonical form."""
     time_major = _checks.flag("time_major", time_major)
     query = _checks.array("query", query)
     row_shape = query.shape[:-1]
     query, key, value, sizes = _inputs(query, _checks.array("key", key), _checks.array("value", value), time_major)
+    shards = jax.lax.axis_size(_ring)
+    sizes = replace(sizes, queries=sizes.queries * shards, keys=sizes.keys * shards, ring=_ring)
     wide = accumulation_dtype(query.dtype)
 
     left, right = _band(is_causal, local_window_size)
@@ -193,7 +197,7 @@ def _segments(query_ids: Any, key_ids: Any, sizes: _Sizes, time_major: bool) -> 
         )
 
     def batch_major(name: str, ids: Any, length: int) -> Array | np.ndarray:
-        ids = _integers.as_integers(name, ids)
+        ids, length = _integers.as_integers(name, ids), length // jax.lax.axis_size(sizes.ring)
         needed = (length, *sizes.batch) if time_major else (*sizes.batch, length)
         axes = "[length, batch]" if time_major else "[batch, length]"
         if ids.ndim == 0 or ids.shape[0 if time_major else -1] != length:
@@ -205,7 +209,7 @@ def _segments(query_ids: Any, key_ids: Any, sizes: _Sizes, time_major: bool) -> 
 
     query_ids = batch_major("query_segment_ids", query_ids, sizes.queries)
     key_ids = query_ids if key_ids is None else batch_major("key_value_segment_ids", key_ids, sizes.keys)
-    return _integers.relabel(query_ids, key_ids)
+    return _integers.relabel(query_ids, key_ids, sizes.ring)
 
 
 def _per_score(name: str, values: Array, sizes: _Sizes) -> Array:

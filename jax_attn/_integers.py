@@ -41,22 +41,29 @@ def saturating_add(values: Array, addend: Array | int) -> Array:
     return values.clip(INT32.min - jnp.minimum(addend, 0), INT32.max - jnp.maximum(addend, 0)) + addend
 
 
-def relabel(query_ids: Array | np.ndarray, key_ids: Array | np.ndarray) -> tuple[Array, Array]:
-    """int32 labels, equal within an example exactly where the ids are. The last axis is the sequence."""
+def relabel(query_ids: Array | np.ndarray, key_ids: Array | np.ndarray, ring: tuple[Any, ...]) -> tuple[Array, Array]:
+    """int32 labels, equal within an example exactly where the ids are.
+
+    The last axis is the sequence, or a shard of one that is spread over the mesh axes `ring`.
+    """
     if query_ids.dtype == key_ids.dtype == np.uint32 or all(map(_fits_int32, (query_ids, key_ids))):
         return jnp.asarray(query_ids.astype(np.int32)), jnp.asarray(key_ids.astype(np.int32))
     query_words, key_words = _words(query_ids), _words(key_ids)
     specs = tuple(jax.typeof(words[0]).sharding.spec for words in (query_words, key_words))
-    return by_propagation(_ranks, specs, query_words, key_words)
+    return by_propagation(_ranks, specs, query_words, key_words, static=(ring,))
 
 
-def _ranks(query_words: list[Array], key_words: list[Array]) -> tuple[Array, Array]:
+def _ranks(ring: tuple[Any, ...], query_words: list[Array], key_words: list[Array]) -> tuple[Array, Array]:
     """Each id's rank among its example's distinct ids."""
     words = [jnp.concatenate(pair, axis=-1) for pair in zip(query_words, key_words, strict=True)]
+    own = words[0].shape[-1]
+    words = jax.lax.all_gather(words, ring, axis=words[0].ndim - 1, tiled=True)
     order = jnp.lexsort(words, axis=-1)
     in_order = [jnp.take_along_axis(word, order, axis=-1) for word in words]
     starts = jnp.stack([word != jnp.roll(word, 1, axis=-1) for word in in_order]).any(axis=0)
     ranks = jnp.take_along_axis(jnp.cumsum(starts, axis=-1, dtype=jnp.int32), jnp.argsort(order, axis=-1), axis=-1)
+    if ring:
+        ranks = jax.lax.dynamic_slice_in_dim(ranks, jax.lax.axis_index(ring) * own, own, axis=-1)
     queries = query_words[0].shape[-1]
     return ranks[..., :queries], ranks[..., queries:]
 

@@ -24,14 +24,17 @@ def forward(config: Config, target: Target, arrays: Arrays) -> Arrays:
 
 
 def backward(config: Config, target: Target, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
-    """From the fields of `Operands` and `Forward`, `d_output` and perhaps `d_log_sum_exp`, to the gradients."""
+    """From the fields of `Operands` and `Forward`, `d_output` and perhaps `d_log_sum_exp`, to the gradients.
+
+    A caller that makes many calls for the same rows leaves `output` out, having put its part into `d_log_sum_exp`.
+    """
     problem = Problem.of(config, target, operands_in(arrays))
     flat = _flatten_batch(config, arrays)
     operands = operands_in(flat)
     row_max, log_sum = flat["row_max"], flat["log_sum"]
 
     # A row's sum of weight * d_weight is d_output . output, so it takes no second look at the keys.
-    alignment = _row_dot(problem, operands, flat["d_output"], flat["output"])
+    alignment = _row_dot(problem, operands, flat["d_output"], flat["output"]) if "output" in flat else 0
     empty = log_sum == -jnp.inf
     delta = jnp.where(empty, 0, alignment - flat.get("d_log_sum_exp", 0))
     sink_weight = jnp.zeros_like(delta)

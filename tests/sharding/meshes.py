@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import harness
@@ -14,6 +15,17 @@ import jax_attn
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 KINDS = {"auto": AUTO, "explicit": EXPLICIT}
+sweep = pytest.mark.sweep
+on_both_kinds = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+in_both_layouts = pytest.mark.parametrize(
+    ("kind", "time_major"),
+    [
+        (AUTO, False),
+        (EXPLICIT, True),
+        pytest.param(AUTO, True, marks=sweep),
+        pytest.param(EXPLICIT, False, marks=sweep),
+    ],
+)
 
 # The axes of each argument and result, batch-major.
 AXES = {
@@ -90,7 +102,7 @@ def both_passes(function, static, arrays):
 
 def mapped(function, mesh, manual, split):
     """`function` inside a `shard_map` over the axes `manual`."""
-    split = {letter: axis for letter, axis in split.items() if axis in manual}
+    split = {letter: axis for letter, axis in split.items() if set(np.atleast_1d(axis)) <= set(manual)}
 
     def call(**arguments):
         arrays = {name: x for name, x in arguments.items() if isinstance(x, jax.Array)}
@@ -119,6 +131,11 @@ class Program:
         for results, kind in re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", self.text):
             found.setdefault(kind, Counter()).update(_shapes(results))
         return {kind: sorted(shapes.elements()) for kind, shapes in found.items()}
+
+    @property
+    def hops(self):
+        """The devices to which the first one sends with `ppermute`."""
+        return set(map(int, re.findall(r"source_target_pairs=.*?\{0,(\d+)\}", self.text)))
 
     def assert_kernels_get(self, query_shape, key_shape):
         calls = re.findall(r'custom_call_target="jax_attn\w*", operand_layout_constraints=(.*)', self.text)
@@ -162,3 +179,15 @@ def check_sharded(inputs, mesh, split, **how):
     got, program = run_sharded(inputs, mesh, split, **how)
     assert_same(got, harness.run(inputs))
     return program
+
+
+def placed(mesh, spec, *arrays):
+    return jax.device_put(arrays, NamedSharding(mesh, spec))
+
+
+def gradients(function):
+    return jax.grad(lambda *arrays: jax.numpy.sin(function(*arrays)).sum(), (0, 1, 2))
+
+
+def assert_trees_same(got, expected):
+    assert_same(*({str(i): np.asarray(x) for i, x in enumerate(jax.tree.leaves(tree))} for tree in (got, expected)))

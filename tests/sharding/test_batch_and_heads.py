@@ -11,28 +11,22 @@ from jax_attn import dot_product_attention
 from sharding.meshes import (
     AUTO,
     EXPLICIT,
-    KINDS,
     Program,
     assert_same,
+    assert_trees_same,
     check_sharded,
     every_option,
+    gradients,
+    in_both_layouts,
     make_mesh,
     mapped,
+    on_both_kinds,
+    placed,
     plain,
     run_sharded,
+    sweep,
 )
 
-sweep = pytest.mark.sweep
-on_both_kinds = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
-in_both_layouts = pytest.mark.parametrize(
-    ("kind", "time_major"),
-    [
-        (AUTO, False),
-        (EXPLICIT, True),
-        pytest.param(AUTO, True, marks=sweep),
-        pytest.param(EXPLICIT, False, marks=sweep),
-    ],
-)
 SPLIT = {"b": "data", "n": "model", "k": "model"}
 SHARED_KEY_HEADS = {"b": "data", "n": "model"}
 DROPOUT = ("dropout_rate", "dropout_rng")
@@ -153,18 +147,6 @@ def test_heads_that_a_reshape_splits_over_part_of_an_axis(sizes):
     inputs = harness.make_inputs(2, heads=12, key_heads=2, dim=12, dtype=np.float32)
     program = check_sharded(inputs, mesh, SHARED_KEY_HEADS, function=projected)
     program.assert_kernels_get((2 // data, 16, 12 // model, 12), (2 // data, 16, 2 if model == 3 else 1, 12))
-
-
-def placed(mesh, spec, *arrays):
-    return jax.device_put(arrays, NamedSharding(mesh, spec))
-
-
-def gradients(function):
-    return jax.grad(lambda *arrays: jnp.sin(function(*arrays)).sum(), (0, 1, 2))
-
-
-def assert_trees_same(got, expected):
-    assert_same(*({str(i): np.asarray(x) for i, x in enumerate(jax.tree.leaves(tree))} for tree in (got, expected)))
 
 
 def causal(query, key, value):

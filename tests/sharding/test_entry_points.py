@@ -11,9 +11,8 @@ from jax.sharding import NamedSharding
 import harness
 import jax_attn
 from jax_attn import _choice
-from sharding.meshes import EXPLICIT, KINDS, both_passes, check_sharded, make_mesh, plain
+from sharding.meshes import EXPLICIT, both_passes, check_sharded, make_mesh, on_both_kinds, plain
 
-on_both_kinds = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 SPEC = jax.P("data", None, "model")
 
 
