@@ -2,7 +2,7 @@
 
     python examples/time_major_encoder.py
 
-Each sequence of digits has a length of its own, and the task is to tell whether its first digit occurs again.
+Each sequence of digits has a length of its own, and the task is to name its largest.
 """
 
 import argparse
@@ -25,19 +25,18 @@ class Classifier(nnx.Module):
             num_heads=2,
             in_features=FEATURES,
             mlp_features=2 * FEATURES,
-            num_layers=1,
+            num_layers=2,
             norm_first=True,
             final_norm=True,
             time_major=True,
-            attention_kwargs={"rope_theta": 1e4, "rope_dim": 4},
             rngs=rngs,
         )
-        self.head = nnx.Linear(FEATURES, 1, rngs=rngs)
+        self.head = nnx.Linear(FEATURES, DIGITS, rngs=rngs)
 
     def __call__(self, digits: Array, lengths: Array) -> Array:
         # The kernel reads [length, batch] through strides, and skips the padding: no transpose, and no mask in memory.
         states = self.encoder(self.embed(digits), query_seq_lengths=lengths, key_value_seq_lengths=lengths)
-        return self.head(states[0])[:, 0]
+        return self.head(states[0])
 
 
 def make_batch(key: Array, size: int) -> tuple[Array, Array, Array]:
@@ -45,8 +44,7 @@ def make_batch(key: Array, size: int) -> tuple[Array, Array, Array]:
     digit_key, length_key = jax.random.split(key)
     digits = jax.random.randint(digit_key, (LONGEST, size), 0, DIGITS)
     lengths = jax.random.randint(length_key, (size,), 2, LONGEST + 1)
-    repeats = (digits == digits[0]) & (jnp.arange(LONGEST)[:, None] < lengths)
-    return digits, lengths, repeats[1:].any(axis=0)
+    return digits, lengths, digits.max(axis=0, where=jnp.arange(LONGEST)[:, None] < lengths, initial=0)
 
 
 @nnx.jit
@@ -56,7 +54,8 @@ def train_step(model: Classifier, optimizer: nnx.Optimizer, key: Array) -> tuple
 
     def loss_of(model: Classifier) -> tuple[Array, Array]:
         logits = model(digits, lengths)
-        return optax.sigmoid_binary_cross_entropy(logits, answers).mean(), ((logits > 0) == answers).mean()
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, answers)
+        return losses.mean(), (logits.argmax(axis=-1) == answers).mean()
 
     scores, gradients = nnx.value_and_grad(loss_of, has_aux=True)(model)
     optimizer.update(model, gradients)
@@ -65,7 +64,7 @@ def train_step(model: Classifier, optimizer: nnx.Optimizer, key: Array) -> tuple
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=200)
     args = parser.parse_args()
 
     model = Classifier(nnx.Rngs(0))

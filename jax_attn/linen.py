@@ -1,6 +1,12 @@
 """Attention and transformer encoder modules for `flax.linen`."""
 
-from jax_attn._flax.linen_attention import DotProductAttention, MultiHeadAttention
+from jax_attn._flax.linen_attention import DotProductAttention, MultiHeadAttention, MultiHeadDotProductAttention
 from jax_attn._flax.linen_encoder import TransformerEncoder, TransformerEncoderLayer
 
-__all__ = ["DotProductAttention", "MultiHeadAttention", "TransformerEncoder", "TransformerEncoderLayer"]
+__all__ = [
+    "DotProductAttention",
+    "MultiHeadAttention",
+    "MultiHeadDotProductAttention",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
+]

@@ -14,6 +14,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_attn import _checks, _defaults
 from jax_attn._attention import Alignment, Integers, dot_product_attention
 
+_ADDITIVE = (
+    -9e3
+)  # Additive masks hide keys with -inf, the dtype's minimum, -1e9 or -1e4, which bfloat16 rounds to -9984.
+
 
 def flax_attention_fn(
     query: Array,
@@ -87,7 +91,18 @@ def promote(query: Array, key: Array, value: Array, *, dtype: DTypeLike | None) 
 
 
 def boolean(mask: ArrayLike | None) -> Array | None:
-    return None if mask is None else _checks.array("mask", mask).astype(bool)
+    """Nonzero keeps. That would turn an additive mask inside out, so one is refused if its values can be seen."""
+    if mask is None:
+        return None
+    with jax.ensure_compile_time_eval():
+        values = _checks.array("mask", mask)
+        is_known = not isinstance(values, jax.core.Tracer) and jnp.issubdtype(values.dtype, jnp.floating)
+        if is_known and (lowest := float(values.min(initial=0))) <= _ADDITIVE:
+            raise ValueError(
+                f"`mask` holds {lowest:g}, so it looks additive, but here every nonzero entry keeps its key. "
+                "Pass it as `bias`, or pass `mask == 0`."
+            )
+    return values.astype(bool)
 
 
 def matmul_precision(precision: PrecisionLike) -> contextlib.AbstractContextManager[Any]:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding
 
 from jax_attn._flax.cache_write import write
 from jax_attn._flax.layout import Layout
@@ -19,11 +19,18 @@ class Cache(NamedTuple):
     cache_index: Array  # [*B] int32: how many tokens each example has been given. Flax's one scalar works too.
 
 
-def empty_like(key: Array, value: Array, time_major: bool) -> Cache:
-    """With the dtype and sharding of `key` and `value`, and their length as its capacity."""
-    length_axis = Layout.of(key.shape, time_major).length_axis
-    index = jnp.zeros_like(key[..., :0], jnp.int32).sum(axis=(length_axis, -2, -1), dtype=jnp.int32)
-    return Cache(jnp.zeros_like(key), jnp.zeros_like(value), index)
+def empty(key: Array, value: Array, time_major: bool) -> Cache:
+    """Around two buffers, whose length is its capacity. The index is sharded as their batch is."""
+    if not jnp.issubdtype(key.dtype, jnp.floating) or key.dtype.itemsize < 2:
+        raise TypeError(
+            f"Attention runs in the cache's `dtype`, so that cannot be {key.dtype}. Use bfloat16, float16 or float32."
+        )
+    index = jnp.zeros(Layout.of(key.shape, time_major).batch, jnp.int32)
+    sharding = jax.typeof(key).sharding if isinstance(key, jax.core.Tracer) else key.sharding
+    if isinstance(sharding, NamedSharding) and any(sharding.spec):
+        spec = (*sharding.spec, *[None] * key.ndim)[time_major:][: index.ndim]
+        index = jax.device_put(index, sharding.update(spec=jax.P(*spec)))
+    return Cache(key, value, index)
 
 
 def append(cache: Cache, key: Array, value: Array, lengths: Array | int, layout: Layout) -> Cache:
@@ -36,7 +43,7 @@ def append(cache: Cache, key: Array, value: Array, lengths: Array | int, layout:
                 "Initialise the cache for this batch."
             )
     filled = cache.cache_index + lengths
-    _require_room(lengths if isinstance(filled, jax.core.Tracer) else filled, layout.length(cache.cached_key))
+    _require_room(filled, lengths, layout.length(cache.cached_key))
     return Cache(
         write(cache.cached_key, key, cache.cache_index, lengths, layout),
         write(cache.cached_value, value, cache.cache_index, lengths, layout),
@@ -50,8 +57,13 @@ def spoil_overflowed(x: Array, cache: Cache, layout: Layout) -> Array:
     return jnp.where(jnp.expand_dims(overflowed, range(overflowed.ndim, x.ndim)), jnp.nan, x)
 
 
-def _require_room(needed: Array | int, capacity: int) -> None:
-    if not isinstance(needed, jax.core.Tracer) and (most := np.max(np.asarray(needed), initial=0)) > capacity:
+def _require_room(filled: Array, lengths: Array | int, capacity: int) -> None:
+    """Under `jit` all that is known is the size of a chunk without padding."""
+    if isinstance(filled, jax.core.Tracer):
+        most = lengths if isinstance(lengths, int) else 0
+    else:
+        most = int(filled.max(initial=0))
+    if most > capacity:
         raise ValueError(
             f"The cache has room for {capacity} tokens, and this call needs room for {most}. "
             "Initialise it for the longest prompt plus all the tokens to be generated."

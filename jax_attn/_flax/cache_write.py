@@ -14,23 +14,26 @@ _CPU_SCATTERS_BFLOAT16 = jax.__version_info__ >= (0, 11, 2)
 
 def write(buffer: Array, new: Array, starts: Array, lengths: Array | int, layout: Layout) -> Array:
     """`buffer` with each example's first `lengths` tokens of `new` at `starts`, as far as they fit."""
-    # On an Explicit mesh the buffer decides how everything is sharded, so that it stays where it is.
-    sharding = jax.typeof(buffer).sharding
     new = new.astype(buffer.dtype)
     starts, lengths = (jnp.broadcast_to(x, layout.batch) for x in (starts, lengths))
-    if any(sharding.spec):
-        scatter = functools.partial(_scatter, layout)
-        return jax.sharding.auto_axes(scatter, out_sharding=sharding)(buffer, new, starts, lengths)
-    if buffer.dtype != jnp.bfloat16 or _CPU_SCATTERS_BFLOAT16 or 0 in (buffer.size, new.size):
-        return _scatter(layout, buffer, new, starts, lengths)
-    on_cpu, elsewhere = functools.partial(_copy_bits, layout), functools.partial(_scatter, layout)
-    return lax.platform_dependent(buffer, new, starts, lengths, cpu=on_cpu, default=elsewhere)
+    operands, scatter = (buffer, new, starts, lengths), functools.partial(_scatter, layout)
+    shardings = [jax.typeof(x).sharding for x in operands]
+    if explicit := [sharding for sharding in shardings if any(sharding.spec)]:
+        # The buffer decides how the result is sharded, so that it stays where it is.
+        return jax.sharding.auto_axes(scatter, out_sharding=explicit[0].update(spec=shardings[0].spec))(*operands)
+    # A loop over examples would gather a sharded batch.
+    may_be_sharded = any(sharding.mesh.auto_axes for sharding in shardings)
+    if buffer.dtype != jnp.bfloat16 or _CPU_SCATTERS_BFLOAT16 or may_be_sharded or 0 in (buffer.size, new.size):
+        return scatter(*operands)
+    return lax.platform_dependent(*operands, cpu=functools.partial(_copy_bits, layout), default=scatter)
 
 
 def _scatter(layout: Layout, buffer: Array, new: Array, starts: Array, lengths: Array) -> Array:
     """Not `dynamic_update_slice`, which would shift a padded chunk back over old tokens to make it fit."""
-    is_token = layout.count_from(0, layout.length(new)) < layout.over_tokens(lengths)
-    slots = jnp.where(is_token, layout.count_from(starts, layout.length(new)), layout.length(buffer))
+    steps, slots = (layout.count_from(first, layout.length(new)) for first in (0, starts))
+    # Padding and overflow each get a slot of their own beyond the end, since only a one-to-one scatter transposes.
+    capacity = layout.length(buffer)
+    slots = jnp.where((steps < layout.over_tokens(lengths)) & (slots < capacity), slots, capacity + steps)
     batch_axes = tuple(axis for axis in range(slots.ndim) if axis != layout.length_axis)
     axes = lax.ScatterDimensionNumbers(
         update_window_dims=(slots.ndim, slots.ndim + 1),
@@ -39,7 +42,7 @@ def _scatter(layout: Layout, buffer: Array, new: Array, starts: Array, lengths: 
         operand_batching_dims=batch_axes,
         scatter_indices_batching_dims=batch_axes,
     )
-    return lax.scatter(buffer, slots[..., None], new, axes, mode="drop")
+    return lax.scatter(buffer, slots[..., None], new, axes, unique_indices=True, mode="drop")
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -1,6 +1,6 @@
 """All that lies between a layer's projections: rotary embedding, the cache, and the call of `attention_fn`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypedDict
 
 import jax
@@ -36,6 +36,16 @@ class CallOptions(TypedDict, total=False):
     logits_soft_cap: float | None
     sinks: ArrayLike | Sequence[float] | None
     reproducible: bool
+
+
+class Call(NamedTuple):
+    """The arguments that the calls of all the attention modules share."""
+
+    mask: ArrayLike | None
+    is_causal: bool | None
+    input_positions: ArrayLike | None
+    sow_weights: bool
+    options: CallOptions
 
 
 class Layer(Protocol):
@@ -85,26 +95,24 @@ def rotary_of(layer: Layer, head_dim: int) -> rotary.Rotary | None:
 def attend(
     layer: Layer,
     inputs: tuple[Array, Array, Array],
-    options: CallOptions,
-    *,
-    mask: ArrayLike | None,
-    is_causal: bool | None,
-    input_positions: ArrayLike | None,
+    call: Call,
     dropout_rng: Array | None,
-    sow_weights: bool,
     cache: Cache | None,
+    *,
     hooks: Mapping[str, Any] | None = None,
+    always_passed: Collection[str] = (),
 ) -> Attended:
     """Attends over the query, key and value in `inputs`, with dropout if there is a `dropout_rng`.
 
-    With a `cache`, the keys and values join it first. `hooks` are further keywords that `attention_fn` must take.
+    With a `cache`, the keys and values join it first. `hooks` are further keywords that `attention_fn` must take, and
+    `always_passed` names those that it finds in its `**kwargs` even when they ask for nothing.
     """
     query, key, value = promote(*inputs, dtype=layer.dtype)
     layout = _layout(query, key, value, _checks.flag("time_major", layer.time_major))
     dtype = query.dtype
-    is_causal = cache is not None if is_causal is None else _checks.flag("is_causal", is_causal)
-    needed = _given(options, mask=boolean(mask), is_causal=is_causal, time_major=layout.time_major, **hooks or {})
-    if sow_weights:
+    needed = _requested(layer, call, cache is not None)
+    needed |= {name: x for name, x in {"mask": boolean(call.mask), **(hooks or {})}.items() if x is not None}
+    if call.sow_weights:
         needed["module"] = layer
     if dropout_rng is not None:
         needed.update(
@@ -115,10 +123,10 @@ def attend(
     if embed is not None or cache is not None:
         place = _place(query, key, cache, needed, layout)
     if embed is not None:
-        query_positions, key_positions = _positions(query, key, place, input_positions, layout)
+        query_positions, key_positions = _positions(query, key, place, call.input_positions, layout)
         query, key = embed(query, query_positions), embed(key, key_positions)
-    elif input_positions is not None:
-        needed["input_positions"] = input_positions
+    elif call.input_positions is not None:
+        needed["input_positions"] = call.input_positions
 
     if cache is not None:
         cache = caching.append(cache, key, value, place.new_keys, layout)
@@ -126,8 +134,9 @@ def attend(
         query, key, value = query.astype(cache.cached_key.dtype), cache.cached_key, cache.cached_value
         needed = _over_cache(layer.attention_fn, needed, query, cache, place, layout)
 
+    offered = _offered(layer, query, dropout_rng)
     with matmul_precision(layer.precision):
-        result = delegate.call(layer.attention_fn, (query, key, value), needed, _offered(layer, query, dropout_rng))
+        result = delegate.call(layer.attention_fn, (query, key, value), needed, offered, always_passed)
     if cache is not None:
         result = jax.tree.map(lambda x: caching.spoil_overflowed(x, cache, layout), result)
     output, log_sum_exp = result if isinstance(result, tuple) else (result, None)
@@ -145,16 +154,25 @@ def _layout(query: Array, key: Array, value: Array, time_major: bool) -> Layout:
     return layouts.pop()
 
 
-def _given(options: CallOptions, **others: Any) -> dict[str, Any]:
-    """The options that ask for something."""
-    for name in options:
+def _requested(layer: Layer, call: Call, decoding: bool) -> dict[str, Any]:
+    """The options that ask for something: the call's, or else those that `functools.partial` binds to the function."""
+    for name in call.options:
         if name in Layer.__annotations__:
             raise TypeError(f"`{name}` is an argument of the layer's constructor, not of its call.")
         if name not in CallOptions.__annotations__:
             raise TypeError(f"Unknown argument `{name}`. Beyond Flax's: {', '.join(CallOptions.__annotations__)}.")
+    bound = delegate.bound(layer.attention_fn)
+    if bound.get("time_major", layer.time_major) != layer.time_major:
+        raise ValueError("`attention_fn` binds a `time_major` that is not the layer's. Set it on the layer alone.")
+
+    called = {**call.options, "is_causal": call.is_causal}
+    requested: dict[str, Any] = {"is_causal": decoding, "time_major": layer.time_major}
+    for source in (bound, called):
+        requested |= {
+            name: x for name in ("is_causal", *CallOptions.__annotations__) if (x := source.get(name)) is not None
+        }
     flags = ("is_causal", "time_major", "return_residual", "reproducible")
-    given = {name: x for name, x in {**options, **others}.items() if x is not None}
-    return {name: x for name, x in given.items() if name not in flags or _checks.flag(name, x)}
+    return {name: x for name, x in requested.items() if name not in flags or _checks.flag(name, x) or name in bound}
 
 
 def _offered(layer: Layer, query: Array, dropout_rng: Array | None) -> dict[str, Any]:
@@ -228,18 +246,21 @@ def _over_cache(
     """The options for attending over the whole cache, in place of those that described the new tokens."""
     if "query_segment_ids" in options and "key_value_segment_ids" not in options:
         raise ValueError("The cache keeps no segment ids. Pass `key_value_segment_ids`, one for each of its slots.")
-    placing = ("query_seq_lengths", "key_value_seq_lengths", "causal_alignment", "query_offset")
-    options = {name: x for name, x in options.items() if name not in placing}
-    if delegate.names(function, "query_offset") or {"local_window_size", "alibi_slopes"} & options.keys():
-        if not isinstance(place.queries, int):
-            options["query_seq_lengths"] = place.queries
-        return options | {"key_value_seq_lengths": cache.cache_index, "query_offset": place.first_query}
+    if delegate.names(function, "causal_alignment") or {"local_window_size", "alibi_slopes"} & options.keys():
+        lengths = {} if isinstance(place.queries, int) else {"query_seq_lengths": place.queries}
+        return options | lengths | {"key_value_seq_lengths": cache.cache_index, "causal_alignment": "bottom_right"}
 
     # A function that knows nothing of positions gets a mask, as it does from Flax.
-    slots = jnp.arange(layout.length(cache.cached_key))
-    visible = slots < cache.cache_index[..., None, None, None]
-    if options.pop("is_causal", False):
-        rows = jnp.asarray(place.first_query)[..., None, None, None] + jnp.arange(layout.length(query))[:, None]
-        visible &= slots <= rows
-    visible = jnp.broadcast_to(visible, (*layout.batch, 1, layout.length(query), slots.size))
-    return options | {"mask": visible & options.get("mask", True)}
+    shape = (*layout.batch, 1, layout.length(query), layout.length(cache.cached_key))
+    rows, slots = (jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) + axis) for axis in (-2, -1))
+    filled, first_query = (
+        jnp.broadcast_to(x, layout.batch)[..., None, None, None] for x in (cache.cache_index, place.first_query)
+    )
+    visible = slots < filled
+    if options.get("is_causal"):
+        visible &= slots <= first_query + rows
+    placing = ("query_seq_lengths", "key_value_seq_lengths", "causal_alignment", "query_offset", "is_causal")
+    kept = {name: x for name, x in options.items() if name not in placing}
+    if "is_causal" in delegate.bound(function):
+        kept["is_causal"] = False  # Left in force, it would align top-left and show a step only the first key.
+    return kept | {"mask": visible & options.get("mask", True)}

@@ -81,19 +81,9 @@ class MultiHeadAttention(nn.MultiHeadAttention):
             "qk_attn_weights_einsum": self.qk_attn_weights_einsum_cls,
             "attn_weights_value_einsum": self.attn_weights_value_einsum_cls,
         }
-        attended = core.attend(
-            self,
-            inputs,
-            options,
-            mask=mask,
-            is_causal=is_causal,
-            input_positions=input_positions,
-            dropout_rng=_dropout_key(self, deterministic, dropout_rng),
-            sow_weights=sow_weights,
-            cache=_read_cache(self, inputs),
-            hooks={name: make() for name, make in einsums.items() if make is not None},
-        )
-        _write_cache(self, attended.cache)
+        hooks = {name: make() for name, make in einsums.items() if make is not None}
+        call = core.Call(mask, is_causal, input_positions, sow_weights, options)
+        attended = _attend(self, inputs, call, deterministic, dropout_rng, hooks)
         out = nn.DenseGeneral(
             features=self.out_features or inputs_q.shape[-1],
             axis=(-2, -1),
@@ -105,6 +95,10 @@ class MultiHeadAttention(nn.MultiHeadAttention):
             **_dense_settings(self),
         )
         return attended.result(out)
+
+
+class MultiHeadDotProductAttention(MultiHeadAttention):
+    """`MultiHeadAttention` under Flax's other name for it. Linen files an unnamed layer's variables under its class."""
 
 
 class DotProductAttention(nn.Module):
@@ -142,19 +136,8 @@ class DotProductAttention(nn.Module):
         **options: Unpack[core.CallOptions],
     ) -> Any:
         """Takes and returns the arrays of `jax_attn.dot_product_attention`, with `MultiHeadAttention`'s keywords."""
-        attended = core.attend(
-            self,
-            (query, key, value),
-            options,
-            mask=mask,
-            is_causal=is_causal,
-            input_positions=input_positions,
-            dropout_rng=_dropout_key(self, deterministic, dropout_rng),
-            sow_weights=sow_weights,
-            cache=_read_cache(self, (query, key, value)),
-        )
-        _write_cache(self, attended.cache)
-        return attended.result()
+        call = core.Call(mask, is_causal, input_positions, sow_weights, options)
+        return _attend(self, (query, key, value), call, deterministic, dropout_rng).result()
 
 
 Layer = MultiHeadAttention | DotProductAttention
@@ -199,6 +182,21 @@ def _project(
     return query, key, value
 
 
+def _attend(
+    layer: Layer,
+    inputs: tuple[Array, Array, Array],
+    call: core.Call,
+    deterministic: bool | None,
+    dropout_rng: Array | None,
+    hooks: dict[str, Any] | None = None,
+) -> core.Attended:
+    """`core.attend` with the layer's dropout stream and cache."""
+    dropout_rng = _dropout_key(layer, deterministic, dropout_rng)
+    attended = core.attend(layer, inputs, call, dropout_rng, _read_cache(layer, inputs), hooks=hooks)
+    _write_cache(layer, attended.cache)
+    return attended
+
+
 def _dropout_key(layer: Layer, deterministic: bool | None, key: Array | None) -> Array | None:
     """None when nothing is to be dropped."""
     if layer.dropout_rate == 0 or nn.merge_param("deterministic", layer.deterministic, deterministic):
@@ -215,7 +213,7 @@ def _read_cache(layer: Layer, inputs: tuple[Array, Array, Array]) -> Cache | Non
     if layer.has_variable("cache", "cached_key"):
         return Cache(*(jnp.asarray(layer.get_variable("cache", name)) for name in Cache._fields))
     _, key, value = promote(*inputs, dtype=layer.dtype)
-    _write_cache(layer, caching.empty_like(key, value, layer.time_major))
+    _write_cache(layer, caching.empty(jnp.zeros_like(key), jnp.zeros_like(value), layer.time_major))
     return None
 
 

@@ -11,13 +11,11 @@ from jax.sharding import Sharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_attn import _checks
-from jax_attn._flax import cache as caching
-from jax_attn._flax import core
+from jax_attn._flax import core, nnx_state
 from jax_attn._flax.attention_fn import flax_attention_fn
 from jax_attn._flax.cache import Cache
 from jax_attn._flax.layout import Layout, sharding_after_contracting
-
-Rngs = nnx.Rngs | nnx.RngStream
+from jax_attn._flax.nnx_state import Rngs
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
@@ -120,18 +118,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if self.query_ln is not None and self.key_ln is not None:
             query, key = self.query_ln(query), self.key_ln(key)
 
-        attended = core.attend(
-            self,
-            (query, key, value),
-            options,
-            mask=mask,
-            is_causal=is_causal,
-            input_positions=input_positions,
-            dropout_rng=_dropout_key(self, deterministic, rngs, dropout_rng),
-            sow_weights=sow_weights,
-            cache=_read_cache(self, decode),
-        )
-        _write_cache(self, attended.cache)
+        call = core.Call(mask, is_causal, input_positions, sow_weights, options)
+        attended = nnx_state.attend(self, (query, key, value), call, decode, deterministic, rngs, dropout_rng)
         if out_sharding is None:
             out_sharding = sharding_after_contracting(attended.output, 2)
         return attended.result(lambda x: self.out(x, out_sharding=out_sharding))
@@ -148,7 +136,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         """
         heads = (*input_shape[:-1], self.num_kv_heads)
         dtype = next(choice for choice in (dtype, self.dtype, self.param_dtype) if choice is not None)
-        _new_cache(self, (*heads, self.head_dim), (*heads, self.value_head_dim), dtype, sharding)
+        nnx_state.new_cache(self, (*heads, self.head_dim), (*heads, self.value_head_dim), dtype, sharding)
 
     def set_view(
         self,
@@ -165,7 +153,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
           batch_size: with `max_length`, gives the view an empty cache for this batch.
           max_length: the capacity of that cache.
         """
-        _set_modes(self, deterministic, decode)
+        nnx_state.set_modes(self, deterministic, decode)
         if batch_size is not None and max_length is not None:
             batch = tuple(batch_size) if isinstance(batch_size, Sequence) else (batch_size,)
             self.init_cache((*Layout(batch, self.time_major).per_token(max_length), self.in_features))
@@ -229,18 +217,8 @@ class DotProductAttention(nnx.Module):
         **options: Unpack[core.CallOptions],
     ) -> Any:
         """Takes and returns the arrays of `jax_attn.dot_product_attention`, with `MultiHeadAttention`'s keywords."""
-        attended = core.attend(
-            self,
-            (query, key, value),
-            options,
-            mask=mask,
-            is_causal=is_causal,
-            input_positions=input_positions,
-            dropout_rng=_dropout_key(self, deterministic, rngs, dropout_rng),
-            sow_weights=sow_weights,
-            cache=_read_cache(self, decode),
-        )
-        _write_cache(self, attended.cache)
+        call = core.Call(mask, is_causal, input_positions, sow_weights, options)
+        attended = nnx_state.attend(self, (query, key, value), call, decode, deterministic, rngs, dropout_rng)
         return attended.result()
 
     def init_cache(
@@ -256,7 +234,7 @@ class DotProductAttention(nnx.Module):
         `value_shape` defaults to `key_shape`, and `dtype` to the layer's, or else float32.
         """
         dtype = next(choice for choice in (dtype, self.dtype, jnp.float32) if choice is not None)
-        _new_cache(self, key_shape, key_shape if value_shape is None else value_shape, dtype, sharding)
+        nnx_state.new_cache(self, key_shape, key_shape if value_shape is None else value_shape, dtype, sharding)
 
     def set_view(self, deterministic: bool | None = None, decode: bool | None = None) -> None:
         """The settings of `nnx.view`.
@@ -265,66 +243,9 @@ class DotProductAttention(nnx.Module):
           deterministic: if True, dropout is off.
           decode: if True, calls use the cache.
         """
-        _set_modes(self, deterministic, decode)
-
-
-Layer = MultiHeadAttention | DotProductAttention
+        nnx_state.set_modes(self, deterministic, decode)
 
 
 def _hashable(frequencies: Sequence[float] | None) -> Sequence[float] | None:
     """An array would become part of the module's state."""
     return None if frequencies is None else tuple(_checks.number("rope_frequencies", x) for x in frequencies)
-
-
-def _set_modes(layer: Layer, deterministic: bool | None, decode: bool | None) -> None:
-    for name, mode in (("deterministic", deterministic), ("decode", decode)):
-        if mode is not None:
-            setattr(layer, name, mode)
-
-
-def _dropout_key(layer: Layer, deterministic: bool | None, rngs: Rngs | None, key: Array | None) -> Array | None:
-    """None when nothing is to be dropped."""
-    if layer.dropout_rate == 0:
-        return None
-    deterministic = layer.deterministic if deterministic is None else deterministic
-    if deterministic is None:
-        raise ValueError(
-            f"With `dropout_rate={layer.dropout_rate}` the layer needs `deterministic`: "
-            "from the call, the constructor, `nnx.view`, or `train()` and `eval()`."
-        )
-    if deterministic or key is not None:
-        return None if deterministic else key
-    stream = layer.rngs if rngs is None else rngs
-    if stream is None:
-        raise ValueError(
-            "Dropout needs a key, and the layer keeps no `rngs`. Pass `rngs` or `dropout_rng` to the call."
-        )
-    return stream.dropout() if isinstance(stream, nnx.Rngs) else stream()
-
-
-def _new_cache(
-    layer: Layer, key_shape: Sequence[int], value_shape: Sequence[int], dtype: DTypeLike, sharding: Sharding | None
-) -> None:
-    if len(key_shape) < 3:
-        raise ValueError(f"The cache would hold keys of shape {tuple(key_shape)}. Include the capacity in the shape.")
-    key, value = (jnp.zeros(tuple(shape), dtype, device=sharding) for shape in (key_shape, value_shape))
-    for name, x in caching.empty_like(key, value, layer.time_major)._asdict().items():
-        setattr(layer, name, nnx.Cache(x))
-
-
-def _read_cache(layer: Layer, decode: bool | None) -> Cache | None:
-    """None when not decoding."""
-    variables = [getattr(layer, name) for name in Cache._fields]
-    has_cache = all(variable is not None for variable in variables)
-    decode = layer.decode if decode is None else decode
-    if decode is None and has_cache:
-        raise ValueError("The layer has a cache, so it needs `decode`: from the call, the constructor or `nnx.view`.")
-    if decode and not has_cache:
-        raise ValueError("`decode=True` needs a cache. Call `init_cache` first.")
-    return Cache(*(jnp.asarray(variable[...]) for variable in variables)) if decode else None
-
-
-def _write_cache(layer: Layer, cache: Cache | None) -> None:
-    if cache is not None:
-        for name, x in cache._asdict().items():
-            getattr(layer, name).set_value(x)

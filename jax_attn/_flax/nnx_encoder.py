@@ -15,7 +15,8 @@ from jax.typing import DTypeLike
 
 from jax_attn._flax import core, encoder
 from jax_attn._flax.layout import sharding_after_contracting
-from jax_attn._flax.nnx_attention import MultiHeadAttention, Rngs
+from jax_attn._flax.nnx_attention import MultiHeadAttention
+from jax_attn._flax.nnx_state import Rngs
 
 
 class TransformerEncoderLayer(nnx.Module):

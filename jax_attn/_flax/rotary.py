@@ -20,7 +20,8 @@ class Rotary(NamedTuple):
         """`positions` broadcasts to the shape of `x` without its heads and head dim."""
         wide = jnp.promote_types(x.dtype, jnp.float32)
         pairs = len(self.frequencies)
-        angles = positions.astype(wide)[..., None, None] * self.frequencies.astype(wide)
+        positions = jnp.expand_dims(positions.astype(wide), (*range(x.ndim - 2 - positions.ndim), -2, -1))
+        angles = positions * np.expand_dims(self.frequencies.astype(wide), tuple(range(x.ndim - 1)))
         cos, sin = jnp.cos(angles), jnp.sin(angles)
 
         pair_axis, paired = (-1, (pairs, 2)) if self.interleaved else (-2, (2, pairs))

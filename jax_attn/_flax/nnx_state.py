@@ -1,0 +1,101 @@
+"""How the NNX modules keep their modes, their dropout stream and their cache."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.sharding import Sharding
+from jax.typing import DTypeLike
+
+from jax_attn._flax import cache as caching
+from jax_attn._flax import core
+from jax_attn._flax.cache import Cache
+
+Rngs = nnx.Rngs | nnx.RngStream
+
+# What NNX's own layer passes to every `attention_fn`, which may therefore count on finding it in its `**kwargs`.
+_ALWAYS_PASSED = (
+    "mask",
+    "dropout_rng",
+    "dropout_rate",
+    "broadcast_dropout",
+    "deterministic",
+    "dtype",
+    "precision",
+    "module",
+    "is_causal",
+)
+
+
+class Layer(core.Layer, Protocol):
+    deterministic: Any
+    decode: Any
+    rngs: Any
+
+
+def attend(
+    layer: Layer,
+    inputs: tuple[Array, Array, Array],
+    call: core.Call,
+    decode: bool | None,
+    deterministic: bool | None,
+    rngs: Rngs | None,
+    dropout_rng: Array | None,
+) -> core.Attended:
+    """`core.attend` with the layer's state. The last four arguments are the call's, and override the layer's own."""
+    cache, dropout_rng = _read_cache(layer, decode), _dropout_key(layer, deterministic, rngs, dropout_rng)
+    attended = core.attend(layer, inputs, call, dropout_rng, cache, always_passed=_ALWAYS_PASSED)
+    if attended.cache is not None:
+        for name, x in attended.cache._asdict().items():
+            getattr(layer, name).set_value(x)
+    return attended
+
+
+def set_modes(layer: Layer, deterministic: bool | None, decode: bool | None) -> None:
+    for name, mode in (("deterministic", deterministic), ("decode", decode)):
+        if mode is not None:
+            setattr(layer, name, mode)
+
+
+def new_cache(
+    layer: Layer, key_shape: Sequence[int], value_shape: Sequence[int], dtype: DTypeLike, sharding: Sharding | None
+) -> None:
+    if len(key_shape) < 3:
+        raise ValueError(f"The cache would hold keys of shape {tuple(key_shape)}. Include the capacity in the shape.")
+    key, value = (jnp.zeros(tuple(shape), dtype, device=sharding) for shape in (key_shape, value_shape))
+    for name, x in caching.empty(key, value, layer.time_major)._asdict().items():
+        setattr(layer, name, nnx.Cache(x))
+
+
+def _dropout_key(layer: Layer, deterministic: bool | None, rngs: Rngs | None, key: Array | None) -> Array | None:
+    """None when nothing is to be dropped."""
+    if layer.dropout_rate == 0:
+        return None
+    deterministic = layer.deterministic if deterministic is None else deterministic
+    if deterministic is None:
+        raise ValueError(
+            f"With `dropout_rate={layer.dropout_rate}` the layer needs `deterministic`: "
+            "from the call, the constructor, `nnx.view`, or `train()` and `eval()`."
+        )
+    if deterministic or key is not None:
+        return None if deterministic else key
+    stream = layer.rngs if rngs is None else rngs
+    if stream is None:
+        raise ValueError(
+            "Dropout needs a key, and the layer keeps no `rngs`. Pass `rngs` or `dropout_rng` to the call."
+        )
+    return stream.dropout() if isinstance(stream, nnx.Rngs) else stream()
+
+
+def _read_cache(layer: Layer, decode: bool | None) -> Cache | None:
+    """None when not decoding."""
+    variables = [getattr(layer, name) for name in Cache._fields]
+    has_cache = all(variable is not None for variable in variables)
+    decode = layer.decode if decode is None else decode
+    if decode is None and has_cache:
+        raise ValueError("The layer has a cache, so it needs `decode`: from the call, the constructor or `nnx.view`.")
+    if decode and not has_cache:
+        raise ValueError("`decode=True` needs a cache. Call `init_cache` first.")
+    return Cache(*(jnp.asarray(variable[...]) for variable in variables)) if decode else None
