@@ -1,0 +1,91 @@
+"""The examples of the Flax modules, run as scripts."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+PROMPTS = ["Name three rivers in Europe, and say where each one ends.", "Why is the sky blue?"]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.sweep
+def test_the_time_major_encoder_learns_to_ignore_padding(run):
+    accuracies = re.findall(r"accuracy (\S+)", run("time_major_encoder.py", "--steps", "100"))
+    assert float(accuracies[0]) < 0.5 and float(accuracies[-1]) > 0.95
+
+
+@pytest.mark.sweep
+def test_latent_attention_trains_fused(run):
+    output = run("latent_attention.py", "--length", "200", "--heads", "2")
+    assert not output.startswith("xla")
+    assert 0 < float(output.split()[-1]) < 2e-2
+
+
+@pytest.fixture(scope="module")
+def example():
+    return runpy.run_path(str(EXAMPLES / "generate.py"))
+
+
+@pytest.fixture(scope="module")
+def published(example):
+    """Transformers' tokenizer and model, and the prompts' tokens."""
+    import transformers
+
+    folder = example["download"](example["MODEL"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    chats = ([{"role": "user", "content": prompt}] for prompt in PROMPTS)
+    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats]
+    return tokenizer, transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32"), prompts
+
+
+@pytest.mark.peers
+def test_the_published_models_logits_are_those_of_transformers(example, published):
+    import torch
+
+    _, theirs, prompts = published
+    lengths = np.array([len(prompt) for prompt in prompts])
+    tokens = np.array([prompt + [0] * (lengths.max() - len(prompt)) for prompt in prompts])
+
+    @nnx.jit
+    def logits(model, tokens, lengths):
+        return model.embed_tokens.attend(model(tokens, query_seq_lengths=lengths, decode=True))
+
+    # Two chunks through the cache. The shorter prompt ends within the second.
+    model = example["load"](example["download"](example["MODEL"]))
+    size = -(-lengths.max() // 2)
+    model = nnx.view(model, batch_size=len(prompts), max_length=int(lengths.max()))
+    chunks = np.split(np.pad(tokens, [(0, 0), (0, 2 * size - lengths.max())]), 2, axis=1)
+    with jax.default_matmul_precision("highest"):
+        got = np.concatenate([logits(model, chunk, lengths - n * size) for n, chunk in enumerate(chunks)], axis=1)
+    for ours, prompt in zip(got, prompts, strict=True):
+        expected = theirs(torch.tensor([prompt])).logits[0].detach().numpy()
+        np.testing.assert_allclose(ours[: len(prompt)], expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.peers
+def test_generate_prints_the_replies_that_transformers_gives(run, published):
+    import torch
+
+    tokenizer, theirs, prompts = published
+    replies = [theirs.generate(torch.tensor([x]), max_new_tokens=12, do_sample=False)[0, len(x) :] for x in prompts]
+    expected = [
+        f"> {x}\n{tokenizer.decode(reply, skip_special_tokens=True)}\n"
+        for x, reply in zip(PROMPTS, replies, strict=True)
+    ]
+    assert run("generate.py", *PROMPTS, "--max-tokens", "12") == "\n".join(expected)
