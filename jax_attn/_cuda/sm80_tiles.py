@@ -12,7 +12,11 @@ from jax_attn._cuda.tiles import Tiles, has_work_per_score, key_splits, largest_
 from jax_attn._problem import Problem
 
 # (queries, keys, warps)
-FORWARD = ((128, 128, 4), (128, 64, 4), (128, 32, 4), (128, 64, 8), (128, 32, 8), (64, 64, 4), (64, 32, 4), (64, 16, 4))
+FORWARD = (
+    *((128, keys, 4) for keys in (128, 96, 64, 48, 32)),
+    *((128, keys, 8) for keys in (64, 32)),
+    *((64, keys, 4) for keys in (64, 32, 16)),
+)
 # (queries, keys), always with eight warps
 BACKWARD = ((128, 128), (64, 128), (64, 64), (32, 64), (16, 64), (32, 32), (16, 32), (16, 16))
 # (queries, keys, warps)
@@ -59,7 +63,8 @@ def forward(problem: Problem) -> tuple[ForwardTiles, int]:
         return warps * gpu.blocks_per_multiprocessor(shared_bytes(queries, keys))
 
     def fits_registers(queries: int, keys: int, warps: int) -> bool:
-        return queries * (value_dim + keys * _registers_per_score(problem)) <= 32 * warps * _budget(problem)
+        per_score = 2 if problem.config.dropout_rate else 1.5 if has_work_per_score(problem) else 1
+        return queries * (value_dim + keys * per_score) <= 32 * warps * min(_budget(problem), 176)
 
     fold, candidates = 1, FORWARD
     if problem.query_length <= SHORT:
@@ -113,7 +118,7 @@ def backward(problem: Problem) -> BackwardTiles:
 
         kept = per_thread(tiles.keys * head_dim, tiles.key_gradient)
         kept += per_thread(tiles.keys * value_dim, tiles.value_gradient)
-        scores = per_thread(tiles.queries * tiles.keys * (1 + _registers_per_score(problem)), tiles.scores)
+        scores = per_thread(tiles.queries * tiles.keys * (3 if has_work_per_score(problem) else 2), tiles.scores)
         d_queries = per_thread(tiles.queries * head_dim, tiles.query_gradient)
         return kept + max(scores, d_queries) <= _budget(problem) and _fits_problem(tiles, problem)
 
@@ -140,10 +145,6 @@ def bias_gradient(problem: Problem) -> BiasGradientTiles:
 def _budget(problem: Problem) -> int:
     """Accumulator registers for each thread. TF32 needs twice the registers for its operands."""
     return 160 if problem.dtype.itemsize == 4 else 192
-
-
-def _registers_per_score(problem: Problem) -> float:
-    return 2 if has_work_per_score(problem) else 1
 
 
 def _backward_dims(problem: Problem) -> tuple[int, int]:

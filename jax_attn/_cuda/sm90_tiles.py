@@ -13,6 +13,8 @@ from jax_attn._problem import Problem
 
 DIMS = (64, 96, 128, 192, 256)  # A head dim is padded, in shared memory only, to the next of these.
 
+_ACCUMULATORS = 216  # Of a consumer's 240 registers, as many as ptxas can give to wgmma.
+
 
 class Forward(NamedTuple):
     queries: int  # 64 for each consumer warpgroup.
@@ -69,6 +71,7 @@ class ForwardTiles(SpecialisedTiles):
 
 @dataclass(frozen=True, kw_only=True)
 class BackwardTiles(SpecialisedTiles):
+    lean: bool  # See `Feed` in sm90_backward.cu.
     score_stages: int
     stages_query_gradient: bool
 
@@ -109,9 +112,10 @@ def forward(problem: Problem) -> tuple[ForwardTiles, int]:
 
 def backward(problem: Problem) -> BackwardTiles:
     """What shared memory has to spare goes first to dQ, and then to a second stage of the scores."""
-    limit, row = gpu_of(problem).shared_bytes, row_of(problem)
-    choice = row.busy_backward if has_work_per_score(problem) else row.backward
+    limit, row, busy = gpu_of(problem).shared_bytes, row_of(problem), has_work_per_score(problem)
+    choice = row.busy_backward if busy else row.backward
     head_dim, value_dim = _padded_dims(problem)
+    lean = choice.keys == 128 and (head_dim + value_dim) // 2 + choice.queries > _ACCUMULATORS
 
     score_bytes = 2 * choice.queries * choice.keys * (2 if choice.keys == 64 else 1)
     d_query_bytes = 4 * choice.queries * head_dim
@@ -126,8 +130,9 @@ def backward(problem: Problem) -> BackwardTiles:
         value_dim=value_dim,
         threads=384,
         shared_bytes=needed + (score_stages - 1) * score_bytes,
-        producer_registers=24,
-        consumer_registers=240,
+        producer_registers=24 if lean or busy else 40,
+        consumer_registers=240 if lean or busy else 232,
+        lean=lean,
         score_stages=score_stages,
         stages_query_gradient=stages_query_gradient,
     )

@@ -114,12 +114,12 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
                          query_share.column, d_queries);
     };
     if constexpr (Options::kReproducible) {
-      const Turn turn(p, mask, example, step.head, step.index, work.tile);
-      if (threadIdx.x == 0) turn.wait();
+      const Turn turn(p, example, step.head, step.index, work.tile);
+      if (warp == 0) turn.wait(mask);
       __syncthreads();
       add_d_queries();
       __syncthreads();
-      if (threadIdx.x == 0) turn.pass();
+      if (warp == 0) turn.pass();
     } else {
       add_d_queries();
     }

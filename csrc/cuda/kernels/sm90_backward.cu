@@ -5,9 +5,6 @@
 //
 //   S^T = K Q^T     dP^T = V dO^T     dV += P^T dO     dQ = dS K     dK += dS^T Q
 //
-// Up to a point each warpgroup owns 64 keys, and feeds P and dS to dV and dK from its registers. Wider heads leave room
-// for only 64 keys in all: the warpgroups then divide the scores by queries, and dV and dK by columns.
-//
 // One warp loads, and another adds each step's dQ, unscaled, to a float32 array of zeros.
 #include "schedule.cuh"
 #include "sm90_copy.cuh"
@@ -32,7 +29,15 @@ using QueryShare = GroupShare<Tiles::kQueries, Tiles::kHeadDim>;
 using KeyShare = GroupShare<Tiles::kKeys, Tiles::kHeadDim>;
 using ValueShare = GroupShare<Tiles::kKeys, Tiles::kValueDim>;
 using ScorePlace = Place<RowsAre::kKeys, ScoreShare::Part>;
-constexpr bool kFeedsFromRegisters = ScoreShare::kAcross == 1;
+
+// How P and dS reach dV and dK depends on the registers that those two leave.
+enum class Feed {
+  kRegisters,  // Each warpgroup owns 64 keys, and feeds both from its registers.
+  kLean,       // The same, with no room for S beside dP: P is rounded first, and dS comes from shared memory.
+  kShared,     // There is room for only 64 keys in all. Warpgroups divide the scores by queries, and exchange them.
+};
+constexpr Feed kTileFeed = ScoreShare::kAcross > 1 ? Feed::kShared : Tiles::kLean ? Feed::kLean : Feed::kRegisters;
+static_assert(kTileFeed != Feed::kLean || !Options::kDropout, "There dV starts before the weights are dropped.");
 
 // A share of the columns must be a whole number of panels.
 template <class T, int kRows, int kColumns, class Share>
@@ -71,7 +76,8 @@ struct Shared {
   Buffers<ValueTile> values;
   Buffers<QueryTile, Tiles::kStages> queries;
   Buffers<OutputTile, Tiles::kStages> d_outputs;
-  Buffers<WeightTile, Tiles::kScoreStages*(kFeedsFromRegisters ? 1 : 2)> scores;  // Stages of dS, then those of P.
+  Buffers<WeightTile, Tiles::kScoreStages*(kTileFeed == Feed::kShared ? 2 : 1)>
+      scores;  // Stages of dS, then those of P.
   Buffers<QueryGradientTile, kStaged> d_queries;
   Statistics statistics[Tiles::kStages];
 
@@ -136,8 +142,8 @@ DEVICE void drain(const Parameters& p, Shared& shared) {
 
   while (const GroupWalk::Step step = block.walk.next()) {
     const Corner corner = block.corner_of(step);
-    const Turn turn(p, block.mask, corner.example, step.head, step.index, block.work.tile);
-    if (Options::kReproducible && elected()) turn.wait();
+    const Turn turn(p, corner.example, step.head, step.index, block.work.tile);
+    if constexpr (Options::kReproducible) turn.wait(block.mask);
     if constexpr (kStaged) {
       slot.acquire();
       if (elected()) start_write<Write::kAdd, Tiles::kHeadDim>(p.d_query_map, corner, shared.d_queries[0], 0, 0);
@@ -148,7 +154,7 @@ DEVICE void drain(const Parameters& p, Shared& shared) {
       slot.release();
       slot.acquire();
     }
-    if (Options::kReproducible && elected()) turn.pass();
+    if constexpr (Options::kReproducible) turn.pass();
   }
 }
 
@@ -160,6 +166,12 @@ DEVICE unsigned send_share(T*, const TensorMap& map, Corner corner, unsigned add
   return tile.end();
 }
 
+DEVICE void exchange_scores() {
+  fence_for_async_units();
+  sync_consumers();
+}
+
+template <Feed kFeed>
 DEVICE void compute(const Parameters& p, Shared& shared, int warp) {
   Block block(p);
   const Mask& mask = block.mask;
@@ -191,44 +203,59 @@ DEVICE void compute(const Parameters& p, Shared& shared, int warp) {
       return shared.statistics[rows.stage()].get(even_query, q % 2);
     };
 
-    // P, while the tensor cores work on dP; then dS.
     ScoreShare::Part weight, gradient;
-    rows.acquire();
-    start_product<Result::kAssign>(weight, operand<SumOver::kColumns>(keys, score_share.row),
-                                   operand<SumOver::kColumns>(queries, score_share.column));
-    start_product<Result::kAssign>(gradient, operand<SumOver::kColumns>(values, score_share.row),
-                                   operand<SumOver::kColumns>(d_outputs, score_share.column));
+    QueryShare::Part d_queries;
+    auto start_scores = [&](ScoreShare::Part& result, auto by_key, auto by_query) {
+      start_product<Result::kAssign>(result, operand<SumOver::kColumns>(by_key, score_share.row),
+                                     operand<SumOver::kColumns>(by_query, score_share.column));
+    };
+    auto start_d_values = [&](auto left) {
+      start_product<Result::kAdd>(d_values, left, operand<SumOver::kRows>(d_outputs, value_share.column));
+    };
+    auto start_d_queries_and_keys = [&](auto left) {
+      start_product<Result::kAssign>(d_queries, operand<SumOver::kRows>(d_scores, query_share.row),
+                                     operand<SumOver::kRows>(keys, query_share.column));
+      start_product<Result::kAdd>(d_keys, left, operand<SumOver::kRows>(queries, key_share.column));
+    };
 
+    // P, while the tensor cores work on dP.
     const ScorePlace place(step.head, first_query + score_share.column, block.first_key() + score_share.warp_row);
     SoftmaxGradient<ScorePlace> softmax(score, place);
-    finish_products<1>(weight);
+    rows.acquire();
+    start_scores(weight, keys, queries);
+    if constexpr (kFeed != Feed::kLean) start_scores(gradient, values, d_outputs);
+    finish_products<kFeed == Feed::kLean ? 0 : 1>(weight);
     with_edge_flag(step, [&](auto edge) { softmax.recompute_weights<edge.value>(weight, mask, statistics); });
-    finish_products<0>(gradient, weight);
+
+    // dS.
+    if constexpr (kFeed == Feed::kLean) {
+      RegisterOperand rounded(weight);
+      pin(rounded);
+      start_scores(gradient, values, d_outputs);
+      start_d_values(rounded);
+      finish_products<1>(gradient, rounded);
+      weight = rounded.unpacked();
+    } else {
+      finish_products<0>(gradient, weight);
+    }
     softmax.differentiate(weight, gradient, p, example, statistics);
 
     // dQ needs the dS of every warpgroup. With two stages, the last step's barrier has already freed this one.
     if constexpr (Tiles::kScoreStages == 1) sync_consumers();
     store_fragment(d_scores, gradient, score_share.warp_row, score_share.column);
-    if constexpr (!kFeedsFromRegisters) store_fragment(weights, weight, score_share.warp_row, score_share.column);
-    auto share_scores = [] { fence_for_async_units(), sync_consumers(); };
-    auto left = [](const ScoreShare::Part& part, WeightTile tile) {
-      if constexpr (kFeedsFromRegisters) {
-        return RegisterOperand(part);
-      } else {
-        return operand<SumOver::kColumns>(tile);
-      }
-    };
-    auto left_weights = left(weight, weights), left_gradient = left(gradient, d_scores);
-
-    if constexpr (!kFeedsFromRegisters) share_scores();
-    pin(left_gradient);
-    start_product<Result::kAdd>(d_values, left_weights, operand<SumOver::kRows>(d_outputs, value_share.column));
-    if constexpr (kFeedsFromRegisters) share_scores();
-
-    QueryShare::Part d_queries;
-    start_product<Result::kAssign>(d_queries, operand<SumOver::kRows>(d_scores, query_share.row),
-                                   operand<SumOver::kRows>(keys, query_share.column));
-    start_product<Result::kAdd>(d_keys, left_gradient, operand<SumOver::kRows>(queries, key_share.column));
+    if constexpr (kFeed == Feed::kRegisters) {
+      RegisterOperand rounded(gradient);
+      pin(rounded);
+      start_d_values(RegisterOperand(weight));
+      exchange_scores();
+      start_d_queries_and_keys(rounded);
+    } else {
+      if constexpr (kFeed == Feed::kShared) store_fragment(weights, weight, score_share.warp_row, score_share.column);
+      exchange_scores();
+      if constexpr (kFeed == Feed::kShared) start_d_values(operand<SumOver::kColumns>(weights));
+      if constexpr (kFeed == Feed::kLean) finish_products<0>(d_values);  // dQ takes the registers of P.
+      start_d_queries_and_keys(operand<SumOver::kColumns>(d_scores, key_share.row));
+    }
 
     // dQ leaves while the tensor cores work on dK.
     if constexpr (kDrains) d_query_slot.acquire();
@@ -276,6 +303,6 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads, 1) KERNEL_NAME(con
     if (warp == 1 && kDrains) drain(p, shared);
   } else {
     become_consumer();
-    compute(p, shared, warp - 4);
+    compute<kTileFeed>(p, shared, warp - 4);
   }
 }

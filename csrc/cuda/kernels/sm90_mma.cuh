@@ -48,6 +48,14 @@ struct RegisterOperand {
     UNROLLED_FOR (int k = 0; k < kColumns / 16; ++k) fragment.pack_block(blocks[k], 0, k);
   }
   DEVICE auto& at(int depth) const { return blocks[depth / 16]; }
+
+  DEVICE Fragment<16, kColumns> unpacked() const {
+    Fragment<16, kColumns> fragment;
+    UNROLLED_FOR (int i = 0; i < kColumns / 2; ++i) {
+      fragment.values[0][i] = to_float<Element>(blocks[i / 8][i % 8 / 2] >> i % 2 * 16);
+    }
+    return fragment;
+  }
 };
 
 // Keeps the compiler from moving a use of these registers across the fence or wait beside it.

@@ -8,29 +8,33 @@
 // The tile's counter holds 1 + the key tile that added last.
 class Turn {
  public:
-  // The whole warp calls this.
-  DEVICE Turn(const Parameters& p, const Mask& mask, int example, int head, int query_tile, int key_tile)
-      : counter_(p.turns + head_start(p, example, head, ceil_div(p.queries, Tiles::kQueries)) + query_tile),
-        mine_(key_tile + 1) {
-    Walk<Along::kKeys> later(mask, query_tile);
-    later.keep({key_tile + 1, p.tiles});
-    const Visit previous = later.next(head);
-    previous_ = previous ? previous.index + 1 : 0;
-  }
+  DEVICE Turn(const Parameters& p, int example, int head, int query_tile, int key_tile)
+      : p_(p), example_(example), head_(head), query_tile_(query_tile), key_tile_(key_tile) {}
 
-  // One thread calls each, with a barrier between it and the additions of any other thread.
-  DEVICE void wait() const {
+  // One warp calls each, with a barrier between it and the additions of any other warp.
+  DEVICE void wait(const Mask& mask) const {
+    Walk<Along::kKeys> later(mask, query_tile_);
+    later.keep({key_tile_ + 1, p_.tiles});
+    const Visit previous = later.next(head_);
+    if (!previous) return;
     int last;
     do {
-      asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(last) : "l"(counter_) : "memory");
-    } while (last != previous_);
+      asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(last) : "l"(counter()) : "memory");
+    } while (!__all_sync(kAllLanes, last == previous.index + 1));
   }
 
   DEVICE void pass() const {
-    asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(counter_), "r"(mine_) : "memory");
+    __syncwarp();
+    if (lane_index() == 0) {
+      asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(counter()), "r"(key_tile_ + 1) : "memory");
+    }
   }
 
  private:
-  int* counter_;
-  int mine_, previous_;
+  DEVICE int* counter() const {
+    return p_.turns + ((example_ * p_.heads + head_) * ceil_div(p_.queries, Tiles::kQueries) + query_tile_);
+  }
+
+  const Parameters& p_;
+  const int example_, head_, query_tile_, key_tile_;
 };

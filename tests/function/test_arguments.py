@@ -1,0 +1,123 @@
+"""Wrong arguments are refused by name, and unambiguous ones are accepted in any form."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_attn
+from harness import make_inputs
+
+attend = jax_attn.dot_product_attention
+ARRAYS = {name: x for name, x in make_inputs(2, 6, 8, 4, 2, 8, dtype=np.float32).items() if name != "d_output"}
+IDS = {"query_segment_ids": np.zeros((2, 6), int), "key_value_segment_ids": np.zeros((2, 8), int)}
+
+
+def zeros(*shape, dtype=np.float32):
+    return np.zeros(shape, dtype)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "error", "message"),
+    [
+        ({"query": "text"}, TypeError, "`query` must be an array, got str"),
+        ({"value": None}, TypeError, "`value` must be an array, got NoneType"),
+        ({"query": zeros(2, 6, 4, 8, dtype=int)}, TypeError, "`query` must have a floating-point dtype, got int32"),
+        ({"key": zeros(2, 8, 2, 8, dtype=np.float16)}, TypeError, "`key` is float16 but `query` is float32"),
+        ({"key": zeros(3, 8, 2, 8)}, ValueError, r"`key` must have the batch axes of `query`.*\(3, 8, 2, 8\)"),
+        ({"key": zeros(2, 8, 2, 4)}, ValueError, "`key` must have the head dim of `query`"),
+        ({"value": zeros(2, 7, 2, 8)}, ValueError, "`value` must have the shape of `key`"),
+        ({"query": zeros(2, 6, 3, 8)}, ValueError, "heads of `query` must be a multiple"),
+        ({"value": zeros(2, 8, 2, 0)}, ValueError, "`value` must have shape .* nonzero"),
+        ({"time_major": True}, ValueError, r"`time_major=True` the layout is \[length"),
+        ({"time_major": "yes"}, TypeError, "`time_major` must be True or False, got 'yes'"),
+        ({"bias": zeros(2, 6, 8)}, ValueError, r"`bias` has shape \(2, 6, 8\), .* \(2, 4, 6, 8\)"),
+        ({"bias": zeros(8, dtype=np.complex64)}, TypeError, "`bias` must hold real numbers"),
+        ({"mask": zeros(6, 8)}, TypeError, "`mask` must be boolean.*`bias`"),
+        ({"mask": zeros(2, 8, dtype=bool)}, ValueError, r"`mask` has shape \(2, 8\)"),
+        ({"scale": [1.0, 2.0]}, ValueError, "`scale` must be a scalar"),
+        ({"scale": float("nan")}, ValueError, "`scale` must be finite"),
+        ({"is_causal": None}, TypeError, "`is_causal` must be True or False"),
+        ({"query_seq_lengths": [1, 2, 3]}, ValueError, r"`query_seq_lengths` has shape \(3,\)"),
+        ({"key_value_seq_lengths": [1.0, 2.0]}, TypeError, "`key_value_seq_lengths` must hold integers"),
+        ({"query_offset": [[1], [2, 3]]}, TypeError, "`query_offset` must be an integer or a rectangular"),
+        ({"local_window_size": -1}, ValueError, "`local_window_size` cannot be negative.*None"),
+        ({"local_window_size": (3, -1)}, ValueError, "`local_window_size` cannot be negative"),
+        ({"local_window_size": (1, 2, 3)}, ValueError, "`local_window_size` must be one integer or a pair"),
+        ({"local_window_size": 2.5}, TypeError, "`local_window_size` must be an integer"),
+        ({"implementation": "flash"}, ValueError, "`implementation` must be one of .*'cuda_sm90'.*got 'flash'"),
+        ({"causal_alignment": "right"}, ValueError, "`causal_alignment` must be one of 'top_left', 'bottom_right'"),
+        ({"query_segment_ids": zeros(2, 6, dtype=int)}, ValueError, "`key_value_segment_ids` is needed"),
+        ({"key_value_segment_ids": zeros(2, 8, dtype=int)}, ValueError, "needs `query_segment_ids`"),
+        (IDS | {"query_segment_ids": zeros(6, 2, dtype=int)}, ValueError, r"`query_segment_ids` must have shape"),
+        (IDS | {"query_segment_ids": zeros(2, 6)}, TypeError, "`query_segment_ids` must hold integers"),
+        ({"alibi_slopes": zeros(2)}, ValueError, r"`alibi_slopes` has shape \(2,\)"),
+        ({"sinks": zeros(3)}, ValueError, r"`sinks` has shape \(3,\)"),
+        ({"logits_soft_cap": 0}, ValueError, "`logits_soft_cap` must be positive"),
+        ({"dropout_rate": 1.0}, ValueError, "`dropout_rate` must be at least 0 and below 1"),
+        ({"dropout_rate": 0.1}, ValueError, "needs a `dropout_rng`"),
+        ({"dropout_rate": 0.1, "dropout_rng": 7}, TypeError, "`dropout_rng` must be a JAX random key"),
+        ({"dropout_rate": 0.1, "dropout_rng": zeros(3, 2, dtype=np.uint32)}, ValueError, "must be a single key"),
+        ({"return_residual": 2}, TypeError, "`return_residual` must be True or False"),
+        ({"reproducible": "no"}, TypeError, "`reproducible` must be True or False"),
+    ],
+)
+def test_a_wrong_argument_is_named_while_tracing(wrong, error, message):
+    with pytest.raises(error, match=message):
+        jax.eval_shape(lambda: attend(**ARRAYS | wrong))
+
+
+@pytest.mark.parametrize("name", ["is_causal", "local_window_size", "logits_soft_cap", "dropout_rate"])
+def test_a_traced_static_option_is_refused(name):
+    with pytest.raises(TypeError, match=f"`{name}` selects the kernel.*static_argnames"):
+        jax.eval_shape(lambda value: attend(**ARRAYS, **{name: value}), 1)
+
+
+@pytest.mark.parametrize(
+    ("given", "plain"),
+    [
+        ({"key_value_seq_lengths": [3, 5]}, {"key_value_seq_lengths": np.array([3, 5], np.int32)}),
+        ({"key_value_seq_lengths": np.uint8(3)}, {"key_value_seq_lengths": np.array([3, 3], np.int32)}),
+        ({"key_value_seq_lengths": np.array([2**32 + 1, 2**63], np.uint64)}, {}),
+        ({"query_seq_lengths": jnp.array([2**31 + 2, 4], jnp.uint32)}, {"query_seq_lengths": [6, 4]}),
+        ({"query_offset": 2**32, "is_causal": np.True_}, {}),
+        ({"local_window_size": [np.int8(2), 1]}, {"local_window_size": (2, 1)}),
+        ({"local_window_size": np.array([2, 2])}, {"local_window_size": 2}),
+        ({"local_window_size": (10**30, None)}, {}),
+        ({"scale": np.float16(0.5), "logits_soft_cap": np.int64(3)}, {"scale": 0.5, "logits_soft_cap": 3.0}),
+        ({"sinks": [0, 1, 2, 3]}, {"sinks": np.arange(4, dtype=np.float32)}),
+        ({"bias": np.arange(8)}, {"bias": np.arange(8, dtype=np.float32)}),
+        (
+            {"dropout_rate": 0.5, "dropout_rng": np.array([0, 3], np.uint32)},
+            {"dropout_rate": 0.5, "dropout_rng": jax.random.key(3)},
+        ),
+        (
+            {"query_segment_ids": [0, 0, 0, 2**32, 2**32, 2**32], "key_value_segment_ids": [2**32, 0] * 4},
+            {"query_segment_ids": [0, 0, 0, 1, 1, 1], "key_value_segment_ids": [1, 0] * 4},
+        ),
+        (
+            {"query_segment_ids": jnp.full(6, -1), "key_value_segment_ids": jnp.full(8, 2**32 - 1, jnp.uint32)},
+            {"key_value_seq_lengths": 0},
+        ),
+    ],
+)
+def test_other_spellings_mean_the_same(given, plain):
+    got, expected = jax.jit(lambda: (attend(**ARRAYS, **given), attend(**ARRAYS, **plain)))()
+    np.testing.assert_allclose(got, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+def test_the_batch_axis_may_be_absent(time_major):
+    output, log_sum_exp = attend(*(x[1] for x in ARRAYS.values()), time_major=time_major, return_residual=True)
+    expected = attend(**ARRAYS, return_residual=True)
+    np.testing.assert_array_equal(output, expected[0][1], strict=True)
+    np.testing.assert_array_equal(log_sum_exp, expected[1][1], strict=True)
+
+
+def test_no_option_needs_implicit_promotion():
+    options = {"is_causal": True, "sinks": zeros(4), "alibi_slopes": zeros(4), "bias": zeros(8), "scale": jnp.ones(())}
+    query, key, value = (x.astype(jnp.bfloat16) for x in ARRAYS.values())
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        for implementation in ("cpu", "xla"):
+            loss = lambda query: attend(query, key, value, implementation=implementation, **options).sum()  # noqa: B023, E731
+            assert "dot_general" in (text := jax.jit(jax.grad(loss)).lower(query).as_text()) or "jax_attn_cpu" in text

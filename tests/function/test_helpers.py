@@ -1,0 +1,42 @@
+"""`alibi_slopes`, `merge_attention` and the package's public names."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_attn
+
+
+def test_the_public_names():
+    """Each is promised to every later release."""
+    promised = {
+        *("dot_product_attention", "explain", "use_implementation", "remat_policy", "merge_attention", "alibi_slopes"),
+        *("flax_attention_fn", "ring_attention", "to_zigzag", "from_zigzag"),
+    }
+    assert set(jax_attn.__all__) == promised
+    assert {name for name in dir(jax_attn) if not name.startswith("_")} <= promised | {"linen", "nnx"}
+
+
+@pytest.mark.parametrize(
+    ("heads", "exponents"),
+    [(1, [8]), (8, range(1, 9)), (6, [2, 4, 6, 8, 1, 3]), (12, [*range(1, 9), 0.5, 1.5, 2.5, 3.5])],
+)
+def test_alibi_slopes(heads, exponents):
+    np.testing.assert_allclose(jax_attn.alibi_slopes(heads), 2.0 ** -np.array(exponents), rtol=1e-7)
+
+
+@pytest.mark.parametrize(("heads", "error"), [(0, ValueError), (2.0, TypeError)])
+def test_alibi_slopes_checks_the_count(heads, error):
+    with pytest.raises(error, match="`num_heads`"):
+        jax_attn.alibi_slopes(heads)
+
+
+def test_merging_weighs_by_the_log_sum_exp_and_passes_over_empty_parts():
+    outputs = [jnp.array([[1.0], [1.0], [0.0]]), jnp.array([[5.0], [0.0], [0.0]])]
+    logs = [jnp.log(jnp.array([3.0, 2.0, 0.0])), jnp.log(jnp.array([1.0, 0.0, 0.0]))]
+    output, log_sum_exp = jax_attn.merge_attention(outputs, logs)
+    np.testing.assert_allclose(output, [[2], [1], [0]], rtol=1e-6)
+    np.testing.assert_allclose(np.exp(log_sum_exp), [4, 2, 0], rtol=1e-6)
+    gradients = jax.grad(lambda *parts: jax_attn.merge_attention(*parts)[0].sum(), (0, 1))(outputs, logs)
+    np.testing.assert_allclose(gradients[1], [[-0.75, 0, 0], [0.75, 0, 0]], atol=1e-6)

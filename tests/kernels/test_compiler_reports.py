@@ -1,0 +1,62 @@
+"""What ptxas says of the kernels: no spills, no serialised wgmma, and shared memory within each GPU's limit."""
+
+import pytest
+
+from jax_attn._cli.calls import OPTIONS, Call
+from jax_attn._cli.kernels import launches_of
+from jax_attn._cuda import nvrtc
+
+pytestmark = pytest.mark.skipif(nvrtc.unavailable() is not None, reason="needs NVRTC")
+
+# From the CUDA programming guide's table of compute capabilities.
+SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_90a": 227, "sm_100": 227, "sm_120": 99}
+DIMS = [(64, 64), (128, 128), (192, 128), (256, 256)]
+
+
+def cases(quick, *every):
+    return [case if case in quick else pytest.param(*case, marks=pytest.mark.sweep) for case in every]
+
+
+def assert_clean(call, arch):
+    launches = launches_of(call, arch)
+    assert len(launches) == 2 + ("bias" in call.options)
+    for launch in launches:
+        kernel = launch.kernel
+        assert (kernel.spill_bytes, kernel.stack_bytes, kernel.advisories) == (0, 0, ()), kernel.name
+        assert launch.shared_bytes <= SHARED_KIB[arch] * 1024, kernel.name
+
+
+@pytest.mark.parametrize(
+    ("arch", "dims", "causal"),
+    cases(
+        [("sm_86", (192, 128), True), ("sm_90a", (128, 128), True), ("sm_90a", (192, 128), False)],
+        *((arch, dims, causal) for arch in SHARED_KIB for dims in DIMS for causal in (False, True)),
+        *(("sm_90a", dims, causal) for dims in [(96, 96), (192, 192)] for causal in (False, True)),
+    ),
+    ids=str,
+)
+def test_head_dims(arch, dims, causal):
+    assert_clean(Call(head_dim=dims[0], value_head_dim=dims[1], options=("causal",) * causal), arch)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("option", [name for name in OPTIONS if name not in ("causal", "time-major")])
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_each_option(arch, dim, option):
+    assert_clean(Call(head_dim=dim, options=(option,)), arch)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
+def test_float32(arch, dim):
+    assert_clean(Call(head_dim=dim, dtype="float32", options=("causal",)), arch)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_the_layout_and_the_sizes_do_not_change_a_kernel(arch):
+    def kernels(**changes):
+        return [launch.kernel for launch in launches_of(Call(**{"options": ("causal",)} | changes), arch)]
+
+    assert kernels() == kernels(options=("causal", "time-major"), batch=7, query_length=3001, heads=12)

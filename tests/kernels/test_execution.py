@@ -1,0 +1,167 @@
+"""What the simulator counts and catches while it runs the kernels, through the public function and its gradient."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from harness import SM80, SM90, Backend, check, make_inputs, run
+from simulator import SimulatorError
+
+BF16 = jnp.bfloat16
+sweep = pytest.mark.sweep
+both_families = pytest.mark.parametrize("family", [SM80, SM90], ids=str)
+
+
+def without(pattern, direction, nth=None):
+    """An edit that removes the matching instructions, or the n-th alone, from the forward or backward kernel."""
+
+    def edit(ptx):
+        if direction not in re.search(r"\.entry (\w+)", ptx)[1]:
+            return ptx
+        matches = list(re.finditer(rf"{pattern}[^;]*;", ptx))
+        for match in reversed(matches if nth is None else [matches[nth]]):
+            ptx = ptx[: match.start()] + ptx[match.end() :]
+        return ptx
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("family", "direction", "pattern", "nth", "message"),
+    [
+        (SM80, "forward", "bar.sync", 0, "race on shared"),
+        (SM80, "forward", "bar.sync", -1, "race on shared"),
+        (SM80, "backward", "bar.sync", -1, "race on shared"),
+        (SM80, "backward", "cp.async.wait_all", None, "race on shared"),
+        (SM90, "forward", "bar.arrive", None, "deadlock"),
+        (SM90, "forward", "bar.sync", 0, "not initialised"),
+        (SM90, "forward", "mbarrier.expect_tx", 0, "wrong byte count"),
+        (SM90, "forward", "setmaxnreg.dec", None, "setmaxnreg asks for more"),
+        (SM90, "forward", "wgmma.wait_group", 1, "in flight"),
+        (SM90, "backward", "fence.proxy.async", None, "missing fence.proxy.async"),
+        (SM90, "backward", "cp.async.bulk.wait_group", None, "race on shared|in flight"),
+    ],
+    ids=str,
+)
+def test_removed_synchronisation_is_caught(family, direction, pattern, nth, message):
+    with pytest.raises(SimulatorError, match=message), family.active(edit=without(pattern, direction, nth)):
+        run(make_inputs(1, 300, heads=1, dtype=BF16) | {"is_causal": True})
+
+
+def matrix_instructions(family, **options):
+    """Of the forward and the backward kernel, in units of 16 x 8 x 16, so that tile sizes do not matter."""
+    with family.active() as launches:
+        run(make_inputs(1, 2048, heads=1, dtype=BF16) | {"is_causal": True} | options)
+    widths = [
+        [
+            count * int(shape[1]) // 8
+            for opcode, count in report.instructions.items()
+            if (shape := _SHAPE.search(opcode))
+        ]
+        for _, report in launches
+    ]
+    return np.array([sum(counts) for counts in widths])
+
+
+_SHAPE = re.compile(r"mma.*\.m\d+n(\d+)k16")
+
+
+@sweep
+@both_families
+def test_work_follows_the_visible_area(family):
+    documents = np.arange(2048, dtype=np.int32)[None] // 128
+    everything = 2048 * 2048 * 64 // (16 * 8 * 16) * np.array([2, 5])
+    causal = matrix_instructions(family)
+    assert (everything / 2 <= causal).all() and (causal <= 0.6 * everything).all()
+    for options, least_saving in [
+        ({"local_window_size": (64, 0)}, 3),
+        ({"query_segment_ids": documents}, 5),
+        ({"mask": documents == documents.T}, 5),
+        ({"query_seq_lengths": np.array([384], np.int32)}, 15),
+    ]:
+        counts = matrix_instructions(family, **options)
+        print(family, list(options), causal / counts)
+        assert (counts * least_saving <= causal).all(), options
+
+
+@both_families
+def test_full_tiles_of_a_dense_mask_are_not_read(family):
+    def mask_loads(mask):
+        with family.active() as launches:
+            run(make_inputs(1, 384, heads=1, dtype=BF16) | {"mask": mask})
+        return [
+            sum(n for op, n in report.instructions.items() if re.match(r"ld.global.nc.u(8|16)", op))
+            for _, report in launches
+        ]
+
+    assert all(count > 500 for count in mask_loads(np.random.default_rng(0).random((384, 384)) < 0.5))
+    assert mask_loads(np.ones((384, 384), bool)) == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("dim", "value_dim", "dtype"),
+    [
+        (128, 128, BF16),
+        *(pytest.param(*dims, BF16, marks=sweep) for dims in [(64, 64), (96, 96), (192, 128), (192, 192), (256, 256)]),
+        *(pytest.param(dim, dim, np.float32, marks=sweep) for dim in (64, 128)),
+    ],
+)
+@both_families
+def test_no_bank_conflicts(family, dim, value_dim, dtype):
+    if dtype not in family.dtypes:
+        pytest.skip("this family has no such kernel")
+    with family.active() as launches:
+        run(make_inputs(1, 200, heads=1, dim=dim, value_dim=value_dim, dtype=dtype))
+    for name, report in launches:
+        assert report.bank_conflicts, name
+        assert not [line for line in report.bank_conflicts.values() if line.excess_wavefronts], name
+
+
+@pytest.mark.parametrize("dim", [64, pytest.param(256, marks=sweep)])
+@both_families
+def test_reproducible_leaves_no_sum_to_the_schedule(family, dim):
+    inputs = make_inputs(1, 300, heads=2, key_heads=1, dim=dim, dtype=BF16) | {"is_causal": True}
+
+    def unordered_additions(reproducible):
+        with family.active() as launches:
+            run(inputs | {"reproducible": reproducible})
+        return sum(report.unordered_additions for _, report in launches)
+
+    assert unordered_additions(False) > 0
+    assert unordered_additions(True) == 0
+
+
+@pytest.mark.parametrize(
+    ("arch", "dim", "value_dim", "dtype"),
+    [
+        ("sm_86", 192, 128, BF16),
+        *(pytest.param(arch, 256, 256, BF16, marks=sweep) for arch in ("sm_86", "sm_89", "sm_90", "sm_100", "sm_120")),
+        *(pytest.param(arch, 192, 128, BF16, marks=sweep) for arch in ("sm_89", "sm_120")),
+        pytest.param("sm_86", 256, 256, np.float32, marks=sweep),
+    ],
+)
+def test_wide_heads_train_on_every_architecture(arch, dim, value_dim, dtype):
+    """The simulator refuses a launch that asks for more shared memory than the architecture has."""
+    backend = Backend("cuda_sm80", arch=arch)
+    with backend.active() as launches:
+        check(backend, make_inputs(1, 150, heads=1, dim=dim, value_dim=value_dim, dtype=dtype) | {"is_causal": True})
+    assert len(launches) == 2
+
+
+@both_families
+def test_a_block_sums_a_whole_group_of_heads_when_there_are_enough_blocks(family, small_gpu):
+    inputs = make_inputs(2, 150, 260, heads=6, key_heads=2, dtype=BF16) | {"is_causal": True, "query_offset": 40}
+    with family.active():
+        check(family, inputs | {"query_seq_lengths": np.array([150, 70], np.int32), "reproducible": True})
+
+
+@sweep
+@pytest.mark.parametrize("dims", [(96, 96), (128, 128), (192, 128), (192, 192), (256, 256), (128, 192), (192, 64)])
+def test_every_busy_hopper_tile(dims, small_gpu):
+    inputs = make_inputs(1, 270, heads=2, key_heads=1, dim=dims[0], value_dim=dims[1], dtype=np.float16)
+    inputs |= {"dropout_rate": 0.1, "dropout_rng": jax.random.key(0), "key_value_seq_lengths": np.array([203])}
+    with SM90.active(seed=1):
+        check(SM90, inputs | {"query_seq_lengths": np.array([261]), "reproducible": True})
