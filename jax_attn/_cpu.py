@@ -66,16 +66,15 @@ def backward(problem: Problem, operands: Operands, upstream: Upstream, bias_grad
     if bias is not None:
         d_bias = ShapeDtypeStruct((batch, heads, 1, problem.key_length) if by_head else bias.shape, np.float32)
 
-    *gradients, bias_sums, _ = _call(
-        BACKWARD, problem, operands, upstream, [d_query, d_key, d_value, d_bias, workspace]
-    )
+    more = (upstream.d_output, *upstream.sources)
+    *gradients, bias_sums, _ = _call(BACKWARD, problem, operands, more, [d_query, d_key, d_value, d_bias, workspace])
     if by_head:
         bias_sums = problem.sum_to_bias(bias_sums)
     return Gradients(*gradients, bias_sums if bias_gradient else None)
 
 
 def _call(
-    target: str, problem: Problem, operands: Operands, more: tuple[Array, ...], results: list[ShapeDtypeStruct]
+    target: str, problem: Problem, operands: Operands, more: tuple[Array | None, ...], results: list[ShapeDtypeStruct]
 ) -> Any:
     config = problem.config
     examples = [None if getattr(operands, name) is None else problem.examples_of(name) for name in ("bias", "mask")]

@@ -9,7 +9,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn import _choice
-from jax_attn._problem import Config, Forward, Operands, Problem, Target, Upstream, accumulation_dtype, axes_of
+from jax_attn._problem import (
+    Config,
+    Forward,
+    Operands,
+    Problem,
+    RowSources,
+    Target,
+    Upstream,
+    accumulation_dtype,
+    axes_of,
+)
 
 Arrays = dict[str, Array]
 
@@ -46,9 +56,9 @@ def backward(config: Config, target: Target, arrays: Arrays, wanted: tuple[str, 
         gradients |= {name: jnp.zeros_like(flat[name.removeprefix("d_")]) for name in wanted if name != "d_sinks"}
     else:
         idle = empty | ~_within_length(problem, operands)
-        upstream = Upstream(
-            flat["d_output"], jnp.where(idle, 0, row_max), jnp.where(idle, jnp.inf, log_sum), jnp.where(idle, 0, delta)
-        )
+        statistics = jnp.where(idle, 0, row_max), jnp.where(idle, jnp.inf, log_sum), jnp.where(idle, 0, delta)
+        sources = RowSources(flat.get("output"), row_max, log_sum, flat.get("d_log_sum_exp"))
+        upstream = Upstream(flat["d_output"], *statistics, sources)
         bias_per_key = "d_bias" in wanted and flat["bias"].shape[-1] > 1
         fused = _choice.choose(problem).backward(problem, operands, upstream, bias_per_key)
         gradients |= {f"d_{name}": x for name, x in fused._asdict().items() if x is not None}

@@ -62,18 +62,30 @@ class Forward(NamedTuple):
     log_sum: Array
 
 
+class RowSources(NamedTuple):
+    """What the per-row arrays of `Upstream` are made from. An absent array counts as zeros."""
+
+    output: Array | None
+    row_max: Array
+    log_sum: Array
+    d_log_sum_exp: Array | None
+
+
 class Upstream(NamedTuple):
     """What an implementation's backward pass needs beside the operands.
 
     A score's gradient is `weight * (d_output . value - delta)`, with dropout applied to the product. Rows with
     nothing to attend to, those beyond a length among them, have `row_max` 0, `log_sum` +inf and `delta` 0, so that
     their weights and gradients vanish by themselves. `d_output` may hold anything beyond a length.
+
+    An implementation may work from `sources` instead, and XLA then drops the operations that made those three.
     """
 
     d_output: Array
     row_max: Array
     log_sum: Array
     delta: Array
+    sources: RowSources
 
 
 class Gradients(NamedTuple):

@@ -115,8 +115,8 @@ struct ForwardCall : Call {
 };
 
 struct BackwardCall : Call {
-  Sequence d_output;
-  const float *row_max, *log_sum, *delta;  // [B,N,T]
+  Sequence output, d_output;                       // An output without data counts as zeros.
+  const float *row_max, *log_sum, *d_log_sum_exp;  // [B,N,T]; the last may be null.
   Sequence d_query, d_key, d_value;
   Sequence d_query_sums;  // float32, for partial sums: `d_query` itself if that is float32, else a workspace.
   PerScore d_bias;        // float32. If it has one row for all queries, then it has all B x N matrices.

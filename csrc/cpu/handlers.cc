@@ -188,9 +188,12 @@ void backward(Frame& frame, const Workers& workers) {
   read_operands(frame, call);
   const Index B = call.batch, T = call.queries, N = call.heads, D = call.query.width;
   call.d_output = frame.per_query(frame.input("d_output"), call, call.query.dtype, call.value.width);
+  if (const Buffer output = frame.input("output"); output.is_used()) {
+    call.output = frame.per_query(output, call, call.query.dtype, call.value.width);
+  }
   call.row_max = frame.input("row_max").array<ffi::F32>({B, N, T});
   call.log_sum = frame.input("log_sum").array<ffi::F32>({B, N, T});
-  call.delta = frame.input("delta").array<ffi::F32>({B, N, T});
+  call.d_log_sum_exp = frame.input("d_log_sum_exp").optional<ffi::F32>({B, N, T});
 
   call.d_query = frame.per_query(frame.output("d_query"), call, call.scales ? DType::kFloat32 : call.query.dtype, D);
   call.d_key = frame.per_key(frame.output("d_key"), call, D);

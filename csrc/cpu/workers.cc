@@ -1,5 +1,6 @@
 #include "cpu/workers.h"
 
+#include <chrono>
 #include <exception>
 #include <memory>
 #include <new>
@@ -16,6 +17,8 @@ constexpr std::align_val_t kCacheLine{64};
 
 // About 25 microseconds of one core, which is what waking a thread takes.
 constexpr double kCostOfWaking = 1.5e6;
+
+constexpr std::chrono::microseconds kLongestSpin{50};
 
 struct Block {
   struct Free {
@@ -113,12 +116,21 @@ void Workers::run(Index count, double cost, const Item& item) const {
 }
 
 void Progress::reach(Index step) {
-  step_.store(step);
-  step_.notify_all();
+  const std::lock_guard lock(mutex_);
+  step_ = step;
+  advanced_.notify_all();
 }
 
 void Progress::wait_for(Index step) const {
-  for (Index seen; (seen = step_.load()) < step;) step_.wait(seen);
+  const auto is_reached = [&] { return step_ >= step; };
+  if (is_reached()) return;
+  // Most waits are shorter than falling asleep and waking up.
+  const auto deadline = std::chrono::steady_clock::now() + kLongestSpin;
+  while (std::chrono::steady_clock::now() < deadline) {
+    if (is_reached()) return;
+  }
+  std::unique_lock lock(mutex_);
+  advanced_.wait(lock, is_reached);
 }
 
 }  // namespace jax_attn::cpu

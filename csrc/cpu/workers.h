@@ -2,15 +2,17 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <functional>
 #include <limits>
+#include <mutex>
 
 #include "cpu/call.h"
 
 namespace jax_attn::cpu {
 
-// A work item's temporary memory. Each thread keeps its blocks from call to call; their sizes depend on the head dims
-// and never on a length.
+// A work item's temporary memory. Each thread keeps its blocks from call to call; their sizes are bounded by the head
+// dims, whatever the lengths.
 class Scratch {
  public:
   // Uninitialised, aligned to a cache line, and valid until the item ends.
@@ -53,6 +55,8 @@ class Progress {
 
  private:
   std::atomic<Index> step_ = 0;
+  mutable std::mutex mutex_;
+  mutable std::condition_variable advanced_;
 };
 
 }  // namespace jax_attn::cpu

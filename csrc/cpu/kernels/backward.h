@@ -9,6 +9,8 @@
 #include "cpu/kernels/planning.h"
 #include "cpu/kernels/products.h"
 #include "cpu/kernels/scores.h"
+#include "cpu/kernels/softmax_gradient.h"
+#include "cpu/kernels/thin_products.h"
 
 namespace jax_attn::cpu {
 namespace {
@@ -51,99 +53,131 @@ class BackwardItem {
         weights_(Panel::take_tile(scratch)),
         d_scores_(Panel::take_tile(scratch)),
         cap_derivative_(Panel::take_tile(scratch)),
-        spare_(Panel::take_tile(scratch)) {}
+        spare_(Panel::take_tile(scratch)),
+        is_packed_(scratch.take<bool>(block_keys / kTile)) {}
 
-  void run(const Turns& turns) const {
-    start_block();
-    // From the last queries to the first: under a causal mask, all blocks then start at once.
-    const Index group = call_.group();
-    for (Index tile = ceil_div(call_.queries, kTile) - 1, step = 0; tile >= 0; --tile) {
-      if (turns.earlier_head) turns.earlier_head->wait_for(step + group);
-      for (Index head = key_head_ * group; head < (key_head_ + 1) * group; ++head) {
-        take_step(head, piece(tile, kTile) & Range{0, call_.queries}, turns.earlier_keys, ++step);
-        if (turns.own) turns.own->reach(step);
-      }
+  void run(const Turns& turns) {
+    std::fill_n(is_packed_, block_keys_ / kTile, false);
+    for (Index step = 0; step < steps(); ++step) {
+      if (turns.earlier_head && step % call_.group() == 0) turns.earlier_head->wait_for(step + call_.group());
+      take_step(step, turns.earlier_keys);
+      if (turns.own) turns.own->reach(step + 1);
     }
     write_block(call_.d_key, d_keys_);
     write_block(call_.d_value, d_values_);
   }
 
  private:
+  // From the last queries to the first: under a causal mask, all blocks then start at once.
+  Index steps() const { return ceil_div(call_.queries, kTile) * call_.group(); }
+  Index head_of(Index step) const { return key_head_ * call_.group() + step % call_.group(); }
+  Range tile_of(Index step) const {
+    return piece((steps() - 1 - step) / call_.group(), kTile) & Range{0, call_.queries};
+  }
+
   // Where the tile that holds `key` lies in a transposed panel.
   Panel at_key(Panel transposed, Index width, Index key) const {
     return transposed.from((key - keys_.begin) / kTile * transposed_rows(width), key % kTile);
   }
 
-  void start_block() const {
-    for (Index first = keys_.begin; first < keys_.end; first += kTile) {
-      const Index count = std::min(kTile, keys_.end - first);
-      const Rows keys = call_.key.from(example_, key_head_, first);
-      pack_by_rows(key_rows_.from((first - keys_.begin) / kPerWord), keys, count);
-      if (!scores_by_dots(call_)) pack_transposed(at_key(transposed_keys_, dim_, first), keys, count);
-      pack_transposed(at_key(transposed_values_, value_dim_, first), call_.value.from(example_, key_head_, first),
-                      count);
-    }
-    clear(d_keys_, keys_.size());
-    clear(d_values_, keys_.size());
+  // A tile of keys is packed when it is first seen, which may be never.
+  void pack_keys(Index number) {
+    const Range keys = piece(number, kTile) & keys_, next = piece(number + 1, kTile) & keys_;
+    const Index row = keys.begin - keys_.begin;
+    if (std::exchange(is_packed_[row / kTile], true)) return;
+    const Rows source = call_.key.from(example_, key_head_, keys.begin);
+    pack_by_rows(key_rows_.from(row / kPerWord), source, keys.size());
+    if (!is_thin(call_)) pack_transposed(at_key(transposed_keys_, dim_, keys.begin), source, keys.size());
+    pack_transposed(at_key(transposed_values_, value_dim_, keys.begin),
+                    call_.value.from(example_, key_head_, keys.begin), keys.size());
+    clear(d_keys_.from(row), keys.size());
+    clear(d_values_.from(row), keys.size());
+    lookahead_.expect(call_.value, example_, key_head_, next);
+    lookahead_.expect(call_.key, example_, key_head_, next);
   }
 
   void write_block(const Sequence& gradient, Panel sums) const {
     const Range all = piece(block_, block_keys_) & Range{0, call_.keys};
-    write_rows(gradient.from(example_, key_head_, all.begin), sums, keys_.size());
-    if (all.size() > keys_.size()) {
-      clear(gradient.from(example_, key_head_, all.begin + keys_.size()), all.size() - keys_.size());
+    for (Index row = 0; row < all.size(); row += kTile) {
+      const Range tile = Range{all.begin + row, all.begin + row + kTile} & all;
+      const Index summed = is_packed_[row / kTile] ? (tile & keys_).size() : 0;
+      write_rows(gradient.from(example_, key_head_, tile.begin), sums.from(row), summed);
+      if (summed < tile.size()) clear(gradient.from(example_, key_head_, tile.begin + summed), tile.size() - summed);
+    }
+  }
+
+  void pack_queries(Index step) {
+    const Index head = head_of(step);
+    const Range queries = tile_of(step) & band_.queries;
+    queries_.pack(call_.query.from(example_, head, queries.begin), queries.size());
+    d_outputs_.pack(call_.d_output.from(example_, head, queries.begin), queries.size());
+    softmax_.start(call_, example_, head, queries);
+    if (step + 1 == steps()) return;
+    for (const Sequence* next : {&call_.d_query_sums, &call_.output, &call_.d_output, &call_.query}) {
+      if (next != &call_.d_query_sums || block_ > 0)
+        lookahead_.expect(*next, example_, head_of(step + 1), tile_of(step + 1));
     }
   }
 
   // The blocks that the band gives to a query tile form a chain. The first starts dQ's sum and the last writes it out.
-  void take_step(Index head, Range tile, const Progress* earlier_keys, Index step) const {
-    const Range queries = tile & band_.queries, seen = band_.keys_of(queries);
+  void take_step(Index step, const Progress* earlier_keys) {
+    const Index head = head_of(step);
+    const Range tile = tile_of(step), queries = tile & band_.queries, seen = band_.keys_of(queries);
     const Range chain = seen.empty() ? Range{0, 1} : pieces_of(seen, block_keys_);
     if (block_ < chain.begin || block_ >= chain.end) return;
     const bool is_first = block_ == chain.begin, is_last = block_ == chain.end - 1;
-    const Rows sums = call_.d_query_sums.from(example_, head, tile.begin);
-    if (!is_first) earlier_keys->wait_for(step);
+    const Sequence& destination = is_last ? call_.d_query : call_.d_query_sums;
+    if (!is_first) earlier_keys->wait_for(step + 1);
 
     bool is_started = false;
     const auto start_sum = [&] {
-      is_first ? clear(d_queries_, tile.size()) : read_rows(d_queries_, sums, tile.size());
+      if (is_first) return clear(d_queries_, tile.size());
+      read_rows(d_queries_, call_.d_query_sums.from(example_, head, tile.begin), tile.size());
     };
     const Range key_tiles = pieces_of(seen & keys_, kTile);
     for (Index number = key_tiles.begin; number < key_tiles.end; ++number) {
       masks_.for_each_patch(band_, example_, head, queries, piece(number, kTile) & keys_, [&](const Patch& patch) {
         if (!std::exchange(is_started, true)) {
-          queries_.pack(call_.query.from(example_, head, queries.begin), queries.size());
-          d_outputs_.pack(call_.d_output.from(example_, head, queries.begin), queries.size());
+          pack_queries(step);
           start_sum();
+          lookahead_.expect(destination, example_, head, tile);
         }
+        pack_keys(number);
         differentiate(patch);
       });
     }
 
-    const Rows destination = is_last ? call_.d_query.from(example_, head, tile.begin) : sums;
     if (!is_started) {
-      if (!is_first && destination.data == sums.data) return;
+      if (!is_first && destination.data == call_.d_query_sums.data) return;
       start_sum();
     }
-    write_rows(destination, d_queries_, tile.size());
+    write_rows(destination.from(example_, head, tile.begin), d_queries_, tile.size());
   }
 
-  void differentiate(const Patch& patch) const {
+  // Exactly as the forward pass computed them. The decode kernel scales them afterwards.
+  void recompute_scores(const Patch& patch, float scale) {
+    const Index rows = patch.queries.size(), keys = patch.keys.size();
+    const Panel queries = queries_.by_features.from(patch.first_row());
+    if (is_thin(call_)) {
+      dot_rows(weights_, queries, rows, call_.key.from(example_, key_head_, patch.keys.begin), keys);
+    } else {
+      multiply(weights_, as_is(queries), at_key(transposed_keys_, dim_, patch.keys.begin), {rows, keys, dim_},
+               assign(call_.is_short() ? 1 : scale), lookahead_);
+    }
+    if (call_.is_short()) apply_scale(scale, patch, weights_);
+    finish_scores(call_, band_, patch, weights_, cap_derivative_);
+  }
+
+  void differentiate(const Patch& patch) {
     const Index rows = patch.queries.size(), keys = patch.keys.size();
     const Index row = patch.first_row(), key = patch.keys.begin - keys_.begin;
     const float scale = call_.scale_of(example_, patch.head);
 
-    if (scores_by_dots(call_)) {
-      dot_rows(weights_, queries_.by_features.from(row), key_rows_.from(key), {rows, keys, dim_}, scale);
-    } else {
-      multiply(weights_, as_is(queries_.by_features.from(row)), at_key(transposed_keys_, dim_, patch.keys.begin),
-               {rows, keys, dim_}, assign(scale));
-    }
-    finish_scores(call_, band_, patch, weights_, cap_derivative_);
+    recompute_scores(patch, scale);
     multiply(d_scores_, as_is(d_outputs_.by_features.from(row)),
-             at_key(transposed_values_, value_dim_, patch.keys.begin), {rows, keys, value_dim_}, assign());
+             at_key(transposed_values_, value_dim_, patch.keys.begin), {rows, keys, value_dim_}, assign(), lookahead_);
     drop(call_, patch, d_scores_);
-    through_softmax(patch);
+    softmax_.differentiate(weights_.data, d_scores_.data, {row, row + rows}, keys);
     drop(call_, patch, weights_);
     if (call_.d_bias) add_to_bias_gradient(patch);
     if (call_.soft_cap != 0) {
@@ -152,28 +186,12 @@ class BackwardItem {
     }
 
     multiply(d_values_.from(key), transposed(by_rows(weights_, rows, keys, spare_)),
-             d_outputs_.by_rows.from(row / kPerWord), {keys, value_dim_, rows}, add());
+             d_outputs_.by_rows.from(row / kPerWord), {keys, value_dim_, rows}, add(), lookahead_);
     multiply(d_keys_.from(key), transposed(by_rows(d_scores_, rows, keys, spare_)),
-             queries_.by_rows.from(row / kPerWord), {keys, dim_, rows}, add(scale));
+             queries_.by_rows.from(row / kPerWord), {keys, dim_, rows}, add(scale), lookahead_);
     // A traced scale is left to the caller, who needs dQ without it for the scale's own gradient.
     multiply(d_queries_.from(row), as_is(by_keys(d_scores_, rows, keys, spare_)), key_rows_.from(key / kPerWord),
-             {rows, dim_, keys}, add(call_.scales ? 1 : scale));
-  }
-
-  // From scores to weights, and from the weights' gradients to the scores'.
-  void through_softmax(const Patch& patch) const {
-    const Index first = call_.head_index(example_, patch.head) * call_.queries + patch.queries.begin;
-    const Index rows = patch.queries.size(), keys = patch.keys.size();
-    for (Index i = 0; i < rows; ++i) {
-      const Vec largest = splat(call_.row_max[first + i]), log_sum = splat(call_.log_sum[first + i]);
-      const Vec delta = splat(call_.delta[first + i]);
-      float *weights = weights_[i], *d_scores = d_scores_[i];
-      for (Index j = 0; j < keys; j += kLanes) {
-        const Vec weight = exp(load(weights + j) - largest - log_sum);
-        store(weights + j, weight);
-        store(d_scores + j, weight * (load(d_scores + j) - delta));
-      }
-    }
+             {rows, dim_, keys}, add(call_.scales ? 1 : scale), lookahead_);
   }
 
   void add_to_bias_gradient(const Patch& patch) const {
@@ -199,6 +217,9 @@ class BackwardItem {
   const BothWays queries_, d_outputs_;                                              // For a step.
   const Panel d_queries_;
   const Panel weights_, d_scores_, cap_derivative_, spare_;  // For a patch.
+  bool* const is_packed_;                                    // For each tile of the block.
+  SoftmaxGradient softmax_;
+  Lookahead lookahead_;
 };
 
 void clear_bias_gradient(const PerScore& d_bias, const Workers& workers) {

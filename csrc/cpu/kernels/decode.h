@@ -9,6 +9,7 @@
 #include "cpu/kernels/products.h"
 #include "cpu/kernels/scores.h"
 #include "cpu/kernels/softmax.h"
+#include "cpu/kernels/thin_products.h"
 
 namespace jax_attn::cpu {
 namespace {
@@ -29,12 +30,11 @@ class DecodeItem {
         example_(example),
         heads_(heads),
         queries_(Panel::take(scratch, kTile, call.query.width)),
-        keys_(scores_by_dots(call) ? Panel::take(scratch, kStream, call.key.width)
-                                   : Panel::take_tile(scratch, transposed_rows(call.key.width))),
+        keys_(Panel::take_tile(scratch, transposed_rows(call.key.width))),
         values_(Panel::take(scratch, kTile, call.value.width)),
         scores_(Panel::take_tile(scratch)) {}
 
-  void run(Range split, bool has_sinks, const Softmax& softmax) const {
+  void run(Range split, bool has_sinks, const Softmax& softmax) {
     softmax.reset(rows());
     for (Index head = heads_.begin; head < heads_.end; ++head) {
       const Panel own = queries_.from(row_of(head));
@@ -50,7 +50,7 @@ class DecodeItem {
   Index row_of(Index head) const { return (head - heads_.begin) * call_.queries; }
   Index rows() const { return row_of(heads_.end); }
 
-  void attend_to(Range tile, const Softmax& softmax) const {
+  void attend_to(Range tile, const Softmax& softmax) {
     Bits visible[kTile] = {}, seen = 0;
     bool is_full[kTile];
     for (Index head = heads_.begin; head < heads_.end; ++head) {
@@ -68,51 +68,53 @@ class DecodeItem {
     for (Index head = heads_.begin; head < heads_.end; ++head) {
       const Patch patch = patch_of(head);
       const Panel own = scores_.from(row_of(head));
-      transform(patch, own, [scale = call_.scale_of(example_, head)](Vec x, Index, Index) { return x * scale; });
+      apply_scale(call_.scale_of(example_, head), patch, own);
       finish_scores(call_, band_, patch, own);
       std::fill(own[band_.queries.end], own[call_.queries], -kInfinity);
     }
 
     float decay[kTile];
-    softmax.absorb(scores_, rows(), keys.size(), decay);
+    softmax.absorb(scores_.data, rows(), keys.size(), decay);
     for (Index head = heads_.begin; head < heads_.end; ++head) drop(call_, patch_of(head), scores_.from(row_of(head)));
     multiply_by_values(keys, softmax.mixed, decay);
   }
 
-  // `visit` gets a key head, the tile's rows that it serves, and some of the keys.
+  // `visit` gets the tile's rows that a key head serves, and the range and the rows of some of that head's keys or
+  // values.
   template <typename Visit>
-  void stream(Range keys, Visit visit) const {
-    const Index step = scores_by_dots(call_) ? kStream : kTile;
+  void stream(const Sequence& source, Range keys, Visit visit) {
+    const Index step = is_thin(call_) ? kStream : kTile;
     const Range key_heads = pieces_of(heads_, call_.group());
     for (Index first = keys.begin; first < keys.end; first += step) {
       for (Index key_head = key_heads.begin; key_head < key_heads.end; ++key_head) {
         const Range heads = piece(key_head, call_.group()) & heads_;
-        visit(key_head, Range{row_of(heads.begin), row_of(heads.end)}, Range{first, first + step} & keys);
+        if (step == kTile) lookahead_.expect(source, example_, key_head, piece(first / kTile + 1, kTile) & band_.keys);
+        visit(Range{row_of(heads.begin), row_of(heads.end)}, Range{first, first + step} & keys,
+              source.from(example_, key_head, first));
       }
     }
   }
 
-  void multiply_by_keys(Range keys) const {
-    stream(keys, [&](Index key_head, Range rows, Range some) {
-      const Rows source = call_.key.from(example_, key_head, some.begin);
+  void multiply_by_keys(Range keys) {
+    stream(call_.key, keys, [&](Range rows, Range some, Rows source) {
       const Panel result = scores_.from(rows.begin, some.begin - keys.begin), queries = queries_.from(rows.begin);
-      const Shape shape = {rows.size(), some.size(), source.width};
-      if (scores_by_dots(call_)) {
-        read_rows(keys_, source, some.size());
-        dot_rows(result, queries, keys_, shape, 1);
-      } else {
-        pack_transposed(keys_, source, some.size());
-        multiply(result, as_is(queries), keys_, shape, assign());
-      }
+      if (is_thin(call_)) return dot_rows(result, queries, rows.size(), source, some.size(), kStream * source.stride);
+      pack_transposed(keys_, source, some.size());
+      multiply(result, as_is(queries), keys_, {rows.size(), some.size(), source.width}, assign(), lookahead_);
     });
   }
 
-  void multiply_by_values(Range keys, Panel mixed, const float* decay) const {
-    stream(keys, [&](Index key_head, Range rows, Range some) {
-      read_rows(values_, call_.value.from(example_, key_head, some.begin), some.size());
-      multiply(mixed.from(rows.begin), as_is(scores_.from(rows.begin, some.begin - keys.begin)), values_,
-               {rows.size(), call_.value.width, some.size()},
-               some.begin == keys.begin ? rescale_and_add(decay + rows.begin) : add());
+  void multiply_by_values(Range keys, Panel mixed, float* decay) {
+    stream(call_.value, keys, [&](Range rows, Range some, Rows source) {
+      const Panel result = mixed.from(rows.begin), weights = scores_.from(rows.begin, some.begin - keys.begin);
+      if (is_thin(call_)) {
+        mix_rows(result, decay + rows.begin, weights, rows.size(), source, some.size(), kStream * source.stride);
+        std::fill(decay + rows.begin, decay + rows.end, 1.0f);
+      } else {
+        read_rows(values_, source, some.size());
+        multiply(result, as_is(weights), values_, {rows.size(), source.width, some.size()},
+                 rescale_and_add(decay + rows.begin), lookahead_);
+      }
     });
   }
 
@@ -122,6 +124,7 @@ class DecodeItem {
   const Index example_;
   const Range heads_;
   const Panel queries_, keys_, values_, scores_;
+  Lookahead lookahead_{2};
 };
 
 // The splits of all examples, in order. Each example has at least one.

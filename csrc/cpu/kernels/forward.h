@@ -27,57 +27,83 @@ class ForwardItem {
         scores_(Panel::take_tile(scratch)),
         spare_(Panel::take_tile(scratch)) {}
 
-  void run() const {
-    for_each_tile([&](Index head, Range queries, Index row) {
-      pack_by_features(queries_.from(row), call_.query.from(example_, head, queries.begin),
-                       (queries & band_.queries).size());
-      softmax_.from(row).reset(queries.size());
-      softmax_.from(row).start_with_sink(call_, example_, head, queries.size());
-    });
-
-    const Range all_queries = {queries_of(tiles_.begin).begin, queries_of(tiles_.end - 1).end};
-    const Range key_tiles = pieces_of(band_.keys_of(all_queries), kTile);
-    for (Index tile = key_tiles.begin; tile < key_tiles.end; ++tile) attend_to(piece(tile, kTile) & band_.keys);
-
-    for_each_tile(
-        [&](Index head, Range queries, Index row) { softmax_.from(row).finish(call_, example_, head, queries); });
+  void run() {
+    const Range seen = band_.keys_of({tile_at(0).queries.begin, tile_at(tiles_.size() - 1).queries.end});
+    const Range key_tiles = pieces_of(seen, kTile);
+    for (Index number = key_tiles.begin; number < key_tiles.end; ++number) {
+      attend_to(piece(number, kTile) & band_.keys, piece(number + 1, kTile) & seen);
+    }
+    finish_below(tiles_.size());
   }
 
  private:
-  Range queries_of(Index tile) const { return piece(tile / call_.group(), kTile) & Range{0, call_.queries}; }
+  struct Tile {
+    Index head;
+    Range queries;
+  };
 
-  // `visit` gets a tile's head and queries, and its first row in the block's panels.
-  template <typename Visit>
-  void for_each_tile(Visit visit) const {
-    for (Index tile = tiles_.begin; tile < tiles_.end; ++tile) {
-      visit(key_head_ * call_.group() + tile % call_.group(), queries_of(tile), (tile - tiles_.begin) * kTile);
+  // Counting from the block's first. Tile n has the nth piece of the rows of the block's panels.
+  Tile tile_at(Index number) const {
+    const Index among_all = tiles_.begin + number, group = call_.group();
+    return {key_head_ * group + among_all % group, piece(among_all / group, kTile) & Range{0, call_.queries}};
+  }
+
+  // Tiles are started as late and finished as early as possible, so that their memory traffic overlaps with products.
+  void start_below(Index end) {
+    if (started_ >= end) return;
+    for (; started_ < end; ++started_) {
+      const Tile tile = tile_at(started_);
+      const Index row = started_ * kTile;
+      pack_by_features(queries_.from(row), call_.query.from(example_, tile.head, tile.queries.begin),
+                       (tile.queries & band_.queries).size());
+      softmax_.from(row).reset(tile.queries.size());
+      softmax_.from(row).start_with_sink(call_, example_, tile.head, tile.queries.size());
+    }
+    if (end < tiles_.size()) lookahead_.expect(call_.query, example_, tile_at(end).head, tile_at(end).queries);
+  }
+
+  void finish_below(Index end) {
+    start_below(end);
+    for (; finished_ < end; ++finished_) {
+      const Tile tile = tile_at(finished_);
+      softmax_.from(finished_ * kTile).finish(call_, example_, tile.head, tile.queries);
     }
   }
 
-  void attend_to(Range keys) const {
+  void attend_to(Range keys, Range next_keys) {
     bool is_packed = false;
-    for_each_tile([&](Index head, Range queries, Index row) {
-      masks_.for_each_patch(band_, example_, head, queries & band_.queries, keys, [&](const Patch& patch) {
-        if (!std::exchange(is_packed, true)) {
-          pack_transposed(keys_, call_.key.from(example_, key_head_, keys.begin), keys.size());
-          pack_by_rows(values_, call_.value.from(example_, key_head_, keys.begin), keys.size());
-        }
-        attend(patch, row + patch.first_row());
+    for (Index number = finished_; number < tiles_.size(); ++number) {
+      const Tile tile = tile_at(number);
+      const Range queries = tile.queries & band_.queries, seen = band_.keys_of(queries);
+      const bool is_last = !seen.empty() && seen.end <= keys.end;
+      if (is_last) lookahead_.expect(call_.output, example_, tile.head, tile.queries);
+      masks_.for_each_patch(band_, example_, tile.head, queries, keys, [&](const Patch& patch) {
+        if (!std::exchange(is_packed, true)) pack_keys(keys, next_keys);
+        start_below(number + 1);
+        attend(patch, number * kTile + patch.first_row());
       });
-    });
+      if (is_last) finish_below(number + 1);
+    }
   }
 
-  void attend(const Patch& patch, Index row) const {
+  void pack_keys(Range keys, Range next) {
+    pack_transposed(keys_, call_.key.from(example_, key_head_, keys.begin), keys.size());
+    pack_by_rows(values_, call_.value.from(example_, key_head_, keys.begin), keys.size());
+    lookahead_.expect(call_.value, example_, key_head_, next);
+    lookahead_.expect(call_.key, example_, key_head_, next);
+  }
+
+  void attend(const Patch& patch, Index row) {
     const Index rows = patch.queries.size(), keys = patch.keys.size(), column = patch.first_column();
     multiply(scores_, as_is(queries_.from(row)), keys_.from(0, column), {rows, keys, call_.query.width},
-             assign(call_.scale_of(example_, patch.head)));
+             assign(call_.scale_of(example_, patch.head)), lookahead_);
     finish_scores(call_, band_, patch, scores_);
 
     float decay[kTile];
-    softmax_.from(row).absorb(scores_, rows, keys, decay);
+    softmax_.from(row).absorb(scores_.data, rows, keys, decay);
     drop(call_, patch, scores_);
     multiply(softmax_.mixed.from(row), as_is(by_keys(scores_, rows, keys, spare_)), values_.from(column / kPerWord),
-             {rows, call_.value.width, keys}, rescale_and_add(decay));
+             {rows, call_.value.width, keys}, rescale_and_add(decay), lookahead_);
   }
 
   const ForwardCall& call_;
@@ -88,6 +114,8 @@ class ForwardItem {
   const Panel queries_;
   const Softmax softmax_;
   const Panel keys_, values_, scores_, spare_;
+  Index started_ = 0, finished_ = 0;  // Counts of tiles.
+  Lookahead lookahead_;
 };
 
 void run_forward(const ForwardCall& call, const Workers& workers) {

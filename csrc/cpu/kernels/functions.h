@@ -16,26 +16,51 @@ ALWAYS_INLINE Vec polynomial(Vec x, float c0, Rest... rest) {
   }
 }
 
-// 2^f for f from 0 to 1. The fit is within 2e-9.
-ALWAYS_INLINE Vec exp2_of_fraction(Vec f) {
-  return polynomial(f, 1.0f, 0.693147063f, 0.240229309f, 0.0554852784f, 0.00967545435f, 0.00124678202f,
-                    0.000216130153f);
+// 2^f for f from 0 to 1, highest power first. Weights that are about to be rounded to bfloat16 need fewer terms.
+#ifdef JAX_ATTN_AVX512_BF16
+constexpr float kExp2[] = {0.0134266848f, 0.0522424731f, 0.241280213f, 0.693044845f, 1};  // Within 3e-6.
+#else
+constexpr float kExp2[] = {
+    0.000216130153f, 0.00124678202f, 0.00967545435f, 0.0554852784f, 0.240229309f, 0.693147063f, 1};  // Within 2e-9.
+#endif
+
+// One exponential is a long chain of dependent instructions. This many, step by step together, keep the processor busy.
+constexpr int kChains = 4;
+
+// In place, for x up to 88. It is exactly 1 at 0 and exactly 0 at -inf, and keeps NaN.
+template <int kCount>
+ALWAYS_INLINE void exp_each(Vec (&x)[kCount]) {
+  Vec fraction[kCount], sum[kCount];
+  UNROLLED for (int i = 0; i < kCount; ++i) {
+    x[i] *= 1.44269504f;
+#ifdef JAX_ATTN_AVX512
+    fraction[i] = _mm512_reduce_ps(x[i], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);  // x - floor(x), or 0 at -inf.
+#else
+    // Adding this rounds to an integer, and leaves that integer's exponent field in the low bits. -127 makes it 0.
+    constexpr float kRound = 0x1.8p23f + 127;
+    const Vec clamped = max(splat(-126.75f), x[i]);
+    x[i] = (clamped - 0.49999997f) + kRound;
+    fraction[i] = clamped - (x[i] - kRound);
+#endif
+    sum[i] = splat(kExp2[0]);
+  }
+  constexpr int kTerms = std::size(kExp2);
+  UNROLLED for (int term = 1; term < kTerms; ++term) {
+    UNROLLED for (int i = 0; i < kCount; ++i) sum[i] = sum[i] * fraction[i] + kExp2[term];
+  }
+  UNROLLED for (int i = 0; i < kCount; ++i) {
+#ifdef JAX_ATTN_AVX512
+    x[i] = _mm512_maskz_scalef_ps(0xFFFF, sum[i], x[i]);  // Multiplies by 2^floor(x).
+#else
+    x[i] = sum[i] * Vec(Words(x[i]) << 23);
+#endif
+  }
 }
 
-// For x up to 88. It is exactly 1 at 0 and exactly 0 at -inf, and keeps NaN.
 ALWAYS_INLINE Vec exp(Vec x) {
-  const Vec power = x * 1.44269504f;
-#ifdef JAX_ATTN_AVX512
-  // `reduce` gives power - floor(power), or 0 for an infinity; `scalef` multiplies by 2^floor(power).
-  const Vec fraction = _mm512_reduce_ps(power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  return _mm512_maskz_scalef_ps(0xFFFF, exp2_of_fraction(fraction), power);
-#else
-  // Adding this rounds to an integer, and leaves that integer's exponent field in the low bits. -127 makes the field 0.
-  constexpr float kRound = 0x1.8p23f + 127;
-  const Vec clamped = max(splat(-126.75f), power);
-  const Vec rounded = (clamped - 0.49999997f) + kRound;
-  return exp2_of_fraction(clamped - (rounded - kRound)) * Vec(Words(rounded) << 23);
-#endif
+  Vec one[] = {x};
+  exp_each(one);
+  return one[0];
 }
 
 // Accurate relative to its result, since a soft cap multiplies that by a large number.

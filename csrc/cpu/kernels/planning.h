@@ -6,8 +6,9 @@
 namespace jax_attn::cpu {
 namespace {
 
-// What an item keeps while the other side streams past. It should fit the L2 cache.
-constexpr Index kResidentBytes = 640 << 10;
+// What an item keeps while the other side streams past. Measured on Zen 4: overflowing the L2 cache a
+// little costs less than packing the other side more often.
+constexpr Index kResidentBytes = 1280 << 10;
 
 // Roughly, in multiply-adds: `products` pairs of them for each score, and the traffic of the rows.
 double cost_of(const Call& call, double products) {
@@ -23,8 +24,12 @@ struct Blocks {
 
   Blocks(Index units, Index most, Index jobs, Index threads) {
     constexpr Index kItemsPerThread = 4;
-    const Index for_threads = threads > 1 ? ceil_div(kItemsPerThread * threads, jobs) : 1;
-    size = ceil_div(units, std::max(ceil_div(units, std::max<Index>(most, 1)), for_threads));
+    Index wanted = std::max(ceil_div(units, std::max<Index>(most, 1)),
+                            threads > 1 ? ceil_div(kItemsPerThread * threads, jobs) : 1);
+    // With a few more blocks, perhaps no thread is left idle at the end.
+    const Index even = round_up(wanted, threads / std::gcd(jobs, threads));
+    if (even <= 2 * wanted && wanted * jobs < 4 * kItemsPerThread * threads) wanted = even;
+    size = ceil_div(units, wanted);
     count = ceil_div(units, size);
   }
 };

@@ -1,6 +1,7 @@
 // Matrix products of panels, blocked for the registers. Nearly all of the time is spent here.
 #pragma once
 
+#include "cpu/kernels/lookahead.h"
 #include "cpu/kernels/panels.h"
 
 namespace jax_attn::cpu {
@@ -48,9 +49,10 @@ constexpr Index kBlockDepth = 64;
 // it does not depend on the blocking, and long sums over many products stay accurate.
 template <int kRows, int kVectors>
 void multiply_blocks(const Panel& result, const Left& left, const Panel& right, Range rows, Index words,
-                     const Update& update) {
+                     const Update& update, Lookahead& lookahead) {
   const Index row_stride = left.row_stride, depth_stride = left.depth_stride, right_stride = right.stride;
   for (Index row = rows.begin; row < rows.end; row += kRows) {
+    lookahead.fetch(kRows * kVectors);
     Vec sums[kRows][kVectors] = {};
     const float *a = left.data + row * row_stride, *b = right.data;
 #pragma GCC unroll 2
@@ -63,34 +65,40 @@ void multiply_blocks(const Panel& result, const Left& left, const Panel& right, 
       }
     }
 
-    const Panel block = result.from(row);
+    float* to = result[row];
+    const auto for_each_sum = [&, stride = result.stride](auto combine) {
+      UNROLLED for (int r = 0; r < kRows; ++r, to += stride) {
+        UNROLLED for (int v = 0; v < kVectors; ++v)
+            store(to + v * kLanes, combine(sums[r][v], to + v * kLanes, row + r));
+      }
+    };
     const auto [kind, factor, row_factors] = update;
-#define FOR_EACH_SUM UNROLLED for (int r = 0; r < kRows; ++r) UNROLLED for (int v = 0; v < kVectors; ++v)
     if (kind == Update::kAssign) {
-      FOR_EACH_SUM store(block[r] + v * kLanes, sums[r][v] * factor);
+      for_each_sum([factor](Vec sum, const float*, Index) { return sum * factor; });
     } else if (kind == Update::kAdd) {
-      FOR_EACH_SUM store(block[r] + v * kLanes, sums[r][v] * factor + load(block[r] + v * kLanes));
+      for_each_sum([factor](Vec sum, const float* old, Index) { return sum * factor + load(old); });
     } else {
-      FOR_EACH_SUM store(block[r] + v * kLanes, load(block[r] + v * kLanes) * row_factors[row + r] + sums[r][v]);
+      for_each_sum([row_factors](Vec sum, const float* old, Index i) { return load(old) * row_factors[i] + sum; });
     }
-#undef FOR_EACH_SUM
   }
 }
 
 // Covers the rows with the tallest blocks, then with shorter ones.
 template <int kVectors>
 void multiply_columns(const Panel& result, const Left& left, const Panel& right, Index rows, Index words,
-                      const Update& update) {
+                      const Update& update, Lookahead& lookahead) {
   // Two blocks of four are faster than six and two.
   const Index sixes = rows / kBlockRows - (rows > kBlockRows && rows % kBlockRows == 2);
   const Index fours_from = sixes * kBlockRows, twos_from = rows - (rows - fours_from) % 4, last = rows - rows % 2;
-  if (fours_from > 0) multiply_blocks<kBlockRows, kVectors>(result, left, right, {0, fours_from}, words, update);
-  if (twos_from > fours_from) multiply_blocks<4, kVectors>(result, left, right, {fours_from, twos_from}, words, update);
-  if (last > twos_from) multiply_blocks<2, kVectors>(result, left, right, {twos_from, last}, words, update);
-  if (rows > last) multiply_blocks<1, kVectors>(result, left, right, {last, rows}, words, update);
+  if (fours_from > 0)
+    multiply_blocks<kBlockRows, kVectors>(result, left, right, {0, fours_from}, words, update, lookahead);
+  if (twos_from > fours_from)
+    multiply_blocks<4, kVectors>(result, left, right, {fours_from, twos_from}, words, update, lookahead);
+  if (last > twos_from) multiply_blocks<2, kVectors>(result, left, right, {twos_from, last}, words, update, lookahead);
+  if (rows > last) multiply_blocks<1, kVectors>(result, left, right, {last, rows}, words, update, lookahead);
 }
 
-void multiply(Panel result, Left left, Panel right, Shape shape, Update update) {
+void multiply(Panel result, Left left, Panel right, Shape shape, Update update, Lookahead& lookahead) {
   const Index vectors = ceil_div(shape.columns, kLanes), words = words_for(shape.depth);
   for (Index done = 0, width; done < vectors; done += width) {
     // Three vectors and two are faster than four and one.
@@ -103,25 +111,7 @@ void multiply(Panel result, Left left, Panel right, Shape shape, Update update) 
     for (Index word = 0; word < words; word += kBlockDepth) {
       columns(result.from(0, done * kLanes), {left.data + word * left.depth_stride, left.row_stride, left.depth_stride},
               right.from(word, done * kLanes), shape.rows, std::min(kBlockDepth, words - word),
-              word == 0 ? update : add(update.factor));
-    }
-  }
-}
-
-// With so few queries to a key head, transposing the keys costs more than the product, and `dot_rows` gives the scores.
-// It sums in another order, so both passes must agree on it: weights are only as good as the scores are repeatable.
-bool scores_by_dots(const Call& call) { return kPerWord == 1 && call.queries * call.group() <= 8; }
-
-// result[i][j] = factor * (left[i] . right[j]), for float32 rows with zeros up to a whole vector.
-void dot_rows(Panel result, Panel left, Panel right, Shape shape, float factor) {
-  for (Index j = 0; j < shape.columns; j += kLanes) {
-    for (Index i = 0; i < shape.rows; ++i) {
-      Vec sums[kLanes] = {};
-      for (Index d = 0; d < shape.depth; d += kLanes) {
-        const Vec part = load(left[i] + d);
-        UNROLLED for (int k = 0; k < kLanes; ++k) sums[k] += part * load(right[j + k] + d);
-      }
-      store(result[i] + j, reduce_each<Reduction::kSum>(sums) * factor);
+              word == 0 ? update : add(update.factor), lookahead);
     }
   }
 }

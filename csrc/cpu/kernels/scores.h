@@ -17,6 +17,10 @@ ALWAYS_INLINE void transform(const Patch& patch, Panel tile, Change change) {
   }
 }
 
+void apply_scale(float scale, const Patch& patch, Panel scores) {
+  transform(patch, scores, [=](Vec product, Index, Index) { return product * scale; });
+}
+
 void apply_soft_cap(float cap, const Patch& patch, Panel scores, Panel derivative) {
   transform(patch, scores, [=](Vec score, Index i, Index j) {
     const Vec squashed = tanh(score * (1 / cap));

@@ -43,10 +43,30 @@ struct Softmax {
     std::fill_n(total, rows, sink == -kInfinity ? 0.0f : std::exp(sink - sink));
   }
 
-  // Turns scores into weights in place. The caller must multiply each row of `mixed` by its `decay`.
-  void absorb(Panel scores, Index rows, Index keys, float* decay) const {
-    if (keys > kTile - kLanes) return absorb<kTile>(scores, rows, keys, decay);
-    absorb<0>(scores, rows, keys, decay);
+  // Turns a tile's scores into weights in place, and spoils its rows up to the next multiple of kChains. The caller
+  // must multiply each row of `mixed` by its `decay`. A NaN score reaches the total.
+  void absorb(float* scores, Index rows, Index keys, float* decay) const {
+    for (Index first = 0; first < rows; first += kLanes, scores += kLanes * kTile) {
+      const Index count = std::min<Index>(kLanes, rows - first);
+      const auto is_row = lane_numbers() < static_cast<std::int32_t>(count);
+      Vec by_lane[kLanes];
+      UNROLLED for (int i = 0; i < kLanes; ++i) by_lane[i] = load(scores + i * kTile);
+      for (Index j = kLanes; j < keys; j += kLanes) {
+        UNROLLED for (int i = 0; i < kLanes; ++i) by_lane[i] = max(by_lane[i], load(scores + i * kTile + j));
+      }
+      const Vec before = load(largest + first);
+      const Vec after = is_row ? max(reduce_each<Reduction::kMax>(by_lane), before) : before;
+      float origins[kLanes];
+      store(origins, origin_of(after));
+
+      Vec sums[kLanes];
+      for (Index i = 0; i < kLanes; i += kChains)
+        exponentiate(scores + i * kTile, i < count ? keys : 0, origins + i, sums + i);
+      const Vec shrink = exp(before - origin_of(after)), sum = reduce_each<Reduction::kSum>(sums);
+      store(largest + first, after);
+      store(total + first, load(total + first) * shrink + (is_row ? sum : Vec{}));
+      store(decay + first, shrink);
+    }
   }
 
   // Takes in the same rows' state over other keys.
@@ -79,43 +99,16 @@ struct Softmax {
   }
 
  private:
-  // kKeys is the width of a whole tile, which unrolls the loops over it, or 0. A NaN score reaches the total.
-  template <Index kKeys>
-  void absorb(Panel scores, Index rows, Index any_keys, float* decay) const {
-    const Index keys = kKeys ? kKeys : any_keys;
-    for (Index first = 0; first < rows; first += kLanes) {
-      const Index count = std::min<Index>(kLanes, rows - first);
-      Vec by_lane[kLanes];
-      for (Index i = 0; i < kLanes; ++i) {
-        Vec most = splat(-kInfinity);
-        if (i < count) {
-          most = load(scores[first + i]);
-          for (Index j = kLanes; j < keys; j += kLanes) most = max(load(scores[first + i] + j), most);
-        }
-        by_lane[i] = most;
-      }
-      const Vec before = load(largest + first), after = max(reduce_each<Reduction::kMax>(by_lane), before);
-      float origins[kLanes];
-      store(origins, origin_of(after));
-
-      for (Index i = 0; i < kLanes; ++i) {
-        Vec sum{};
-        if (i < count) {
-          float* row = scores[first + i];
-          const Vec origin = splat(origins[i]);
-          for (Index j = 0; j < keys; j += kLanes) {
-            const Vec weight = exp(load(row + j) - origin);
-            store(row + j, weight);
-            sum = j == 0 ? weight : sum + weight;
-          }
-        }
-        by_lane[i] = sum;
-      }
-      const Vec shrink = exp(before - origin_of(after));
-      store(largest + first, after);
-      store(total + first, load(total + first) * shrink + reduce_each<Reduction::kSum>(by_lane));
-      store(decay + first, shrink);
+  // For kChains rows. Each one's sum is left spread over the lanes.
+  static ALWAYS_INLINE void exponentiate(float* scores, Index keys, const float* origins, Vec* sums) {
+    Vec origin[kChains], sum[kChains] = {}, weights[kChains];
+    UNROLLED for (int i = 0; i < kChains; ++i) origin[i] = splat(origins[i]);
+    for (Index j = 0; j < keys; j += kLanes) {
+      UNROLLED for (int i = 0; i < kChains; ++i) weights[i] = load(scores + i * kTile + j) - origin[i];
+      exp_each(weights);
+      UNROLLED for (int i = 0; i < kChains; ++i) store(scores + i * kTile + j, weights[i]), sum[i] += weights[i];
     }
+    UNROLLED for (int i = 0; i < kChains; ++i) sums[i] = sum[i];
   }
 };
 
