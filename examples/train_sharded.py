@@ -1,6 +1,6 @@
 """Trains a small byte-level language model on real text, sharded over the GPUs present or else four CPU devices.
 
-Only the parameters and the batch are given shardings. Attention follows them by itself.
+Only the parameters and the batch are given shardings. Attention follows them by itself, unless a ring is asked for.
 """
 
 import argparse
@@ -70,10 +70,29 @@ def jax_nn_attention(query: Array, key: Array, value: Array, *, is_causal: bool)
     return jax.nn.dot_product_attention(query, key, value, is_causal=is_causal)
 
 
-def batches(text: np.ndarray, options: argparse.Namespace) -> Iterator[tuple[Array, ...]]:
+def ring_attention(query: Array, key: Array, value: Array, *, is_causal: bool, zigzag: bool) -> Array:
+    ring = functools.partial(jax_attn.ring_attention, axis_name="context", is_causal=is_causal, zigzag=zigzag)
+    return jax.shard_map(ring, in_specs=HEADS, out_specs=HEADS)(query, key, value)
+
+
+class Attention(NamedTuple):
+    function: Callable[..., Array]
+    zigzag: bool = False  # Whether it takes the tokens in zigzag order.
+
+
+ATTENTION = {
+    "gather": Attention(jax_attn.flax_attention_fn),
+    "ring": Attention(functools.partial(ring_attention, zigzag=False)),
+    "zigzag": Attention(functools.partial(ring_attention, zigzag=True), zigzag=True),
+}
+
+
+def batches(text: np.ndarray, options: argparse.Namespace, zigzag: bool) -> Iterator[tuple[Array, ...]]:
     """Random windows of the text, as tokens, their successors and their positions. Every host draws the same."""
     rng = np.random.default_rng(options.seed)
     positions = np.tile(np.arange(options.sequence_length, dtype=np.int32), (options.batch_size, 1))
+    if zigzag:
+        positions = jax_attn.to_zigzag(positions, options.context, axis=1)
     while True:
         places = positions + rng.integers(len(text) - options.sequence_length, size=(options.batch_size, 1))
         yield jax.device_put((text[places], text[places + 1], positions), TOKENS)
@@ -85,8 +104,8 @@ class Run(NamedTuple):
     temporary_bytes: int  # On each device.
 
 
-def train(name: str, attention_fn: Callable[..., Array], text: np.ndarray, options: argparse.Namespace) -> Run:
-    graph, parameters = nnx.split(nnx.jit(lambda: LanguageModel(options, attention_fn, nnx.Rngs(options.seed)))())
+def train(name: str, attention: Attention, text: np.ndarray, options: argparse.Namespace) -> Run:
+    graph, parameters = nnx.split(nnx.jit(lambda: LanguageModel(options, attention.function, nnx.Rngs(options.seed)))())
     schedule = optax.warmup_cosine_decay_schedule(0, options.learning_rate, options.steps // 10, options.steps)
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, b2=0.95))
     state = parameters, optimizer.init(parameters)
@@ -102,7 +121,7 @@ def train(name: str, attention_fn: Callable[..., Array], text: np.ndarray, optio
         updates, moments = optimizer.update(gradients, moments, parameters)
         return (optax.apply_updates(parameters, updates), moments), loss
 
-    data, losses, seconds = batches(text, options), [], []
+    data, losses, seconds = batches(text, options, attention.zigzag), [], []
     compiled = step.lower(state, next(data)).compile()
     with tqdm(range(options.steps), desc=name, unit="step", mininterval=1, disable=jax.process_index() > 0) as progress:
         for _ in progress:
@@ -147,6 +166,12 @@ def make_parser() -> argparse.ArgumentParser:
         help="how many devices share the batch, and the heads (default: all devices, the heads in two if they can be)",
     )
     add("--context", type=positive, default=1, help="how many devices share each sequence (default: %(default)s)")
+    add(
+        "--context-method",
+        choices=ATTENTION,
+        default="gather",
+        help="gather the keys, pass them round a ring, or do that in zigzag order (default: %(default)s)",
+    )
     add("--implementation", help="of attention, such as cuda, cpu or xla (default: the fastest)")
     add("--compare", action="store_true", help="train again with jax.nn.dot_product_attention, and compare")
     add("--dtype", choices=("float32", "bfloat16"), help="of the layers (default: float32 on CPU, else bfloat16)")
@@ -183,13 +208,14 @@ def require_multiple(flag: str, size: int, parts: int) -> None:
 def main(arguments: Sequence[str] | None = None) -> dict[str, Run]:
     parser = make_parser()
     options = parser.parse_args(arguments)
+    attention = ATTENTION[options.context_method]
     try:
         text, mesh = read_text(options), make_mesh(options)
         options.batch_size = options.batch_size or 2 * mesh.shape["data"]
         options.dtype = options.dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
         require_multiple("--batch-size", options.batch_size, mesh.shape["data"])
         require_multiple("--heads", options.heads, mesh.shape["model"])
-        require_multiple("--sequence-length", options.sequence_length, options.context)
+        require_multiple("--sequence-length", options.sequence_length, options.context * (1 + attention.zigzag))
         shape = (options.batch_size, options.sequence_length, options.heads, options.head_dim)
         heads = jax.ShapeDtypeStruct(shape, options.dtype, sharding=jax.NamedSharding(mesh, HEADS))
         choice = jax_attn.explain(heads, heads, heads, is_causal=True, implementation=options.implementation)
@@ -201,9 +227,9 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, Run]:
     print(f"Text: {len(text):,} bytes of {options.text or 'documentation that ships with Python'}")
     print(f"Mesh: {dict(mesh.shape)} of {jax.devices()[0].device_kind} devices")
     print(f"Attention: {choice.implementation} on {choice.target}", *choice.details, sep="\n  ", flush=True)
-    contenders = {"jax_attn": jax_attn.flax_attention_fn} | ({"jax.nn": jax_nn_attention} if options.compare else {})
+    contenders = {"jax_attn": attention} | ({"jax.nn": Attention(jax_nn_attention)} if options.compare else {})
     with jax.set_mesh(mesh), jax_attn.use_implementation(options.implementation):
-        runs = {name: train(name, attention_fn, text, options) for name, attention_fn in contenders.items()}
+        runs = {name: train(name, contender, text, options) for name, contender in contenders.items()}
     report(runs, options.batch_size * options.sequence_length)
     return runs
 
