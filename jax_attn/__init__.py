@@ -1,7 +1,6 @@
 """Fused attention for JAX and Flax, on CUDA and CPU."""
 
-import importlib
-from types import ModuleType
+import importlib as _importlib
 from typing import TYPE_CHECKING
 
 from jax_attn import _extension  # noqa: F401  First: it settles which copy of the package runs.
@@ -33,8 +32,11 @@ if TYPE_CHECKING:
     from jax_attn import nnx as nnx
 else:
 
-    def __getattr__(name: str) -> ModuleType:
+    def __getattr__(name: str) -> object:
         """Imports the Flax modules at first use, so that users of the function do not wait for Flax."""
         if name in ("linen", "nnx"):
-            return importlib.import_module(f"jax_attn.{name}")
+            return _importlib.import_module(f"jax_attn.{name}")
         raise AttributeError(f"module 'jax_attn' has no attribute {name!r}")
+
+
+del TYPE_CHECKING

@@ -47,22 +47,23 @@ def attend(config: Config, operands: Operands, return_residual: bool) -> tuple[A
     )
     if not return_residual:
         return result, None
-    return result[0], _without_gradient(result[1].astype(jnp.float32).swapaxes(1, 2))
+    return _guarded(result[0], result[1].astype(jnp.float32).swapaxes(1, 2))
 
 
 @jax.custom_vjp
-def _without_gradient(log_sum_exp: Array) -> Array:
-    """cuDNN would silently drop this gradient."""
-    return log_sum_exp
+def _guarded(output: Array, log_sum_exp: Array) -> tuple[Array, Array]:
+    """`jax.nn` silently drops the log-sum-exp's gradient. The output comes along so that this rule is reached."""
+    return output, log_sum_exp
 
 
-def _refuse_gradient(_: None, cotangent: Any) -> tuple[None]:
-    if not isinstance(cotangent, SymbolicZero):
+def _refuse_gradient(_: None, cotangents: tuple[Any, Any]) -> tuple[Any, None]:
+    d_output, d_log_sum_exp = cotangents
+    if not isinstance(d_log_sum_exp, SymbolicZero):
         raise NotImplementedError(
             "`implementation='cudnn'` cannot differentiate the log-sum-exp. "
             "Pass `implementation=None`, or wrap the log-sum-exp in `jax.lax.stop_gradient`."
         )
-    return (None,)
+    return d_output, None
 
 
-_without_gradient.defvjp(lambda primal: (primal.value, None), _refuse_gradient, symbolic_zeros=True)
+_guarded.defvjp(lambda *primals: (tuple(x.value for x in primals), None), _refuse_gradient, symbolic_zeros=True)

@@ -93,7 +93,7 @@ def _within_length(problem: Problem, operands: Operands) -> Array:
     """Broadcastable to [B,N,T]."""
     if operands.query_lengths is None:
         return jnp.ones((), bool)
-    return jnp.arange(problem.query_length) < operands.query_lengths[:, None, None]
+    return jnp.arange(problem.query_length, dtype=jnp.int32)[None, None] < operands.query_lengths[:, None, None]
 
 
 def _row_dot(problem: Problem, operands: Operands, a: Array, b: Array) -> Array:

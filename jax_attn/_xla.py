@@ -43,8 +43,7 @@ def _scale(config: Config, operands: Operands) -> Array | float:
 
 
 def _finish_scores(config: Config, operands: Operands, scores: Array) -> Array:
-    i = jnp.arange(scores.shape[-2], dtype=jnp.int32)[:, None]
-    j = jnp.arange(scores.shape[-1], dtype=jnp.int32)
+    i, j = _indices(scores, -2), _indices(scores, -1)
     offset = jnp.zeros((), jnp.int32) if operands.offsets is None else operands.offsets[..., None, None, None]
 
     if config.soft_cap is not None:
@@ -96,7 +95,13 @@ def _within(config: Config, x: Array, lengths: Array | None) -> Array:
 def _zero_beyond(x: Array, lengths: Array | None) -> Array:
     if lengths is None:
         return x
-    return jnp.where(jnp.arange(x.shape[-3])[:, None, None] < lengths[..., None, None, None], x, 0)
+    return jnp.where(_indices(x, -3) < lengths[..., None, None, None], x, 0)
+
+
+def _indices(x: Array, axis: int) -> Array:
+    """0, 1, 2, ... along one axis of `x`, with size 1 on the others."""
+    shape = [size if index == x.ndim + axis else 1 for index, size in enumerate(x.shape)]
+    return jnp.arange(x.shape[axis], dtype=jnp.int32).reshape(shape)
 
 
 # The rest lets the definition stand in for a kernel, where the automatic choice finds none.

@@ -114,10 +114,21 @@ def test_the_batch_axis_may_be_absent(time_major):
     np.testing.assert_array_equal(log_sum_exp, expected[1][1], strict=True)
 
 
-def test_no_option_needs_implicit_promotion():
-    options = {"is_causal": True, "sinks": zeros(4), "alibi_slopes": zeros(4), "bias": zeros(8), "scale": jnp.ones(())}
-    query, key, value = (x.astype(jnp.bfloat16) for x in ARRAYS.values())
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_no_option_needs_implicit_promotion(backend, dtype):
+    """Strict users make JAX refuse to mix ranks or dtypes. Lowering runs all of our array code."""
+    dtype = dtype if dtype in backend.dtypes else jnp.float16
+    options = {"is_causal": True, "local_window_size": 3, "logits_soft_cap": 5.0, "causal_alignment": "bottom_right"}
+    options |= {"query_seq_lengths": [5, 6], "key_value_seq_lengths": 7, "query_offset": 1, "mask": zeros(8) == 0}
+    options |= {"query_segment_ids": np.arange(6) // 4, "key_value_segment_ids": np.arange(8) // 4}
+    options |= {"alibi_slopes": zeros(4), "dropout_rate": 0.1, "dropout_rng": jax.random.key(0)}
+    varied = {name: x.astype(dtype) for name, x in ARRAYS.items()}
+    varied |= {"sinks": zeros(4), "bias": zeros(8), "scale": jnp.ones(())}
+
+    def loss(varied):
+        output, log_sum_exp = attend(**varied, **options, return_residual=True)
+        return output.astype(jnp.float32).sum() + log_sum_exp.sum()
+
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        for implementation in ("cpu", "xla"):
-            loss = lambda query: attend(query, key, value, implementation=implementation, **options).sum()  # noqa: B023, E731
-            assert "dot_general" in (text := jax.jit(jax.grad(loss)).lower(query).as_text()) or "jax_attn_cpu" in text
+        lowered = jax.jit(jax.grad(loss)).lower(varied)
+    assert {name: x.dtype for name, x in lowered.out_info.items()} == {name: x.dtype for name, x in varied.items()}

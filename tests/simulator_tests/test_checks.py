@@ -140,7 +140,8 @@ def test_additions_that_could_come_in_either_order_are_counted(bug, unordered):
 
 BULK_ADD_IN_TURN = """
     const int barrier = 1024 + 128, mine = 64 + 32 * blockIdx.x;
-    asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async; mbarrier.arrive.expect_tx.shared.b64 _, [%0], 128;"
+    asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async;"
+                 "mbarrier.arrive.expect_tx.shared.b64 _, [%0], 128;"
                  "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], 128, [%0];"
                  "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], 0; @!p bra again; }"
                  :: "r"(barrier), "r"(1024), "l"(data + mine) : "memory");
