@@ -1,0 +1,34 @@
+"""Draws the pictures of docs/masks.md. Each shows the variable of its name, as the page's own code leaves it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+PAGE = Path(__file__).parents[1] / "docs" / "masks.md"
+CELL = 14  # Pixels.
+
+
+def picture(visible: np.ndarray) -> str:
+    def cells(where: np.ndarray, colour: str) -> str:
+        squares = (f"M{column}.08 {row}.08h.84v.84h-.84z" for row, column in np.argwhere(where))
+        return f'<path fill="{colour}" d="{"".join(squares)}"/>'
+
+    rows, columns = visible.shape
+    size = f'width="{CELL * columns}" height="{CELL * rows}" viewBox="0 0 {columns} {rows}"'
+    shapes = cells(visible, "#0072b2") + cells(~visible, "#8884")
+    return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{shapes}</svg>\n'
+
+
+def pictures() -> dict[Path, str]:
+    text = PAGE.read_text()
+    variables: dict[str, Any] = {}
+    exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), variables)
+    paths = (PAGE.parent / link for link in re.findall(r"\((masks/\w+\.svg)\)", text))
+    return {path: picture(variables[path.stem]) for path in paths}
+
+
+if __name__ == "__main__":
+    for path, content in pictures().items():
+        path.write_text(content)
