@@ -46,6 +46,8 @@ def refusals(problem: Problem) -> list[str]:
     reasons = []
     if (problem.target.capability or 0) < 80:
         reasons.append(f"the kernels need Ampere (sm_80) or newer, and this is sm_{problem.target.capability}")
+    elif reason := nvrtc.unavailable(problem.target.capability):
+        reasons.append(reason)
     if problem.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
         reasons.append(f"the kernels take bfloat16, float16 and float32, not {problem.dtype}")
     if problem.dtype == jnp.float32 and problem.config.precision not in _MET_BY_TF32:
@@ -58,6 +60,4 @@ def refusals(problem: Problem) -> list[str]:
     longest = max(problem.query_length, problem.key_length)
     if longest > _LONGEST or problem.batch * problem.heads * longest > _MOST_ROWS:
         reasons.append("a length must be below 2**30, and batch * heads * length below 2**31")
-    if reason := nvrtc.unavailable():
-        reasons.append(reason)
     return reasons

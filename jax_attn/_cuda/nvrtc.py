@@ -47,8 +47,8 @@ class Kernel:
     advisories: tuple[str, ...]
 
 
-def unavailable() -> str | None:
-    """Why NVRTC cannot be used and how to mend that, or None if it can."""
+def unavailable(capability: int | None = None) -> str | None:
+    """Why NVRTC cannot be used, at all or for one architecture, and how to mend that; or None if it can."""
     try:
         found = version()
     except (pathfinder.DynamicLibNotFoundError, OSError, RuntimeError) as error:
@@ -58,6 +58,8 @@ def unavailable() -> str | None:
             f"NVRTC {'.'.join(map(str, found))} at {path()} is too old: the CUDA kernels need "
             f"{'.'.join(map(str, _OLDEST_VERSION))} (CUDA 12.9.1) or newer. {_REMEDY}"
         )
+    if capability is not None and capability not in _capabilities():
+        return f"NVRTC {'.'.join(map(str, found))} does not know sm_{capability}. {_REMEDY}"
     return None
 
 
@@ -77,6 +79,14 @@ def version() -> tuple[int, ...]:
     # No function gives the build number, which tells 12.9.0 from 12.9.1, but every PTX file begins with it.
     ptx = _run_nvrtc("", "version", (), ("--gpu-architecture=compute_80", "--no-cache")).ptx.decode()
     return (*release, _number(r"\bV\d+\.\d+\.(\d+)", ptx))
+
+
+def _capabilities() -> list[int]:
+    count = ctypes.c_int()
+    _call("nvrtcGetNumSupportedArchs", ctypes.byref(count))
+    capabilities = (ctypes.c_int * count.value)()
+    _call("nvrtcGetSupportedArchs", capabilities)
+    return list(capabilities)
 
 
 def compile_kernel(source: str, name: str, arch: str) -> Kernel:

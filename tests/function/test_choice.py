@@ -1,5 +1,6 @@
 """Which implementation runs, and what users are told of it."""
 
+import re
 import warnings
 
 import jax
@@ -46,8 +47,7 @@ def nothing_has_warned():
 def test_explain_for_an_absent_gpu(arch, arrays, chosen, passed_over, reason):
     answer = jax_attn.explain(*arrays, is_causal=True, arch=arch)
     assert answer.implementation == chosen
-    with pytest.raises(AssertionError, match=reason):
-        raise AssertionError(answer.passed_over[passed_over])
+    assert re.search(reason, answer.passed_over[passed_over])
     assert str(answer).startswith(f"{chosen} would run on cuda ({arch})")
     assert chosen == "xla" or "bytes of shared memory" in str(answer)
 

@@ -83,7 +83,6 @@ def test_work_follows_the_visible_area(family):
         ({"query_seq_lengths": np.array([384], np.int32)}, 15),
     ]:
         counts = matrix_instructions(family, **options)
-        print(family, list(options), causal / counts)
         assert (counts * least_saving <= causal).all(), options
 
 
