@@ -89,7 +89,7 @@ def _capabilities() -> list[int]:
     return list(capabilities)
 
 
-def compile_kernel(source: str, name: str, arch: str) -> Kernel:
+def compile_kernel(source: str, name: str, arch: str, *more_options: str) -> Kernel:
     """Compiles `source`, whose `extern "C"` entry is `name`, for an architecture such as "sm_86" or "sm_90a".
 
     `#include "x.cuh"` finds the files of `jax_attn._cuda.kernels`. Results are cached in memory and on disk. Threads
@@ -97,12 +97,12 @@ def compile_kernel(source: str, name: str, arch: str) -> Kernel:
     """
     if reason := unavailable():
         raise RuntimeError(reason)
-    return _compile_kernel(source, name, arch, _included_headers(source))
+    return _compile_kernel(source, name, arch, _included_headers(source), *more_options)
 
 
 @functools.cache
-def _compile_kernel(source: str, name: str, arch: str, headers: _Headers) -> Kernel:
-    options = (f"--gpu-architecture={arch}", *_OPTIONS)
+def _compile_kernel(source: str, name: str, arch: str, headers: _Headers, *more_options: str) -> Kernel:
+    options = (f"--gpu-architecture={arch}", *_OPTIONS, *more_options)
     inputs = hashlib.sha256(json.dumps([source, headers, options, version()]).encode()).hexdigest()
     key = f"{name}-{arch}-{inputs}"
     if payload := cache.load(key):

@@ -47,6 +47,7 @@ class BackwardTiles(Tiles):
     stages: int  # Of Q and dO.
     scores: Split
     query_gradient: Split
+    query_gradient_columns: int  # How many are computed at a time.
     key_gradient: Split
     value_gradient: Split
 
@@ -64,7 +65,7 @@ def forward(problem: Problem) -> tuple[ForwardTiles, int]:
 
     def fits_registers(queries: int, keys: int, warps: int) -> bool:
         per_score = 2 if problem.config.dropout_rate else 1.5 if has_work_per_score(problem) else 1
-        return queries * (value_dim + keys * per_score) <= 32 * warps * min(_budget(problem), 176)
+        return queries * (value_dim + keys * per_score) <= 32 * warps * min(_budget(problem), 168)
 
     fold, candidates = 1, FORWARD
     if problem.query_length <= SHORT:
@@ -94,7 +95,7 @@ def forward(problem: Problem) -> tuple[ForwardTiles, int]:
 
 def backward(problem: Problem) -> BackwardTiles:
     head_dim, value_dim = _backward_dims(problem)
-    warps = 8
+    warps, d_query_columns = 8, 128 if head_dim == 256 else head_dim
 
     def candidate(queries: int, keys: int, stages: int) -> BackwardTiles:
         elements = (keys + stages * queries) * (head_dim + value_dim) + 2 * queries * keys
@@ -107,7 +108,8 @@ def backward(problem: Problem) -> BackwardTiles:
             shared_bytes=elements * problem.dtype.itemsize,
             stages=stages,
             scores=_split(queries, keys, warps),
-            query_gradient=_split(queries, head_dim, warps),
+            query_gradient=_split(queries, d_query_columns, warps),
+            query_gradient_columns=d_query_columns,
             key_gradient=_split(keys, head_dim, warps),
             value_gradient=_split(keys, value_dim, warps),
         )
@@ -119,7 +121,7 @@ def backward(problem: Problem) -> BackwardTiles:
         kept = per_thread(tiles.keys * head_dim, tiles.key_gradient)
         kept += per_thread(tiles.keys * value_dim, tiles.value_gradient)
         scores = per_thread(tiles.queries * tiles.keys * (3 if has_work_per_score(problem) else 2), tiles.scores)
-        d_queries = per_thread(tiles.queries * head_dim, tiles.query_gradient)
+        d_queries = per_thread(tiles.queries * d_query_columns, tiles.query_gradient)
         return kept + max(scores, d_queries) <= _budget(problem) and _fits_problem(tiles, problem)
 
     return next(filter(fits, (candidate(queries, keys, stages) for queries, keys in BACKWARD for stages in (2, 1))))

@@ -115,7 +115,10 @@ def backward(problem: Problem) -> BackwardTiles:
     limit, row, busy = gpu_of(problem).shared_bytes, row_of(problem), has_work_per_score(problem)
     choice = row.busy_backward if busy else row.backward
     head_dim, value_dim = _padded_dims(problem)
-    lean = choice.keys == 128 and (head_dim + value_dim) // 2 + choice.queries > _ACCUMULATORS
+    kept = (head_dim + value_dim) // 2  # Registers for dK and dV, at 128 keys.
+    if problem.config.soft_cap is not None and kept + 3 * choice.queries // 2 > _ACCUMULATORS:
+        choice = choice._replace(keys=64)  # The cap's slope is a third array of scores.
+    lean = choice.keys == 128 and kept + choice.queries > _ACCUMULATORS
 
     score_bytes = 2 * choice.queries * choice.keys * (2 if choice.keys == 64 else 1)
     d_query_bytes = 4 * choice.queries * head_dim
@@ -130,8 +133,8 @@ def backward(problem: Problem) -> BackwardTiles:
         value_dim=value_dim,
         threads=384,
         shared_bytes=needed + (score_stages - 1) * score_bytes,
-        producer_registers=24 if lean or busy else 40,
-        consumer_registers=240 if lean or busy else 232,
+        producer_registers=24,
+        consumer_registers=240,
         lean=lean,
         score_stages=score_stages,
         stages_query_gradient=stages_query_gradient,

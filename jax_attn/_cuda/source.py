@@ -16,6 +16,11 @@ from jax_attn._problem import Problem
 
 _ELEMENTS = {np.dtype(jnp.bfloat16): "BFloat16", np.dtype(jnp.float16): "Float16", np.dtype(jnp.float32): "float"}
 
+# ptxas fills the registers to hide latencies, and sometimes overshoots by a few, differently in each release. So a
+# kernel that spills is compiled again with each of these options in turn.
+_RESTRAINED, _FRUGAL = "--ptxas-options=--register-usage-level=2", "--define-macro=FRUGAL"
+_ECONOMIES = ((), (_FRUGAL,), (_FRUGAL, _RESTRAINED), (_RESTRAINED,))
+
 
 def stored_dim(dim: int) -> int:
     """A head dim as the kernels find it in global memory, whose rows they move 16 bytes at a time."""
@@ -39,7 +44,12 @@ def specialise(file: str, problem: Problem, tiles: Tiles, parameters: Parameters
         f'#include "{file}.cu"\n',
     ]
     arch = "sm_90a" if is_hopper else f"sm_{problem.target.capability}"
-    return nvrtc.compile_kernel("\n".join(text), name, arch)
+    kernels = []
+    for economies in _ECONOMIES:
+        kernels.append(nvrtc.compile_kernel("\n".join(text), name, arch, *economies))
+        if not kernels[-1].spill_bytes:
+            break
+    return min(kernels, key=lambda kernel: (len(kernel.advisories), kernel.spill_bytes))
 
 
 def _options(problem: Problem, is_forward: bool) -> dict[str, Any]:

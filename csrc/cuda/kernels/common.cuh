@@ -36,7 +36,17 @@ struct Range {
   DEVICE Range below(int limit) const { return {begin, min(end, limit)}; }
 };
 
-DEVICE int lane_index() { return threadIdx.x % 32; }
+// A kernel that spills is compiled again as FRUGAL. What depends on the thread is then worked out where it is needed,
+// and not kept in registers across the walk.
+DEVICE unsigned thread_index() {
+  unsigned index = threadIdx.x;
+#ifdef FRUGAL
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+#endif
+  return index;
+}
+
+DEVICE int lane_index() { return thread_index() % 32; }
 
 // A value that all lanes share, through a shuffle, so that the compiler knows it.
 DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }

@@ -16,7 +16,7 @@ static_assert(KeyTile::kBytes + ValueTile::kBytes + Tiles::kStages * (QueryTile:
                   2 * WeightTile::kBytes ==
               Tiles::kSharedBytes);
 
-using QueryShare = WarpShare<Tiles::kQueries, Tiles::kHeadDim, Tiles::QueryGradient>;
+using QueryShare = WarpShare<Tiles::kQueries, Tiles::kQueryGradientColumns, Tiles::QueryGradient>;
 using KeyShare = WarpShare<Tiles::kKeys, Tiles::kHeadDim, Tiles::KeyGradient>;
 using ValueShare = WarpShare<Tiles::kKeys, Tiles::kValueDim, Tiles::ValueGradient>;
 
@@ -102,26 +102,26 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
       start_rows(next, 0);
     }
 
-    QueryShare::Part d_queries;
-    d_queries.clear();
-    if (query_share.active) {
-      multiply_add(d_queries, left<SumOver::kColumns>(d_scores, query_share.row),
-                   right<SumOver::kRows>(keys, query_share.column));
+    const Turn turn(p, example, step.head, step.index, work.tile);
+    UNROLLED_FOR (int first = 0; first < Tiles::kHeadDim; first += Tiles::kQueryGradientColumns) {
+      QueryShare::Part d_queries;
+      d_queries.clear();
+      if (query_share.active) {
+        multiply_add(d_queries, left<SumOver::kColumns>(d_scores, query_share.row),
+                     right<SumOver::kRows>(keys, first + query_share.column));
+      }
+      if (Options::kReproducible && first == 0) {
+        if (warp == 0) turn.wait(mask);
+        __syncthreads();
+      }
+      if (query_share.active) {
+        add_query_gradient(p, mask, example, step.head, step.index * Tiles::kQueries + query_share.row,
+                           first + query_share.column, d_queries);
+      }
     }
-    auto add_d_queries = [&] {
-      if (!query_share.active) return;
-      add_query_gradient(p, mask, example, step.head, step.index * Tiles::kQueries + query_share.row,
-                         query_share.column, d_queries);
-    };
     if constexpr (Options::kReproducible) {
-      const Turn turn(p, example, step.head, step.index, work.tile);
-      if (warp == 0) turn.wait(mask);
-      __syncthreads();
-      add_d_queries();
       __syncthreads();
       if (warp == 0) turn.pass();
-    } else {
-      add_d_queries();
     }
     step = next;
   }

@@ -11,7 +11,8 @@ DEVICE void start_copy(Tile tile, int rows, Source source) {
   constexpr int kRowsPerPass = Tiles::kThreads / kThreadsPerRow;
   static_assert(kWidth % kChunk == 0);
 
-  const int first_row = threadIdx.x / kThreadsPerRow, first_column = threadIdx.x % kThreadsPerRow * kChunk;
+  const unsigned thread = thread_index();
+  const int first_row = thread / kThreadsPerRow, first_column = thread % kThreadsPerRow * kChunk;
   const unsigned first = tile.address(first_row, first_column);
   UNROLLED_FOR (int row = 0; row < Tile::kRows; row += kRowsPerPass) {
     if (row + kRowsPerPass > Tile::kRows && row + first_row >= Tile::kRows) break;

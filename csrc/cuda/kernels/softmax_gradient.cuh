@@ -71,8 +71,6 @@ DEVICE void add_query_gradient(const Parameters& p, const Mask& mask, int exampl
 // Multiplies a warp's fragment of dK or dV by `factor`, and puts exact zeros beyond the key length.
 template <class F>
 DEVICE void finish_key_gradient(F& gradient, float factor, const Mask& mask, int first_key) {
-  F::for_each([&](int r, int c) {
-    const bool within = first_key + lane_row() + F::row_step(r) < mask.key_length;
-    gradient.at(r, c) = within ? gradient.at(r, c) * factor : 0;
-  });
+  const int keys_left = mask.key_length - first_key - lane_row();
+  F::for_each([&](int r, int c) { gradient.at(r, c) = F::row_step(r) < keys_left ? gradient.at(r, c) * factor : 0; });
 }

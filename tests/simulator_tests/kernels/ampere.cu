@@ -22,9 +22,10 @@ extern "C" __global__ void probe(const int4* tiles, int* sums, int bug) {
     const int stage = bug == kSharedOverrun ? tile : tile % 2;
     const char* source = reinterpret_cast<const char*>(tiles + 64 * tile + t) + 4 * (bug == kMisalignedCopy);
     const int bytes = tile < 8 || bug == kCopyPastTheEnd ? 16 : 0;
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(int(__cvta_generic_to_shared(&stages[stage][t]))),
-                 "l"(source), "r"(bytes)
-                 : "memory");
+    asm volatile(
+        "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(int(__cvta_generic_to_shared(&stages[stage][t]))),
+        "l"(source), "r"(bytes)
+        : "memory");
     if (bug != kNoCommit) asm volatile("cp.async.commit_group;" ::: "memory");
   };
   int sum = 0;

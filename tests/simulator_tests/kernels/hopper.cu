@@ -41,7 +41,7 @@ struct Shared {
 };
 extern __shared__ __align__(1024) Shared shared[];
 
-#define PTX(text, ...) asm volatile(text ::__VA_ARGS__ : "memory")
+#define PTX(text, ...) asm volatile(text::__VA_ARGS__ : "memory")
 
 __device__ int Address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
@@ -102,7 +102,8 @@ __device__ void Consume(const Parameters& p, int group, int t) {
 
   for (int i = 0; i < 4; ++i) shared->results[group][i][t] = d[i];
   if (bug != kNoProxyFence) PTX("fence.proxy.async;");
-  if (bug != kNoBarrierBeforeStore) PTX("bar.sync %0, %1;", "r"(1 + group), "r"(bug == kUnevenBarrier && t < 32 ? 256 : 128));
+  if (bug != kNoBarrierBeforeStore)
+    PTX("bar.sync %0, %1;", "r"(1 + group), "r"(bug == kUnevenBarrier && t < 32 ? 256 : 128));
   if (t != 0) return;
   PTX("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], 2048;", "l"(p.out),
       "r"(Address(shared->results[group])));
