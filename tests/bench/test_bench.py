@@ -1,0 +1,128 @@
+"""The benchmark checks before it times, counts work rightly, and tells what became of each peer."""
+
+import json
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from jax_attn.__main__ import _main as main
+from jax_attn._bench import contenders, report, suites, timing, with_jax
+from jax_attn._bench.case import Case
+from jax_attn._bench.runner import Runner
+from jax_attn._bench.suites import Group
+
+SIZES = {"batch": 2, "queries": 64, "keys": 64, "heads": 4, "key_heads": 2, "head_dim": 16, "value_head_dim": 16}
+CASE = Case(task="forward+backward", dtype="float32", causal=True, **SIZES)
+MASKS = [None, "padding", "window", "packed", "packed-dense"]
+
+
+def measure(case, peers=("jax.nn-xla",), memory_limit=2**30, **functions):
+    field = contenders.find("cpu", None, peers)
+    assert not field.absent
+    for name, function in functions.items():
+        field.contenders[name] = lambda inputs, function=function: with_jax.prepare(with_jax.Peer(function), inputs)
+    runner = Runner(report.Report("", "", "cpu", "", {}), field, seconds=1e-3, memory_limit=memory_limit)
+    runner._ceilings = lambda *_: (0, [])
+    runner.measure("test", Group([case]))
+    return runner.report.rows[0].results
+
+
+CASES = [
+    *(replace(CASE, mask=mask) for mask in MASKS),
+    replace(CASE, time_major=True, dtype="bfloat16"),
+    replace(CASE, task="forward", queries=1, causal=False, mask="part-filled"),
+]
+
+
+@pytest.mark.parametrize("peer", ["jax.nn-xla", pytest.param("torch-flash", marks=pytest.mark.peers)])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: " ".join(case.words()[-2:]))
+def test_every_contender_computes_the_same_case(case, peer):
+    for name, result in measure(case, [peer]).items():
+        assert (result.status, len(result.seconds) >= 3) == ("ok", True), (name, result)
+
+
+@pytest.mark.sweep
+def test_the_sharded_training_step():
+    case = replace(CASE, task="training step", key_heads=4, data_shards=2, model_shards=2)
+    assert [result.status for result in measure(case).values()] == ["ok", "ok"]
+
+
+def test_wrong_refusing_and_greedy_peers_are_shown_as_such_and_not_timed():
+    def refuses(*arrays, **options):
+        raise ValueError("not this shape")
+
+    def exhausts(*arrays, **options):
+        raise RuntimeError("RESOURCE_EXHAUSTED")
+
+    def no_key_gradient(query, key, value, **options):
+        return jax.nn.dot_product_attention(query, jax.lax.stop_gradient(key), value, **options)
+
+    def no_mask(*arrays, **options):
+        return jax.nn.dot_product_attention(*arrays)
+
+    results = measure(CASE, [], a=refuses, b=exhausts, c=no_key_gradient, d=no_mask)
+    assert [result.status for result in results.values()] == ["ok", "refused", "out of memory", "wrong", "wrong"]
+    assert [name for name, result in results.items() if result.seconds] == ["jax_attn"]
+    assert results["a"].note == "not this shape"
+
+
+def test_a_program_over_the_memory_limit_is_not_run():
+    results = measure(replace(CASE, queries=512, keys=512), memory_limit=4 << 20)
+    assert [result.status for result in results.values()] == ["ok", "out of memory"]
+
+
+@pytest.mark.parametrize(
+    ("mask", "pairs"),
+    [(None, 2 * 2080), ("padding", 2080 + 136), ("window", 2 * (6 + 61 * 4)), ("packed", 2 * 16 * 10)],
+)
+def test_only_visible_pairs_count_as_work(mask, pairs):
+    assert replace(CASE, mask=mask, task="forward").flop() == pairs * 4 * 2 * 2 * 16
+    assert replace(CASE, mask=mask).flop() == pairs * 4 * 7 * 2 * 16
+
+
+def test_samples_are_interleaved(monkeypatch):
+    order = []
+    monkeypatch.setattr(timing, "sample", lambda work, calls, on_cpu: order.append(work) or 0.05)
+    samples = timing.interleave({name: (name, 0.3) for name in "ab"}, True, {})
+    assert [len(taken) for taken in samples.values()] == [6, 6]
+    assert {frozenset(pair) for pair in np.reshape(order, (-1, 2)).tolist()} == {frozenset("ab")}
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+@pytest.mark.parametrize("full", [True, False])
+def test_every_suite_has_valid_cases(on_cpu, full):
+    for name, suite in suites.SUITES.items():
+        cases = [case for group in suite(suites.Scale(on_cpu, full, cores=2, devices=4)) for case in group.cases]
+        assert cases, name
+        assert all(case.flop() > 0 and case.heads % case.key_heads == 0 for case in cases), name
+
+
+def test_a_run_saves_what_it_prints(tmp_path, capsys):
+    saved = str(tmp_path / "report.json")
+    sizes = ["--lengths", "32", "--head-dims", "16", "--dtypes", "float32", "--seconds", "0.001"]
+    assert main(["bench", "--suites", "forward", *sizes, "--peers", "jax.nn-xla", "--json", saved]) == 0
+    printed = capsys.readouterr().out
+    assert "jax_attn (cpu)" in printed and "Geometric means" in printed
+    assert json.loads((tmp_path / "report.json").read_text())["version"] == 1
+    assert main(["bench", "--load", saved, "--plot", str(tmp_path / "plot.png")]) == 0
+    assert capsys.readouterr().out == printed
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--load x.json --full", "cannot go with --full"),
+        ("--suites decode --lengths 8", "sets the cases of forward and backward"),
+        ("--suites decode --peers jax.nn-cudnn", "needs a CUDA device"),
+        ("--plot plot.txt", "ends in .png"),
+        ("--json no/such/folder.json", "cannot write"),
+        ("--seconds 0", "positive number"),
+    ],
+)
+def test_bad_flags_end_with_a_message(flags, message, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", *flags.split()])
+    assert message in capsys.readouterr().err

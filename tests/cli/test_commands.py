@@ -1,0 +1,84 @@
+"""`python -m jax_attn info`, `check` and `compile`."""
+
+import re
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from jax_attn import _cpu
+from jax_attn.__main__ import _main as main
+from jax_attn._cli import check
+from jax_attn._cuda import nvrtc
+from jax_attn._extension import native
+
+needs_nvrtc = pytest.mark.skipif(nvrtc.unavailable() is not None, reason="needs NVRTC")
+
+
+@needs_nvrtc
+def test_info(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_ATTN_CACHE_DIR", str(tmp_path))
+    command = [sys.executable, "-m", "jax_attn", "info", "--arch", "sm_90", "--head-dim", "256", "--causal"]
+    text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    for fact in (jax.__version__, nvrtc.path(), str(tmp_path), "cpu devices", "D=256", "cuda_sm90 would run"):
+        assert fact in text
+
+
+def test_info_without_nvrtc_gives_the_remedy(monkeypatch, capsys):
+    monkeypatch.setattr(nvrtc, "version", lambda: (12, 1))
+    monkeypatch.setattr(nvrtc, "path", lambda: "libnvrtc.so.12")
+    assert main(["info", "--arch", "sm_80"]) == 0
+    assert re.search(r"nvrtc +.*too old.*pip install(?s:.*)xla would run", capsys.readouterr().out)
+
+
+@pytest.mark.sweep
+def test_check_passes_for_every_build(capsys):
+    assert main(["check"]) == 0
+    text = capsys.readouterr().out
+    assert all(text.count(f"cpu ({name})") == len(check.CALLS) for name in native.cpu.runnable_variants())
+
+
+def test_check_fails_on_a_wrong_gradient(monkeypatch, capsys):
+    def wrong(*arguments, backward=_cpu.backward):
+        gradients = backward(*arguments)
+        return gradients._replace(key=gradients.key * 1.001)
+
+    monkeypatch.setattr(_cpu, "backward", wrong)
+    monkeypatch.setattr(check, "CALLS", [check._call(query_length=37, head_dim=8, dtype="float32")])
+    assert main(["check"]) == 1
+    text = capsys.readouterr().out
+    assert re.search(r"cpu \(portable\) +MISMATCH: error 1.0e-03 in d_key", text)
+    assert re.search(r"xla \(cpu\) +ok", text)
+
+
+@needs_nvrtc
+def test_compile_writes_each_kernel_and_prints_its_resources(tmp_path, capsys):
+    flags = "compile --arch sm_86 --head-dim 192 --value-head-dim 128 --dtype bfloat16 --causal --out".split()  # noqa: SIM905
+    assert main([*flags, str(tmp_path / "kernels")]) == 0
+    text = capsys.readouterr().out
+    for name in (f"jax_attn_sm80_{direction}_bfloat16_d192_128" for direction in ("forward", "backward")):
+        assert re.search(rf"{name} +\| sm_86 +\| +\d+ \| +\d+ \| +0 \| +0 \| +\d+ \|", text)
+        assert ".target sm_86" in (tmp_path / "kernels" / f"{name}.ptx").read_text()
+        assert (tmp_path / "kernels" / f"{name}.cubin").read_bytes().startswith(b"\x7fELF")
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("compile --arch hopper", "such as 'sm_86'"),
+        ("compile --arch sm_75", "need Ampere"),
+        ("compile --arch sm_990", "does not know sm_990"),
+        ("compile --arch sm_80 --head-dim 512", "head dims go up to 256"),
+        ("compile --arch sm_90a --dtype float32", "only bfloat16 and float16"),
+        ("compile --arch sm_80 --caus", "unrecognized"),
+        ("info --heads 6 --key-heads 4", "--heads must be a multiple of --key-heads"),
+        ("info --batch 0", "needs a positive integer"),
+    ],
+)
+def test_bad_flags_end_with_a_message(flags, message, capsys):
+    with pytest.raises(SystemExit) as end:
+        main(flags.split())
+    assert end.value.code == 2
+    assert message in capsys.readouterr().err

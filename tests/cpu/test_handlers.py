@@ -1,0 +1,83 @@
+"""The FFI handlers check their own buffers, whatever Python sends them."""
+
+import jax
+import numpy as np
+import pytest
+
+from harness import make_inputs, run
+from jax_attn import _cpu
+
+INPUTS = make_inputs(2, 20, 24, heads=4, key_heads=2, dim=8, dtype=np.float16) | {
+    "bias": np.zeros((4, 20, 24), np.float32),
+    "mask": np.ones((20, 24), bool),
+    "query_seq_lengths": np.array([20, 3]),
+    "key_value_seq_lengths": np.array([5, 24]),
+    "query_offset": np.array([0, 1]),
+    "query_segment_ids": np.zeros((2, 20), np.int32),
+    "key_value_segment_ids": np.zeros((2, 24), np.int32),
+    "alibi_slopes": np.zeros(4, np.float32),
+    "sinks": np.zeros(4, np.float32),
+    "scale": np.array(0.5, np.float32),
+    "dropout_rate": 0.5,
+    "dropout_rng": jax.random.key(0),
+    "d_log_sum_exp": np.zeros((2, 20, 4), np.float32),
+}
+
+
+@pytest.fixture(scope="module")
+def calls():
+    """For each handler, the types of a valid call's inputs and results, and its attributes."""
+    found, ffi_call = {}, jax.ffi.ffi_call
+
+    def recording(target, results):
+        def call(*inputs, **attributes):
+            found[target] = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs], results, attributes
+            return ffi_call(target, results)(*inputs, **attributes)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices("cpu")[0]):
+        patch.setattr(jax.ffi, "ffi_call", recording)
+        run(INPUTS)
+    return found
+
+
+def invoke(target, inputs, results, attributes):
+    arrays = [np.zeros(x.shape, x.dtype) for x in inputs]
+    return jax.block_until_ready(jax.ffi.ffi_call(target, results)(*arrays, **attributes))
+
+
+def longer(x):
+    """Along an axis that the other buffers fix."""
+    axis = min(2, x.ndim - 1)
+    return x.update(shape=tuple(size + (at == axis) for at, size in enumerate(x.shape)))
+
+
+CHANGES = {
+    "size": longer,
+    "rank": lambda x: x.update(shape=(*x.shape, 2)),
+    "dtype": lambda x: x.update(dtype=np.int8),
+}
+
+
+@pytest.mark.parametrize(
+    "change", ["size", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("rank", "dtype"))]
+)
+@pytest.mark.parametrize("target", [_cpu.FORWARD, _cpu.BACKWARD])
+def test_each_wrong_buffer_is_refused(calls, target, change):
+    inputs, results, attributes = calls[target]
+    invoke(target, inputs, results, attributes)
+    buffers = [*inputs, *results]
+    for at in (at for at, x in enumerate(buffers) if x.size):
+        wrong = [CHANGES[change](x) if place == at else x for place, x in enumerate(buffers)]
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"jax_attn's CPU kernel: `\w+` has"):
+            invoke(target, wrong[: len(inputs)], wrong[len(inputs) :], attributes)
+
+
+@pytest.mark.parametrize("target", [_cpu.FORWARD, _cpu.BACKWARD])
+def test_anything_missing_is_named(calls, target):
+    inputs, results, attributes = calls[target]
+    without_scale = {name: x for name, x in attributes.items() if name != "scale"}
+    for call, name in [((inputs[:2], results, attributes), "value"), ((inputs, results, without_scale), "scale")]:
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"`{name}` is missing"):
+            invoke(target, *call)

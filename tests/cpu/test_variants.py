@@ -1,0 +1,78 @@
+"""Every build of the CPU kernels against float64, and the division of their work."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_attn
+from harness import Backend, assert_matches_reference, check, make_inputs, run
+from jax_attn._extension import native
+from random_cases import random_case
+
+CPU = Backend("cpu")
+sweep = pytest.mark.sweep
+attend = jax_attn.dot_product_attention
+
+
+@pytest.mark.parametrize("seed", [*range(100, 104), *(pytest.param(seed, marks=sweep) for seed in range(104, 140))])
+def test_random_options(seed):
+    inputs, time_major = random_case(seed, longest=300, dims=(1, 7, 16, 19, 33, 64, 80, 130, 300))
+    for variant in native.cpu.runnable_variants():
+        native.cpu.prefer_variant(variant)
+        check(CPU, inputs, time_major=time_major)
+
+
+def test_the_preferred_variant_is_the_one_that_runs(variant):
+    x = jax.ShapeDtypeStruct((1, 100, 2, 64), jnp.bfloat16)
+    assert f"instruction set: {variant}" in jax_attn.explain(x, x, x).details
+
+
+@pytest.mark.parametrize(("queries", "dtype"), [(1, np.float32), (3, jnp.bfloat16), (16, np.float16)])
+def test_decoding(variant, queries, dtype):
+    inputs = make_inputs(2, queries, 1100, heads=6, key_heads=2, dim=40, value_dim=24, dtype=dtype)
+    inputs |= {"is_causal": True, "causal_alignment": "bottom_right", "key_value_seq_lengths": np.array([1100, 613])}
+    check(CPU, inputs)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_every_16_bit_number_passes_through_unchanged(variant, dtype):
+    """With one key, the output is the value. Numbers below float32's normal range may be flushed to zero."""
+    numbers = np.arange(2**16, dtype=np.uint16).view(dtype)
+    with np.errstate(invalid="ignore"):
+        wide = numbers.astype(np.float32)
+    value = np.where(np.isfinite(wide) & (np.abs(wide) >= 2.0**-126), numbers, 0).astype(dtype).reshape(512, 1, 1, 128)
+    for queries in (1, 17):
+        output = attend(np.zeros((512, queries, 1, 8), dtype), np.zeros((512, 1, 1, 8), dtype), value)
+        np.testing.assert_array_equal(np.asarray(output)[:, -1:].view(np.uint16), value.view(np.uint16))
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "dtype"), [(700, 900, np.float32), (700, 900, jnp.bfloat16), (2, 9000, np.float32)]
+)
+def test_no_bit_depends_on_the_number_of_threads(queries, keys, dtype):
+    inputs = make_inputs(2, queries, keys, heads=4, key_heads=2, dim=32, dtype=dtype)
+    inputs |= {"is_causal": True, "causal_alignment": "bottom_right"}
+    inputs["bias"] = np.random.default_rng(0).standard_normal((queries, keys), np.float32)
+    results = []
+    for threads in (1, 2, 7, 64):
+        native.cpu.assume_threads(threads)
+        results.append(run(inputs))
+    assert_matches_reference(CPU, results[0], inputs)
+    for other in results[1:]:
+        for name, x in other.items():
+            assert x.tobytes() == results[0][name].tobytes(), name
+
+
+def test_hostile_integers_stay_in_bounds(variant):
+    """Under the sanitizers, any stray access ends the run."""
+    extremes = np.array([-(2**31), -(2**31) + 1, -1, 0, 1, 70, 2**31 - 2, 2**31 - 1], np.int32)
+    rng = np.random.default_rng(0)
+    for queries in (2, 70):
+        inputs = make_inputs(24, queries, 130, heads=1, dim=8, dtype=jnp.bfloat16)
+        inputs |= {name: rng.choice(extremes, 24) for name in ("query_seq_lengths", "key_value_seq_lengths")}
+        inputs |= {"query_offset": rng.choice(extremes[2:6], 24), "local_window_size": (2**31 - 1, 40)}
+        inputs["query_offset"][:2] = extremes[[0, -1]]
+        inputs["query_segment_ids"] = rng.choice(extremes[[0, -1]], (24, queries))
+        inputs["key_value_segment_ids"] = rng.choice(extremes[[0, -1]], (24, 130))
+        check(CPU, inputs)
