@@ -51,7 +51,11 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signa
     )
 
     def whole(*arrays: Array) -> list[Array]:
-        found = shares(jax.reshard(dict(zip(types, arrays, strict=True)), specs))
+        named = dict(zip(types, arrays, strict=True))
+        if 0 in (types["query"].size, types["key"].size):  # XLA fails on a `shard_map` or a scatter of nothing.
+            wanted = tuple(aval.sharding.spec for aval in results.values())
+            return list(by_propagation(lambda named: tuple(map(run(named).get, results)), wanted, named))
+        found = shares(jax.reshard(named, specs))
         return [jax.reshard(found[name], aval.sharding.spec) for name, aval in results.items()]
 
     with jax.sharding.use_abstract_mesh(mesh):

@@ -1,10 +1,14 @@
 """What ptxas says of the kernels: no spills, no serialised wgmma, and shared memory within each GPU's limit."""
 
+import itertools
+
+import jax
 import pytest
 
 from jax_attn._cli.calls import OPTIONS, Call
 from jax_attn._cli.kernels import launches_of
-from jax_attn._cuda import nvrtc
+from jax_attn._cuda import nvrtc, sm80_tiles, sm90_tiles
+from jax_attn._problem import Config, Operands, Problem, Target
 
 pytestmark = pytest.mark.skipif(nvrtc.unavailable() is not None, reason="needs NVRTC")
 
@@ -60,3 +64,16 @@ def test_the_layout_and_the_sizes_do_not_change_a_kernel(arch):
         return [launch.kernel for launch in launches_of(Call(**{"options": ("causal",)} | changes), arch)]
 
     assert kernels() == kernels(options=("causal", "time-major"), batch=7, query_length=3001, heads=12)
+
+
+@pytest.mark.parametrize("capability", [80, 86, 90])
+def test_every_pair_of_head_dims_has_tiles_that_fit(capability):
+    kinds = itertools.product(("bfloat16", "float32"), (1, 4096), (None, 30.0))
+    for (dtype, queries, cap), dims in itertools.product(kinds, itertools.product(range(16, 257, 16), repeat=2)):
+        shapes = [(2, queries, 8, dims[0]), (2, 4096, 2, dims[0]), (2, 4096, 2, dims[1])]
+        operands = Operands(*(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
+        problem = Problem(Config(scale=1, soft_cap=cap), Target("cuda", capability), operands)
+        tiles = [sm80_tiles.forward(problem)[0], sm80_tiles.backward(problem), sm80_tiles.bias_gradient(problem)]
+        if capability == 90 and dtype != "float32":
+            tiles += [sm90_tiles.forward(problem)[0], sm90_tiles.backward(problem)]
+        assert max(tile.shared_bytes for tile in tiles) <= SHARED_KIB[f"sm_{capability}"] * 1024, problem

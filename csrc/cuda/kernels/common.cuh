@@ -69,9 +69,17 @@ DEVICE float fast_exp2(float x) {
   return x;
 }
 
+// The instruction is good to 11 bits, which would show in any element finer than bfloat16.
 DEVICE float fast_tanh(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
+  if constexpr (kSame<Element, BFloat16>) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+  } else {
+    // Near 0 the exponential's form cancels, and the series takes over. Either is good to 17 bits.
+    float inverse = fast_exp2(2 * kLog2E * x) + 1;
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(inverse));
+    return fabsf(x) < 0.0625f ? fmaf(x * x, x * (-1.0f / 3), x) : fmaf(inverse, -2, 1);
+  }
 }
 
 // Two floats as two 16-bit numbers in one word.

@@ -20,7 +20,7 @@ struct SharedTile {
   static constexpr int kPanelColumns = kSpan / sizeof(T), kPanels = kRowBytes / kSpan, kPanelBytes = kRows * kSpan;
   static_assert(kSpan >= 32 && kRows % 8 == 0);
 
-  unsigned base;  // A multiple of 8 * kSpan.
+  unsigned base;  // A multiple of 128; and for TMA and wgmma, which swizzle whole addresses, of 8 * kSpan.
 
   DEVICE unsigned end() const { return base + kBytes; }
 

@@ -17,7 +17,6 @@ using QueryTile = SharedTile<Element, Tiles::kQueries, Tiles::kHeadDim>;
 using KeyTile = SharedTile<Element, Tiles::kKeys, Tiles::kHeadDim>;
 using ValueTile = SharedTile<Element, Tiles::kKeys, Tiles::kValueDim>;
 static_assert(QueryTile::kBytes + KeyTile::kBytes + ValueTile::kBytes == Tiles::kSharedBytes);
-static_assert(KeyTile::kBytes % 1024 == 0 && ValueTile::kBytes % 1024 == 0);
 
 using Scores = Fragment<kWarpRows, Tiles::kKeys>;
 using ScorePlace = Place<RowsAre::kQueries, Scores>;
