@@ -151,5 +151,5 @@ def _partition(
 def _source_digest() -> str:
     """Of all that decides what a device runs. JAX's compilation cache sees the program before that is filled in."""
     kernels = sorted((path for path in resources.files("jax_attn._cuda.kernels").iterdir() if path.is_file()), key=str)
-    paths = [*sorted(Path(__file__).parent.rglob("*.py")), *kernels, Path(native.__file__)]
+    paths = [*sorted(Path(__file__).parent.rglob("*.py")), *kernels, Path(str(native.__file__))]
     return hashlib.sha256(b"".join(hashlib.sha256(path.read_bytes()).digest() for path in paths)).hexdigest()

@@ -62,7 +62,7 @@ def _runs_on(name: str, target: Target) -> bool:
 
 
 def consider(problem: Problem) -> Choice:
-    refused = {}
+    refused: dict[str, str] = {}
     for name in IMPLEMENTATIONS:
         if problem.config.implementation in (None, name, name.split("_")[0]):
             if not (reason := refusal(name, problem)):

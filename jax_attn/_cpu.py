@@ -67,10 +67,11 @@ def backward(problem: Problem, operands: Operands, upstream: Upstream, bias_grad
         d_bias = ShapeDtypeStruct((batch, heads, 1, problem.key_length) if by_head else bias.shape, np.float32)
 
     more = (upstream.d_output, *upstream.sources)
-    *gradients, bias_sums, _ = _call(BACKWARD, problem, operands, more, [d_query, d_key, d_value, d_bias, workspace])
+    results = [d_query, d_key, d_value, d_bias, workspace]
+    query, key, value, bias_sums, _ = _call(BACKWARD, problem, operands, more, results)
     if by_head:
         bias_sums = problem.sum_to_bias(bias_sums)
-    return Gradients(*gradients, bias_sums if bias_gradient else None)
+    return Gradients(query, key, value, bias_sums if bias_gradient else None)
 
 
 def _call(

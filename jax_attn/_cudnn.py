@@ -31,7 +31,8 @@ def refusals(config: Config, operands: Operands) -> list[str]:
 
 def attend(config: Config, operands: Operands, return_residual: bool) -> tuple[Array, Array | None]:
     """The output and, if asked for, the [B,N,T] log-sum-exp."""
-    result = jax.nn.dot_product_attention(  # type: ignore[call-overload]
+    function: Any = jax.nn.dot_product_attention  # Its overloads need a literal `return_residual`.
+    result = function(
         operands.query,
         operands.key,
         operands.value,

@@ -43,7 +43,7 @@ def explain(query: Any, key: Any, value: Any, *args: Any, arch: str | None = Non
     answers = []
 
     def trace(tracers: dict[int, jax.Array]) -> None:
-        positional, named = tree.unflatten([tracers.get(index, leaf) for index, leaf in enumerate(leaves)])
+        positional, named = jax.tree.unflatten(tree, [tracers.get(at, leaf) for at, leaf in enumerate(leaves)])
         config, operands, _ = _arguments.prepare(*positional, **named)
         config = replace(config, arch=arch or config.arch)
         platform = "cuda" if config.arch else _default_platform()

@@ -54,7 +54,7 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signa
         named = dict(zip(types, arrays, strict=True))
         if 0 in (types["query"].size, types["key"].size):  # XLA fails on a `shard_map` or a scatter of nothing.
             wanted = tuple(aval.sharding.spec for aval in results.values())
-            return list(by_propagation(lambda named: tuple(map(run(named).get, results)), wanted, named))
+            return list(by_propagation(lambda named: tuple(run(named).values()), wanted, named))
         found = shares(jax.reshard(named, specs))
         return [jax.reshard(found[name], aval.sharding.spec) for name, aval in results.items()]
 

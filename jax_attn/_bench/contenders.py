@@ -9,6 +9,7 @@ from jax_attn._bench import with_jax
 from jax_attn._bench.inputs import Inputs
 from jax_attn._bench.report import OURS
 from jax_attn._bench.trial import Framework, Trial
+from jax_attn._defaults import Name
 
 PEERS = ("jax.nn-xla", "jax.nn-cudnn", "torch-flash", "torch-cudnn", "torch-efficient", "tokamax")
 _NEED_CUDA = ("jax.nn-cudnn", "torch-cudnn", "torch-efficient")
@@ -20,7 +21,7 @@ class Field(NamedTuple):
     frameworks: list[Framework]
 
 
-def find(platform: str, implementation: str | None, peers: Sequence[str] | None) -> Field:
+def find(platform: str, implementation: Name | None, peers: Sequence[str] | None) -> Field:
     """`peers` is by default all that suit the platform."""
     field = Field({OURS: functools.partial(with_jax.prepare, with_jax.Ours(implementation))}, {}, [with_jax])
     for name in [name for name in PEERS if platform == "cuda" or name not in _NEED_CUDA] if peers is None else peers:

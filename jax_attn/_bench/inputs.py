@@ -82,7 +82,7 @@ class Inputs:
         for example, key_head in {(0, 0), (case.batch - 1, case.key_heads - 1)}:
             rows, keys = self._rows(example), slice(case.lengths()[1][example])
             of_queries, of_keys = (rows, slice(key_head * group, (key_head + 1) * group)), (keys, key_head)
-            places = (of_queries, of_keys, of_keys, of_queries)
+            places: tuple[Any, ...] = (of_queries, of_keys, of_keys, of_queries)
             parts = [x[example][place].astype(np.float64) for x, place in zip(arrays, places, strict=True)]
             results = _attend(case.visible(example, rows)[:, keys], *parts)
             places = (of_queries, of_queries, of_keys, of_keys)

@@ -1,6 +1,7 @@
 """A report as a picture. Importing this module imports Matplotlib."""
 
 from pathlib import Path
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
@@ -28,7 +29,7 @@ def draw(report: Report, path: Path) -> None:
     columns = 1 if len(panels) < 2 or max(len(rows) for _, rows in panels) > 16 else 2
     lines = max(1, -(-len(panels) // columns))
     figure = Figure(figsize=(13, 0.8 + 2.9 * lines), layout="constrained")
-    legend = {}
+    legend: dict[str, Any] = {}
     for at, (suite, rows) in enumerate(panels):
         axes = figure.add_subplot(lines, columns, at + 1)
         _draw_panel(axes, report, suite, rows)

@@ -85,7 +85,7 @@ class Report:
 
     def save(self, path: Path) -> None:
         """One line a row, so that the file can be read and compared."""
-        content = {"format": FORMAT, "version": VERSION} | dataclasses.asdict(self)
+        content: dict[str, Any] = {"format": FORMAT, "version": VERSION} | dataclasses.asdict(self)
         rows = ",\n".join(json.dumps(row, allow_nan=False) for row in content.pop("rows"))
         head = json.dumps(content, indent=1).removesuffix("\n}")
         path.write_text(f'{head},\n "rows": [\n{rows}\n]}}\n')

@@ -44,7 +44,7 @@ class Scale:
         width = self.pick(cpu=(256, 512), gpu=(2048, 2048))
         batch = max(batch, self.cores * 128 // width if self.on_cpu else 16384 // length)
         heads = max(1, width // dim)
-        sizes = {"queries": length, "keys": length, "heads": heads, "key_heads": heads}
+        sizes: dict[str, Any] = {"queries": length, "keys": length, "heads": heads, "key_heads": heads}
         return Case(task=task, dtype=dtype, batch=batch, head_dim=dim, value_head_dim=dim, **sizes, **more)
 
 

@@ -18,12 +18,13 @@ from jax_attn._bench.case import Case
 from jax_attn._bench.inputs import Inputs, noise
 from jax_attn._bench.timing import Work
 from jax_attn._bench.trial import Trial
+from jax_attn._defaults import Name
 from jax_attn._explain import explain
 
 
 @dataclass(frozen=True)
 class Ours:
-    implementation: str | None
+    implementation: Name | None
 
     def masking(self, case: Case) -> dict[str, Any]:
         """The arguments that state the case's mask in the contender's best way. Arrays among them are traced."""
@@ -62,7 +63,7 @@ class Peer:
 
 
 def jax_nn(implementation: str) -> Peer:
-    return Peer(functools.partial(jax.nn.dot_product_attention, implementation=implementation))  # type: ignore[call-overload]
+    return Peer(functools.partial(jax.nn.dot_product_attention, implementation=implementation))
 
 
 def tokamax() -> Peer:

@@ -97,7 +97,7 @@ def _inputs(call: Call) -> Arrays:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _both_passes(call: Call, implementation: str, inputs: Arrays) -> Arrays:
-    fixed = call.arguments() | inputs | {"implementation": implementation}
+    fixed: dict[str, Any] = call.arguments() | inputs | {"implementation": implementation}
     d_output = fixed.pop("d_output")
     # The scale's gradient is one sum that may cancel, so it has no size by which to judge its error.
     varied = {name: fixed.pop(name) for name in DIFFERENTIABLE if name in fixed and name != "scale"}

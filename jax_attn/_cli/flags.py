@@ -54,4 +54,4 @@ def call_from(flags: argparse.Namespace) -> Call:
     if flags.heads % (flags.key_heads or 1):
         raise CommandError(f"--heads must be a multiple of --key-heads, got {flags.heads} and {flags.key_heads}.")
     fields = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Call)}
-    return Call(**fields | {"options": tuple(flags.options)})
+    return dataclasses.replace(Call(**fields), options=tuple(flags.options))

@@ -1,5 +1,6 @@
 """Tile-by-tile summaries of the masks that are data, from which kernels tell empty and full tiles at a glance."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -15,11 +16,11 @@ def id_spans(ids: Array, tile: int) -> Array:
 
 def mask_coverage(mask: Array, tiles: Tiles) -> Array:
     """[B, N / fold, query tiles, key tiles], with the mask's size-1 axes kept: mask.cuh's `Coverage` of each tile."""
-    window = (1, tiles.fold, tiles.queries, tiles.keys)
+    window: tuple[int, ...] = (1, tiles.fold, tiles.queries, tiles.keys)
     window = tuple(min(step, size) for step, size in zip(window, mask.shape, strict=True))
     codes = jnp.where(mask, jnp.uint8(1), jnp.uint8(2))
     codes = jnp.pad(codes, [(0, -size % step) for size, step in zip(mask.shape, window, strict=True)])
     tiled = codes.reshape(
         [part for size, step in zip(codes.shape, window, strict=True) for part in (size // step, step)]
     )
-    return jnp.bitwise_or.reduce(tiled, axis=(1, 3, 5, 7))
+    return jax.lax.reduce_or(tiled, axes=(1, 3, 5, 7))

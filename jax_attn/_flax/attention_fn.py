@@ -14,9 +14,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_attn import _checks, _defaults
 from jax_attn._attention import Alignment, Integers, dot_product_attention
 
-_ADDITIVE = (
-    -9e3
-)  # Additive masks hide keys with -inf, the dtype's minimum, -1e9 or -1e4, which bfloat16 rounds to -9984.
+# Additive masks hide keys with -inf, the dtype's minimum, -1e9 or -1e4, which bfloat16 rounds to -9984.
+_ADDITIVE = -9e3
 
 
 def flax_attention_fn(

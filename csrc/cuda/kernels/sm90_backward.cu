@@ -76,8 +76,7 @@ struct Shared {
   Buffers<ValueTile> values;
   Buffers<QueryTile, Tiles::kStages> queries;
   Buffers<OutputTile, Tiles::kStages> d_outputs;
-  Buffers<WeightTile, Tiles::kScoreStages*(kTileFeed == Feed::kShared ? 2 : 1)>
-      scores;  // Stages of dS, then those of P.
+  Buffers<WeightTile, (kTileFeed == Feed::kShared ? 2 : 1) * Tiles::kScoreStages> scores;  // Of dS, then of P.
   Buffers<QueryGradientTile, kStaged> d_queries;
   Statistics statistics[Tiles::kStages];
 
