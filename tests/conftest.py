@@ -11,7 +11,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_disable_most_optimizations", True)
 pytest.register_assert_rewrite("harness", "reference")
 
-from harness import BACKENDS  # noqa: E402
+from harness import BACKENDS, SM80, SM90  # noqa: E402
 from jax_attn import _primitives  # noqa: E402
 
 
@@ -28,6 +28,17 @@ def pytest_addoption(parser):
     parser.addoption(
         "--schedule", type=int, default=0, help="changes the order in which simulated warps and blocks run"
     )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Compiling takes most of a simulated test's time. So the quick set has each on one family, and sweeps the other."""
+    for item in items:
+        backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
+        if backend in (SM80, SM90):
+            quick = (SM80, SM90)[zlib.crc32(item.name.replace(str(backend), "").encode()) % 2]
+            if backend != quick:
+                item.add_marker(pytest.mark.sweep)
 
 
 @pytest.fixture(params=BACKENDS, ids=str)

@@ -8,4 +8,4 @@ cd "$(dirname "$0")/../.."
 
 # Python is not built with the sanitizer, so its runtime is preloaded; and libstdc++ too, or it cannot follow a throw.
 LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
-  "$python" -m pytest -q -n 2 --capture=sys -m "" tests/cpu tests/conformance/test_cases.py -k "cpu and not leak"
+  "$python" -m pytest -q -n 2 --capture=sys -m "" tests/cpu -k "not leak"

@@ -115,6 +115,7 @@ def test_the_batch_axis_may_be_absent(time_major):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.sweep
 def test_no_option_needs_implicit_promotion(backend, dtype):
     """Strict users make JAX refuse to mix ranks or dtypes. Lowering runs all of our array code."""
     dtype = dtype if dtype in backend.dtypes else jnp.float16

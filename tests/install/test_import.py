@@ -11,6 +11,8 @@ import pytest
 
 from jax_attn._extension import native
 
+pytestmark = pytest.mark.sweep
+
 
 def python(code, folder, *paths):
     """With `paths` as the only places beside `folder` and the standard library, and so no editable install."""

@@ -75,12 +75,16 @@ def _runtime_hook(prepare_frame, execute_frame, buffers, count, device, stream):
     # This runs on XLA's threads. It never calls JAX, which could wait for those very threads.
     buffers = buffers[:count]
     hosts = [buffer.data[0] for buffer in buffers]
-    copies = allocate([buffer.bytes for buffer in buffers])
-    for buffer, host, copy in zip(buffers, hosts, copies, strict=True):
-        buffer.data[0] = copy.ctypes.data
-        if buffer.is_input:
-            ctypes.memmove(copy.ctypes.data, host, copy.size)
-            copy.flags.writeable = False
+    # A huge input is mostly untouched address space, so it is read where it lies.
+    in_place = [buffer.is_input and buffer.bytes > 2**30 for buffer in buffers]
+    copies = allocate([0 if stays else buffer.bytes for buffer, stays in zip(buffers, in_place, strict=True)])
+    for at, (buffer, host) in enumerate(zip(buffers, hosts, strict=True)):
+        if in_place[at]:
+            copies[at] = np.frombuffer((ctypes.c_uint8 * buffer.bytes).from_address(host), np.uint8)
+        elif buffer.is_input:
+            ctypes.memmove(copies[at].ctypes.data, host, buffer.bytes)
+        copies[at].flags.writeable = not buffer.is_input
+        buffer.data[0] = copies[at].ctypes.data
     stream[0] = _stream(device)
     error = gpu.custom_call(prepare_frame, execute_frame, device, [copy for copy in copies if copy.size])
     for buffer, host, copy in zip(buffers, hosts, copies, strict=True):
