@@ -32,7 +32,7 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Compiling takes most of a simulated test's time. So the quick set has each on one family, and sweeps the other."""
+    """Simulated tests are slow to compile, so the quick set has each on one family, and the sweep on the other."""
     for item in items:
         backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
         if backend in (SM80, SM90):
