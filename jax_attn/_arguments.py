@@ -178,6 +178,8 @@ def _offsets(
     if _checks.one_of("causal_alignment", alignment, ("top_left", "bottom_right")) == "bottom_right":
         keys = sizes.keys if key_lengths is None else key_lengths
         shift = keys - (sizes.queries if query_lengths is None else query_lengths)
+        if jax.export.is_symbolic_dim(shift):
+            shift = jnp.full(sizes.batch, shift, jnp.int32)
     if offset is not None:
         return _integers.saturating_add(_per_example("query_offset", offset, sizes), shift)
     if isinstance(shift, int):

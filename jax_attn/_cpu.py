@@ -31,8 +31,10 @@ def refusals(problem: Problem) -> list[str]:
         "head dim": (problem.head_dim, _WIDEST_HEAD),
         "value head dim": (problem.value_dim, _WIDEST_HEAD),
     }
+    # The symbolic sizes of `jax.export` need no check: JAX evaluates them in 32 bits.
+    known = {name: limit for name, limit in limits.items() if isinstance(limit[0], int)}
     return reasons + [
-        f"its largest {name} is {most}, not {size}" for name, (size, most) in limits.items() if size > most
+        f"its largest {name} is {most}, not {size}" for name, (size, most) in known.items() if size > most
     ]
 
 

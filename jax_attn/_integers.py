@@ -28,6 +28,8 @@ def as_integers(name: str, value: Any) -> Array | np.ndarray:
 
 def clamp(values: Array | np.ndarray, lowest: int = INT32.min, highest: int = INT32.max) -> Array:
     """int32 values, each the nearest one within the bounds."""
+    if jax.export.is_symbolic_dim(highest):
+        return jnp.minimum(clamp(values, lowest), jnp.asarray(highest, jnp.int32))
     own = jnp.iinfo(values.dtype)
     return jnp.asarray(values.clip(max(lowest, own.min), min(highest, own.max)).astype(np.int32))
 

@@ -59,7 +59,7 @@ def backward(config: Config, target: Target, arrays: Arrays, wanted: tuple[str, 
         statistics = jnp.where(idle, 0, row_max), jnp.where(idle, jnp.inf, log_sum), jnp.where(idle, 0, delta)
         sources = RowSources(flat.get("output"), row_max, log_sum, flat.get("d_log_sum_exp"))
         upstream = Upstream(flat["d_output"], *statistics, sources)
-        bias_per_key = "d_bias" in wanted and flat["bias"].shape[-1] > 1
+        bias_per_key = "d_bias" in wanted and flat["bias"].shape[-1] != 1
         fused = _choice.choose(problem).backward(problem, operands, upstream, bias_per_key)
         gradients |= {f"d_{name}": x for name, x in fused._asdict().items() if x is not None}
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jax_attn._cuda import nvrtc
@@ -43,6 +44,8 @@ def gpu_of(problem: Problem) -> Gpu:
 
 def refusals(problem: Problem) -> list[str]:
     """The reasons that hold for every kernel family."""
+    if any(map(jax.export.is_symbolic_dim, (*problem.shapes.query.shape, *problem.shapes.value.shape))):
+        return ["a launch plan needs concrete sizes, and these are symbolic"]
     reasons = []
     if (problem.target.capability or 0) < 80:
         reasons.append(f"the kernels need Ampere (sm_80) or newer, and this is sm_{problem.target.capability}")

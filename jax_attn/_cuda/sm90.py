@@ -14,7 +14,7 @@ def refusals(problem: Problem) -> list[str]:
     reasons = gpus.refusals(problem)
     if problem.dtype == jnp.float32:
         reasons.append("wgmma cannot transpose 32-bit operands, so these kernels take only bfloat16 and float16")
-    if problem.query_length <= sm80_tiles.SHORT and problem.config.implementation != "cuda_sm90":
+    if not reasons and problem.query_length <= sm80_tiles.SHORT and problem.config.implementation != "cuda_sm90":
         reasons.append(
             f"up to {sm80_tiles.SHORT} queries would leave most of a tile empty, where cuda_sm80 folds heads into it"
         )

@@ -15,7 +15,18 @@ import numpy as np
 import pytest
 
 import jax_attn
-from sharding.meshes import AUTO, EXPLICIT, gradients, make_mesh, placed, plain, sweep
+from sharding.meshes import (
+    AUTO,
+    EXPLICIT,
+    assert_same,
+    both_passes,
+    every_option,
+    gradients,
+    make_mesh,
+    placed,
+    plain,
+    sweep,
+)
 
 EXAMPLE = Path(__file__).parents[2] / "examples/train_sharded.py"
 ALLOWED = [
@@ -109,6 +120,37 @@ def test_an_exported_program_gives_the_same_gradients(how):
         stored = jax.export.export(step, disabled_checks=ALLOWED)(*arrays).serialize()
         for got, expected in zip(jax.export.deserialize(stored).call(*arrays), step(*arrays), strict=True):
             np.testing.assert_array_equal(got, expected)
+
+
+def symbolic_step(without):
+    """A function of every array but the dropout key, a maker of its arguments, and their symbolic types."""
+
+    def arrays_of(*sizes):
+        return {name: x for name, x in every_option(*sizes, without=without).items() if isinstance(x, np.ndarray)}
+
+    static = {name: x for name, x in every_option(without=without).items() if not isinstance(x, np.ndarray)}
+    symbols = dict(zip((3, 5, 7), jax.export.symbolic_shape("b, t, s"), strict=True))
+    types = {
+        name: jax.ShapeDtypeStruct([symbols.get(size, size) for size in x.shape], x.dtype)
+        for name, x in arrays_of(*symbols).items()
+    }
+    return jax.jit(functools.partial(both_passes, jax_attn.dot_product_attention, static)), arrays_of, types
+
+
+@pytest.mark.parametrize("without", [(), pytest.param(("query_seq_lengths", "key_value_seq_lengths"), marks=sweep)])
+@pytest.mark.parametrize("implementation", ["cpu", pytest.param("xla", marks=sweep)])
+def test_an_export_with_symbolic_sizes(implementation, without):
+    step, arrays_of, types = symbolic_step(without)
+    with jax_attn.use_implementation(implementation), jax.default_device(jax.devices("cpu")[0]):
+        exported = jax.export.export(step, platforms=["cpu"], disabled_checks=ALLOWED)(types)
+        for arrays in (arrays_of(2, 6, 12), arrays_of(3, 70, 90)):
+            assert_same(jax.device_get(exported.call(arrays)), jax.device_get(step(arrays)))
+
+
+def test_cuda_declines_symbolic_sizes():
+    step, _, types = symbolic_step(())
+    with jax_attn.use_implementation("cuda", arch="sm_90"), pytest.raises(NotImplementedError, match="symbolic"):
+        jax.export.export(step, platforms=["cuda"], disabled_checks=ALLOWED)(types)
 
 
 def test_exporting_from_an_auto_mesh_is_refused():
