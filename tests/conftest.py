@@ -11,7 +11,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_disable_most_optimizations", True)
 pytest.register_assert_rewrite("harness", "reference")
 
-from harness import BACKENDS, SM80, SM90  # noqa: E402
+from harness import BACKENDS, SM80, SM90, Backend  # noqa: E402
 from jax_attn import _primitives  # noqa: E402
 
 
@@ -32,13 +32,12 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Simulated tests are slow to compile, so the quick set has each on one family, and the sweep on the other."""
+    """Three backends are slow to compile for. The quick set has each test on one, and the sweep on the other two."""
+    slow = (Backend("xla"), SM80, SM90)
     for item in items:
-        backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
-        if backend in (SM80, SM90):
-            quick = (SM80, SM90)[zlib.crc32(item.name.replace(str(backend), "").encode()) % 2]
-            if backend != quick:
-                item.add_marker(pytest.mark.sweep)
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        if backend in slow and backend != slow[zlib.crc32(item.name.replace(str(backend), "").encode()) % 3]:
+            item.add_marker(pytest.mark.sweep)
 
 
 @pytest.fixture(params=BACKENDS, ids=str)

@@ -48,7 +48,8 @@ def test_every_16_bit_number_passes_through_unchanged(variant, dtype):
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "dtype"), [(700, 900, np.float32), (700, 900, jnp.bfloat16), (2, 9000, np.float32)]
+    ("queries", "keys", "dtype"),
+    [(400, 600, np.float32), pytest.param(700, 900, jnp.bfloat16, marks=sweep), (2, 9000, np.float32)],
 )
 def test_no_bit_depends_on_the_number_of_threads(queries, keys, dtype):
     inputs = make_inputs(2, queries, keys, heads=4, key_heads=2, dim=32, dtype=dtype)

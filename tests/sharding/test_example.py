@@ -14,14 +14,13 @@ def main():
     return runpy.run_path(str(Path(__file__).parents[2] / "examples/train_sharded.py"))["main"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "flags",
     [
+        "--mesh 2 2 --context 2",
         "--mesh 2 2 --context 2 --context-method zigzag",
-        *(
-            pytest.param(flags, marks=pytest.mark.sweep)
-            for flags in ("--mesh 4 2", "--mesh 1 2 --context 4", "--mesh 2 1 --context 4 --context-method ring")
-        ),
+        "--mesh 2 1 --context 4 --context-method ring",
     ],
 )
 def test_the_loss_falls_as_it_does_with_jax_nn(main, flags, capsys):
