@@ -72,3 +72,10 @@ def test_a_few_queries_against_a_long_cache(backend):
         "sinks": np.linspace(-1, 6, 6, dtype=np.float32),
     }
     check(backend, inputs)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("dim", "value_dim"), [(40, 40), (80, 80), (32, 80)])
+def test_head_dims_whose_tiles_are_no_multiple_of_a_kibibyte(backend, dim, value_dim):
+    inputs = make_inputs(1, 150, heads=1, dim=dim, value_dim=value_dim, dtype=np.float16)
+    check(backend, inputs | {"logits_soft_cap": 30.0})

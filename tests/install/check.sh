@@ -21,7 +21,12 @@ try() {
 
 uv build -q --sdist --out-dir . "$root"
 try "file://$(realpath ./*.tar.gz)"
-try "git+file://$root"
+# A repository of its own, since the checkout may be shallow.
+git init -q repository
+git -C "$root" archive HEAD | tar -x -C repository
+git -C repository add .
+git -C repository -c user.name=test -c user.email=test@localhost commit -qm test
+try "git+file://$PWD/repository"
 uv build -q --wheel --out-dir . ./*.tar.gz
 try "file://$(realpath ./*.whl)"
 
