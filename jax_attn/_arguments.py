@@ -174,12 +174,12 @@ def _offsets(
     offset: Any, alignment: Any, query_lengths: Array | None, key_lengths: Array | None, sizes: _Sizes
 ) -> Array | None:
     """The position of each example's first query, with the alignment folded in; None when all are 0."""
-    shift: Array | int = 0
+    shift: Any = 0  # An int, an array, or under `jax.export` a symbolic size.
     if _checks.one_of("causal_alignment", alignment, ("top_left", "bottom_right")) == "bottom_right":
         keys = sizes.keys if key_lengths is None else key_lengths
         shift = keys - (sizes.queries if query_lengths is None else query_lengths)
         if jax.export.is_symbolic_dim(shift):
-            shift = jnp.full(sizes.batch, shift, jnp.int32)
+            shift = jnp.full(sizes.batch, jnp.asarray(shift), jnp.int32)
     if offset is not None:
         return _integers.saturating_add(_per_example("query_offset", offset, sizes), shift)
     if isinstance(shift, int):
