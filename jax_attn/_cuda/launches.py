@@ -197,13 +197,18 @@ class BackwardLaunch(GradientLaunch):
         group, key_tiles = heads // problem.key_heads, tiles.key_tiles(problem)
         per_block = largest_divisor(group, batch * heads * key_tiles // (2 * gpu_of(problem).multiprocessors))
         dtype = problem.dtype if per_block == group else np.float32
-        turns = (batch, heads, tiles.query_tiles(problem))
+
+        def counters(*shape: int) -> Buffer | Absent:
+            return self.output(shape, np.int32, zeroed=True) if problem.config.reproducible else Absent(np.int32)
+
         self.parameters |= {
             "heads_per_block": np.int32(per_block),
             "d_query": self.output_rows(batch, queries, heads, problem.head_dim, np.float32, zeroed=True),
             "d_key": self.output_rows(batch, keys, heads // per_block, problem.head_dim, dtype),
             "d_value": self.output_rows(batch, keys, heads // per_block, problem.value_dim, dtype),
-            "turns": self.output(turns, np.int32, zeroed=True) if problem.config.reproducible else Absent(np.int32),
+            # turn.cuh
+            "tickets_drawn": counters(1),
+            "turns": counters(batch, heads, tiles.query_tiles(problem)),
         }
         per_query = (problem.head_dim + problem.value_dim) * problem.dtype.itemsize + 4 * problem.head_dim
         self.blocks = self.schedule(heads // per_block, key_tiles, per_block * queries * per_query)

@@ -124,13 +124,28 @@ def test_no_bank_conflicts(family, dim, value_dim, dtype):
 def test_reproducible_leaves_no_sum_to_the_schedule(family, dim):
     inputs = make_inputs(1, 300, heads=2, key_heads=1, dim=dim, dtype=BF16) | {"is_causal": True}
 
-    def unordered_additions(reproducible):
-        with family.active() as launches:
-            run(inputs | {"reproducible": reproducible})
-        return sum(report.unordered_additions for _, report in launches)
+    def backward(seed, reproducible=True):
+        with family.active(seed) as launches:
+            d_query = run(inputs | {"reproducible": reproducible})["d_query"]
+        return d_query.tobytes(), launches[-1][1]
 
-    assert unordered_additions(False) > 0
-    assert unordered_additions(True) == 0
+    assert backward(0, reproducible=False)[1].unordered_additions > 0
+    # One block at a time in order; then two and four at once, in any order.
+    results, reports = zip(*map(backward, (0, 3, 7)), strict=True)
+    assert len(set(results)) == 1
+    assert not any(report.unordered_additions for report in reports)
+    alone, *together = (report.instructions["ld.acquire.gpu.global.b32"] for report in reports)
+    assert max(together) > alone > 0, "no block had to wait"
+
+
+@both_families
+def test_without_its_ticket_a_block_can_wait_for_one_that_never_starts(family):
+    def by_index(ptx):
+        return re.sub(r"atom\.global\.add\.u32\s+(%r\d+)[^;]*;", r"mov.u32 \1, %ctaid.x;", ptx) if "ld.acquire" in ptx else ptx
+
+    inputs = make_inputs(1, 300, heads=2, key_heads=1, dtype=BF16) | {"is_causal": True, "reproducible": True}
+    with pytest.raises(SimulatorError, match="endless spin"), family.active(seed=1, edit=by_index):
+        run(inputs)
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,8 @@ class _Request(ctypes.Structure):
         *((name, ctypes.c_char_p) for name in ("opcodes", "parameters", "tables")),
         *((name, ctypes.c_uint64 * 3) for name in ("grid", "block")),
         *((name, ctypes.c_uint64) for name in ("region_count", "parameter_bytes", "table_bytes", "local_bytes")),
-        *((name, ctypes.c_uint64) for name in ("shared_start", "shared_end", "dynamic_bytes", "registers", "seed")),
+        *((name, ctypes.c_uint64) for name in ("shared_start", "shared_end", "dynamic_bytes", "registers")),
+        *((name, ctypes.c_uint64) for name in ("seed", "resident_blocks", "shuffles_blocks")),
         ("unordered_additions", ctypes.c_uint64),
     )
 
@@ -117,8 +118,8 @@ def launch(ptx, entry, *, grid, block, shared_bytes, parameters, memory, seed=0,
         shared_bytes: Dynamic shared memory.
         parameters: The parameter space, laid out with PTX's alignment rules.
         memory: The NumPy arrays that make up global memory. Device addresses are their host addresses.
-        seed: Picks the warp schedule. An odd seed also shuffles the blocks, unless the kernel has an acquiring,
-            relaxed or volatile load with which it could wait for an earlier block.
+        seed: Picks the schedule. Blocks start in index order under an even seed, and in any under an odd one.
+            From one to four are resident at once: 1 + seed // 2 % 4.
         registers: A thread's registers at entry, as ptxas reports them. By default the launch bounds give them.
 
     Raises:
@@ -148,6 +149,8 @@ def launch(ptx, entry, *, grid, block, shared_bytes, parameters, memory, seed=0,
         dynamic_bytes=shared_bytes,
         registers=parser.round_up(registers or _entry_registers(kernel.directives), 8),
         seed=seed,
+        resident_blocks=1 + seed // 2 % 4,
+        shuffles_blocks=seed % 2,
     )
     run = executor().simulator_run
     run.restype = ctypes.c_char_p

@@ -25,7 +25,7 @@ def ampere(bug, seed):
 
 def blocks(bug, seed, atomic=False):
     terms = np.random.default_rng(0).standard_normal((5, 64), np.float32)
-    total, turn = np.zeros(64, np.float32), np.zeros(1, np.int32)
+    total, turn = np.zeros(64, np.float32), np.zeros(2, np.int32)
     extra = struct.pack("i", atomic) + BLOCKS.code(bug)
     report = run(BLOCKS.source, terms, total, turn, blocks=5, threads=64, extra=extra, seed=seed)
     np.testing.assert_array_equal(total, sum(terms))
@@ -51,6 +51,7 @@ def hopper(bug, seed, **options):
     np.testing.assert_array_equal(out, 2 * tiles.astype(np.float32).sum(0)[columns])
 
 
+RACE_BETWEEN_BLOCKS = r"block (\d) .*race on byte \d+ of memory\[1\].* by block (?!\1)"
 FAULTS = {
     ampere: {
         "NoWait": r"race on shared.* by a cp.async of warp \d",
@@ -65,12 +66,12 @@ FAULTS = {
         "SharedOverrun": r"out of bounds: 16 bytes at shared",
     },
     blocks: {
-        "NoTurns": r"block 1 .*race on byte \d+ of memory\[1\].* by block 0",
-        "NoBarrierAfterAcquire": r"block 1 .*race on byte \d+ of memory\[1\].* by block 0",
-        "NoBarrierBeforeRelease": r"block 1 .*race on byte \d+ of memory\[1\].* by block 0",
-        "RelaxedLoad": r"block 1 .*race on byte \d+ of memory\[1\].* by block 0",
-        "RelaxedAdd": r"block 1 .*race on byte \d+ of memory\[1\].* by block 0",
-        "WaitForLater": r"block 0 .*ld.acquire.*endless spin",
+        "NoTurns": RACE_BETWEEN_BLOCKS,
+        "NoBarrierAfterAcquire": RACE_BETWEEN_BLOCKS,
+        "NoBarrierBeforeRelease": RACE_BETWEEN_BLOCKS,
+        "RelaxedLoad": RACE_BETWEEN_BLOCKS,
+        "RelaxedAdd": RACE_BETWEEN_BLOCKS,
+        "WaitForLater": r"ld.acquire.*endless spin",
     },
     hopper: {
         "NoBarrierAfterInit": r"not initialised",
@@ -114,6 +115,24 @@ def test_fault_is_found(kernel, bug):
             kernel(bug, seed)
 
 
+def test_waiting_by_the_block_index_works_only_while_blocks_start_in_order():
+    for seed in (0, 2, 4, 6):
+        blocks("NoTicket", seed)
+    for seed in (1, 3):
+        with pytest.raises(SimulatorError, match="endless spin"):
+            blocks("NoTicket", seed)
+
+
+MEET = "atomicAdd(data, 1); while (*(volatile int*)data < gridDim.x);"
+
+
+@pytest.mark.parametrize("resident", [1, 2, 3, 4])
+def test_so_many_blocks_are_resident_and_no_more(resident):
+    run_body(MEET, blocks=resident, threads=1, seed=2 * resident - 2)
+    with pytest.raises(SimulatorError, match="endless spin"):
+        run_body(MEET, blocks=resident + 1, threads=1, seed=2 * resident - 2)
+
+
 def test_message_locates_both_parties_of_a_race():
     with pytest.raises(SimulatorError) as caught:
         ampere("NoWarpSync", 0)
@@ -146,18 +165,25 @@ BULK_ADD_IN_TURN = """
                  "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], 0; @!p bra again; }"
                  :: "r"(barrier), "r"(1024), "l"(data + mine) : "memory");
     for (int turn = -1; turn != blockIdx.x;) asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(turn) : "l"(data));
-    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], 128;"
+    asm volatile("FENCE; cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], 128;"
                  "cp.async.bulk.commit_group; cp.async.bulk.WAIT 0; red.release.gpu.add.s32 [%2], 1;"
                  :: "l"(data + 32), "r"(1024), "l"(data) : "memory");"""
 
 
-@pytest.mark.parametrize(("wait", "unordered"), [("wait_group", 0), ("wait_group.read", 2 * 32)])
-def test_only_a_full_wait_orders_a_bulk_reduction_before_the_next_block(wait, unordered):
+@pytest.mark.parametrize(
+    ("fence", "wait", "unordered"),
+    [
+        ("fence.proxy.async", "wait_group", 0),
+        ("fence.proxy.async.global", "wait_group", 0),
+        ("fence.proxy.async.shared::cta", "wait_group", 2 * 32),
+        ("fence.proxy.async", "wait_group.read", 2 * 32),
+    ],
+)
+def test_bulk_reductions_of_two_blocks_are_ordered_by_a_full_wait_and_a_proxy_fence(fence, wait, unordered):
     data = np.zeros((5, 32), np.float32)
     data[2:] = np.arange(3 * 32).reshape(3, 32)
-    report = run_body(
-        BULK_ADD_IN_TURN.replace("WAIT", wait), data, arch="sm_90a", blocks=3, threads=1, shared_bytes=136
-    )
+    body = BULK_ADD_IN_TURN.replace("FENCE", fence).replace("WAIT", wait)
+    report = run_body(body, data, arch="sm_90a", blocks=3, threads=1, shared_bytes=136)
     np.testing.assert_array_equal(data[1], data[2:].sum(0))
     assert report.unordered_additions == unordered
 
@@ -168,7 +194,7 @@ def test_odd_seeds_shuffle_the_blocks():
         run_body("data[atomicAdd(data + 8, 1)] = blockIdx.x;", data, blocks=8, threads=1, seed=seed)
         return tuple(data[:8])
 
-    assert order(0) == order(2) == tuple(range(8))
+    assert order(0) == order(8) == tuple(range(8))
     assert order(1) == order(1)
     assert len({order(seed) for seed in (0, 1, 3, 5)}) == 4
 

@@ -31,7 +31,7 @@ DEVICE void write_share(const Parameters& p, const Tensor& gradient, Work work, 
 }
 
 extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const __grid_constant__ Parameters p) {
-  const Work work = locate</*kLastTileFirst=*/Options::kReproducible>(p, blockIdx.x);
+  const Work work = locate</*kLastTileFirst=*/Options::kReproducible>(p, draw_ticket(p));
   const Range heads = {work.head * p.heads_per_block, (work.head + 1) * p.heads_per_block};
   const int example = work.example, key_head = unsigned(heads.begin) / p.group, first_key = work.tile * Tiles::kKeys;
 

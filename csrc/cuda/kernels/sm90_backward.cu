@@ -93,8 +93,8 @@ struct Block {
   const Mask mask;
   GroupWalk walk;
 
-  DEVICE explicit Block(const Parameters& p)
-      : work(locate</*kLastTileFirst=*/Options::kReproducible>(p, blockIdx.x)),
+  DEVICE Block(const Parameters& p, unsigned ticket)
+      : work(locate</*kLastTileFirst=*/Options::kReproducible>(p, ticket)),
         heads{work.head * p.heads_per_block, (work.head + 1) * p.heads_per_block},
         mask(p, work.example),
         walk(mask, work.tile, heads) {}
@@ -105,8 +105,8 @@ struct Block {
   }
 };
 
-DEVICE void load(const Parameters& p, Shared& shared) {
-  Block block(p);
+DEVICE void load(const Parameters& p, Shared& shared, unsigned ticket) {
+  Block block(p, ticket);
   Loader loader(shared.loader_barrier);
   Writer<Tiles::kStages> rows(shared.row_pipeline);
   auto load_keys = [&](auto tile, const TensorMap& map) {
@@ -135,8 +135,8 @@ DEVICE void load(const Parameters& p, Shared& shared) {
   }
 }
 
-DEVICE void drain(const Parameters& p, Shared& shared) {
-  Block block(p);
+DEVICE void drain(const Parameters& p, Shared& shared, unsigned ticket) {
+  Block block(p, ticket);
   Cursor<kStaged ? Role::kReader : Role::kWriter, 1> slot(shared.d_query_pipeline);
 
   while (const GroupWalk::Step step = block.walk.next()) {
@@ -144,6 +144,7 @@ DEVICE void drain(const Parameters& p, Shared& shared) {
     const Turn turn(p, corner.example, step.head, step.index, block.work.tile);
     if constexpr (Options::kReproducible) turn.wait(block.mask);
     if constexpr (kStaged) {
+      if constexpr (Options::kReproducible) fence_global_for_async_units();
       slot.acquire();
       if (elected()) start_write<Write::kAdd, Tiles::kHeadDim>(p.d_query_map, corner, shared.d_queries[0], 0, 0);
       finish_reading();
@@ -171,8 +172,8 @@ DEVICE void exchange_scores() {
 }
 
 template <Feed kFeed>
-DEVICE void compute(const Parameters& p, Shared& shared, int warp) {
-  Block block(p);
+DEVICE void compute(const Parameters& p, Shared& shared, unsigned ticket, int warp) {
+  Block block(p, ticket);
   const Mask& mask = block.mask;
   const int example = block.work.example;
   const Score score(p, example);
@@ -284,6 +285,7 @@ DEVICE void compute(const Parameters& p, Shared& shared, int warp) {
 }
 
 extern "C" __global__ void __launch_bounds__(Tiles::kThreads, 1) KERNEL_NAME(const __grid_constant__ Parameters p) {
+  const unsigned ticket = draw_ticket(p);
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   if (threadIdx.x == 0) {
     prefetch(p.key_map), prefetch(p.value_map), prefetch(p.query_map), prefetch(p.d_output_map);
@@ -298,10 +300,10 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads, 1) KERNEL_NAME(con
   const int warp = warp_index();
   if (warp < 4) {
     become_producer();
-    if (warp == 0) load(p, shared);
-    if (warp == 1 && kDrains) drain(p, shared);
+    if (warp == 0) load(p, shared, ticket);
+    if (warp == 1 && kDrains) drain(p, shared, ticket);
   } else {
     become_consumer();
-    compute<kTileFeed>(p, shared, warp - 4);
+    compute<kTileFeed>(p, shared, ticket, warp - 4);
   }
 }

@@ -20,6 +20,9 @@ DEVICE bool elected() {
 // Makes the thread's writes to shared memory visible to TMA and wgmma.
 DEVICE void fence_for_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Orders TMA's later accesses to global memory after all that the thread has written or acquired.
+DEVICE void fence_global_for_async_units() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 // Named barriers; __syncthreads has number 0.
 enum BarrierId { kAllConsumers = 1, kFirstTurn };
 

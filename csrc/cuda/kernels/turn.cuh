@@ -1,9 +1,22 @@
 // The order in which blocks add to dQ, when that must be reproducible.
 #pragma once
 
+#include "shared_tile.cuh"
 #include "walk.cuh"
 
-// Key tiles add to one tile of dQ from the last to the first. That is also the order in which their blocks start, so a
+// How many blocks started before this one. CUDA does not promise that this is the block's index, and blocks that wait
+// for one that has not started could fill the GPU. All threads call it, before shared memory has any other use.
+DEVICE unsigned draw_ticket(const Parameters& p) {
+  if constexpr (!Options::kReproducible) return blockIdx.x;
+  unsigned& drawn = *reinterpret_cast<unsigned*>(shared_memory);
+  if (threadIdx.x == 0) drawn = atomicAdd(p.tickets_drawn, 1);
+  __syncthreads();
+  const unsigned ticket = uniform(drawn);
+  __syncthreads();
+  return ticket;
+}
+
+// Key tiles add to one tile of dQ from the last to the first. That is also the order of their blocks' tickets, so a
 // block waits only for one that is already running; and under a causal mask each finds its first query tile free.
 // The tile's counter holds 1 + the key tile that added last.
 class Turn {

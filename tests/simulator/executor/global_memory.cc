@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 #include "machine.h"
 
@@ -12,12 +13,6 @@ GlobalMemory::GlobalMemory(const Region* regions, int count) {
     if (regions[i].writeable && !histories) throw std::bad_alloc();
     arrays_.push_back({regions[i], i, {static_cast<History*>(histories), std::free}});
   }
-}
-
-void GlobalMemory::StartBlock(u32 block) {
-  block_ = block;
-  acquisitions_.clear();
-  awaiting_fence_.clear();
 }
 
 GlobalMemory::Array& GlobalMemory::Find(const Access& access, u64 address, u32 size) {
@@ -44,11 +39,12 @@ GlobalMemory::Array& GlobalMemory::Find(const Access& access, u64 address, u32 s
 
 bool GlobalMemory::Ordered(const Access& access, const Record& earlier) const {
   const Knowledge& knowledge = access.warp.knowledge;
-  if (earlier.block == block_) return knowledge.Knows(access.lanes, earlier.agent, earlier.time);
-  return std::any_of(acquisitions_.rbegin(), acquisitions_.rend(), [&](const Acquisition& acquisition) {
+  if (earlier.block == own_->block) return knowledge.Knows(access.lanes, earlier.agent, earlier.time);
+  return std::any_of(own_->acquisitions.rbegin(), own_->acquisitions.rend(), [&](const Acquisition& acquisition) {
     const auto found = acquisition.releases.find(earlier.block);
-    return found != acquisition.releases.end() && (*found->second)[earlier.agent] >= earlier.time &&
-           knowledge.Knows(access.lanes, acquisition.agent, acquisition.time);
+    if (found == acquisition.releases.end() || (*found->second)[earlier.agent] < earlier.time) return false;
+    const std::optional<Event> learnt = access.async_proxy ? acquisition.proxy_fence : Event(acquisition);
+    return learnt && knowledge.Knows(access.lanes, learnt->agent, learnt->time);
   });
 }
 
@@ -65,7 +61,7 @@ u8* GlobalMemory::Touch(const Access& access, u64 address, u32 size) {
     const auto check = [&](const Record& earlier) {
       if (!(earlier.bytes & bytes) || Ordered(access, earlier)) return false;
       if ((IsAtomic(access.mode) && IsAtomic(earlier.mode)) || (!writes && !Writes(earlier.mode))) return true;
-      const bool repeats = access.value && earlier.block == block_ && earlier.mode == Mode::kWrite;
+      const bool repeats = access.value && earlier.block == own_->block && earlier.mode == Mode::kWrite;
       if (repeats && !std::memcmp(access.value, data, size)) return true;
       Fail(access.lanes, "race on byte %lu of memory[%d]: nothing orders this %s after the %s by block %u, %s at <@%u>",
            begin - array.address, array.index, writes ? "write" : "read", Writes(earlier.mode) ? "write" : "read",
@@ -79,10 +75,10 @@ u8* GlobalMemory::Touch(const Access& access, u64 address, u32 size) {
     if (beside_write && access.mode == Mode::kAtomicFloatAdd) ++unordered_additions;
     // There is room for one record of each kind. An unordered one from another block is the likelier to show a race.
     Record& kept = writes ? history.write : history.read;
-    if ((writes ? beside_write : beside_read) && kept.block != block_) continue;
+    if ((writes ? beside_write : beside_read) && kept.block != own_->block) continue;
     const bool extends =
-        kept.block == block_ && kept.agent == access.agent && kept.time == access.time && kept.mode == access.mode;
-    kept = {block_, access.time, access.pc, u16(access.agent), u8(bytes | (extends ? kept.bytes : 0)), access.mode};
+        kept.block == own_->block && kept.agent == access.agent && kept.time == access.time && kept.mode == access.mode;
+    kept = {own_->block, access.time, access.pc, u16(access.agent), u8(bytes | (extends ? kept.bytes : 0)), access.mode};
   }
   return data;
 }
@@ -107,27 +103,38 @@ void GlobalMemory::Publish(Warp& warp, int lane, u64 address, bool release, bool
   warp.knowledge.Release(1u << lane, *clock);
   Releases& flag = flags_[address];
   // What this thread has learnt of other blocks goes with it.
-  for (auto each = acquisitions_.rbegin(); each != acquisitions_.rend(); ++each) {
+  for (auto each = own_->acquisitions.rbegin(); each != own_->acquisitions.rend(); ++each) {
     if (!warp.knowledge.Knows(1u << lane, each->agent, each->time)) continue;
     for (const auto& known : each->releases) flag.insert(known);
   }
-  Merge(flag, {{block_, clock}});
+  Merge(flag, {{own_->block, clock}});
 }
 
 void GlobalMemory::Observe(Warp& warp, int lane, u64 address, bool acquire) {
   const auto flag = flags_.find(address);
   if (flag == flags_.end()) return;
   const u32 agent = warp.knowledge.Agent(kThread, lane);
-  Merge(awaiting_fence_[agent], flag->second);
+  Merge(own_->awaiting_fence[agent], flag->second);
   if (acquire) Fence(warp, 1u << lane);
 }
 
 void GlobalMemory::Fence(Warp& warp, Mask lanes) {
   for (int lane : LanesOf{lanes}) {
-    auto seen = awaiting_fence_.extract(warp.knowledge.Agent(kThread, lane));
+    auto seen = own_->awaiting_fence.extract(warp.knowledge.Agent(kThread, lane));
     if (!seen) continue;
-    if (auto own = seen.mapped().extract(block_)) warp.knowledge.Acquire(1u << lane, *own.mapped());
-    if (!seen.mapped().empty()) acquisitions_.push_back({seen.key(), warp.knowledge.now(), std::move(seen.mapped())});
+    if (auto own = seen.mapped().extract(own_->block)) warp.knowledge.Acquire(1u << lane, *own.mapped());
+    if (std::exchange(own_->last_acquired[seen.key()], seen.mapped()) == seen.mapped()) continue;
+    own_->acquisitions.push_back({{seen.key(), warp.knowledge.now()}, std::move(seen.mapped())});
+  }
+}
+
+void GlobalMemory::FenceProxy(Warp& warp, Mask lanes) {
+  for (Acquisition& acquisition : own_->acquisitions) {
+    for (int lane : LanesOf{lanes}) {
+      if (acquisition.proxy_fence) break;
+      if (!warp.knowledge.Knows(1u << lane, acquisition.agent, acquisition.time)) continue;
+      acquisition.proxy_fence = {warp.knowledge.Agent(kThread, lane), warp.knowledge.now()};
+    }
   }
 }
 

@@ -102,6 +102,11 @@ void FenceGlobally(Step& s) {
   s.block.global.Fence(s.warp, s.active);
 }
 
+void FenceProxy(Step& s) {
+  if (s.op.space != Space::kGlobal) s.warp.knowledge.FenceProxy(s.active);
+  if (s.op.space != Space::kShared) s.block.global.FenceProxy(s.warp, s.active);
+}
+
 void Nothing(Step&) {}
 
 #define SPACE "(.global|.shared(::cta)?|.local|.param(::entry)?|.const)"
@@ -121,8 +126,8 @@ const InstructionSet kLoadStore{
     {"isspacep" SPACE, [](Step& s) { s.Set([&](int i) { return Space(s.In(1)[i] >> kSpaceShift) == s.op.space; }); }},
     {"membar.(gl|sys)|fence(.sc|.acq_rel|.acquire|.release)?.(gpu|sys)", FenceGlobally},
     {"membar.cta|fence(.sc|.acq_rel|.acquire|.release)?.cta", Nothing},
-    {"fence.proxy.async(.shared::cta)?", [](Step& s) { s.warp.knowledge.FenceProxy(s.active); }},
-    {"fence.proxy.async.global|fence.mbarrier_init.release.cluster", Nothing},
+    {"fence.proxy.async(.shared::cta|.global)?", FenceProxy},
+    {"fence.mbarrier_init.release.cluster", Nothing},
     {"prefetchu?(.global|.local)?.L[12](::evict_[a-z]+)?", Nothing},
     {"createpolicy.fractional(.L2::evict_[a-z]+)+.b64", [](Step& s) { s.Set([](int) { return 0; }); }},
 };

@@ -18,7 +18,8 @@ struct Request {
   u8 *parameters, *tables;
   u64 grid[3], block[3];
   u64 region_count, parameter_bytes, table_bytes, local_bytes;
-  u64 shared_start, shared_end, dynamic_bytes, registers, seed;
+  u64 shared_start, shared_end, dynamic_bytes, registers;
+  u64 seed, resident_blocks, shuffles_blocks;
   u64 unordered_additions;
 };
 
@@ -124,6 +125,8 @@ struct Block {
   const Request& request;
   const Program& program;
   GlobalMemory& global;
+  u32& polls;  // By all blocks, since the last change that a polling thread could see.
+  GlobalMemory::Outlook outlook;
   SharedMemory shared;
   std::vector<Warp> warps;
   std::vector<Warpgroup> warpgroups;
@@ -133,7 +136,6 @@ struct Block {
   } tallies[32];  // For each warp, of the bar.red that released it.
   std::map<u32, Mbarrier> mbarriers;
   u32 free_registers;  // Given up by setmaxnreg, for each thread of one warpgroup.
-  u32 polls;           // Since the last change that a polling thread could see.
 };
 
 // One instruction, executed by the active lanes of one warp.

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 
 #include "ordering.h"
 
@@ -62,8 +63,25 @@ class GlobalMemory {
   struct Region {
     u64 address, size, writeable;
   };
+  struct Event {
+    u32 agent, time;
+  };
+  using Releases = std::map<u32, std::shared_ptr<const Clock>>;  // What is known of each block.
+  struct Acquisition : Event {
+    Releases releases;
+    std::optional<Event> proxy_fence;  // The first after it. Bulk copies know only what has been fenced.
+  };
+  // What the threads of one block have learnt of the others.
+  struct Outlook {
+    u32 block;
+    std::vector<Acquisition> acquisitions;
+    std::map<u32, Releases> awaiting_fence;  // Seen by a thread's relaxed load.
+    std::map<u32, Releases> last_acquired;   // By each thread, so that polling again adds nothing.
+  };
+
   GlobalMemory(const Region* regions, int count);
-  void StartBlock(u32 block);
+  // Until the next call, all accesses are this block's.
+  void Enter(Outlook& outlook) { own_ = &outlook; }
 
   // An access of any size. The caller checks its alignment.
   u8* Touch(const Access& access, u64 address, u32 size);
@@ -72,6 +90,7 @@ class GlobalMemory {
   void Publish(Warp& warp, int lane, u64 address, bool release, bool read_modify_write);
   void Observe(Warp& warp, int lane, u64 address, bool acquire);
   void Fence(Warp& warp, Mask lanes);
+  void FenceProxy(Warp& warp, Mask lanes);
 
   u64 unordered_additions = 0;
 
@@ -89,20 +108,13 @@ class GlobalMemory {
     int index;
     std::unique_ptr<History[], void (*)(void*)> histories;
   };
-  using Releases = std::map<u32, std::shared_ptr<const Clock>>;  // What is known of each block.
-  struct Acquisition {
-    u32 agent, time;
-    Releases releases;
-  };
   Array& Find(const Access& access, u64 address, u32 size);
   bool Ordered(const Access& access, const Record& earlier) const;
   static void Merge(Releases& into, const Releases& from);
 
   std::vector<Array> arrays_;
-  u32 block_;
   std::map<u64, Releases> flags_;
-  std::vector<Acquisition> acquisitions_;   // By threads of this block.
-  std::map<u32, Releases> awaiting_fence_;  // Seen by a thread's relaxed load.
+  Outlook* own_ = nullptr;
 };
 
 }  // namespace simulator

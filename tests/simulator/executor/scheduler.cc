@@ -1,5 +1,6 @@
-// Runs the blocks of a grid one after another, and the warps of a block in an order that the seed picks.
+// Runs a grid, a few blocks at a time. The seed picks the order of the blocks, and of the warps within each.
 #include <algorithm>
+#include <list>
 #include <numeric>
 
 #include "machine.h"
@@ -8,6 +9,7 @@ namespace simulator {
 namespace {
 
 constexpr u32 kPollLimit = 20'000;
+constexpr u64 kLongestSliceBits = 10;  // A block runs for 1, 2, 4, ... 512 turns before another may.
 constexpr u64 kInstructionLimit = 50'000'000;         // For one warp. Far beyond any test that ends.
 constexpr u64 kUndefined = 0x7fff'7fff'7fff'7fffull;  // NaN in every floating-point format.
 
@@ -75,13 +77,13 @@ void StartBlock(Block& block, u32 index) {
   const Request& request = block.request;
   const std::vector<Opcode>& opcodes = block.program.opcodes;
   const bool uses_wgmma = std::any_of(opcodes.begin(), opcodes.end(), [](const Opcode& op) { return op.is_wgmma; });
-  block.global.StartBlock(index);
+  block.outlook = {.block = index};
   block.shared.Reset(request.shared_start, request.shared_end);
   block.warps.resize((Volume(request.block) + kLanes - 1) / kLanes);
   block.warpgroups.assign((block.warps.size() + 3) / 4, {.registers = u32(request.registers)});
   for (NamedBarrier& barrier : block.barriers) barrier = {};
   block.mbarriers.clear();
-  block.free_registers = block.polls = 0;
+  block.free_registers = 0;
   for (size_t warp = 0; warp < block.warps.size(); ++warp) StartWarp(block, warp, index, uses_wgmma);
 }
 
@@ -107,7 +109,7 @@ void Execute(Step& s) {
     if (!s.warp.register_states.empty()) TrackWgmmaRegisters(s);
     ++s.block.request.counters[s.pc].executions;
     if (s.outcome == Step::kPoll && ++s.block.polls > kPollLimit) {
-      Fail(0, "endless spin: nothing in this block changes what it polls, and a block may wait only for earlier ones");
+      Fail(0, "endless spin: no resident block changes what this polls, and no other can start before one ends");
     }
   } catch (Fault& fault) {
     const std::string lanes = DescribeLanes(fault.lanes ? fault.lanes : s.active ? s.active : s.on_path);
@@ -161,49 +163,83 @@ Turn TakeTurn(Block& block, Warp& warp) {
   throw Fault{0, message + DescribeBarriers(block) + DescribeMbarriers(block)};
 }
 
+// A place on a multiprocessor, and the block that has it.
+//
 // Half of the blocks keep one random order of priority, in which warps run as far ahead of the others as they can. The
 // other half draw a new order after every turn.
-void RunBlock(Block& block, Random& random) {
-  std::vector<u32> order = Range(block.warps.size());
-  random.Shuffle(order);
-  const bool reshuffle = random.Below(2);
-  while (!order.empty()) {
-    auto next = order.begin();
+class Resident {
+ public:
+  Resident(const Request& request, const Program& program, GlobalMemory& global, u32& polls)
+      : block_{request, program, global, polls} {}
+
+  bool is_free() const { return order_.empty(); }
+  u32 index() const { return block_.outlook.block; }
+
+  void Start(u32 index, Random& random) {
+    StartBlock(block_, index);
+    order_ = Range(block_.warps.size());
+    random.Shuffle(order_);
+    reshuffle_ = random.Below(2);
+  }
+
+  // Gives its warps up to so many turns. A poll ends that early, since it may be another block that is waited for.
+  void Run(u64 turns, Random& random) {
+    block_.global.Enter(block_.outlook);
+    for (Turn turn = Turn::kMoved; turns-- && turn != Turn::kPolled && !is_free();) turn = NextTurn(random);
+    if (is_free()) Retire();
+  }
+
+ private:
+  Turn NextTurn(Random& random) {
+    auto next = order_.begin();
     Turn turn = Turn::kBlocked;
-    while (next != order.end() && (turn = TakeTurn(block, block.warps[*next])) == Turn::kBlocked) ++next;
-    if (next == order.end()) ReportDeadlock(block);
-    if (block.warps[*next].paths.empty()) {
-      order.erase(next);
+    while (next != order_.end() && (turn = TakeTurn(block_, block_.warps[*next])) == Turn::kBlocked) ++next;
+    if (next == order_.end()) ReportDeadlock(block_);
+    if (block_.warps[*next].paths.empty()) {
+      order_.erase(next);
     } else if (turn == Turn::kPolled) {
-      std::rotate(next, next + 1, order.end());
+      std::rotate(next, next + 1, order_.end());
     }
-    if (reshuffle) random.Shuffle(order);
+    if (reshuffle_) random.Shuffle(order_);
+    return turn;
   }
-  for (const auto& [address, barrier] : block.mbarriers) {
-    if (barrier.loads.empty()) continue;
-    Fail(0, "exit while the bulk load at <@%u> is in flight: nothing waited on its mbarrier at shared address %u",
-         barrier.loads[0].pc, address);
+
+  void Retire() {
+    block_.polls = 0;
+    for (const auto& [address, barrier] : block_.mbarriers) {
+      if (barrier.loads.empty()) continue;
+      Fail(0, "exit while the bulk load at <@%u> is in flight: nothing waited on its mbarrier at shared address %u",
+           barrier.loads[0].pc, address);
+    }
   }
-}
+
+  Block block_;
+  std::vector<u32> order_;  // Of the warps that have not exited.
+  bool reshuffle_ = false;
+};
 
 void RunGrid(Request& request) {
   const Program program(request.words, request.opcodes);
   GlobalMemory global(request.regions, request.region_count);
-  Block block{request, program, global};
   Random random{request.seed};
   std::vector<u32> order = Range(Volume(request.grid));
-  const auto can_wait = [](const Opcode& op) { return op.acquire || (op.strong && op.Has("ld")) || op.Has("cas"); };
-  const auto can_wait_for_block = [&](const Opcode& op) {
-    return can_wait(op) && op.space != Space::kShared && (op.Has("ld") || op.Has("atom"));
-  };
-  if (request.seed % 2 && std::none_of(program.opcodes.begin(), program.opcodes.end(), can_wait_for_block)) {
-    random.Shuffle(order);
-  }
-  for (u32 index : order) {
+  if (request.shuffles_blocks) random.Shuffle(order);
+  auto unstarted = order.begin();
+
+  u32 polls = 0;
+  std::list<Resident> residents;
+  while (residents.size() < request.resident_blocks) residents.emplace_back(request, program, global, polls);
+  while (!residents.empty()) {
+    const auto resident = std::next(residents.begin(), random.Below(residents.size()));
+    if (resident->is_free() && unstarted == order.end()) {
+      residents.erase(resident);
+      continue;
+    }
     try {
-      StartBlock(block, index);
-      RunBlock(block, random);
+      if (resident->is_free()) resident->Start(*unstarted++, random);
+      resident->Run(u64{1} << random.Below(kLongestSliceBits), random);
     } catch (Fault& fault) {
+      const u32 index = resident->index();
       const auto at = [&](int axis) { return Coordinate(index, request.grid, axis); };
       fault.message = Format("block %u (%lu, %lu, %lu), ", index, at(0), at(1), at(2)) + fault.message;
       throw;

@@ -1,8 +1,12 @@
-// Blocks add their 64 numbers to a total, each in its turn: a counter admits block b once it reaches b.
-enum Bug { kNone, kNoTurns, kNoBarrierAfterAcquire, kNoBarrierBeforeRelease, kRelaxedLoad, kRelaxedAdd, kWaitForLater };
+// Blocks draw tickets, and add that row of 64 numbers to a total in turn: a counter admits ticket n once it reaches n.
+enum Bug { kNone, kNoTurns, kNoBarrierAfterAcquire, kNoBarrierBeforeRelease, kRelaxedLoad, kRelaxedAdd, kWaitForLater, kNoTicket };
 
 extern "C" __global__ void probe(const float* terms, float* total, int* turn, int atomic, int bug) {
-  const int t = threadIdx.x, admitted_at = blockIdx.x + (bug == kWaitForLater);
+  __shared__ int ticket;
+  const int t = threadIdx.x;
+  if (t == 0) ticket = bug == kNoTicket ? blockIdx.x : atomicAdd(turn + 1, 1);
+  __syncthreads();
+  const int admitted_at = ticket + (bug == kWaitForLater);
   for (int seen = -1; t == 0 && bug != kNoTurns && seen != admitted_at;) {
     if (bug == kRelaxedLoad) {
       asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(turn) : "memory");
@@ -12,9 +16,9 @@ extern "C" __global__ void probe(const float* terms, float* total, int* turn, in
   }
   if (bug != kNoBarrierAfterAcquire) __syncthreads();
   if (atomic) {
-    atomicAdd(total + t, terms[64 * blockIdx.x + t]);
+    atomicAdd(total + t, terms[64 * ticket + t]);
   } else {
-    total[t] += terms[64 * blockIdx.x + t];
+    total[t] += terms[64 * ticket + t];
   }
   if (bug != kNoBarrierBeforeRelease) __syncthreads();
   if (t == 0) {
