@@ -47,7 +47,7 @@ def target_of(platform: str, config: Config) -> Target:
             "Attention is being compiled for CUDA, but JAX finds no GPU to take the architecture from. "
             "Name one: `with jax_attn.use_implementation(None, arch='sm_90'): ...`."
         ) from error
-    return Target(platform, int(device.compute_capability.replace(".", "")))
+    return Target(platform, int(device.compute_capability.replace(".", "")), device.core_count)
 
 
 def refusal(name: str, problem: Problem) -> str:

@@ -139,6 +139,7 @@ class Target:
 
     platform: str  # "cpu", "cuda", "tpu", ...
     capability: int | None = None  # On CUDA: 90 for sm_90.
+    multiprocessors: int | None = None  # Of a GPU that is present. A MIG slice has only its own.
 
     def __str__(self) -> str:
         return self.platform if self.capability is None else f"{self.platform} (sm_{self.capability})"

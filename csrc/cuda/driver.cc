@@ -44,9 +44,7 @@ void Driver::require_cuda(int64_t major) const {
                         std::to_string(version_ % 1000 / 10) + ", but the kernels need CUDA " + std::to_string(major) +
                         ". Update the driver (`nvidia-smi` shows its CUDA version)";
   if (supported == kOldestCuda) {
-    message +=
-        ", or compile with CUDA 12's NVRTC: `pip uninstall nvidia-cuda-nvrtc && pip install --upgrade "
-        "nvidia-cuda-nvrtc-cu12`";
+    message += ", or compile with CUDA 12's NVRTC: `pip install --upgrade nvidia-cuda-nvrtc-cu12`";
   }
   throw std::runtime_error(message + ".");
 }

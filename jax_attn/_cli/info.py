@@ -1,14 +1,13 @@
 """Print versions, devices, NVRTC, the kernel cache, and what would run for a call."""
 
 import argparse
-import ctypes
 from pathlib import Path
 
 import jax
 
 from jax_attn import _machine
 from jax_attn._cli import flags as shared
-from jax_attn._cuda import cache, nvrtc
+from jax_attn._cuda import cache, driver, nvrtc
 from jax_attn._explain import explain
 from jax_attn._extension import native
 
@@ -35,12 +34,9 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def _driver() -> str:
-    number = ctypes.c_int()
-    try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
-    except OSError:
+    if (supported := driver.cuda_version()) is None:
         return "no NVIDIA driver"
-    major, minor = number.value // 1000, number.value % 1000 // 10
+    major, minor = supported
     text = f"supports CUDA {major}.{minor}"
     if "cuda" not in _machine.devices():
         return f"{text}, but JAX has no GPU. Unset JAX_PLATFORMS, or run `pip install 'jax[cuda{min(major, 13)}]'`."

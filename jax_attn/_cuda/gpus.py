@@ -18,13 +18,14 @@ _MET_BY_TF32 = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32
 
 class Gpu(NamedTuple):
     shared_bytes: int  # The most that one block may have. A multiprocessor has 1 KiB more, and each block costs 1 KiB.
-    multiprocessors: int  # Of the best-known card. This and the next steer only the division of work.
+    multiprocessors: int  # This and the next steer only the division of work.
     l2_bytes: int
 
     def blocks_per_multiprocessor(self, shared_bytes: int) -> int:
         return (self.shared_bytes + 1024) // (shared_bytes + 1024)
 
 
+# The best-known card of each architecture.
 _GPUS = {
     80: Gpu(163 << 10, 108, 40 << 20),
     86: Gpu(99 << 10, 84, 6 << 20),
@@ -39,7 +40,8 @@ _GPUS = {
 
 def gpu_of(problem: Problem) -> Gpu:
     """An architecture that is not listed gets the least shared memory that any since Ampere has had."""
-    return _GPUS.get(problem.target.capability or 0, _GPUS[86])
+    gpu = _GPUS.get(problem.target.capability or 0, _GPUS[86])
+    return gpu._replace(multiprocessors=problem.target.multiprocessors or gpu.multiprocessors)
 
 
 def refusals(problem: Problem) -> list[str]:

@@ -1,5 +1,6 @@
 """Compiles CUDA source text to cubins with NVRTC, which needs neither a GPU nor a toolkit."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -7,12 +8,13 @@ import hashlib
 import importlib.resources
 import json
 import re
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from cuda import pathfinder
 
-from jax_attn._cuda import cache
+from jax_attn._cuda import cache, driver
 
 # CUDA 12.9.1, which ended a ptxas miscompilation of attention kernels that began in 12.8.
 _OLDEST_VERSION = (12, 9, 86)
@@ -193,9 +195,19 @@ def _run_nvrtc(source: str, name: str, headers: _Headers, options: tuple[str, ..
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    file = Path(str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path))
+    # The search takes the newest NVRTC that is installed, whose code a driver of CUDA 12 could not load.
+    if (supported := driver.cuda_version()) and supported[0] == 12:
+        name = Path("libnvrtc.so.12")
+        in_wheels = (Path(folder, "nvidia/cuda_nvrtc/lib", name) for folder in sys.path)
+        with contextlib.suppress(OSError):
+            return _open(next(filter(Path.exists, in_wheels), name))
+    return _open(Path(str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)))
+
+
+def _open(file: Path) -> ctypes.CDLL:
+    """A bare name is left to the system's loader."""
     # NVRTC opens its builtins by bare name, which finds a wheel's copy only if that is already loaded.
-    for builtins in file.parent.glob("libnvrtc-builtins.so.*"):
+    for builtins in file.parent.glob("libnvrtc-builtins.so.*") if file.parent.name else ():
         ctypes.CDLL(str(builtins))
     library = ctypes.CDLL(str(file))
     library.nvrtcGetErrorString.restype = ctypes.c_char_p

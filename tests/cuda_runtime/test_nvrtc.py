@@ -1,12 +1,14 @@
 import ctypes
 import functools
+import re
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from cuda import pathfinder
 
-from jax_attn._cuda import nvrtc
+from jax_attn._cuda import driver, nvrtc
 from simulated_gpu.runtime import compile_cpp
 
 STORE = 'extern "C" __global__ void store(int* x) { *x = VALUE; }'
@@ -115,7 +117,27 @@ def find_nvrtc(monkeypatch):
     """Makes the search for NVRTC start again, with the given function."""
     for name in ("_library", "version"):
         monkeypatch.setattr(nvrtc, name, functools.cache(getattr(nvrtc, name).__wrapped__))
+    monkeypatch.setattr(driver, "cuda_version", lambda: None)
     return functools.partial(monkeypatch.setattr, pathfinder, "load_nvidia_dynamic_lib")
+
+
+def fake_nvrtc(file, major, minor):
+    """What the search would answer for a library that only knows its version."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.with_name("fake.cc").write_text(f"""
+        extern "C" int nvrtcVersion(int* major, int* minor) {{ return *major = {major}, *minor = {minor}, 0; }}
+        extern "C" const char* nvrtcGetErrorString(int) {{ return ""; }}""")
+    compile_cpp(file.with_name("fake.cc"), "-shared", "-fPIC", "-o", file)
+    return types.SimpleNamespace(abs_path=file)
+
+
+@pytest.mark.parametrize(("supported", "major"), [((12, 4), 12), ((13, 0), 13), ((14, 1), 13), (None, 13)])
+def test_of_two_nvrtcs_the_driver_decides(find_nvrtc, monkeypatch, tmp_path, supported, major):
+    fake_nvrtc(tmp_path / "nvidia/cuda_nvrtc/lib/libnvrtc.so.12", 12, 9)
+    find_nvrtc(lambda name: fake_nvrtc(tmp_path / "nvidia/cu13/lib/libnvrtc.so.13", 13, 0))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(driver, "cuda_version", lambda: supported)
+    assert re.fullmatch(rf"{tmp_path}/.*\.so\.{major}", nvrtc.path())
 
 
 def test_a_missing_nvrtc_comes_with_the_remedy(find_nvrtc):
@@ -129,11 +151,7 @@ def test_a_missing_nvrtc_comes_with_the_remedy(find_nvrtc):
 
 
 def test_an_old_nvrtc_comes_with_the_remedy(find_nvrtc, tmp_path):
-    (tmp_path / "old.cc").write_text("""
-        extern "C" int nvrtcVersion(int* major, int* minor) { return *major = 12, *minor = 8, 0; }
-        extern "C" const char* nvrtcGetErrorString(int) { return ""; }""")
-    compile_cpp(tmp_path / "old.cc", "-shared", "-fPIC", "-o", tmp_path / "libnvrtc.so.12")
-    find_nvrtc(lambda name: type("Found", (), {"abs_path": tmp_path / "libnvrtc.so.12"}))
+    find_nvrtc(lambda name: fake_nvrtc(tmp_path / "libnvrtc.so.12", 12, 8))
     with pytest.raises(RuntimeError, match=r"NVRTC 12\.8 at .*libnvrtc.so.12 is too old.*pip install"):
         store(1)
 
