@@ -9,7 +9,7 @@ from jax.interpreters import mlir
 jax.config.update("jax_num_cpu_devices", 8)
 # The suite compiles thousands of tiny programs, and would otherwise spend most of its time optimising them.
 jax.config.update("jax_disable_most_optimizations", True)
-pytest.register_assert_rewrite("harness", "reference")
+pytest.register_assert_rewrite("accuracy", "harness")
 
 from harness import BACKENDS, SM80, SM90, Backend  # noqa: E402
 from jax_attn import _primitives  # noqa: E402

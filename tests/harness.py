@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import accuracy
 import jax_attn
 import reference
 import simulated_gpu
@@ -137,7 +138,8 @@ def assert_matches_reference(backend, got, inputs):
     if inputs.get("dropout_rate") and "keep" not in inputs:
         inputs = inputs | {"keep": dropout_pattern(inputs)}
     tf32 = dtype == jnp.float32 and (backend.is_cuda or backend.platform == "cuda")
-    reference.assert_accurate(got, inputs, dtype, tf32=tf32)
+    tanh_bits = None if not backend.is_cuda else 11 if dtype == jnp.bfloat16 else 17  # As common.cuh's `fast_tanh`.
+    accuracy.assert_accurate(got, inputs, dtype, tf32=tf32, tanh_bits=tanh_bits)
 
 
 def check(backend, inputs, *, time_major=False):

@@ -5,14 +5,27 @@ import jax.numpy as jnp
 import numpy as np
 
 from harness import make_inputs
+from reference import visibility
 
 DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
 
 
 def random_case(seed, *, longest=200, dims=(8, 19, 32, 40, 64, 80, 96, 128, 192, 256), dtypes=DTYPES):
-    """Inputs for `harness.check`, and whether to run them time-major."""
+    """Inputs for `harness.check`, and whether to run them time-major. A case that hides nearly all is drawn again."""
     rng = np.random.default_rng(seed)
+    while True:
+        inputs, time_major = _draw(rng, seed, longest, dims, dtypes)
+        if visible_scores(inputs).any(axis=-1).mean() >= 0.2:
+            return inputs, time_major
 
+
+def visible_scores(inputs):
+    """Broadcastable to [B,N,T,S]."""
+    visible = visibility(*inputs["query"].shape[:2], inputs["key"].shape[1], inputs)[0]
+    return visible & inputs.get("mask", True) & (np.asarray(inputs.get("bias", 0), float) > -np.inf)
+
+
+def _draw(rng, seed, longest, dims, dtypes):
     def pick(*choices):
         return choices[rng.integers(len(choices))]
 

@@ -5,14 +5,16 @@ In float64 it is the truth. In a narrower dtype it is the naive computation whos
 
 from dataclasses import dataclass
 
-import jax.numpy as jnp
 import numpy as np
 
 
 @dataclass
 class Result:
     values: dict  # "output", "log_sum_exp", and "d_query" and so on
-    sizes: dict  # For each, the magnitude at which it is rounded: its own, or its terms' where these cancel.
+    # The rest is for float64 only.
+    sizes: dict | None = None  # The magnitude at which each element is rounded: its own, or its terms' if they cancel.
+    score_terms: np.ndarray | None = None  # [B,T,N]: the magnitudes that add up to a score, averaged by its weight.
+    capped_scores: np.ndarray | None = None  # Likewise, of the part that has passed the soft cap.
 
 
 def round_to_tf32(x):
@@ -91,7 +93,8 @@ def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dty
     if cap is not None:
         squashed = rounded(np.tanh(scores / cap))
         scores, slope_of_cap = rounded(cap * squashed), 1 - squashed**2
-    scores = scores + bias - option("alibi_slopes", 0)[..., None, None] * distance.astype(work)
+    capped, alibi = scores, option("alibi_slopes", 0)[..., None, None] * distance.astype(work)
+    scores = capped + bias - alibi
     if options.get("mask") is not None:
         visible = visible & options["mask"]
     scores = np.concatenate([np.where(visible, scores, -np.inf), sinks], axis=-1)
@@ -128,62 +131,30 @@ def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dty
         "d_scale": (d_scaled * logits).sum(),
     }
 
+    if dtype != np.float64:
+        return Result(values)
+
     # Roundings of a sum's terms add up like independent errors, whether or not the terms themselves cancel.
     spread = np.concatenate([(do**2 @ v.mT**2) * dropout**2, np.zeros_like(sinks)], axis=-1)
-    terms = weights**2 * (spread + ((do * output) ** 2).sum(-1, keepdims=True))
-    terms = terms + (weights * d_total) ** 2
+    spread = spread + ((do * output) ** 2).sum(-1, keepdims=True) + d_total**2
+    terms = weights**2 * spread
+    squared_logits = q**2 @ k.mT**2
     squares = {
-        "output": dropped**2 @ v**2,
-        "log_sum_exp": weights[..., :-1] * (scale**2 * (q**2 @ k.mT**2)),
-        "d_query": scale**2 * terms[..., :-1] @ k**2,
+        "output": (dropped**2 @ v**2).swapaxes(1, 2),
+        "log_sum_exp": (weights[..., :-1] * scale**2 * squared_logits).max(axis=-1, initial=0).swapaxes(1, 2),
+        "d_query": (scale**2 * terms[..., :-1] @ k**2).swapaxes(1, 2),
         "d_key": scale**2 * by_key_head(terms[..., :-1].mT @ q**2),
         "d_value": by_key_head(dropped.mT**2 @ do**2),
         "d_bias": sum_to(terms[..., :-1], bias.shape),
         "d_sinks": sum_to(terms[..., -1].sum(axis=-1), np.shape(options.get("sinks"))),
-        "d_scale": (terms[..., :-1] * (q**2 @ k.mT**2)).sum(),
+        "d_scale": (terms[..., :-1] * squared_logits).sum(),
     }
     sizes = {
-        name: max(np.abs(x).max(initial=0, where=np.isfinite(x)), np.sqrt(squares[name].max(initial=0)))
-        for name, x in values.items()
+        name: np.maximum(np.where(np.isfinite(x), abs(x), 0), np.sqrt(squares[name])) for name, x in values.items()
     }
-    return Result(values, sizes)
 
+    def mean_of(per_score):
+        return (weights[..., :-1] * np.where(weights[..., :-1] > 0, per_score, 0)).sum(axis=-1).swapaxes(1, 2)
 
-def typical_naive_error(name, inputs, dtype, tf32):
-    """For a gradient that is one sum, or a few, naive attention's error is one draw, and may be nothing by luck.
-
-    This is its root mean square over cotangents that differ from the given one only in the signs of their rows.
-    """
-    errors = []
-    for seed in range(16):
-        signs = np.random.default_rng(seed).choice([-1.0, 1.0], inputs["d_output"].shape[:-1])
-        flipped = inputs | {"d_output": inputs["d_output"].astype(np.float64) * signs[..., None]}
-        if inputs.get("d_log_sum_exp") is not None:
-            flipped["d_log_sum_exp"] = inputs["d_log_sum_exp"] * signs
-        naive, truth = attention(**flipped, dtype=dtype, tf32=tf32), attention(**flipped)
-        errors.append(np.abs(naive.values[name] - truth.values[name]).max())
-    return np.sqrt(np.mean(np.square(errors)))
-
-
-def assert_accurate(got, inputs, dtype, *, tf32=False):
-    """The library's rule, for each array in `got`.
-
-    Against float64, the largest error is at most twice that of naive attention in the input dtype (three times with a
-    soft cap), plus one rounding of that dtype.
-    """
-    truth = attention(**inputs)
-    naive = attention(**inputs, dtype=dtype, tf32=tf32)
-    factor = 2 if inputs.get("logits_soft_cap") is None else 3
-    for name, actual in got.items():
-        expected = truth.values[name]
-        assert actual.shape == expected.shape, f"{name} has shape {actual.shape}, not {expected.shape}"
-        spacing = max(2.0**-10 if tf32 else float(jnp.finfo(dtype).eps), float(jnp.finfo(actual.dtype).eps))
-        actual, finite = np.asarray(actual, np.float64), np.isfinite(expected)
-        np.testing.assert_array_equal(actual[~finite], expected[~finite], err_msg=name)
-
-        error = np.abs(actual[finite] - expected[finite]).max(initial=0)
-        naive_error = np.abs(naive.values[name][finite] - expected[finite]).max(initial=0)
-        if name in ("d_scale", "d_sinks") and error > factor * naive_error + spacing * truth.sizes[name]:
-            naive_error = typical_naive_error(name, inputs, dtype, tf32)
-        allowed = factor * naive_error + spacing * truth.sizes[name]
-        assert error <= allowed < np.inf, f"{name}: error {error:.3g}, allowed {allowed:.3g} (naive {naive_error:.3g})"
+    summed = abs(scale) * (abs(q) @ abs(k.mT)) + abs(bias) + abs(alibi)
+    return Result(values, sizes, mean_of(summed), mean_of(abs(capped)))
