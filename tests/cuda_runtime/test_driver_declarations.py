@@ -7,8 +7,8 @@ import pytest
 from cuda import pathfinder
 
 from jax_attn._cuda.parameters import TENSOR_MAP_DATA_TYPES, TENSOR_MAP_SWIZZLES
-from simulated_gpu import driver as stand_in
-from simulated_gpu.runtime import compile_cpp
+from stand_in_gpu import driver as stand_in
+from stand_in_gpu.libraries import compile_cpp
 
 CSRC = Path(__file__).parents[2] / "csrc"
 

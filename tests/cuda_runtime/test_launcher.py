@@ -21,7 +21,7 @@ from jax_attn._cuda import nvrtc
 from jax_attn._cuda.parameters import Absent, Strided, TensorMap
 from jax_attn._cuda.plan import Plan, launch_p
 from simulated_gpu import runtime
-from simulated_gpu.driver import Driver, Error
+from stand_in_gpu.driver import Driver, Error
 
 X = np.arange(40, dtype=np.float32)
 MATRIX = np.ones((8, 64), jnp.bfloat16)
@@ -107,7 +107,7 @@ def test_launches_keep_their_order_and_the_shared_memory_limit_only_rises(driver
         add_scaled(plan, source, output, 2, shared_bytes=size)
     run(plan.run)
     assert [launch.shared_bytes for launch in driver.launches] == sizes
-    assert [module.opted_in_bytes for module in driver.modules.values()] == [100_000]
+    assert [function.opted_in_bytes for function in driver.functions.values()] == [100_000]
 
 
 def test_the_handler_tells_xla_that_it_can_be_captured():
@@ -120,7 +120,7 @@ def test_many_threads_on_many_devices_load_once_a_context(driver):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda i: run(jitted, jax.device_put(X, devices[i % len(devices)])), range(64)))
     assert len(driver.launches) == 64
-    assert len({module.context for module in driver.modules.values()}) == len(driver.modules) == len(devices)
+    assert len({function.context for function in driver.functions.values()}) == len(driver.functions) == len(devices)
 
 
 def test_loading_on_one_device_does_not_hold_up_another(driver, monkeypatch):
@@ -144,7 +144,7 @@ def test_a_failed_call_is_named_and_leaves_the_launcher_usable(driver, function)
     assert [name for _, name in driver.calls if not name.startswith("cuGetError")][-1] == function
     driver.failing.clear()
     run(everything, MATRIX)
-    assert len(driver.launches) == len(driver.modules) == 1
+    assert len(driver.launches) == len(driver.functions) == 1
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from cuda import pathfinder
 
 from jax_attn._cuda import driver, nvrtc
-from simulated_gpu.runtime import compile_cpp
+from stand_in_gpu.libraries import compile_cpp
 
 STORE = 'extern "C" __global__ void store(int* x) { *x = VALUE; }'
 

@@ -16,8 +16,8 @@ from cuda_runtime.programs import add_scaled, corner_tile, kernel_of, run_kernel
 from jax_attn._cuda.parameters import Strided
 from jax_attn._cuda.plan import Plan
 from simulated_gpu import install, runtime, simulate
-from simulated_gpu.driver import Driver
 from simulator import SimulatorError
+from stand_in_gpu.driver import Driver
 
 X = np.arange(40, dtype=np.float32)
 RUN_TIME_ERRORS = (jax.errors.JaxRuntimeError, ValueError)

@@ -141,7 +141,11 @@ def test_reproducible_leaves_no_sum_to_the_schedule(family, dim):
 @both_families
 def test_without_its_ticket_a_block_can_wait_for_one_that_never_starts(family):
     def by_index(ptx):
-        return re.sub(r"atom\.global\.add\.u32\s+(%r\d+)[^;]*;", r"mov.u32 \1, %ctaid.x;", ptx) if "ld.acquire" in ptx else ptx
+        return (
+            re.sub(r"atom\.global\.add\.u32\s+(%r\d+)[^;]*;", r"mov.u32 \1, %ctaid.x;", ptx)
+            if "ld.acquire" in ptx
+            else ptx
+        )
 
     inputs = make_inputs(1, 300, heads=2, key_heads=1, dtype=BF16) | {"is_causal": True, "reproducible": True}
     with pytest.raises(SimulatorError, match="endless spin"), family.active(seed=1, edit=by_index):

@@ -19,7 +19,8 @@ from jax.interpreters import mlir
 
 import simulator
 from jax_attn._cuda import plan as plans
-from simulated_gpu import driver, runtime
+from simulated_gpu import runtime
+from stand_in_gpu import driver
 
 __all__ = ["install", "simulate"]
 

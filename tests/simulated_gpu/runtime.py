@@ -3,16 +3,15 @@
 import ctypes
 import functools
 import mmap
-import os
-import shlex
-import subprocess
-import tempfile
 from pathlib import Path
 
 import jax
 import numpy as np
 
 from jax_attn import _native
+from simulator import build
+from stand_in_gpu import libraries
+from stand_in_gpu.driver import FIRST_CONTEXT, Driver
 
 TARGET = "jax_attn_simulated_launch"
 ALIGNMENT = 256
@@ -23,8 +22,9 @@ class Gpu:
     """The real C++ launcher over a stand-in driver. Each CPU device has a context and a stream of its own."""
 
     def __init__(self, driver, launcher=None):
+        library()
         self.driver = driver
-        self.launcher = launcher or _native.cuda.Launcher(library()._name)
+        self.launcher = launcher or _native.cuda.Launcher(_driver_library()._name)
 
     def custom_call(self, prepare_frame, execute_frame, device, memory):
         """Returns the address of the launcher's error, or 0."""
@@ -37,7 +37,7 @@ class Gpu:
         return self.launcher.execute(execute_frame)
 
     def context(self, device):
-        return 0xC0000 + device
+        return FIRST_CONTEXT + device
 
 
 gpu: Gpu | None = None  # The one that custom calls go to.
@@ -62,9 +62,9 @@ class _Buffer(ctypes.Structure):
     _fields_ = (("data", ctypes.POINTER(ctypes.c_size_t)), ("bytes", ctypes.c_size_t), ("is_input", ctypes.c_bool))
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64), ctypes.c_size_t)
-def _driver_hook(function, arguments, count):
-    return gpu.driver.dispatch(function.decode(), arguments[:count])
+@functools.cache
+def _driver_library():
+    return libraries.forwarding(libraries.functions_of(Driver), lambda *call: gpu.driver.dispatch(*call))
 
 
 @ctypes.CFUNCTYPE(
@@ -93,11 +93,6 @@ def _runtime_hook(prepare_frame, execute_frame, buffers, count, device, stream):
     return error
 
 
-def compile_cpp(source, *options):
-    compiler = shlex.split(os.environ.get("CXX", "c++"))
-    subprocess.run([*compiler, "-std=c++20", str(source), *map(str, options)], check=True)
-
-
 def capsule_pointer(capsule):
     signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     return signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
@@ -106,13 +101,8 @@ def capsule_pointer(capsule):
 @functools.cache
 def library():
     """Builds and loads stand_in.cc, and registers its handler as `TARGET`."""
-    # The file may go once it is loaded: `dlopen` knows a loaded library by its path.
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "libstand_in.so")
-        source = Path(__file__).with_name("stand_in.cc")
-        compile_cpp(source, "-shared", "-fPIC", "-isystem", jax.ffi.include_dir(), "-o", path)
-        loaded = ctypes.CDLL(str(path))
+    loaded = build.library(Path(__file__).with_name("stand_in.cc").read_text(), "-isystem", jax.ffi.include_dir())
     real_handler = ctypes.c_void_p(capsule_pointer(_native.cuda.handlers()["execute"]))
-    loaded.connect_hooks(_driver_hook, _runtime_hook, real_handler)
+    loaded.connect_hooks(_runtime_hook, real_handler)
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(loaded.handle_on_cpu), platform="cpu")
     return loaded

@@ -1,5 +1,4 @@
-// A library that poses as the NVIDIA driver to the launcher, and as XLA's GPU runtime around it. It decides nothing:
-// every call goes on to Python, where driver.py and runtime.py answer it.
+// A handler for CPU devices that poses as XLA's GPU runtime to the launcher. It decides nothing: runtime.py does.
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -14,20 +13,13 @@ struct Buffer {
   bool is_input;
 };
 
-using DriverHook = int(const char* function, const uint64_t* arguments, size_t count);
 using RuntimeHook = XLA_FFI_Error*(XLA_FFI_CallFrame* prepare, XLA_FFI_CallFrame* execute, Buffer* buffers,
                                    size_t count, int device, void** stream);
 
-DriverHook* driver_hook;
 RuntimeHook* runtime_hook;
 XLA_FFI_Handler* real_handler;
 XLA_FFI_Handler_Traits traits;
 thread_local void* stream;
-
-int forward(const char* function, auto... arguments) {
-  const uint64_t words[] = {(uint64_t)arguments...};
-  return driver_hook(function, words, sizeof...(arguments));
-}
 
 size_t size_in_bytes(const XLA_FFI_Buffer& buffer) {
   size_t bytes = 1;
@@ -59,35 +51,7 @@ size_t size_in_bytes(const XLA_FFI_Buffer& buffer) {
 
 extern "C" {
 
-int cuDriverGetVersion(int* version) { return forward(__func__, version); }
-int cuGetErrorName(int error, const char** text) { return forward(__func__, error, text); }
-int cuGetErrorString(int error, const char** text) { return forward(__func__, error, text); }
-int cuCtxGetCurrent(void** context) { return forward(__func__, context); }
-int cuModuleLoadData(void** module, const void* image) { return forward(__func__, module, image); }
-int cuModuleGetFunction(void** function, void* module, const char* name) {
-  return forward(__func__, function, module, name);
-}
-int cuFuncSetAttribute(void* function, int attribute, int value) {
-  return forward(__func__, function, attribute, value);
-}
-int cuMemsetD8Async(uint64_t address, unsigned char value, size_t count, void* stream) {
-  return forward(__func__, address, value, count, stream);
-}
-int cuTensorMapEncodeTiled(void* map, int data_type, uint32_t rank, void* address, const uint64_t* dims,
-                           const uint64_t* strides, const uint32_t* box, const uint32_t* element_strides,
-                           int interleave, int swizzle, int l2_promotion, int fill) {
-  return forward(__func__, map, data_type, rank, address, dims, strides, box, element_strides, interleave, swizzle,
-                 l2_promotion, fill);
-}
-int cuLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                   unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** arguments,
-                   void** extra) {
-  return forward(__func__, function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, stream, arguments,
-                 extra);
-}
-
-void connect_hooks(DriverHook* driver, RuntimeHook* runtime, XLA_FFI_Handler* handler) {
-  driver_hook = driver;
+void connect_hooks(RuntimeHook* runtime, XLA_FFI_Handler* handler) {
   runtime_hook = runtime;
   real_handler = handler;
 }

@@ -1,4 +1,4 @@
-"""Compiles the C++ executor on first use, into a cache outside the source tree."""
+"""Compiles the C++ executor, and the stand-ins around it, on first use, into a cache outside the source tree."""
 
 import ctypes
 import fcntl
@@ -32,15 +32,22 @@ def _digest(*parts):
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:20]
 
 
-def _make(target, arguments):
+def _make(target, arguments, text=None):
     """Runs the compiler unless `target` exists. Of the processes that want one target, one builds and the rest wait."""
     with target.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not target.exists():
             partial = target.with_suffix(".partial")
-            subprocess.run([*COMPILER, *arguments, "-o", partial], check=True)
+            subprocess.run([*COMPILER, *arguments, "-o", partial], check=True, input=text, text=True)
             partial.rename(target)
     return target
+
+
+def library(text, *options):
+    """Loads a library that is built from C++ source text, and cached like the executor."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    target = CACHE / f"library-{_digest(text, *COMPILER, *options)}.so"
+    return ctypes.CDLL(str(_make(target, ["-std=c++20", "-shared", "-fPIC", *options, "-xc++", "-"], text)))
 
 
 @functools.cache

@@ -62,6 +62,7 @@ class Kernel:
         default_factory=lambda: {"param": 0, "local": 0, "shared": RESERVED_SHARED_BYTES}
     )
     parameter_alignment: int = 1
+    parameters: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # The offset and size of each.
 
 
 def _literal(text, opcode=""):
@@ -104,6 +105,7 @@ class _Parser:
             kernel.sizes[space] = address + size
             names[variable["name"]] = [self.constant(address)]
             if space == "param":
+                kernel.parameters.append((address, size))
                 kernel.parameter_alignment = max(kernel.parameter_alignment, alignment)
         else:
             kernel.tables += bytes(-len(kernel.tables) % alignment)
@@ -181,6 +183,16 @@ class _Parser:
             ) from None
         writes = bool(operands) and rest[0] != "[" and not _NO_DESTINATION.match(opcode)
         return Instruction(line, text, opcode, guard, operands, writes)
+
+
+def initial_bytes(ptx, name):
+    """What a module-level variable holds when the module is loaded, or None if there is none of that name."""
+    for variable in _MODULE_VARIABLE.finditer(_COMMENT.sub("", ptx)):
+        if _VARIABLE.fullmatch(variable[2].strip())["name"] == name:
+            parser = _Parser(Kernel(name, "", {}))
+            parser.declare_variable(variable[1], variable[2], {})
+            return parser.kernel.tables
+    return None
 
 
 def parse(ptx, entry):

@@ -78,7 +78,8 @@ u8* GlobalMemory::Touch(const Access& access, u64 address, u32 size) {
     if ((writes ? beside_write : beside_read) && kept.block != own_->block) continue;
     const bool extends =
         kept.block == own_->block && kept.agent == access.agent && kept.time == access.time && kept.mode == access.mode;
-    kept = {own_->block, access.time, access.pc, u16(access.agent), u8(bytes | (extends ? kept.bytes : 0)), access.mode};
+    kept = {own_->block, access.time, access.pc, u16(access.agent), u8(bytes | (extends ? kept.bytes : 0)),
+            access.mode};
   }
   return data;
 }

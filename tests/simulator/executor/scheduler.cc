@@ -9,7 +9,7 @@ namespace simulator {
 namespace {
 
 constexpr u32 kPollLimit = 20'000;
-constexpr u64 kLongestSliceBits = 10;  // A block runs for 1, 2, 4, ... 512 turns before another may.
+constexpr u64 kLongestSliceBits = 10;                 // A block runs for 1, 2, 4, ... 512 turns before another may.
 constexpr u64 kInstructionLimit = 50'000'000;         // For one warp. Far beyond any test that ends.
 constexpr u64 kUndefined = 0x7fff'7fff'7fff'7fffull;  // NaN in every floating-point format.
 

@@ -1,5 +1,14 @@
 // Blocks draw tickets, and add that row of 64 numbers to a total in turn: a counter admits ticket n once it reaches n.
-enum Bug { kNone, kNoTurns, kNoBarrierAfterAcquire, kNoBarrierBeforeRelease, kRelaxedLoad, kRelaxedAdd, kWaitForLater, kNoTicket };
+enum Bug {
+  kNone,
+  kNoTurns,
+  kNoBarrierAfterAcquire,
+  kNoBarrierBeforeRelease,
+  kRelaxedLoad,
+  kRelaxedAdd,
+  kWaitForLater,
+  kNoTicket
+};
 
 extern "C" __global__ void probe(const float* terms, float* total, int* turn, int atomic, int bug) {
   __shared__ int ticket;

@@ -1,0 +1,47 @@
+"""The PTX behind what the driver is given to load: XLA's own kernels, and the cubins of jax_attn."""
+
+import ctypes
+import dataclasses
+from ctypes import c_void_p
+
+from simulator import program
+from stand_in_gpu.driver import Error, Function, cubin_at, require
+from stand_in_gpu.libraries import read
+
+
+@dataclasses.dataclass(frozen=True)
+class XlaKernel:
+    """It has met no real ptxas, so nothing is known of its resources."""
+
+    name: str
+    ptx: str
+    log = ""
+    registers = 0
+
+
+class XlaFunction(Function):
+    def parameters_at(self, pointers):
+        places = program.load(self.kernel.ptx, self.kernel.name).kernel.parameters
+        packed = b""
+        for (offset, size), pointer in zip(places, read(c_void_p, pointers, len(places)), strict=True):
+            packed = packed.ljust(offset, b"\0") + ctypes.string_at(pointer, size)
+        return packed
+
+
+def image_at(address):
+    """A cubin as bytes, or PTX as text."""
+    return cubin_at(address) if ctypes.string_at(address, 4) == b"\x7fELF" else ctypes.string_at(address).decode()
+
+
+def function_in(image, name, context):
+    if isinstance(image, str):
+        require(f".entry {name}(" in image, f"no function {name}", Error.CUDA_ERROR_NOT_FOUND)
+        return XlaFunction(XlaKernel(name, image), context)
+    from jax_attn._cuda import cache, nvrtc  # Not at the top, which runs while JAX is being imported.
+
+    # A program from JAX's persistent cache was lowered by another process, but the kernel cache has its PTX.
+    for entry in cache.folder().glob(f"{name}-*"):
+        if (payload := cache.load(entry.name)) and image in payload:
+            output = nvrtc._Output(*payload.split(b"\0", 2))
+            return Function(nvrtc._describe(name, entry.name.split("-")[1], output), context)
+    return require(False, f"no PTX is known for {name}", Error.CUDA_ERROR_NOT_FOUND)

@@ -1,0 +1,25 @@
+"""Loads the stand-ins into this process, under the names by which the plugin and the launcher will ask for them."""
+
+from stand_in_gpu import Machine, libraries
+from stand_in_gpu.companions import Cudnn, Nvml, Runtime
+from stand_in_gpu.nccl import Nccl
+from stand_in_gpu.whole_driver import WholeDriver
+
+driver: WholeDriver | None = None
+
+
+def initialize():
+    global driver
+    driver = WholeDriver(Machine.of_this_process())
+    libraries.forwarding(libraries.functions_of(driver), driver.dispatch, "libcuda.so.1")
+    for soname, library in [
+        ("libcudart.so.13", Runtime(driver)),
+        ("libnvidia-ml.so.1", Nvml()),
+        ("libcudnn.so.9", Cudnn()),
+        ("libnccl.so.2", Nccl()),
+    ]:
+        libraries.forwarding(libraries.functions_of(library), _answered_by(library), soname)
+
+
+def _answered_by(library):
+    return lambda function, arguments: libraries.call(getattr(library, function), arguments) or 0
