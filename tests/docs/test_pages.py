@@ -94,12 +94,16 @@ def test_the_support_table(row):
 @needs_nvrtc
 def test_the_list_of_uncalibrated_instructions_is_complete():
     def forms(text, entry):
-        opcodes = (re.sub(r"m64n\d+", "m64", instruction.opcode) for instruction in ptx.parse(text, entry).instructions)
+        """A wgmma's width counts as one form, and the rest of its opcode as another."""
+        whole = {instruction.opcode for instruction in ptx.parse(text, entry).instructions}
+        opcodes = {re.sub(r"m64n\d+", "m64", opcode) for opcode in whole}
+        opcodes |= {width[0] for opcode in whole if (width := re.match(r"wgmma.*m64n\d+", opcode))}
         kinds = r"bar|mbarrier|fence|cp\.|wgmma|mma|ldmatrix|stmatrix|red|atom|elect|setmaxnreg|shfl|vote|prefetch"
         return {opcode for opcode in opcodes if re.match(rf"{kinds}|ld\.acquire|st\.release", opcode)}
 
-    fixtures = json.loads(lzma.decompress((ROOT / "tests/simulator_tests/triton.json.xz").read_bytes()))["fixtures"]
-    calibrated = set().union(*(forms(fixture["ptx"], fixture["kernel"]) for fixture in fixtures.values()))
+    files = (ROOT / "tests/simulator_tests").glob("*.json.xz")
+    fixtures = [each for file in files for each in json.loads(lzma.decompress(file.read_bytes()))["fixtures"].values()]
+    calibrated = set().union(*(forms(fixture["ptx"], fixture["kernel"]) for fixture in fixtures))
     calls = [Call(options=("causal",)), Call(head_dim=256, dtype=jnp.float16, options=tuple(OPTIONS))]
     launches = [launch for call in calls for arch in ("sm_80", "sm_90a") for launch in launches_of(call, arch)]
     used = set().union(*(forms(launch.kernel.ptx, launch.kernel.name) for launch in launches))
