@@ -19,6 +19,8 @@ include_directories(SYSTEM "${JAXLIB_DIR}/include")
 include_directories(csrc)
 
 pybind11_add_module(_native NO_EXTRAS csrc/module.cc)
+# Parsing the headers of pybind11 and XLA is most of the work, so these sources are compiled as one.
+set_target_properties(_native PROPERTIES UNITY_BUILD ON)
 target_compile_definitions(_native PRIVATE JAXLIB_VERSION="${JAXLIB_VERSION}")
 add_subdirectory(csrc/cpu)
 add_subdirectory(csrc/cuda)

@@ -17,6 +17,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_attn import _jax_internals
+from jax_attn._cuda import nvrtc
 from jax_attn._extension import native
 from jax_attn._layout import Layout, Pass, Splits
 from jax_attn._meshes import NO_MESH
@@ -49,7 +50,9 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signa
         sharding_rule=_propagation_rule(signature, ctx.avals_in, ctx.avals_out),
         decode_shardings=False,
     )
-    identity = (signature, ids.tolist(), tuple(ctx.platforms or ctx.module_context.platforms), _source_digest())
+    platforms = tuple(ctx.platforms or ctx.module_context.platforms)
+    compiler = "cuda" in platforms and not nvrtc.unavailable() and nvrtc.version()  # It depends on the host's driver.
+    identity = (signature, ids.tolist(), platforms, compiler, _source_digest())
     name = "jax_attn_" + hashlib.sha256(repr(identity).encode()).hexdigest()
     with jax.sharding.use_abstract_mesh(NO_MESH):
         return _jax_internals.lower_custom_partitioning(without_shardings(ctx), call, values, ids.shape[1], name)

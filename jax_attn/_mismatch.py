@@ -1,8 +1,21 @@
 """How `check` and `bench` tell a wrong result from rounding. The test suite holds the kernels to a tighter rule."""
 
+from collections.abc import Callable
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
+
+
+def results_to_check(run: Callable[[], Any]) -> list[Any]:
+    """On the host. XLA launches a program's kernels directly at first, then captures a graph, and then replays that."""
+    first = run()
+    if next(iter(jax.tree.leaves(first)[0].devices())).platform == "cpu":
+        return jax.device_get([first])
+    run()
+    return jax.device_get([first, run()])
 
 
 def relative_error(got: ArrayLike, expected: ArrayLike) -> float:

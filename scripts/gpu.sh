@@ -1,74 +1,144 @@
 #!/usr/bin/env bash
-# Builds, checks, times and tunes the CUDA kernels on a machine with a GPU. It needs no network.
+# First contact with a GPU, on a bare machine with no network. Each of these builds first, and ends within 9 minutes:
 #
-#   bash scripts/gpu.sh build check conformance sanitize bench bench-sm80 tune
+#   bash scripts/gpu.sh            check, conformance, train, bench
+#   bash scripts/gpu.sh tune
+#   bash scripts/gpu.sh sanitize
 #
-# Each stage stops after STAGE_SECONDS, and writes its log and results to OUT. A stage that fails does not stop the next.
+# Those stages, and bench-wide and bench-sm80, may also be named in any order. It leaves summary.txt and results.tar.gz
+# in OUT. PATIENCE multiplies every time limit.
 set -uo pipefail
 cd "$(dirname "$0")/.."
-export OUT=${OUT:-build/gpu-results}
-export PYTHONPATH=$PWD/build/gpu JAX_ATTN_CACHE_DIR=$PWD/build/gpu-kernels XLA_PYTHON_CLIENT_PREALLOCATE=false
+: "${OUT:=build/gpu-results}" "${WORK:=$PWD/build/gpu}" "${PYTHON:=python3}" "${PATIENCE:=1}"
+export PYTHONPATH=$WORK/package${PYTHONPATH:+:$PYTHONPATH} JAX_ATTN_CACHE_DIR=${JAX_ATTN_CACHE_DIR:-$WORK/kernels}
+export PYTHONUNBUFFERED=1 OPENBLAS_NUM_THREADS=1 XLA_PYTHON_CLIENT_PREALLOCATE=false
+logs=$WORK/results deadline=0 status=0
 
-stage_build() {
-  python3 -m pip install -q --no-build-isolation --no-deps --no-index --upgrade --target build/gpu \
-    --config-settings=build-dir=build/gpu-objects .
-  python3 -m jax_attn info
+say() { echo "$@" | tee -a "$OUT/summary.txt"; }
+
+# step NAME SECONDS COMMAND...: a process of its own, with so many seconds and whatever the steps before it left over.
+step() {
+  local name=$1 start=$SECONDS verdict=ok
+  deadline=$((deadline + $2 * PATIENCE))
+  shift 2
+  timeout --signal=KILL $((deadline > SECONDS ? deadline - SECONDS : 1)) "$@" >"$logs/$name.log" 2>&1 &
+  wait $! 2>/dev/null || { verdict=FAILED status=1; ((SECONDS < deadline - 1)) || verdict="OUT OF TIME"; }
+  say "$(printf '%-22s %-12s %4d s' "$name" "$verdict" $((SECONDS - start)))"
+  [[ $verdict == ok ]]
 }
 
-need_gpu() { python3 -c "import jax; jax.devices('cuda')"; }
+# quote NAME PATTERN [LINES]: the last lines of a log that match.
+quote() { grep -aE "$2" "$logs/$1.log" | tail -n "${3:-8}" | cut -c 1-170 | sed 's/^/    /' | tee -a "$OUT/summary.txt"; }
+
+# A test that hangs, or leaves a sticky fault, ends its worker. pytest-xdist names the test and starts another.
+pytest=("$PYTHON" -m pytest -v --tb=short -m "not peers" --timeout=$((50 * PATIENCE)) --timeout-method=thread)
+workers=(-n "$(nproc)" --max-worker-restart=100)
+quote_tests() {
+  quote "$1" '^\[gw.* (FAILED|ERROR) '
+  say "    $(grep -ac '^\[gw.* PASSED ' "$logs/$1.log") passed"
+}
+
+stage_build() {
+  step build 70 "$PYTHON" -m pip install -q --no-build-isolation --no-deps --no-index --upgrade \
+    --target "$WORK/package" --config-settings=build-dir="$WORK/objects" . || { quote build .; return 1; }
+  step info 15 "$PYTHON" -m jax_attn info
+  quote info '^(jax|nvrtc|driver|cuda devices) '
+  grep -q '^cuda devices' "$logs/info.log" || { say "JAX finds no GPU."; quote info .; return 1; }
+  families=(sm80) # mma.sync first: it is the simpler.
+  if grep -q '^cuda devices.*(sm_90)' "$logs/info.log"; then families+=(sm90); fi
+}
 
 stage_check() {
-  need_gpu
-  python3 -m pytest -q tests/cuda_runtime/test_hardware.py
-  python3 -m jax_attn check
+  step launcher 20 "${pytest[@]}" -n 1 tests/gpu/test_launcher.py
+  quote_tests launcher
+  for family in "${families[@]}"; do
+    step "check-$family" 30 "$PYTHON" -m jax_attn check --implementation "cuda_$family" || quote "check-$family" .
+  done
 }
 
 stage_conformance() {
-  need_gpu
-  python3 -m pytest -q --tb=short -n 12 -m "not peers" -k hardware tests/conformance
-}
-
-stage_sanitize() {
-  need_gpu
-  # With JAX's pool of memory, an access beyond a buffer would still lie inside an allocation.
-  export XLA_PYTHON_CLIENT_ALLOCATOR=platform
-  local tool jobs=() status=0
-  for tool in memcheck racecheck synccheck; do
-    compute-sanitizer --tool "$tool" --kernel-name kns=jax_attn --report-api-errors no --error-exitcode 1 \
-      python3 -m pytest -q --tb=line -k hardware tests/conformance/test_long_inputs.py >"$OUT/$tool.log" 2>&1 &
-    jobs+=($!)
+  for family in "${families[@]}"; do
+    step "conformance-$family" 100 "${pytest[@]}" "${workers[@]}" --backend "cuda_$family-hardware" \
+      tests/gpu tests/conformance
+    quote_tests "conformance-$family"
   done
-  for job in "${jobs[@]}"; do wait "$job" || status=1; done
-  tail -n 8 "$OUT"/{memcheck,racecheck,synccheck}.log
-  return $status
 }
 
+stage_train() {
+  for family in "${families[@]}"; do
+    step "train-$family" 30 "$PYTHON" examples/train_sharded.py --implementation "cuda_$family" --compare
+    quote "train-$family" . 4
+  done
+}
+
+# bench NAME SECONDS FLAGS...: its report is saved after every case, so that running out of time loses one.
 bench() {
-  need_gpu
-  python3 -m jax_attn bench --brief --lengths 1024 2048 4096 8192 16384 --head-dims 64 128 "$@"
+  local name=$1 seconds=$2
+  shift 2
+  step "$name" "$seconds" "$PYTHON" -m jax_attn bench --brief --json "$logs/$name.json" "$@" || quote "$name" . 3
+  quote "$name" '\|' 40
 }
 
-stage_bench() { bench --suites forward backward decode head-dims --peers jax.nn-cudnn --json "$OUT/bench.json"; }
+# JAX finds no plan in some releases of cuDNN, so PyTorch's way to it is timed too where there is one.
+cudnn=(jax.nn-cudnn $(python3 -c "import importlib.util as u; u.find_spec('torch') and print('torch-cudnn')"))
+
+stage_bench() {
+  for family in "${families[@]}"; do
+    bench "bench-$family" 55 --implementation "cuda_$family" --suites forward backward --head-dims 128 --lengths 4096 \
+      --peers "${cudnn[@]}"
+  done
+}
+
+stage_bench-wide() {
+  bench bench-wide 440 --suites forward backward decode head-dims masks --head-dims 64 128 \
+    --lengths 1024 4096 16384 --peers "${cudnn[@]}"
+}
 
 stage_bench-sm80() {
-  bench --suites forward backward --implementation cuda_sm80 --peers torch-flash --json "$OUT/bench-sm80.json"
+  bench bench-flash 440 --implementation cuda_sm80 --suites forward backward --head-dims 64 128 \
+    --lengths 1024 4096 16384 --peers torch-flash
 }
 
 stage_tune() {
-  need_gpu
-  python3 scripts/tune_sm90.py
+  step tune 440 "$PYTHON" scripts/tune_sm90.py
+  quote tune 'WRONG|Error|^\(|^TABLE|^    \(|^}' 30
 }
 
-for stage in "${@:-none}"; do
+stage_sanitize() {
+  # An access beyond a buffer must leave its allocation. JAX's own pool, and the 2 MiB granules of the allocator
+  # `platform`, would hide it; so first an overrun is planted, and must be seen.
+  local -x XLA_PYTHON_CLIENT_ALLOCATOR=${XLA_PYTHON_CLIENT_ALLOCATOR:-cuda_async}
+  local sanitizer=(compute-sanitizer --kernel-name kns=jax_attn --report-api-errors no --error-exitcode 1)
+  local -A options=([memcheck]="--padding 1024" [synccheck]="" [racecheck]="")
+  step overrun-is-seen 40 bash -c '"$@" 2>&1 | tee /dev/stderr | grep -c "Invalid __global__ write"' - \
+    "${sanitizer[@]}" ${options[memcheck]} "$PYTHON" tests/gpu/overrun.py ||
+    say "    So memcheck proves nothing below. Try another XLA_PYTHON_CLIENT_ALLOCATOR."
+  for tool in memcheck synccheck racecheck; do
+    for family in "${families[@]}"; do
+      step "$tool-$family" 65 "${sanitizer[@]}" --tool "$tool" ${options[$tool]} "${pytest[@]}" "${workers[@]}" \
+        --backend "cuda_$family-hardware" -m "not sweep" tests/conformance/test_long_inputs.py
+      quote_tests "$tool-$family"
+      quote "$tool-$family" '^=========.* (Invalid|Error|Race|Barrier|SUMMARY)' 4
+    done
+  done
+}
+
+(($#)) || set -- check conformance train bench
+for stage in "$@"; do
   if ! declare -F "stage_$stage" >/dev/null; then
-    echo "Name one or more stages: $(compgen -A function stage_ | sed 's/^stage_//' | xargs)" >&2
+    echo "There is no stage $stage. The stages are: $(compgen -A function stage_ | sed 's/^stage_//' | xargs)" >&2
     exit 2
   fi
 done
-mkdir -p "$OUT"
-status=0
+rm -rf "$logs" "$OUT/summary.txt"
+mkdir -p "$logs" "$OUT"
+archive() { tar -czf "$OUT/results.tar.gz" -C "$WORK" results; }
+trap archive EXIT
+
+stage_build || exit 1
 for stage in "$@"; do
-  echo "== $stage"
-  timeout "${STAGE_SECONDS:-480}" bash -ec "$(declare -f); stage_$stage" 2>&1 | tee "$OUT/$stage.log" || status=1
+  [[ $stage == build ]] || "stage_$stage"
+  archive
 done
+say "$( ((status)) && echo FAILED || echo Passed) after $SECONDS s. The logs are in results.tar.gz."
 exit $status

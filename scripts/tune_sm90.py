@@ -32,7 +32,7 @@ class Candidate(NamedTuple):
     column: str  # A field of `Row`.
     choice: Forward | Backward
 
-    def calls(self, length: int, tokens: int = 16384, width: int = 2048) -> list[Call]:
+    def calls(self, length: int, tokens: int, width: int) -> list[Call]:
         """Segment ids stand for the options that make a kernel busy."""
         sizes = {"batch": tokens // length, "query_length": length, "heads": max(1, width // self.dims[0])}
         busy = ("segments",) * self.column.startswith("busy")
@@ -65,10 +65,10 @@ def candidates(dims: tuple[int, int], column: str) -> list[Candidate]:
     return [Candidate(dims, column, choice) for choice in dict.fromkeys([now, *others])]
 
 
-def flaw(candidate: Candidate, length: int) -> str | None:
+def flaw(candidate: Candidate, **sizes: int) -> str | None:
     """Why it is not worth timing. Compiling leaves its kernels in the disk cache."""
     with candidate.in_table():
-        for call in candidate.calls(length):
+        for call in candidate.calls(**sizes):
             try:
                 launch = launches_of(call, "sm_90a")["backward" in candidate.column]
             except (RuntimeError, ValueError):
@@ -122,17 +122,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=rows, default=["128/128", "64/64", "192/128", "256/256"])
     parser.add_argument("--columns", nargs="+", choices=Row._fields, default=["forward", "backward"])
-    parser.add_argument("--length", type=int, choices=[1024 << n for n in range(5)], default=4096)
+    parser.add_argument("--length", type=int, choices=[128 << n for n in range(8)], default=4096)
+    parser.add_argument("--tokens", type=int, default=16384, help="of each call: its batch times its length")
+    parser.add_argument("--width", type=int, default=2048, help="of each call: its heads times its head dim")
     parser.add_argument("--seconds", type=float, default=0.15, help="to time each candidate on each call")
     parser.add_argument("--compile-only", action="store_true", help="list the candidates; this needs no GPU")
     flags = parser.parse_args(arguments)
+    if flags.tokens < flags.length:
+        parser.error(f"--tokens must be at least --length, which is {flags.length}")
+    sizes = {"length": flags.length, "tokens": flags.tokens, "width": flags.width}
 
     groups = [candidates(rows[row], column) for row in flags.rows for column in flags.columns]
     everyone = list(itertools.chain(*groups))
     with ProcessPoolExecutor(
         mp_context=multiprocessing.get_context("spawn"), initializer=_leave_the_gpu_alone
     ) as processes:
-        flaws = dict(zip(everyone, processes.map(flaw, everyone, itertools.repeat(flags.length)), strict=True))
+        flaws = dict(zip(everyone, processes.map(functools.partial(flaw, **sizes), everyone), strict=True))
 
     best = dict(TABLE)
     for group in groups:
@@ -142,7 +147,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             if flaws[candidate] or flags.compile_only:
                 print(f"  {candidate.choice}: {flaws[candidate] or 'compiles'}")
         if not flags.compile_only:
-            times = seconds_of([c for c in group if not flaws[c]] or group[:1], flags.seconds, length=flags.length)
+            times = seconds_of([c for c in group if not flaws[c]] or group[:1], flags.seconds, **sizes)
             winner = min(group, key=lambda candidate: times.get(candidate, math.inf))
             best[dims] = best[dims]._replace(**{column: winner.choice})
     if not flags.compile_only:

@@ -22,7 +22,7 @@ class Errors(NamedTuple):
 
 
 def assert_accurate(got, inputs, dtype, *, tf32=False, tanh_bits=None):
-    """Holds each array in `got` to the rule. `tanh_bits` is the precision of a soft cap that has less than float32's."""
+    """Holds each array in `got` to the rule. `tanh_bits` is the soft cap's precision, if less than float32's."""
     truth = attention(**inputs)
     naive = attention(**inputs, dtype=dtype, tf32=tf32)
     factor = 2 if inputs.get("logits_soft_cap") is None else 3

@@ -1,5 +1,6 @@
 """Eight CPU devices, the simulator's wiring, and the backends that the conformance suite runs on."""
 
+import os
 import zlib
 
 import jax
@@ -7,12 +8,18 @@ import pytest
 from jax.interpreters import mlir
 
 jax.config.update("jax_num_cpu_devices", 8)
-# The suite compiles thousands of tiny programs, and would otherwise spend most of its time optimising them.
-jax.config.update("jax_disable_most_optimizations", True)
 pytest.register_assert_rewrite("accuracy", "harness")
 
-from harness import BACKENDS, SM80, SM90, Backend  # noqa: E402
+from harness import BACKENDS, HARDWARE, SM80, SM90, Backend  # noqa: E402
 from jax_attn import _primitives  # noqa: E402
+from simulator import build  # noqa: E402
+
+# The suite compiles thousands of tiny programs, and would otherwise spend most of its time optimising them. For a GPU
+# it must see the programs that users get.
+jax.config.update("jax_disable_most_optimizations", not HARDWARE)
+if not HARDWARE:  # Workers and later runs share what is compiled.
+    jax.config.update("jax_compilation_cache_dir", str(build.CACHE / "programs"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def lower_as_cuda_if_an_arch_is_named(context, *values, signature):
@@ -28,16 +35,32 @@ def pytest_addoption(parser):
     parser.addoption(
         "--schedule", type=int, default=0, help="changes the order in which simulated warps and blocks run"
     )
+    parser.addoption("--backend", help="runs only the tests of one backend, such as cpu or cuda_sm90-hardware")
+
+
+def backend_of(item):
+    return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Three backends are slow to compile for. The quick set has each test on one, and the sweep on the other two."""
-    slow = (Backend("xla"), SM80, SM90)
+def pytest_collection_modifyitems(config, items):
+    """Three backends are slow to compile for, so the quick set has them only where a test says `quick_on` that one."""
     for item in items:
-        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        if backend in slow and backend != slow[zlib.crc32(item.name.replace(str(backend), "").encode()) % 3]:
-            item.add_marker(pytest.mark.sweep)
+        quick = [name for marker in item.iter_markers("quick_on") for name in marker.args]
+        if (backend := backend_of(item)) in (Backend("xla"), SM80, SM90) and backend.implementation not in quick:
+            item.add_marker(pytest.mark.slow)
+    if wanted := config.getoption("backend"):
+        items[:] = [item for item in items if str(backend_of(item)) == wanted]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_logreport(report):
+    """A fault on a GPU is sticky: all later work in the process would fail too. pytest-xdist starts another worker."""
+    if report.failed and HARDWARE and "PYTEST_XDIST_WORKER" in os.environ:
+        try:
+            jax.device_get([jax.device_put(1, gpu) + 1 for gpu in jax.devices("cuda")])
+        except Exception:
+            os._exit(1)
 
 
 @pytest.fixture(params=BACKENDS, ids=str)

@@ -61,7 +61,8 @@ def hardware_backends():
 
 SM80 = Backend("cuda_sm80", arch="sm_80")
 SM90 = Backend("cuda_sm90", arch="sm_90")
-BACKENDS = [Backend("xla"), Backend("cpu"), SM80, SM90, *hardware_backends()]
+HARDWARE = hardware_backends()
+BACKENDS = [Backend("xla"), Backend("cpu"), SM80, SM90, *HARDWARE]
 
 
 def make_inputs(batch=1, queries=16, keys=None, heads=2, key_heads=None, dim=64, value_dim=None, *, dtype, seed=0):

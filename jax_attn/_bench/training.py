@@ -43,8 +43,10 @@ def compile_step(inputs: Inputs, attend: Callable[..., Array]) -> tuple[Any, Cal
 
     def check() -> tuple[float, Work]:
         placed = jax.device_put(state, shardings)
-        gradients = jax.device_get(compiled(*placed)[1])  # The first step's velocity is its gradient.
-        error = max(_mismatch.relative_error(gradients[name], x) for name, x in _exact_gradients(case).items())
+        runs = _mismatch.results_to_check(lambda: compiled(*placed)[1])  # The first step's velocity is its gradient.
+        error = max(
+            _mismatch.relative_error(run[name], x) for run in runs for name, x in _exact_gradients(case).items()
+        )
         return error, Work(lambda: compiled(*placed), jax.block_until_ready)
 
     return compiled, check

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_attn import _mismatch
 from jax_attn._attention import dot_product_attention
 from jax_attn._bench import training
 from jax_attn._bench.case import Case
@@ -123,7 +124,7 @@ def _compile_attention(
             names = ("query", "key", "value", cotangent)[:count]
             return [on_device, *(inputs.placed(_place, name, copy) for name in names)]
 
-        error = inputs.error_of(jax.device_get(compiled(*arguments("probe"))))
+        error = max(map(inputs.error_of, _mismatch.results_to_check(lambda: compiled(*arguments("probe")))))
         turns = itertools.cycle([arguments("d_output", copy) for copy in range(inputs.copies)])
         return error, Work(lambda: compiled(*next(turns)), _wait)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from jax_attn import _choice, _machine, _mismatch
 from jax_attn._attention import dot_product_attention
 from jax_attn._cli.calls import Call, reasons_in
+from jax_attn._cli.flags import CommandError
 from jax_attn._cuda import nvrtc
 from jax_attn._extension import native
 from jax_attn._passes import Arrays
@@ -34,7 +36,7 @@ class _Subject(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    parser.add_argument("--implementation", choices=[*_choice.IMPLEMENTATIONS, "cudnn"], help="check only this one")
 
 
 def run(flags: argparse.Namespace) -> int:
@@ -46,6 +48,12 @@ def run(flags: argparse.Namespace) -> int:
         if name.split("_")[0] in ("xla", platform)
     ]
     subjects += [_Subject("cudnn", "cuda")] * ("cuda" in platforms)
+    subjects = [subject for subject in subjects if flags.implementation in (None, subject.implementation)]
+    if not subjects:
+        raise CommandError(
+            f"--implementation {flags.implementation} cannot run on {' or '.join(platforms)}, and JAX has no other "
+            "device. `python -m jax_attn info` says why."
+        )
     verdicts: list[bool | None] = []
     if "cuda" in platforms and (reason := nvrtc.unavailable()):
         print(f"FAILED: {reason}")
@@ -64,7 +72,7 @@ def run(flags: argparse.Namespace) -> int:
                     print(f"  {name:22}{text}", flush=True)
                     verdicts.append(verdict)
     print(f"\n{verdicts.count(True)} passed, {verdicts.count(False)} failed, {verdicts.count(None)} skipped")
-    return int(False in verdicts)
+    return int(False in verdicts or True not in verdicts)
 
 
 def _compare(
@@ -76,13 +84,18 @@ def _compare(
         name = f"{subject.implementation} ({variant or subject.platform})"
         native.cpu.prefer_variant(variant)
         try:
-            got = jax.device_get(program()(inputs))
+            runs = _mismatch.results_to_check(functools.partial(program(), inputs))
         except NotImplementedError as refusal:
             yield name, None, f"skipped: {refusal}"
         except Exception as error:
             yield name, False, f"FAILED: {type(error).__name__}: {error}"
         else:
-            error_size, where = max((_mismatch.relative_error(got[part], expected[part]), part) for part in expected)
+            errors = {
+                part + when: _mismatch.relative_error(got[part], expected[part])
+                for got, when in zip(runs, ("", " of a graph's replay"), strict=False)
+                for part in expected
+            }
+            where, error_size = max(errors.items(), key=operator.itemgetter(1))
             verdict = "ok" if error_size <= allowed else "MISMATCH"
             yield name, verdict == "ok", f"{verdict}: error {error_size:.1e} in {where}, {allowed:.1e} allowed"
         finally:
@@ -118,8 +131,9 @@ def _compile(call: Call, subject: _Subject) -> Callable[[Arrays], Arrays]:
     """Raises NotImplementedError, with the reasons alone, if the subject does not claim to serve the call."""
     on_device = jax.sharding.SingleDeviceSharding(_machine.devices()[subject.platform][0])
     shapes = jax.tree.map(lambda x: x.update(sharding=on_device), jax.eval_shape(functools.partial(_inputs, call)))
+    options = {"xla_gpu_graph_min_graph_size": 1} if subject.platform == "cuda" else None  # However few its kernels.
     try:
-        compiled = _both_passes.lower(call, subject.implementation, shapes).compile()
+        compiled = _both_passes.lower(call, subject.implementation, shapes).compile(options)
     except Exception as error:
         # `jax.nn` refuses a GPU or a version of cuDNN with errors of any type.
         if isinstance(error, NotImplementedError) or subject.implementation == "cudnn":

@@ -50,6 +50,15 @@ def test_check_fails_on_a_wrong_gradient(monkeypatch, capsys):
     text = capsys.readouterr().out
     assert re.search(r"cpu \(portable\) +MISMATCH: error 1.0e-03 in d_key", text)
     assert re.search(r"xla \(cpu\) +ok", text)
+    assert main(["check", "--implementation", "xla"]) == 0
+    assert "1 passed, 0 failed, 0 skipped" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="this machine has a GPU")
+def test_checking_an_implementation_that_has_no_device_is_an_error(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["check", "--implementation", "cuda_sm90"])
+    assert "--implementation cuda_sm90 cannot run on cpu" in capsys.readouterr().err
 
 
 @needs_nvrtc
@@ -74,6 +83,7 @@ def test_compile_writes_each_kernel_and_prints_its_resources(tmp_path, capsys):
         ("compile --arch sm_90a --dtype float32", "only bfloat16 and float16"),
         ("compile --arch sm_80 --caus", "unrecognized"),
         ("info --heads 6 --key-heads 4", "--heads must be a multiple of --key-heads"),
+        ("check --implementation fast", "invalid choice"),
         ("info --batch 0", "needs a positive integer"),
     ],
 )

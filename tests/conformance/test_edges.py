@@ -117,19 +117,17 @@ def test_the_ends_of_the_arrays(backend, dims):
         check(backend, inputs)
 
 
-def test_splits_of_the_keys(backend, dims):
-    """A decoding step, whose first or last key lies at the end of a tile, and with that of one split or another.
+@pytest.mark.parametrize(
+    ("ends", "window"),
+    [((512, 1024), {}), ((512 + 600,), {"local_window_size": (599, 0), "causal_alignment": "bottom_right"})],
+    ids=["last key", "first key"],
+)
+def test_splits_of_the_keys(backend, dims, ends, window):
+    """A decoding step, whose visible keys end at the end of a tile, and with that of a split.
 
-    The CPU kernel's splits end at multiples of 512. Those on CUDA are equal shares of the tiles that hold a visible key.
+    The CPU kernel's splits end at multiples of 512. Those on CUDA are equal shares of the visible tiles.
     """
-
-    def step_to(lengths):
-        return counting_inputs(dims, len(lengths), 1, 1600, 2, key_value_seq_lengths=np.array(lengths), **window)
-
-    for ends, window in [
-        ((512, 1024), {}),
-        ((512 + 600,), {"local_window_size": (599, 0), "causal_alignment": "bottom_right"}),
-    ]:
-        inputs = step_to([end + step for end in ends for step in AROUND])
-        assert "split" in details(inputs) or backend.implementation == "xla"
-        check(backend, inputs)
+    lengths = np.array([end + step for end in ends for step in AROUND])
+    inputs = counting_inputs(dims, len(lengths), 1, 1600, 2, key_value_seq_lengths=lengths, **window)
+    assert "split" in details(inputs) or backend.implementation == "xla"
+    check(backend, inputs)

@@ -34,11 +34,13 @@ def scale(x, factor=2, **launch):
     return plan.run()[output]
 
 
-def run_kernel(x, body, *, threads=1, shared_bytes=0, arch="sm_80", qualifiers="", extra=lambda source: {}):
+def run_kernel(
+    x, body, *, threads=1, shared_bytes=0, arch="sm_80", qualifiers="", extra=lambda source: {}, name="kernel"
+):
     plan = Plan()
     source, output = plan.input(x), plan.output(x.shape, x.dtype)
     parameters = {"source": source, "output": output} | extra(source)
-    kernel = kernel_of("kernel", parameters, body, arch, qualifiers)
+    kernel = kernel_of(name, parameters, body, arch, qualifiers)
     plan.launch(kernel, blocks=1, threads=threads, shared_bytes=shared_bytes, parameters=parameters)
     return jax.block_until_ready(plan.run()[output])
 

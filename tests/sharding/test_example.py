@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from harness import SM80, SM90
+
 SMALL = "--steps 12 --layers 1 --sequence-length 64 --head-dim 8"
 
 
@@ -29,6 +31,20 @@ def test_the_loss_falls_as_it_does_with_jax_nn(main, flags, capsys):
     np.testing.assert_allclose(runs["jax_attn"].losses, runs["jax.nn"].losses, rtol=1e-4)
     printed = capsys.readouterr().out
     assert all(text in printed for text in ("Attention: cpu", "tokens/s", "as fast"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [SM80, SM90], ids=str)
+def test_the_cuda_kernels_train_as_the_cpus_do(main, family, capsys):
+    """In the simulator, on the default text, with the batch and the heads sharded over four devices."""
+    flags = "--steps 8 --layers 1 --sequence-length 160 --heads 2 --mesh 2 2 --batch-size 2 --dtype bfloat16".split()
+    expected = main([*flags, "--implementation", "cpu"])["jax_attn"].losses
+    with family.active(seed=3) as launches:
+        losses = main([*flags, "--implementation", family.implementation])["jax_attn"].losses
+    assert f"Attention: {family.implementation}" in capsys.readouterr().out
+    assert len(launches) == 8 * 4 * 2  # Steps, devices and passes.
+    assert losses[-1] < losses[0] - 1
+    np.testing.assert_allclose(losses, expected, rtol=2**-9)  # A quarter of bfloat16's spacing.
 
 
 @pytest.mark.parametrize(

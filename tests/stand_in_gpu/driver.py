@@ -56,8 +56,18 @@ def remember(kernel):
     _kernels[kernel.cubin[: _elf_size(kernel.cubin)]] = kernel
 
 
-def cubin_at(address):
-    return ctypes.string_at(address, _elf_size(ctypes.string_at(address, 64)))
+def kernel_at(address):
+    """The `nvrtc.Kernel` whose cubin lies there."""
+    from jax_attn._cuda import cache, nvrtc  # Not at the top: the stand-ins must be loaded before JAX is.
+
+    cubin = ctypes.string_at(address, _elf_size(ctypes.string_at(address, 64)))
+    if cubin not in _kernels and (name := re.search(rb"\.text\.(\w+)", cubin)):
+        # A program from JAX's persistent cache was lowered by another process, but the kernel cache has its PTX.
+        for entry in cache.folder().glob(f"{name[1].decode()}-*"):
+            if (payload := cache.load(entry.name)) and cubin in payload:
+                remember(nvrtc._describe(*entry.name.split("-")[:2], nvrtc._Output(*payload.split(b"\0", 2))))
+    require(cubin in _kernels, "not a cubin that was compiled here", Error.CUDA_ERROR_INVALID_IMAGE)
+    return _kernels[cubin]
 
 
 def _elf_size(header):
@@ -138,9 +148,7 @@ class Driver:
         write(c_void_p, context, self.thread.context)
 
     def cuModuleLoadData(self, module, image):
-        kernel = _kernels.get(cubin_at(image))
-        require(kernel, "not a cubin that was lowered", Error.CUDA_ERROR_INVALID_IMAGE)
-        write(c_void_p, module, self._add(Function(kernel, self.thread.context)))
+        write(c_void_p, module, self._add(Function(kernel_at(image), self.thread.context)))
 
     def cuModuleGetFunction(self, function, module, name):
         name = ctypes.string_at(name).decode()

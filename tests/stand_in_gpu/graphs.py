@@ -1,4 +1,4 @@
-"""The driver's graphs. A node holds work that has its own copy of its parameters, so a stale one gives stale results."""
+"""The driver's graphs. A node has its own copy of its parameters, so one that is not updated gives stale results."""
 
 import ctypes
 import functools

@@ -27,7 +27,8 @@ def functions_of(kind):
 def forwarding(names, hook, soname=None):
     """A library in which each of `names`, in any of its numbered versions, returns `hook(name, arguments)`.
 
-    Whoever asks `dlopen` for `soname` afterwards gets this library. Every function reads as many integer arguments as the longest has. `call` drops those that are not its own.
+    Whoever asks `dlopen` for `soname` afterwards gets this library. Every function reads as many integer
+    arguments as the longest has. `call` drops those that are not its own.
     """
     parameters = ", ".join(f"Word a{n}" for n in range(_MOST_ARGUMENTS))
     words = parameters.replace("Word ", "")

@@ -98,7 +98,11 @@ class Memory:
     def cuMemcpyAsync(self, target, source, size, stream):
         self._enqueue(stream, lambda: ctypes.memmove(target, source, size))
 
-    cuMemcpyHtoDAsync = cuMemcpyDtoHAsync = cuMemcpyDtoDAsync = cuMemcpyAsync
+    cuMemcpyHtoDAsync = cuMemcpyDtoDAsync = cuMemcpyAsync
+
+    def cuMemcpyDtoHAsync(self, target, source, size, stream):
+        self.cuCtxSynchronize()
+        self.cuMemcpyAsync(target, source, size, stream)
 
     def cuMemcpyHtoD(self, target, source, size):
         ctypes.memmove(target, source, size)

@@ -5,7 +5,7 @@ import dataclasses
 from ctypes import c_void_p
 
 from simulator import program
-from stand_in_gpu.driver import Error, Function, cubin_at, require
+from stand_in_gpu.driver import Error, Function, kernel_at, require
 from stand_in_gpu.libraries import read
 
 
@@ -29,19 +29,13 @@ class XlaFunction(Function):
 
 
 def image_at(address):
-    """A cubin as bytes, or PTX as text."""
-    return cubin_at(address) if ctypes.string_at(address, 4) == b"\x7fELF" else ctypes.string_at(address).decode()
+    """The kernel of a cubin, or PTX as text."""
+    return kernel_at(address) if ctypes.string_at(address, 4) == b"\x7fELF" else ctypes.string_at(address).decode()
 
 
 def function_in(image, name, context):
     if isinstance(image, str):
         require(f".entry {name}(" in image, f"no function {name}", Error.CUDA_ERROR_NOT_FOUND)
         return XlaFunction(XlaKernel(name, image), context)
-    from jax_attn._cuda import cache, nvrtc  # Not at the top, which runs while JAX is being imported.
-
-    # A program from JAX's persistent cache was lowered by another process, but the kernel cache has its PTX.
-    for entry in cache.folder().glob(f"{name}-*"):
-        if (payload := cache.load(entry.name)) and image in payload:
-            output = nvrtc._Output(*payload.split(b"\0", 2))
-            return Function(nvrtc._describe(name, entry.name.split("-")[1], output), context)
-    return require(False, f"no PTX is known for {name}", Error.CUDA_ERROR_NOT_FOUND)
+    require(name == image.name, f"no function {name}", Error.CUDA_ERROR_NOT_FOUND)
+    return Function(image, context)

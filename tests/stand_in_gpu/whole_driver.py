@@ -40,7 +40,7 @@ class LaunchConfig(ctypes.Structure):
 
 
 class WholeDriver(Memory, Graphs, Driver):
-    """`launched` lists the kernels that have run. After one fails, all work in its context fails, as on a GPU."""
+    """`launched` lists the kernels that have run. As on a GPU, a fault is sticky, and is reported when the host next waits."""
 
     def __init__(self, machine):
         Driver.__init__(self, self._simulate, version=13000)
@@ -59,6 +59,8 @@ class WholeDriver(Memory, Graphs, Driver):
         machine, context = self.machine, self.thread.context
         if machine.hang and re.search(machine.hang, kernel.name):
             threading.Event().wait()
+        if context in self._faults:
+            return
         try:
             require(not (machine.fault and re.search(machine.fault, kernel.name)), f"{kernel.name}: a planted fault")
             simulator.launch(kernel.ptx, kernel.name, registers=kernel.registers, seed=len(self.launched), **launch)
@@ -66,7 +68,6 @@ class WholeDriver(Memory, Graphs, Driver):
             self._faults[context] = str(fault)
             print(f"The stand-in GPU has failed: {fault}", file=sys.stderr, flush=True)
         self.launched.append(Launched(kernel.name, device_of(context), launch["grid"][0], context in self.replaying))
-        self.cuCtxSynchronize()
 
     def _enqueue(self, stream, work):
         reason = "not a stream of the current context"
@@ -74,7 +75,6 @@ class WholeDriver(Memory, Graphs, Driver):
         if stream in self.captures:
             self.graphs[self.captures[stream]][self._new_handle(None)] = work
         else:
-            self.cuCtxSynchronize()
             work()
 
     # Devices and contexts.
@@ -125,7 +125,8 @@ class WholeDriver(Memory, Graphs, Driver):
     # Streams and events.
 
     cuStreamDestroy = cuStreamQuery = cuStreamWaitEvent = succeeds
-    cuEventRecord = cuEventQuery = cuEventSynchronize = cuEventDestroy = succeeds
+    cuEventRecord = cuEventDestroy = succeeds
+    cuEventQuery = cuEventSynchronize = cuCtxSynchronize
 
     def cuStreamCreate(self, stream):
         self._streams[self._new_handle(stream)] = self.thread.context

@@ -17,14 +17,6 @@ with_and_without_graphs = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture
-def gpus():
-    try:
-        return jax.devices("cuda")
-    except RuntimeError:
-        pytest.skip("no GPU")
-
-
 @with_and_without_graphs
 def test_a_memset_and_a_launch_with_opt_in_shared_memory(gpus, options):
     for gpu in gpus:

@@ -1,0 +1,143 @@
+"""Plants small faults in the kernels, one at a time, and lists those that the tests of CI's default form miss.
+
+The faults are in scripts/faults. The checkout and the installed package are not changed. Faults on the CPU need CMake
+and pybind11. It exits with 1 if a fault survives that is not known to be harmless.
+"""
+
+import argparse
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+TESTS = {"cuda": ["tests/conformance", "tests/kernels/test_execution.py"], "cpu": ["tests/conformance", "tests/cpu"]}
+HANG_SECONDS = 300
+_CHANGE = re.compile("«(.*)→(.*)»", re.DOTALL)
+_SWITCH = '#include <cstdlib>\ninline const int planted_fault = std::atoi(std::getenv("PLANTED_FAULT"));\n'
+
+
+class Fault(NamedTuple):
+    platform: str
+    file: str
+    edit: str
+    first: str
+    harmless: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}: {' '.join(self.edit.split())}"
+
+    @property
+    def path(self) -> Path:
+        return Path("csrc", self.platform, "kernels", self.file)
+
+    def planted_in(self, text: str, form: str = r"\2") -> str:
+        original = _CHANGE.sub(r"\1", self.edit)
+        if text.count(original) != 1:
+            raise ValueError(f"{self.path} has {text.count(original)} places like `{original}`. Update scripts/faults.")
+        return text.replace(original, _CHANGE.sub(form, self.edit))
+
+
+FAULTS = [
+    Fault(platform, file, **fields)
+    for platform in TESTS
+    for file, faults in tomllib.loads((ROOT / f"scripts/faults/{platform}.toml").read_text(encoding="utf-8")).items()
+    for fields in faults
+]
+
+
+def build_with_every_cpu_fault(scratch: Path) -> None:
+    shutil.copytree(ROOT / "csrc", scratch / "csrc")
+    shutil.copy(ROOT / "CMakeLists.txt", scratch)
+    (scratch / "switch.h").write_text(_SWITCH)
+    for number, fault in enumerate(FAULTS):
+        if fault.platform == "cpu":
+            file = scratch / fault.path
+            file.write_text(fault.planted_in(file.read_text(), rf"(planted_fault == {number} ? (\2) : (\1))"))
+    pybind11 = subprocess.check_output([sys.executable, "-m", "pybind11", "--cmakedir"], text=True).strip()
+    options = [f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11}"]
+    options += [f"-DCMAKE_CXX_FLAGS=-O1 -include {scratch / 'switch.h'}"]
+    for command in (["-S", scratch, "-B", scratch, *options], ["--build", scratch, "-j", str(os.cpu_count())]):
+        subprocess.run(["cmake", *command], check=True, stdout=subprocess.DEVNULL)
+
+
+def finder_of(number: int, scratch: Path) -> str | None:
+    """The first test that fails with this fault. It must pass without it."""
+    fault = FAULTS[number]
+    backend = "cpu" if fault.platform == "cpu" else f"cuda_{fault.first.split()[0]}-simulated"
+    environment = os.environ | {"PLANTED_FAULT": str(number), "JAX_ATTN_CACHE_DIR": str(scratch / f"kernels{number}")}
+    for tests in (fault.first, f"not ({fault.first})"):
+        command = [sys.executable, __file__, "--inside", str(scratch), *TESTS[fault.platform], "-x", "-v", "--tb=line"]
+        command += ["-m", "not sweep", "-k", f"({backend} or not (simulated or xla or cpu or hardware)) and ({tests})"]
+        command += ["-o", f"faulthandler_timeout={HANG_SECONDS}", "-o", "faulthandler_exit_on_timeout=true"]
+        ended = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+        started = re.findall(r"^(tests/\S+::\w+(?:\[.*\])?) (?:[A-Z]+ |$)", ended.stdout, re.MULTILINE)
+        if not started or "NVRTC could not compile" in ended.stdout:
+            raise RuntimeError(f"Fault {number} could not be tried:\n{ended.stdout}{ended.stderr}")
+        if ended.returncode:
+            if not passes(started[-1]):
+                raise RuntimeError(f"{started[-1]} fails with no fault planted. Mend it first.")
+            return started[-1].partition("::")[2]
+    return None
+
+
+@functools.cache
+def passes(test: str) -> bool:
+    return not subprocess.run(
+        [sys.executable, "-m", "pytest", "-m", "", test], cwd=ROOT, capture_output=True
+    ).returncode
+
+
+def run_tests_with(fault: Fault, scratch: Path, arguments: list[str]) -> int:
+    import pytest
+
+    if fault.platform == "cpu":
+        spec = importlib.util.spec_from_file_location("jax_attn._native", next(scratch.glob("_native.*")))
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
+    else:
+        from jax_attn._cuda import nvrtc
+
+        headers_of = nvrtc._included_headers
+        nvrtc._included_headers = lambda source: tuple(
+            (name, fault.planted_in(text) if name == fault.file else text) for name, text in headers_of(source)
+        )
+    return pytest.main(arguments)
+
+
+def main() -> int:
+    if sys.argv[1:2] == ["--inside"]:
+        return run_tests_with(FAULTS[int(os.environ["PLANTED_FAULT"])], Path(sys.argv[2]), sys.argv[3:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", help="cuda, cpu, names of files or numbers of faults (default: all)")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many to try at once")
+    flags = parser.parse_args()
+    chosen = [n for n, fault in enumerate(FAULTS) if not flags.only or {str(n), *fault[:2]} & set(flags.only)]
+    if not chosen:
+        parser.error(f"no fault matches {' '.join(flags.only)}")
+
+    def survives(number: int) -> bool:
+        finder = finder_of(number, Path(scratch))
+        print(f"{number:3} {FAULTS[number]}\n      {f'caught by {finder}' if finder else 'MISSED'}", flush=True)
+        return finder is None
+
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(flags.jobs) as pool:
+        if any(FAULTS[number].platform == "cpu" for number in chosen):
+            build_with_every_cpu_fault(Path(scratch))
+        missed = [FAULTS[n] for n, survived in zip(chosen, pool.map(survives, chosen), strict=True) if survived]
+    print(f"\n{len(chosen) - len(missed)} caught, {len(missed)} missed")
+    for fault in missed:
+        print(f"  {fault}\n    {fault.harmless or 'NOT KNOWN TO BE HARMLESS'}")
+    return int(not all(fault.harmless for fault in missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

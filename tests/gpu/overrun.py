@@ -1,0 +1,13 @@
+"""Writes one number past the end of a result. scripts/gpu.sh runs this to prove that compute-sanitizer would see that."""
+
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from cuda_runtime.programs import run_kernel
+
+arch = f"sm_{jax.devices('cuda')[0].compute_capability.replace('.', '')}"
+run_kernel(np.zeros(1024, np.float32), "p.output[1024] = 1;", arch=arch, name="jax_attn_overrun")
