@@ -99,6 +99,7 @@ def test_every_suite_has_valid_cases(on_cpu, full):
         assert all(case.flop() > 0 and case.heads % case.key_heads == 0 for case in cases), name
 
 
+@pytest.mark.slow
 def test_a_run_saves_what_it_prints(tmp_path, capsys):
     saved = str(tmp_path / "report.json")
     sizes = ["--lengths", "32", "--head-dims", "16", "--dtypes", "float32", "--seconds", "0.001"]

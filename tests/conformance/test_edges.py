@@ -70,6 +70,8 @@ def test_band_and_lengths(backend, dims, reproducible):
             # A tile's first and last diagonals, as values of key - query, meet each side of the window.
             for diagonal, side in itertools.product((1 - queries, keys - 1), (-FAR, FAR)):
                 yield whole | {"query_offset": diagonal + step + side}
+            # So do the array's own.
+            yield from (whole | {"query_offset": sign * (size + FAR + step)} for sign in (-1, 1))
             yield whole | {"query_seq_lengths": queries + step}
             yield whole | {"key_value_seq_lengths": keys + step}
 

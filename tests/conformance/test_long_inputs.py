@@ -14,7 +14,7 @@ sweep = pytest.mark.sweep
 @pytest.mark.parametrize(
     ("dim", "value_dim", "dtype", "is_causal"),
     [
-        (64, 64, BF16, True),
+        pytest.param(64, 64, BF16, True, marks=pytest.mark.quick_on("cuda_sm80", "cuda_sm90")),
         (128, 128, BF16, False),
         (192, 128, np.float16, True),
         (256, 256, BF16, True),

@@ -10,6 +10,8 @@ import pytest
 import jax_attn
 from harness import assert_matches_reference, check, make_inputs, run
 
+pytestmark = pytest.mark.interface
+
 BF16 = jnp.bfloat16
 attend = jax_attn.dot_product_attention
 

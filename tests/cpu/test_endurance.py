@@ -41,6 +41,7 @@ class MallocInfo(ctypes.Structure):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc's allocator")
+@pytest.mark.slow
 def test_ten_thousand_calls_leak_nothing():
     mallinfo = ctypes.CDLL(None).mallinfo2
     mallinfo.restype = MallocInfo

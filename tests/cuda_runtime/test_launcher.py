@@ -23,6 +23,8 @@ from jax_attn._cuda.plan import Plan, launch_p
 from simulated_gpu import runtime
 from stand_in_gpu.driver import Driver, Error
 
+pytestmark = pytest.mark.interface
+
 X = np.arange(40, dtype=np.float32)
 MATRIX = np.ones((8, 64), jnp.bfloat16)
 

@@ -6,6 +6,8 @@ from jax.extend.mlir import ir
 from cuda_runtime.programs import add_scaled, kernel_of, scale
 from jax_attn._cuda.plan import TARGET, Plan, find_launches
 
+pytestmark = pytest.mark.interface
+
 X = np.arange(40, dtype=np.float32)
 
 

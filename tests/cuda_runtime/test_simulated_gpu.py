@@ -19,6 +19,8 @@ from simulated_gpu import install, runtime, simulate
 from simulator import SimulatorError
 from stand_in_gpu.driver import Driver
 
+pytestmark = pytest.mark.interface
+
 X = np.arange(40, dtype=np.float32)
 RUN_TIME_ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 

@@ -34,6 +34,7 @@ def quoted(text):
 
 
 @pytest.mark.parametrize("page", [name for name, text in TEXT.items() if "```python" in text])
+@pytest.mark.slow
 def test_the_samples_run(page):
     """A page's blocks share their variables. Those marked `py` are not whole programs."""
     variables = {}

@@ -13,6 +13,8 @@ from jax.sharding import AxisType, NamedSharding
 import jax_attn
 from flax_modules.layers import FEATURES, HEADS, Linen, Nnx, assert_close, both_flavours, compiled, normal
 
+pytestmark = pytest.mark.interface
+
 X = normal(4, 6, FEATURES)
 LENGTHS = np.array([6, 2, 5, 3], np.int32)
 BY_HEADS = jax.P("data", None, "model", None)

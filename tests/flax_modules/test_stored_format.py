@@ -10,6 +10,8 @@ import jax_attn
 from flax_modules import layers
 from flax_modules.layers import Linen, Nnx, assert_close, both_flavours, compiled, described, normal
 
+pytestmark = pytest.mark.interface
+
 X = normal(2, 7, 16)
 WIDE = {"qkv_features": 24, "out_features": 5, "num_kv_heads": 2, "value_head_dim": 3, "rope_theta": 1e4}
 ENCODER_LAYER = {

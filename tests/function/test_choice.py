@@ -13,6 +13,8 @@ import reference
 from harness import make_inputs, run
 from jax_attn import _choice
 
+pytestmark = pytest.mark.interface
+
 attend = jax_attn.dot_product_attention
 
 

@@ -10,6 +10,8 @@ import pytest
 import jax_attn
 from harness import make_inputs
 
+pytestmark = pytest.mark.interface
+
 RNG = np.random.default_rng(0)
 INPUTS = make_inputs(2, 12, 16, heads=4, key_heads=2, dim=8, dtype=np.float32)
 ARRAYS = [INPUTS[name] for name in ("query", "key", "value")]

@@ -1,5 +1,6 @@
-"""Each program gives right results when launched directly, when captured, when replayed, and from the persistent cache."""
+"""Each program gives right results when launched directly, captured, replayed, and taken from the persistent cache."""
 
+import functools
 import json
 import os
 import subprocess
@@ -37,25 +38,24 @@ def test_graphs_are_replayed_with_new_inputs(backend, devices, program):
         assert all(backend.implementation.removeprefix("cuda") in launch.name and launch.in_graph for launch in ours)
 
 
+@pytest.mark.sweep
 def test_a_reproducible_grid_of_over_a_thousand_blocks(backend):
     """More blocks than any GPU holds at once wait for one another, and each replay starts their counters again."""
     length, heads = (160, 512) if stand_in else (2048, 64)  # Two tiles of keys a head, or sixteen.
     inputs = make_inputs(1, length, heads=heads, dtype=jnp.bfloat16)
-    attend = jax.tree_util.Partial(jax_attn.dot_product_attention, is_causal=True, reproducible=True)
-    function, arrays = jax.jit(backward, compiler_options=ALWAYS_CAPTURE), jax.device_put(inputs)
-    first, *others = (jax.device_get(function(arrays, attend)) for _ in range(2 if stand_in else 20))
+    attend = functools.partial(jax_attn.dot_product_attention, is_causal=True, reproducible=True)
+    function, arrays = (
+        jax.jit(functools.partial(backward, attend=attend), compiler_options=ALWAYS_CAPTURE),
+        jax.device_put(inputs),
+    )
+    first, *others = (jax.device_get(function(arrays)) for _ in range(2 if stand_in else 20))
     assert all(other[name].tobytes() == x.tobytes() for other in others for name, x in first.items())
 
-    ends = ({name: x[:, :, [0, -1]] for name, x in each.items()} for each in (first, inputs))
-    assert_matches_reference(backend, next(ends), next(ends) | OPTIONS)
+    got, inputs = ({name: x[:, :, [0, -1]] for name, x in each.items()} for each in (first, inputs))  # Two heads.
+    assert_matches_reference(backend, got, inputs | OPTIONS)
     if stand_in:
         assert next(launch for launch in stand_in.launched[::-1] if "backward" in launch.name).blocks > 1000
 
-
-if stand_in:
-    test_a_reproducible_grid_of_over_a_thousand_blocks = pytest.mark.sweep(
-        test_a_reproducible_grid_of_over_a_thousand_blocks
-    )
 
 FROM_THE_CACHE = """
 import hashlib, json, sys
@@ -95,7 +95,9 @@ def test_another_process_gets_the_same_results_from_the_persistent_cache(tmp_pat
 
 @pytest.mark.skipif(not stand_in, reason="changes the stand-in's driver")
 def test_check_sees_a_fault_that_only_a_replay_has(monkeypatch, capsys):
-    def left_out_of_graphs(address, value, count, stream, memset=stand_in.cuMemsetD8Async):
+    memset = stand_in.cuMemsetD8Async
+
+    def left_out_of_graphs(address, value, count, stream):
         if stream not in stand_in.captures:
             memset(address, value & 0xFF, count, stream)
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 EXAMPLE = Path(__file__).parents[2] / "examples/train_sharded.py"
-FLAGS = "--steps 6 --layers 1 --sequence-length 96 --heads 2 --head-dim 16 --batch-size 4 --dtype bfloat16".split()
+FLAGS = ["--steps", "6", "--layers", "1", "--sequence-length", "96", "--heads", "2", "--head-dim", "16", "--batch-size", "4", "--dtype", "bfloat16"]
 ON_THE_CPU = f"import runpy; print(runpy.run_path('{EXAMPLE}')['main']()['jax_attn'].losses.tolist())"
 
 

@@ -67,6 +67,7 @@ def test_the_layout_and_the_sizes_do_not_change_a_kernel(arch):
 
 
 @pytest.mark.parametrize("capability", [80, 86, 90])
+@pytest.mark.slow
 def test_every_pair_of_head_dims_has_tiles_that_fit(capability):
     kinds = itertools.product(("bfloat16", "float32"), (1, 4096), (None, 30.0))
     for (dtype, queries, cap), dims in itertools.product(kinds, itertools.product(range(16, 257, 16), repeat=2)):

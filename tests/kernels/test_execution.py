@@ -87,6 +87,7 @@ def test_work_follows_the_visible_area(family):
 
 
 @both_families
+@pytest.mark.slow
 def test_full_tiles_of_a_dense_mask_are_not_read(family):
     def mask_loads(mask):
         with family.active() as launches:
@@ -122,7 +123,7 @@ def test_no_bank_conflicts(family, dim, value_dim, dtype):
 @pytest.mark.parametrize("dim", [64, pytest.param(256, marks=sweep)])
 @both_families
 def test_reproducible_leaves_no_sum_to_the_schedule(family, dim):
-    inputs = make_inputs(1, 300, heads=2, key_heads=1, dim=dim, dtype=BF16) | {"is_causal": True}
+    inputs = make_inputs(1, 600, heads=1, dim=dim, dtype=BF16) | {"is_causal": True}
 
     def backward(seed, reproducible=True):
         with family.active(seed) as launches:
@@ -141,13 +142,10 @@ def test_reproducible_leaves_no_sum_to_the_schedule(family, dim):
 @both_families
 def test_without_its_ticket_a_block_can_wait_for_one_that_never_starts(family):
     def by_index(ptx):
-        return (
-            re.sub(r"atom\.global\.add\.u32\s+(%r\d+)[^;]*;", r"mov.u32 \1, %ctaid.x;", ptx)
-            if "ld.acquire" in ptx
-            else ptx
-        )
+        ticket = r"atom\.global\.add\.u32\s+(%r\d+)[^;]*;"
+        return re.sub(ticket, r"mov.u32 \1, %ctaid.x;", ptx) if "_backward_" in ptx else ptx
 
-    inputs = make_inputs(1, 300, heads=2, key_heads=1, dtype=BF16) | {"is_causal": True, "reproducible": True}
+    inputs = make_inputs(1, 600, heads=1, dtype=BF16) | {"is_causal": True, "reproducible": True}
     with pytest.raises(SimulatorError, match="endless spin"), family.active(seed=1, edit=by_index):
         run(inputs)
 
@@ -170,6 +168,7 @@ def test_wide_heads_train_on_every_architecture(arch, dim, value_dim, dtype):
 
 
 @both_families
+@pytest.mark.slow
 def test_a_block_sums_a_whole_group_of_heads_when_there_are_enough_blocks(family, small_gpu):
     inputs = make_inputs(2, 150, 260, heads=6, key_heads=2, dtype=BF16) | {"is_causal": True, "query_offset": 40}
     with family.active():

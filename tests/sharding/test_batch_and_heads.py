@@ -27,6 +27,8 @@ from sharding.meshes import (
     sweep,
 )
 
+pytestmark = pytest.mark.interface
+
 SPLIT = {"b": "data", "n": "model", "k": "model"}
 SHARED_KEY_HEADS = {"b": "data", "n": "model"}
 DROPOUT = ("dropout_rate", "dropout_rng")
@@ -69,6 +71,7 @@ def test_key_heads_split_over_some_of_the_head_axes(kind):
 
 
 @on_both_kinds
+@pytest.mark.slow
 def test_plain_jax_implementation(kind):
     inputs = every_option(heads=8, key_heads=4, without=("sinks", "scale")) | {"implementation": "xla"}
     assert check_sharded(inputs, make_mesh(kind, data=2, model=4), SPLIT).collectives == {}

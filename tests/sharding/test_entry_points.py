@@ -13,6 +13,8 @@ import jax_attn
 from jax_attn import _choice
 from sharding.meshes import EXPLICIT, both_passes, check_sharded, make_mesh, on_both_kinds, plain
 
+pytestmark = pytest.mark.interface
+
 SPEC = jax.P("data", None, "model")
 
 
@@ -56,6 +58,7 @@ def test_merge_attention(kind):
 
 @on_both_kinds
 @pytest.mark.parametrize("split", [{"b": "x"}, {"t": "x", "s": "x"}], ids=["batch", "sequence"])
+@pytest.mark.slow
 def test_segment_ids_that_need_relabelling(kind, split):
     ids = np.random.default_rng(0).integers(3, size=(4, 16))
     inputs = plain(query_segment_ids=ids.astype(np.uint32), key_value_segment_ids=ids.astype(np.int32))

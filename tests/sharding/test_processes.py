@@ -28,6 +28,8 @@ from sharding.meshes import (
     sweep,
 )
 
+pytestmark = pytest.mark.interface
+
 EXAMPLE = Path(__file__).parents[2] / "examples/train_sharded.py"
 ALLOWED = [
     jax.export.DisabledSafetyCheck.custom_call(target)
@@ -139,6 +141,7 @@ def symbolic_step(without):
 
 @pytest.mark.parametrize("without", [(), pytest.param(("query_seq_lengths", "key_value_seq_lengths"), marks=sweep)])
 @pytest.mark.parametrize("implementation", ["cpu", pytest.param("xla", marks=sweep)])
+@pytest.mark.slow
 def test_an_export_with_symbolic_sizes(implementation, without):
     step, arrays_of, types = symbolic_step(without)
     with jax_attn.use_implementation(implementation), jax.default_device(jax.devices("cpu")[0]):

@@ -36,6 +36,7 @@ SEQUENCE = jax.P(None, "ring")
         pytest.param(False, True, 1, marks=sweep),
     ],
 )
+@pytest.mark.slow
 def test_every_option(zigzag, time_major, chunk_size):
     inputs = every_option(queries=32, keys=48, key_heads=2, without=DENSE)
     program = check_ring(
@@ -78,11 +79,13 @@ def test_a_narrow_window_uses_part_of_the_ring(window, zigzag, hops):
 
 
 @pytest.mark.parametrize("axes", [("b", "a"), pytest.param(("a", "b"), marks=sweep)])
+@pytest.mark.interface
 def test_ring_over_two_mesh_axes(axes):
     check_ring(plain(1, 16, is_causal=True), make_mesh(EXPLICIT, a=2, b=4), {"t": axes, "s": axes})
 
 
 @pytest.mark.parametrize("kind", [AUTO, pytest.param(EXPLICIT, marks=sweep)])
+@pytest.mark.slow
 def test_other_axes_may_be_left_to_jit(kind):
     inputs = every_option(queries=16, keys=16, key_heads=1, without=DENSE)
     mesh, split = make_mesh(kind, data=2, ring=2, model=2), RING | {"b": "data", "n": "model"}
@@ -107,6 +110,7 @@ def test_segment_ids_too_wide_for_int32():
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_accuracy_in_16_bits(backend, dtype):
     inputs = harness.make_inputs(1, 128, heads=2, key_heads=1, dim=32, value_dim=16, dtype=dtype) | {"is_causal": True}
     with backend.active():
@@ -115,6 +119,7 @@ def test_accuracy_in_16_bits(backend, dtype):
     harness.assert_matches_reference(backend, got, inputs)
 
 
+@pytest.mark.slow
 def test_many_parts_are_summed_in_float32():
     """Every weight is 1/512, and every part of the output and of dV too small to move a bfloat16 total."""
     zeros, value = np.zeros((1, 512, 1, 8), jnp.bfloat16), np.zeros((1, 512, 1, 8), jnp.bfloat16)
@@ -162,6 +167,7 @@ def unbatched(attend):
         pytest.param(unbatched, True, marks=sweep),
     ],
 )
+@pytest.mark.slow
 def test_transformations(transform, check_vma):
     arrays = np.random.default_rng(0).standard_normal((3, 2, 16, 2, 8), np.float32)
     mesh, function = make_mesh(EXPLICIT, ring=4), transform(on_ring(is_causal=True, chunk_size=2))
@@ -184,6 +190,7 @@ def test_eager_call_and_one_gradient():
     assert_trees_same(got, expected)
 
 
+@pytest.mark.interface
 def test_remat_policy_spares_the_forward_ring():
     def forward_calls(policy):
         ring = jax.checkpoint(lambda *x: jnp.sin(on_ring()(*x)), policy=policy)

@@ -152,6 +152,7 @@ def test_chunks_divide_the_shard(length, chunk_size, zigzag, chunk):
     assert Shard.of(length, chunk_size, 8, zigzag).chunk == chunk
 
 
+@pytest.mark.interface
 def test_lowering_for_cuda_without_a_gpu():
     mesh = jax.sharding.AbstractMesh((8,), ("ring",), (EXPLICIT,))
     x = jax.ShapeDtypeStruct((1, 65536, 8, 64), jnp.bfloat16, sharding=jax.NamedSharding(mesh, SEQUENCE))

@@ -35,6 +35,7 @@ def test_only_keys_and_values_move(kind):
 
 
 @in_both_layouts
+@pytest.mark.slow
 def test_every_option_with_batch_and_heads_sharded_too(kind, time_major):
     mesh, split = make_mesh(kind, data=2, context=2, model=2), SEQUENCE | {"b": "data", "n": "model", "k": "model"}
     program = check_sharded(every_option(key_heads=2), mesh, split, time_major=time_major)

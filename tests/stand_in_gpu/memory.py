@@ -104,6 +104,9 @@ class Memory:
         self.cuCtxSynchronize()
         self.cuMemcpyAsync(target, source, size, stream)
 
+    def cuMemcpyPeerAsync(self, target, target_context, source, source_context, size, stream):
+        self.cuMemcpyAsync(target, source, size, stream)
+
     def cuMemcpyHtoD(self, target, source, size):
         ctypes.memmove(target, source, size)
 
