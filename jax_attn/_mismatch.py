@@ -20,7 +20,8 @@ def results_to_check(run: Callable[[], Any]) -> list[Any]:
 
 def relative_error(got: ArrayLike, expected: ArrayLike) -> float:
     """The larger of two: in the maximum norm, which sees one bad element, and in the Euclidean, which sees many."""
-    got, expected = np.asarray(got, np.float64).ravel(), np.asarray(expected, np.float64).ravel()
+    with np.errstate(invalid="ignore"):  # Unwritten memory may hold signalling NaNs.
+        got, expected = np.asarray(got, np.float64).ravel(), np.asarray(expected, np.float64).ravel()
     if not np.isfinite(got).all():
         return np.inf
     return max(float(np.linalg.norm(got - expected, norm) / np.linalg.norm(expected, norm)) for norm in (np.inf, 2))

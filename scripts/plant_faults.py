@@ -30,6 +30,7 @@ class Fault(NamedTuple):
     file: str
     edit: str
     first: str
+    family: str = ""
     harmless: str = ""
 
     def __str__(self) -> str:
@@ -72,7 +73,7 @@ def build_with_every_cpu_fault(scratch: Path) -> None:
 def finder_of(number: int, scratch: Path) -> str | None:
     """The first test that fails with this fault. It must pass without it."""
     fault = FAULTS[number]
-    backend = "cpu" if fault.platform == "cpu" else f"cuda_{fault.first.split()[0]}-simulated"
+    backend = "cpu" if fault.platform == "cpu" else f"cuda_{fault.family}-simulated"
     environment = os.environ | {"PLANTED_FAULT": str(number), "JAX_ATTN_CACHE_DIR": str(scratch / f"kernels{number}")}
     for tests in (fault.first, f"not ({fault.first})"):
         command = [sys.executable, __file__, "--inside", str(scratch), *TESTS[fault.platform], "-x", "-v", "--tb=line"]

@@ -1,4 +1,4 @@
-"""Writes one number past the end of a result. scripts/gpu.sh runs this to prove that compute-sanitizer would see that."""
+"""Writes one number past the end of a result. With this, scripts/gpu.sh proves that the sanitizer sees overruns."""
 
 import sys
 from pathlib import Path

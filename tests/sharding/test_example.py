@@ -37,10 +37,10 @@ def test_the_loss_falls_as_it_does_with_jax_nn(main, flags, capsys):
 @pytest.mark.parametrize("family", [SM80, SM90], ids=str)
 def test_the_cuda_kernels_train_as_the_cpus_do(main, family, capsys):
     """In the simulator, on the default text, with the batch and the heads sharded over four devices."""
-    flags = ["--steps", "8", "--layers", "1", "--sequence-length", "160", "--heads", "2", "--mesh", "2", "2", "--batch-size", "2", "--dtype", "bfloat16"]
-    expected = main([*flags, "--implementation", "cpu"])["jax_attn"].losses
+    flags = "--steps 8 --layers 1 --sequence-length 160 --heads 2 --mesh 2 2 --batch-size 2 --dtype bfloat16"
+    expected = main([*flags.split(), "--implementation", "cpu"])["jax_attn"].losses
     with family.active(seed=3) as launches:
-        losses = main([*flags, "--implementation", family.implementation])["jax_attn"].losses
+        losses = main([*flags.split(), "--implementation", family.implementation])["jax_attn"].losses
     assert f"Attention: {family.implementation}" in capsys.readouterr().out
     assert len(launches) == 8 * 4 * 2  # Steps, devices and passes.
     assert losses[-1] < losses[0] - 1

@@ -8,7 +8,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from simulator import build
-from simulator_tests.probes import KERNELS, run
+from simulator_tests.probes import KERNELS, run, run_body
 
 ARCHITECTURES = ["sm_80", "sm_120", *(pytest.param(arch, marks=pytest.mark.sweep) for arch in ("sm_90a", "sm_100"))]
 COUNT = 1024
@@ -212,3 +212,15 @@ INTEGER = {
 def test_integer_and_warp_intrinsics(arch):
     for expression, simulated, expected in evaluate(INTEGER, "unsigned", integer_operands().astype(np.uint32), arch):
         np.testing.assert_array_equal(simulated, expected, expression)
+
+
+def test_a_multiply_add_carries_into_the_next_word():
+    data = np.random.default_rng(0).integers(0, 2**32, (32, 4), np.uint32)
+    expected = [(a * b + (high << 32 | low)) % 2**64 for a, b, low, high in data.tolist()]
+    run_body(
+        """int* x = data + 4 * t;
+        asm("mad.lo.cc.u32 %0, %2, %3, %0; madc.hi.u32 %1, %2, %3, %1;"
+            : "+r"(x[2]), "+r"(x[3]) : "r"(x[0]), "r"(x[1]));""",
+        data,
+    )
+    assert data.view(np.uint64)[:, 1].tolist() == expected

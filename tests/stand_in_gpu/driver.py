@@ -4,6 +4,7 @@ import collections
 import ctypes
 import dataclasses
 import enum
+import functools
 import math
 import re
 import struct
@@ -69,6 +70,11 @@ def kernel_at(address):
                 remember(nvrtc._describe(*entry.name.split("-")[:2], nvrtc._Output(*payload.split(b"\0", 2))))
     require(cubin in _kernels, "not a cubin that was compiled here", Error.CUDA_ERROR_INVALID_IMAGE)
     return _kernels[cubin]
+
+
+@functools.cache
+def _lasting(text):
+    return ctypes.create_string_buffer(text.encode())
 
 
 def _elf_size(header):
@@ -213,5 +219,4 @@ class Driver:
         return function
 
     def _return_text(self, address, text):
-        self.thread.text = ctypes.create_string_buffer(text.encode())
-        write(c_void_p, address, ctypes.addressof(self.thread.text))
+        write(c_void_p, address, ctypes.addressof(_lasting(text)))

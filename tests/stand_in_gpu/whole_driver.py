@@ -40,7 +40,7 @@ class LaunchConfig(ctypes.Structure):
 
 
 class WholeDriver(Memory, Graphs, Driver):
-    """`launched` lists the kernels that have run. As on a GPU, a fault is sticky, and is reported when the host next waits."""
+    """`launched` lists the kernels that have run. A fault is sticky, and shows when the host next waits."""
 
     def __init__(self, machine):
         Driver.__init__(self, self._simulate, version=13000)

@@ -25,6 +25,17 @@ u64 HighProduct(Type t, i64 a, i64 b) {
   return Signed(t) ? u64(__int128{a} * b >> t.bits) : u64((unsigned __int128){u64(a)} * u64(b) >> t.bits);
 }
 
+// One word of a longer multiply-add. madc takes the thread's carry, and .cc sets it.
+void MultiplyAddWithCarry(Step& s) {
+  for (int lane : LanesOf{s.active}) {
+    bool& carry = s.warp.threads[lane].carry;
+    const u64 product = u64(u32(s.In(1)[lane])) * u32(s.In(2)[lane]);
+    const u64 sum = (s.op.Has("hi") ? product >> 32 : u32(product)) + u32(s.In(3)[lane]) + (s.op.Has("madc") && carry);
+    if (s.op.Has("cc")) carry = sum >> 32;
+    s.Out()[lane] = u32(sum);
+  }
+}
+
 // Division by zero does not trap on a GPU. Its result is unspecified.
 u64 Quotient(Type t, i64 a, i64 b) { return !b ? -1 : !Signed(t) ? u64(a) / u64(b) : b == -1 ? -a : a / b; }
 
@@ -122,6 +133,7 @@ const InstructionSet kInteger{
     {"mad.(lo|wide)" NUMBER, INTEGERS(a * b + c)},
     {"mul.hi" NUMBER, INTEGERS(HighProduct(t, a, b))},
     {"mad.hi" NUMBER, INTEGERS(HighProduct(t, a, b) + c)},
+    {"(mad.(lo|hi).cc|madc.(lo|hi)(.cc)?).u32", MultiplyAddWithCarry},
     {"mul24.lo.[us]32", INTEGERS((Type{t.kind, 24}.Extend(a) * Type{t.kind, 24}.Extend(b)))},
     {"div" NUMBER, INTEGERS(Quotient(t, a, b))},
     {"rem" NUMBER, INTEGERS(b ? a - Quotient(t, a, b) * b : -1)},

@@ -53,6 +53,7 @@ struct Thread {
   std::vector<Parcel> copies;
   Groups copy_groups, bulk_groups;
   std::vector<u8> local;
+  bool carry = false;
 };
 
 // What wgmma's rules need to know of a register.
