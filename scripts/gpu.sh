@@ -28,7 +28,7 @@ step() {
 }
 
 # quote NAME PATTERN [LINES]: the last lines of a log that match.
-quote() { grep -aE "$2" "$logs/$1.log" | tail -n "${3:-8}" | cut -c 1-170 | sed 's/^/    /' | tee -a "$OUT/summary.txt"; }
+quote() { grep -aE "$2" "$logs/$1.log" | uniq | tail -n "${3:-8}" | cut -c 1-170 | sed 's/^/    /' | tee -a "$OUT/summary.txt"; }
 
 # A test that hangs, or leaves a sticky fault, ends its worker. pytest-xdist names the test and starts another.
 pytest=("$PYTHON" -m pytest -v --tb=short -m "not peers" --timeout=$((50 * PATIENCE)) --timeout-method=thread)

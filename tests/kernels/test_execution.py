@@ -120,7 +120,7 @@ def test_no_bank_conflicts(family, dim, value_dim, dtype):
         assert not [line for line in report.bank_conflicts.values() if line.excess_wavefronts], name
 
 
-@pytest.mark.parametrize("dim", [64, pytest.param(256, marks=sweep)])
+@pytest.mark.parametrize("dim", [64, pytest.param(256, marks=pytest.mark.slow)])
 @both_families
 def test_reproducible_leaves_no_sum_to_the_schedule(family, dim):
     inputs = make_inputs(1, 600, heads=1, dim=dim, dtype=BF16) | {"is_causal": True}
@@ -173,6 +173,18 @@ def test_a_block_sums_a_whole_group_of_heads_when_there_are_enough_blocks(family
     inputs = make_inputs(2, 150, 260, heads=6, key_heads=2, dtype=BF16) | {"is_causal": True, "query_offset": 40}
     with family.active():
         check(family, inputs | {"query_seq_lengths": np.array([150, 70], np.int32), "reproducible": True})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lengths", [(200, 4500), (4500, 200)], ids=["keys", "queries"])
+@both_families
+def test_a_walk_over_more_tiles_than_lanes(family, lengths, small_gpu):
+    """A warp looks up 32 tiles at a time. Here most are empty, and the keys are not split."""
+    short, long = np.arange(200) // 100, np.where(np.arange(4500) < 4300, 2, np.arange(4500) % 2)
+    ids = [(short if length == 200 else long)[None].astype(np.int32) for length in lengths]
+    inputs = make_inputs(1, *lengths, dtype=BF16) | {"query_segment_ids": ids[0], "key_value_segment_ids": ids[1]}
+    with family.active():
+        check(family, inputs)
 
 
 @sweep
