@@ -36,6 +36,7 @@ workers=(-n "$(nproc)" --max-worker-restart=100)
 quote_tests() {
   quote "$1" '^\[gw.* (FAILED|ERROR) '
   say "    $(grep -ac '^\[gw.* PASSED ' "$logs/$1.log") passed"
+  grep -aq '^\[gw.* \(PASSED\|FAILED\|ERROR\) ' "$logs/$1.log" || quote "$1" . 4 # No test began.
 }
 
 stage_build() {

@@ -67,7 +67,7 @@ def test_tuning(rehearse):
     assert status == 0 and "(64, 64): Row(Forward(192, 128" in summary
 
 
-@pytest.mark.parametrize(("allocator", "verdict"), [("", "ok"), ("bfc", "FAILED")])
+@pytest.mark.parametrize(("allocator", "verdict"), [("", "ok"), ("platform", "FAILED")])
 def test_the_sanitizer_must_see_a_planted_overrun(rehearse, allocator, verdict):
     _, verdicts, summary = rehearse(
         "sanitize", machine=Machine(capability=80 if allocator else 90), XLA_PYTHON_CLIENT_ALLOCATOR=allocator

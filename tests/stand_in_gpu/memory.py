@@ -72,6 +72,9 @@ class Memory:
     def cuDeviceGetDefaultMemPool(self, pool):
         write(c_void_p, pool, 1)
 
+    def cuMemPoolGetAttribute(self, pool, attribute, value):
+        write(c_uint64, value, 0)
+
     cuMemPoolCreate = cuDeviceGetDefaultMemPool
     cuMemMap = cuMemUnmap = cuMemRelease = cuMemSetAccess = succeeds
     cuMemPoolSetAttribute = cuMemPoolSetAccess = cuMemPoolDestroy = succeeds
