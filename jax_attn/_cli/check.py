@@ -131,7 +131,8 @@ def _compile(call: Call, subject: _Subject) -> Callable[[Arrays], Arrays]:
     """Raises NotImplementedError, with the reasons alone, if the subject does not claim to serve the call."""
     on_device = jax.sharding.SingleDeviceSharding(_machine.devices()[subject.platform][0])
     shapes = jax.tree.map(lambda x: x.update(sharding=on_device), jax.eval_shape(functools.partial(_inputs, call)))
-    options = {"xla_gpu_graph_min_graph_size": 1} if subject.platform == "cuda" else None  # However few its kernels.
+    # Captured into a graph, however few its kernels.
+    options: Any = {"xla_gpu_graph_min_graph_size": 1} if subject.platform == "cuda" else None
     try:
         compiled = _both_passes.lower(call, subject.implementation, shapes).compile(options)
     except Exception as error:

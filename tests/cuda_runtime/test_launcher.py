@@ -127,7 +127,7 @@ def test_many_threads_on_many_devices_load_once_a_context(driver):
 
 def test_loading_on_one_device_does_not_hold_up_another(driver, monkeypatch):
     both_loading, load = threading.Barrier(2, timeout=30), driver.cuModuleLoadData
-    monkeypatch.setattr(driver, "cuModuleLoadData", lambda *arguments: (both_loading.wait(), load(*arguments)))
+    monkeypatch.setattr(driver, "cuModuleLoadData", lambda module, image: (both_loading.wait(), load(module, image)))
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "x")
     run(jax.jit(jax.shard_map(scale, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))), X)
     assert len(driver.launches) == 2
