@@ -16,12 +16,13 @@ ALWAYS_INLINE Vec polynomial(Vec x, float c0, Rest... rest) {
   }
 }
 
-// 2^f for f from 0 to 1, highest power first. Weights that are about to be rounded to bfloat16 need fewer terms.
+// 2^f for f from 0 to 1, highest power first. Weights that are about to be rounded to bfloat16 can spare a term, but
+// only one: their sum makes the float32 log-sum-exp.
 #ifdef JAX_ATTN_AVX512_BF16
-constexpr float kExp2[] = {0.0134266848f, 0.0522424731f, 0.241280213f, 0.693044845f, 1};  // Within 3e-6.
+constexpr float kExp2[] = {0.00186713005f, 0.00901703071f, 0.0557999127f, 0.240164444f, 0.693151295f, 1};  // To 1e-7.
 #else
 constexpr float kExp2[] = {
-    0.000216130153f, 0.00124678202f, 0.00967545435f, 0.0554852784f, 0.240229309f, 0.693147063f, 1};  // Within 2e-9.
+    0.000216130153f, 0.00124678202f, 0.00967545435f, 0.0554852784f, 0.240229309f, 0.693147063f, 1};  // To 2e-9.
 #endif
 
 // One exponential is a long chain of dependent instructions. This many, step by step together, keep the processor busy.
