@@ -17,6 +17,7 @@ needs_nvrtc = pytest.mark.skipif(nvrtc.unavailable() is not None, reason="needs 
 
 
 @needs_nvrtc
+@pytest.mark.slow
 def test_info(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_ATTN_CACHE_DIR", str(tmp_path))
     command = [sys.executable, "-m", "jax_attn", "info", "--arch", "sm_90", "--head-dim", "256", "--causal"]

@@ -140,6 +140,7 @@ def test_float64_is_computed_in_float64(implementation):
 
 
 @pytest.mark.parametrize("transform", [jax.jacfwd, jax.hessian, lambda f: jax.jacrev(jax.grad(f))])
+@pytest.mark.slow
 def test_other_derivatives_need_xla(transform):
     x = jnp.linspace(-1, 1, 12).reshape(3, 1, 4)
 

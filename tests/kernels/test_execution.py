@@ -46,6 +46,7 @@ def without(pattern, direction, nth=None):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_removed_synchronisation_is_caught(family, direction, pattern, nth, message):
     with pytest.raises(SimulatorError, match=message), family.active(edit=without(pattern, direction, nth)):
         run(make_inputs(1, 300, heads=1, dtype=BF16) | {"is_causal": True})
@@ -110,6 +111,7 @@ def test_full_tiles_of_a_dense_mask_are_not_read(family):
     ],
 )
 @both_families
+@pytest.mark.slow
 def test_no_bank_conflicts(family, dim, value_dim, dtype):
     if dtype not in family.dtypes:
         pytest.skip("this family has no such kernel")
@@ -120,8 +122,9 @@ def test_no_bank_conflicts(family, dim, value_dim, dtype):
         assert not [line for line in report.bank_conflicts.values() if line.excess_wavefronts], name
 
 
-@pytest.mark.parametrize("dim", [64, pytest.param(256, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dim", [64, 256])
 @both_families
+@pytest.mark.slow
 def test_reproducible_leaves_no_sum_to_the_schedule(family, dim):
     inputs = make_inputs(1, 600, heads=1, dim=dim, dtype=BF16) | {"is_causal": True}
 

@@ -72,6 +72,7 @@ def test_random_options(seed):
         pytest.param((0, 0), True, set(), marks=sweep),
     ],
 )
+@pytest.mark.slow
 def test_a_narrow_window_uses_part_of_the_ring(window, zigzag, hops):
     """Keys visit only the devices within reach, and their gradients then go straight home."""
     program = check_ring(plain(1, 32, heads=1, local_window_size=window), make_mesh(AUTO, ring=8), zigzag=zigzag)
