@@ -11,6 +11,7 @@ from jax._src import custom_partitioning, sharding_impls
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
+_LABELS = "mhlo.frontend_attributes"
 _partitioners: dict[str, Any] = {}  # JAX's own table holds them only weakly.
 
 
@@ -53,4 +54,7 @@ def lower_custom_partitioning(
         partitioner.module_context = SimpleNamespace(platforms=platforms, backend=module.backend)
         callbacks[name.encode()] = _partitioners.setdefault(name, partitioner)
     attributes["backend_config"] = ir.StringAttr.get(name)
+    # `jax_remove_custom_partitioning_ptr_from_cache_key` takes that out of the cache's key, so it stands here too.
+    others = {x.name: x.attr for x in attributes[_LABELS]} if _LABELS in attributes else {}
+    attributes[_LABELS] = ir.DictAttr.get(others | {"jax_attn_call": ir.StringAttr.get(name)})
     return results

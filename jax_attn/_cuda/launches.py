@@ -175,11 +175,11 @@ class GradientLaunch(Launch):
     def __init__(self, problem: Problem, operands: Operands, upstream: Upstream, tiles: Tiles) -> None:
         super().__init__(problem, operands, tiles)
         additive = operands.bias is not None or operands.slopes is not None  # As Score::kAdditive.
-        log_sum = upstream.log_sum if additive else upstream.row_max + upstream.log_sum
+        shift = jnp.where(additive | (abs(upstream.row_max) > source.LARGEST_FUSED_SHIFT), upstream.row_max, 0)
         self.parameters |= {
             "d_output": self.rows(upstream.d_output),
-            "shift": self.input(upstream.row_max if additive else None),
-            "log2_sum": self.input(log_sum * math.log2(math.e)),
+            "shift": self.input(shift),
+            "log2_sum": self.input((upstream.row_max - shift + upstream.log_sum) * math.log2(math.e)),
             "delta": self.input(upstream.delta),
         }
 

@@ -21,6 +21,9 @@ _ELEMENTS = {np.dtype(jnp.bfloat16): "BFloat16", np.dtype(jnp.float16): "Float16
 _RESTRAINED, _FRUGAL = "--ptxas-options=--register-usage-level=2", "--define-macro=FRUGAL"
 _ECONOMIES = ((), (_FRUGAL,), (_FRUGAL, _RESTRAINED), (_RESTRAINED,))
 
+# A row's maximum up to which the kernels fuse its subtraction with the scale. A weight is then off by under 2**-13.
+LARGEST_FUSED_SHIFT = 512
+
 
 def stored_dim(dim: int) -> int:
     """A head dim as the kernels find it in global memory, whose rows they move 16 bytes at a time."""
@@ -68,6 +71,7 @@ def _options(problem: Problem, is_forward: bool) -> dict[str, Any]:
         "soft_cap": config.soft_cap is not None,
         "bias": _per_score(shapes.bias),
         "alibi": shapes.slopes is not None,
+        "largest_fused_shift": LARGEST_FUSED_SHIFT,
         "dropout": config.dropout_rate > 0,
         "sinks": is_forward and shapes.sinks is not None,
         "reproducible": not is_forward and config.reproducible,

@@ -1,5 +1,6 @@
 """All that lies between a layer's projections: rotary embedding, the cache, and the call of `attention_fn`."""
 
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypedDict
 
@@ -129,6 +130,7 @@ def attend(
         needed["input_positions"] = call.input_positions
 
     if cache is not None:
+        _warn_of_cross_attention(layer, call, needed, layout.length(query), layout.length(key))
         cache = caching.append(cache, key, value, place.new_keys, layout)
         # Casting the query costs next to nothing; casting the cache would cost its whole capacity.
         query, key, value = query.astype(cache.cached_key.dtype), cache.cached_key, cache.cached_value
@@ -173,6 +175,18 @@ def _requested(layer: Layer, call: Call, decoding: bool) -> dict[str, Any]:
         }
     flags = ("is_causal", "time_major", "return_residual", "reproducible")
     return {name: x for name, x in requested.items() if name not in flags or _checks.flag(name, x) or name in bound}
+
+
+def _warn_of_cross_attention(layer: Layer, call: Call, options: Mapping[str, Any], queries: int, keys: int) -> None:
+    """`nnx.view(model, decode=True)` reaches every layer, also those whose keys are the same at each step."""
+    says_causality = call.is_causal is not None or "is_causal" in delegate.bound(layer.attention_fn)
+    if queries != keys and not says_causality and not {"query_seq_lengths", "key_value_seq_lengths"} & options.keys():
+        warnings.warn(
+            f"A decoding layer got {queries} queries but {keys} keys, which looks like cross-attention. The keys will "
+            "be appended to the cache at every call, and masked causally. For cross-attention, turn `decode` off: in "
+            "NNX pass `decode=False` to this call. If the keys are meant to join the cache, pass `is_causal`.",
+            stacklevel=1,
+        )
 
 
 def _offered(layer: Layer, query: Array, dropout_rng: Array | None) -> dict[str, Any]:

@@ -44,6 +44,36 @@ def test_a_huge_finite_bias_gives_the_mean_of_the_values(backend, huge):
     assert all(np.isfinite(x).all() for x in got.values())
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"scale": np.asarray(0.3, np.float32)},
+        pytest.param({"logits_soft_cap": 3e9}, marks=pytest.mark.sweep),
+        pytest.param({"alibi_slopes": np.float32([0.3, 0.1]), "scale": 0.3}, marks=pytest.mark.sweep),
+    ],
+    ids=["plain", "traced scale", "cap", "alibi"],
+)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_equal_huge_scores_give_the_mean_of_the_values(backend, sign, options):
+    inputs = make_inputs(queries=4, dtype=BF16)
+    inputs["query"][:], inputs["key"][:] = 1e5, sign * 1e5
+    got = run(inputs | options)
+    for name, source in (("output", "value"), ("d_value", "d_output")):
+        mean = inputs[source].astype(float).mean(axis=1, keepdims=True)
+        np.testing.assert_allclose(got[name].astype(float), np.repeat(mean, 4, axis=1), rtol=2**-8, atol=1e-6)
+    assert all(np.isfinite(x).all() for x in got.values())
+
+
+@pytest.mark.parametrize("size", [30, 5000])
+def test_huge_scores_beside_ordinary_ones(backend, size):
+    """Every third row is all but one-hot. At the smaller size its maximum starts ordinary, and outgrows that."""
+    inputs = make_inputs(queries=150, keys=300, heads=1, dtype=BF16)
+    inputs["query"][:, ::3] *= size
+    inputs["key"][:, 200:] *= size
+    check(backend, inputs)
+
+
 def test_a_dirty_cache_is_as_good_as_a_clean_one(backend):
     inputs = make_inputs(4, 1, 128, dtype=BF16) | {"key_value_seq_lengths": np.array([32, 64, 96, 48], np.int32)}
     inputs["reproducible"] = True

@@ -108,6 +108,25 @@ def test_the_persistent_cache_hits_until_a_kernel_changes(tmp_path):
     assert cuda_program != first[2]
 
 
+WITHOUT_POINTERS = """
+import json, sys
+import jax, numpy as np
+import jax_attn
+
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+value = jax.device_put(np.tile(np.float32([1, 3]), 2).reshape(2, 2, 1, 1), jax.NamedSharding(mesh, jax.P("data")))
+attend = lambda causal: jax.jit(lambda x: jax_attn.dot_product_attention(0 * x, x, x, is_causal=causal))(value)
+print(json.dumps([np.asarray(attend(causal))[0].ravel().tolist() for causal in (True, False)]))
+"""
+
+
+def test_calls_that_differ_only_in_an_option_do_not_share_a_cached_program(tmp_path):
+    assert answers(start(WITHOUT_POINTERS, tmp_path, devices=2)) == [[[1, 2], [2, 2]]]
+
+
 @pytest.mark.parametrize("how", ["one device", "explicit", "ring"])
 def test_an_exported_program_gives_the_same_gradients(how):
     mesh, spec = make_mesh(EXPLICIT, x=4), jax.P(None, "x") if how == "ring" else jax.P("x")

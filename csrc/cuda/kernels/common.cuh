@@ -24,7 +24,6 @@ struct Flag {
 constexpr unsigned kAllLanes = 0xffffffff;
 constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000);
 constexpr float kLog2E = 1.4426950408889634f;
-constexpr float kLn2 = 0.6931471805599453f;
 
 DEVICE constexpr int ceil_div(int size, int step) { return (unsigned(size) + step - 1) / step; }
 

@@ -6,8 +6,8 @@
 // The score changes of one example.
 class Score {
  public:
-  // With nothing to add, scores are left in whatever unit is cheapest, and the last factor joins log2(e) in the one FMA
-  // before each exp2. Otherwise they are in natural units and may be huge: finfo.min * log2(e) would overflow.
+  // With nothing to add, `apply` leaves the scores in whatever unit is cheapest, and the last factor joins log2(e) in
+  // the one FMA before each exp2. Otherwise they are in natural units, and may be huge: finfo.min * log2(e) overflows.
   static constexpr bool kAdditive = Options::Bias::kPresent || Options::kAlibi;
 
   const float scale;
@@ -18,12 +18,15 @@ class Score {
         example_(example),
         bias_(p.bias, p.bias_examples, example) {}
 
-  // What takes the results of `apply` to base-2 exponents. It is positive, so maxima can be taken before it.
-  DEVICE float to_base2() const {
-    if constexpr (kAdditive) return kLog2E;
-    if constexpr (Options::kSoftCap) return p_.soft_cap * kLog2E;
-    return Options::kScaleIsData ? kLog2E : scale * kLog2E;
+  // What takes the results of `apply` to natural units. It is positive, so maxima can be taken before it.
+  DEVICE float unit() const {
+    if constexpr (kAdditive) return 1;
+    return Options::kSoftCap ? p_.soft_cap : Options::kScaleIsData ? 1 : scale;
   }
+
+  // A result of `apply` in natural units. It is never fused with what follows, so that a row's largest score less the
+  // row's maximum is exactly 0.
+  DEVICE float natural(float score) const { return kAdditive ? score : __fmul_rn(score, unit()); }
 
   // Turns products into masked scores. With a soft cap, `on_cap(q, k, derivative)` is told the cap's derivative.
   template <bool kEdge, class P, class OnCap>
@@ -37,16 +40,18 @@ class Score {
       if constexpr (Options::kSoftCap) {
         score = fast_tanh(score * inner_scale);
         on_cap(q, k, 1 - score * score);
-        if constexpr (kAdditive) score *= p_.soft_cap;
-      } else if constexpr (kAdditive || Options::kScaleIsData) {
-        score *= scale;
       }
+      // Every rounding is spelled out: the two passes must find the same score, and a compiler may fuse either way.
+      const float factor = Options::kSoftCap ? p_.soft_cap : scale;
       if constexpr (Options::Bias::kPresent) {
-        score += to_float<BiasElement>(bias_.read<kEdge>(place, q, k, mask.query_length, mask.key_length));
+        const float bias = to_float<BiasElement>(bias_.read<kEdge>(place, q, k, mask.query_length, mask.key_length));
+        score = fmaf(score, factor, bias);
+      } else if constexpr (kAdditive || (Options::kScaleIsData && !Options::kSoftCap)) {
+        score = __fmul_rn(score, factor);
       }
       if constexpr (Options::kAlibi) {
         const float slope = __ldg(p_.slopes + head_start(p_, example_, place.head(q)));
-        score -= slope * fabsf(origin_distance + float(place.query_step(q) - P::key_step(k)));
+        score = fmaf(-slope, fabsf(origin_distance + float(place.query_step(q) - P::key_step(k))), score);
       }
       P::at(scores, q, k) = score;
     });

@@ -3,7 +3,6 @@
 
 #include "sm80_mma.cuh"
 #include "softmax_gradient.cuh"
-#include "walk.cuh"
 
 using QueryTile = SharedTile<Element, Tiles::kQueries, Tiles::kHeadDim>;
 using KeyTile = SharedTile<Element, Tiles::kKeys, Tiles::kHeadDim>;
@@ -28,8 +27,11 @@ DEVICE void score_gradient(const Parameters& p, int example, int head, Visit vis
                            const Score& score, const Operands& tiles, const ScoreShare& share, Use use) {
   const ScorePlace place(head, visit.index * Tiles::kQueries + share.row, first_key + share.column);
   RowStatistics rows[ScorePlace::kQueries];
-  UNROLLED_FOR (int q = 0; q < ScorePlace::kQueries; ++q)
+  bool shifted = false;
+  UNROLLED_FOR (int q = 0; q < ScorePlace::kQueries; ++q) {
     rows[q] = RowStatistics::load(p, example, head, place.query(q));
+    shifted |= rows[q].shift != 0;
+  }
   auto statistics = [&](int q) { return rows[q]; };
 
   Scores weights, gradient;
@@ -37,7 +39,7 @@ DEVICE void score_gradient(const Parameters& p, int example, int head, Visit vis
   multiply_add(weights, left<SumOver::kColumns>(tiles.queries, share.row),
                right<SumOver::kColumns>(tiles.keys, share.column));
   SoftmaxGradient<ScorePlace> softmax(score, place);
-  with_edge_flag(visit, [&](auto edge) { softmax.recompute_weights<edge.value>(weights, mask, statistics); });
+  softmax.recompute_weights(weights, visit, mask, statistics, __any_sync(kAllLanes, shifted));
 
   gradient.clear();
   multiply_add(gradient, left<SumOver::kColumns>(tiles.d_outputs, share.row),

@@ -52,18 +52,28 @@ using QueryGradientTile = TileFor<float, Tiles::kQueries, Tiles::kHeadDim, Query
 
 // A tile's RowStatistics, laid out so that a thread reads those of two queries at once.
 struct alignas(8) Statistics {
-  float shift[Score::kAdditive ? Tiles::kQueries : 2], log2_sum[Tiles::kQueries], delta[Tiles::kQueries];
+  float shift[Tiles::kQueries], log2_sum[Tiles::kQueries], delta[Tiles::kQueries];
+  bool shifted;  // Whether any row has a shift.
 
-  DEVICE void set(int query, RowStatistics row) {
-    if constexpr (Score::kAdditive) shift[query] = row.shift;
-    log2_sum[query] = row.log2_sum, delta[query] = row.delta;
+  // By one whole warp.
+  DEVICE void load(const Parameters& p, Corner corner) {
+    bool any = false;
+    UNROLLED_FOR (int first = 0; first < Tiles::kQueries; first += 32) {
+      const int query = first + lane_index();
+      const RowStatistics row = RowStatistics::load(p, corner.example, corner.head, corner.row + query);
+      shift[query] = row.shift, log2_sum[query] = row.log2_sum, delta[query] = row.delta;
+      any |= row.shift != 0;
+    }
+    any = __any_sync(kAllLanes, any);
+    if (lane_index() == 0) shifted = any;
   }
+
   DEVICE RowStatistics get(int even_query, bool next) const {
     auto of = [&](const float* field) {
       const float2 pair = *reinterpret_cast<const float2*>(field + even_query);
       return next ? pair.y : pair.x;
     };
-    return {Score::kAdditive ? of(shift) : 0, of(log2_sum), of(delta)};
+    return {of(shift), of(log2_sum), of(delta)};
   }
 };
 
@@ -126,11 +136,7 @@ DEVICE void load(const Parameters& p, Shared& shared, unsigned ticket) {
     rows.acquire();
     load_rows(shared.queries[rows.stage()], p.query_map, corner);
     load_rows(shared.d_outputs[rows.stage()], p.d_output_map, corner);
-    UNROLLED_FOR (int first = 0; first < Tiles::kQueries; first += 32) {
-      const int query = first + lane_index();
-      shared.statistics[rows.stage()].set(query,
-                                          RowStatistics::load(p, corner.example, corner.head, corner.row + query));
-    }
+    shared.statistics[rows.stage()].load(p, corner);
     rows.release();
   }
 }
@@ -225,7 +231,7 @@ DEVICE void compute(const Parameters& p, Shared& shared, unsigned ticket, int wa
     start_scores(weight, keys, queries);
     if constexpr (kFeed != Feed::kLean) start_scores(gradient, values, d_outputs);
     finish_products<kFeed == Feed::kLean ? 0 : 1>(weight);
-    with_edge_flag(step, [&](auto edge) { softmax.recompute_weights<edge.value>(weight, mask, statistics); });
+    softmax.recompute_weights(weight, step, mask, statistics, shared.statistics[rows.stage()].shifted);
 
     // dS.
     if constexpr (kFeed == Feed::kLean) {

@@ -13,22 +13,34 @@ class Softmax {
   static constexpr int kRows = P::kQueries;
 
  public:
-  DEVICE explicit Softmax(const Score& score) : to_base2_(score.to_base2()) {
+  DEVICE explicit Softmax(const Score& score) : score_(score) {
     UNROLLED_FOR (int r = 0; r < kRows; ++r) max_[r] = -kInfinity, sum_[r] = 0;
   }
 
   // Turns a tile's scores into unnormalised weights.
   DEVICE void absorb(typename P::Scores& scores) {
+    float shift[kRows], farthest = 0;
     UNROLLED_FOR (int r = 0; r < kRows; ++r) {
       const float tile_max = quad_max(reduce(scores, r, [](float a, float b) { return fmaxf(a, b); }));
-      const float new_max = fmaxf(max_[r], Score::kAdditive ? tile_max : tile_max * to_base2_);
-      const float shift = new_max == -kInfinity ? 0 : new_max;  // A row that has seen nothing must not form inf - inf.
-      decay_[r] = fast_exp2(Score::kAdditive ? (max_[r] - shift) * kLog2E : max_[r] - shift);
+      const float new_max = fmaxf(max_[r], score_.natural(tile_max));
+      shift[r] = new_max == -kInfinity ? 0 : new_max;  // A row that has seen nothing must not form inf - inf.
+      decay_[r] = fast_exp2((max_[r] - shift[r]) * kLog2E);
       max_[r] = new_max;
+      farthest = fmaxf(farthest, fabsf(shift[r]));
+    }
 
+    // One FMA can scale a score and shift it, but is then off by a rounding of the shift. A warp that meets a row where
+    // that would show subtracts first.
+    float unit = score_.unit();
+    if (Score::kAdditive || __any_sync(kAllLanes, farthest > Options::kLargestFusedShift)) {
+      P::for_each([&](int r, int c) { scores.at(r, c) = score_.natural(scores.at(r, c)) - shift[r]; });
+      UNROLLED_FOR (int r = 0; r < kRows; ++r) shift[r] = 0;
+      unit = 1;
+    }
+
+    UNROLLED_FOR (int r = 0; r < kRows; ++r) {
       UNROLLED_FOR (int c = 0; c < P::kKeys; ++c) {
-        float& score = scores.at(r, c);
-        score = fast_exp2(Score::kAdditive ? (score - shift) * kLog2E : fmaf(score, to_base2_, -shift));
+        scores.at(r, c) = fast_exp2(fmaf(scores.at(r, c), unit * kLog2E, shift[r] * -kLog2E));
       }
       sum_[r] = fmaf(sum_[r], decay_[r], reduce(scores, r, [](float a, float b) { return a + b; }));
     }
@@ -50,7 +62,7 @@ class Softmax {
       const int head = place.head(r), query = place.query(r);
       const float sum = quad_sum(sum_[r]);
       const bool saw_keys = query < mask.query_length && sum != 0;
-      const float key_max = saw_keys ? max_[r] * (Score::kAdditive ? 1 : kLn2) : -kInfinity;
+      const float key_max = saw_keys ? max_[r] : -kInfinity;
 
       float row_max = saw_keys ? key_max : 0, total = saw_keys ? sum : 0, key_share = 1;
       if constexpr (Options::kSinks) {
@@ -84,8 +96,8 @@ class Softmax {
     return combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]));
   }
 
-  const float to_base2_;
-  float max_[kRows];    // A base-2 exponent; in natural units if Score::kAdditive.
+  const Score& score_;
+  float max_[kRows];    // In natural units.
   float sum_[kRows];    // This lane's columns only: the quad adds up once, at the end.
   float decay_[kRows];  // By how much the last tile shrank the earlier weights.
 };

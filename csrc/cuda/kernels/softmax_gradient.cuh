@@ -3,17 +3,19 @@
 
 #include "dropout.cuh"
 #include "score.cuh"
+#include "walk.cuh"
 
 // What the forward pass and the output's gradient say of one query. Beyond the array they make its weights vanish.
+// A weight is exp2((score - shift) * log2(e) - log2_sum).
 struct RowStatistics {
-  float shift;     // The row's maximum if Score::kAdditive. Otherwise that is part of `log2_sum`.
+  float shift;     // The row's maximum; or 0, where that is small enough to be part of `log2_sum`.
   float log2_sum;  // +inf in a row with nothing to attend to.
   float delta;
 
   static DEVICE RowStatistics load(const Parameters& p, int example, int head, int query) {
     if (query >= p.queries) return {0, kInfinity, 0};
     const int64 index = head_start(p, example, head, p.queries) + query;
-    return {Score::kAdditive ? __ldg(p.shift + index) : 0, __ldg(p.log2_sum + index), __ldg(p.delta + index)};
+    return {__ldg(p.shift + index), __ldg(p.log2_sum + index), __ldg(p.delta + index)};
   }
 };
 
@@ -26,15 +28,21 @@ class SoftmaxGradient {
  public:
   DEVICE SoftmaxGradient(const Score& score, const P& place) : score_(score), place_(place) {}
 
-  // `scores`: from q.k to the weights, before dropout.
-  template <bool kEdge, class Statistics>
-  DEVICE void recompute_weights(Scores& scores, const Mask& mask, Statistics statistics) {
-    score_.apply<kEdge>(scores, place_, mask, [&](int q, int k, float slope) { P::at(cap_slope_, q, k) = slope; });
-    const float to_base2 = score_.to_base2();
+  // `scores`: from q.k to the weights, before dropout. `shifted` says, for the whole warp, whether any row has a shift.
+  template <class Statistics>
+  DEVICE void recompute_weights(Scores& scores, Visit visit, const Mask& mask, Statistics statistics, bool shifted) {
+    auto keep_slope = [&](int q, int k, float slope) { P::at(cap_slope_, q, k) = slope; };
+    with_edge_flag(visit, [&](auto edge) { score_.apply<edge.value>(scores, place_, mask, keep_slope); });
+
+    float unit = score_.unit();
+    if (Score::kAdditive || shifted) {
+      P::for_each(
+          [&](int q, int k) { P::at(scores, q, k) = score_.natural(P::at(scores, q, k)) - statistics(q).shift; });
+      unit = 1;
+    }
     P::for_each([&](int q, int k) {
-      const RowStatistics row = statistics(q);
       float& score = P::at(scores, q, k);
-      score = fast_exp2(fmaf(Score::kAdditive ? score - row.shift : score, to_base2, -row.log2_sum));
+      score = fast_exp2(fmaf(score, unit * kLog2E, -statistics(q).log2_sum));
     });
   }
 
