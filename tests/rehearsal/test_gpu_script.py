@@ -1,4 +1,4 @@
-"""scripts/gpu.sh from end to end on a stand-in GPU, in miniature. It needs the environment of CI's stage `jax-0.11`."""
+"""scripts/gpu.sh from end to end on a stand-in GPU, in miniature. It needs what CI installs for `rehearsal`."""
 
 import importlib.util
 import os
@@ -67,11 +67,10 @@ def test_tuning(rehearse):
     assert status == 0 and "(64, 64): Row(Forward(192, 128" in summary
 
 
-@pytest.mark.parametrize(("allocator", "verdict"), [("", "ok"), ("platform", "FAILED")])
+@pytest.mark.parametrize(("allocator", "verdict"), [(None, "ok"), ("platform", "FAILED")])
 def test_the_sanitizer_must_see_a_planted_overrun(rehearse, allocator, verdict):
-    _, verdicts, summary = rehearse(
-        "sanitize", machine=Machine(capability=80 if allocator else 90), XLA_PYTHON_CLIENT_ALLOCATOR=allocator
-    )
+    variables = {"XLA_PYTHON_CLIENT_ALLOCATOR": allocator} if allocator else {}
+    _, verdicts, summary = rehearse("sanitize", machine=Machine(capability=80 if allocator else 90), **variables)
     assert verdicts.pop("overrun-is-seen") == verdict
     assert ("proves nothing" in summary) == bool(allocator)
     assert set(verdicts.values()) == {"ok"} and "racecheck-sm80" in verdicts
