@@ -50,6 +50,8 @@ DEVICE int lane_index() { return thread_index() % 32; }
 // A value that all lanes share, through a shuffle, so that the compiler knows it.
 DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+DEVICE bool any_lane(bool condition) { return __ballot_sync(kAllLanes, condition) != 0; }
+
 DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 // The four lanes of a quad share the rows of a fragment.

@@ -39,7 +39,7 @@ DEVICE void score_gradient(const Parameters& p, int example, int head, Visit vis
   multiply_add(weights, left<SumOver::kColumns>(tiles.queries, share.row),
                right<SumOver::kColumns>(tiles.keys, share.column));
   SoftmaxGradient<ScorePlace> softmax(score, place);
-  softmax.recompute_weights(weights, visit, mask, statistics, __any_sync(kAllLanes, shifted));
+  softmax.recompute_weights(weights, visit, mask, statistics, any_lane(shifted));
 
   gradient.clear();
   multiply_add(gradient, left<SumOver::kColumns>(tiles.d_outputs, share.row),

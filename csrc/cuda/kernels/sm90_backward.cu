@@ -64,7 +64,7 @@ struct alignas(8) Statistics {
       shift[query] = row.shift, log2_sum[query] = row.log2_sum, delta[query] = row.delta;
       any |= row.shift != 0;
     }
-    any = __any_sync(kAllLanes, any);
+    any = any_lane(any);
     if (lane_index() == 0) shifted = any;
   }
 

@@ -31,18 +31,10 @@ class Softmax {
 
     // One FMA can scale a score and shift it, but is then off by a rounding of the shift. A warp that meets a row where
     // that would show subtracts first.
-    float unit = score_.unit();
-    if (Score::kAdditive || __any_sync(kAllLanes, farthest > Options::kLargestFusedShift)) {
-      P::for_each([&](int r, int c) { scores.at(r, c) = score_.natural(scores.at(r, c)) - shift[r]; });
-      UNROLLED_FOR (int r = 0; r < kRows; ++r) shift[r] = 0;
-      unit = 1;
-    }
-
-    UNROLLED_FOR (int r = 0; r < kRows; ++r) {
-      UNROLLED_FOR (int c = 0; c < P::kKeys; ++c) {
-        scores.at(r, c) = fast_exp2(fmaf(scores.at(r, c), unit * kLog2E, shift[r] * -kLog2E));
-      }
-      sum_[r] = fmaf(sum_[r], decay_[r], reduce(scores, r, [](float a, float b) { return a + b; }));
+    if (Score::kAdditive || any_lane(farthest > Options::kLargestFusedShift)) {
+      exponentiate(scores, [&](int r, float score) { return (score_.natural(score) - shift[r]) * kLog2E; });
+    } else {
+      exponentiate(scores, [&](int r, float score) { return fmaf(score, score_.unit() * kLog2E, shift[r] * -kLog2E); });
     }
   }
 
@@ -86,6 +78,14 @@ class Softmax {
   }
 
  private:
+  template <class Exponent>
+  DEVICE void exponentiate(typename P::Scores& scores, Exponent exponent) {
+    UNROLLED_FOR (int r = 0; r < kRows; ++r) {
+      UNROLLED_FOR (int c = 0; c < P::kKeys; ++c) scores.at(r, c) = fast_exp2(exponent(r, scores.at(r, c)));
+      sum_[r] = fmaf(sum_[r], decay_[r], reduce(scores, r, [](float a, float b) { return a + b; }));
+    }
+  }
+
   // Four independent chains hide the arithmetic's latency.
   template <class Combine>
   static DEVICE float reduce(const typename P::Scores& scores, int r, Combine combine) {

@@ -34,16 +34,15 @@ class SoftmaxGradient {
     auto keep_slope = [&](int q, int k, float slope) { P::at(cap_slope_, q, k) = slope; };
     with_edge_flag(visit, [&](auto edge) { score_.apply<edge.value>(scores, place_, mask, keep_slope); });
 
-    float unit = score_.unit();
+    auto exponentiate = [&](auto exponent) {
+      P::for_each([&](int q, int k) { P::at(scores, q, k) = fast_exp2(exponent(P::at(scores, q, k), statistics(q))); });
+    };
     if (Score::kAdditive || shifted) {
-      P::for_each(
-          [&](int q, int k) { P::at(scores, q, k) = score_.natural(P::at(scores, q, k)) - statistics(q).shift; });
-      unit = 1;
+      exponentiate(
+          [&](float x, RowStatistics row) { return fmaf(score_.natural(x) - row.shift, kLog2E, -row.log2_sum); });
+    } else {
+      exponentiate([&](float x, RowStatistics row) { return fmaf(x, score_.unit() * kLog2E, -row.log2_sum); });
     }
-    P::for_each([&](int q, int k) {
-      float& score = P::at(scores, q, k);
-      score = fast_exp2(fmaf(score, unit * kLog2E, -statistics(q).log2_sum));
-    });
   }
 
   // `gradient`: from dO.v to the gradient of the scores, or with kThroughCap of scale * q.k. `weights`: dropped out.
