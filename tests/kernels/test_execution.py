@@ -52,6 +52,26 @@ def test_removed_synchronisation_is_caught(family, direction, pattern, nth, mess
         run(make_inputs(1, 300, heads=1, dtype=BF16) | {"is_causal": True})
 
 
+def fused(ptx):
+    """An edit that does what ptxas may: a product with no rounding mode reaches a subtraction unrounded."""
+    products = re.findall(r"\bmul\.f32\s+(%\w+),", ptx)
+    ptx = re.sub(r"\bmul\.f32\s+(%\w+),([^;]*);", r"\g<0> neg.f32 \1_lost, \1; fma.rn.f32 \1_lost,\2, \1_lost;", ptx)
+    ptx = re.sub(rf"\bsub\.f32\s+(%\w+), ({'|'.join(products)}),[^;]*;", r"\g<0> add.f32 \1, \1, \2_lost;", ptx)
+    return ptx.replace(".reg", "".join(f".reg .f32 {name}_lost; " for name in set(products)) + ".reg", 1)
+
+
+@both_families
+@pytest.mark.slow
+def test_huge_scores_survive_what_ptxas_may_fuse(family):
+    inputs = make_inputs(queries=4, dtype=BF16) | {"scale": 0.3}
+    inputs["query"][:] = inputs["key"][:] = 1e5
+    with family.active(edit=fused):
+        got = run(inputs)
+    for name, source in (("output", "value"), ("d_value", "d_output")):
+        mean = inputs[source].astype(float).mean(axis=1, keepdims=True)
+        np.testing.assert_allclose(got[name].astype(float), np.repeat(mean, 4, axis=1), rtol=2**-8, atol=1e-6)
+
+
 def matrix_instructions(family, **options):
     """Of the forward and the backward kernel, in units of 16 x 8 x 16, so that tile sizes do not matter."""
     with family.active() as launches:
