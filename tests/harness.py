@@ -149,3 +149,14 @@ def check(backend, inputs, *, time_major=False):
     assert got["output"].dtype == inputs["query"].dtype
     assert_matches_reference(backend, got, inputs)
     return got
+
+
+def check_equal_huge_scores(sign=1, **options):
+    """However large they are, equal scores weigh all values alike."""
+    inputs = make_inputs(queries=4, dtype=jnp.bfloat16)
+    inputs["query"][:], inputs["key"][:] = 1e5, sign * 1e5
+    got = run(inputs | options)
+    for name, source in (("output", "value"), ("d_value", "d_output")):
+        mean = inputs[source].astype(float).mean(axis=1, keepdims=True)
+        np.testing.assert_allclose(got[name].astype(float), np.repeat(mean, 4, axis=1), rtol=2**-8, atol=1e-6)
+    assert all(np.isfinite(x).all() for x in got.values())

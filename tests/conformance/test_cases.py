@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_attn
-from harness import assert_matches_reference, check, make_inputs, run
+from harness import assert_matches_reference, check, check_equal_huge_scores, make_inputs, run
 
 BF16 = jnp.bfloat16
 GRADIENTS = ("d_query", "d_key", "d_value")
@@ -56,13 +56,7 @@ def test_a_huge_finite_bias_gives_the_mean_of_the_values(backend, huge):
 )
 @pytest.mark.parametrize("sign", [1, -1])
 def test_equal_huge_scores_give_the_mean_of_the_values(backend, sign, options):
-    inputs = make_inputs(queries=4, dtype=BF16)
-    inputs["query"][:], inputs["key"][:] = 1e5, sign * 1e5
-    got = run(inputs | options)
-    for name, source in (("output", "value"), ("d_value", "d_output")):
-        mean = inputs[source].astype(float).mean(axis=1, keepdims=True)
-        np.testing.assert_allclose(got[name].astype(float), np.repeat(mean, 4, axis=1), rtol=2**-8, atol=1e-6)
-    assert all(np.isfinite(x).all() for x in got.values())
+    check_equal_huge_scores(sign, **options)
 
 
 @pytest.mark.parametrize("size", [30, 5000])

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from harness import SM80, SM90, Backend, check, make_inputs, run
+from harness import SM80, SM90, Backend, check, check_equal_huge_scores, make_inputs, run
 from simulator import SimulatorError
 
 BF16 = jnp.bfloat16
@@ -63,13 +63,8 @@ def fused(ptx):
 @both_families
 @pytest.mark.slow
 def test_huge_scores_survive_what_ptxas_may_fuse(family):
-    inputs = make_inputs(queries=4, dtype=BF16) | {"scale": 0.3}
-    inputs["query"][:] = inputs["key"][:] = 1e5
     with family.active(edit=fused):
-        got = run(inputs)
-    for name, source in (("output", "value"), ("d_value", "d_output")):
-        mean = inputs[source].astype(float).mean(axis=1, keepdims=True)
-        np.testing.assert_allclose(got[name].astype(float), np.repeat(mean, 4, axis=1), rtol=2**-8, atol=1e-6)
+        check_equal_huge_scores(scale=0.3)
 
 
 def matrix_instructions(family, **options):
