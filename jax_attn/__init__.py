@@ -4,15 +4,15 @@ import importlib as _importlib
 from typing import TYPE_CHECKING
 
 from jax_attn import _extension  # noqa: F401  First: it settles which copy of the package runs.
-from jax_attn._alibi import alibi_slopes
-from jax_attn._attention import dot_product_attention
-from jax_attn._autodiff import remat_policy
-from jax_attn._defaults import use_implementation
-from jax_attn._explain import explain
+from jax_attn._api.alibi import alibi_slopes
+from jax_attn._api.attention import dot_product_attention
+from jax_attn._api.defaults import use_implementation
+from jax_attn._api.explain import explain
+from jax_attn._api.merge import merge_attention
+from jax_attn._api.ring.attention import ring_attention
+from jax_attn._api.ring.zigzag import from_zigzag, to_zigzag
+from jax_attn._core.autodiff import remat_policy
 from jax_attn._flax.attention_fn import flax_attention_fn
-from jax_attn._merge import merge_attention
-from jax_attn._ring.attention import ring_attention
-from jax_attn._ring.zigzag import from_zigzag, to_zigzag
 
 __all__ = [
     "alibi_slopes",

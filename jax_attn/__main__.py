@@ -4,8 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from jax_attn._cli import bench, check, compile, info
-from jax_attn._cli.flags import CommandError
+from jax_attn._tools.cli import bench, check, compile, info
+from jax_attn._tools.cli.flags import CommandError
 
 
 def _main(arguments: Sequence[str] | None = None) -> int:

@@ -105,7 +105,7 @@ def run_tests_with(fault: Fault, scratch: Path, arguments: list[str]) -> int:
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
     else:
-        from jax_attn._cuda import nvrtc
+        from jax_attn._backends.cuda import nvrtc
 
         headers_of = nvrtc._included_headers
         nvrtc._included_headers = lambda source: tuple(

@@ -1,4 +1,4 @@
-"""Times candidate tiles of the Hopper kernels, and prints the TABLE of jax_attn/_cuda/sm90_tiles.py with the fastest.
+"""Times candidate tiles of the Hopper kernels, and prints the TABLE of jax_attn/_backends/cuda/sm90_tiles.py with the fastest.
 
 All candidates are compiled first, on every core, and those that do not fit, spill or serialise wgmma are dropped. The
 rest must agree with the mma.sync kernels. Each is timed with and without a causal mask, and ranked by the product.
@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 import jax
 
 import jax_attn
-from jax_attn import _mismatch
-from jax_attn._bench import timing
-from jax_attn._cli.calls import Call
-from jax_attn._cli.kernels import launches_of
-from jax_attn._cuda.sm90_tiles import TABLE, Backward, Forward, Row
+from jax_attn._backends.cuda.sm90_tiles import TABLE, Backward, Forward, Row
+from jax_attn._tools import mismatch
+from jax_attn._tools.bench import timing
+from jax_attn._tools.cli.calls import Call
+from jax_attn._tools.cli.kernels import launches_of
 
 _SHARED_BYTES = 227 << 10
 
@@ -105,7 +105,7 @@ def seconds_of(group: Sequence[Candidate], seconds: float, **sizes: int) -> dict
         with candidate.in_table():
             works = [work_for(call, column, "cuda_sm90") for call in calls]
         pairs = zip(itertools.chain(*map(one_head, works)), itertools.chain(*expected), strict=True)
-        if max(_mismatch.relative_error(*pair) for pair in pairs) > _mismatch.tolerance("bfloat16", "cuda"):
+        if max(mismatch.relative_error(*pair) for pair in pairs) > mismatch.tolerance("bfloat16", "cuda"):
             print(f"  {candidate.choice}: WRONG RESULT", flush=True)
             continue
         timed = {at: (timing.Work(work, jax.block_until_ready), seconds) for at, work in enumerate(works)}

@@ -11,7 +11,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 pytest.register_assert_rewrite("accuracy", "harness")
 
 from harness import BACKENDS, HARDWARE, SM80, SM90, Backend  # noqa: E402
-from jax_attn import _primitives  # noqa: E402
+from jax_attn._core import primitives  # noqa: E402
 from simulator import build  # noqa: E402
 
 # The suite compiles thousands of tiny programs, and would otherwise spend most of its time optimising them. For a GPU
@@ -25,10 +25,10 @@ if not HARDWARE:  # Workers and later runs share what is compiled.
 def lower_as_cuda_if_an_arch_is_named(context, *values, signature):
     """On CPU devices, `use_implementation(..., arch=)` then gives CUDA launches, which `simulated_gpu` runs."""
     platform = "cuda" if signature.config.arch else "cpu"
-    return _primitives.lowering_for(platform)(context, *values, signature=signature)
+    return primitives.lowering_for(platform)(context, *values, signature=signature)
 
 
-mlir.register_lowering(_primitives.per_device_p, lower_as_cuda_if_an_arch_is_named, platform="cpu")
+mlir.register_lowering(primitives.per_device_p, lower_as_cuda_if_an_arch_is_named, platform="cpu")
 
 
 def pytest_addoption(parser):

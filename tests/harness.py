@@ -13,8 +13,8 @@ import accuracy
 import jax_attn
 import reference
 import simulated_gpu
-from jax_attn import _dropout
-from jax_attn._cuda import nvrtc
+from jax_attn._backends.cuda import nvrtc
+from jax_attn._problem import dropout
 
 DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale")
 TIME_MAJOR = ("query", "key", "value", "d_output", "d_log_sum_exp", "query_segment_ids", "key_value_segment_ids")
@@ -130,8 +130,8 @@ def dropout_pattern(inputs):
     batch, queries, heads, _ = inputs["query"].shape
     lengths = (queries, inputs["key"].shape[1])
     broadcast = inputs.get("broadcast_dropout", False)
-    query_noise, key_noise = _dropout.draw_noise(inputs["dropout_rng"], (batch, heads), lengths, broadcast)
-    return np.asarray(_dropout.keep(query_noise[..., None], key_noise[..., None, :], inputs["dropout_rate"]))
+    query_noise, key_noise = dropout.draw_noise(inputs["dropout_rng"], (batch, heads), lengths, broadcast)
+    return np.asarray(dropout.keep(query_noise[..., None], key_noise[..., None, :], inputs["dropout_rate"]))
 
 
 def assert_matches_reference(backend, got, inputs):

@@ -1,4 +1,4 @@
-// The two XLA FFI handlers. jax_attn/_cpu.py builds their calls.
+// The two XLA FFI handlers. jax_attn/_backends/cpu.py builds their calls.
 #pragma once
 
 #include "cpu/call.h"

@@ -1,4 +1,4 @@
-// A launch plan, as jax_attn/_cuda/plan.py writes it into a custom call's attributes.
+// A launch plan, as jax_attn/_backends/cuda/plan.py writes it into a custom call's attributes.
 //
 // The readers check all that the launcher relies on, and throw std::invalid_argument. What they return points into the
 // call frame, so it lasts as long as the handler's call.

@@ -11,8 +11,8 @@ from jax import Array
 from jax.lax import DotAlgorithmPreset, Precision, PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_attn import _checks, _defaults
-from jax_attn._attention import Alignment, Integers, dot_product_attention
+from jax_attn._api import checks, defaults
+from jax_attn._api.attention import Alignment, Integers, dot_product_attention
 
 # Additive masks hide keys with -inf, the dtype's minimum, -1e9 or -1e4, which bfloat16 rounds to -9984.
 _ADDITIVE = -9e3
@@ -84,7 +84,7 @@ def flax_attention_fn(
 
 
 def promote(query: Array, key: Array, value: Array, *, dtype: DTypeLike | None) -> tuple[Array, Array, Array]:
-    query, key, value = _checks.array("query", query), _checks.array("key", key), _checks.array("value", value)
+    query, key, value = checks.array("query", query), checks.array("key", key), checks.array("value", value)
     dtype = jnp.result_type(query, key, value) if dtype is None else dtype
     return query.astype(dtype), key.astype(dtype), value.astype(dtype)
 
@@ -94,7 +94,7 @@ def boolean(mask: ArrayLike | None) -> Array | None:
     if mask is None:
         return None
     with jax.ensure_compile_time_eval():
-        values = _checks.array("mask", mask)
+        values = checks.array("mask", mask)
         is_known = not isinstance(values, jax.core.Tracer) and jnp.issubdtype(values.dtype, jnp.floating)
         if is_known and (lowest := float(values.min(initial=0))) <= _ADDITIVE:
             raise ValueError(
@@ -123,14 +123,14 @@ def _decoding_step(query: Array, key: Array, mask: Array, time_major: bool) -> d
     if time_major or min(query.ndim, key.ndim) < 3 or query.shape[-3] != 1:
         return {}
     scores = (*query.shape[:-3], query.shape[-2], 1, key.shape[-3])
-    mask = mask.reshape(_checks.broadcastable("mask", mask.shape, scores, "[batch, heads, queries, keys]"))
+    mask = mask.reshape(checks.broadcastable("mask", mask.shape, scores, "[batch, heads, queries, keys]"))
     filled = jnp.where(mask.any(axis=(-3, -2)), jnp.arange(1, key.shape[-3] + 1), 0).max(axis=-1, initial=0)
     return {"causal_alignment": "bottom_right", "key_value_seq_lengths": filled}
 
 
 def _weights(query: Array, key: Array, bias: ArrayLike | None, mask: Array | None, options: dict[str, Any]) -> Array:
     """The [*B,N,T,S] weights before dropout. They are the gradient of the log-sum-exp with respect to the scores."""
-    if (options.get("implementation") or _defaults.current().implementation) != "xla":
+    if (options.get("implementation") or defaults.current().implementation) != "xla":
         warnings.warn(
             "jax_attn falls back to `xla` for `sow_weights`, which is slower and needs quadratic memory: a fused "
             "kernel never holds the weights.\nPass `implementation='xla'` to accept that without this warning.",

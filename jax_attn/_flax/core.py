@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_attn import _checks
-from jax_attn._attention import Alignment, Integers, Window
-from jax_attn._defaults import Name
+from jax_attn._api import checks
+from jax_attn._api.attention import Alignment, Integers, Window
+from jax_attn._api.defaults import Name
 from jax_attn._flax import cache as caching
 from jax_attn._flax import delegate, rotary
 from jax_attn._flax.attention_fn import boolean, matmul_precision, promote
@@ -84,7 +84,7 @@ def default_inputs(inputs_q: Array, inputs_k: Array | None, inputs_v: Array | No
 
 
 def positive(name: str, size: int) -> int:
-    if (size := _checks.integer(name, size)) < 1:
+    if (size := checks.integer(name, size)) < 1:
         raise ValueError(f"`{name}` must be at least 1, got {size}.")
     return size
 
@@ -109,7 +109,7 @@ def attend(
     `always_passed` names those that it finds in its `**kwargs` even when they ask for nothing.
     """
     query, key, value = promote(*inputs, dtype=layer.dtype)
-    layout = _layout(query, key, value, _checks.flag("time_major", layer.time_major))
+    layout = _layout(query, key, value, checks.flag("time_major", layer.time_major))
     dtype = query.dtype
     needed = _requested(layer, call, cache is not None)
     needed |= {name: x for name, x in {"mask": boolean(call.mask), **(hooks or {})}.items() if x is not None}
@@ -174,7 +174,7 @@ def _requested(layer: Layer, call: Call, decoding: bool) -> dict[str, Any]:
             name: x for name in ("is_causal", *CallOptions.__annotations__) if (x := source.get(name)) is not None
         }
     flags = ("is_causal", "time_major", "return_residual", "reproducible")
-    return {name: x for name, x in requested.items() if name not in flags or _checks.flag(name, x) or name in bound}
+    return {name: x for name, x in requested.items() if name not in flags or checks.flag(name, x) or name in bound}
 
 
 def _warn_of_cross_attention(layer: Layer, call: Call, options: Mapping[str, Any], queries: int, keys: int) -> None:
@@ -244,11 +244,11 @@ def _positions(query: Array, key: Array, place: _Place, given: ArrayLike | None,
             f"`input_positions` serves queries and keys alike, but there are {queries} queries and {keys} keys. "
             "Place the queries with `query_offset` or `causal_alignment` instead."
         )
-    positions = _checks.real_array("input_positions", given)
+    positions = checks.real_array("input_positions", given)
     if layout.time_major and positions.ndim == 1:
         positions = jnp.expand_dims(positions, range(1, 1 + len(layout.batch)))
     axes = "[length, batch]" if layout.time_major else "[batch, length]"
-    aligned = _checks.broadcastable("input_positions", positions.shape, layout.per_token(queries), axes)
+    aligned = checks.broadcastable("input_positions", positions.shape, layout.per_token(queries), axes)
     if aligned[layout.length_axis] != queries:
         raise ValueError(f"`input_positions` needs one position for each of {queries} tokens, got {positions.shape}.")
     return positions, positions

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_attn import _checks, _integers
+from jax_attn._api import checks
+from jax_attn._problem import integers
 
 
 class Layout(NamedTuple):
@@ -42,9 +43,9 @@ class Layout(NamedTuple):
 
     def per_example(self, name: str, values: Any, *bounds: int) -> Array:
         """Checked int32 values that broadcast to the batch, clamped as `dot_product_attention` clamps them."""
-        values = _integers.as_integers(name, values)
-        _checks.broadcastable(name, values.shape, self.batch, "[batch]")
-        return _integers.clamp(values, *bounds)
+        values = integers.as_integers(name, values)
+        checks.broadcastable(name, values.shape, self.batch, "[batch]")
+        return integers.clamp(values, *bounds)
 
     def lengths(self, name: str, values: Any, x: Array) -> Array | int:
         """How many of the tokens in `x` are not padding."""

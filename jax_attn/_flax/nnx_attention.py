@@ -10,7 +10,7 @@ from jax.lax import PrecisionLike
 from jax.sharding import Sharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_attn import _checks
+from jax_attn._api import checks
 from jax_attn._flax import core, nnx_state
 from jax_attn._flax.attention_fn import flax_attention_fn
 from jax_attn._flax.cache import Cache
@@ -66,7 +66,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             self.value_head_dim = core.positive("value_head_dim", value_head_dim)
             donor = nnx.MultiHeadAttention(qkv_features=num_heads * self.value_head_dim, **flax_arguments)
             self.value, self.out = donor.value, donor.out
-        self.time_major = _checks.flag("time_major", time_major)
+        self.time_major = checks.flag("time_major", time_major)
         self.rope_theta = rope_theta
         self.rope_dim = rope_dim
         self.rope_frequencies = _hashable(rope_frequencies)
@@ -191,7 +191,7 @@ class DotProductAttention(nnx.Module):
         self.precision = precision
         self.attention_fn = attention_fn
         self.decode = decode
-        self.time_major = _checks.flag("time_major", time_major)
+        self.time_major = checks.flag("time_major", time_major)
         self.rope_theta = rope_theta
         self.rope_dim = rope_dim
         self.rope_frequencies = _hashable(rope_frequencies)
@@ -248,4 +248,4 @@ class DotProductAttention(nnx.Module):
 
 def _hashable(frequencies: Sequence[float] | None) -> Sequence[float] | None:
     """An array would become part of the module's state."""
-    return None if frequencies is None else tuple(_checks.number("rope_frequencies", x) for x in frequencies)
+    return None if frequencies is None else tuple(checks.number("rope_frequencies", x) for x in frequencies)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn import _checks
+from jax_attn._api import checks
 
 
 class Rotary(NamedTuple):
@@ -34,7 +34,7 @@ def configured(
     head_dim: int, theta: float | None, dim: int | None, frequencies: Sequence[float] | None, interleaved: bool
 ) -> Rotary | None:
     """The embedding that a layer's `rope_*` arguments describe, if any."""
-    interleaved = _checks.flag("rope_interleaved", interleaved)
+    interleaved = checks.flag("rope_interleaved", interleaved)
     if frequencies is not None:
         if theta is not None or dim is not None:
             raise ValueError("`rope_frequencies` takes the place of `rope_theta` and `rope_dim`. Leave those out.")
@@ -49,9 +49,9 @@ def configured(
         if dim is not None or interleaved:
             raise ValueError("`rope_dim` and `rope_interleaved` need a rotary embedding. Set `rope_theta`, say to 1e4.")
         return None
-    if (theta := _checks.number("rope_theta", theta)) <= 0:
+    if (theta := checks.number("rope_theta", theta)) <= 0:
         raise ValueError(f"`rope_theta` must be positive, got {theta}. None is no rotary embedding.")
-    dim = head_dim if dim is None else _checks.integer("rope_dim", dim)
+    dim = head_dim if dim is None else checks.integer("rope_dim", dim)
     if dim % 2 or not 0 < dim <= head_dim:
         raise ValueError(f"`rope_dim` must be even and from 2 to the head dim, {head_dim} (its default); got {dim}.")
     return Rotary(theta ** -(np.arange(0, dim, 2) / dim), interleaved)

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from jax_attn.__main__ import _main as main
-from jax_attn._bench import contenders, report, suites, timing, with_jax
-from jax_attn._bench.case import Case
-from jax_attn._bench.runner import Runner
-from jax_attn._bench.suites import Group
+from jax_attn._tools.bench import contenders, report, suites, timing, with_jax
+from jax_attn._tools.bench.case import Case
+from jax_attn._tools.bench.runner import Runner
+from jax_attn._tools.bench.suites import Group
 
 SIZES = {"batch": 2, "queries": 64, "keys": 64, "heads": 4, "key_heads": 2, "head_dim": 16, "value_head_dim": 16}
 CASE = Case(task="forward+backward", dtype="float32", causal=True, **SIZES)

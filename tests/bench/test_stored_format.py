@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from jax_attn._bench import report, tables
+from jax_attn._tools.bench import report, tables
 
 VERSION_1 = Path(__file__).with_name("version_1.json")
 

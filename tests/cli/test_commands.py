@@ -7,11 +7,11 @@ import sys
 import jax
 import pytest
 
-from jax_attn import _cpu
 from jax_attn.__main__ import _main as main
-from jax_attn._cli import check
-from jax_attn._cuda import nvrtc
+from jax_attn._backends import cpu
+from jax_attn._backends.cuda import nvrtc
 from jax_attn._extension import native
+from jax_attn._tools.cli import check
 
 needs_nvrtc = pytest.mark.skipif(nvrtc.unavailable() is not None, reason="needs NVRTC")
 
@@ -41,11 +41,11 @@ def test_check_passes_for_every_build(capsys):
 
 
 def test_check_fails_on_a_wrong_gradient(monkeypatch, capsys):
-    def wrong(*arguments, backward=_cpu.backward):
+    def wrong(*arguments, backward=cpu.backward):
         gradients = backward(*arguments)
         return gradients._replace(key=gradients.key * 1.001)
 
-    monkeypatch.setattr(_cpu, "backward", wrong)
+    monkeypatch.setattr(cpu, "backward", wrong)
     monkeypatch.setattr(check, "CALLS", [check._call(query_length=37, head_dim=8, dtype="float32")])
     assert main(["check"]) == 1
     text = capsys.readouterr().out

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from harness import make_inputs, run
-from jax_attn import _cpu
+from jax_attn._backends import cpu
 
 INPUTS = make_inputs(2, 20, 24, heads=4, key_heads=2, dim=8, dtype=np.float16) | {
     "bias": np.zeros((4, 20, 24), np.float32),
@@ -63,7 +63,7 @@ CHANGES = {
 @pytest.mark.parametrize(
     "change", ["size", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("rank", "dtype"))]
 )
-@pytest.mark.parametrize("target", [_cpu.FORWARD, _cpu.BACKWARD])
+@pytest.mark.parametrize("target", [cpu.FORWARD, cpu.BACKWARD])
 def test_each_wrong_buffer_is_refused(calls, target, change):
     inputs, results, attributes = calls[target]
     invoke(target, inputs, results, attributes)
@@ -74,7 +74,7 @@ def test_each_wrong_buffer_is_refused(calls, target, change):
             invoke(target, wrong[: len(inputs)], wrong[len(inputs) :], attributes)
 
 
-@pytest.mark.parametrize("target", [_cpu.FORWARD, _cpu.BACKWARD])
+@pytest.mark.parametrize("target", [cpu.FORWARD, cpu.BACKWARD])
 def test_anything_missing_is_named(calls, target):
     inputs, results, attributes = calls[target]
     without_scale = {name: x for name, x in attributes.items() if name != "scale"}

@@ -5,9 +5,9 @@ import functools
 import jax
 import numpy as np
 
-from jax_attn._cuda.nvrtc import compile_kernel
-from jax_attn._cuda.parameters import TensorMap, declare
-from jax_attn._cuda.plan import Plan
+from jax_attn._backends.cuda.nvrtc import compile_kernel
+from jax_attn._backends.cuda.parameters import TensorMap, declare
+from jax_attn._backends.cuda.plan import Plan
 
 THREADS = 32
 

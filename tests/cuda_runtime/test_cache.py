@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import jax_attn
-from jax_attn._cuda import cache, nvrtc
+from jax_attn._backends.cuda import cache, nvrtc
 
 SOURCE = 'extern "C" __global__ void store(int* x) { *x = 1234; }'
 
@@ -108,7 +108,7 @@ import os, sys, types
 # The package's own __init__ would import JAX, which is slow and does not survive a fork.
 sys.modules["jax_attn"] = package = types.ModuleType("jax_attn")
 package.__path__ = [sys.argv[1]]
-from jax_attn._cuda import cache, nvrtc
+from jax_attn._backends.cuda import cache, nvrtc
 
 nvrtc.version()
 gate, opener = os.pipe()

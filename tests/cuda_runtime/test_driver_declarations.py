@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from cuda import pathfinder
 
-from jax_attn._cuda.parameters import TENSOR_MAP_DATA_TYPES, TENSOR_MAP_SWIZZLES
+from jax_attn._backends.cuda.parameters import TENSOR_MAP_DATA_TYPES, TENSOR_MAP_SWIZZLES
 from stand_in_gpu import driver as stand_in
 from stand_in_gpu.libraries import compile_cpp
 

@@ -17,9 +17,9 @@ import simulated_gpu
 import simulator
 from cuda_runtime.programs import add_scaled, kernel_of, scale
 from jax_attn import _native
-from jax_attn._cuda import nvrtc
-from jax_attn._cuda.parameters import Absent, Strided, TensorMap
-from jax_attn._cuda.plan import Plan, launch_p
+from jax_attn._backends.cuda import nvrtc
+from jax_attn._backends.cuda.parameters import Absent, Strided, TensorMap
+from jax_attn._backends.cuda.plan import Plan, launch_p
 from simulated_gpu import runtime
 from stand_in_gpu.driver import Driver, Error
 

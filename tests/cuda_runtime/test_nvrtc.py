@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from cuda import pathfinder
 
-from jax_attn._cuda import driver, nvrtc
+from jax_attn._backends.cuda import driver, nvrtc
 from stand_in_gpu.libraries import compile_cpp
 
 STORE = 'extern "C" __global__ void store(int* x) { *x = VALUE; }'
@@ -23,7 +23,7 @@ def empty_cache(monkeypatch, tmp_path):
 @pytest.fixture
 def headers(monkeypatch, tmp_path):
     """Stands in for the package of kernel sources."""
-    monkeypatch.setattr(nvrtc.importlib.resources, "files", {"jax_attn._cuda.kernels": tmp_path}.__getitem__)
+    monkeypatch.setattr(nvrtc.importlib.resources, "files", {"jax_attn._backends.cuda.kernels": tmp_path}.__getitem__)
     return tmp_path
 
 

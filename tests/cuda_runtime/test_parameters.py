@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from cuda_runtime.programs import kernel_of
-from jax_attn._cuda.nvrtc import compile_kernel
-from jax_attn._cuda.parameters import Absent, Buffer, Strided, TensorMap, declare, pack
+from jax_attn._backends.cuda.nvrtc import compile_kernel
+from jax_attn._backends.cuda.parameters import Absent, Buffer, Strided, TensorMap, declare, pack
 
 MATRIX = Buffer((8, 64), np.dtype(jnp.bfloat16), is_input=True)
 OUTPUT = Buffer((8,), np.dtype(np.float32), is_input=False)

@@ -4,7 +4,7 @@ import pytest
 from jax.extend.mlir import ir
 
 from cuda_runtime.programs import add_scaled, kernel_of, scale
-from jax_attn._cuda.plan import TARGET, Plan, find_launches
+from jax_attn._backends.cuda.plan import TARGET, Plan, find_launches
 
 pytestmark = pytest.mark.interface
 

@@ -13,8 +13,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from cuda_runtime.programs import add_scaled, corner_tile, kernel_of, run_kernel, scale
-from jax_attn._cuda.parameters import Strided
-from jax_attn._cuda.plan import Plan
+from jax_attn._backends.cuda.parameters import Strided
+from jax_attn._backends.cuda.plan import Plan
 from simulated_gpu import install, runtime, simulate
 from simulator import SimulatorError
 from stand_in_gpu.driver import Driver

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import pytest
 
 import jax_attn
-from jax_attn._cli.calls import OPTIONS, Call
-from jax_attn._cli.kernels import launches_of
-from jax_attn._cuda import nvrtc
+from jax_attn._backends.cuda import nvrtc
+from jax_attn._tools.cli.calls import OPTIONS, Call
+from jax_attn._tools.cli.kernels import launches_of
 from simulator import ptx
 
 ROOT = Path(__file__).parents[2]

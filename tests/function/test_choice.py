@@ -11,7 +11,7 @@ import pytest
 import jax_attn
 import reference
 from harness import make_inputs, run
-from jax_attn import _choice
+from jax_attn._core import choice
 
 pytestmark = pytest.mark.interface
 
@@ -29,7 +29,7 @@ def lowered(function, arrays, platform="cpu"):
 
 @pytest.fixture(autouse=True)
 def nothing_has_warned():
-    _choice._warn_once.cache_clear()
+    choice._warn_once.cache_clear()
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import jax_attn
-from jax_attn import _dropout
+from jax_attn._problem import dropout
 
 
 def pattern(rate, shape=(2, 2), length=1024, seed=0):
-    queries, keys = _dropout.draw_noise(jax.random.key(seed), shape, (length, length), broadcast=False)
-    return np.asarray(_dropout.keep(queries[..., None], keys[..., None, :], rate))
+    queries, keys = dropout.draw_noise(jax.random.key(seed), shape, (length, length), broadcast=False)
+    return np.asarray(dropout.keep(queries[..., None], keys[..., None, :], rate))
 
 
 def sigmas(events, probability):
@@ -21,7 +21,7 @@ def sigmas(events, probability):
 
 @pytest.mark.parametrize("rate", [2**-12, 0.1, 0.5, 0.999])
 def test_the_rate(rate):
-    assert abs(int(_dropout.threshold(rate)) / 2**32 - rate) < 2**-16
+    assert abs(int(dropout.threshold(rate)) / 2**32 - rate) < 2**-16
     assert abs(sigmas(~pattern(rate).ravel(), rate)) < 4
 
 

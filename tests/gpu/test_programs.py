@@ -16,7 +16,7 @@ import jax_attn
 from gpu.programs import ALWAYS_CAPTURE, OPTIONS, PROGRAMS, backward
 from harness import HARDWARE, assert_matches_reference, make_inputs
 from jax_attn.__main__ import _main as main
-from jax_attn._cli import check
+from jax_attn._tools.cli import check
 from stand_in_gpu import start
 
 stand_in = start.driver  # None on a real GPU.

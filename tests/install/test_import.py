@@ -56,7 +56,7 @@ def test_a_checkout_runs_the_installed_copy_and_warns_if_they_differ(checkout, i
     code = "import jax_attn; print(jax_attn.explain.__code__.co_filename)"
     same = python(code, checkout, installed, dependencies)
     assert same.stdout.startswith(str(installed)) and "differs" not in same.stderr
-    (checkout / "jax_attn/_alibi.py").write_text("")
+    (checkout / "jax_attn/_api/alibi.py").write_text("")
     assert "differs from this checkout (in _alibi.py)" in python(code, checkout, installed, dependencies).stderr
 
 

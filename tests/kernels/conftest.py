@@ -1,6 +1,6 @@
 import pytest
 
-from jax_attn._cuda import gpus
+from jax_attn._backends.cuda import gpus
 
 
 @pytest.fixture

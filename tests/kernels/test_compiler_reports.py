@@ -5,10 +5,10 @@ import itertools
 import jax
 import pytest
 
-from jax_attn._cli.calls import OPTIONS, Call
-from jax_attn._cli.kernels import launches_of
-from jax_attn._cuda import nvrtc, sm80_tiles, sm90_tiles
-from jax_attn._problem import Config, Operands, Problem, Target
+from jax_attn._backends.cuda import nvrtc, sm80_tiles, sm90_tiles
+from jax_attn._problem.problem import Config, Operands, Problem, Target
+from jax_attn._tools.cli.calls import OPTIONS, Call
+from jax_attn._tools.cli.kernels import launches_of
 
 pytestmark = pytest.mark.skipif(nvrtc.unavailable() is not None, reason="needs NVRTC")
 

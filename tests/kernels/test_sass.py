@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from jax_attn._cli.calls import OPTIONS, Call
-from jax_attn._cli.kernels import launches_of
-from jax_attn._cuda import nvrtc, sm90_tiles
+from jax_attn._backends.cuda import nvrtc, sm90_tiles
+from jax_attn._tools.cli.calls import OPTIONS, Call
+from jax_attn._tools.cli.kernels import launches_of
 from kernels import sass
 
 pytestmark = pytest.mark.skipif(

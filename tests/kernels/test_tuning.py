@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import SM90, check, make_inputs
-from jax_attn._cuda.sm90_tiles import Backward, Forward
+from jax_attn._backends.cuda.sm90_tiles import Backward, Forward
 
 SCRIPT = Path(__file__).parents[2] / "scripts/tune_sm90.py"
 pytestmark = pytest.mark.sweep

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 
 import harness
 import jax_attn
-from jax_attn import _choice
+from jax_attn._core import choice
 from sharding.meshes import EXPLICIT, both_passes, check_sharded, make_mesh, on_both_kinds, plain
 
 pytestmark = pytest.mark.interface
@@ -70,7 +70,7 @@ def test_explain_answers_for_one_share(kind, monkeypatch):
     def describe(problem):
         return [f"{problem.shapes.query.shape} {problem.shapes.key.shape}"]
 
-    monkeypatch.setattr(_choice.IMPLEMENTATIONS["cpu"], "describe", describe)
+    monkeypatch.setattr(choice.IMPLEMENTATIONS["cpu"], "describe", describe)
     mesh = make_mesh(kind, data=2, model=4)
     query = jax.device_put(np.zeros((4, 16, 8, 8), np.float32), NamedSharding(mesh, SPEC))
     key = jax.ShapeDtypeStruct((4, 32, 2, 8), jnp.float32, sharding=NamedSharding(mesh, jax.P("data")))
@@ -91,13 +91,13 @@ def test_a_named_implementation_that_cannot_serve_says_why(kind):
 
 
 def test_lowering_for_cuda_without_a_gpu(monkeypatch):
-    seen, choose = set(), _choice.choose
+    seen, choose = set(), choice.choose
 
     def record(problem):
         seen.add((str(problem.target), problem.shapes.query.shape))
         return choose(problem)
 
-    monkeypatch.setattr(_choice, "choose", record)
+    monkeypatch.setattr(choice, "choose", record)
     mesh = jax.sharding.AbstractMesh((2, 4), ("data", "model"), (EXPLICIT,) * 2)
     x = jax.ShapeDtypeStruct((4, 256, 8, 64), jnp.bfloat16, sharding=NamedSharding(mesh, SPEC))
     step = jax.grad(lambda *x: jax_attn.dot_product_attention(*x, is_causal=True).astype(jnp.float32).sum(), (0, 1, 2))

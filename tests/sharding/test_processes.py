@@ -59,7 +59,7 @@ import importlib.util, json, sys
 import jax, numpy as np
 
 # The kernels' sources are read from a copy, which the test edits.
-kernels = importlib.util.spec_from_file_location("jax_attn._cuda.kernels", sys.argv[2] + "/__init__.py")
+kernels = importlib.util.spec_from_file_location("jax_attn._backends.cuda.kernels", sys.argv[2] + "/__init__.py")
 sys.modules[kernels.name] = importlib.util.module_from_spec(kernels)
 import jax_attn
 
@@ -88,7 +88,7 @@ print(json.dumps([found, program]))
 def test_the_persistent_cache_hits_until_a_kernel_changes(tmp_path):
     kernels = tmp_path / "kernels"
     kernels.mkdir()
-    for file in resources.files("jax_attn._cuda.kernels").iterdir():
+    for file in resources.files("jax_attn._backends.cuda.kernels").iterdir():
         if file.is_file():
             shutil.copy(file, kernels)
 

@@ -10,8 +10,8 @@ import pytest
 from jax.extend.core import Literal
 
 import jax_attn
-from jax_attn import _primitives
-from jax_attn._ring.schedule import Shard
+from jax_attn._api.ring.schedule import Shard
+from jax_attn._core import primitives
 from sharding.meshes import EXPLICIT, make_mesh, sweep
 from sharding.rings import equations
 
@@ -73,7 +73,7 @@ def blocks(monkeypatch):
         return run(config, arrays, *wanted)
 
     for name in seen:
-        monkeypatch.setattr(_primitives, name, functools.partial(spy, name, getattr(_primitives, name)))
+        monkeypatch.setattr(primitives, name, functools.partial(spy, name, getattr(primitives, name)))
     return seen
 
 

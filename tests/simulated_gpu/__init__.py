@@ -18,7 +18,7 @@ import jax
 from jax.interpreters import mlir
 
 import simulator
-from jax_attn._cuda import plan as plans
+from jax_attn._backends.cuda import plan as plans
 from simulated_gpu import runtime
 from stand_in_gpu import driver
 

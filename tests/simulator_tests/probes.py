@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jax_attn._cuda import nvrtc
+from jax_attn._backends.cuda import nvrtc
 from simulator import launch
 
 KERNELS = Path(__file__).parent / "kernels"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from jax_attn._cuda import nvrtc
+from jax_attn._backends.cuda import nvrtc
 from simulator import SimulatorError, encode_tensor_map, launch
 from simulator_tests.probes import Faulty, run, run_body
 

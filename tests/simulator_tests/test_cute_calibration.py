@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from jax_attn._cuda import nvrtc
+from jax_attn._backends.cuda import nvrtc
 from simulator import SimulatorError, encode_tensor_map, launch
 
 FIXTURES = json.loads(lzma.decompress(Path(__file__).with_name("cute.json.xz").read_bytes()))["fixtures"]

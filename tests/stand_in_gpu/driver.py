@@ -60,7 +60,7 @@ def remember(kernel):
 
 def kernel_at(address):
     """The `nvrtc.Kernel` whose cubin lies there."""
-    from jax_attn._cuda import cache, nvrtc  # Not at the top: the stand-ins must be loaded before JAX is.
+    from jax_attn._backends.cuda import cache, nvrtc  # Not at the top: the stand-ins must be loaded before JAX is.
 
     cubin = ctypes.string_at(address, _elf_size(ctypes.string_at(address, 64)))
     if cubin not in _kernels and (name := re.search(rb"\.text\.(\w+)", cubin)):

@@ -59,7 +59,7 @@ void finish_scores(const Call& call, const Band& band, const Patch& patch, Panel
   if (patch.visible) hide_invisible(patch, scores);
 }
 
-// Dropout, of the weights or of their gradients. The hash is `keep` of jax_attn/_dropout.py.
+// Dropout, of the weights or of their gradients. The hash is `keep` of jax_attn/_problem/dropout.py.
 void drop(const Call& call, const Patch& patch, Panel weights) {
   if (!call.query_noise) return;
   const Index head = call.head_index(patch.example, patch.head), keys = patch.keys.size();

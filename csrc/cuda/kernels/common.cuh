@@ -1,6 +1,6 @@
 // Scalars, lanes and conversions.
 //
-// Every kernel's source begins with text that jax_attn/_cuda/source.py writes: `Parameters`, the kernel's one
+// Every kernel's source begins with text that jax_attn/_backends/cuda/source.py writes: `Parameters`, the kernel's one
 // argument; `Element`, the inputs' type; and the compile-time constants in `Options` and `Tiles`.
 #pragma once
 

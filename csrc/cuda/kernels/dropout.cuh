@@ -1,4 +1,4 @@
-// The dropout pattern, as jax_attn/_dropout.py defines it.
+// The dropout pattern, as jax_attn/_problem/dropout.py defines it.
 #pragma once
 
 #include "place.cuh"

@@ -1,6 +1,6 @@
 // Warpgroup matrix products on wgmma: 64 rows, 16 to a warp, running behind the instructions that follow.
 //
-// jax_attn/_cuda/wgmma.py writes the overloads of `wgmma`, one for each width.
+// jax_attn/_backends/cuda/wgmma.py writes the overloads of `wgmma`, one for each width.
 #pragma once
 
 #include "fragment.cuh"

@@ -1,0 +1,21 @@
+"""The standard ALiBi slopes."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_attn._api import checks
+
+
+def alibi_slopes(num_heads: int) -> Array:
+    """The [num_heads] float32 slopes of ALiBi (Press, Smith and Lewis, 2022), for `alibi_slopes=`.
+
+    For a power of two n they are `2 ** (-8 * h / n)`, h = 1..n. Any other count takes those of the power of two below
+    it, followed by every other slope of the power above, as BLOOM does.
+    """
+    heads = checks.integer("num_heads", num_heads)
+    if heads < 1:
+        raise ValueError(f"`num_heads` must be at least 1, got {heads}.")
+    below = 1 << (heads.bit_length() - 1)
+    steps = np.concatenate([np.arange(1, below + 1), np.arange(heads - below) + 0.5])
+    return jnp.asarray(2 ** (-8 * steps / below), jnp.float32)

@@ -1,0 +1,48 @@
+"""The ambient default implementation."""
+
+import re
+from contextlib import AbstractContextManager
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+
+from jax_attn._api import checks
+
+Name = Literal["cuda", "cuda_sm80", "cuda_sm90", "cpu", "xla", "cudnn"]
+NAMES = (None, *get_args(Name))
+
+
+class Defaults(NamedTuple):
+    implementation: str | None = None
+    arch: str | None = None
+
+
+# Part of JAX's own cache keys, so a function that `jit` has cached is traced again when it changes.
+_context = jax.make_user_context(Defaults())
+
+
+def current() -> Defaults:
+    return _context.value
+
+
+def capability_of(arch: Any) -> int:
+    """90 for "sm_90" or "sm_90a"."""
+    match = re.fullmatch(r"sm_(\d{2,3})a?", arch) if isinstance(arch, str) else None
+    if match is None:
+        raise ValueError(f"`arch` must name a CUDA architecture, such as 'sm_86' or 'sm_90'; got {arch!r}.")
+    return int(match[1])
+
+
+def use_implementation(name: Name | None, *, arch: str | None = None) -> AbstractContextManager[Any]:
+    """Sets, inside a `with` block and on this thread, the implementation of calls that name none.
+
+    It also reaches functions that `jax.jit` has already compiled: they are compiled again.
+
+    Args:
+        name: a value of `dot_product_attention`'s `implementation`. None restores the automatic choice.
+        arch: the GPU to compile for, such as "sm_90", when lowering for CUDA on a machine without that GPU.
+            By default an enclosing block's, or else the first local GPU's.
+    """
+    if arch is not None:
+        capability_of(arch)
+    return _context(Defaults(checks.one_of("name", name, NAMES), arch or current().arch))

@@ -1,0 +1,1 @@
+"""The implementations: each runs a pass on one device."""

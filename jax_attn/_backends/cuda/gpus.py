@@ -1,0 +1,68 @@
+"""What tile choices need to know of each architecture, and what no CUDA kernel can do."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_attn._backends.cuda import nvrtc
+from jax_attn._problem.problem import Problem
+
+WIDEST_HEAD = 256
+_LONGEST = 2**30 - 1  # Kernels add two positions in 32 bits.
+_MOST_ROWS = 2**31 - 1  # And they number blocks, of at least one row each, in 31.
+
+# The values of `jax.default_matmul_precision` that TF32 meets or exceeds.
+_MET_BY_TF32 = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32", "BF16_BF16_F32", "F16_F16_F32")
+
+
+class Gpu(NamedTuple):
+    shared_bytes: int  # The most that one block may have. A multiprocessor has 1 KiB more, and each block costs 1 KiB.
+    multiprocessors: int  # This and the next steer only the division of work.
+    l2_bytes: int
+
+    def blocks_per_multiprocessor(self, shared_bytes: int) -> int:
+        return (self.shared_bytes + 1024) // (shared_bytes + 1024)
+
+
+# The best-known card of each architecture.
+_GPUS = {
+    80: Gpu(163 << 10, 108, 40 << 20),
+    86: Gpu(99 << 10, 84, 6 << 20),
+    87: Gpu(163 << 10, 16, 4 << 20),
+    89: Gpu(99 << 10, 128, 72 << 20),
+    90: Gpu(227 << 10, 132, 50 << 20),
+    100: Gpu(227 << 10, 148, 126 << 20),
+    103: Gpu(227 << 10, 148, 126 << 20),
+    120: Gpu(99 << 10, 170, 96 << 20),
+}
+
+
+def gpu_of(problem: Problem) -> Gpu:
+    """An architecture that is not listed gets the least shared memory that any since Ampere has had."""
+    gpu = _GPUS.get(problem.target.capability or 0, _GPUS[86])
+    return gpu._replace(multiprocessors=problem.target.multiprocessors or gpu.multiprocessors)
+
+
+def refusals(problem: Problem) -> list[str]:
+    """The reasons that hold for every kernel family."""
+    if any(map(jax.export.is_symbolic_dim, (*problem.shapes.query.shape, *problem.shapes.value.shape))):
+        return ["a launch plan needs concrete sizes, and these are symbolic"]
+    reasons = []
+    if (problem.target.capability or 0) < 80:
+        reasons.append(f"the kernels need Ampere (sm_80) or newer, and this is sm_{problem.target.capability}")
+    elif reason := nvrtc.unavailable(problem.target.capability):
+        reasons.append(reason)
+    if problem.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
+        reasons.append(f"the kernels take bfloat16, float16 and float32, not {problem.dtype}")
+    if problem.dtype == jnp.float32 and problem.config.precision not in _MET_BY_TF32:
+        reasons.append(
+            f"float32 products run in TF32, which is less than `jax.default_matmul_precision` asks "
+            f"({problem.config.precision!r})"
+        )
+    if max(problem.head_dim, problem.value_dim) > WIDEST_HEAD:
+        reasons.append(f"head dims go up to {WIDEST_HEAD}, and these are {problem.head_dim} and {problem.value_dim}")
+    longest = max(problem.query_length, problem.key_length)
+    if longest > _LONGEST or problem.batch * problem.heads * longest > _MOST_ROWS:
+        reasons.append("a length must be below 2**30, and batch * heads * length below 2**31")
+    return reasons

@@ -1,0 +1,230 @@
+"""Launch plans: kernels, their parameters and their buffers, as data that one XLA custom call carries.
+
+`Plan` collects the launches, `FrozenPlan` is the hashable result, and `FrozenPlan.attributes` is the form in which
+csrc/cuda/plan.cc reads it.
+"""
+
+import dataclasses
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.interpreters import mlir
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_attn._backends.cuda.nvrtc import Kernel
+from jax_attn._backends.cuda.parameters import (
+    TENSOR_MAP_DATA_TYPES,
+    TENSOR_MAP_SWIZZLES,
+    Buffer,
+    Packed,
+    Parameters,
+    pack,
+)
+from jax_attn._extension import native
+
+# Exported programs and JAX's compilation cache hold this name with the attributes: change one only with the other.
+TARGET = "jax_attn_cuda_launch_v1"
+
+
+class TensorMapSlot(NamedTuple):
+    """The arguments of cuTensorMapEncodeTiled, and where in the parameters its result goes."""
+
+    offset: int
+    buffer: int
+    data_type: int
+    swizzle: int
+    dims: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """One kernel launch. Buffers are numbered as in the custom call: inputs first, then outputs."""
+
+    kernel: Kernel
+    blocks: int
+    threads: int
+    shared_bytes: int
+    parameters: bytes = dataclasses.field(repr=False)
+    pointer_offsets: tuple[int, ...] = dataclasses.field(repr=False)
+    pointer_buffers: tuple[int, ...] = dataclasses.field(repr=False)
+    tensor_maps: tuple[TensorMapSlot, ...] = dataclasses.field(repr=False)
+
+    def attributes(self) -> dict[str, Any]:
+        return {
+            "name": self.kernel.name,
+            "digest": self.kernel.digest,
+            "cubin": self.kernel.cubin,
+            "parameters": self.parameters,
+            "tensor_maps": _numbered([_integers(**slot._asdict()) for slot in self.tensor_maps]),
+        } | _integers(
+            cuda_major=self.kernel.nvrtc_version[0],
+            blocks=self.blocks,
+            threads=self.threads,
+            shared_bytes=self.shared_bytes,
+            pointer_offsets=self.pointer_offsets,
+            pointer_buffers=self.pointer_buffers,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenPlan:
+    """The parameter of `launch_p`."""
+
+    outputs: tuple[tuple[tuple[int, ...], np.dtype], ...]
+    buffer_bytes: tuple[int, ...]
+    zeroed: tuple[int, ...]
+    launches: tuple[Launch, ...]
+
+    def attributes(self) -> dict[str, Any]:
+        launches = _numbered([launch.attributes() for launch in self.launches])
+        return {"launches": launches} | _integers(buffer_bytes=self.buffer_bytes, zeroed=self.zeroed)
+
+
+class Plan:
+    """Collects buffers and launches; `run` makes them one custom call."""
+
+    def __init__(self) -> None:
+        self._inputs: dict[Buffer, ArrayLike] = {}
+        self._outputs: list[Buffer] = []
+        self._zeroed: list[Buffer] = []
+        self._launches: list[tuple[Kernel, int, int, int, Packed]] = []
+
+    def input(self, array: ArrayLike) -> Buffer:
+        """A buffer that holds `array`. Kernels must not write to it."""
+        aval = jax.typeof(array)
+        buffer = Buffer(aval.shape, aval.dtype, is_input=True)
+        self._inputs[buffer] = array
+        return buffer
+
+    def output(self, shape: Sequence[int], dtype: DTypeLike, zeroed: bool = False) -> Buffer:
+        """A result or a workspace. It starts as zeros if `zeroed`, and otherwise as whatever the memory held."""
+        buffer = Buffer(tuple(map(operator.index, shape)), np.dtype(dtype), is_input=False)
+        self._outputs.append(buffer)
+        if zeroed:
+            self._zeroed.append(buffer)
+        return buffer
+
+    def launch(self, kernel: Kernel, *, blocks: int, threads: int, shared_bytes: int, parameters: Parameters) -> None:
+        """Runs `kernel` on a 1-D grid, after the earlier launches. A grid of no blocks does nothing."""
+        blocks, threads, shared_bytes = map(operator.index, (blocks, threads, shared_bytes))
+        if not (0 <= blocks < 2**31 and 1 <= threads <= 1024 and shared_bytes >= 0):
+            raise ValueError(
+                f"{kernel.name} needs 0 <= blocks < 2**31, 1 <= threads <= 1024 and shared_bytes >= 0, "
+                f"but got {blocks=}, {threads=} and {shared_bytes=}."
+            )
+        packed = pack(parameters)
+        if len(packed.content) != kernel.parameter_bytes:
+            raise ValueError(
+                f"{kernel.name} does not take these {len(packed.content)} bytes of parameters. Its one argument must "
+                "be a `const __grid_constant__ Parameters`, declared from the same parameters that it is launched with."
+            )
+        for buffer in (*packed.pointers.values(), *(tensor.buffer for tensor in packed.tensor_maps.values())):
+            if buffer not in self._inputs and buffer not in self._outputs:
+                raise ValueError(f"{kernel.name} was given {buffer}, which belongs to another plan.")
+        if blocks:
+            self._launches.append((kernel, blocks, threads, shared_bytes, packed))
+
+    def run(self) -> dict[Buffer, jax.Array]:
+        """Each output's array, after all the launches."""
+        if self._launches:
+            arrays = launch_p.bind(*self._inputs.values(), plan=self._freeze())
+        else:  # A custom call that enqueues nothing cannot be captured into a CUDA graph.
+            arrays = [jnp.zeros(buffer.shape, buffer.dtype) for buffer in self._outputs]
+        return dict(zip(self._outputs, arrays, strict=True))
+
+    def _freeze(self) -> FrozenPlan:
+        numbers = {buffer: number for number, buffer in enumerate([*self._inputs, *self._outputs])}
+        return FrozenPlan(
+            outputs=tuple((buffer.shape, buffer.dtype) for buffer in self._outputs),
+            buffer_bytes=tuple(buffer.nbytes for buffer in numbers),
+            zeroed=tuple(numbers[buffer] for buffer in self._zeroed),
+            launches=tuple(_freeze_launch(*launch, numbers) for launch in self._launches),
+        )
+
+
+def find_launches(jaxpr: core.Jaxpr | core.ClosedJaxpr) -> list[Launch]:
+    """Every launch in a result of `jax.make_jaxpr`, in order, each with its `kernel`, `threads` and `shared_bytes`."""
+    launches: list[Launch] = []
+    for equation in jaxpr.eqns:
+        if equation.primitive is launch_p:
+            launches += equation.params["plan"].launches
+        for inner in core.jaxprs_in_params(equation.params):
+            launches += find_launches(inner)
+    return launches
+
+
+def _freeze_launch(
+    kernel: Kernel, blocks: int, threads: int, shared_bytes: int, packed: Packed, numbers: Mapping[Buffer, int]
+) -> Launch:
+    tensor_maps = tuple(
+        TensorMapSlot(
+            offset=offset,
+            buffer=numbers[tensor.buffer],
+            data_type=TENSOR_MAP_DATA_TYPES[tensor.buffer.dtype],
+            swizzle=TENSOR_MAP_SWIZZLES[tensor.swizzle],
+            dims=tuple(tensor.dims),
+            strides=tuple(tensor.strides),
+            box=tuple(tensor.box),
+        )
+        for offset, tensor in packed.tensor_maps.items()
+    )
+    pointer_buffers = tuple(numbers[buffer] for buffer in packed.pointers.values())
+    return Launch(
+        kernel, blocks, threads, shared_bytes, packed.content, tuple(packed.pointers), pointer_buffers, tensor_maps
+    )
+
+
+def _integers(**values: int | Sequence[int]) -> dict[str, Any]:
+    return {name: np.array(value, np.int64)[()] for name, value in values.items()}
+
+
+def _numbered(items: Sequence[Any]) -> dict[str, Any]:
+    """FFI attributes have dictionaries but no lists."""
+    return {str(number): item for number, item in enumerate(items)}
+
+
+launch_p = core.Primitive("jax_attn_launch")
+launch_p.multiple_results = True
+_jitted_launch = jax.jit(launch_p.bind, static_argnames="plan")
+
+
+@launch_p.def_impl
+def _launch_eagerly(*inputs: jax.Array, plan: FrozenPlan) -> Sequence[jax.Array]:
+    with jax.disable_jit(False):
+        return _jitted_launch(*inputs, plan=plan)
+
+
+@launch_p.def_abstract_eval
+def _result_avals(*inputs: jax.core.ShapedArray, plan: FrozenPlan) -> list[jax.core.ShapedArray]:
+    # Inside `shard_map`, results vary over each mesh axis that some input varies over.
+    varying = frozenset().union(*(aval.manual_axis_type.varying for aval in inputs))
+    return [
+        jax.core.ShapedArray(
+            shape,
+            dtype,
+            sharding=jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P()),
+            manual_axis_type=jax.sharding.ManualAxisType(varying=varying),
+        )
+        for shape, dtype in plan.outputs
+    ]
+
+
+def lowering(target: str) -> mlir.LoweringRule:
+    """The rule that lowers `launch_p` to a call of the FFI target of that name."""
+
+    def rule(context: mlir.LoweringRuleContext, *inputs: Any, plan: FrozenPlan) -> Any:
+        return jax.ffi.ffi_lowering(target)(context, *inputs, **plan.attributes())
+
+    return rule
+
+
+mlir.register_lowering(launch_p, lowering(TARGET), platform="cuda")
+# Upper case: under "cuda" the target would wait in a queue that the GPU plugin never reads.
+jax.ffi.register_ffi_target(TARGET, native.cuda.handlers(), platform="CUDA")

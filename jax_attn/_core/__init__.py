@@ -1,0 +1,1 @@
+"""Derivative rules, primitives, one device's pass, and the choice of implementation."""

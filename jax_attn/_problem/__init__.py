@@ -1,0 +1,1 @@
+"""The vocabulary that every layer shares: operands and their axes, options, and targets."""

@@ -1,0 +1,1 @@
+"""How a pass is divided over a mesh."""

@@ -1,0 +1,105 @@
+"""A case's random inputs, and the float64 reference that each contender must match before it is timed."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_attn._tools import mismatch
+from jax_attn._tools.bench.case import Case
+
+_POOL = 1_000_003  # A prime, so that a long array does not repeat its rows.
+_CHECKED_ROWS = 48
+_BEYOND_CACHES = 256 << 20
+
+
+def noise(seed: int, shape: Sequence[int], dtype: str) -> np.ndarray:
+    """Standard normal values. Repeating a pool takes a hundredth of the time of drawing them all."""
+    return np.resize(_pool(seed, dtype)[: math.prod(shape)], shape)
+
+
+@functools.cache
+def _pool(seed: int, dtype: str) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(_POOL, np.float32).astype(jnp.dtype(dtype))
+
+
+class Inputs:
+    """Host arrays, batch-major.
+
+    The check costs little because its cotangent, `probe`, is zero outside a few rows of each example: then the
+    gradients of all keys and values follow from those rows alone.
+    """
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.shapes = {
+            "query": (case.batch, case.queries, case.heads, case.head_dim),
+            "key": (case.batch, case.keys, case.key_heads, case.head_dim),
+            "value": (case.batch, case.keys, case.key_heads, case.value_head_dim),
+            "d_output": (case.batch, case.queries, case.heads, case.value_head_dim),
+        }
+        # Where bandwidth is the limit, calls take turns with several copies, so that no cache holds their inputs.
+        self.copies = min(16, -(-_BEYOND_CACHES // case.forward_bytes())) if case.queries == 1 else 1
+        self._placed: dict[Any, Any] = {}
+
+    def array(self, name: str) -> np.ndarray:
+        if name != "probe":
+            return noise(list(self.shapes).index(name), self.shapes[name], self.case.dtype)
+        d_output = self.array("d_output")
+        probe = np.zeros_like(d_output)
+        for example in range(self.case.batch):
+            probe[example, self._rows(example)] = d_output[example, self._rows(example)]
+        return probe
+
+    def placed(self, place: Callable[[np.ndarray], Any], name: str, copy: int = 0) -> Any:
+        """An array in the case's layout, as `place` makes it. The contenders of one framework share it."""
+        if (place, name, copy) not in self._placed:
+            array = self.array(name)
+            self._placed[place, name, copy] = place(array.swapaxes(0, 1).copy() if self.case.time_major else array)
+        return self._placed[place, name, copy]
+
+    def error_of(self, results: Sequence[np.ndarray]) -> float:
+        """Of the output, or of it and the three gradients for `probe`, in the case's layout."""
+        results = [x.swapaxes(0, 1) if self.case.time_major else x for x in results]
+        return max(
+            mismatch.relative_error(got[example, positions, heads], expected)
+            for example, parts in self._expected
+            for got, (positions, heads, expected) in zip(results, parts, strict=False)
+        )
+
+    def _rows(self, example: int) -> np.ndarray:
+        length = self.case.lengths()[0][example]
+        return np.unique(np.linspace(length - 1, 0, _CHECKED_ROWS).astype(int))
+
+    @functools.cached_property
+    def _expected(self) -> list[tuple[int, list[tuple[Any, Any, np.ndarray]]]]:
+        """For the first key head of the first example and the last of the last: each result's part, and its place."""
+        case, arrays, found = self.case, [self.array(name) for name in self.shapes], []
+        group = case.heads // case.key_heads
+        for example, key_head in {(0, 0), (case.batch - 1, case.key_heads - 1)}:
+            rows, keys = self._rows(example), slice(case.lengths()[1][example])
+            of_queries, of_keys = (rows, slice(key_head * group, (key_head + 1) * group)), (keys, key_head)
+            places: tuple[Any, ...] = (of_queries, of_keys, of_keys, of_queries)
+            parts = [x[example][place].astype(np.float64) for x, place in zip(arrays, places, strict=True)]
+            results = _attend(case.visible(example, rows)[:, keys], *parts)
+            places = (of_queries, of_queries, of_keys, of_keys)
+            found.append((example, [(*place, x) for place, x in zip(places, results, strict=True)]))
+        return found
+
+
+def _attend(visible: np.ndarray, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The output and three gradients of one key head. Queries are [rows, group, D], and keys [S, D]."""
+    query, key, value, d_output = arrays
+    scale = query.shape[-1] ** -0.5
+    scores = np.where(visible[:, None], scale * np.tensordot(query, key, (2, 1)), -np.inf)
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    weights /= weights.sum(axis=-1, keepdims=True)
+    output = np.tensordot(weights, value, 1)
+    d_weights = np.tensordot(d_output, value, (2, 1))
+    d_logits = scale * weights * (d_weights - (d_output * output).sum(axis=-1, keepdims=True))
+    over_queries = ((0, 1), (0, 1))
+    d_key, d_value = np.tensordot(d_logits, query, over_queries), np.tensordot(weights, d_output, over_queries)
+    return output, np.tensordot(d_logits, key, 1), d_key, d_value

@@ -1,0 +1,149 @@
+"""The cases of each suite, for a CPU and for an accelerator, in a quick and a full size."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from jax_attn._tools.bench.case import Case, Mask, Task
+
+
+class Group(NamedTuple):
+    """Cases whose samples are interleaved. The first is the baseline of the others."""
+
+    cases: list[Case]
+    with_peers: bool = True
+    timed: bool = True  # Otherwise it is only compiled, for its memory.
+
+
+@dataclass(frozen=True)
+class Scale:
+    """What the cases depend on. An empty tuple leaves the choice to each suite."""
+
+    on_cpu: bool
+    full: bool
+    cores: int
+    devices: int
+    dtypes: tuple[str, ...] = ()
+    lengths: tuple[int, ...] = ()
+    head_dims: tuple[int, ...] = ()
+
+    def pick(self, *, cpu: tuple[Any, Any], gpu: tuple[Any, Any]) -> Any:
+        """One of two (quick, full) pairs."""
+        return (cpu if self.on_cpu else gpu)[self.full]
+
+    @property
+    def all_dtypes(self) -> tuple[str, ...]:
+        return self.dtypes or (("float32", "bfloat16") if self.on_cpu else ("bfloat16",))
+
+    @property
+    def few_dtypes(self) -> tuple[str, ...]:
+        return self.dtypes or self.all_dtypes[:1]
+
+    def case(self, task: Task, dtype: str, length: int, dim: int, batch: int = 1, **more: Any) -> Case:
+        """Self-attention with enough heads for every core, or with 16,384 tokens of width 2,048 for a GPU."""
+        width = self.pick(cpu=(256, 512), gpu=(2048, 2048))
+        batch = max(batch, self.cores * 128 // width if self.on_cpu else 16384 // length)
+        heads = max(1, width // dim)
+        sizes: dict[str, Any] = {"queries": length, "keys": length, "heads": heads, "key_heads": heads}
+        return Case(task=task, dtype=dtype, batch=batch, head_dim=dim, value_head_dim=dim, **sizes, **more)
+
+
+def _grid(scale: Scale, task: Task) -> Iterator[Group]:
+    lengths = scale.pick(cpu=((512, 2048), (512, 2048, 4096)), gpu=((1024, 8192), (1024, 2048, 4096, 8192, 16384)))
+    dims = scale.pick(cpu=((64,), (64, 128)), gpu=((128,), (64, 128, 256)))
+    for dtype in scale.all_dtypes:
+        for dim in scale.head_dims or dims:
+            for causal in (False, True):
+                for length in scale.lengths or lengths:
+                    yield Group([scale.case(task, dtype, length, dim, causal=causal)])
+
+
+def _forward(scale: Scale) -> Iterator[Group]:
+    return _grid(scale, "forward")
+
+
+def _backward(scale: Scale) -> Iterator[Group]:
+    return _grid(scale, "forward+backward")
+
+
+def _decode(scale: Scale) -> Iterator[Group]:
+    sizes = scale.pick(
+        cpu=([(1, 8192)], [(1, 8192), (8, 1024)]), gpu=([(16, 8192)], [(16, 8192), (1, 131072), (128, 1024)])
+    )
+    for dtype in scale.all_dtypes:
+        for at, (batch, keys) in enumerate(sizes):
+            step = replace(scale.case("forward", dtype, 1, 128), batch=batch, keys=keys, heads=32, key_heads=8)
+            yield Group([step, replace(step, mask="part-filled")] if scale.full and at == 0 else [step])
+
+
+def _masks(scale: Scale) -> Iterator[Group]:
+    masks: tuple[Mask | None, ...] = (None, "padding", "window", "packed", "packed-dense")
+    for dtype in scale.few_dtypes:
+        for length in scale.pick(cpu=((1024,), (1024, 8192)), gpu=((4096,), (8192,))):
+            causal = scale.case("forward+backward", dtype, length, 64 if scale.on_cpu else 128, 2, causal=True)
+            # On a CPU the peers would take minutes over the long one.
+            yield Group([replace(causal, mask=mask) for mask in masks], with_peers=not scale.on_cpu or length < 8192)
+
+
+def _tasks(scale: Scale) -> tuple[Task, ...]:
+    return ("forward", "forward+backward") if scale.full else ("forward+backward",)
+
+
+def _head_dims(scale: Scale) -> Iterator[Group]:
+    for dtype in scale.few_dtypes:
+        for task in _tasks(scale):
+            padded = scale.case(task, dtype, scale.pick(cpu=(1024, 2048), gpu=(4096, 4096)), 128, causal=True)
+            yield Group([replace(padded, head_dim=192, value_head_dim=dim) for dim in (192, 128)])
+
+
+def _time_major(scale: Scale) -> Iterator[Group]:
+    for dtype in scale.few_dtypes:
+        for task in _tasks(scale):
+            length = scale.pick(cpu=(512, 1024), gpu=(2048, 2048))
+            case = scale.case(task, dtype, length, 64 if scale.on_cpu else 128, 4, causal=True)
+            yield Group([case, replace(case, time_major=True)])
+
+
+def _training(scale: Scale) -> Iterator[Group]:
+    model = 1 if scale.devices % 2 else 2
+    mesh = {"data_shards": scale.devices // model, "model_shards": model}
+    length, dim = scale.pick(cpu=((512, 64), (1024, 64)), gpu=((2048, 128), (4096, 128)))
+    for dtype in scale.few_dtypes:
+        case = scale.case("training step", dtype, length, dim, causal=True, **mesh)
+        yield Group([replace(case, batch=2 * case.data_shards)])
+
+
+def _short(scale: Scale) -> Iterator[Group]:
+    for dtype in scale.few_dtypes:
+        for task in _tasks(scale):
+            for batch in (1, 32):
+                for length in (16, 64, 256) if batch == 1 else (16, 64):
+                    yield Group([replace(scale.case(task, dtype, length, 64, causal=True), batch=batch)])
+
+
+def _scaling(scale: Scale) -> Iterator[Group]:
+    length = scale.pick(cpu=(512, 1024), gpu=(4096, 4096))
+    for dtype in scale.few_dtypes:
+        case = scale.case("forward+backward", dtype, length, 64, causal=True)
+        yield Group([case, replace(case, queries=10 * length, keys=10 * length)], with_peers=False)
+
+
+def _memory(scale: Scale) -> Iterator[Group]:
+    for dtype in scale.all_dtypes:
+        case = scale.case("forward+backward", dtype, 32768, 64, causal=True)
+        yield Group([replace(case, batch=1, heads=8, key_heads=8)], timed=False)
+
+
+SUITES: dict[str, Callable[[Scale], Iterator[Group]]] = {
+    "forward": _forward,
+    "backward": _backward,
+    "decode": _decode,
+    "masks": _masks,
+    "head-dims": _head_dims,
+    "time-major": _time_major,
+    "training": _training,
+    "short": _short,
+    "scaling": _scaling,
+    "memory": _memory,
+}
+QUICK = ("forward", "backward", "decode", "masks", "head-dims", "time-major", "training")

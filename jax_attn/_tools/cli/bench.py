@@ -1,0 +1,171 @@
+"""Time jax_attn beside every peer that is installed. Exit with 1 if one of its own results is wrong."""
+
+import argparse
+import datetime
+import gc
+import importlib
+import math
+import os
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+from rich import progress
+from rich.console import Console
+
+from jax_attn._api import defaults
+from jax_attn._tools import machine
+from jax_attn._tools.bench import contenders, report, suites, tables
+from jax_attn._tools.bench.report import Report
+from jax_attn._tools.bench.runner import Runner, default_memory_limit
+from jax_attn._tools.cli.flags import DTYPES, CommandError, positive
+
+_MEASURING = ("suites", "full", "dtypes", "lengths", "head_dims", "implementation", "peers", "seconds", "memory_limit")
+_QUICK_SECONDS, _FULL_SECONDS = 0.15, 1.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    what = parser.add_argument_group("what to measure")
+    what.add_argument(
+        "--suites",
+        nargs="+",
+        choices=suites.SUITES,
+        metavar="SUITE",
+        help=f"of {', '.join(suites.SUITES)} (default: up to {suites.QUICK[-1]}, or all with --full)",
+    )
+    what.add_argument("--full", action="store_true", default=None, help="more and larger cases, and more samples")
+    what.add_argument("--dtypes", nargs="+", choices=DTYPES, metavar="DTYPE", help=f"of {', '.join(DTYPES)}")
+    what.add_argument("--lengths", nargs="+", type=positive, metavar="T", help="for the suites forward and backward")
+    what.add_argument("--head-dims", nargs="+", type=positive, metavar="D", help="likewise")
+    what.add_argument("--implementation", choices=defaults.NAMES[1:], help="of jax_attn (default: its own choice)")
+    what.add_argument(
+        "--peers",
+        nargs="*",
+        choices=contenders.PEERS,
+        metavar="PEER",
+        help=f"none, or some of {', '.join(contenders.PEERS)} (default: all that are present)",
+    )
+    what.add_argument(
+        "--seconds",
+        type=_positive_number,
+        help=f"to sample each contender on each case (default: {_QUICK_SECONDS}, or {_FULL_SECONDS} with --full)",
+    )
+    what.add_argument(
+        "--memory-limit",
+        type=_positive_number,
+        metavar="GIB",
+        help="a JAX program that needs more is not run (default: half the RAM, or all that JAX may take of a GPU)",
+    )
+    show = parser.add_argument_group("what to show")
+    show.add_argument("--brief", action="store_true", help="one line a case, with the peers as ratios")
+    show.add_argument("--json", type=Path, metavar="FILE", help="save the report there, after every case")
+    show.add_argument("--plot", type=Path, metavar="FILE", help="draw it there, as .png, .svg or .pdf")
+    show.add_argument("--load", type=Path, metavar="FILE", help="show a saved report, and measure nothing")
+
+
+def run(flags: argparse.Namespace) -> int:
+    for path in (flags.json, flags.plot):
+        if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+            raise CommandError(f"cannot write {path}. Name a file in a folder that exists and is writable.")
+    draw = _plotter(flags.plot) if flags.plot else None
+    result = _load(flags) if flags.load else _measure(flags)
+    if flags.json:
+        result.save(flags.json)
+    if draw:
+        draw(result, flags.plot)
+    return int(any(row.results[report.OURS].status in ("wrong", "failed") for row in result.rows))
+
+
+def _positive_number(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"needs a positive number, got {text!r}")
+    return float(text)
+
+
+def _plotter(path: Path) -> Callable[[Report, Path], None]:
+    try:
+        plot = importlib.import_module("jax_attn._tools.bench.plot")
+    except ModuleNotFoundError as error:
+        raise CommandError(f"--plot needs Matplotlib ({error}). Run `pip install matplotlib`.") from None
+    if path.suffix[1:].lower() not in plot.FORMATS:
+        raise CommandError(f"--plot needs a name that ends in .png, .svg or .pdf, got {path}.")
+    return plot.draw
+
+
+def _given(flags: argparse.Namespace, *names: str) -> list[str]:
+    return [name for name in names if getattr(flags, name) is not None]
+
+
+def _spelled(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _load(flags: argparse.Namespace) -> Report:
+    if given := _given(flags, *_MEASURING):
+        raise CommandError(f"--load measures nothing, so it cannot go with {_spelled(given[0])}.")
+    try:
+        result = report.load(flags.load)
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    print(tables.whole(result, flags.brief))
+    return result
+
+
+def _measure(flags: argparse.Namespace) -> Report:
+    names = list(dict.fromkeys(flags.suites or (suites.SUITES if flags.full else suites.QUICK)))
+    if (given := _given(flags, "lengths", "head_dims")) and not {"forward", "backward"} & set(names):
+        raise CommandError(f"{_spelled(given[0])} sets the cases of forward and backward. Add one of them to --suites.")
+    runner = _start(flags, wants_mesh="training" in names)
+    result = runner.report
+    chosen = {name: tuple(dict.fromkeys(getattr(flags, name) or ())) for name in ("dtypes", "lengths", "head_dims")}
+    scale = suites.Scale(
+        result.platform == "cpu", bool(flags.full), machine.cores(), jax.local_device_count(), **chosen
+    )
+    plan = {name: list(suites.SUITES[name](scale)) for name in names}
+    print(tables.heading(result), flush=True)
+
+    columns = (progress.TextColumn("{task.description}"), progress.BarColumn(), progress.MofNCompleteColumn())
+    console, done = Console(stderr=True), 0
+    for name, groups in plan.items():
+        # The bar is gone while a table is printed, so that the two streams do not cross on a terminal.
+        with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+            task = bar.add_task(name, total=sum(map(len, plan.values())))
+            for group in groups:
+                bar.update(task, description=" ".join(group.cases[0].words()), completed=done, refresh=True)
+                runner.measure(name, group)
+                gc.collect()  # The errors of refusals hold their case's arrays in cycles.
+                done += 1
+                if flags.json:
+                    result.save(flags.json)
+        print(f"\n{tables.suite_table(result, name, flags.brief)}", flush=True)
+    print(f"\n{tables.summary(result)}")
+    return result
+
+
+def _start(flags: argparse.Namespace, wants_mesh: bool) -> Runner:
+    """Starts JAX, and finds the peers."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs the GPU too.
+    if wants_mesh and jax.config.jax_num_cpu_devices < 0:  # type: ignore[attr-defined]
+        # With more devices than cores, XLA's pool would have more threads than cores in every suite.
+        jax.config.update("jax_num_cpu_devices", 4 if machine.cores() >= 4 else 2)
+    platform = next(iter(machine.devices()))
+    field = contenders.find(platform, flags.implementation, flags.peers)
+    if flags.peers and field.absent:
+        name, reason = next(iter(field.absent.items()))
+        raise CommandError(f"--peers names {name}, which cannot take part: {reason}.")
+
+    words = ["python", "-m", "jax_attn", "bench"]
+    for name in _given(flags, *_MEASURING):
+        value = getattr(flags, name)
+        words += [_spelled(name), *map(str, value if isinstance(value, list) else [] if value is True else [value])]
+    result = Report(
+        created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        command=shlex.join(words),
+        platform=platform,
+        hardware=machine.describe(platform),
+        versions=machine.versions("torch", "tokamax", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"),
+        absent=field.absent,
+    )
+    seconds = flags.seconds or (_FULL_SECONDS if flags.full else _QUICK_SECONDS)
+    return Runner(result, field, seconds, flags.memory_limit * 2**30 if flags.memory_limit else default_memory_limit())

@@ -1,0 +1,108 @@
+"""Calls of `dot_product_attention` described by sizes and option names, for commands that have no arrays."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_attn._api.alibi import alibi_slopes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """The default sizes are those of training, so that they get the kernels which training gets."""
+
+    batch: int = 4
+    query_length: int = 4096
+    key_length: int | None = None  # Here and below, None stands for the query's.
+    heads: int = 16
+    key_heads: int | None = None
+    head_dim: int = 128
+    value_head_dim: int | None = None
+    dtype: str = "bfloat16"
+    options: tuple[str, ...] = ()  # Keys of `OPTIONS`.
+
+    def __str__(self) -> str:
+        sizes = (
+            f"B={self.batch} T={self.query_length} S={self.keys} N={self.heads} K={self.key_heads or self.heads} "
+            f"D={self.head_dim} Dv={self.value_head_dim or self.head_dim}"
+        )
+        return ", ".join([sizes, self.dtype, *self.options])
+
+    @property
+    def keys(self) -> int:
+        return self.key_length or self.query_length
+
+    def arguments(self) -> dict[str, Any]:
+        """Keyword arguments, with fixed random data. While JAX is tracing, they take no memory."""
+        key_heads = self.key_heads or self.heads
+        arguments: dict[str, Any] = {
+            "query": self.rows(0, self.query_length, self.heads, self.head_dim),
+            "key": self.rows(1, self.keys, key_heads, self.head_dim),
+            "value": self.rows(2, self.keys, key_heads, self.value_head_dim or self.head_dim),
+        }
+        for name in self.options:
+            arguments |= OPTIONS[name].arguments(self)
+        return arguments
+
+    def rows(self, seed: int, length: int, heads: int, dim: int) -> Array:
+        return self.laid_out(_noise(seed, self.batch, length, heads, dim).astype(self.dtype))
+
+    def laid_out(self, x: Array) -> Array:
+        return x.swapaxes(0, 1) if "time-major" in self.options else x
+
+
+def reasons_in(refusal: Exception) -> str:
+    """A refusal on one line, without its advice on arguments that a command's user does not pass."""
+    lines = str(refusal).splitlines()
+    return " ".join(line.strip() for line in lines if line.startswith(" ")) or " ".join(lines)
+
+
+class Option(NamedTuple):
+    help: str
+    arguments: Callable[[Call], dict[str, Any]]
+
+
+def _noise(seed: int, *shape: int) -> Array:
+    return jax.random.normal(jax.random.key(seed, impl="rbg"), shape, jnp.float32)
+
+
+def _lengths(call: Call) -> dict[str, Any]:
+    shares = 1 - jnp.arange(call.batch) / (call.batch + 1)
+    return {
+        "query_seq_lengths": jnp.ceil(shares * call.query_length).astype(jnp.int32),
+        "key_value_seq_lengths": jnp.ceil(shares * call.keys).astype(jnp.int32),
+    }
+
+
+def _segments(call: Call) -> dict[str, Any]:
+    def thirds(length: int) -> Array:
+        return call.laid_out(jnp.broadcast_to(jnp.arange(length) // -(-length // 3), (call.batch, length)))
+
+    return {"query_segment_ids": thirds(call.query_length), "key_value_segment_ids": thirds(call.keys)}
+
+
+OPTIONS = {
+    "causal": Option("is_causal", lambda call: {"is_causal": True}),
+    "window": Option("local_window_size", lambda call: {"local_window_size": call.keys // 3}),
+    "lengths": Option("query and key lengths", _lengths),
+    "offset": Option(
+        "query_offset, which bottom-right alignment also uses", lambda call: {"query_offset": call.keys // 2}
+    ),
+    "segments": Option("segment ids", _segments),
+    "mask": Option("a dense [T,S] mask", lambda call: {"mask": _noise(3, call.query_length, call.keys) < 1}),
+    "bias": Option(
+        "an [N,T,S] bias, and its gradient",
+        lambda call: {"bias": _noise(4, call.heads, call.query_length, call.keys).astype(call.dtype)},
+    ),
+    "alibi": Option("alibi_slopes", lambda call: {"alibi_slopes": alibi_slopes(call.heads)}),
+    "soft-cap": Option("logits_soft_cap", lambda call: {"logits_soft_cap": 5.0}),
+    "sinks": Option("sinks", lambda call: {"sinks": _noise(5, call.heads)}),
+    "traced-scale": Option("a scale that is an array", lambda call: {"scale": jnp.float32(0.1)}),
+    "dropout": Option("dropout", lambda call: {"dropout_rate": 0.1, "dropout_rng": jax.random.PRNGKey(6)}),
+    "reproducible": Option("reproducible", lambda call: {"reproducible": True}),
+    "time-major": Option("time_major", lambda call: {"time_major": True}),
+}

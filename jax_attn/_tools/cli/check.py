@@ -1,0 +1,144 @@
+"""Compare every implementation that this machine can run with the reference. Exit with 1 on a mismatch."""
+
+import argparse
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_attn._api.attention import dot_product_attention
+from jax_attn._backends.cuda import nvrtc
+from jax_attn._core import choice
+from jax_attn._core.passes import Arrays
+from jax_attn._extension import native
+from jax_attn._problem.problem import DIFFERENTIABLE
+from jax_attn._tools import machine, mismatch
+from jax_attn._tools.cli.calls import Call, reasons_in
+from jax_attn._tools.cli.flags import CommandError
+
+# Lengths span several tiles and end in a ragged one. Each dtype, each option and the decode kernels have a call.
+_call = functools.partial(Call, batch=2, query_length=300, heads=2)
+CALLS = (
+    _call(head_dim=128, options=("causal",)),
+    _call(head_dim=192, value_head_dim=128, key_heads=1, options=("causal", "lengths", "time-major", "reproducible")),
+    _call(head_dim=64, key_length=410, heads=4, dtype="float16", options=("mask", "bias", "soft-cap", "sinks")),
+    _call(head_dim=40, dtype="float32", options=("window", "segments", "alibi", "dropout", "traced-scale")),
+    _call(query_length=1, key_length=2500, heads=4, key_heads=1, options=("causal", "offset")),
+)
+
+
+class _Subject(NamedTuple):
+    implementation: str
+    platform: str
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--implementation", choices=[*choice.IMPLEMENTATIONS, "cudnn"], help="check only this one")
+
+
+def run(flags: argparse.Namespace) -> int:
+    platforms = machine.devices()
+    subjects = [
+        _Subject(name, platform)
+        for platform in platforms
+        for name in choice.IMPLEMENTATIONS
+        if name.split("_")[0] in ("xla", platform)
+    ]
+    subjects += [_Subject("cudnn", "cuda")] * ("cuda" in platforms)
+    subjects = [subject for subject in subjects if flags.implementation in (None, subject.implementation)]
+    if not subjects:
+        raise CommandError(
+            f"--implementation {flags.implementation} cannot run on {' or '.join(platforms)}, and JAX has no other "
+            "device. `python -m jax_attn info` says why."
+        )
+    verdicts: list[bool | None] = []
+    if "cuda" in platforms and (reason := nvrtc.unavailable()):
+        print(f"FAILED: {reason}")
+        verdicts.append(False)
+
+    # Compiling takes nearly all the time, so it goes on in other threads. Kernels run in this one.
+    with ThreadPoolExecutor(machine.cores()) as pool:
+        work = [
+            (call, pool.submit(_reference, call), [pool.submit(_compile, call, subject) for subject in subjects])
+            for call in CALLS
+        ]
+        for call, reference, programs in work:
+            print(call)
+            for subject, program in zip(subjects, programs, strict=True):
+                for name, verdict, text in _compare(call, subject, program.result, *reference.result()):
+                    print(f"  {name:22}{text}", flush=True)
+                    verdicts.append(verdict)
+    print(f"\n{verdicts.count(True)} passed, {verdicts.count(False)} failed, {verdicts.count(None)} skipped")
+    return int(False in verdicts or True not in verdicts)
+
+
+def _compare(
+    call: Call, subject: _Subject, program: Callable[[], Any], inputs: Arrays, expected: Arrays
+) -> Iterator[tuple[str, bool | None, str]]:
+    """A name, whether it passed (None: it did not run) and a text, for each build of the subject's kernels."""
+    allowed = mismatch.tolerance(call.dtype, subject.platform)
+    for variant in native.cpu.runnable_variants() if subject.implementation == "cpu" else [""]:
+        name = f"{subject.implementation} ({variant or subject.platform})"
+        native.cpu.prefer_variant(variant)
+        try:
+            runs = mismatch.results_to_check(functools.partial(program(), inputs))
+        except NotImplementedError as refusal:
+            yield name, None, f"skipped: {refusal}"
+        except Exception as error:
+            yield name, False, f"FAILED: {type(error).__name__}: {error}"
+        else:
+            errors = {
+                part + when: mismatch.relative_error(got[part], expected[part])
+                for got, when in zip(runs, ("", " of a graph's replay"), strict=False)
+                for part in expected
+            }
+            where, error_size = max(errors.items(), key=operator.itemgetter(1))
+            verdict = "ok" if error_size <= allowed else "MISMATCH"
+            yield name, verdict == "ok", f"{verdict}: error {error_size:.1e} in {where}, {allowed:.1e} allowed"
+        finally:
+            native.cpu.prefer_variant("")
+
+
+def _inputs(call: Call) -> Arrays:
+    """The call's arrays, and the output's cotangent."""
+    arrays = {name: x for name, x in call.arguments().items() if isinstance(x, jax.Array)}
+    return arrays | {"d_output": call.rows(7, call.query_length, call.heads, call.value_head_dim or call.head_dim)}
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _both_passes(call: Call, implementation: str, inputs: Arrays) -> Arrays:
+    fixed: dict[str, Any] = call.arguments() | inputs | {"implementation": implementation}
+    d_output = fixed.pop("d_output")
+    # The scale's gradient is one sum that may cancel, so it has no size by which to judge its error.
+    varied = {name: fixed.pop(name) for name in DIFFERENTIABLE if name in fixed and name != "scale"}
+    output, pull_back = jax.vjp(lambda varied: dot_product_attention(**varied, **fixed), varied)
+    return {"output": output} | {f"d_{name}": x for name, x in pull_back(d_output)[0].items()}
+
+
+def _reference(call: Call) -> tuple[Arrays, Arrays]:
+    """The inputs, and what `xla` makes of them in float64."""
+    with jax.default_device(machine.devices().get("cpu", jax.local_devices())[0]):
+        inputs = jax.device_get(jax.jit(_inputs, static_argnums=0)(call))
+        wide = {name: x.astype(float) for name, x in inputs.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+        with jax.enable_x64():
+            return inputs, jax.device_get(_both_passes(call, "xla", inputs | wide))
+
+
+def _compile(call: Call, subject: _Subject) -> Callable[[Arrays], Arrays]:
+    """Raises NotImplementedError, with the reasons alone, if the subject does not claim to serve the call."""
+    on_device = jax.sharding.SingleDeviceSharding(machine.devices()[subject.platform][0])
+    shapes = jax.tree.map(lambda x: x.update(sharding=on_device), jax.eval_shape(functools.partial(_inputs, call)))
+    # Captured into a graph, however few its kernels.
+    options: Any = {"xla_gpu_graph_min_graph_size": 1} if subject.platform == "cuda" else None
+    try:
+        compiled = _both_passes.lower(call, subject.implementation, shapes).compile(options)
+    except Exception as error:
+        # `jax.nn` refuses a GPU or a version of cuDNN with errors of any type.
+        if isinstance(error, NotImplementedError) or subject.implementation == "cudnn":
+            raise NotImplementedError(reasons_in(error)) from None
+        raise
+    return lambda inputs: compiled(jax.device_put(inputs, on_device))

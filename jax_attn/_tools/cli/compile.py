@@ -1,0 +1,61 @@
+"""Compile a call's CUDA kernels, with or without a GPU, and print their registers, spills and shared memory."""
+
+import argparse
+import time
+from pathlib import Path
+
+from jax_attn._backends.cuda import nvrtc
+from jax_attn._tools.cli import flags as shared
+from jax_attn._tools.cli.calls import reasons_in
+from jax_attn._tools.cli.kernels import launches_of
+from jax_attn._tools.text_table import text_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--arch",
+        required=True,
+        type=shared.architecture,
+        help="such as sm_86; sm_90a gets the wgmma kernels, and all others, sm_90 too, the mma.sync ones",
+    )
+    parser.add_argument(
+        "--implementation",
+        choices=("cuda", "cuda_sm80", "cuda_sm90"),
+        help="overrides the family; cuda is whichever would run on that GPU",
+    )
+    parser.add_argument("--out", type=Path, metavar="DIR", help="where to write each kernel's .ptx and .cubin")
+    shared.add_call(parser)
+
+
+def run(flags: argparse.Namespace) -> int:
+    call = shared.call_from(flags)
+    if reason := nvrtc.unavailable():
+        raise shared.CommandError(reason)
+    start = time.perf_counter()
+    try:
+        launches = launches_of(call, flags.arch, flags.implementation)
+    except NotImplementedError as error:
+        raise shared.CommandError(reasons_in(error)) from None
+    except RuntimeError as error:
+        raise shared.CommandError(str(error)) from None
+    seconds = time.perf_counter() - start
+
+    header = ("kernel", "arch", "threads", "registers", "spill bytes", "stack bytes", "shared memory bytes")
+    rows = []
+    for launch in launches:
+        kernel = launch.kernel
+        resources = (launch.threads, kernel.registers, kernel.spill_bytes, kernel.stack_bytes, launch.shared_bytes)
+        rows.append((kernel.name, kernel.arch, *resources))
+    print(text_table(header, rows, left=2))
+    for launch in launches:
+        for advisory in launch.kernel.advisories:
+            print(f"{launch.kernel.name}: {advisory}")
+    print(f"\nNVRTC {'.'.join(map(str, nvrtc.version()))}, {seconds:.1f} s")
+
+    if flags.out:
+        flags.out.mkdir(parents=True, exist_ok=True)
+        for launch in launches:
+            (flags.out / f"{launch.kernel.name}.ptx").write_text(launch.kernel.ptx)
+            (flags.out / f"{launch.kernel.name}.cubin").write_bytes(launch.kernel.cubin)
+        print(f"Wrote {2 * len(launches)} files to {flags.out}")
+    return 0

@@ -1,0 +1,57 @@
+"""What several commands share: the flags that describe a call, and how to refuse."""
+
+import argparse
+import dataclasses
+
+from jax_attn._api.defaults import capability_of
+from jax_attn._tools.cli.calls import OPTIONS, Call
+
+DTYPES = ("bfloat16", "float16", "float32")
+
+_SIZES = {
+    "head_dim": "D",
+    "value_head_dim": "Dv (default: D)",
+    "batch": "B",
+    "query_length": "T; a few queries get the decode kernels",
+    "key_length": "S (default: T)",
+    "heads": "N",
+    "key_heads": "K (default: N)",
+}
+
+
+class CommandError(Exception):
+    """Ends a command with a message and no traceback."""
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"needs a positive integer, got {text!r}")
+    return int(text)
+
+
+def architecture(text: str) -> str:
+    try:
+        capability_of(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
+def add_call(parser: argparse.ArgumentParser) -> None:
+    sizes = parser.add_argument_group("sizes of the call")
+    for name, meaning in _SIZES.items():
+        default = getattr(Call, name)
+        text = f"{meaning} (default: {default})" if default else meaning
+        sizes.add_argument(f"--{name.replace('_', '-')}", type=positive, default=default, metavar="INT", help=text)
+    sizes.add_argument("--dtype", choices=DTYPES, default=Call.dtype, help="(default: %(default)s)")
+    options = parser.add_argument_group("options of the call")
+    for name, option in OPTIONS.items():
+        options.add_argument(f"--{name}", dest="options", action="append_const", const=name, help=f"with {option.help}")
+    parser.set_defaults(options=[])
+
+
+def call_from(flags: argparse.Namespace) -> Call:
+    if flags.heads % (flags.key_heads or 1):
+        raise CommandError(f"--heads must be a multiple of --key-heads, got {flags.heads} and {flags.key_heads}.")
+    fields = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Call)}
+    return dataclasses.replace(Call(**fields), options=tuple(flags.options))

@@ -1,0 +1,54 @@
+"""Print versions, devices, NVRTC, the kernel cache, and what would run for a call."""
+
+import argparse
+from pathlib import Path
+
+import jax
+
+from jax_attn._api.explain import explain
+from jax_attn._backends.cuda import cache, driver, nvrtc
+from jax_attn._extension import native
+from jax_attn._tools import machine
+from jax_attn._tools.cli import flags as shared
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--arch", type=shared.architecture, help="a GPU to ask about, such as sm_86, present or not")
+    shared.add_call(parser)
+
+
+def run(flags: argparse.Namespace) -> int:
+    call = shared.call_from(flags)
+    facts = machine.versions()
+    facts["jaxlib"] += f" (built against {native.jaxlib_version})"
+    facts["nvrtc"] = nvrtc.unavailable() or f"{facts['nvrtc']} at {nvrtc.path()}"
+    facts |= {"driver": _driver(), "package": str(Path(__file__).parents[1]), "kernel cache": _cache()}
+    facts |= {f"{name} devices": machine.describe(name) for name in machine.devices()}
+    facts["cpu kernels"] = ", ".join(native.cpu.runnable_variants())
+    for name, fact in facts.items():
+        print(f"{name:14}{fact}")
+
+    print(f"\nFor {call}:")
+    jax.eval_shape(lambda: print(explain(**call.arguments(), arch=flags.arch)))
+    return 0
+
+
+def _driver() -> str:
+    if (supported := driver.cuda_version()) is None:
+        return "no NVIDIA driver"
+    major, minor = supported
+    text = f"supports CUDA {major}.{minor}"
+    if "cuda" not in machine.devices():
+        return f"{text}, but JAX has no GPU. Unset JAX_PLATFORMS, or run `pip install 'jax[cuda{min(major, 13)}]'`."
+    if not nvrtc.unavailable() and major < nvrtc.version()[0]:
+        return f"{text}, too old for this NVRTC. Update the driver, or install the NVRTC of CUDA {major}."
+    return text
+
+
+def _cache() -> str:
+    try:
+        folder = cache.folder()
+    except RuntimeError as error:
+        return f"none: {error} Set JAX_ATTN_CACHE_DIR."
+    sizes = [file.stat().st_size for file in folder.glob("jax_attn_*") if file.suffix != ".tmp"]
+    return f"{folder} ({len(sizes)} kernels, {sum(sizes) / 2**20:.1f} MiB)"

@@ -1,0 +1,48 @@
+"""What the commands report about the machine and its software."""
+
+import collections
+import importlib.metadata
+import os
+import platform
+import re
+from pathlib import Path
+
+import jax
+from jax.extend import backend
+
+from jax_attn._backends.cuda import nvrtc
+
+
+def versions(*more: str) -> dict[str, str]:
+    """Of Python, of each installed package that the library needs or that is among `more`, and of a usable NVRTC."""
+    found = {"python": platform.python_version()}
+    for name in ("jax-attn", "jax", "jaxlib", "flax", *more):
+        if package := next(iter(importlib.metadata.distributions(name=name)), None):
+            found[name] = package.version
+    if not nvrtc.unavailable():
+        found["nvrtc"] = ".".join(map(str, nvrtc.version()))
+    return found
+
+
+def devices() -> dict[str, list[jax.Device]]:
+    """This process's devices on each platform that JAX has started: "cpu", "cuda" and so on. The default is first."""
+    found = {name: jax.local_devices(backend=name) for name in backend.backends()}
+    return dict(sorted(found.items(), key=lambda item: item[1][0] != jax.local_devices()[0]))
+
+
+def cores() -> int:
+    """How many this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def describe(name: str) -> str:
+    """The hardware behind a platform of `devices`."""
+    if name == "cpu":
+        table = Path("/proc/cpuinfo")
+        model = re.search(r"model name\s*: (.*)", table.read_text()) if table.exists() else None
+        return f"{model[1] if model else platform.machine()}, {cores()} cores"
+    kinds = collections.Counter(
+        device.device_kind + (f" (sm_{device.compute_capability.replace('.', '')})" if name == "cuda" else "")
+        for device in devices()[name]
+    )
+    return ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
