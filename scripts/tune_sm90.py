@@ -1,4 +1,4 @@
-"""Times candidate tiles of the Hopper kernels, and prints the TABLE of jax_attn/_backends/cuda/sm90_tiles.py with the fastest.
+"""Times candidate tiles of the Hopper kernels, and prints the TABLE of sm90_tiles.py with the fastest.
 
 All candidates are compiled first, on every core, and those that do not fit, spill or serialise wgmma are dropped. The
 rest must agree with the mma.sync kernels. Each is timed with and without a causal mask, and ranked by the product.
@@ -18,26 +18,25 @@ from typing import Any, NamedTuple
 import jax
 
 import jax_attn
-from jax_attn._backends.cuda.sm90_tiles import TABLE, Backward, Forward, Row
+from jax_attn._backends.cuda.sm90 import Sm90
+from jax_attn._backends.cuda.sm90_tiles import TABLE, Backward, Forward, Tuning
 from jax_attn._tools import mismatch
 from jax_attn._tools.bench import timing
-from jax_attn._tools.cli.calls import Call
-from jax_attn._tools.cli.kernels import launches_of
-
-_SHARED_BYTES = 227 << 10
+from jax_attn._tools.cli.calls import SampleCall
+from jax_attn._tools.cli.kernels import launches_of, problem_of
 
 
 class Candidate(NamedTuple):
     dims: tuple[int, int]
-    column: str  # A field of `Row`.
+    column: str  # A field of `Tuning`.
     choice: Forward | Backward
 
-    def calls(self, length: int, tokens: int, width: int) -> list[Call]:
-        """Segment ids stand for the options that make a kernel busy."""
+    def calls(self, length: int, tokens: int, width: int) -> list[SampleCall]:
+        """Segment ids stand for the options that need the small tiles."""
         sizes = {"batch": tokens // length, "query_length": length, "heads": max(1, width // self.dims[0])}
-        busy = ("segments",) * self.column.startswith("busy")
+        more = ("segments",) * self.column.startswith("small")
         return [
-            Call(**sizes, head_dim=self.dims[0], value_head_dim=self.dims[1], options=busy + causal)
+            SampleCall(**sizes, head_dim=self.dims[0], value_head_dim=self.dims[1], options=more + causal)
             for causal in [(), ("causal",)]
         ]
 
@@ -69,18 +68,21 @@ def flaw(candidate: Candidate, **sizes: int) -> str | None:
     """Why it is not worth timing. Compiling leaves its kernels in the disk cache."""
     with candidate.in_table():
         for call in candidate.calls(**sizes):
+            is_backward = "backward" in candidate.column
+            kernel = Sm90.backward_kernel if is_backward else Sm90.forward_kernel
+            problem = problem_of(call, "sm_90a")
+            if not kernel.is_valid(problem, next(iter(kernel.candidates(problem)))):
+                return "does not fit"
             try:
-                launch = launches_of(call, "sm_90a")["backward" in candidate.column]
+                launch = launches_of(call, "sm_90a")[is_backward]
             except (RuntimeError, ValueError):
                 return "cannot be built"
-            if launch.shared_bytes > _SHARED_BYTES:
-                return "exceeds shared memory"
             if launch.kernel.spill_bytes or launch.kernel.advisories:
                 return "spills or serialises"
     return None
 
 
-def work_for(call: Call, column: str, implementation: str) -> Callable[[], Any]:
+def work_for(call: SampleCall, column: str, implementation: str) -> Callable[[], Any]:
     """One pass, compiled with the tiles that are now in the table."""
     options = call.arguments() | {"implementation": implementation}
     arrays = [options.pop(name) for name in ("query", "key", "value")]
@@ -121,7 +123,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     rows = {"/".join(map(str, dims)): dims for dims in TABLE}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=rows, default=["128/128", "64/64", "192/128", "256/256"])
-    parser.add_argument("--columns", nargs="+", choices=Row._fields, default=["forward", "backward"])
+    parser.add_argument("--columns", nargs="+", choices=Tuning._fields, default=["forward", "backward"])
     parser.add_argument("--length", type=int, choices=[128 << n for n in range(8)], default=4096)
     parser.add_argument("--tokens", type=int, default=16384, help="of each call: its batch times its length")
     parser.add_argument("--width", type=int, default=2048, help="of each call: its heads times its head dim")
@@ -153,7 +155,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not flags.compile_only:
         print("TABLE = {")
         for dims, row in best.items():
-            print(f"    {dims}: Row({', '.join(f'{type(choice).__name__}{tuple(choice)}' for choice in row)}),")
+            print(f"    {dims}: Tuning({', '.join(f'{type(choice).__name__}{tuple(choice)}' for choice in row)}),")
         print("}")
 
 

@@ -8,6 +8,9 @@ import pytest
 from jax.interpreters import mlir
 
 jax.config.update("jax_num_cpu_devices", 8)
+# Some users forbid implicit promotion, so no code may lean on it.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 pytest.register_assert_rewrite("accuracy", "harness")
 
 from harness import BACKENDS, HARDWARE, SM80, SM90, Backend  # noqa: E402

@@ -131,7 +131,8 @@ def dropout_pattern(inputs):
     lengths = (queries, inputs["key"].shape[1])
     broadcast = inputs.get("broadcast_dropout", False)
     query_noise, key_noise = dropout.draw_noise(inputs["dropout_rng"], (batch, heads), lengths, broadcast)
-    return np.asarray(dropout.keep(query_noise[..., None], key_noise[..., None, :], inputs["dropout_rate"]))
+    keep = dropout.Dropout(inputs["dropout_rate"]).keep(query_noise[..., None], key_noise[..., None, :])
+    return np.broadcast_to(keep, (batch, heads, *lengths))
 
 
 def assert_matches_reference(backend, got, inputs):
@@ -139,7 +140,7 @@ def assert_matches_reference(backend, got, inputs):
     if inputs.get("dropout_rate") and "keep" not in inputs:
         inputs = inputs | {"keep": dropout_pattern(inputs)}
     tf32 = dtype == jnp.float32 and (backend.is_cuda or backend.platform == "cuda")
-    tanh_bits = None if not backend.is_cuda else 11 if dtype == jnp.bfloat16 else 17  # As common.cuh's `fast_tanh`.
+    tanh_bits = None if not backend.is_cuda else 11 if dtype == jnp.bfloat16 else 17  # As ptx/math.cuh's `fast_tanh`.
     accuracy.assert_accurate(got, inputs, dtype, tf32=tf32, tanh_bits=tanh_bits)
 
 

@@ -1,4 +1,4 @@
-// One call as the kernels see it: sizes, options and views of XLA's buffers, all checked by the handlers.
+// One call as the kernels see it: its sizes, and checked views of its arguments, which they ask for by name.
 //
 // Letters: B batch, T query length, S key length, N query heads, K key/value heads, D head dim, Dv value head dim.
 #pragma once
@@ -6,6 +6,10 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <span>
+#include <string_view>
+#include <type_traits>
+#include <vector>
 
 namespace jax_attn::cpu {
 
@@ -32,9 +36,21 @@ inline Range pieces_of(Range range, Index size) {
   return range.empty() ? Range{} : Range{range.begin / size, ceil_div(range.end, size)};
 }
 
-enum class DType { kFloat32, kBFloat16, kFloat16, kBool };
+enum class DType { kFloat32, kBFloat16, kFloat16, kBool, kInt32, kUInt32, kOther };
 
-constexpr Index bytes_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : dtype == DType::kBool ? 1 : 2; }
+constexpr Index bytes_of(DType dtype) {
+  return dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2 : dtype == DType::kBool ? 1 : 4;
+}
+
+// Which of an array's examples serves each of the call's. Several may share one.
+struct Examples {
+  Index count = 1;
+  const std::int32_t* of_call = nullptr;  // [B]; when null, they are the same.
+
+  Index operator[](Index example) const {
+    return of_call ? std::clamp<Index>(of_call[example], 0, count - 1) : example;
+  }
+};
 
 // Rows of `width` contiguous elements in one of XLA's buffers.
 struct Rows {
@@ -54,9 +70,10 @@ struct Sequence {
   std::byte* data = nullptr;
   DType dtype = DType::kFloat32;
   Index width = 0, example_stride = 0, position_stride = 0, head_stride = 0;
+  Examples examples = {};
 
   Rows from(Index example, Index head, Index position) const {
-    return {data + example * example_stride + head * head_stride + position * position_stride, dtype, width,
+    return {data + examples[example] * example_stride + head * head_stride + position * position_stride, dtype, width,
             position_stride};
   }
 };
@@ -65,16 +82,14 @@ struct Sequence {
 struct PerScore {
   std::byte* data = nullptr;
   DType dtype = DType::kFloat32;
-  Index examples = 1, heads = 1, queries = 1, keys = 1;
-  const std::int32_t* example_of = nullptr;  // [B]; when null, the call's examples are its own.
+  Examples examples = {};
+  Index heads = 1, queries = 1, keys = 1;
 
   explicit operator bool() const { return data != nullptr; }
 
-  // Which of its examples x heads matrices serves a head of the call.
-  Index matrix_of(Index example, Index head) const {
-    const Index own = example_of ? std::clamp<Index>(example_of[example], 0, examples - 1) : example;
-    return own * heads + (heads > 1 ? head : 0);
-  }
+  // It has a T x S matrix for each of its examples and heads, and one of them serves each head of the call.
+  Index matrices() const { return examples.count * heads; }
+  Index matrix_of(Index example, Index head) const { return examples[example] * heads + (heads > 1 ? head : 0); }
 
   // One row for each query. Its width is 1 if the keys share one element.
   Rows from(Index matrix, Index query, Range columns) const {
@@ -84,42 +99,65 @@ struct PerScore {
   }
 };
 
-// What both passes are given. The pointers of unused options are null.
-struct Call {
+// A buffer or a number, as XLA hands it over.
+struct Argument {
+  std::string_view name;
+  std::byte* data = nullptr;
+  DType dtype = DType::kOther;
+  std::span<const Index> shape = {};
+  double number = 0;
+  mutable bool is_read = false;
+};
+
+// Throws std::invalid_argument.
+void require(bool condition, std::string_view name, const char* complaint);
+
+// The arguments have the names that jax_attn/_problem gives them, and `axes` are in its letters. Each view checks what
+// it is made from, and is null or empty if the call has no such argument. Kernels ask before they start any thread.
+class Call {
+ public:
+  explicit Call(std::vector<Argument> arguments);
+
   Index batch, queries, keys, heads, key_heads;
   Sequence query, key, value;
-  PerScore bias, mask;
-  const std::int32_t *query_lengths, *key_lengths, *offsets;  // [B]
-  const std::int32_t *query_segments, *key_segments;          // [B,T] and [B,S]
-  const float *slopes, *sinks, *scales;                       // [B,N]
-  const std::uint32_t *query_noise, *key_noise;               // [B,N,T] and [B,N,S]
-
-  float scale;        // Unless there are `scales`.
-  float soft_cap;     // 0 for none.
-  Index left, right;  // The window. Unlimited is a side longer than any distance.
-  std::uint32_t drop_below;
-  float keep_factor;  // 1 / (1 - dropout rate)
 
   Index group() const { return heads / key_heads; }
   Index head_index(Index example, Index head) const { return example * heads + head; }
-  float scale_of(Index example, Index head) const { return scales ? scales[head_index(example, head)] : scale; }
 
   // Up to this many queries, a pass over the keys is bound by memory, and the decode kernel serves.
   static constexpr Index kShortQuery = 16;
   bool is_short() const { return queries <= kShortQuery; }
-};
 
-struct ForwardCall : Call {
-  Sequence output;
-  float *row_max, *log_sum;  // [B,N,T]
-};
+  double number(const char* name, double otherwise) const;
 
-struct BackwardCall : Call {
-  Sequence output, d_output;                       // An output without data counts as zeros.
-  const float *row_max, *log_sum, *d_log_sum_exp;  // [B,N,T]; the last may be null.
-  Sequence d_query, d_key, d_value;
-  Sequence d_query_sums;  // float32, for partial sums: `d_query` itself if that is float32, else a workspace.
-  PerScore d_bias;        // float32. If it has one row for all queries, then it has all B x N matrices.
+  template <typename T>
+  T* array(const char* name, std::string_view axes) const {
+    constexpr DType kDType = std::is_same_v<T, float> ? DType::kFloat32
+                             : std::is_signed_v<T>    ? DType::kInt32
+                                                      : DType::kUInt32;
+    static_assert(sizeof(T) == 4);
+    return reinterpret_cast<T*>(data(name, axes, kDType));
+  }
+
+  // In the query's dtype or in float32. `axes` are batch-major, whatever the layout is.
+  Sequence sequence(const char* name, std::string_view axes) const;
+
+  // Boolean if `is_mask`, and otherwise of any float dtype.
+  PerScore per_score(const char* name, bool is_mask) const;
+
+  void require_present(const char* name) const;
+
+  // So that no option is ever ignored.
+  void require_all_read() const;
+
+ private:
+  const Argument* find(std::string_view name) const;
+  Index size_of(char axis) const;
+  std::byte* data(const char* name, std::string_view axes, DType dtype) const;
+  Examples examples_of(const char* name, Index count) const;
+
+  const std::vector<Argument> arguments_;
+  const bool time_major_;
 };
 
 }  // namespace jax_attn::cpu

@@ -9,10 +9,11 @@
 
 namespace jax_attn::cpu {
 
+using Pass = void (*)(const Call&, const Workers&);
+
 struct Variant {
   const char* name;
-  void (*forward)(const ForwardCall&, const Workers&);
-  void (*backward)(const BackwardCall&, const Workers&);
+  Pass forward, backward;
 };
 
 // Each is defined by one compilation of kernels/variant.cc.

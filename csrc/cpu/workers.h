@@ -1,4 +1,4 @@
-// Runs work items on a thread pool, and gives them what they need to cooperate: scratch memory and turns.
+// Runs work items on a thread pool, and gives them what they need to cooperate: scratch memory and an order.
 #pragma once
 
 #include <atomic>

@@ -1,45 +1,24 @@
 """The public function."""
 
+import functools
+import inspect
 from collections.abc import Sequence
-from typing import Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_attn._api import arguments, checks
+from jax_attn._api import arguments
+from jax_attn._api.arguments import Returns
 from jax_attn._api.defaults import Name
+from jax_attn._api.keywords import Alignment, Integers, Options, Window
 from jax_attn._backends import cudnn
-from jax_attn._core import autodiff, choice
-from jax_attn._sharding import explicit
-
-Integers = ArrayLike | Sequence[int] | Sequence[Sequence[int]]
-Window = int | tuple[int | None, int | None]
-Alignment = Literal["top_left", "bottom_right"]
-
-
-class Options(TypedDict, total=False):
-    """The keyword arguments of `dot_product_attention` that leave its return type alone."""
-
-    scale: ArrayLike | None
-    is_causal: bool
-    query_seq_lengths: Integers | None
-    key_value_seq_lengths: Integers | None
-    local_window_size: Window | None
-    implementation: Name | None
-    time_major: bool
-    causal_alignment: Alignment
-    query_offset: Integers | None
-    query_segment_ids: Integers | None
-    key_value_segment_ids: Integers | None
-    alibi_slopes: ArrayLike | Sequence[float] | None
-    logits_soft_cap: float | None
-    sinks: ArrayLike | Sequence[float] | None
-    dropout_rate: float
-    dropout_rng: Array | None
-    broadcast_dropout: bool
-    reproducible: bool
+from jax_attn._core import choice, primitives
+from jax_attn._problem.config import Config
+from jax_attn._problem.operands import Arrays
+from jax_attn._problem.signature import forward
+from jax_attn._sharding import explicit, meshes
 
 
 @overload
@@ -51,6 +30,7 @@ def dot_product_attention(
     mask: ArrayLike | None = None,
     *,
     return_residual: Literal[False] = False,
+    return_max_logit: Literal[False] = False,
     **options: Unpack[Options],
 ) -> Array: ...
 @overload
@@ -62,6 +42,7 @@ def dot_product_attention(
     mask: ArrayLike | None = None,
     *,
     return_residual: Literal[True],
+    return_max_logit: Literal[False] = False,
     **options: Unpack[Options],
 ) -> tuple[Array, Array]: ...
 @overload
@@ -73,8 +54,21 @@ def dot_product_attention(
     mask: ArrayLike | None = None,
     *,
     return_residual: bool,
+    return_max_logit: Literal[False] = False,
     **options: Unpack[Options],
 ) -> Array | tuple[Array, Array]: ...
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: bool = False,
+    return_max_logit: bool,
+    **options: Unpack[Options],
+) -> Any: ...
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -101,17 +95,22 @@ def dot_product_attention(
     dropout_rng: Array | None = None,
     broadcast_dropout: bool = False,
     reproducible: bool = False,
-) -> Array | tuple[Array, Array]:
+    query_positions: Integers | None = None,
+    key_value_positions: Integers | None = None,
+    return_max_logit: bool = False,
+    precise_gradients: bool = False,
+) -> Any:
     """Fused scaled dot-product attention: `jax.nn.dot_product_attention`, with more options, in linear memory.
 
     B is the batch (absent, one axis or several), T and S the query and key lengths, N and K the query and key/value
-    heads, D and Dv the head dims. Query head n reads key/value head `n // (N // K)`. For query i and key j::
+    heads, D and Dv the head dims. Query head n reads key/value head `n // (N // K)`. For query i and key s::
 
         p       = i + query_offset + (kv_length - q_length if causal_alignment == "bottom_right" else 0)
+        j       = s                                  or both from query_positions and key_value_positions
         score   = scale * q.k
         score   = cap * tanh(score / cap)            with logits_soft_cap
         score  += bias - slope * |p - j|
-        visible = i < q_length and j < kv_length and mask and equal segment ids and score > -inf
+        visible = i < q_length and s < kv_length and mask and equal segment ids and score > -inf
                   and j <= p                         with is_causal
                   and p - left <= j <= p + right     with local_window_size
         output  = dropout(softmax over the visible keys and the sink) @ value
@@ -121,8 +120,8 @@ def dot_product_attention(
 
     Args:
         query: [B,T,N,D].
-        key: [B,S,K,D], of the query's dtype.
-        value: [B,S,K,Dv], of the query's dtype.
+        key: [B,S,K,D], of the query's dtype. Examples share it along a batch axis of size 1.
+        value: [B,S,K,Dv], likewise.
         bias: added to the scores. Broadcastable to [B,N,T,S], and never expanded in memory.
         mask: boolean, True where a query may attend. Broadcastable to [B,N,T,S].
         scale: by default `D ** -0.5`. It may be traced, and then has a gradient.
@@ -130,11 +129,12 @@ def dot_product_attention(
         query_seq_lengths: [B] or a scalar, clamped to T. Later rows give zeros.
         key_value_seq_lengths: [B] or a scalar, clamped to S.
         local_window_size: how many keys a query sees on the (left, right) of its position, or one number for both.
-            None leaves a side unlimited.
-        implementation: "cuda", "cuda_sm80", "cuda_sm90", "cpu", "xla" or "cudnn". None takes the fastest that can
-            serve the call, and warns if that is "xla". See `explain` and `use_implementation`.
+            None leaves a side unlimited. A side may be traced, and is then unlimited if it is negative.
+        implementation: "cuda", "cuda_sm80", "cuda_sm90", "cpu", "xla" or "cudnn". None takes fused kernels where
+            any can serve the call, and else "xla" with a warning. See `explain` and `use_implementation`.
         return_residual: whether to return the log-sum-exp too.
-        time_major: whether query, key, value, segment ids and both results have the length axis first, as [T,B,N,D].
+        time_major: whether query, key, value, segment ids, positions, the output and the log-sum-exp have the length
+            axis first, as [T,B,N,D].
         causal_alignment: "top_left" puts the first query at the first key; "bottom_right" the last at the last, by
             their lengths. It places causal masks, windows and ALiBi.
         query_offset: [B] or a scalar, added to each query's position.
@@ -147,53 +147,42 @@ def dot_product_attention(
         dropout_rng: a JAX key, needed with a nonzero rate. It gives the same pattern on every implementation.
         broadcast_dropout: whether all examples and heads share one pattern.
         reproducible: whether CUDA must give bit-identical gradients from run to run. The CPU kernels always do.
+        query_positions: [B,T] integers in any order, for causal masks, windows and ALiBi.
+        key_value_positions: [B,S]; by default the query's.
+        return_max_logit: whether to return each head's largest visible score too. It has no gradient.
+        precise_gradients: for 16-bit inputs, whether the backward pass gets the output in float32. That costs memory,
+            and mends gradients where one key dominates, or where keys and values have a large mean.
 
     Returns:
-        The output, [B,T,N,Dv]; with `return_residual`, a pair of it and the log-sum-exp, [B,T,N].
+        The output, [B,T,N,Dv]. If more is asked for, a tuple: the output, then with `return_residual` the
+        log-sum-exp, [B,T,N], then with `return_max_logit` the largest scores, [B,N].
 
     Raises:
         ValueError, TypeError: for an argument of the wrong shape, type or value.
         NotImplementedError: if a named implementation cannot serve the call.
     """
-    return_residual = checks.flag("return_residual", return_residual)
-    config, operands, row_shape = arguments.prepare(
-        query,
-        key,
-        value,
-        bias,
-        mask,
-        scale=scale,
-        is_causal=is_causal,
-        query_seq_lengths=query_seq_lengths,
-        key_value_seq_lengths=key_value_seq_lengths,
-        local_window_size=local_window_size,
-        implementation=implementation,
-        time_major=time_major,
-        causal_alignment=causal_alignment,
-        query_offset=query_offset,
-        query_segment_ids=query_segment_ids,
-        key_value_segment_ids=key_value_segment_ids,
-        alibi_slopes=alibi_slopes,
-        logits_soft_cap=logits_soft_cap,
-        sinks=sinks,
-        dropout_rate=dropout_rate,
-        dropout_rng=dropout_rng,
-        broadcast_dropout=broadcast_dropout,
-        reproducible=reproducible,
-    )
+    config, arrays, returns = arguments.prepare(locals())
+    if config.implementation != "cudnn":
+        return _attend(config, returns, arrays)
+    if reasons := cudnn.refusals(config, arrays):
+        raise choice.unserved(config, {"cudnn": "; ".join(reasons)})
     with jax.named_scope("jax_attn"):
-        if config.implementation == "cudnn":
-            if reasons := cudnn.refusals(config, operands):
-                raise choice.unserved(config, {"cudnn": "; ".join(reasons)})
-            output, log_sum_exp = cudnn.attend(config, operands, return_residual)
-        elif config.implementation == "xla":
-            output, row_max, log_sum = explicit.attend_in_plain_jax(config, operands)
-            log_sum_exp = row_max + log_sum
-        else:
-            output, log_sum_exp = autodiff.attend(config, operands)
+        return returns.of(cudnn.attend(config, arrays, returns.log_sum_exp))
 
-        output = output.reshape(*row_shape, output.shape[-1])
-        if not return_residual:
-            return output
-        assert log_sum_exp is not None
-        return output, jnp.moveaxis(log_sum_exp, -1, 0 if config.time_major else -2).reshape(row_shape)
+
+# As one program, an eager call shows JAX's debuggers only its results, and none of the -inf on the way to them.
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _attend(config: Config, returns: Returns, arrays: Arrays) -> Any:
+    with jax.named_scope("jax_attn"):
+        if config.implementation == "xla":
+            results = explicit.attend_in_plain_jax(config, arrays)
+        else:
+            results = forward(primitives.run, config, meshes.varying_alike(arrays))
+        return returns.of(arguments.finished(results, arrays["query"].dtype))
+
+
+def with_defaults(*positional: Any, **named: Any) -> dict[str, Any]:
+    """Every argument of a call of `dot_product_attention`, by name."""
+    bound = inspect.signature(dot_product_attention).bind(*positional, **named)
+    bound.apply_defaults()
+    return bound.arguments

@@ -3,7 +3,7 @@
 import math
 import numbers
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -31,6 +31,13 @@ def flag(name: str, value: Any) -> bool:
     if not (isinstance(value, int) and value in (0, 1)):
         raise TypeError(f"`{name}` must be True or False, got {value!r}.")
     return bool(value)
+
+
+def optional_flags(values: Mapping[str, Any]) -> None:
+    """For flags that are only ever tested for truth, which would take a string such as "rms" or "no" for True."""
+    for name, value in values.items():
+        if value is not None and not isinstance(value, jax.core.Tracer):
+            flag(name, value)
 
 
 def integer(name: str, value: Any) -> int:
@@ -68,6 +75,12 @@ def real_array(name: str, value: Any) -> Array:
     if not (jnp.issubdtype(result.dtype, jnp.floating) or jnp.issubdtype(result.dtype, jnp.integer)):
         raise TypeError(f"`{name}` must hold real numbers, got dtype {result.dtype}. Cast it to float32.")
     return result
+
+
+def common_dtype(*arrays: Array) -> np.dtype:
+    """Where promotion is the documented behaviour, JAX's strict mode has no say."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*arrays)
 
 
 def broadcastable(name: str, got: tuple[int, ...], needed: tuple[int, ...], axes: str) -> tuple[int, ...]:

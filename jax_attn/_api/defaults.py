@@ -1,12 +1,12 @@
 """The ambient default implementation."""
 
-import re
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 
 from jax_attn._api import checks
+from jax_attn._backends.cuda.gpus import capability_of
 
 Name = Literal["cuda", "cuda_sm80", "cuda_sm90", "cpu", "xla", "cudnn"]
 NAMES = (None, *get_args(Name))
@@ -23,14 +23,6 @@ _context = jax.make_user_context(Defaults())
 
 def current() -> Defaults:
     return _context.value
-
-
-def capability_of(arch: Any) -> int:
-    """90 for "sm_90" or "sm_90a"."""
-    match = re.fullmatch(r"sm_(\d{2,3})a?", arch) if isinstance(arch, str) else None
-    if match is None:
-        raise ValueError(f"`arch` must name a CUDA architecture, such as 'sm_86' or 'sm_90'; got {arch!r}.")
-    return int(match[1])
 
 
 def use_implementation(name: Name | None, *, arch: str | None = None) -> AbstractContextManager[Any]:

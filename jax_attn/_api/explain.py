@@ -6,11 +6,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_attn._api import arguments, checks
+from jax_attn._api import arguments
+from jax_attn._api.attention import with_defaults
 from jax_attn._backends import cudnn
-from jax_attn._core import choice, passes
-from jax_attn._problem.problem import Config, Operands, Problem
-from jax_attn._sharding.layout import Layout, splits_in
+from jax_attn._core import choice, shared_keys
+from jax_attn._core.shared_keys import Packing
+from jax_attn._problem.config import Config
+from jax_attn._problem.operands import Arrays, Types
+from jax_attn._problem.problem import Problem
+from jax_attn._sharding.layout import Layout, Splits, leaders, splits_in
 
 
 @dataclass(frozen=True)
@@ -36,42 +40,40 @@ def explain(query: Any, key: Any, value: Any, *args: Any, arch: str | None = Non
 
     Args:
         query, key, value, *args, **options: those of `dot_product_attention`. Any array may be a
-            `jax.ShapeDtypeStruct`. If the query is sharded, the answer is for one device's share.
+            `jax.ShapeDtypeStruct`. If they are sharded, the answer is for one device's shard.
         arch: a GPU to ask about, such as "sm_86", present or not. By default, JAX's default device.
     """
-    checks.flag("return_residual", options.pop("return_residual", False))
     leaves, tree = jax.tree.flatten(((query, key, value, *args), options))
     abstract = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
     answers = []
 
     def trace(tracers: dict[int, jax.Array]) -> None:
         positional, named = jax.tree.unflatten(tree, [tracers.get(at, leaf) for at, leaf in enumerate(leaves)])
-        config, operands, _ = arguments.prepare(*positional, **named)
+        config, arrays, _ = arguments.prepare(with_defaults(*positional, **named))
         config = replace(config, arch=arch or config.arch)
-        platform = "cuda" if config.arch else _default_platform()
-        share = _one_share(config, operands, {"query": query, "key": key})
-        answers.append(_explain(Problem.of(config, choice.target_of(platform, config), share)))
+        target = choice.target_of("cuda" if config.arch else _default_platform(), config)
+        config, shard = _one_shard(config, arrays, with_defaults(query, key, value, *args, **options))
+        answers.append(_explain(Problem.of(config, target, shard)))
 
     jax.eval_shape(trace, abstract)
     return answers[0]
 
 
-def _one_share(config: Config, operands: Operands, given: dict[str, Any]) -> Operands:
-    """The types of one device's operands, going by the shardings of the query and the key as they were `given`."""
-    arrays = {name: x for name, x in operands._asdict().items() if x is not None}
+def _one_shard(config: Config, arrays: Arrays, given: dict[str, Any]) -> tuple[Config, Types]:
+    """One device's call, going by the shardings of the arguments as they were `given`."""
     mesh: dict[Any, int] = {}
-    splits = []
-    for name, x in given.items():
+    arriving: dict[str, Splits] = {}
+    for name in leaders(config, arrays):
+        x, spec = given[name], []
         sharding = getattr(jax.typeof(x) if isinstance(x, jax.core.Tracer) else x, "sharding", None)
-        spec = []
         if isinstance(sharding, jax.NamedSharding):
             mesh |= sharding.mesh.shape
             spec = list(sharding.spec)
         spec += [None] * (np.ndim(x) - len(spec))
-        first = int(config.time_major)
-        spec[first:first] = [None] * (arrays[name].ndim - len(spec))  # The batch axes that were left out.
-        splits.append(splits_in(spec, name, config, len(spec)))
-    return passes.operands_in(Layout.following(config, arrays, splits[0], splits[1], mesh).share_of(arrays))
+        first = config.axis_of(name, "b")
+        spec[first:first] = [None] * (arrays[name].ndim - len(spec))  # The axes that were left out.
+        arriving[name] = splits_in(spec, name, config, len(spec))
+    return Layout.following(config, arrays, arriving, mesh).one_shard(arrays)
 
 
 def _default_platform() -> str:
@@ -79,20 +81,25 @@ def _default_platform() -> str:
     return "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
 
 
-def _explain(problem: Problem) -> Explanation:
-    asked = problem.config.implementation
-    chosen, refused = choice.consider(problem)
-    details = choice.IMPLEMENTATIONS[chosen].describe(problem) if chosen else []
-    if asked == "cudnn":
-        reasons = cudnn.refusals(problem.config, problem.shapes)
-        reasons += [] if problem.target.platform == "cuda" else ["it needs a CUDA device"]
-        if reasons:
-            refused["cudnn"] = "; ".join(reasons)
-        else:
-            chosen, details = "cudnn", ["handed on to `jax.nn`, which has limits of its own"]
+def _explain(whole: Problem) -> Explanation:
+    config, asked = whole.config, whole.config.implementation
+    packing = Packing.of(config, whole.shapes, is_forward=True)
+    problem = Problem.of(config, whole.target, jax.eval_shape(packing.pack, whole.shapes))
+    backend = choice.consider(problem).backend
+    chosen, details = (backend.name, backend.describe(problem)) if backend else (None, [])
+    if backend:
+        details += shared_keys.describe(config, whole.shapes)
 
     not_preferred = f"`implementation={asked!r}` was asked for" if asked else f"{chosen} is preferred"
-    passed_over = {name: choice.refusal(name, problem) or not_preferred for name in choice.IMPLEMENTATIONS}
-    passed_over["cudnn"] = refused.get("cudnn", "it runs only when asked for by name")
+    passed_over = {
+        name: choice.refusal(other, problem) or ": ".join([not_preferred, *other.drawbacks(problem) * (not asked)])
+        for name, other in choice.BACKENDS.items()
+    }
+    passed_over["cudnn"] = "it runs only when asked for by name"
+    if asked == "cudnn":
+        reasons = cudnn.refusals(config, whole.shapes) + ["it needs a CUDA device"] * (whole.target.platform != "cuda")
+        passed_over["cudnn"] = "; ".join(reasons)
+        if not reasons:
+            chosen, details = "cudnn", ["handed on to `jax.nn`, which has limits of its own"]
     passed_over.pop(chosen or "", None)
     return Explanation(chosen, str(problem.target), tuple(details), passed_over)

@@ -1,5 +1,6 @@
 """Joining attention over separate sets of keys."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -8,7 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._api import checks
-from jax_attn._problem.problem import accumulation_dtype
+from jax_attn._problem import rows
+from jax_attn._problem.operands import accumulation_dtype
 
 
 def merge_attention(outputs: Sequence[ArrayLike], log_sum_exps: Sequence[ArrayLike]) -> tuple[Array, Array]:
@@ -34,20 +36,15 @@ def merge_attention(outputs: Sequence[ArrayLike], log_sum_exps: Sequence[ArrayLi
             f"got {[part.shape for part in parts]} and {[part.shape for part in sums]}."
         )
 
-    dtype = jnp.result_type(*parts)
-    wide = accumulation_dtype(dtype)
-    stacked = jnp.stack([part.astype(wide) for part in sums])
-    shares, row_max, log_sum = weigh_parts(stacked, jnp.zeros_like(stacked))
-    output = sum(share[..., None] * part.astype(wide) for share, part in zip(shares, parts, strict=True))
-    return jnp.asarray(output, dtype), row_max + log_sum
+    dtype = checks.common_dtype(*parts)
+    return _merge([part.astype(dtype) for part in parts], [part.astype(accumulation_dtype(dtype)) for part in sums])
 
 
-def weigh_parts(row_max: Array, log_sum: Array) -> tuple[Array, Array, Array]:
-    """From `Forward`'s statistics, with the parts on axis 0: each part's share of a row, and the whole's statistics."""
-    row_max = jnp.where(log_sum == -jnp.inf, -jnp.inf, row_max)
-    largest = jax.lax.stop_gradient(row_max.max(axis=0))
-    empty = largest == -jnp.inf
-    largest = jnp.where(empty, 0, largest)
-    weights = jnp.exp(row_max - largest + log_sum)
-    total = jnp.where(empty, 1, weights.sum(axis=0))
-    return weights / total, largest, jnp.where(empty, -jnp.inf, jnp.log(total))
+@functools.partial(jax.jit, inline=True)
+def _merge(outputs: list[Array], log_sum_exps: list[Array]) -> tuple[Array, Array]:
+    """Each row counts as an example of one head and one query. Its maximum is the log-sum-exp, and so its sum is 1."""
+    row_max = jnp.stack(log_sum_exps)[..., None, None]
+    parts = {"output": jnp.stack(outputs)[..., None, None, :], "row_max": row_max, "row_sum": jnp.ones_like(row_max)}
+    merged = rows.merge_stacked(parts, time_major=False)
+    log_sum_exp = rows.log_sum_exp(merged["row_max"], merged["row_sum"])
+    return merged["output"][..., 0, 0, :].astype(outputs[0].dtype), log_sum_exp[..., 0, 0]

@@ -7,48 +7,54 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jax_attn._problem.problem import Config, Operands
+from jax_attn._problem.config import Config
+from jax_attn._problem.masks import DenseMask, KeyLengths, Left, QueryLengths, Right
+from jax_attn._problem.operands import Arrays, Types
+from jax_attn._problem.scores import Bias, Scale
+
+_OFFERED = (Scale, Bias, DenseMask, QueryLengths, KeyLengths, Left, Right)
 
 
-def refusals(config: Config, operands: Operands) -> list[str]:
-    causal = config.right == 0
-    lacks = {
+def refusals(config: Config, types: Types) -> list[str]:
+    query, key, value = (types[name].shape for name in ("query", "key", "value"))
+    has_window = any(type(option) in (Left, Right) for option in config.options)
+    lacks = {option.argument: type(option) not in _OFFERED for option in config.options} | {
         "`time_major`": config.time_major,
-        "several batch axes": operands.query.ndim > 4,
-        "a value head dim that differs from the key's": operands.value.shape[-1] != operands.key.shape[-1],
-        "a traced or non-positive `scale`": config.scale is None,
-        "`query_offset` or bottom-right alignment": operands.offsets is not None,
-        "a `local_window_size` that is not causal": not causal and (config.left, config.right) != (None, None),
-        "segment ids": operands.query_segments is not None,
-        "`alibi_slopes`": operands.slopes is not None,
-        "`logits_soft_cap`": config.soft_cap is not None,
-        "`sinks`": operands.sinks is not None,
-        "dropout": config.dropout_rate > 0,
+        "several batch axes": len(query) > 4,
+        "keys or values that the batch shares": not config.time_major and not query[:-3] == key[:-3] == value[:-3],
+        "a value head dim that differs from the key's": value[-1] != key[-1],
+        "a `local_window_size` that is not causal": has_window and config.find(Right) != Right(0),
         "`reproducible`": config.reproducible,
     }
     return [f"`jax.nn` does not offer {option} on cuDNN" for option, used in lacks.items() if used]
 
 
-def attend(config: Config, operands: Operands, return_residual: bool) -> tuple[Array, Array | None]:
+def attend(config: Config, arrays: Arrays, return_residual: bool) -> Arrays:
     """The output and, if asked for, the [B,N,T] log-sum-exp."""
+    query, scale, left = arrays["query"], config.find(Scale), config.find(Left)
+
+    def lengths(name: str) -> Array | None:
+        return jnp.broadcast_to(arrays[name], query.shape[:1]) if name in arrays else None
+
     function: Any = jax.nn.dot_product_attention  # Its overloads need a literal `return_residual`.
     result = function(
-        operands.query,
-        operands.key,
-        operands.value,
-        operands.bias,
-        operands.mask,
-        scale=config.scale,
-        is_causal=config.right == 0,
-        query_seq_lengths=operands.query_lengths,
-        key_value_seq_lengths=operands.key_lengths,
-        local_window_size=None if config.left is None else (min(config.left, operands.query.shape[1]), 0),
+        query,
+        arrays["key"],
+        arrays["value"],
+        arrays.get("bias"),
+        arrays.get("mask"),
+        scale=scale and scale.factor,
+        is_causal=config.find(Right) is not None,
+        query_seq_lengths=lengths("query_lengths"),
+        key_value_seq_lengths=lengths("key_lengths"),
+        local_window_size=left and (min(left.side, query.shape[1]), 0),
         implementation="cudnn",
         return_residual=return_residual,
     )
     if not return_residual:
-        return result, None
-    return _guarded(result[0], result[1].astype(jnp.float32).swapaxes(1, 2))
+        return {"output": result}
+    output, log_sum_exp = _guarded(result[0], result[1].astype(jnp.float32).swapaxes(1, 2))
+    return {"output": output, "log_sum_exp": log_sum_exp}
 
 
 @jax.custom_vjp

@@ -4,82 +4,62 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_attn._problem import dropout
-from jax_attn._problem.integers import saturating_add
-from jax_attn._problem.problem import Config, Forward, Gradients, Operands, Problem, Upstream, accumulation_dtype
+from jax_attn._backends.backend import Backend
+from jax_attn._problem.config import Config
+from jax_attn._problem.dropout import Dropout
+from jax_attn._problem.grid import Grid
+from jax_attn._problem.operands import Arrays, accumulation_dtype
+from jax_attn._problem.option import ScoreChange
+from jax_attn._problem.problem import Problem
+from jax_attn._problem.rows import Rows
 
 
-def attend(config: Config, operands: Operands) -> Forward:
+def attend(config: Config, arrays: Arrays) -> Arrays:
     """The forward pass, over any batch axes. JAX can differentiate it to any order, in either mode."""
-    scores = _scores(config, operands, _logits(config, operands))
-    sinks = jnp.full((), -jnp.inf, scores.dtype) if operands.sinks is None else operands.sinks[..., None]
+    scores = _scores(config, arrays)
+    sinks = arrays["sinks"][..., None] if "sinks" in arrays else jnp.array(-jnp.inf, scores.dtype)
 
-    row_max = jax.lax.stop_gradient(jnp.maximum(scores.max(axis=-1, initial=-jnp.inf), sinks))
-    empty = row_max == -jnp.inf
-    row_max = jnp.where(empty, 0, row_max)
+    max_logit = jax.lax.stop_gradient(scores).max(axis=-1, initial=-jnp.inf)
+    row_max = jnp.maximum(max_logit, jax.lax.stop_gradient(sinks))
+    row_max = jnp.where(row_max == -jnp.inf, 0, row_max)
     weights = jnp.exp(scores - row_max[..., None])
-    total = jnp.where(empty, 1, weights.sum(axis=-1) + jnp.exp(sinks - row_max))
+    row_sum = weights.sum(axis=-1) + jnp.exp(sinks - row_max)
 
-    output = _mix_values(config, operands, weights / total[..., None])
-    return Forward(output, row_max, jnp.where(empty, -jnp.inf, jnp.log(total)))
+    output = _mix_values(config, arrays, weights / jnp.where(row_sum == 0, 1, row_sum)[..., None])
+    results = {"output": output, "row_max": row_max, "row_sum": row_sum, "max_logit": max_logit}
+    return {result.name: results[result.name] for result in config.results}
 
 
-def _logits(config: Config, operands: Operands) -> Array:
-    """q.k, as [*B,N,T,S]."""
-    query = _within(config, operands.query, operands.query_lengths)
-    key = _within(config, operands.key, operands.key_lengths)
+def _scores(config: Config, arrays: Arrays) -> Array:
+    """What the softmax is taken over, as [*B,N,T,S], with -inf where a key is not visible."""
+    query = _within(config, arrays["query"], arrays.get("query_lengths"))
+    key = _within(config, arrays["key"], arrays.get("key_lengths"))
     grouped = query.reshape(*query.shape[:-2], key.shape[-2], query.shape[-2] // key.shape[-2], query.shape[-1])
-    logits = _product(config, "...tkgd,...skd->...kgts", grouped, key)
-    return logits.reshape(*logits.shape[:-4], query.shape[-2], *logits.shape[-2:])
+    scores = _product(config, "...tkgd,...skd->...kgts", grouped, key)
+    scores = scores.reshape(*scores.shape[:-4], query.shape[-2], *scores.shape[-2:])
+
+    grid = _grid(config, arrays)
+    for change in config.every(ScoreChange):
+        scores = change.apply(scores, grid)
+    return jnp.where(config.visible(grid) & (scores != -jnp.inf), scores, -jnp.inf)
 
 
-def _scores(config: Config, operands: Operands, logits: Array) -> Array:
-    """What the softmax is taken over, with -inf where a key is not visible."""
-    return _finish_scores(config, operands, logits * _scale(config, operands))
-
-
-def _scale(config: Config, operands: Operands) -> Array | float:
-    return jnp.asarray(operands.scale)[..., None, None] if config.scale is None else config.scale
-
-
-def _finish_scores(config: Config, operands: Operands, scores: Array) -> Array:
-    i, j = _indices(scores, -2), _indices(scores, -1)
-    offset = jnp.zeros((), jnp.int32) if operands.offsets is None else operands.offsets[..., None, None, None]
-
-    if config.soft_cap is not None:
-        scores = config.soft_cap * jnp.tanh(scores / config.soft_cap)
-    if operands.bias is not None:
-        scores += operands.bias.astype(scores.dtype)
-    if operands.slopes is not None:
-        scores -= operands.slopes[..., None, None] * jnp.abs(offset.astype(scores.dtype) + (i - j).astype(scores.dtype))
-
-    visible = scores != -jnp.inf
-    if operands.query_lengths is not None:
-        visible &= i < operands.query_lengths[..., None, None, None]
-    if operands.key_lengths is not None:
-        visible &= j < operands.key_lengths[..., None, None, None]
-    if config.left is not None:
-        visible &= j - i >= saturating_add(offset, -config.left)
-    if config.right is not None:
-        visible &= j - i <= saturating_add(offset, config.right)
-    if operands.query_segments is not None and operands.key_segments is not None:
-        visible &= operands.query_segments[..., None, :, None] == operands.key_segments[..., None, None, :]
-    if operands.mask is not None:
-        visible &= operands.mask
-    return jnp.where(visible, scores, -jnp.inf)
-
-
-def _mix_values(config: Config, operands: Operands, weights: Array) -> Array:
+def _mix_values(config: Config, arrays: Arrays, weights: Array) -> Array:
     """dropout(weights) @ value, in the caller's layout."""
-    if operands.query_noise is not None and operands.key_noise is not None:
-        keep = dropout.keep(operands.query_noise[..., None], operands.key_noise[..., None, :], config.dropout_rate)
-        weights = jnp.where(keep, weights / (1 - config.dropout_rate), 0)
-    value = _within(config, operands.value, operands.key_lengths)
+    if dropout := config.find(Dropout):
+        weights = dropout.apply(weights, _grid(config, arrays))
+    dtype = config.result_dtype("output", arrays["value"].dtype)
+    value = _within(config, arrays["value"], arrays.get("key_lengths")).astype(dtype)
     *batch, heads, queries, keys = weights.shape
-    grouped = weights.reshape(*batch, value.shape[-2], heads // value.shape[-2], queries, keys).astype(value.dtype)
-    output = _product(config, "...kgts,...skv->...tkgv", grouped, value).astype(value.dtype)
-    output = _zero_beyond(output.reshape(*batch, queries, heads, value.shape[-1]), operands.query_lengths)
+    grouped = weights.reshape(*batch, value.shape[-2], heads // value.shape[-2], queries, keys).astype(dtype)
+    output = _product(config, "...kgts,...skv->...tkgv", grouped, value).astype(dtype)
+    output = _zero_beyond(output.reshape(*batch, queries, heads, value.shape[-1]), arrays.get("query_lengths"))
     return jnp.moveaxis(output, -3, 0) if config.time_major else output
+
+
+def _grid(config: Config, arrays: Arrays) -> Grid:
+    sizes = config.sizes(arrays)
+    return config.grid(arrays, jnp.arange(sizes["t"], dtype=jnp.int32), jnp.arange(sizes["s"], dtype=jnp.int32))
 
 
 def _product(config: Config, subscripts: str, a: Array, b: Array) -> Array:
@@ -95,58 +75,41 @@ def _within(config: Config, x: Array, lengths: Array | None) -> Array:
 def _zero_beyond(x: Array, lengths: Array | None) -> Array:
     if lengths is None:
         return x
-    return jnp.where(_indices(x, -3) < lengths[..., None, None, None], x, 0)
+    positions = jnp.expand_dims(jnp.arange(x.shape[-3], dtype=jnp.int32), (*range(x.ndim - 3), -2, -1))
+    return jnp.where(positions < lengths[..., None, None, None], x, 0)
 
 
-def _indices(x: Array, axis: int) -> Array:
-    """0, 1, 2, ... along one axis of `x`, with size 1 on the others."""
-    shape = [size if index == x.ndim + axis else 1 for index, size in enumerate(x.shape)]
-    return jnp.arange(x.shape[axis], dtype=jnp.int32).reshape(shape)
+class Xla(Backend):
+    """Lets the definition stand in for a kernel, where the automatic choice finds none."""
+
+    name = "xla"
+
+    def drawbacks(self, problem: Problem) -> list[str]:
+        return ["it is slower than the kernels, and needs quadratic memory"]
+
+    def describe(self, problem: Problem) -> list[str]:
+        return ["plain JAX, which holds every score in memory"]
+
+    def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
+        return attend(problem.config, _with_own_examples(problem, arrays))
+
+    def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
+        config, rows = problem.config, Rows(arrays, problem.config.time_major)
+
+        def with_fixed_statistics(varied: Arrays) -> tuple[Array, Array]:
+            operands = _with_own_examples(problem, arrays | {name.removeprefix("d_"): x for name, x in varied.items()})
+            weights = jnp.exp(_scores(config, operands) - rows.row_max[..., None] - rows.log_sum[..., None])
+            return _mix_values(config, operands, weights), weights.sum(axis=-1)
+
+        _, pull_back = jax.vjp(with_fixed_statistics, {name: arrays[name.removeprefix("d_")] for name in wanted})
+        return pull_back((arrays["d_output"], -rows.delta))[0]
 
 
-# The rest lets the definition stand in for a kernel, where the automatic choice finds none.
-
-
-def refusals(problem: Problem) -> list[str]:
-    return []
-
-
-def describe(problem: Problem) -> list[str]:
-    return ["plain JAX, which holds every score in memory"]
-
-
-def forward(problem: Problem, operands: Operands) -> Forward:
-    return attend(problem.config, _with_own_examples(problem, operands))
-
-
-def backward(problem: Problem, operands: Operands, upstream: Upstream, bias_gradient: bool) -> Gradients:
-    config = problem.config
-
-    def finish_scores(scaled: Array, bias: Array | None) -> Array:
-        return _finish_scores(config, _with_own_examples(problem, operands._replace(bias=bias)), scaled)
-
-    def logits_of(query: Array, key: Array) -> Array:
-        return _logits(config, operands._replace(query=query, key=key))
-
-    def mix_values(weights: Array, value: Array) -> Array:
-        return _mix_values(config, operands._replace(value=value), weights)
-
-    scale = _scale(config, operands)
-    logits, through_logits = jax.vjp(logits_of, operands.query, operands.key)
-    scores, through_scores = jax.vjp(finish_scores, logits * scale, operands.bias)
-    weights = jnp.exp(scores - upstream.row_max[..., None] - upstream.log_sum[..., None])
-    d_weights, d_value = jax.vjp(mix_values, weights, operands.value)[1](upstream.d_output)
-    d_scaled, d_bias = through_scores(weights * (d_weights - upstream.delta[..., None]))
-    d_query, d_key = through_logits(d_scaled * scale)
-    if config.scale is None:
-        d_query = through_logits(d_scaled)[0].astype(logits.dtype)
-    return Gradients(d_query, d_key, d_value, d_bias if bias_gradient else None)
-
-
-def _with_own_examples(problem: Problem, operands: Operands) -> Operands:
-    """Flattening the batch axes loses how a partly broadcast bias or mask lines up with them."""
-    for name in ("bias", "mask"):
-        x = getattr(operands, name)
-        if x is not None and x.shape[0] not in (1, problem.batch):
-            operands = operands._replace(**{name: x[problem.examples_of(name)]})
-    return operands
+def _with_own_examples(problem: Problem, arrays: Arrays) -> Arrays:
+    """Flattening the batch axes loses how a partly shared operand lines up with them."""
+    arrays = dict(arrays)
+    for name in problem.shapes:
+        axis = problem.config.axis_of(name, "b")
+        if arrays[name].shape[axis] not in (1, problem.batch):
+            arrays[name] = arrays[name].take(problem.examples_of(name), axis, mode="clip")
+    return arrays

@@ -1,29 +1,23 @@
 """Ties the backward pass to the forward pass, and names what is worth keeping between them."""
 
 import functools
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.interpreters import ad
 
 from jax_attn._core import primitives
-from jax_attn._core.passes import Arrays
-from jax_attn._problem.problem import DIFFERENTIABLE, Config, Forward, Operands
-from jax_attn._sharding import meshes
+from jax_attn._problem.config import Config
+from jax_attn._problem.operands import RESULTS, Arrays
+from jax_attn._problem.signature import Pass, Signature, forward, is_forward
 
 _SAVED = "jax_attn"
 _save_only_attention = jax.checkpoint_policies.save_only_these_names(_SAVED)
-
-
-class Passes(Protocol):
-    """The `primitives` module, or a ring that calls it block by block."""
-
-    def forward(self, config: Config, arrays: Arrays) -> Forward: ...
-
-    def backward(self, config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays: ...
 
 
 def remat_policy(primitive: Any, *args: Any, **params: Any) -> bool:
@@ -35,40 +29,53 @@ def remat_policy(primitive: Any, *args: Any, **params: Any) -> bool:
     return _save_only_attention(primitive, *args, **params)
 
 
-# Without `jit`, an eager `shard_map` would refuse a `custom_vjp` that takes symbolic zeros.
-@functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
-def attend(config: Config, operands: Operands, passes: Passes = primitives) -> tuple[Array, Array]:
-    """The output, and the [*B,N,T] log-sum-exp."""
-    arrays = {name: x for name, x in operands._asdict().items() if x is not None}
-    return _attend(passes, config, meshes.varying_alike(arrays))
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(passes: Passes, config: Config, arrays: Arrays) -> tuple[Array, Array]:
-    result = passes.forward(config, arrays)
-    return result.output, result.row_max + result.log_sum
+def differentiable(run: Pass, config: Config, arrays: Arrays) -> Arrays:
+    """The forward pass of `run`, with its backward pass as the derivative. Only `output` and `row_sum` have one."""
+    return forward(run, config, arrays)
 
 
-def _attend_forward(
-    passes: Passes, config: Config, primals: dict[str, CustomVJPPrimal]
-) -> tuple[tuple[Array, Array], Any]:
+def _forward_rule(run: Pass, config: Config, primals: dict[str, CustomVJPPrimal]) -> tuple[Arrays, Any]:
     arrays = {name: primal.value for name, primal in primals.items()}
-    result = Forward(*(checkpoint_name(x, _SAVED) for x in passes.forward(config, arrays)))
+    results = {name: checkpoint_name(x, _SAVED) for name, x in forward(run, config, arrays).items()}
     # Residuals must be arrays, so the names travel as the keys of a dictionary with no leaves.
-    wanted = {f"d_{name}": None for name in DIFFERENTIABLE if name in primals and primals[name].perturbed}
-    return (result.output, result.row_max + result.log_sum), (arrays, result, wanted)
+    wanted = {f"d_{name}": None for name, x in primals.items() if x.perturbed and config.operand(name).has_gradient}
+    return results, (arrays, {name: results[name] for name, *_ in RESULTS}, wanted)
 
 
-def _attend_backward(
-    passes: Passes, config: Config, residuals: Any, cotangents: tuple[Any, Any]
-) -> tuple[dict[str, Array | None]]:
-    arrays, result, wanted = residuals
-    d_output, d_log_sum_exp = cotangents
-    upstream = {"d_output": jnp.zeros_like(result.output) if isinstance(d_output, SymbolicZero) else d_output}
-    if not isinstance(d_log_sum_exp, SymbolicZero):
-        upstream["d_log_sum_exp"] = d_log_sum_exp
-    gradients = passes.backward(config, arrays | result._asdict() | upstream, tuple(wanted))
+def _backward_rule(run: Pass, config: Config, residuals: Any, cotangents: Any) -> tuple[dict[str, Array | None]]:
+    arrays, results, wanted = residuals
+    d_output, d_row_sum = cotangents["output"], cotangents["row_sum"]
+    if isinstance(d_output, SymbolicZero):
+        d_output = jnp.zeros_like(results["output"])
+    upstream = {"d_output": d_output.astype(arrays["query"].dtype)}
+    if not isinstance(d_row_sum, SymbolicZero):
+        upstream["d_log_sum_exp"] = d_row_sum * results["row_sum"]
+    gradients = run(config, arrays | results | upstream, tuple(wanted))
     return ({name: gradients.get(f"d_{name}") for name in arrays},)
 
 
-_attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)
+differentiable.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, signature: Signature) -> tuple[list[Array], list[Any]]:
+    """Enters the `custom_vjp` only now, when any `vmap` inside the derivative has already batched the primitive.
+
+    JAX batches a `custom_vjp` by giving each example its own gradient of what they share, and adding those up later.
+    """
+    if not is_forward(signature.outputs):
+        raise NotImplementedError(
+            "The fused kernels have first derivatives in reverse mode only. "
+            "For second or forward-mode derivatives, pass `implementation='xla'`."
+        )
+    arrays = dict(zip(signature.inputs, primals, strict=True))
+    moving = {name: x for name, x in zip(signature.inputs, tangents, strict=True) if not isinstance(x, ad.Zero)}
+    results, d_results = jax.jvp(
+        lambda varied: differentiable(primitives.run, signature.config, arrays | varied),
+        ({name: arrays[name] for name in moving},),
+        (moving,),
+    )
+    return [results[name] for name in signature.outputs], [d_results[name] for name in signature.outputs]
+
+
+ad.primitive_jvps[primitives.attention_p] = _jvp

@@ -2,37 +2,26 @@
 
 import functools
 import warnings
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 
-from jax_attn._api.defaults import capability_of
-from jax_attn._backends import cpu, xla
-from jax_attn._backends.cuda import sm80, sm90
-from jax_attn._problem.problem import Config, Forward, Gradients, Operands, Problem, Target, Upstream
+from jax_attn._backends.backend import Backend
+from jax_attn._backends.cpu import Cpu
+from jax_attn._backends.cuda.gpus import capability_of
+from jax_attn._backends.cuda.sm80 import Sm80
+from jax_attn._backends.cuda.sm90 import Sm90
+from jax_attn._backends.xla import Xla
+from jax_attn._problem.config import Config
+from jax_attn._problem.problem import Problem, Target
 
-
-class Implementation(Protocol):
-    """A module with these four functions. Its operands have exactly one batch axis, and no empty axis."""
-
-    def refusals(self, problem: Problem) -> list[str]:
-        """Every reason for which it cannot serve the problem, forward and backward."""
-
-    def describe(self, problem: Problem) -> list[str]:
-        """How it would, in a few lines for people."""
-
-    def forward(self, problem: Problem, operands: Operands) -> Forward: ...
-
-    def backward(self, problem: Problem, operands: Operands, upstream: Upstream, bias_gradient: bool) -> Gradients: ...
-
-
-# Fastest first. A name's first word is the platform that it needs.
-IMPLEMENTATIONS: dict[str, Implementation] = {"cuda_sm90": sm90, "cuda_sm80": sm80, "cpu": cpu, "xla": xla}
+# In order of preference, among those with no drawback.
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Sm90(), Sm80(), Cpu(), Xla())}
 
 
 class Choice(NamedTuple):
-    name: str | None  # None when what was asked for cannot serve.
-    refused: dict[str, str]  # The reasons of each candidate that was tried before it.
+    backend: Backend | None  # None when what was asked for cannot serve.
+    refused: dict[str, str]  # The reasons of each candidate that cannot.
 
 
 def target_of(platform: str, config: Config) -> Target:
@@ -50,42 +39,36 @@ def target_of(platform: str, config: Config) -> Target:
     return Target(platform, int(device.compute_capability.replace(".", "")), device.core_count)
 
 
-def refusal(name: str, problem: Problem) -> str:
-    """Why `name` cannot serve; empty when it can."""
-    if not _runs_on(name, problem.target):
-        return f"it needs a {name.split('_')[0].upper()} device, and the call is compiled for {problem.target}"
-    return "; ".join(IMPLEMENTATIONS[name].refusals(problem))
-
-
-def _runs_on(name: str, target: Target) -> bool:
-    return name.split("_")[0] in ("xla", target.platform)
+def refusal(backend: Backend, problem: Problem) -> str:
+    """Why `backend` cannot serve; empty when it can."""
+    if backend.platform and backend.platform != problem.target.platform:
+        return f"it needs a {backend.platform.upper()} device, and the call is compiled for {problem.target}"
+    return "; ".join(backend.refusals(problem))
 
 
 def consider(problem: Problem) -> Choice:
-    refused: dict[str, str] = {}
-    for name in IMPLEMENTATIONS:
-        if problem.config.implementation in (None, name, name.split("_")[0]):
-            if not (reason := refusal(name, problem)):
-                return Choice(name, refused)
-            refused[name] = reason
-    return Choice(None, refused)
+    asked = problem.config.implementation
+    candidates = [backend for backend in BACKENDS.values() if asked in (None, backend.name, backend.group)]
+    refused = {backend.name: reason for backend in candidates if (reason := refusal(backend, problem))}
+    able = (backend for backend in candidates if backend.name not in refused)
+    return Choice(min(able, key=lambda backend: bool(backend.drawbacks(problem)), default=None), refused)
 
 
-def choose(problem: Problem) -> Implementation:
+def choose(problem: Problem) -> Backend:
     """Raises if a named implementation cannot serve, and warns if the automatic choice is not fused."""
-    name, refused = consider(problem)
-    if name is None:
+    backend, refused = consider(problem)
+    if backend is None:
         raise unserved(problem.config, refused)
-    if name == "xla" and problem.config.implementation is None:
-        local = {name: reason for name, reason in refused.items() if _runs_on(name, problem.target)}
+    if isinstance(backend, Xla) and problem.config.implementation is None:
+        local = {name: why for name, why in refused.items() if BACKENDS[name].platform == problem.target.platform}
         _warn_once(_listed(local) or f"\n  there are kernels for CUDA and CPU, not for {problem.target}")
-    return IMPLEMENTATIONS[name]
+    return backend
 
 
 def unserved(config: Config, refused: dict[str, str]) -> NotImplementedError:
     return NotImplementedError(
         f"`implementation={config.implementation!r}` cannot serve this call:{_listed(refused)}\n"
-        "Pass `implementation=None` to get the fastest one that can."
+        "Pass `implementation=None` to get one that can."
     )
 
 

@@ -12,7 +12,9 @@ from jax.lax import DotAlgorithmPreset, Precision, PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_attn._api import checks, defaults
-from jax_attn._api.attention import Alignment, Integers, dot_product_attention
+from jax_attn._api.attention import dot_product_attention
+from jax_attn._api.keywords import Alignment, Integers
+from jax_attn._problem.operands import accumulation_dtype
 
 # Additive masks hide keys with -inf, the dtype's minimum, -1e9 or -1e4, which bfloat16 rounds to -9984.
 _ADDITIVE = -9e3
@@ -68,10 +70,11 @@ def flax_attention_fn(
             "`input_positions` was given, but no rotary embedding uses it. "
             "Set `rope_theta` on a module of `jax_attn.nnx` or `jax_attn.linen`, or leave it out."
         )
+    checks.optional_flags({"deterministic": deterministic, "force_fp32_for_softmax": force_fp32_for_softmax})
     query, key, value = promote(query, key, value, dtype=dtype)
     mask = boolean(mask)
     if causal_alignment is None and query_offset is None and mask is not None:
-        options = _decoding_step(query, key, mask, options.get("time_major", False)) | options
+        options = _decoding_step(query, key, mask, options) | options
     else:
         options |= {"causal_alignment": causal_alignment or "top_left", "query_offset": query_offset}
 
@@ -85,7 +88,7 @@ def flax_attention_fn(
 
 def promote(query: Array, key: Array, value: Array, *, dtype: DTypeLike | None) -> tuple[Array, Array, Array]:
     query, key, value = checks.array("query", query), checks.array("key", key), checks.array("value", value)
-    dtype = jnp.result_type(query, key, value) if dtype is None else dtype
+    dtype = checks.common_dtype(query, key, value) if dtype is None else dtype
     return query.astype(dtype), key.astype(dtype), value.astype(dtype)
 
 
@@ -118,14 +121,17 @@ def matmul_precision(precision: PrecisionLike) -> contextlib.AbstractContextMana
     return jax.default_matmul_precision(max(map(Precision, sides), key=lambda side: side.value).name.lower())
 
 
-def _decoding_step(query: Array, key: Array, mask: Array, time_major: bool) -> dict[str, Any]:
+def _decoding_step(query: Array, key: Array, mask: Array, options: dict[str, Any]) -> dict[str, Any]:
     """The options that put one query at the last visible key, and spare the kernel the empty rest of the cache."""
-    if time_major or min(query.ndim, key.ndim) < 3 or query.shape[-3] != 1:
+    if options.get("time_major") or min(query.ndim, key.ndim) < 3 or query.shape[-3] != 1:
         return {}
     scores = (*query.shape[:-3], query.shape[-2], 1, key.shape[-3])
     mask = mask.reshape(checks.broadcastable("mask", mask.shape, scores, "[batch, heads, queries, keys]"))
-    filled = jnp.where(mask.any(axis=(-3, -2)), jnp.arange(1, key.shape[-3] + 1), 0).max(axis=-1, initial=0)
-    return {"causal_alignment": "bottom_right", "key_value_seq_lengths": filled}
+    shown = mask.any(axis=(-3, -2))
+    ends = jnp.expand_dims(jnp.arange(key.shape[-3], dtype=jnp.int32) + 1, range(shown.ndim - 1))
+    filled = jnp.where(shown, ends, 0).max(axis=-1, initial=0)
+    is_placed = options.get("query_positions") is not None
+    return {"causal_alignment": "top_left" if is_placed else "bottom_right", "key_value_seq_lengths": filled}
 
 
 def _weights(query: Array, key: Array, bias: ArrayLike | None, mask: Array | None, options: dict[str, Any]) -> Array:
@@ -136,15 +142,19 @@ def _weights(query: Array, key: Array, bias: ArrayLike | None, mask: Array | Non
             "kernel never holds the weights.\nPass `implementation='xla'` to accept that without this warning.",
             stacklevel=1,
         )
-    options = options | {"implementation": "xla", "return_residual": True}
+    options = options | {"implementation": "xla", "return_residual": True, "return_max_logit": False}
+
+    length_axis, wide = 0 if options.get("time_major") else -3, accumulation_dtype(query.dtype)
 
     def log_sum_exp(scores: Array) -> Array:
-        return dot_product_attention(query, key, key, scores if bias is None else scores + bias, mask, **options)[1]
+        if bias is not None:
+            given = checks.array("bias", bias)
+            axes = "[batch, heads, queries, keys]"
+            scores += given.astype(wide).reshape(checks.broadcastable("bias", given.shape, scores.shape, axes))
+        return dot_product_attention(query, key, key, scores, mask, **options)[1]
 
-    length_axis = 0 if options.get("time_major") else -3
-    wide = jnp.promote_types(query.dtype, jnp.float32)
     rows = jnp.moveaxis(jnp.zeros_like(query[..., :1], wide), length_axis, -2)
-    total, pull_back = jax.vjp(log_sum_exp, rows + jnp.zeros(key.shape[length_axis], wide))
+    total, pull_back = jax.vjp(log_sum_exp, rows + jnp.zeros((*[1] * (rows.ndim - 1), key.shape[length_axis]), wide))
     return pull_back(jnp.ones_like(total))[0].astype(query.dtype)
 
 

@@ -51,9 +51,9 @@ def append(cache: Cache, key: Array, value: Array, lengths: Array | int, layout:
     )
 
 
-def spoil_overflowed(x: Array, cache: Cache, layout: Layout) -> Array:
+def spoil_overflowed(cache: Cache, capacity: int, x: Array, layout: Layout) -> Array:
     """NaN for the examples that have outgrown the cache: under `jit` nothing can be raised."""
-    overflowed = layout.over_tokens(cache.cache_index > layout.length(cache.cached_key))
+    overflowed = layout.over_tokens(cache.cache_index > capacity)
     return jnp.where(jnp.expand_dims(overflowed, range(overflowed.ndim, x.ndim)), jnp.nan, x)
 
 
@@ -63,7 +63,7 @@ def _require_room(filled: Array, lengths: Array | int, capacity: int) -> None:
         most = lengths if isinstance(lengths, int) else 0
     else:
         most = int(filled.max(initial=0))
-    if most > capacity:
+    if not jax.export.is_symbolic_dim(capacity) and most > capacity:
         raise ValueError(
             f"The cache has room for {capacity} tokens, and this call needs room for {most}. "
             "Initialise it for the longest prompt plus all the tokens to be generated."

@@ -1,45 +1,44 @@
 """All that lies between a layer's projections: rotary embedding, the cache, and the call of `attention_fn`."""
 
+import functools
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypedDict
+from typing import Any, NamedTuple, Protocol
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._api import checks
-from jax_attn._api.attention import Alignment, Integers, Window
-from jax_attn._api.defaults import Name
+from jax_attn._api.keywords import Alignment, CommonOptions
 from jax_attn._flax import cache as caching
-from jax_attn._flax import delegate, rotary
+from jax_attn._flax import delegate, placement, rotary
 from jax_attn._flax.attention_fn import boolean, matmul_precision, promote
 from jax_attn._flax.cache import Cache
 from jax_attn._flax.layout import Layout
 
+# Of every module's constructor.
+FLAGS = (
+    "broadcast_dropout",
+    "decode",
+    "deterministic",
+    "final_norm",
+    "force_fp32_for_softmax",
+    "norm_first",
+    "normalize_qk",
+    "use_bias",
+)
 
-class CallOptions(TypedDict, total=False):
+
+class CallOptions(CommonOptions, total=False):
     """The arguments of `jax_attn.dot_product_attention` that a layer takes with each call. None leaves one out."""
 
     bias: ArrayLike | None
-    scale: ArrayLike | None
-    query_seq_lengths: Integers | None
-    key_value_seq_lengths: Integers | None
-    local_window_size: Window | None
-    implementation: Name | None
-    return_residual: bool
     causal_alignment: Alignment | None
-    query_offset: Integers | None
-    query_segment_ids: Integers | None
-    key_value_segment_ids: Integers | None
-    alibi_slopes: ArrayLike | Sequence[float] | None
-    logits_soft_cap: float | None
-    sinks: ArrayLike | Sequence[float] | None
-    reproducible: bool
+    return_residual: bool
+    return_max_logit: bool
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     """The arguments that the calls of all the attention modules share."""
 
     mask: ArrayLike | None
@@ -68,12 +67,12 @@ class Layer(Protocol):
 
 class Attended(NamedTuple):
     output: Array
-    log_sum_exp: Array | None
+    more: Sequence[Array]  # The log-sum-exp and the largest scores, where they were asked for.
     cache: Cache | None
 
     def result(self, project: Callable[[Array], Array] = lambda x: x) -> Any:
         """What the layer returns."""
-        return project(self.output) if self.log_sum_exp is None else (project(self.output), self.log_sum_exp)
+        return (project(self.output), *self.more) if self.more else project(self.output)
 
 
 def default_inputs(inputs_q: Array, inputs_k: Array | None, inputs_v: Array | None) -> tuple[Array, Array, Array]:
@@ -89,6 +88,12 @@ def positive(name: str, size: int) -> int:
     return size
 
 
+def check_flags(layer: Any, **of_call: Any) -> None:
+    """Those that the layer has, and those of a call."""
+    checks.optional_flags({name: getattr(layer, name, None) for name in FLAGS})
+    checks.optional_flags(of_call)
+
+
 def rotary_of(layer: Layer, head_dim: int) -> rotary.Rotary | None:
     return rotary.configured(head_dim, layer.rope_theta, layer.rope_dim, layer.rope_frequencies, layer.rope_interleaved)
 
@@ -96,7 +101,7 @@ def rotary_of(layer: Layer, head_dim: int) -> rotary.Rotary | None:
 def attend(
     layer: Layer,
     inputs: tuple[Array, Array, Array],
-    call: Call,
+    call: LayerCall,
     dropout_rng: Array | None,
     cache: Cache | None,
     *,
@@ -109,7 +114,7 @@ def attend(
     `always_passed` names those that it finds in its `**kwargs` even when they ask for nothing.
     """
     query, key, value = promote(*inputs, dtype=layer.dtype)
-    layout = _layout(query, key, value, checks.flag("time_major", layer.time_major))
+    layout = _layout(query, key, value, checks.flag("time_major", layer.time_major), cache is not None)
     dtype = query.dtype
     needed = _requested(layer, call, cache is not None)
     needed |= {name: x for name, x in {"mask": boolean(call.mask), **(hooks or {})}.items() if x is not None}
@@ -122,10 +127,10 @@ def attend(
 
     embed = rotary_of(layer, query.shape[-1])
     if embed is not None or cache is not None:
-        place = _place(query, key, cache, needed, layout)
+        place = placement.places_of(query, key, cache, needed, layout)
     if embed is not None:
-        query_positions, key_positions = _positions(query, key, place, call.input_positions, layout)
-        query, key = embed(query, query_positions), embed(key, key_positions)
+        positions = placement.rotary_positions(query, key, place, call.input_positions, needed, layout)
+        query, key = map(embed, (query, key), positions)
     elif call.input_positions is not None:
         needed["input_positions"] = call.input_positions
 
@@ -134,29 +139,43 @@ def attend(
         cache = caching.append(cache, key, value, place.new_keys, layout)
         # Casting the query costs next to nothing; casting the cache would cost its whole capacity.
         query, key, value = query.astype(cache.cached_key.dtype), cache.cached_key, cache.cached_value
-        needed = _over_cache(layer.attention_fn, needed, query, cache, place, layout)
+        needed = placement.over_cache(layer.attention_fn, needed, query, cache, place, layout)
 
     offered = _offered(layer, query, dropout_rng)
     with matmul_precision(layer.precision):
         result = delegate.call(layer.attention_fn, (query, key, value), needed, offered, always_passed)
+    results = result if isinstance(result, tuple) else (result,)
     if cache is not None:
-        result = jax.tree.map(lambda x: caching.spoil_overflowed(x, cache, layout), result)
-    output, log_sum_exp = result if isinstance(result, tuple) else (result, None)
-    return Attended(output.astype(dtype), log_sum_exp, cache)
+        capacity, layouts = layout.length(key), [layout] * len(results)
+        if needed.get("return_max_logit"):
+            layouts[-1] = layout._replace(time_major=False)  # Its batch axes come first.
+        results = tuple(map(functools.partial(caching.spoil_overflowed, cache, capacity), results, layouts))
+    return Attended(results[0].astype(dtype), results[1:], cache)
 
 
-def _layout(query: Array, key: Array, value: Array, time_major: bool) -> Layout:
-    layouts = {Layout.of(x.shape, time_major) for x in (query, key, value)}
-    if len(layouts) > 1 or min(query.ndim, key.ndim) < 3 or key.shape[:-1] != value.shape[:-1]:
+def _layout(query: Array, key: Array, value: Array, time_major: bool, decoding: bool) -> Layout:
+    layout, *others = (Layout.of(x.shape, time_major) for x in (query, key, value))
+
+    def fits(other: Layout) -> bool:
+        if decoding or len(other.batch) != len(layout.batch):
+            return other == layout
+        return all(own in (1, full) for own, full in zip(other.batch, layout.batch, strict=True))
+
+    if (
+        min(query.ndim, key.ndim, value.ndim) < 3
+        or not all(map(fits, others))
+        or (layout.length(key), key.shape[-2]) != (layout.length(value), value.shape[-2])
+    ):
         axes = "[length, *batch, heads, head dim]" if time_major else "[*batch, length, heads, head dim]"
         raise ValueError(
-            f"Queries, keys and values must share their batch axes, and keys and values their length and heads. With "
-            f"`time_major={time_major}` they are {axes}; got {query.shape}, {key.shape} and {value.shape}."
+            "Queries, keys and values must share their batch axes, and keys and values their length and heads. Without "
+            f"a cache, keys and values may have size 1 on a batch axis. With `time_major={time_major}` they are "
+            f"{axes}; got {query.shape}, {key.shape} and {value.shape}."
         )
-    return layouts.pop()
+    return layout
 
 
-def _requested(layer: Layer, call: Call, decoding: bool) -> dict[str, Any]:
+def _requested(layer: Layer, call: LayerCall, decoding: bool) -> dict[str, Any]:
     """The options that ask for something: the call's, or else those that `functools.partial` binds to the function."""
     for name in call.options:
         if name in Layer.__annotations__:
@@ -173,11 +192,11 @@ def _requested(layer: Layer, call: Call, decoding: bool) -> dict[str, Any]:
         requested |= {
             name: x for name in ("is_causal", *CallOptions.__annotations__) if (x := source.get(name)) is not None
         }
-    flags = ("is_causal", "time_major", "return_residual", "reproducible")
+    flags = ("is_causal", "time_major", *(name for name, kind in CallOptions.__annotations__.items() if kind is bool))
     return {name: x for name, x in requested.items() if name not in flags or checks.flag(name, x) or name in bound}
 
 
-def _warn_of_cross_attention(layer: Layer, call: Call, options: Mapping[str, Any], queries: int, keys: int) -> None:
+def _warn_of_cross_attention(layer: Layer, call: LayerCall, options: dict[str, Any], queries: int, keys: int) -> None:
     """`nnx.view(model, decode=True)` reaches every layer, also those whose keys are the same at each step."""
     says_causality = call.is_causal is not None or "is_causal" in delegate.bound(layer.attention_fn)
     if queries != keys and not says_causality and not {"query_seq_lengths", "key_value_seq_lengths"} & options.keys():
@@ -204,77 +223,3 @@ def _offered(layer: Layer, query: Array, dropout_rng: Array | None) -> dict[str,
         "module": None,
         "force_fp32_for_softmax": getattr(layer, "force_fp32_for_softmax", False),
     }
-
-
-class _Place(NamedTuple):
-    """Where a call's tokens lie in each example's sequence."""
-
-    first_query: Array | int
-    first_key: Array | int
-    queries: Array | int  # Without padding.
-    new_keys: Array | int
-
-
-def _place(query: Array, key: Array, cache: Cache | None, options: dict[str, Any], layout: Layout) -> _Place:
-    query_lengths, key_lengths = options.get("query_seq_lengths"), options.get("key_value_seq_lengths")
-    queries = layout.lengths("query_seq_lengths", query_lengths, query)
-    keys = layout.lengths("key_value_seq_lengths", key_lengths, key)
-    if cache is not None and layout.length(query) == layout.length(key):
-        queries, keys = keys if query_lengths is None else queries, queries if key_lengths is None else keys
-    if cache is not None and options.get("causal_alignment", "bottom_right") != "bottom_right":
-        raise ValueError(
-            f"`causal_alignment` is {options['causal_alignment']!r}, but a cache aligns bottom-right. Leave it out."
-        )
-
-    first_key = 0 if cache is None else cache.cache_index
-    bottom_right = cache is not None or options.get("causal_alignment") == "bottom_right"
-    first_query = first_key + keys - queries if bottom_right else 0
-    if "query_offset" in options:
-        first_query = first_query + layout.per_example("query_offset", options["query_offset"])
-    return _Place(first_query, first_key, queries, keys)
-
-
-def _positions(query: Array, key: Array, place: _Place, given: ArrayLike | None, layout: Layout) -> tuple[Array, Array]:
-    """The rotary positions of the queries and of the new keys."""
-    queries, keys = layout.length(query), layout.length(key)
-    if given is None:
-        return layout.count_from(place.first_query, queries), layout.count_from(place.first_key, keys)
-    if queries != keys:
-        raise ValueError(
-            f"`input_positions` serves queries and keys alike, but there are {queries} queries and {keys} keys. "
-            "Place the queries with `query_offset` or `causal_alignment` instead."
-        )
-    positions = checks.real_array("input_positions", given)
-    if layout.time_major and positions.ndim == 1:
-        positions = jnp.expand_dims(positions, range(1, 1 + len(layout.batch)))
-    axes = "[length, batch]" if layout.time_major else "[batch, length]"
-    aligned = checks.broadcastable("input_positions", positions.shape, layout.per_token(queries), axes)
-    if aligned[layout.length_axis] != queries:
-        raise ValueError(f"`input_positions` needs one position for each of {queries} tokens, got {positions.shape}.")
-    return positions, positions
-
-
-def _over_cache(
-    function: Callable[..., Any], options: dict[str, Any], query: Array, cache: Cache, place: _Place, layout: Layout
-) -> dict[str, Any]:
-    """The options for attending over the whole cache, in place of those that described the new tokens."""
-    if "query_segment_ids" in options and "key_value_segment_ids" not in options:
-        raise ValueError("The cache keeps no segment ids. Pass `key_value_segment_ids`, one for each of its slots.")
-    if delegate.names(function, "causal_alignment") or {"local_window_size", "alibi_slopes"} & options.keys():
-        lengths = {} if isinstance(place.queries, int) else {"query_seq_lengths": place.queries}
-        return options | lengths | {"key_value_seq_lengths": cache.cache_index, "causal_alignment": "bottom_right"}
-
-    # A function that knows nothing of positions gets a mask, as it does from Flax.
-    shape = (*layout.batch, 1, layout.length(query), layout.length(cache.cached_key))
-    rows, slots = (jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) + axis) for axis in (-2, -1))
-    filled, first_query = (
-        jnp.broadcast_to(x, layout.batch)[..., None, None, None] for x in (cache.cache_index, place.first_query)
-    )
-    visible = slots < filled
-    if options.get("is_causal"):
-        visible &= slots <= first_query + rows
-    placing = ("query_seq_lengths", "key_value_seq_lengths", "causal_alignment", "query_offset", "is_causal")
-    kept = {name: x for name, x in options.items() if name not in placing}
-    if "is_causal" in delegate.bound(function):
-        kept["is_causal"] = False  # Left in force, it would align top-left and show a step only the first key.
-    return kept | {"mask": visible & options.get("mask", True)}

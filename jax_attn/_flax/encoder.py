@@ -33,5 +33,7 @@ def check_options(options: dict[str, Any]) -> None:
     """Refuses the attention layer's arguments that make no sense for an encoder."""
     if options.get("return_residual"):
         raise TypeError("An encoder has no log-sum-exp for `return_residual`. Call `MultiHeadAttention` for one.")
+    if options.get("return_max_logit"):
+        raise TypeError("An encoder returns no scores for `return_max_logit`. Call `MultiHeadAttention` for them.")
     if options.get("dropout_rng") is not None:
         raise TypeError("One `dropout_rng` would give every layer the same pattern. Supply the 'dropout' stream.")

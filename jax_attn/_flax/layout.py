@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_attn._api import checks
-from jax_attn._problem import integers
+from jax_attn._api import checks, integers
 
 
 class Layout(NamedTuple):
@@ -46,6 +45,19 @@ class Layout(NamedTuple):
         values = integers.as_integers(name, values)
         checks.broadcastable(name, values.shape, self.batch, "[batch]")
         return integers.clamp(values, *bounds)
+
+    def checked_per_token(self, name: str, values: Any, length: int | None) -> Array:
+        """Real values with the rank of a per-token array. A `length` of None takes any."""
+        values = checks.real_array(name, values)
+        if self.time_major and values.ndim == 1:
+            values = jnp.expand_dims(values, range(1, 1 + len(self.batch)))
+        if length is None:
+            length = values.shape[0 if self.time_major else -1] if values.ndim else 1
+        axes = "[length, batch]" if self.time_major else "[batch, length]"
+        aligned = checks.broadcastable(name, values.shape, self.per_token(length), axes)
+        if aligned[self.length_axis] != length:
+            raise ValueError(f"`{name}` needs one position for each of {length} tokens, got {values.shape}.")
+        return values.reshape(aligned)
 
     def lengths(self, name: str, values: Any, x: Array) -> Array | int:
         """How many of the tokens in `x` are not padding."""

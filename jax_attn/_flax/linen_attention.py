@@ -69,7 +69,7 @@ class MultiHeadAttention(nn.MultiHeadAttention):
             **options: as in `jax_attn.dot_product_attention`. When decoding, lengths count this call's tokens.
 
         Returns:
-            [*batch, length, out_features]; with `return_residual`, a pair of it and the log-sum-exp.
+            [*batch, length, out_features]; in a tuple with whatever `return_residual` and `return_max_logit` ask for.
         """
         if inputs_kv is not None:
             if inputs_k is not None or inputs_v is not None:
@@ -82,7 +82,7 @@ class MultiHeadAttention(nn.MultiHeadAttention):
             "attn_weights_value_einsum": self.attn_weights_value_einsum_cls,
         }
         hooks = {name: make() for name, make in einsums.items() if make is not None}
-        call = core.Call(mask, is_causal, input_positions, sow_weights, options)
+        call = core.LayerCall(mask, is_causal, input_positions, sow_weights, options)
         attended = _attend(self, inputs, call, deterministic, dropout_rng, hooks)
         out = nn.DenseGeneral(
             features=self.out_features or inputs_q.shape[-1],
@@ -136,7 +136,7 @@ class DotProductAttention(nn.Module):
         **options: Unpack[core.CallOptions],
     ) -> Any:
         """Takes and returns the arrays of `jax_attn.dot_product_attention`, with `MultiHeadAttention`'s keywords."""
-        call = core.Call(mask, is_causal, input_positions, sow_weights, options)
+        call = core.LayerCall(mask, is_causal, input_positions, sow_weights, options)
         return _attend(self, (query, key, value), call, deterministic, dropout_rng).result()
 
 
@@ -185,12 +185,13 @@ def _project(
 def _attend(
     layer: Layer,
     inputs: tuple[Array, Array, Array],
-    call: core.Call,
+    call: core.LayerCall,
     deterministic: bool | None,
     dropout_rng: Array | None,
     hooks: dict[str, Any] | None = None,
 ) -> core.Attended:
     """`core.attend` with the layer's dropout stream and cache."""
+    core.check_flags(layer, deterministic=deterministic, sow_weights=call.sow_weights)
     dropout_rng = _dropout_key(layer, deterministic, dropout_rng)
     attended = core.attend(layer, inputs, call, dropout_rng, _read_cache(layer, inputs), hooks=hooks)
     _write_cache(layer, attended.cache)

@@ -58,6 +58,7 @@ class TransformerEncoderLayer(_Settings):
     @nn.compact
     def __call__(self, inputs: Array, *, deterministic: bool | None = None, **options: Any) -> Array:
         """`options` are keywords of `MultiHeadAttention`'s call: `key_value_seq_lengths`, `mask`, `is_causal`, ..."""
+        core.check_flags(self, deterministic=deterministic)
         encoder.check_options(options)
         dense = self._pick("use_bias", "dtype", "param_dtype", "precision")
         settings = {**dense, "dropout_rate": self.dropout_rate, "broadcast_dropout": False, **self.attention_kwargs}
@@ -96,6 +97,7 @@ class TransformerEncoder(_Settings):
     @nn.compact
     def __call__(self, inputs: Array, **options: Any) -> Array:
         """Every layer gets the `options`: see `TransformerEncoderLayer`."""
+        core.check_flags(self)
         fields = (field.name for field in dataclasses.fields(_Settings) if field.name not in ("parent", "name"))
         settings = self._pick(*fields)
         for n in range(core.positive("num_layers", self.num_layers)):

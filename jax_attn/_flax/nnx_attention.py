@@ -59,6 +59,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             in_kv_features=in_kv_features,
             rngs=rngs,
         )
+        checks.optional_flags({name: flax_arguments.get(name) for name in (*core.FLAGS, "keep_rngs")})
         super().__init__(qkv_features=qkv_features, attention_fn=attention_fn, **flax_arguments)
         self.value_head_dim = self.head_dim
         if value_head_dim not in (None, self.head_dim):
@@ -102,7 +103,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             **options: as in `jax_attn.dot_product_attention`. When decoding, lengths count this call's tokens.
 
         Returns:
-            [*batch, length, out_features]; with `return_residual`, a pair of it and the log-sum-exp.
+            [*batch, length, out_features]; in a tuple with whatever `return_residual` and `return_max_logit` ask for.
         """
         inputs_q, inputs_k, inputs_v = core.default_inputs(inputs_q, inputs_k, inputs_v)
         for name, x, features in (
@@ -118,7 +119,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if self.query_ln is not None and self.key_ln is not None:
             query, key = self.query_ln(query), self.key_ln(key)
 
-        call = core.Call(mask, is_causal, input_positions, sow_weights, options)
+        call = core.LayerCall(mask, is_causal, input_positions, sow_weights, options)
         attended = nnx_state.attend(self, (query, key, value), call, decode, deterministic, rngs, dropout_rng)
         if out_sharding is None:
             out_sharding = sharding_after_contracting(attended.output, 2)
@@ -217,7 +218,7 @@ class DotProductAttention(nnx.Module):
         **options: Unpack[core.CallOptions],
     ) -> Any:
         """Takes and returns the arrays of `jax_attn.dot_product_attention`, with `MultiHeadAttention`'s keywords."""
-        call = core.Call(mask, is_causal, input_positions, sow_weights, options)
+        call = core.LayerCall(mask, is_causal, input_positions, sow_weights, options)
         attended = nnx_state.attend(self, (query, key, value), call, decode, deterministic, rngs, dropout_rng)
         return attended.result()
 

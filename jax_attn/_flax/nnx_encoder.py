@@ -64,6 +64,7 @@ class TransformerEncoderLayer(nnx.Module):
         dense = common | {"precision": precision}
         attention = dense | {"dropout_rate": dropout_rate, "deterministic": deterministic, "broadcast_dropout": False}
         self.norm_first = norm_first
+        core.check_flags(self)
         self.activation = activation
         self.attention = MultiHeadAttention(
             num_heads, in_features, time_major=time_major, **{**attention, **attention_kwargs}
@@ -112,6 +113,7 @@ class TransformerEncoder(nnx.Module):
         rngs: nnx.Rngs,
         **layer_arguments: Any,
     ) -> None:
+        core.check_flags(self, final_norm=final_norm)
         self.layers = nnx.List(
             TransformerEncoderLayer(num_heads, in_features, mlp_features, rngs=rngs, **layer_arguments)
             for _ in range(core.positive("num_layers", num_layers))

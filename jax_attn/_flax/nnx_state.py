@@ -38,13 +38,14 @@ class Layer(core.Layer, Protocol):
 def attend(
     layer: Layer,
     inputs: tuple[Array, Array, Array],
-    call: core.Call,
+    call: core.LayerCall,
     decode: bool | None,
     deterministic: bool | None,
     rngs: Rngs | None,
     dropout_rng: Array | None,
 ) -> core.Attended:
     """`core.attend` with the layer's state. The last four arguments are the call's, and override the layer's own."""
+    core.check_flags(layer, decode=decode, deterministic=deterministic, sow_weights=call.sow_weights)
     cache, dropout_rng = _read_cache(layer, decode), _dropout_key(layer, deterministic, rngs, dropout_rng)
     attended = core.attend(layer, inputs, call, dropout_rng, cache, always_passed=_ALWAYS_PASSED)
     if attended.cache is not None:
@@ -97,5 +98,5 @@ def _read_cache(layer: Layer, decode: bool | None) -> Cache | None:
     if decode is None and has_cache:
         raise ValueError("The layer has a cache, so it needs `decode`: from the call, the constructor or `nnx.view`.")
     if decode and not has_cache:
-        raise ValueError("`decode=True` needs a cache. Call `init_cache` first.")
+        raise ValueError("`decode=True` needs a cache. LayerCall `init_cache` first.")
     return Cache(*(jnp.asarray(variable[...]) for variable in variables)) if decode else None

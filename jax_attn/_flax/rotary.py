@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jax_attn._api import checks
+from jax_attn._problem.operands import accumulation_dtype
 
 
 class Rotary(NamedTuple):
@@ -18,7 +19,7 @@ class Rotary(NamedTuple):
 
     def __call__(self, x: Array, positions: Array) -> Array:
         """`positions` broadcasts to the shape of `x` without its heads and head dim."""
-        wide = jnp.promote_types(x.dtype, jnp.float32)
+        wide = accumulation_dtype(x.dtype)
         pairs = len(self.frequencies)
         positions = jnp.expand_dims(positions.astype(wide), (*range(x.ndim - 2 - positions.ndim), -2, -1))
         angles = positions * np.expand_dims(self.frequencies.astype(wide), tuple(range(x.ndim - 1)))

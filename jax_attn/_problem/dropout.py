@@ -5,11 +5,37 @@ ordinary arrays, linear in size, so the pattern survives any layout, tiling, sha
 evaluate it in whichever orientation it holds the scores. The CPU and CUDA kernels repeat `keep` and nothing else.
 """
 
+from dataclasses import dataclass
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
+
+from jax_attn._problem.grid import Grid
+from jax_attn._problem.operands import Operand
+from jax_attn._problem.option import Option
+
+
+@dataclass(frozen=True)
+class Dropout(Option):
+    rate: float = 0.0
+    argument = "dropout"
+    operands = (Operand("query_noise", "bnt", np.uint32), Operand("key_noise", "bns", np.uint32))
+    registers_per_score = 1
+
+    def constants(self) -> dict[str, np.generic]:
+        return {"drop_below": np.uint32(int(self.rate * 2**32)), "survivor_scale": np.float32(1 / (1 - self.rate))}
+
+    def keep(self, query_word: Array, key_word: Array) -> Array:
+        """Whether a weight survives. Only the top bits matter to the comparison, so the hash ends with a product."""
+        bits = (query_word ^ key_word) * np.uint32(0x9E3779B1)
+        bits = (bits ^ (bits >> np.uint32(15))) * np.uint32(0x85EBCA77)
+        return bits >= jnp.asarray(self.constants()["drop_below"])
+
+    def apply(self, weights: Array, grid: Grid) -> Array:
+        return jnp.where(self.keep(grid["query_noise"], grid["key_noise"]), weights / (1 - self.rate), 0)
 
 
 def draw_noise(
@@ -19,23 +45,9 @@ def draw_noise(
 
     def draw(rng: Array, length: int, sharding: NamedSharding | None) -> Array:
         if broadcast:
-            return jnp.broadcast_to(
-                jax.random.bits(rng, (length,), jnp.uint32), (*shape, length), out_sharding=sharding
-            )
+            return jnp.expand_dims(jax.random.bits(rng, (length,), jnp.uint32), range(len(shape)))
         return jax.random.bits(rng, (*shape, length), jnp.uint32, out_sharding=sharding)
 
     query_rng, key_rng = jax.random.split(rng)
     all_keys = rows and rows.update(spec=jax.P(*tuple(rows.spec)[:-1], None))
     return draw(query_rng, lengths[0], rows), draw(key_rng, lengths[1], all_keys)
-
-
-def threshold(rate: float) -> np.uint32:
-    """Hashes below this are dropped."""
-    return np.uint32(int(rate * 2**32))
-
-
-def keep(query_word: Array, key_word: Array, rate: float) -> Array:
-    """Whether a weight survives. Only the top bits matter to the comparison, so the hash ends with a multiplication."""
-    bits = (query_word ^ key_word) * np.uint32(0x9E3779B1)
-    bits = (bits ^ (bits >> np.uint32(15))) * np.uint32(0x85EBCA77)
-    return bits >= threshold(rate)

@@ -1,38 +1,60 @@
-"""Every use of JAX's private names, so that a new release of JAX has one place to break."""
+"""Every use of JAX's private names. They serve Auto meshes alone, and are looked up only when one is met."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import custom_partitioning, sharding_impls
-from jax.extend.mlir import ir
 from jax.interpreters import mlir
+
+from jax_attn._sharding.meshes import mesh_of
 
 _LABELS = "mhlo.frontend_attributes"
 _partitioners: dict[str, Any] = {}  # JAX's own table holds them only weakly.
 
 
+@contextlib.contextmanager
+def guarded() -> Iterator[None]:
+    """Turns a change in JAX into an error that says what to do."""
+    try:
+        yield
+    except (ImportError, AttributeError, LookupError, TypeError) as error:
+        raise NotImplementedError(
+            f"jax_attn cannot partition attention over Auto mesh axes on jax {jax.__version__}, whose internals have "
+            f"changed ({type(error).__name__}: {error}). Upgrade jax_attn; or use Explicit axes (`jax.make_mesh` with "
+            "`axis_types`) or `jax.shard_map`, which need no internals."
+        ) from error
+
+
 def devices_and_manual_axes(ctx: mlir.LoweringRuleContext) -> tuple[dict[Any, int], frozenset[Any]]:
-    """The sizes of the axes that number the program's devices, and those that `shard_map` has made manual."""
-    context = ctx.module_context.axis_context
-    if isinstance(context, sharding_impls.SPMDAxisContext):
-        return dict(context.mesh.shape), context.manual_axes
-    return {None: context.num_devices}, frozenset()
+    """The sizes of the axes that number the program's devices, and those that `shard_map` has made manual.
+
+    Every call asks this, so it must not fail. The operands' types say the same wherever they name a mesh.
+    """
+    with contextlib.suppress(AttributeError):
+        context: Any = ctx.module_context.axis_context
+        if hasattr(context, "manual_axes"):
+            return dict(context.mesh.shape), context.manual_axes
+        return {None: context.num_devices}, frozenset()
+    mesh = mesh_of(*ctx.avals_in)
+    return dict(mesh.shape), frozenset(mesh.manual_axes)
 
 
-def tile_coordinates(sharding: jax.sharding.Sharding, ndim: int, devices: int) -> np.ndarray:
-    """[devices, ndim]: which tile of an array each device holds, from a sharding that XLA has chosen."""
-    tiling = sharding._to_xla_hlo_sharding(ndim)
+@guarded()
+def tile_coordinates(sharding: jax.sharding.Sharding | None, ndim: int, devices: int) -> np.ndarray:
+    """[devices, ndim]: which tile of an array each device holds, from a sharding that XLA has chosen, if it has."""
+    tiling = sharding and sharding._to_xla_hlo_sharding(ndim)
     coordinates = np.zeros((devices, ndim), int)
-    if tiling.is_tiled() and not tiling.is_replicated():
+    if tiling and tiling.is_tiled() and not tiling.is_replicated():
         shape = tiling.tile_assignment_dimensions()
         coordinates[tiling.tile_assignment_devices()] = np.indices(shape).reshape(len(shape), -1).T[:, :ndim]
     return coordinates
 
 
+@guarded()
 def lower_custom_partitioning(
     ctx: mlir.LoweringRuleContext, function: Callable[..., Any], values: Sequence[Any], devices: int, name: str
 ) -> Sequence[Any]:
@@ -41,12 +63,15 @@ def lower_custom_partitioning(
     JAX would identify the call by an address, which differs in each process and so defeats the compilation cache.
     It also asks for the devices, unknown inside `shard_map` and on an abstract mesh, though only their number matters.
     """
+    from jax._src.custom_partitioning import _sharding_callbacks as callbacks
+    from jax._src.sharding_impls import ShardingContext
+    from jax.extend.mlir import ir
+
     stand_ins = (jax.local_devices()[0],) * devices
-    module = ctx.module_context.replace(axis_context=sharding_impls.ShardingContext(devices, stand_ins))
+    module = ctx.module_context.replace(axis_context=ShardingContext(devices, stand_ins))
     results = mlir.lower_fun(function, multiple_results=True)(ctx.replace(module_context=module), *values)
 
     attributes = results[0].owner.attributes
-    callbacks = custom_partitioning._sharding_callbacks
     if name not in _partitioners:
         partitioner = copy.copy(callbacks[attributes["backend_config"].value.encode()])
         # It lives as long as the process, so it must not hold on to the whole program.

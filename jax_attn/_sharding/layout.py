@@ -1,12 +1,14 @@
-"""How a pass is divided among devices, and what each device then does. Explicit and Auto meshes share all of it.
+"""How a pass is divided among devices, and what each device then does. Explicit and Auto meshes have this in common.
 
-Examples, heads and queries are independent, so these three may be split. Each device needs all the keys of its examples
-and heads, and whole head dims. A gradient is summed over the mesh axes that split the work but not its own array.
+Examples, heads and queries are independent, so these may be split. So may the keys (split-KV), whose parts are then
+merged by their statistics. Head dims stay whole. A gradient is summed over the mesh axes that split the work but not
+its own array.
 """
 
+import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,40 +16,50 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_attn._core.passes import Arrays
-from jax_attn._problem import blocks
-from jax_attn._problem.problem import Config, accumulation_dtype, axes_of
-from jax_attn._problem.signature import labels_of
+from jax_attn._problem.config import Config
+from jax_attn._problem.operands import Arrays, Types, accumulation_dtype
+from jax_attn._problem.rows import merge_parts
+from jax_attn._problem.signature import Pass, is_forward
 from jax_attn._sharding.meshes import NO_MESH
 
 MeshAxes = tuple[Any, ...]
-Splits = dict[str, MeshAxes]  # For each label of `labels_of`, the mesh axes that split it, major first.
-Pass = Callable[[Arrays], Arrays]
+Splits = dict[str, MeshAxes]  # For each label of `Config.labels_of`, the mesh axes that split it, major first.
+
+# Moving the query also moves the output, the statistics and their gradients, and split keys cost a float32 sum.
+_WEIGHT_OF_THE_QUERY = 4
 
 
 def splits_in(spec: Iterable[Any], name: str, config: Config, ndim: int) -> Splits:
     """From a `PartitionSpec` with an entry for each axis of the array `name`."""
     axes = (() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in spec)
-    return dict(zip(labels_of(name, config, ndim), axes, strict=True))
+    return dict(zip(config.labels_of(name, ndim), axes, strict=True))
+
+
+def leaders(config: Config, types: Types) -> list[str]:
+    """The operands whose shardings a layout follows, the dearest to move first. Values go with their keys."""
+    names = [operand.name for operand in config.operands if operand.is_large and operand.name != "value"]
+    sizes = {name: math.prod(types[name].shape) for name in names}
+    if any(map(jax.export.is_symbolic_dim, sizes.values())):
+        return ["query", "key"]
+    names = [name for name in names if name == "key" or sizes[name] >= sizes["query"]]
+    sizes["query"] *= _WEIGHT_OF_THE_QUERY
+    return sorted(names, key=lambda name: -sizes[name])
 
 
 @dataclass(frozen=True)
 class Layout:
     config: Config
-    sizes: dict[str, int]  # Of the whole problem, by label.
+    sizes: dict[str, int]  # Of the whole call, by label.
     splits: Splits
+    scattered: MeshAxes  # Over these the keys arrive split and are gathered. Their gradients are scattered again.
     mesh: Mapping[Any, int]
 
     @classmethod
     def following(
-        cls, config: Config, arrays: Mapping[str, Any], query: Splits, key: Splits, mesh: Mapping[Any, int]
+        cls, config: Config, types: Types, arriving: Mapping[str, Splits], mesh: Mapping[Any, int]
     ) -> "Layout":
-        """The layout that moves the least, for a query and a key that arrive split as given."""
-        sizes = {
-            label: size
-            for name in ("key", "query")
-            for label, size in zip(labels_of(name, config, arrays[name].ndim), arrays[name].shape, strict=True)
-        }
+        """The layout that moves the least. `arriving` says how each of the `leaders` is split, in their order."""
+        sizes = config.sizes(types)
 
         def shards(axes: MeshAxes) -> int:
             return math.prod(mesh[axis] for axis in axes)
@@ -55,38 +67,42 @@ class Layout:
         def dividing(size: int, axes: MeshAxes) -> MeshAxes:
             return axes if size % shards(axes) == 0 else dividing(size, axes[:-1])
 
-        splits = {label: dividing(sizes[label], axes) for label, axes in query.items() if label != "d"}
-        # What the query leaves whole follows the key, as when one learned query meets a sharded batch.
-        taken = {axis for axes in splits.values() for axis in axes}
-        for label, axes in splits.items():
-            offered = key.get("k" if label == "n" else label, ())
-            if not axes and taken.isdisjoint(offered):
-                splits[label] = dividing(sizes[label], offered)
+        # Each leader keeps those of its mesh axes that no earlier one has put to another use.
+        splits: Splits = {label: () for label in sizes if label not in "kdv"}
+        for name, offered in arriving.items():
+            for label, size in config.sizes_in(name, types[name].shape).items():
+                if (target := "n" if label == "k" else label) in splits and size == sizes[label]:
+                    taken = {axis for axes in splits.values() for axis in axes}
+                    free = tuple(axis for axis in offered[label] if axis not in taken)
+                    splits[target] = dividing(sizes[target], splits[target] + free)
+        if shards(splits["s"]) == sizes["s"]:  # With one key each, a bias would look as if all keys shared it.
+            splits["s"] = ()
 
         # Too few key heads stay as they are, on several devices each: cutting them would mean gathering their gradient.
+        key = arriving["key"]
         enough = sizes["k"] % shards(splits["n"]) == 0
         splits["k"] = splits["n"] if enough else dividing(math.gcd(sizes["k"], shards(key["k"])), splits["n"])
-        splits["s"] = splits["t"] if key["s"] == splits["t"] == dividing(sizes["s"], splits["t"]) else ()
-        return cls(config, sizes, splits, mesh)
+        is_gathered = key["s"] == splits["t"] == dividing(sizes["s"], splits["t"]) and not splits["s"]
+        return cls(config, sizes, splits, splits["t"] if is_gathered else (), mesh)
 
     def spec(self, name: str, shape: tuple[int, ...]) -> jax.P:
-        """How a device holds the array `name`. Keys are gathered, but their gradients are scattered again."""
+        """How a device holds the array `name`."""
         return jax.P(*(axes or None for axes in self._splits_of(name, shape).values()))
 
     def _splits_of(self, name: str, shape: tuple[int, ...]) -> Splits:
-        def split(label: str, size: int) -> MeshAxes:
-            whole = size != self.sizes.get(label) or (label == "s" and name not in ("d_key", "d_value"))
-            return () if whole else self.splits.get(label, ())
+        splits = self.splits | {"s": self.scattered} if self._is_scattered(name) else self.splits
+        own = self.config.sizes_in(name, shape)
+        return {label: splits.get(label, ()) if size == self.sizes[label] else () for label, size in own.items()}
 
-        labels = labels_of(name, self.config, len(shape))
-        return {label: split(label, size) for label, size in zip(labels, shape, strict=True)}
+    def _is_scattered(self, name: str) -> bool:
+        return bool(self.scattered) and name in ("d_key", "d_value")
 
-    def share_of(self, arrays: Mapping[str, Any]) -> Arrays:
-        """The types of the operands that `run_share` hands to its pass."""
-        seen: dict[str, Any] = {}
+    def one_shard(self, types: Types) -> tuple[Config, Types]:
+        """The call that `run_shard` hands to its pass."""
+        seen = []
 
-        def record(share: Arrays) -> Arrays:
-            seen.update({name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in share.items()})
+        def record(config: Config, shard: Arrays, _: tuple[str, ...]) -> Arrays:
+            seen.append((config, {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in shard.items()}))
             return {}
 
         def held(name: str, x: Any) -> jax.ShapeDtypeStruct:
@@ -94,41 +110,56 @@ class Layout:
             return jax.ShapeDtypeStruct(tuple(map(operator.floordiv, x.shape, shards)), x.dtype)
 
         with jax.sharding.use_abstract_mesh(NO_MESH):
-            trace = jax.make_jaxpr(lambda share: self.run_share(record, share, {}), axis_env=list(self.mesh.items()))
-            trace({name: held(name, x) for name, x in arrays.items()})
-        return seen
+            trace = jax.make_jaxpr(lambda shard: self.run_shard(record, shard, {}), axis_env=list(self.mesh.items()))
+            trace({name: held(name, x) for name, x in types.items()})
+        return seen[0]
 
-    def run_share(self, run: Pass, arrays: Arrays, result_shapes: Mapping[str, tuple[int, ...]]) -> Arrays:
-        """One device's results from its operands, both as `spec` says. `result_shapes` are the whole problem's."""
-        if queries := self.splits["t"]:
-            length = self.sizes["t"] // lax.axis_size(queries)
-            arrays = blocks.from_corner(self.config, arrays, lax.axis_index(queries) * length, 0)
-        results = run(arrays) if self.splits["k"] == self.splits["n"] else self._with_own_key_heads(run, arrays)
-        return {name: self._summed(name, results[name], shape) for name, shape in result_shapes.items()}
+    def run_shard(self, run: Pass, arrays: Arrays, result_shapes: Mapping[str, tuple[int, ...]]) -> Arrays:
+        """One device's results from its operands, both as `spec` says. `result_shapes` are the whole call's."""
+        config, outputs, keys = self.config, tuple(result_shapes), self.splits["s"]
+        if self.splits["t"] or keys:
+            config, arrays = config.at_block(arrays, self._first("t"), self._first("s"))
+        if self.splits["k"] != self.splits["n"]:
+            run = functools.partial(self._with_own_key_heads, run)
+        results = run(config, arrays, outputs)
 
-    def _with_own_key_heads(self, run: Pass, arrays: Arrays) -> Arrays:
+        if not is_forward(outputs):
+            for name in config.gradients_from_rows(arrays).keys() & outputs if keys else ():
+                results[name] = jnp.where(lax.axis_index(keys) == 0, results[name], 0)  # It already counts every key.
+            return {name: self._summed(name, results[name], shape) for name, shape in result_shapes.items()}
+        if not keys:
+            return results
+        merged = merge_parts(results, config.time_major, lambda x, _: lax.pmax(x, keys), lambda x, _: lax.psum(x, keys))
+        return {name: merged[name].astype(results[name].dtype) for name in outputs}
+
+    def _first(self, label: str) -> Array | int:
+        axes = self.splits[label]
+        return lax.axis_index(axes) * (self.sizes[label] // lax.axis_size(axes)) if axes else 0
+
+    def _with_own_key_heads(self, run: Pass, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
         """Picks, from the key heads that several devices hold, those that this one's query heads read."""
         heads, group = arrays["query"].shape[-2], self.sizes["n"] // self.sizes["k"]
         first = heads * lax.axis_index(self.splits["n"][len(self.splits["k"]) :])
         own = (first + jnp.arange(0, heads, math.gcd(heads, group), dtype=jnp.int32)) // group
 
         def has_key_heads(name: str) -> bool:
-            return "k" in axes_of(name, self.config)
+            return "k" in config.axes_of(name)
 
-        results = run({name: x[..., own, :] if has_key_heads(name) else x for name, x in arrays.items()})
+        picked = {name: arrays[name][..., own, :] for name in filter(has_key_heads, arrays)}
+        results = run(config, arrays | picked, outputs)
         for name in filter(has_key_heads, results):
             held = arrays[name.removeprefix("d_")]
-            wide = accumulation_dtype(held.dtype)
-            results[name] = jnp.zeros(held.shape, wide).at[..., own, :].add(results[name]).astype(held.dtype)
+            part = results[name].astype(accumulation_dtype(held.dtype))
+            results[name] = jnp.zeros(held.shape, part.dtype).at[..., own, :].add(part).astype(held.dtype)
         return results
 
-    def _summed(self, name: str, share: Array, shape: tuple[int, ...]) -> Array:
+    def _summed(self, name: str, part: Array, shape: tuple[int, ...]) -> Array:
         own = self._splits_of(name, shape)
         kept = {axis for axes in own.values() for axis in axes}
         over = tuple(dict.fromkeys(axis for axes in self.splits.values() for axis in axes if axis not in kept))
-        if not over and not own.get("s"):
-            return share
-        total = share.astype(jnp.promote_types(share.dtype, jnp.float32))
-        if own.get("s"):
-            total = lax.psum_scatter(total, own["s"], scatter_dimension=list(own).index("s"), tiled=True)
-        return lax.psum(total, over).astype(share.dtype)
+        if not over and not self._is_scattered(name):
+            return part
+        total = part.astype(accumulation_dtype(part.dtype))
+        if self._is_scattered(name):
+            total = lax.psum_scatter(total, self.scattered, scatter_dimension=list(own).index("s"), tiled=True)
+        return lax.psum(total, over).astype(part.dtype)

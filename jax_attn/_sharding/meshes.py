@@ -1,12 +1,14 @@
 """Small tools for shardings that are part of an array's type: Explicit mesh axes, and varying inside `shard_map`."""
 
 import functools
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
 
 Tree = TypeVar("Tree")
@@ -20,12 +22,23 @@ def mesh_of(*types: Any) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), NO_MESH)
 
 
-def broadcast(x: Array, shape: tuple[int, ...], rows: NamedSharding | None) -> Array:
-    """`x` as a [*B] or [*B,N] array, sharded like `rows`, a [*B,N,T] one. Its gradient is then a sum, not a gather."""
-    if rows is None:
-        return jnp.broadcast_to(x, shape)
-    spec = jax.P(*tuple(rows.spec)[: len(shape)])
-    return jax.reshard(jnp.broadcast_to(x, shape, out_sharding=spec), spec)
+def without_shardings(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    def plain(types: Sequence[Any]) -> list[Any]:
+        return [
+            jax.core.ShapedArray(aval.shape, aval.dtype, sharding=NamedSharding(NO_MESH, jax.P())) for aval in types
+        ]
+
+    return ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
+
+
+def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:
+    """`function` of small arrays of one rank, however each is sharded. The result follows the most finely split."""
+    shardings = [jax.typeof(x).sharding for x in arrays]
+    if len({sharding.spec for sharding in shardings if any(sharding.spec)}) <= 1:
+        return function(*arrays)
+    shape = jnp.broadcast_shapes(*(x.shape for x in arrays))
+    finest = min(shardings, key=lambda sharding: math.prod(sharding.shard_shape(shape)))
+    return by_propagation(function, finest.spec, *arrays)
 
 
 def by_propagation(function: Callable[..., Tree], specs: Hashable, *arguments: Any, static: tuple = ()) -> Tree:

@@ -7,7 +7,7 @@ import pytest
 
 from jax_attn._backends.cuda import nvrtc, sm80_tiles, sm90_tiles
 from jax_attn._problem.problem import Config, Operands, Problem, Target
-from jax_attn._tools.cli.calls import OPTIONS, Call
+from jax_attn._tools.cli.calls import OPTIONS, SampleCall
 from jax_attn._tools.cli.kernels import launches_of
 
 pytestmark = pytest.mark.skipif(nvrtc.unavailable() is not None, reason="needs NVRTC")
@@ -40,7 +40,7 @@ def assert_clean(call, arch):
     ids=str,
 )
 def test_head_dims(arch, dims, causal):
-    assert_clean(Call(head_dim=dims[0], value_head_dim=dims[1], options=("causal",) * causal), arch)
+    assert_clean(SampleCall(head_dim=dims[0], value_head_dim=dims[1], options=("causal",) * causal), arch)
 
 
 @pytest.mark.sweep
@@ -48,20 +48,20 @@ def test_head_dims(arch, dims, causal):
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 def test_each_option(arch, dim, option):
-    assert_clean(Call(head_dim=dim, options=(option,)), arch)
+    assert_clean(SampleCall(head_dim=dim, options=(option,)), arch)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
 def test_float32(arch, dim):
-    assert_clean(Call(head_dim=dim, dtype="float32", options=("causal",)), arch)
+    assert_clean(SampleCall(head_dim=dim, dtype="float32", options=("causal",)), arch)
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 def test_the_layout_and_the_sizes_do_not_change_a_kernel(arch):
     def kernels(**changes):
-        return [launch.kernel for launch in launches_of(Call(**{"options": ("causal",)} | changes), arch)]
+        return [launch.kernel for launch in launches_of(SampleCall(**{"options": ("causal",)} | changes), arch)]
 
     assert kernels() == kernels(options=("causal", "time-major"), batch=7, query_length=3001, heads=12)
 

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from jax_attn._backends.cuda import nvrtc, sm90_tiles
-from jax_attn._tools.cli.calls import OPTIONS, Call
+from jax_attn._tools.cli.calls import OPTIONS, SampleCall
 from jax_attn._tools.cli.kernels import launches_of
 from kernels import sass
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(
     nvrtc.unavailable() is not None or sass.nvdisasm() is None, reason="needs NVRTC and nvdisasm"
 )
 
-QUICK = Call(head_dim=128, options=("causal",))
+QUICK = SampleCall(head_dim=128, options=("causal",))
 WAIT = re.compile(r"WARPGROUP\.DEPBAR\.LE gsb0, (0x\w+)")
 both_passes = pytest.mark.parametrize("which", [0, 1], ids=["forward", "backward"])
 
@@ -35,11 +35,13 @@ def sweep():
     """Those of test_compiler_reports.py, and then every row's tiles with work for each score and with turns."""
     rows = [{"head_dim": dim, "value_head_dim": value_dim} for dim, value_dim in sm90_tiles.TABLE]
     alone = [(name,) for name in OPTIONS if name not in ("causal", "time-major")]
-    yield from (Call(**row, options=options) for row in rows for options in [(), ("causal",)])
-    yield from (Call(head_dim=dim, options=options) for dim in (64, 128) for options in alone)
-    yield from (Call(**row, options=options) for row in rows for options in [("causal", "reproducible"), (*OPTIONS,)])
-    yield Call(dtype="float16", options=("causal",))
-    yield Call(batch=1, heads=2, query_length=128, key_length=16384)  # Its keys are split between blocks.
+    yield from (SampleCall(**row, options=options) for row in rows for options in [(), ("causal",)])
+    yield from (SampleCall(head_dim=dim, options=options) for dim in (64, 128) for options in alone)
+    yield from (
+        SampleCall(**row, options=options) for row in rows for options in [("causal", "reproducible"), (*OPTIONS,)]
+    )
+    yield SampleCall(dtype="float16", options=("causal",))
+    yield SampleCall(batch=1, heads=2, query_length=128, key_length=16384)  # Its keys are split between blocks.
 
 
 def offences(listing):

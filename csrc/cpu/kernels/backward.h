@@ -2,8 +2,8 @@
 //
 // A work item keeps a block of one head's keys and values with their gradients, and the queries stream past. So dK and
 // dV are its own, but dQ is shared with the head's other blocks, and a broadcast bias's gradient with other heads.
-// Items take turns at those, one query tile at a time, and each continues the sum where the last left it. Every sum
-// thus runs in one order, whatever the threads and the size of the blocks.
+// Items add to those one after another, a query tile at a time, each continuing the sum where the last left it. Every
+// sum thus runs in one order, whatever the threads and the size of the blocks.
 #pragma once
 
 #include "cpu/kernels/planning.h"
@@ -15,14 +15,41 @@
 namespace jax_attn::cpu {
 namespace {
 
-// An item's step is one query tile of one head. Any of these is null where nothing is shared.
-struct Turns {
+// Where the gradients go. Those of shared keys and values are each example's own, for the caller to sum.
+struct Gradients {
+  // With a traced scale it is `d_scaled_query`, which lacks that factor: the scale's own gradient is made from it.
+  const bool omits_scale;
+  const Sequence d_query, d_key, d_value;
+  Sequence d_query_sums;  // float32, for partial sums: `d_query` itself if that is float32, else a workspace.
+  const PerScore d_bias;  // float32. If it has one row for all queries, then it has all B x N matrices.
+
+  explicit Gradients(const Call& call)
+      : omits_scale(call.sequence("d_scaled_query", "btnd").data),
+        d_query(call.sequence(omits_scale ? "d_scaled_query" : "d_query", "btnd")),
+        d_key(call.sequence("d_key", "bskd")),
+        d_value(call.sequence("d_value", "bskv")),
+        d_query_sums(d_query),
+        d_bias(call.per_score("d_bias", false)) {
+    require(d_query.data, "d_query", "is missing");
+    for (const char* name : {"d_key", "d_value"}) call.require_present(name);
+    if (d_query.dtype != DType::kFloat32) {
+      call.require_present("workspace");
+      const Index row = d_query.width * bytes_of(DType::kFloat32), head = call.queries * row;
+      auto* sums = reinterpret_cast<std::byte*>(call.array<float>("workspace", "bntd"));
+      d_query_sums = {sums, DType::kFloat32, d_query.width, call.heads * head, row, head};
+    }
+    require(!d_bias || (d_bias.dtype == DType::kFloat32 && d_bias.keys == call.keys), "d_bias", "has the wrong type");
+  }
+};
+
+// The items that one must wait for. A step is one query tile of one head. Any of these is null where nothing is shared.
+struct Dependencies {
   Progress* own;
   const Progress* earlier_keys;  // The same key head's previous block, which adds to dQ first.
   const Progress* earlier_head;  // The previous key head's same block, which adds to the bias's gradient first.
 
   // Also when an item throws, so that the others do not wait for ever.
-  ~Turns() {
+  ~Dependencies() {
     if (own) own->finish();
   }
 };
@@ -30,11 +57,13 @@ struct Turns {
 class BackwardItem {
  public:
   // The item's keys are the `block`th piece of `block_keys`.
-  BackwardItem(const BackwardCall& call, const Masks& masks, Index example, Index key_head, Index block,
-               Index block_keys, Scratch& scratch)
+  BackwardItem(const Call& call, const Options& options, const RowSources& rows, const Gradients& gradients,
+               Index example, Index key_head, Index block, Index block_keys, Scratch& scratch)
       : call_(call),
-        masks_(masks),
-        band_(call, example),
+        options_(options),
+        rows_(rows),
+        gradients_(gradients),
+        band_(options.masks.band_of(example)),
         example_(example),
         key_head_(key_head),
         block_(block),
@@ -52,19 +81,19 @@ class BackwardItem {
         d_queries_(Panel::take(scratch, kTile, dim_)),
         weights_(Panel::take_tile(scratch)),
         d_scores_(Panel::take_tile(scratch)),
-        cap_derivative_(Panel::take_tile(scratch)),
+        derivative_(Panel::take_tile(scratch)),
         spare_(Panel::take_tile(scratch)),
         is_packed_(scratch.take<bool>(block_keys / kTile)) {}
 
-  void run(const Turns& turns) {
+  void run(const Dependencies& order) {
     std::fill_n(is_packed_, block_keys_ / kTile, false);
     for (Index step = 0; step < steps(); ++step) {
-      if (turns.earlier_head && step % call_.group() == 0) turns.earlier_head->wait_for(step + call_.group());
-      take_step(step, turns.earlier_keys);
-      if (turns.own) turns.own->reach(step + 1);
+      if (order.earlier_head && step % call_.group() == 0) order.earlier_head->wait_for(step + call_.group());
+      take_step(step, order.earlier_keys);
+      if (order.own) order.own->reach(step + 1);
     }
-    write_block(call_.d_key, d_keys_);
-    write_block(call_.d_value, d_values_);
+    write_block(gradients_.d_key, d_keys_);
+    write_block(gradients_.d_value, d_values_);
   }
 
  private:
@@ -110,11 +139,11 @@ class BackwardItem {
     const Index head = head_of(step);
     const Range queries = tile_of(step) & band_.queries;
     queries_.pack(call_.query.from(example_, head, queries.begin), queries.size());
-    d_outputs_.pack(call_.d_output.from(example_, head, queries.begin), queries.size());
-    softmax_.start(call_, example_, head, queries);
+    d_outputs_.pack(rows_.d_output.from(example_, head, queries.begin), queries.size());
+    softmax_.start(call_, rows_, example_, head, queries);
     if (step + 1 == steps()) return;
-    for (const Sequence* next : {&call_.d_query_sums, &call_.output, &call_.d_output, &call_.query}) {
-      if (next != &call_.d_query_sums || block_ > 0)
+    for (const Sequence* next : {&gradients_.d_query_sums, &rows_.output, &rows_.d_output, &call_.query}) {
+      if (next != &gradients_.d_query_sums || block_ > 0)
         lookahead_.expect(*next, example_, head_of(step + 1), tile_of(step + 1));
     }
   }
@@ -126,29 +155,30 @@ class BackwardItem {
     const Range chain = seen.empty() ? Range{0, 1} : pieces_of(seen, block_keys_);
     if (block_ < chain.begin || block_ >= chain.end) return;
     const bool is_first = block_ == chain.begin, is_last = block_ == chain.end - 1;
-    const Sequence& destination = is_last ? call_.d_query : call_.d_query_sums;
+    const Sequence& destination = is_last ? gradients_.d_query : gradients_.d_query_sums;
     if (!is_first) earlier_keys->wait_for(step + 1);
 
     bool is_started = false;
     const auto start_sum = [&] {
       if (is_first) return clear(d_queries_, tile.size());
-      read_rows(d_queries_, call_.d_query_sums.from(example_, head, tile.begin), tile.size());
+      read_rows(d_queries_, gradients_.d_query_sums.from(example_, head, tile.begin), tile.size());
     };
     const Range key_tiles = pieces_of(seen & keys_, kTile);
     for (Index number = key_tiles.begin; number < key_tiles.end; ++number) {
-      masks_.for_each_patch(band_, example_, head, queries, piece(number, kTile) & keys_, [&](const Patch& patch) {
-        if (!std::exchange(is_started, true)) {
-          pack_queries(step);
-          start_sum();
-          lookahead_.expect(destination, example_, head, tile);
-        }
-        pack_keys(number);
-        differentiate(patch);
-      });
+      options_.masks.for_each_patch(band_, example_, head, queries, piece(number, kTile) & keys_,
+                                    [&](const Patch& patch) {
+                                      if (!std::exchange(is_started, true)) {
+                                        pack_queries(step);
+                                        start_sum();
+                                        lookahead_.expect(destination, example_, head, tile);
+                                      }
+                                      pack_keys(number);
+                                      differentiate(patch);
+                                    });
     }
 
     if (!is_started) {
-      if (!is_first && destination.data == call_.d_query_sums.data) return;
+      if (!is_first && destination.data == gradients_.d_query_sums.data) return;
       start_sum();
     }
     write_rows(destination.from(example_, head, tile.begin), d_queries_, tile.size());
@@ -165,37 +195,36 @@ class BackwardItem {
                assign(call_.is_short() ? 1 : scale), lookahead_);
     }
     if (call_.is_short()) apply_scale(scale, patch, weights_);
-    finish_scores(call_, band_, patch, weights_, cap_derivative_);
+    options_.changes.finish(patch, weights_, derivative_);
   }
 
   void differentiate(const Patch& patch) {
     const Index rows = patch.queries.size(), keys = patch.keys.size();
     const Index row = patch.first_row(), key = patch.keys.begin - keys_.begin;
-    const float scale = call_.scale_of(example_, patch.head);
+    const float scale = options_.changes.scale_of(example_);
 
     recompute_scores(patch, scale);
     multiply(d_scores_, as_is(d_outputs_.by_features.from(row)),
              at_key(transposed_values_, value_dim_, patch.keys.begin), {rows, keys, value_dim_}, assign(), lookahead_);
-    drop(call_, patch, d_scores_);
+    options_.dropout.apply(patch, d_scores_);
     softmax_.differentiate(weights_.data, d_scores_.data, {row, row + rows}, keys);
-    drop(call_, patch, weights_);
-    if (call_.d_bias) add_to_bias_gradient(patch);
-    if (call_.soft_cap != 0) {
-      transform(patch, d_scores_,
-                [slope = cap_derivative_](Vec x, Index i, Index j) { return x * load(slope[i] + j); });
+    options_.dropout.apply(patch, weights_);
+    if (gradients_.d_bias) add_to_bias_gradient(patch);
+    if (options_.changes.is_nonlinear()) {
+      transform(patch, d_scores_, [slope = derivative_](Vec x, Index i, Index j) { return x * load(slope[i] + j); });
     }
 
     multiply(d_values_.from(key), transposed(by_rows(weights_, rows, keys, spare_)),
              d_outputs_.by_rows.from(row / kPerWord), {keys, value_dim_, rows}, add(), lookahead_);
     multiply(d_keys_.from(key), transposed(by_rows(d_scores_, rows, keys, spare_)),
              queries_.by_rows.from(row / kPerWord), {keys, dim_, rows}, add(scale), lookahead_);
-    // A traced scale is left to the caller, who needs dQ without it for the scale's own gradient.
     multiply(d_queries_.from(row), as_is(by_keys(d_scores_, rows, keys, spare_)), key_rows_.from(key / kPerWord),
-             {rows, dim_, keys}, add(call_.scales ? 1 : scale), lookahead_);
+             {rows, dim_, keys}, add(gradients_.omits_scale ? 1 : scale), lookahead_);
   }
 
   void add_to_bias_gradient(const Patch& patch) const {
-    const Rows sums = call_.d_bias.from(call_.d_bias.matrix_of(example_, patch.head), patch.queries.begin, patch.keys);
+    const Rows sums =
+        gradients_.d_bias.from(gradients_.d_bias.matrix_of(example_, patch.head), patch.queries.begin, patch.keys);
     const Index rows = patch.queries.size(), together = sums.stride == 0 ? rows : 1;
     for (Index first = 0; first < rows; first += together) {
       for (Index j = 0; j < sums.width; j += kLanes) {
@@ -207,8 +236,10 @@ class BackwardItem {
     }
   }
 
-  const BackwardCall& call_;
-  const Masks& masks_;
+  const Call& call_;
+  const Options& options_;
+  const RowSources& rows_;
+  const Gradients& gradients_;
   const Band band_;
   const Index example_, key_head_, block_, block_keys_;
   const Range keys_;  // Those of the block that are within the length.
@@ -216,8 +247,8 @@ class BackwardItem {
   const Panel transposed_keys_, transposed_values_, key_rows_, d_keys_, d_values_;  // For the block.
   const BothWays queries_, d_outputs_;                                              // For a step.
   const Panel d_queries_;
-  const Panel weights_, d_scores_, cap_derivative_, spare_;  // For a patch.
-  bool* const is_packed_;                                    // For each tile of the block.
+  const Panel weights_, d_scores_, derivative_, spare_;  // For a patch.
+  bool* const is_packed_;                                // For each tile of the block.
   SoftmaxGradient softmax_;
   Lookahead lookahead_;
 };
@@ -225,31 +256,35 @@ class BackwardItem {
 void clear_bias_gradient(const PerScore& d_bias, const Workers& workers) {
   constexpr Index kChunk = 1 << 18;
   constexpr double kCostOfElement = 24;
-  const Index elements = d_bias.examples * d_bias.heads * d_bias.queries * d_bias.keys;
+  const Index elements = d_bias.matrices() * d_bias.queries * d_bias.keys;
   workers.run(ceil_div(elements, kChunk), kCostOfElement * elements, [&](Index chunk, Scratch&) {
     const Range own = piece(chunk, kChunk) & Range{0, elements};
     std::fill_n(reinterpret_cast<float*>(d_bias.data) + own.begin, own.size(), 0.0f);
   });
 }
 
-void run_backward(const BackwardCall& call, const Workers& workers) {
-  const Masks masks(call, workers);
-  if (call.d_bias) clear_bias_gradient(call.d_bias, workers);
+void run_backward(const Call& call, const Workers& workers) {
+  const Options options(call, workers);
+  const RowSources rows(call);
+  const Gradients gradients(call);
+  if (gradients.d_bias) clear_bias_gradient(gradients.d_bias, workers);
 
   const Index jobs = call.batch * call.key_heads, dim = call.query.width, value_dim = call.value.width;
   const Index tile_bytes = kTile * 4 * (words_for(2 * dim + value_dim) + dim + value_dim);
-  const double cost = cost_of(call, 2.5);
+  const double cost = cost_of(call, call.batch, call.keys, options.masks.widest(), 2.5);
   const Blocks blocks(ceil_div(call.keys, kTile), kResidentBytes / tile_bytes, jobs, workers.threads_for(cost));
-  const bool shares_bias = call.d_bias && call.d_bias.examples * call.d_bias.heads < call.batch * call.heads;
+  const bool shares_bias = gradients.d_bias && gradients.d_bias.matrices() < call.batch * call.heads;
   std::vector<Progress> progress(blocks.count > 1 || shares_bias ? blocks.count * jobs : 0);
 
   // All heads' first blocks go first. Under a causal mask they are the longest, and their successors seldom wait.
   workers.run(blocks.count * jobs, cost, [&](Index item, Scratch& scratch) {
     const Index block = item / jobs, job = item % jobs;
-    const Turns turns = {progress.empty() ? nullptr : &progress[item], block > 0 ? &progress[item - jobs] : nullptr,
-                         shares_bias && job > 0 ? &progress[item - 1] : nullptr};
-    BackwardItem(call, masks, job / call.key_heads, job % call.key_heads, block, blocks.size * kTile, scratch)
-        .run(turns);
+    const Dependencies dependencies = {progress.empty() ? nullptr : &progress[item],
+                                       block > 0 ? &progress[item - jobs] : nullptr,
+                                       shares_bias && job > 0 ? &progress[item - 1] : nullptr};
+    BackwardItem(call, options, rows, gradients, job / call.key_heads, job % call.key_heads, block, blocks.size * kTile,
+                 scratch)
+        .run(dependencies);
   });
 }
 

@@ -1,8 +1,9 @@
 // The forward kernel for short queries, where reading the keys and values is most of the work.
 //
-// A work item stacks the queries of several heads into one tile, so a key head is read once for its whole group, and
-// takes one split of the keys. Splits lie at fixed positions and are merged in order, so results depend neither on the
-// threads, nor on the batch, nor on a cache's capacity. Only splits that hold a visible key exist.
+// A work item stacks the queries of several heads into one tile (pack-GQA), so a key head is read once for its whole
+// group, and takes one split of the keys (split-KV). Splits lie at fixed positions and are merged in order, so results
+// depend neither on the threads, nor on the batch, nor on a cache's capacity. Only splits that hold a visible key
+// exist.
 #pragma once
 
 #include "cpu/kernels/planning.h"
@@ -23,10 +24,10 @@ constexpr Index kStream = 16;
 // Row (head - heads.begin) * T + i of the tile belongs to query i of a head.
 class DecodeItem {
  public:
-  DecodeItem(const ForwardCall& call, const Masks& masks, Index example, Range heads, Scratch& scratch)
+  DecodeItem(const Call& call, const Options& options, Index example, Range heads, Scratch& scratch)
       : call_(call),
-        masks_(masks),
-        band_(call, example),
+        options_(options),
+        band_(options.masks.band_of(example)),
         example_(example),
         heads_(heads),
         queries_(Panel::take(scratch, kTile, call.query.width)),
@@ -34,13 +35,12 @@ class DecodeItem {
         values_(Panel::take(scratch, kTile, call.value.width)),
         scores_(Panel::take_tile(scratch)) {}
 
-  void run(Range split, bool has_sinks, const Softmax& softmax) {
+  void run(Range split, const Softmax& softmax) {
     softmax.reset(rows());
     for (Index head = heads_.begin; head < heads_.end; ++head) {
       const Panel own = queries_.from(row_of(head));
       read_rows(own, call_.query.from(example_, head, 0), band_.queries.end);
       clear(own.from(band_.queries.end), call_.queries - band_.queries.end);
-      if (has_sinks) softmax.from(row_of(head)).start_with_sink(call_, example_, head, call_.queries);
     }
     const Range tiles = pieces_of(band_.keys_of(band_.queries) & split, kTile);
     for (Index tile = tiles.begin; tile < tiles.end; ++tile) attend_to(piece(tile, kTile) & band_.keys, softmax);
@@ -54,7 +54,8 @@ class DecodeItem {
     Bits visible[kTile] = {}, seen = 0;
     bool is_full[kTile];
     for (Index head = heads_.begin; head < heads_.end; ++head) {
-      const Coverage coverage = masks_.cover(band_, example_, head, band_.queries, tile, visible + row_of(head));
+      const Coverage coverage =
+          options_.masks.cover(band_, example_, head, band_.queries, tile, visible + row_of(head));
       if ((is_full[row_of(head)] = coverage == Coverage::kFull)) seen = bits_below(tile.size());
     }
     for (Index row = 0; row < rows(); ++row) seen |= visible[row];
@@ -68,14 +69,16 @@ class DecodeItem {
     for (Index head = heads_.begin; head < heads_.end; ++head) {
       const Patch patch = patch_of(head);
       const Panel own = scores_.from(row_of(head));
-      apply_scale(call_.scale_of(example_, head), patch, own);
-      finish_scores(call_, band_, patch, own);
+      apply_scale(options_.changes.scale_of(example_), patch, own);
+      options_.changes.finish(patch, own);
       std::fill(own[band_.queries.end], own[call_.queries], -kInfinity);
     }
 
     float decay[kTile];
     softmax.absorb(scores_.data, rows(), keys.size(), decay);
-    for (Index head = heads_.begin; head < heads_.end; ++head) drop(call_, patch_of(head), scores_.from(row_of(head)));
+    for (Index head = heads_.begin; head < heads_.end; ++head) {
+      options_.dropout.apply(patch_of(head), scores_.from(row_of(head)));
+    }
     multiply_by_values(keys, softmax.mixed, decay);
   }
 
@@ -118,8 +121,8 @@ class DecodeItem {
     });
   }
 
-  const ForwardCall& call_;
-  const Masks& masks_;
+  const Call& call_;
+  const Options& options_;
   const Band band_;
   const Index example_;
   const Range heads_;
@@ -136,9 +139,9 @@ struct Splits {
   std::vector<Split> all;
   std::vector<Range> of_example;
 
-  explicit Splits(const Call& call) {
+  Splits(const Call& call, const Masks& masks) {
     for (Index example = 0; example < call.batch; ++example) {
-      const Band band(call, example);
+      const Band band = masks.band_of(example);
       const Range seen = band.keys_of(band.queries), numbers = seen.empty() ? Range{0, 1} : pieces_of(seen, kSplit);
       of_example.push_back({std::ssize(all), std::ssize(all) + numbers.size()});
       for (Index number = numbers.begin; number < numbers.end; ++number)
@@ -147,13 +150,12 @@ struct Splits {
   }
 };
 
-[[maybe_unused]] void run_decode(const ForwardCall& call, const Workers& workers) {
-  const Masks masks(call, workers);
-  const Splits splits(call);
+[[maybe_unused]] void run_decode(const Call& call, const Workers& workers) {
+  const Options options(call, workers);
+  const Epilogue epilogue(call);
+  const Splits splits(call, options.masks);
   const Index split_count = std::ssize(splits.all), value_dim = call.value.width;
-  Call one_split = call;
-  one_split.batch = 1, one_split.keys = std::min(call.keys, kSplit);
-  const double cost = split_count * cost_of(one_split, 1);
+  const double cost = cost_of(call, split_count, std::min(call.keys, kSplit), options.masks.widest(), 1);
 
   // A stack holds whole groups of heads if one fits.
   const Index fitting = kTile / call.queries, unit = call.group() <= fitting ? call.group() : fitting;
@@ -175,7 +177,7 @@ struct Splits {
     const Range heads = piece(stack, stack_heads) & Range{0, call.heads}, siblings = splits.of_example[example];
     const Index rows = heads.size() * call.queries;
     const Softmax softmax = Softmax::take(scratch, kTile, value_dim);
-    DecodeItem(call, masks, example, heads, scratch).run(splits.all[split].keys, split == siblings.begin, softmax);
+    DecodeItem(call, options, example, heads, scratch).run(splits.all[split].keys, softmax);
 
     if (siblings.size() > 1) {
       state_of(split, stack).copy(softmax, rows);
@@ -186,9 +188,9 @@ struct Splits {
     }
     for (Index head = heads.begin; head < heads.end; ++head) {
       const Softmax own = softmax.from((head - heads.begin) * call.queries);
-      const Index length = Band(call, example).queries.end;
+      const Index length = options.masks.band_of(example).queries.end;
       clear(own.mixed.from(length), call.queries - length);  // They shared the product with the rows that see values.
-      own.finish(call, example, head, {0, call.queries});
+      epilogue.write(own, example, head, {0, call.queries});
     }
   });
 }

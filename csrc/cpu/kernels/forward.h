@@ -13,10 +13,12 @@ namespace {
 class ForwardItem {
  public:
   // A key head's query tiles are numbered by position first, then by head of the group. `tiles` is a range of those.
-  ForwardItem(const ForwardCall& call, const Masks& masks, Index example, Index key_head, Range tiles, Scratch& scratch)
+  ForwardItem(const Call& call, const Options& options, const Epilogue& epilogue, Index example, Index key_head,
+              Range tiles, Scratch& scratch)
       : call_(call),
-        masks_(masks),
-        band_(call, example),
+        options_(options),
+        epilogue_(epilogue),
+        band_(options.masks.band_of(example)),
         example_(example),
         key_head_(key_head),
         tiles_(tiles),
@@ -25,7 +27,9 @@ class ForwardItem {
         keys_(Panel::take_tile(scratch, transposed_rows(call.key.width))),
         values_(Panel::take(scratch, words_for(kTile), call.value.width)),
         scores_(Panel::take_tile(scratch)),
-        spare_(Panel::take_tile(scratch)) {}
+        spare_(Panel::take_tile(scratch)),
+        rounded_totals_(kPerWord > 1 && epilogue.output.dtype == DType::kFloat32 ? scratch.take(tiles.size() * kTile)
+                                                                                 : nullptr) {}
 
   void run() {
     const Range seen = band_.keys_of({tile_at(0).queries.begin, tile_at(tiles_.size() - 1).queries.end});
@@ -57,7 +61,7 @@ class ForwardItem {
       pack_by_features(queries_.from(row), call_.query.from(example_, tile.head, tile.queries.begin),
                        (tile.queries & band_.queries).size());
       softmax_.from(row).reset(tile.queries.size());
-      softmax_.from(row).start_with_sink(call_, example_, tile.head, tile.queries.size());
+      if (rounded_totals_) std::fill_n(rounded_totals_ + row, kTile, 0.0f);
     }
     if (end < tiles_.size()) lookahead_.expect(call_.query, example_, tile_at(end).head, tile_at(end).queries);
   }
@@ -66,7 +70,9 @@ class ForwardItem {
     start_below(end);
     for (; finished_ < end; ++finished_) {
       const Tile tile = tile_at(finished_);
-      softmax_.from(finished_ * kTile).finish(call_, example_, tile.head, tile.queries);
+      const Index row = finished_ * kTile;
+      epilogue_.write(softmax_.from(row), example_, tile.head, tile.queries,
+                      rounded_totals_ ? rounded_totals_ + row : nullptr);
     }
   }
 
@@ -76,8 +82,8 @@ class ForwardItem {
       const Tile tile = tile_at(number);
       const Range queries = tile.queries & band_.queries, seen = band_.keys_of(queries);
       const bool is_last = !seen.empty() && seen.end <= keys.end;
-      if (is_last) lookahead_.expect(call_.output, example_, tile.head, tile.queries);
-      masks_.for_each_patch(band_, example_, tile.head, queries, keys, [&](const Patch& patch) {
+      if (is_last) lookahead_.expect(epilogue_.output, example_, tile.head, tile.queries);
+      options_.masks.for_each_patch(band_, example_, tile.head, queries, keys, [&](const Patch& patch) {
         if (!std::exchange(is_packed, true)) pack_keys(keys, next_keys);
         start_below(number + 1);
         attend(patch, number * kTile + patch.first_row());
@@ -96,40 +102,44 @@ class ForwardItem {
   void attend(const Patch& patch, Index row) {
     const Index rows = patch.queries.size(), keys = patch.keys.size(), column = patch.first_column();
     multiply(scores_, as_is(queries_.from(row)), keys_.from(0, column), {rows, keys, call_.query.width},
-             assign(call_.scale_of(example_, patch.head)), lookahead_);
-    finish_scores(call_, band_, patch, scores_);
+             assign(options_.changes.scale_of(example_)), lookahead_);
+    options_.changes.finish(patch, scores_);
 
     float decay[kTile];
     softmax_.from(row).absorb(scores_.data, rows, keys, decay);
-    drop(call_, patch, scores_);
+    if (rounded_totals_) add_rounded(rounded_totals_ + row, decay, scores_, rows, keys);
+    options_.dropout.apply(patch, scores_);
     multiply(softmax_.mixed.from(row), as_is(by_keys(scores_, rows, keys, spare_)), values_.from(column / kPerWord),
              {rows, call_.value.width, keys}, rescale_and_add(decay), lookahead_);
   }
 
-  const ForwardCall& call_;
-  const Masks& masks_;
+  const Call& call_;
+  const Options& options_;
+  const Epilogue& epilogue_;
   const Band band_;
   const Index example_, key_head_;
   const Range tiles_;
   const Panel queries_;
   const Softmax softmax_;
   const Panel keys_, values_, scores_, spare_;
+  float* const rounded_totals_;       // Only for precise gradients, where weights are rounded.
   Index started_ = 0, finished_ = 0;  // Counts of tiles.
   Lookahead lookahead_;
 };
 
-void run_forward(const ForwardCall& call, const Workers& workers) {
-  const Masks masks(call, workers);
+void run_forward(const Call& call, const Workers& workers) {
+  const Options options(call, workers);
+  const Epilogue epilogue(call);
   const Index jobs = call.batch * call.key_heads, tiles = ceil_div(call.queries, kTile) * call.group();
   const Index tile_bytes = kTile * 4 * (words_for(call.query.width) + call.value.width);
-  const double cost = cost_of(call, 1);
+  const double cost = cost_of(call, call.batch, call.keys, options.masks.widest(), 1);
   const Blocks blocks(tiles, kResidentBytes / tile_bytes, jobs, workers.threads_for(cost));
 
   // Under a causal mask the last queries have the most to do, so they go first.
   workers.run(blocks.count * jobs, cost, [&](Index item, Scratch& scratch) {
     const Index block = blocks.count - 1 - item / jobs, job = item % jobs;
     const Range own = piece(block, blocks.size) & Range{0, tiles};
-    ForwardItem(call, masks, job / call.key_heads, job % call.key_heads, own, scratch).run();
+    ForwardItem(call, options, epilogue, job / call.key_heads, job % call.key_heads, own, scratch).run();
   });
 }
 

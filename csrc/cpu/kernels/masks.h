@@ -1,8 +1,8 @@
 // Which scores are visible. Every mask is written here, once, as bits: one integer for each row of a tile.
 //
 // Three steps, each dearer than the last, settle as much as they can. The `Band` of lengths and windows says which
-// tiles to visit. Summaries of the segment ids and of the dense mask say that a tile is empty or full. Only the other
-// tiles get bits, and these trim the work to the keys that someone sees.
+// tiles to visit. Summaries of the masks that are arrays say that a tile is empty or full. Only the other tiles get
+// bits, and these trim the work to the keys that someone sees.
 #pragma once
 
 #include "cpu/kernels/panels.h"
@@ -10,17 +10,16 @@
 namespace jax_attn::cpu {
 namespace {
 
+// How far from a query's position a key's may be.
+struct Window {
+  static constexpr Index kUnlimited = Index{1} << 40;  // Beyond any distance, and far from overflow.
+  Index left = kUnlimited, right = kUnlimited;
+};
+
 // One example's geometry: query i sees key j if both are within their lengths and j - i is from `lowest` to `highest`.
 struct Band {
   Range queries, keys;
-  Index offset, lowest, highest;
-
-  Band(const Call& call, Index example)
-      : queries{0, length(call.query_lengths, example, call.queries)},
-        keys{0, length(call.key_lengths, example, call.keys)},
-        offset(call.offsets ? call.offsets[example] : 0),
-        lowest(offset - call.left),
-        highest(offset + call.right) {}
+  Index lowest, highest;
 
   // The keys that any of `some` sees.
   Range keys_of(Range some) const {
@@ -30,11 +29,6 @@ struct Band {
 
   bool contains(Range some, Range of_keys) const {
     return of_keys.begin - (some.end - 1) >= lowest && (of_keys.end - 1) - some.begin <= highest;
-  }
-
- private:
-  static Index length(const std::int32_t* lengths, Index example, Index axis) {
-    return lengths ? std::clamp<Index>(lengths[example], 0, axis) : axis;
   }
 };
 
@@ -56,36 +50,121 @@ Range trim(Range keys, Bits seen) {
   return {keys.begin + std::countr_zero(seen) / kLanes * kLanes, keys.begin + kTile - std::countl_zero(seen)};
 }
 
+// In order, so that two masks together have the lesser.
 enum class Coverage : std::uint8_t { kEmpty, kPartial, kFull };
+
+// A mask by one integer for each token: a query sees the keys whose values are within a window of its own. The values
+// are positions; or segment ids, with a window of nothing.
+class TokenMask {
+ public:
+  TokenMask(const Call& call, const char* query_name, const char* key_name)
+      : queries_(call.array<std::int32_t>(query_name, "bt"), call.batch, call.queries),
+        keys_(call.array<std::int32_t>(key_name, "bs"), call.batch, call.keys) {
+    if (queries_.values || keys_.values) call.require_present(query_name), call.require_present(key_name);
+  }
+
+  explicit operator bool() const { return queries_.values; }
+
+  Coverage cover(Window window, Index example, Range queries, Range keys) const {
+    if (!*this) return Coverage::kFull;
+    const Span q = queries_.span_of(example, queries), k = keys_.span_of(example, keys);
+    if (q.least - k.greatest > window.left || k.least - q.greatest > window.right) return Coverage::kEmpty;
+    const bool all_within = q.greatest - k.least <= window.left && k.greatest - q.least <= window.right;
+    return all_within ? Coverage::kFull : Coverage::kPartial;
+  }
+
+  void keep_within(Window window, Index example, Range queries, Range keys, Bits* visible) const {
+    const std::int32_t *of_query = queries_.from(example, queries.begin), *of_key = keys_.from(example, keys.begin);
+    Bits within = 0;
+    for (Index i = 0; i < queries.size(); ++i) {
+      if (i == 0 || of_query[i] != of_query[i - 1]) {
+        const std::int32_t least = std::max<Index>(of_query[i] - window.left, INT32_MIN);
+        const std::int32_t greatest = std::min<Index>(of_query[i] + window.right, INT32_MAX);
+        within = 0;
+        for (Index j = 0; j < keys.size(); j += kLanes) {
+          within |= lanes_within(load_up_to<Ints>(of_key + j, (keys.size() - j) * 4), least, greatest) << j;
+        }
+      }
+      visible[i] &= within;
+    }
+  }
+
+ private:
+  struct Span {
+    Index least, greatest;
+  };
+
+  // [B][length] values, and the span of each tile of them.
+  struct Side {
+    const std::int32_t* values;
+    Index length, tiles;
+    std::vector<Span> spans;
+
+    Side(const std::int32_t* values, Index batch, Index length)
+        : values(values), length(length), tiles(ceil_div(length, kTile)), spans(values ? batch * tiles : 0) {
+      for (Index at = 0; at < std::ssize(spans); ++at) {
+        const Range some = piece(at % tiles, kTile) & Range{0, length};
+        const auto [least, greatest] = std::minmax_element(from(at / tiles, some.begin), from(at / tiles, some.end));
+        spans[at] = {*least, *greatest};
+      }
+    }
+
+    const std::int32_t* from(Index example, Index token) const { return values + example * length + token; }
+    Span span_of(Index example, Range tile) const { return spans[example * tiles + tile.begin / kTile]; }
+  };
+
+  const Side queries_, keys_;
+};
 
 class Masks {
  public:
-  Masks(const Call& call, const Workers& workers) : call_(call) {
-    if (call.query_segments) {
-      query_ids_ = summarise_ids(call.query_segments, call.queries, &Band::queries);
-      key_ids_ = summarise_ids(call.key_segments, call.keys, &Band::keys);
-    }
-    if (call.mask) summarise_dense(workers);
+  Masks(const Call& call, const Workers& workers)
+      : call_(call),
+        query_lengths_(call.array<std::int32_t>("query_lengths", "b")),
+        key_lengths_(call.array<std::int32_t>("key_lengths", "b")),
+        offsets_(call.array<std::int32_t>("offsets", "b")),
+        lefts_(call.array<std::uint32_t>("lefts", "b")),
+        rights_(call.array<std::uint32_t>("rights", "b")),
+        window_{side("left"), side("right")},
+        positions_(call, "query_positions", "key_positions"),
+        segments_(call, "query_segments", "key_segments"),
+        dense_(call.per_score("mask", true)) {
+    if (dense_) summarise_dense(workers);
+  }
+
+  // The most keys that a query can see, as far as the constants tell.
+  Index widest() const { return positions_ ? call_.keys : std::min(call_.keys, window_.left + window_.right + 1); }
+
+  // A window is a band of diagonals, unless the positions are arrays.
+  Band band_of(Index example) const {
+    const auto within = [&](const std::int32_t* lengths, Index axis) {
+      return Range{0, lengths ? std::clamp<Index>(lengths[example], 0, axis) : axis};
+    };
+    const Window window = positions_ ? Window{} : window_of(example);
+    const Index offset = offsets_ ? offsets_[example] : 0;
+    return {within(query_lengths_, call_.queries), within(key_lengths_, call_.keys), offset - window.left,
+            offset + window.right};
   }
 
   // For a tile's `queries` and `keys`, both within the lengths. If it is partial, `visible` gets a row for each query.
   Coverage cover(const Band& band, Index example, Index head, Range queries, Range keys, Bits* visible) const {
     if ((band.keys_of(queries) & keys).empty()) return Coverage::kEmpty;
-    const Coverage by_ids = call_.query_segments ? cover_by_ids(example, queries, keys) : Coverage::kFull;
-    const Coverage by_dense = call_.mask ? cover_by_dense(example, head, queries, keys) : Coverage::kFull;
-    if (by_ids == Coverage::kEmpty || by_dense == Coverage::kEmpty) return Coverage::kEmpty;
-    if (by_ids == Coverage::kFull && by_dense == Coverage::kFull && band.contains(queries, keys) &&
-        keys.size() % kLanes == 0) {
+    const Coverage by_positions = positions_.cover(window_of(example), example, queries, keys);
+    const Coverage by_segments = segments_.cover({0, 0}, example, queries, keys);
+    const Coverage by_dense = dense_ ? cover_by_dense(example, head, queries, keys) : Coverage::kFull;
+    const Coverage by_arrays = std::min({by_positions, by_segments, by_dense});
+    if (by_arrays == Coverage::kEmpty) return Coverage::kEmpty;
+    if (by_arrays == Coverage::kFull && band.contains(queries, keys) && keys.size() % kLanes == 0)
       return Coverage::kFull;
-    }
 
     for (Index i = 0; i < queries.size(); ++i) {
       const Index diagonal = queries.begin + i - keys.begin;
       visible[i] = bits_below(std::min(diagonal + band.highest + 1, keys.size())) & ~bits_below(diagonal + band.lowest);
     }
-    if (by_ids == Coverage::kPartial) keep_equal_ids(example, queries, keys, visible);
+    if (by_positions == Coverage::kPartial) positions_.keep_within(window_of(example), example, queries, keys, visible);
+    if (by_segments == Coverage::kPartial) segments_.keep_within({0, 0}, example, queries, keys, visible);
     if (by_dense == Coverage::kPartial) {
-      const Rows rows = call_.mask.from(call_.mask.matrix_of(example, head), queries.begin, keys);
+      const Rows rows = dense_.from(dense_.matrix_of(example, head), queries.begin, keys);
       for (Index i = 0; i < queries.size(); ++i) visible[i] &= dense_bits(rows, i);
     }
     return Coverage::kPartial;
@@ -118,88 +197,60 @@ class Masks {
   static constexpr Index kStrip = 16;
   static_assert(kStrip % kLanes == 0, "a patch's row statistics start at a whole vector");
 
-  struct Ids {
-    std::int32_t least, greatest;
-  };
-
-  // [B][tiles]
-  std::vector<Ids> summarise_ids(const std::int32_t* ids, Index axis, Range Band::* length) const {
-    const Index tiles = ceil_div(axis, kTile);
-    std::vector<Ids> summary(call_.batch * tiles);
-    for (Index example = 0; example < call_.batch; ++example, ids += axis) {
-      const Range valid = Band(call_, example).*length;
-      for (Index tile = 0; tile * kTile < valid.end; ++tile) {
-        const Range some = piece(tile, kTile) & valid;
-        const auto [least, greatest] = std::minmax_element(ids + some.begin, ids + some.end);
-        summary[example * tiles + tile] = {*least, *greatest};
-      }
-    }
-    return summary;
+  Index side(const char* name) const {
+    const double length = call_.number(name, Window::kUnlimited);
+    require(length >= 0 && length <= Window::kUnlimited, name, "is out of range");
+    return length;
   }
 
-  Coverage cover_by_ids(Index example, Range queries, Range keys) const {
-    const Ids q = query_ids_[example * ceil_div(call_.queries, kTile) + queries.begin / kTile];
-    const Ids k = key_ids_[example * ceil_div(call_.keys, kTile) + keys.begin / kTile];
-    if (q.greatest < k.least || k.greatest < q.least) return Coverage::kEmpty;
-    return q.least == k.greatest && q.greatest == k.least ? Coverage::kFull : Coverage::kPartial;
-  }
-
-  void keep_equal_ids(Index example, Range queries, Range keys, Bits* visible) const {
-    const std::int32_t* query_ids = call_.query_segments + example * call_.queries + queries.begin;
-    const std::int32_t* key_ids = call_.key_segments + example * call_.keys + keys.begin;
-    Bits equal = 0;
-    for (Index i = 0; i < queries.size(); ++i) {
-      if (i == 0 || query_ids[i] != query_ids[i - 1]) {
-        equal = 0;
-        for (Index j = 0; j < keys.size(); j += kLanes) {
-          equal |= equal_lanes(load_up_to<Ints>(key_ids + j, (keys.size() - j) * 4), query_ids[i]) << j;
-        }
-      }
-      visible[i] &= equal;
-    }
+  Window window_of(Index example) const {
+    return {lefts_ ? Index{lefts_[example]} : window_.left, rights_ ? Index{rights_[example]} : window_.right};
   }
 
   // Where the keys share one element, all bits follow it.
   Bits dense_bits(const Rows& rows, Index i) const {
     const Bits bits = nonzero_bytes(rows.row<std::uint8_t>(i), rows.width);
-    return call_.mask.keys == 1 ? -bits : bits;
+    return dense_.keys == 1 ? -bits : bits;
   }
 
   // [the mask's matrices][its tiles of queries][its tiles of keys]: a 4096th of a full mask.
   void summarise_dense(const Workers& workers) {
-    const PerScore& mask = call_.mask;
+    const PerScore& mask = dense_;
     const Index query_tiles = ceil_div(mask.queries, kTile), key_tiles = ceil_div(mask.keys, kTile);
-    const Index strips = mask.examples * mask.heads * query_tiles;
-    dense_.resize(strips * key_tiles);
+    const Index strips = mask.matrices() * query_tiles;
+    dense_tiles_.resize(strips * key_tiles);
     constexpr double kCostOfByte = 8;
-    workers.run(strips, kCostOfByte * mask.examples * mask.heads * mask.queries * mask.keys,
-                [&](Index strip, Scratch&) {
-                  const Range queries = piece(strip % query_tiles, kTile) & Range{0, mask.queries};
-                  Coverage* summary = &dense_[strip * key_tiles];
-                  for (Index query = queries.begin; query < queries.end; ++query) {
-                    const auto* row = mask.from(strip / query_tiles, query, {}).row<std::uint8_t>(0);
-                    for (Index tile = 0; tile < key_tiles; ++tile) {
-                      const Index count = std::min(kTile, mask.keys - tile * kTile);
-                      const Bits bits = nonzero_bytes(row + tile * kTile, count);
-                      const Coverage own = bits == 0                   ? Coverage::kEmpty
-                                           : bits == bits_below(count) ? Coverage::kFull
-                                                                       : Coverage::kPartial;
-                      summary[tile] = query == queries.begin || summary[tile] == own ? own : Coverage::kPartial;
-                    }
-                  }
-                });
+    workers.run(strips, kCostOfByte * mask.matrices() * mask.queries * mask.keys, [&](Index strip, Scratch&) {
+      const Range queries = piece(strip % query_tiles, kTile) & Range{0, mask.queries};
+      Coverage* summary = &dense_tiles_[strip * key_tiles];
+      for (Index query = queries.begin; query < queries.end; ++query) {
+        const auto* row = mask.from(strip / query_tiles, query, {}).row<std::uint8_t>(0);
+        for (Index tile = 0; tile < key_tiles; ++tile) {
+          const Index count = std::min(kTile, mask.keys - tile * kTile);
+          const Bits bits = nonzero_bytes(row + tile * kTile, count);
+          const Coverage own = bits == 0                   ? Coverage::kEmpty
+                               : bits == bits_below(count) ? Coverage::kFull
+                                                           : Coverage::kPartial;
+          summary[tile] = query == queries.begin || summary[tile] == own ? own : Coverage::kPartial;
+        }
+      }
+    });
   }
 
   Coverage cover_by_dense(Index example, Index head, Range queries, Range keys) const {
-    const PerScore& mask = call_.mask;
+    const PerScore& mask = dense_;
     const Index strip =
         mask.matrix_of(example, head) * ceil_div(mask.queries, kTile) + (mask.queries > 1 ? queries.begin / kTile : 0);
-    return dense_[strip * ceil_div(mask.keys, kTile) + (mask.keys > 1 ? keys.begin / kTile : 0)];
+    return dense_tiles_[strip * ceil_div(mask.keys, kTile) + (mask.keys > 1 ? keys.begin / kTile : 0)];
   }
 
   const Call& call_;
-  std::vector<Ids> query_ids_, key_ids_;
-  std::vector<Coverage> dense_;
+  const std::int32_t *const query_lengths_, *const key_lengths_, *const offsets_;
+  const std::uint32_t *const lefts_, *const rights_;
+  const Window window_;  // Where its sides are constants.
+  const TokenMask positions_, segments_;
+  const PerScore dense_;
+  std::vector<Coverage> dense_tiles_;
 };
 
 }  // namespace

@@ -11,11 +11,11 @@ namespace {
 constexpr Index kResidentBytes = 1280 << 10;
 
 // Roughly, in multiply-adds: `products` pairs of them for each score, and the traffic of the rows.
-double cost_of(const Call& call, double products) {
+double cost_of(const Call& call, Index examples, Index keys, Index keys_per_query, double products) {
   constexpr double kCostOfMoving = 12;
-  const double scores = double(call.heads) * call.queries * std::min(call.keys, call.left + call.right + 1);
-  const double rows = double(call.heads) * call.queries + double(call.key_heads) * call.keys;
-  return products * call.batch * (call.query.width + call.value.width) * (scores + kCostOfMoving * rows);
+  const double scores = double(call.heads) * call.queries * std::min(keys, keys_per_query);
+  const double rows = double(call.heads) * call.queries + double(call.key_heads) * keys;
+  return products * examples * (call.query.width + call.value.width) * (scores + kCostOfMoving * rows);
 }
 
 // Cuts each of several equal jobs into blocks of units: as large as `most` allows, unless threads would go short.

@@ -21,14 +21,6 @@ void apply_scale(float scale, const Patch& patch, Panel scores) {
   transform(patch, scores, [=](Vec product, Index, Index) { return product * scale; });
 }
 
-void apply_soft_cap(float cap, const Patch& patch, Panel scores, Panel derivative) {
-  transform(patch, scores, [=](Vec score, Index i, Index j) {
-    const Vec squashed = tanh(score * (1 / cap));
-    if (derivative.data) store(derivative[i] + j, 1.0f - squashed * squashed);
-    return cap * squashed;
-  });
-}
-
 void add_bias(const PerScore& bias, const Patch& patch, Panel scores) {
   const Rows rows = bias.from(bias.matrix_of(patch.example, patch.head), patch.queries.begin, patch.keys);
   with_element(rows.dtype, [&]<typename Element>(Element) {
@@ -39,38 +31,115 @@ void add_bias(const PerScore& bias, const Patch& patch, Panel scores) {
   });
 }
 
-void add_alibi(float slope, Index offset, const Patch& patch, Panel scores) {
-  const Vec corner = static_cast<float>(patch.queries.begin + offset - patch.keys.begin) -
-                     __builtin_convertvector(lane_numbers(), Vec);
-  transform(patch, scores, [&](Vec score, Index i, Index j) { return score - slope * abs(corner + float(i - j)); });
-}
-
 void hide_invisible(const Patch& patch, Panel scores) {
   transform(patch, scores, [visible = patch.visible, first = patch.first_column()](Vec score, Index i, Index j) {
     return select(visible[i] >> (first + j), score, splat(-kInfinity));
   });
 }
 
-// From scale * q.k to what the softmax is taken over. The soft cap's derivative is kept if there is a panel for it.
-void finish_scores(const Call& call, const Band& band, const Patch& patch, Panel scores, Panel cap_derivative = {}) {
-  if (call.soft_cap != 0) apply_soft_cap(call.soft_cap, patch, scores, cap_derivative);
-  if (call.bias) add_bias(call.bias, patch, scores);
-  if (call.slopes) add_alibi(call.slopes[call.head_index(patch.example, patch.head)], band.offset, patch, scores);
-  if (patch.visible) hide_invisible(patch, scores);
-}
+// From q.k to what the softmax is taken over.
+class ScoreChanges {
+ public:
+  explicit ScoreChanges(const Call& call)
+      : call_(call),
+        bias_(call.per_score("bias", false)),
+        scale_(call.number("scale", 1)),
+        cap_(call.number("soft_cap", 0)),
+        inverse_cap_(call.number("inverse_soft_cap", 0)),
+        scales_(call.array<float>("scales", "b")),
+        slopes_(call.array<float>("slopes", "bn")),
+        offsets_(call.array<std::int32_t>("offsets", "b")),
+        query_positions_(call.array<std::int32_t>("query_positions", "bt")),
+        key_positions_(call.array<std::int32_t>("key_positions", "bs")) {}
 
-// Dropout, of the weights or of their gradients. The hash is `keep` of jax_attn/_problem/dropout.py.
-void drop(const Call& call, const Patch& patch, Panel weights) {
-  if (!call.query_noise) return;
-  const Index head = call.head_index(patch.example, patch.head), keys = patch.keys.size();
-  const std::uint32_t* query_words = call.query_noise + head * call.queries + patch.queries.begin;
-  const std::uint32_t* key_words = call.key_noise + head * call.keys + patch.keys.begin;
-  transform(patch, weights, [=, below = call.drop_below, factor = call.keep_factor](Vec weight, Index i, Index j) {
-    Words bits = (query_words[i] ^ load_up_to<Words>(key_words + j, (keys - j) * 4)) * 0x9E3779B1;
-    bits = (bits ^ bits >> 15) * 0x85EBCA77;
-    return bits >= below ? weight * factor : Vec{};
-  });
-}
+  // Kernels apply it themselves, as part of a product.
+  float scale_of(Index example) const { return scales_ ? scales_[example] : scale_; }
+
+  // Whether `finish` has a derivative other than 1.
+  bool is_nonlinear() const { return cap_ != 0; }
+
+  // From scale * q.k on. The derivative is kept if there is a panel for it.
+  void finish(const Patch& patch, Panel scores, Panel derivative = {}) const {
+    if (cap_ != 0) apply_soft_cap(patch, scores, derivative);
+    if (bias_) add_bias(bias_, patch, scores);
+    if (slopes_) add_alibi(patch, scores);
+    if (patch.visible) hide_invisible(patch, scores);
+  }
+
+ private:
+  void apply_soft_cap(const Patch& patch, Panel scores, Panel derivative) const {
+    transform(patch, scores, [=, cap = cap_, inverse = inverse_cap_](Vec score, Index i, Index j) {
+      const Vec squashed = tanh(score * inverse);
+      if (derivative.data) store(derivative[i] + j, 1.0f - squashed * squashed);
+      return cap * squashed;
+    });
+  }
+
+  void add_alibi(const Patch& patch, Panel scores) const {
+    const float slope = slopes_[call_.head_index(patch.example, patch.head)];
+    if (query_positions_) {
+      const std::int32_t* of_query = query_positions_ + patch.example * call_.queries + patch.queries.begin;
+      const std::int32_t* of_key = key_positions_ + patch.example * call_.keys + patch.keys.begin;
+      transform(patch, scores, [=, keys = patch.keys.size()](Vec score, Index i, Index j) {
+        const Ints query = Ints{} + of_query[i], key = load_up_to<Ints>(of_key + j, (keys - j) * 4);
+        const Words distance = query > key ? Words(query) - Words(key) : Words(key) - Words(query);
+        return score - slope * __builtin_convertvector(distance, Vec);
+      });
+    } else {
+      const Index offset = offsets_ ? offsets_[patch.example] : 0;
+      const Vec corner = static_cast<float>(patch.queries.begin + offset - patch.keys.begin) -
+                         __builtin_convertvector(lane_numbers(), Vec);
+      transform(patch, scores, [&](Vec score, Index i, Index j) { return score - slope * abs(corner + float(i - j)); });
+    }
+  }
+
+  const Call& call_;
+  const PerScore bias_;
+  const float scale_, cap_, inverse_cap_;
+  const float *const scales_, *const slopes_;
+  const std::int32_t *const offsets_, *const query_positions_, *const key_positions_;
+};
+
+// The hash is `Dropout.keep` of jax_attn/_problem/dropout.py.
+class Dropout {
+ public:
+  explicit Dropout(const Call& call)
+      : call_(call),
+        query_noise_(call.array<std::uint32_t>("query_noise", "bnt")),
+        key_noise_(call.array<std::uint32_t>("key_noise", "bns")),
+        drop_below_(call.number("drop_below", 0)),
+        survivor_scale_(call.number("survivor_scale", 1)) {
+    if (query_noise_) call.require_present("key_noise");
+  }
+
+  // To the weights, or to their gradients.
+  void apply(const Patch& patch, Panel weights) const {
+    if (!query_noise_) return;
+    const Index head = call_.head_index(patch.example, patch.head), keys = patch.keys.size();
+    const std::uint32_t* query_words = query_noise_ + head * call_.queries + patch.queries.begin;
+    const std::uint32_t* key_words = key_noise_ + head * call_.keys + patch.keys.begin;
+    transform(patch, weights, [=, below = drop_below_, factor = survivor_scale_](Vec weight, Index i, Index j) {
+      Words bits = (query_words[i] ^ load_up_to<Words>(key_words + j, (keys - j) * 4)) * 0x9E3779B1;
+      bits = (bits ^ bits >> 15) * 0x85EBCA77;
+      return bits >= below ? weight * factor : Vec{};
+    });
+  }
+
+ private:
+  const Call& call_;
+  const std::uint32_t *const query_noise_, *const key_noise_;
+  const std::uint32_t drop_below_;
+  const float survivor_scale_;
+};
+
+// What all three kernels do to a tile of scores.
+struct Options {
+  const Masks masks;
+  const ScoreChanges changes;
+  const Dropout dropout;
+
+  Options(const Call& call, const Workers& workers) : masks(call, workers), changes(call), dropout(call) {}
+};
 
 }  // namespace
 }  // namespace jax_attn::cpu

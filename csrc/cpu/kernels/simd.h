@@ -91,13 +91,15 @@ ALWAYS_INLINE Vec select(Bits lanes, Vec set, Vec clear) {
 #endif
 }
 
-ALWAYS_INLINE Bits equal_lanes(Ints a, std::int32_t b) {
+// The lanes that are from `least` to `greatest`.
+ALWAYS_INLINE Bits lanes_within(Ints x, std::int32_t least, std::int32_t greatest) {
+  const Words beyond_least = Words(x) - std::uint32_t(least), width = Words{} + (std::uint32_t(greatest) - least);
 #if defined(JAX_ATTN_AVX512)
-  return _mm512_cmpeq_epi32_mask(__m512i(a), _mm512_set1_epi32(b));
+  return _mm512_cmple_epu32_mask(__m512i(beyond_least), __m512i(width));
 #elif defined(JAX_ATTN_AVX2)
-  return _mm256_movemask_ps(__m256(a == b));
+  return _mm256_movemask_ps(__m256(beyond_least <= width));
 #else
-  const Ints each = (a == b) & (1 << lane_numbers());
+  const Ints each = (beyond_least <= width) & (1 << lane_numbers());
   return each[0] | each[1] | each[2] | each[3];
 #endif
 }

@@ -1,4 +1,4 @@
-// The running softmax of the two forward kernels.
+// The running softmax of the two forward kernels, and their epilogue.
 #pragma once
 
 #include "cpu/kernels/functions.h"
@@ -33,14 +33,6 @@ struct Softmax {
     std::copy_n(other.largest, round_up(rows, kLanes), largest);
     std::copy_n(other.total, round_up(rows, kLanes), total);
     std::copy(other.mixed[0], other.mixed[rows], mixed.data);
-  }
-
-  // A sink is a first key that has no value.
-  void start_with_sink(const Call& call, Index example, Index head, Index rows) const {
-    if (!call.sinks) return;
-    const float sink = call.sinks[call.head_index(example, head)];
-    std::fill_n(largest, rows, sink);
-    std::fill_n(total, rows, sink == -kInfinity ? 0.0f : std::exp(sink - sink));
   }
 
   // Turns a tile's scores into weights in place, and spoils its rows up to the next multiple of kChains. The caller
@@ -85,19 +77,6 @@ struct Softmax {
     }
   }
 
-  // Writes the results of up to a tile of one head's queries.
-  void finish(const ForwardCall& call, Index example, Index head, Range queries) const {
-    const Index first = call.head_index(example, head) * call.queries + queries.begin;
-    float factors[kTile];
-    for (Index i = 0; i < queries.size(); ++i) {
-      const bool is_empty = total[i] == 0;
-      factors[i] = is_empty ? 0 : 1 / total[i];
-      call.row_max[first + i] = is_empty ? 0 : largest[i];
-      call.log_sum[first + i] = is_empty ? -kInfinity : std::log(total[i]);
-    }
-    write_rows(call.output.from(example, head, queries.begin), mixed, queries.size(), factors);
-  }
-
  private:
   // For kChains rows. Each one's sum is left spread over the lanes.
   static ALWAYS_INLINE void exponentiate(float* scores, Index keys, const float* origins, Vec* sums) {
@@ -110,6 +89,61 @@ struct Softmax {
     }
     UNROLLED for (int i = 0; i < kChains; ++i) sums[i] = sum[i];
   }
+};
+
+// Keeps `totals` as `Softmax::absorb` keeps its own, but of the weights in bfloat16, as a product of pairs sees them.
+void add_rounded(float* totals, const float* decay, Panel weights, Index rows, Index keys) {
+  for (Index first = 0; first < rows; first += kLanes) {
+    Vec sums[kLanes] = {};
+    for (Index i = first; i < std::min(first + kLanes, rows); ++i) {
+      for (Index j = 0; j < keys; j += kLanes)
+        sums[i - first] += widen(narrow(load(weights[i] + j), BFloat16{}), BFloat16{});
+    }
+    store(totals + first, load(totals + first) * load(decay + first) + reduce_each<Reduction::kSum>(sums));
+  }
+}
+
+// The end of a row: its sink, its statistics and its output.
+class Epilogue {
+ public:
+  const Sequence output;
+
+  explicit Epilogue(const Call& call)
+      : output(call.sequence("output", "btnv")),
+        call_(call),
+        sinks_(call.array<float>("sinks", "bn")),
+        row_max_(call.array<float>("row_max", "bnt")),
+        row_sum_(call.array<float>("row_sum", "bnt")),
+        max_logit_(call.array<float>("max_logit", "bnt")) {
+    for (const char* name : {"output", "row_max", "row_sum"}) call.require_present(name);
+  }
+
+  // For up to a tile of one head's queries. With `rounded_totals`, those are what the values' weights added up to.
+  void write(const Softmax& softmax, Index example, Index head, Range queries,
+             const float* rounded_totals = nullptr) const {
+    const Index first = call_.head_index(example, head) * call_.queries + queries.begin;
+    const float sink = sinks_ ? sinks_[call_.head_index(example, head)] : -kInfinity;
+    float factors[kTile];
+    for (Index i = 0; i < queries.size(); ++i) {
+      const float total = softmax.total[i], key_max = total == 0 ? -kInfinity : softmax.largest[i];
+      float row_max = total == 0 ? 0 : key_max, row_sum = total, key_weight = 1;
+      if (sink != -kInfinity) {
+        row_max = std::max(key_max, sink);
+        key_weight = std::exp(key_max - row_max);
+        row_sum = total * key_weight + std::exp(sink - row_max);
+      }
+      if (rounded_totals) key_weight *= total / rounded_totals[i];
+      factors[i] = total == 0 ? 0 : key_weight / row_sum;
+      row_max_[first + i] = row_max, row_sum_[first + i] = row_sum;
+      if (max_logit_) max_logit_[first + i] = key_max;
+    }
+    write_rows(output.from(example, head, queries.begin), softmax.mixed, queries.size(), factors);
+  }
+
+ private:
+  const Call& call_;
+  const float* const sinks_;
+  float *const row_max_, *const row_sum_, *const max_logit_;
 };
 
 }  // namespace

@@ -53,7 +53,7 @@ PRAGMA(GCC target(FEATURES))
 namespace jax_attn::cpu {
 namespace {
 
-void forward(const ForwardCall& call, const Workers& workers) {
+void forward(const Call& call, const Workers& workers) {
   if constexpr (kPerWord == 1) {
     if (call.is_short()) return run_decode(call, workers);
   }

@@ -1,20 +1,24 @@
 """The public function of the ring."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any, Literal, Unpack, overload
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_attn._api import arguments, checks
-from jax_attn._api.attention import Options
+from jax_attn._api.arguments import Returns
+from jax_attn._api.attention import with_defaults
+from jax_attn._api.keywords import Options
 from jax_attn._api.ring.passes import Ring
 from jax_attn._api.ring.schedule import Shard
-from jax_attn._core import autodiff, choice
-from jax_attn._problem.blocks import sequence_axis
-from jax_attn._problem.problem import Config, Operands
+from jax_attn._core import autodiff, choice, primitives
+from jax_attn._problem.config import Config
+from jax_attn._problem.dropout import Dropout
+from jax_attn._problem.operands import Arrays
+from jax_attn._problem.signature import forward
 from jax_attn._sharding import meshes
 
 
@@ -31,6 +35,7 @@ def ring_attention(
     *,
     axis_name: Hashable,
     return_residual: Literal[False] = False,
+    return_max_logit: Literal[False] = False,
     **options: Unpack[RingOptions],
 ) -> Array: ...
 @overload
@@ -41,8 +46,20 @@ def ring_attention(
     *,
     axis_name: Hashable,
     return_residual: Literal[True],
+    return_max_logit: Literal[False] = False,
     **options: Unpack[RingOptions],
 ) -> tuple[Array, Array]: ...
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    return_residual: bool = False,
+    return_max_logit: bool = False,
+    **options: Unpack[RingOptions],
+) -> Any: ...
 def ring_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -52,8 +69,9 @@ def ring_attention(
     zigzag: bool = False,
     chunk_size: int | None = None,
     return_residual: bool = False,
+    return_max_logit: bool = False,
     **options: Unpack[Options],
-) -> Array | tuple[Array, Array]:
+) -> Any:
     """`dot_product_attention` over a sequence that is sharded along a mesh axis. Call it inside `jax.shard_map`.
 
     Keys and values pass from device to device while the kernels run, so a device's memory is proportional to its shard.
@@ -68,28 +86,34 @@ def ring_attention(
         chunk_size: about how many tokens travel together, and go to one kernel call. Smaller chunks save memory and
             larger ones time. By default a sixteenth of the shard, but at least 256 on CPU and 8192 elsewhere.
         return_residual: whether to return the log-sum-exp too.
-        **options: those of `dot_product_attention`, but for `bias` and `mask`. Segment ids are sharded like the tokens.
-            Lengths, offsets and windows count positions in the whole sequence, in its natural order. They, and every
-            other option, must be the same on all devices of the ring.
+        return_max_logit: whether to return each head's largest visible score too, over the whole sequence.
+        **options: those of `dot_product_attention`, but for `bias` and `mask`. Segment ids and positions are sharded
+            like the tokens. Lengths, offsets and windows count in the whole sequence, in its natural order. They, and
+            every other option, must be the same on all devices of the ring.
 
     Returns:
-        This device's shard of the output; with `return_residual`, a pair of it and that of the log-sum-exp.
+        As `dot_product_attention` does, with this device's shards of the output and the log-sum-exp.
     """
     _check_names(options)
     axes = _mesh_axes(axis_name)
-    zigzag, return_residual = checks.flag("zigzag", zigzag), checks.flag("return_residual", return_residual)
+    zigzag = checks.flag("zigzag", zigzag)
     if chunk_size is not None and (chunk_size := checks.integer("chunk_size", chunk_size)) < 1:
         raise ValueError(f"`chunk_size` must be at least 1, got {chunk_size}. None is the default.")
-    config, operands, row_shape = arguments.prepare(query, key, value, **options, _ring=axes)
+    given = with_defaults(
+        query, key, value, return_residual=return_residual, return_max_logit=return_max_logit, **options
+    )
+    config, arrays, returns = arguments.prepare(given, axes)
     if config.implementation == "cudnn":
         raise choice.unserved(config, {"cudnn": "`jax.nn` has no backward pass for one block of a ring"})
 
-    with jax.named_scope("jax_attn_ring"):
-        output, log_sum_exp = _attend(config, operands, axes, zigzag, chunk_size)
-        output = output.reshape(*row_shape, output.shape[-1])
-        if not return_residual:
-            return output
-        return output, jnp.moveaxis(log_sum_exp, -1, 0 if config.time_major else -2).reshape(row_shape)
+    queries, keys = (config.sizes(arrays)[letter] for letter in "ts")
+    if zigzag and (queries % 2 or keys % 2):
+        raise ValueError(
+            f"With `zigzag=True` a shard has two equal halves, but this one has {queries} queries and {keys} keys. "
+            "Reorder the whole sequence with `to_zigzag` before sharding it."
+        )
+    shards = (Shard.of(length, chunk_size, lax.axis_size(axes), zigzag) for length in (queries, keys))
+    return _attend(Ring(axes, *shards), config, returns, arrays)
 
 
 def _check_names(options: Options) -> None:
@@ -114,24 +138,21 @@ def _mesh_axes(axis_name: Any) -> tuple[Any, ...]:
     return axes
 
 
-def _attend(
-    config: Config, operands: Operands, axes: tuple[Any, ...], zigzag: bool, chunk_size: int | None
-) -> tuple[Array, Array]:
-    queries = operands.query.shape[sequence_axis("query", config, "t")]
-    keys = operands.key.shape[sequence_axis("key", config, "s")]
-    if zigzag and (queries % 2 or keys % 2):
-        raise ValueError(
-            f"With `zigzag=True` a shard has two equal halves, but this one has {queries} queries and {keys} keys. "
-            "Reorder the whole sequence with `to_zigzag` before sharding it."
-        )
-    operands, device = meshes.varying_alike((operands, lax.axis_index(axes)))
-    if 0 in (operands.query.size, keys):
-        return autodiff.attend(config, operands._replace(query_noise=None, key_noise=None))
+# Without `jit`, an eager `shard_map` would refuse a `custom_vjp` that takes symbolic zeros.
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+@jax.named_scope("jax_attn_ring")
+def _attend(ring: Ring, config: Config, returns: Returns, arrays: Arrays) -> Any:
+    arrays, device = meshes.varying_alike((arrays, lax.axis_index(ring.axes)))
+    if 0 in config.sizes(arrays).values():
+        config = config.keeping(lambda option: not isinstance(option, Dropout))
+        results = forward(primitives.run, config, config.own(arrays))
+    else:
+        if config.find(Dropout):  # Its words were drawn for the whole sequence.
+            arrays["query_noise"] = ring.queries.own_part(arrays["query_noise"], device)
+            arrays["key_noise"] = ring.keys.own_part(arrays["key_noise"], device)
+        results = autodiff.differentiable(ring, config, arrays)
 
-    ring = Ring(axes, *(Shard.of(length, chunk_size, lax.axis_size(axes), zigzag) for length in (queries, keys)))
-    if operands.query_noise is not None and operands.key_noise is not None:
-        operands = operands._replace(
-            query_noise=ring.queries.own_part(operands.query_noise, device),
-            key_noise=ring.keys.own_part(operands.key_noise, device),
-        )
-    return autodiff.attend(config, operands, ring)
+    results = arguments.finished(results, arrays["query"].dtype)
+    if "max_logit" in results:
+        results["max_logit"] = lax.pmax(results["max_logit"], ring.axes)
+    return returns.of(results)

@@ -8,14 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_attn._core.passes import Arrays
-from jax_attn._problem.blocks import sequence_axis
-from jax_attn._problem.problem import Config, axes_of
+from jax_attn._problem.config import Config
+from jax_attn._problem.operands import Arrays
 
 
 def partition(config: Config, arrays: Arrays, letter: str) -> tuple[Arrays, Arrays]:
     """The arrays that have the axis `letter`, and the others."""
-    having = {name: x for name, x in arrays.items() if letter in axes_of(name, config)}
+    having = {name: x for name, x in arrays.items() if letter in config.axes_of(name)}
     return having, {name: x for name, x in arrays.items() if name not in having}
 
 
@@ -25,7 +24,7 @@ def cut(config: Config, arrays: Arrays, letter: str, place: Array | int, size: i
     def one(name: str, x: Array) -> Array:
         # Tied to the place, `_as_bits` stays inside the loop. Outside it, it would be a copy of the whole shard.
         x, start = lax.optimization_barrier((x, place)) if x.dtype == jnp.bfloat16 else (x, place)
-        return _as_bits(lax.dynamic_slice_in_dim, [x], start, size, sequence_axis(name, config, letter))
+        return _as_bits(lax.dynamic_slice_in_dim, [x], start, size, config.axis_of(name, letter))
 
     return arrays | {name: one(name, x) for name, x in partition(config, arrays, letter)[0].items()}
 
@@ -33,7 +32,7 @@ def cut(config: Config, arrays: Arrays, letter: str, place: Array | int, size: i
 def paste(config: Config, arrays: Arrays, letter: str, place: Array | int, parts: Arrays) -> Arrays:
     """`arrays`, with `parts` in the place of what `cut` gave."""
     return parts | {
-        name: _as_bits(lax.dynamic_update_slice_in_dim, [x, parts[name]], place, sequence_axis(name, config, letter))
+        name: _as_bits(lax.dynamic_update_slice_in_dim, [x, parts[name]], place, config.axis_of(name, letter))
         for name, x in partition(config, arrays, letter)[0].items()
     }
 

@@ -13,64 +13,61 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_attn._api.merge import weigh_parts
 from jax_attn._api.ring import chunks, schedule
 from jax_attn._api.ring.schedule import Shard
 from jax_attn._core import primitives
-from jax_attn._core.passes import Arrays
-from jax_attn._problem import blocks
-from jax_attn._problem.problem import Config, Forward, accumulation_dtype, axes_of
+from jax_attn._problem import rows
+from jax_attn._problem.config import Config
+from jax_attn._problem.operands import Arrays, accumulation_dtype
+from jax_attn._problem.option import Mask
+from jax_attn._problem.signature import is_forward
+from jax_attn._problem.softmax import Sinks
 
-# From a block's operands and the totals so far, both cut to that block, to the new totals.
-Accumulate = Callable[[Arrays, Arrays], Arrays]
-
-_MASKING = {"query_lengths", "key_lengths", "query_segments"}
+# From a block's call and the totals so far, cut to that block, to the new totals.
+Accumulate = Callable[[Config, Arrays, Arrays], Arrays]
 
 
 @dataclass(frozen=True)
 class Ring:
-    """The `Passes` over shards along `axes`. Lengths and offsets are those of the whole sequence."""
+    """A `Pass` over shards along `axes`. Lengths and offsets are those of the whole sequence."""
 
     axes: tuple[Any, ...]
     queries: Shard
     keys: Shard
 
-    def forward(self, config: Config, arrays: Arrays) -> Forward:
-        def accumulate(block: Arrays, totals: Arrays) -> Arrays:
-            parts = Forward(**totals), primitives.forward(config, block)
-            outputs, row_maxes, log_sums = zip(*parts, strict=True)
-            shares, row_max, log_sum = weigh_parts(jnp.stack(row_maxes), jnp.stack(log_sums))
-            shares = jnp.moveaxis(shares, -1, 1 if config.time_major else -2)[..., None]
-            output = shares[0] * outputs[0] + shares[1] * outputs[1].astype(shares.dtype)
-            return Forward(output, row_max, log_sum)._asdict()
+    def __call__(self, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
+        return (self._forward if is_forward(outputs) else self._backward)(config, arrays, outputs)
+
+    def _forward(self, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
+        def accumulate(config: Config, block: Arrays, totals: Arrays) -> Arrays:
+            return rows.merge_two(totals, primitives.run(config, block, outputs), config.time_major)
 
         # Attention to no keys is where the totals start: it counts the sinks, once.
-        start = primitives.forward(config, self._without_keys(config, arrays))
-        start = start._replace(output=start.output.astype(start.row_max.dtype))
-        result = Forward(**self._all_rounds(config, arrays, accumulate, start._asdict()))
-        return result._replace(output=result.output.astype(arrays["query"].dtype))
+        start = primitives.run(config, self._without_keys(config, arrays), outputs)
+        wide = start | {"output": start["output"].astype(start["row_max"].dtype)}
+        results = self._all_rounds(config, arrays, accumulate, wide)
+        return {name: results[name].astype(x.dtype) for name, x in start.items()}
 
-    def backward(self, config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
+    def _backward(self, config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
         wide = accumulation_dtype(arrays["query"].dtype)
         gradients = {}
-        if "d_sinks" in wanted:
-            gradients = primitives.backward(config, self._without_keys(config, arrays), ("d_sinks",))
+        if from_rows := tuple(name for name in wanted if name in config.gradients_from_rows(arrays)):
+            gradients = primitives.run(config, self._without_keys(config, arrays), from_rows)
 
         # The output matters only through one number a row, so it need not be kept.
         arrays = dict(arrays)
-        alignment = (arrays["d_output"].astype(wide) * arrays.pop("output").astype(wide)).sum(axis=-1)
-        alignment = jnp.moveaxis(alignment, 0 if config.time_major else -2, -1)
+        alignment = rows.row_dots(arrays["d_output"], arrays.pop("output"), config.time_major)
         arrays["d_log_sum_exp"] = arrays.get("d_log_sum_exp", 0) - alignment
 
-        def accumulate(block: Arrays, totals: Arrays) -> Arrays:
-            parts = primitives.backward(config, block, tuple(totals))
+        def accumulate(config: Config, block: Arrays, totals: Arrays) -> Arrays:
+            parts = primitives.run(config, block, tuple(totals))
             return {name: total + parts[name].astype(wide) for name, total in totals.items()}
 
         # A key's gradient is whole after its one round, so it is wide only on the way.
         start = {
-            name: jnp.zeros_like(arrays[name.removeprefix("d_")], None if "s" in axes_of(name, config) else wide)
+            name: jnp.zeros_like(arrays[name.removeprefix("d_")], None if "s" in config.axes_of(name) else wide)
             for name in wanted
-            if name != "d_sinks"
+            if name not in gradients
         }
         if start:
             gradients |= self._all_rounds(config, arrays, accumulate, start)
@@ -81,14 +78,14 @@ class Ring:
         block = chunks.cut(config, arrays, "s", 0, 0)
         if "query_lengths" in block:
             own = self.queries.position(lax.axis_index(self.axes), jnp.arange(self.queries.length, dtype=jnp.int32))
-            block["query_lengths"] = (own < block["query_lengths"][..., None]).sum(axis=-1, dtype=jnp.int32)
+            block["query_lengths"] = jnp.searchsorted(own, block["query_lengths"], method="compare_all")
         return block
 
     def _all_rounds(self, config: Config, arrays: Arrays, accumulate: Accumulate, totals: Arrays) -> Arrays:
         """`totals` after `accumulate` has seen every block of the score matrix that they have a part in."""
-        own_keys, staying = chunks.partition(config, arrays, "s")
-        staying.pop("sinks", None)
-        distances = schedule.distances(config, self.queries, self.keys, "offsets" in arrays)
+        config = config.keeping(lambda option: not isinstance(option, Sinks))
+        own_keys, staying = chunks.partition(config, config.own(arrays), "s")
+        distances = schedule.distances(config, self.queries, self.keys)
 
         def one_round(chunk: Array, totals: Arrays) -> Arrays:
             place = chunk * self.keys.chunk
@@ -128,21 +125,19 @@ class Ring:
     def _visit(self, config: Config, arrays: Arrays, first_key: Array, accumulate: Accumulate, totals: Arrays) -> Any:
         """`totals` after each chunk of this device's queries has met the one chunk of keys in `arrays`."""
         size = self.queries.chunk
-        places = jnp.arange(0, self.queries.length, size, dtype=jnp.int32)
+        places = jnp.arange(self.queries.chunks, dtype=jnp.int32) * size
         first_queries = self.queries.position(lax.axis_index(self.axes), places)
 
         def meet(chunk: Array, totals: Arrays) -> Arrays:
             place = chunk * size
-            block = blocks.from_corner(
-                config, chunks.cut(config, arrays, "t", place, size), first_queries[chunk], first_key
-            )
-            return chunks.paste(
-                config, totals, "t", place, accumulate(block, chunks.cut(config, totals, "t", place, size))
-            )
+            block = config.at_block(chunks.cut(config, arrays, "t", place, size), first_queries[chunk], first_key)
+            found = accumulate(*block, chunks.cut(config, totals, "t", place, size))
+            return chunks.paste(config, totals, "t", place, found)
 
-        if config.left is None and config.right is None and not _MASKING & arrays.keys():
+        if not config.find(Mask):
             return _loop(range(self.queries.chunks), meet, totals)
-        visible = schedule.may_see(config, arrays, first_queries, first_key, (size, self.keys.chunk))
+        visible = config.visible(config.grid(arrays, first_queries, first_key[None], (size, self.keys.chunk)))
+        visible = visible[..., 0].any(axis=range(visible.ndim - 2))  # To any example.
         indices = jnp.arange(self.queries.chunks, dtype=jnp.int32)
 
         def first_from(chunk: Array | int) -> Array:

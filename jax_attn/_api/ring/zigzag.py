@@ -34,7 +34,7 @@ def from_zigzag(x: Tokens, shards: int, *, axis: int) -> Tokens:
 def positions(device: Any, places: Any, shard_length: int, shards: int) -> Any:
     """Where in the sequence the tokens lie that have these `places` in a device's shard."""
     half = shard_length // 2
-    return device * half + places + (places >= half) * (shards - 1 - device) * shard_length
+    return device * half + places + places // half * (shards - 1 - device) * shard_length
 
 
 def _reorder(x: Any, shards: int, axis: int, restore: bool) -> Any:

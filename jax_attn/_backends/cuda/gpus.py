@@ -1,6 +1,7 @@
 """What tile choices need to know of each architecture, and what no CUDA kernel can do."""
 
-from typing import NamedTuple
+import re
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +39,14 @@ _GPUS = {
 }
 
 
+def capability_of(arch: Any) -> int:
+    """90 for "sm_90" or "sm_90a"."""
+    match = re.fullmatch(r"sm_(\d{2,3})a?", arch) if isinstance(arch, str) else None
+    if match is None:
+        raise ValueError(f"`arch` must name a CUDA architecture, such as 'sm_86' or 'sm_90'; got {arch!r}.")
+    return int(match[1])
+
+
 def gpu_of(problem: Problem) -> Gpu:
     """An architecture that is not listed gets the least shared memory that any since Ampere has had."""
     gpu = _GPUS.get(problem.target.capability or 0, _GPUS[86])
@@ -46,7 +55,7 @@ def gpu_of(problem: Problem) -> Gpu:
 
 def refusals(problem: Problem) -> list[str]:
     """The reasons that hold for every kernel family."""
-    if any(map(jax.export.is_symbolic_dim, (*problem.shapes.query.shape, *problem.shapes.value.shape))):
+    if any(map(jax.export.is_symbolic_dim, problem.config.sizes(problem.shapes).values())):
         return ["a launch plan needs concrete sizes, and these are symbolic"]
     reasons = []
     if (problem.target.capability or 0) < 80:

@@ -5,7 +5,7 @@ import ctypes
 import dataclasses
 import functools
 import hashlib
-import importlib.resources
+import importlib
 import json
 import re
 import sys
@@ -94,8 +94,8 @@ def _capabilities() -> list[int]:
 def compile_kernel(source: str, name: str, arch: str, *more_options: str) -> Kernel:
     """Compiles `source`, whose `extern "C"` entry is `name`, for an architecture such as "sm_86" or "sm_90a".
 
-    `#include "x.cuh"` finds the files of `jax_attn._backends.cuda.kernels`. Results are cached in memory and on disk. Threads
-    may compile at once: NVRTC runs without the GIL.
+    `#include "ptx/base.cuh"` finds the files of `sources`. Results are cached in memory and on disk. Threads may
+    compile at once: NVRTC runs without the GIL.
     """
     if reason := unavailable():
         raise RuntimeError(reason)
@@ -115,15 +115,21 @@ def _compile_kernel(source: str, name: str, arch: str, headers: _Headers, *more_
     return _describe(name, arch, output)
 
 
+def sources() -> dict[str, str]:
+    """The text of each file of csrc/cuda/kernels, by its path in that folder."""
+    root = Path(str(importlib.import_module("jax_attn._backends.cuda.kernels").__file__)).parent
+    paths = sorted(root.rglob("*.cu*"))
+    return {path.relative_to(root).as_posix(): path.read_text(encoding="utf-8") for path in paths}
+
+
 def _included_headers(source: str) -> _Headers:
-    """The package's files that `source` includes, directly or not. NVRTC reports any that is missing."""
-    package = importlib.resources.files("jax_attn._backends.cuda.kernels")
-    headers: dict[str, str] = {}
+    """Those of `sources` that `source` includes, directly or not. NVRTC reports any that is missing."""
+    files, headers = sources(), {}
     pending = _INCLUDE.findall(source)
     while pending:
         name = pending.pop()
-        if name not in headers and (package / name).is_file():
-            headers[name] = (package / name).read_text(encoding="utf-8")
+        if name not in headers and name in files:
+            headers[name] = files[name]
             pending += _INCLUDE.findall(headers[name])
     return tuple(sorted(headers.items()))
 

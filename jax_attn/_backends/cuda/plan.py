@@ -5,6 +5,7 @@ csrc/cuda/plan.cc reads it.
 """
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
-from jax.interpreters import mlir
+from jax.interpreters import mlir, xla
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_attn._backends.cuda.nvrtc import Kernel
@@ -192,13 +193,7 @@ def _numbered(items: Sequence[Any]) -> dict[str, Any]:
 
 launch_p = core.Primitive("jax_attn_launch")
 launch_p.multiple_results = True
-_jitted_launch = jax.jit(launch_p.bind, static_argnames="plan")
-
-
-@launch_p.def_impl
-def _launch_eagerly(*inputs: jax.Array, plan: FrozenPlan) -> Sequence[jax.Array]:
-    with jax.disable_jit(False):
-        return _jitted_launch(*inputs, plan=plan)
+launch_p.def_impl(functools.partial(xla.apply_primitive, launch_p))
 
 
 @launch_p.def_abstract_eval

@@ -4,11 +4,14 @@ The table is inherited from FlashAttention-3's tuning where its kernels are alik
 which ptxas spills nothing. None of it is measured; scripts/tune_sm90.py prints a measured one.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from jax_attn._backends.cuda.gpus import gpu_of
-from jax_attn._backends.cuda.tiles import Tiles, ceil_div, has_work_per_score, key_splits
+from jax_attn._backends.cuda.tiles import Tiles, ceil_div, key_splits, registers_per_score
+from jax_attn._problem.dropout import Dropout
+from jax_attn._problem.option import ScoreChange
 from jax_attn._problem.problem import Problem
 
 DIMS = (64, 96, 128, 192, 256)  # A head dim is padded, in shared memory only, to the next of these.
@@ -30,23 +33,27 @@ class Backward(NamedTuple):
     stages: int = 2
 
 
-class Row(NamedTuple):
-    """The `busy` choices are for options that need registers for each score, such as a bias or dropout."""
+class Tuning(NamedTuple):
+    """The small choices leave room for options that need registers for each score, such as a bias or dropout."""
 
     forward: Forward
-    busy_forward: Forward
+    small_forward: Forward
     backward: Backward
-    busy_backward: Backward
+    small_backward: Backward
 
 
 # By (head dim, value head dim). A problem takes the first row that is wide enough in both.
 TABLE = {
-    (64, 64): Row(Forward(192, 128), Forward(128, 96), Backward(128, 128), Backward(64, 128)),
-    (96, 96): Row(Forward(128, 128), Forward(128, 96), Backward(64, 128), Backward(64, 128)),
-    (128, 128): Row(Forward(128, 128), Forward(128, 64), Backward(64, 128), Backward(64, 128)),
-    (192, 128): Row(Forward(128, 128, False), Forward(128, 64, False), Backward(64, 128), Backward(64, 64)),
-    (192, 192): Row(Forward(128, 112, False, True), Forward(128, 64, False, True), Backward(64, 64), Backward(64, 64)),
-    (256, 256): Row(Forward(128, 80, False, True), Forward(128, 32, False, True), Backward(64, 64), Backward(64, 64)),
+    (64, 64): Tuning(Forward(192, 128), Forward(128, 96), Backward(128, 128), Backward(64, 128)),
+    (96, 96): Tuning(Forward(128, 128), Forward(128, 96), Backward(64, 128), Backward(64, 128)),
+    (128, 128): Tuning(Forward(128, 128), Forward(128, 64), Backward(64, 128), Backward(64, 128)),
+    (192, 128): Tuning(Forward(128, 128, False), Forward(128, 64, False), Backward(64, 128), Backward(64, 64)),
+    (192, 192): Tuning(
+        Forward(128, 112, False, True), Forward(128, 64, False, True), Backward(64, 64), Backward(64, 64)
+    ),
+    (256, 256): Tuning(
+        Forward(128, 80, False, True), Forward(128, 32, False, True), Backward(64, 64), Backward(64, 64)
+    ),
 }
 
 
@@ -65,38 +72,58 @@ class SpecialisedTiles(Tiles):
 class ForwardTiles(SpecialisedTiles):
     ping_pong: bool
     rescale_early: bool
-    split_keys: bool
     stages_output: bool  # Whether O leaves by TMA, or straight from the registers.
 
 
 @dataclass(frozen=True, kw_only=True)
 class BackwardTiles(SpecialisedTiles):
-    lean: bool  # See `Feed` in sm90_backward.cu.
+    serial_scores: bool  # Whether dP waits for S's registers. See `Feed` in sm90/backward.cu.
     score_stages: int
     stages_query_gradient: bool
 
-    def share(self, rows: int, columns: int) -> int:
-        """How many columns of a result each consumer warpgroup takes, as sm90_backward.cu's `GroupShare`."""
+    def warpgroup_columns(self, rows: int, columns: int) -> int:
+        """How many columns of a result each consumer warpgroup takes, as `WarpgroupTile` in sm90/backward.cu."""
         return columns * (rows // 64) // self.consumer_groups
 
 
-def row_of(problem: Problem) -> Row:
+def row_of(problem: Problem) -> Tuning:
     return next(row for (dim, value), row in TABLE.items() if problem.head_dim <= dim and problem.value_dim <= value)
 
 
-def forward(problem: Problem) -> tuple[ForwardTiles, int]:
-    """The tiles, and between how many blocks each row of tiles is split."""
-    gpu, row = gpu_of(problem), row_of(problem)
-    choice = row.busy_forward if has_work_per_score(problem) else row.forward
+def forward(problem: Problem) -> Iterator[ForwardTiles]:
+    row = row_of(problem)
+    for choice in (row.small_forward,) if registers_per_score(problem) else (row.forward, row.small_forward):
+        yield _forward_tiles(problem, choice)
+
+
+def backward(problem: Problem) -> Iterator[BackwardTiles]:
+    row = row_of(problem)
+    for choice in (row.small_backward,) if registers_per_score(problem) else (row.backward, row.small_backward):
+        yield _backward_tiles(problem, choice)
+    yield _backward_tiles(problem, Backward(64, 64))
+
+
+def backward_fits(problem: Problem, tiles: BackwardTiles) -> bool:
+    if tiles.serial_scores and problem.config.find(Dropout):
+        return False  # There dV starts before the weights are dropped.
+    # A change's derivative is a third array of scores, beside dK and dV.
+    is_nonlinear = any(change.is_nonlinear for change in problem.config.every(ScoreChange))
+    needed = (tiles.head_dim + tiles.value_dim + 3 * tiles.queries) // 2
+    return not (is_nonlinear and tiles.keys == 128 and needed > _ACCUMULATORS)
+
+
+def _forward_tiles(problem: Problem, choice: Forward) -> ForwardTiles:
+    gpu = gpu_of(problem)
     head_dim, value_dim = _padded_dims(problem)
     blocks = problem.batch * problem.heads * ceil_div(problem.query_length, choice.queries)
     splits = key_splits(problem, blocks, gpu.multiprocessors, choice.queries)
 
     needed = 2 * (choice.queries * head_dim + choice.stages * choice.keys * (head_dim + value_dim)) + 256
     output_bytes = 2 * choice.queries * value_dim
-    stages_output = splits == 1 and needed + output_bytes <= gpu.shared_bytes
+    is_narrow = splits == 1 and problem.config.result_dtype("output", problem.dtype) == problem.dtype
+    stages_output = is_narrow and needed + output_bytes <= gpu.shared_bytes
     groups = choice.queries // 64
-    tiles = ForwardTiles(
+    return ForwardTiles(
         **choice._asdict(),
         head_dim=head_dim,
         value_dim=value_dim,
@@ -104,21 +131,16 @@ def forward(problem: Problem) -> tuple[ForwardTiles, int]:
         shared_bytes=needed + stages_output * output_bytes,
         producer_registers=32 if groups == 3 else 40,
         consumer_registers=160 if groups == 3 else 232,
-        split_keys=splits > 1,
+        splits=splits,
         stages_output=stages_output,
     )
-    return tiles, splits
 
 
-def backward(problem: Problem) -> BackwardTiles:
+def _backward_tiles(problem: Problem, choice: Backward) -> BackwardTiles:
     """What shared memory has to spare goes first to dQ, and then to a second stage of the scores."""
-    limit, row, busy = gpu_of(problem).shared_bytes, row_of(problem), has_work_per_score(problem)
-    choice = row.busy_backward if busy else row.backward
+    limit = gpu_of(problem).shared_bytes
     head_dim, value_dim = _padded_dims(problem)
     kept = (head_dim + value_dim) // 2  # Registers for dK and dV, at 128 keys.
-    if problem.config.soft_cap is not None and kept + 3 * choice.queries // 2 > _ACCUMULATORS:
-        choice = choice._replace(keys=64)  # The cap's slope is a third array of scores.
-    lean = choice.keys == 128 and kept + choice.queries > _ACCUMULATORS
 
     score_bytes = 2 * choice.queries * choice.keys * (2 if choice.keys == 64 else 1)
     d_query_bytes = 4 * choice.queries * head_dim
@@ -135,7 +157,7 @@ def backward(problem: Problem) -> BackwardTiles:
         shared_bytes=needed + (score_stages - 1) * score_bytes,
         producer_registers=24,
         consumer_registers=240,
-        lean=lean,
+        serial_scores=choice.keys == 128 and kept + choice.queries > _ACCUMULATORS,
         score_stages=score_stages,
         stages_query_gradient=stages_query_gradient,
     )

@@ -3,13 +3,13 @@
 Only what changes the instructions is a constant. Lengths, strides, head counts, window sizes and the scale are not.
 """
 
-import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jax_attn._backends.cuda import nvrtc, wgmma
+from jax_attn._backends.cuda import binding, nvrtc
 from jax_attn._backends.cuda.parameters import Parameters, declare
 from jax_attn._backends.cuda.tiles import Tiles, round_up
 from jax_attn._problem.problem import Problem
@@ -30,23 +30,38 @@ def stored_dim(dim: int) -> int:
     return round_up(dim, 8)
 
 
-def specialise(file: str, problem: Problem, tiles: Tiles, parameters: Parameters) -> nvrtc.Kernel:
-    """Compiles csrc/cuda/kernels/`file`.cu. Its name in profiles is like jax_attn_sm80_forward_bfloat16_d128."""
-    dims = dict.fromkeys((problem.head_dim, problem.value_dim))
-    name = f"jax_attn_{file}_{problem.dtype.name}_d{'_'.join(str(stored_dim(dim)) for dim in dims)}"
-    bias_dtype = problem.dtype if problem.shapes.bias is None else problem.shapes.bias.dtype
-    is_hopper = file.startswith("sm90")
+class Source(NamedTuple):
+    """A kernel's file, csrc/cuda/kernels/`folder`/`stem`.cu."""
+
+    folder: str
+    stem: str
+    arch: str | None = None  # What it must be compiled for. By default, the GPU's own architecture.
+    prelude: Callable[[np.dtype], str] = lambda dtype: ""  # Generated code that it needs, for the inputs' dtype.
+
+
+def specialise(source: Source, problem: Problem, tiles: Tiles, parameters: Parameters) -> nvrtc.Kernel:
+    """Its name in profiles is like jax_attn_sm80_forward_bfloat16_d128."""
+    head_dim, value_dim = stored_dim(problem.head_dim), stored_dim(problem.value_dim)
+    dims = "_".join(str(stored_dim(dim)) for dim in dict.fromkeys((problem.head_dim, problem.value_dim)))
+    name = f"jax_attn_{source.folder}_{source.stem}_{problem.dtype.name}_d{dims}"
+    options = binding.flags(problem) | {
+        "head_dim": head_dim,
+        "value_dim": value_dim,
+        "shared_key": problem.is_shared("key"),
+        "shared_value": problem.is_shared("value"),
+        "reproducible": problem.config.reproducible,
+        "largest_fused_shift": LARGEST_FUSED_SHIFT,
+    }
     text = [
         declare(parameters),
         f"using Element = {_ELEMENTS[problem.dtype]};",
-        f"using BiasElement = {_ELEMENTS[bias_dtype]};",
-        _constants("options", _options(problem, is_forward="forward" in file)),
-        _constants("tiles", dataclasses.asdict(tiles)),
-        wgmma.declare(problem.dtype) if is_hopper else "",
+        _constants("options", options),
+        _constants("tiles", tiles.constants()),
+        source.prelude(problem.dtype),
         f"#define KERNEL_NAME {name}",
-        f'#include "{file}.cu"\n',
+        f'#include "{source.folder}/{source.stem}.cu"\n',
     ]
-    arch = "sm_90a" if is_hopper else f"sm_{problem.target.capability}"
+    arch = source.arch or f"sm_{problem.target.capability}"
     kernels = []
     for economies in _ECONOMIES:
         kernels.append(nvrtc.compile_kernel("\n".join(text), name, arch, *economies))
@@ -55,37 +70,9 @@ def specialise(file: str, problem: Problem, tiles: Tiles, parameters: Parameters
     return min(kernels, key=lambda kernel: (len(kernel.advisories), kernel.spill_bytes))
 
 
-def _options(problem: Problem, is_forward: bool) -> dict[str, Any]:
-    config, shapes = problem.config, problem.shapes
-    return {
-        "head_dim": stored_dim(problem.head_dim),
-        "value_dim": stored_dim(problem.value_dim),
-        "query_lengths": shapes.query_lengths is not None,
-        "key_lengths": shapes.key_lengths is not None,
-        "offsets": shapes.offsets is not None,
-        "left": config.left is not None,
-        "right": config.right is not None,
-        "segments": shapes.query_segments is not None,
-        "mask": _per_score(shapes.mask),
-        "scale_is_data": config.scale is None,
-        "soft_cap": config.soft_cap is not None,
-        "bias": _per_score(shapes.bias),
-        "alibi": shapes.slopes is not None,
-        "largest_fused_shift": LARGEST_FUSED_SHIFT,
-        "dropout": config.dropout_rate > 0,
-        "sinks": is_forward and shapes.sinks is not None,
-        "reproducible": not is_forward and config.reproducible,
-    }
-
-
-def _per_score(array: Any) -> dict[str, bool]:
-    queries, keys = (1, 1) if array is None else array.shape[-2:]
-    return {"present": array is not None, "per_query": queries > 1, "per_key": keys > 1, "paired": keys % 2 == 0}
-
-
 def _constants(name: str, value: Any) -> str:
     """A struct for a dictionary or named tuple, and otherwise a constant; named in the kernels' style."""
-    title = name.title().replace("_", "")
+    title = "".join(word[0].upper() + word[1:] for word in name.split("_"))
     if isinstance(value, int):
         return f"static constexpr {type(value).__name__} k{title} = {str(value).lower()};"
     members = value if isinstance(value, dict) else value._asdict()

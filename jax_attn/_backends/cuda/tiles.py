@@ -1,6 +1,8 @@
-"""What the tiles of every kernel have in common. Each field becomes a constant in the kernel's `Tiles`."""
+"""What the tiles of every kernel have in common."""
 
+import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 from jax_attn._problem.problem import Problem
 
@@ -13,13 +15,21 @@ class Tiles:
     value_dim: int
     threads: int
     shared_bytes: int
-    fold: int = 1  # How many query heads share the rows of a tile.
+    packed_heads: int = 1  # Pack-GQA: how many query heads of one key head have their rows in a tile.
+    splits: int = 1  # Split-KV: between how many blocks each row of tiles is divided.
 
     def __str__(self) -> str:
         return (
             f"tiles of {self.queries} queries x {self.keys} keys, {self.threads} threads, "
             f"{self.shared_bytes:,} bytes of shared memory"
+            + f", {self.packed_heads} heads in a tile" * (self.packed_heads > 1)
+            + f", keys split {self.splits} ways" * (self.splits > 1)
         )
+
+    def constants(self) -> dict[str, Any]:
+        """The members of the kernel's `Tiles`. The number of splits is an argument, so that it needs no new kernel."""
+        fields = dataclasses.asdict(self)
+        return fields | {"split_keys": fields.pop("splits") > 1}
 
     def query_tiles(self, problem: Problem) -> int:
         return ceil_div(problem.query_length, self.queries)
@@ -49,8 +59,6 @@ def key_splits(problem: Problem, blocks: int, room: int, queries: int) -> int:
     return max(1, min(room // max(blocks, 1), problem.key_length // max(4 * queries, 128), 128))
 
 
-def has_work_per_score(problem: Problem) -> bool:
-    """Whether an option needs registers for each score, beside the score itself."""
-    shapes = problem.shapes
-    operands = (shapes.bias, shapes.mask, shapes.query_segments, shapes.slopes, shapes.query_noise)
-    return problem.config.soft_cap is not None or any(operand is not None for operand in operands)
+def registers_per_score(problem: Problem) -> float:
+    """What the options need beside the score itself. They apply one after another, so the dearest counts."""
+    return max((option.registers_per_score for option in problem.config.options), default=0)

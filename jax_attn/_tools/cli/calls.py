@@ -1,5 +1,6 @@
 """Calls of `dot_product_attention` described by sizes and option names, for commands that have no arrays."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from jax_attn._api.alibi import alibi_slopes
 
 
 @dataclass(frozen=True, kw_only=True)
-class Call:
+class SampleCall:
     """The default sizes are those of training, so that they get the kernels which training gets."""
 
     batch: int = 4
@@ -61,16 +62,16 @@ def reasons_in(refusal: Exception) -> str:
     return " ".join(line.strip() for line in lines if line.startswith(" ")) or " ".join(lines)
 
 
-class Option(NamedTuple):
+class OptionFlag(NamedTuple):
     help: str
-    arguments: Callable[[Call], dict[str, Any]]
+    arguments: Callable[[SampleCall], dict[str, Any]]
 
 
 def _noise(seed: int, *shape: int) -> Array:
     return jax.random.normal(jax.random.key(seed, impl="rbg"), shape, jnp.float32)
 
 
-def _lengths(call: Call) -> dict[str, Any]:
+def _lengths(call: SampleCall) -> dict[str, Any]:
     shares = 1 - jnp.arange(call.batch) / (call.batch + 1)
     return {
         "query_seq_lengths": jnp.ceil(shares * call.query_length).astype(jnp.int32),
@@ -78,31 +79,47 @@ def _lengths(call: Call) -> dict[str, Any]:
     }
 
 
-def _segments(call: Call) -> dict[str, Any]:
+def _segments(call: SampleCall) -> dict[str, Any]:
     def thirds(length: int) -> Array:
         return call.laid_out(jnp.broadcast_to(jnp.arange(length) // -(-length // 3), (call.batch, length)))
 
     return {"query_segment_ids": thirds(call.query_length), "key_value_segment_ids": thirds(call.keys)}
 
 
+def _positions(call: SampleCall) -> dict[str, Any]:
+    """As in a rolling cache."""
+    keys = jnp.roll(jnp.arange(call.keys), call.keys // 3)
+    return {"query_positions": jnp.arange(call.keys - call.query_length, call.keys), "key_value_positions": keys}
+
+
+def _shared_keys(call: SampleCall) -> dict[str, Any]:
+    one = dataclasses.replace(call, batch=1, options=("time-major",) * ("time-major" in call.options)).arguments()
+    return {"key": one["key"], "value": one["value"]}
+
+
 OPTIONS = {
-    "causal": Option("is_causal", lambda call: {"is_causal": True}),
-    "window": Option("local_window_size", lambda call: {"local_window_size": call.keys // 3}),
-    "lengths": Option("query and key lengths", _lengths),
-    "offset": Option(
+    "causal": OptionFlag("is_causal", lambda call: {"is_causal": True}),
+    "window": OptionFlag("local_window_size", lambda call: {"local_window_size": call.keys // 3}),
+    "traced-window": OptionFlag("a traced window", lambda call: {"local_window_size": jnp.full((), call.keys // 3)}),
+    "positions": OptionFlag("query_positions and key_value_positions", _positions),
+    "shared-keys": OptionFlag("keys and values of batch size 1", _shared_keys),
+    "lengths": OptionFlag("query and key lengths", _lengths),
+    "offset": OptionFlag(
         "query_offset, which bottom-right alignment also uses", lambda call: {"query_offset": call.keys // 2}
     ),
-    "segments": Option("segment ids", _segments),
-    "mask": Option("a dense [T,S] mask", lambda call: {"mask": _noise(3, call.query_length, call.keys) < 1}),
-    "bias": Option(
+    "segments": OptionFlag("segment ids", _segments),
+    "mask": OptionFlag("a dense [T,S] mask", lambda call: {"mask": _noise(3, call.query_length, call.keys) < 1}),
+    "bias": OptionFlag(
         "an [N,T,S] bias, and its gradient",
         lambda call: {"bias": _noise(4, call.heads, call.query_length, call.keys).astype(call.dtype)},
     ),
-    "alibi": Option("alibi_slopes", lambda call: {"alibi_slopes": alibi_slopes(call.heads)}),
-    "soft-cap": Option("logits_soft_cap", lambda call: {"logits_soft_cap": 5.0}),
-    "sinks": Option("sinks", lambda call: {"sinks": _noise(5, call.heads)}),
-    "traced-scale": Option("a scale that is an array", lambda call: {"scale": jnp.float32(0.1)}),
-    "dropout": Option("dropout", lambda call: {"dropout_rate": 0.1, "dropout_rng": jax.random.PRNGKey(6)}),
-    "reproducible": Option("reproducible", lambda call: {"reproducible": True}),
-    "time-major": Option("time_major", lambda call: {"time_major": True}),
+    "alibi": OptionFlag("alibi_slopes", lambda call: {"alibi_slopes": alibi_slopes(call.heads)}),
+    "soft-cap": OptionFlag("logits_soft_cap", lambda call: {"logits_soft_cap": 5.0}),
+    "sinks": OptionFlag("sinks", lambda call: {"sinks": _noise(5, call.heads)}),
+    "traced-scale": OptionFlag("a scale that is an array", lambda call: {"scale": jnp.float32(0.1)}),
+    "dropout": OptionFlag("dropout", lambda call: {"dropout_rate": 0.1, "dropout_rng": jax.random.PRNGKey(6)}),
+    "max-logit": OptionFlag("return_max_logit", lambda call: {"return_max_logit": True}),
+    "precise-gradients": OptionFlag("precise_gradients", lambda call: {"precise_gradients": True}),
+    "reproducible": OptionFlag("reproducible", lambda call: {"reproducible": True}),
+    "time-major": OptionFlag("time_major", lambda call: {"time_major": True}),
 }

@@ -13,20 +13,20 @@ import jax.numpy as jnp
 from jax_attn._api.attention import dot_product_attention
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._core import choice
-from jax_attn._core.passes import Arrays
 from jax_attn._extension import native
-from jax_attn._problem.problem import DIFFERENTIABLE
+from jax_attn._problem.operands import Arrays
 from jax_attn._tools import machine, mismatch
-from jax_attn._tools.cli.calls import Call, reasons_in
+from jax_attn._tools.cli.calls import SampleCall, reasons_in
 from jax_attn._tools.cli.flags import CommandError
 
 # Lengths span several tiles and end in a ragged one. Each dtype, each option and the decode kernels have a call.
-_call = functools.partial(Call, batch=2, query_length=300, heads=2)
+_call = functools.partial(SampleCall, batch=2, query_length=300, heads=2)
 CALLS = (
     _call(head_dim=128, options=("causal",)),
     _call(head_dim=192, value_head_dim=128, key_heads=1, options=("causal", "lengths", "time-major", "reproducible")),
     _call(head_dim=64, key_length=410, heads=4, dtype="float16", options=("mask", "bias", "soft-cap", "sinks")),
     _call(head_dim=40, dtype="float32", options=("window", "segments", "alibi", "dropout", "traced-scale")),
+    _call(head_dim=64, options=("positions", "traced-window", "max-logit", "precise-gradients", "shared-keys")),
     _call(query_length=1, key_length=2500, heads=4, key_heads=1, options=("causal", "offset")),
 )
 
@@ -37,7 +37,7 @@ class _Subject(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--implementation", choices=[*choice.IMPLEMENTATIONS, "cudnn"], help="check only this one")
+    parser.add_argument("--implementation", choices=[*choice.BACKENDS, "cudnn"], help="check only this one")
 
 
 def run(flags: argparse.Namespace) -> int:
@@ -45,8 +45,8 @@ def run(flags: argparse.Namespace) -> int:
     subjects = [
         _Subject(name, platform)
         for platform in platforms
-        for name in choice.IMPLEMENTATIONS
-        if name.split("_")[0] in ("xla", platform)
+        for name, backend in choice.BACKENDS.items()
+        if backend.platform in (None, platform)
     ]
     subjects += [_Subject("cudnn", "cuda")] * ("cuda" in platforms)
     subjects = [subject for subject in subjects if flags.implementation in (None, subject.implementation)]
@@ -77,7 +77,7 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def _compare(
-    call: Call, subject: _Subject, program: Callable[[], Any], inputs: Arrays, expected: Arrays
+    call: SampleCall, subject: _Subject, program: Callable[[], Any], inputs: Arrays, expected: Arrays
 ) -> Iterator[tuple[str, bool | None, str]]:
     """A name, whether it passed (None: it did not run) and a text, for each build of the subject's kernels."""
     allowed = mismatch.tolerance(call.dtype, subject.platform)
@@ -103,23 +103,28 @@ def _compare(
             native.cpu.prefer_variant("")
 
 
-def _inputs(call: Call) -> Arrays:
+def _inputs(call: SampleCall) -> Arrays:
     """The call's arrays, and the output's cotangent."""
     arrays = {name: x for name, x in call.arguments().items() if isinstance(x, jax.Array)}
     return arrays | {"d_output": call.rows(7, call.query_length, call.heads, call.value_head_dim or call.head_dim)}
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _both_passes(call: Call, implementation: str, inputs: Arrays) -> Arrays:
+def _both_passes(call: SampleCall, implementation: str, inputs: Arrays) -> Arrays:
     fixed: dict[str, Any] = call.arguments() | inputs | {"implementation": implementation}
     d_output = fixed.pop("d_output")
     # The scale's gradient is one sum that may cancel, so it has no size by which to judge its error.
-    varied = {name: fixed.pop(name) for name in DIFFERENTIABLE if name in fixed and name != "scale"}
-    output, pull_back = jax.vjp(lambda varied: dot_product_attention(**varied, **fixed), varied)
-    return {"output": output} | {f"d_{name}": x for name, x in pull_back(d_output)[0].items()}
+    varied = {name: fixed.pop(name) for name in ("query", "key", "value", "bias", "sinks") if name in fixed}
+
+    def attend(varied: Arrays) -> tuple[jax.Array, Arrays]:
+        found: Any = dot_product_attention(**fixed | varied)
+        return (found[0], {"max_logit": found[1]}) if isinstance(found, tuple) else (found, {})
+
+    output, pull_back, more = jax.vjp(attend, varied, has_aux=True)
+    return {"output": output} | more | {f"d_{name}": x for name, x in pull_back(d_output)[0].items()}
 
 
-def _reference(call: Call) -> tuple[Arrays, Arrays]:
+def _reference(call: SampleCall) -> tuple[Arrays, Arrays]:
     """The inputs, and what `xla` makes of them in float64."""
     with jax.default_device(machine.devices().get("cpu", jax.local_devices())[0]):
         inputs = jax.device_get(jax.jit(_inputs, static_argnums=0)(call))
@@ -128,7 +133,7 @@ def _reference(call: Call) -> tuple[Arrays, Arrays]:
             return inputs, jax.device_get(_both_passes(call, "xla", inputs | wide))
 
 
-def _compile(call: Call, subject: _Subject) -> Callable[[Arrays], Arrays]:
+def _compile(call: SampleCall, subject: _Subject) -> Callable[[Arrays], Arrays]:
     """Raises NotImplementedError, with the reasons alone, if the subject does not claim to serve the call."""
     on_device = jax.sharding.SingleDeviceSharding(machine.devices()[subject.platform][0])
     shapes = jax.tree.map(lambda x: x.update(sharding=on_device), jax.eval_shape(functools.partial(_inputs, call)))

@@ -3,8 +3,8 @@
 import argparse
 import dataclasses
 
-from jax_attn._api.defaults import capability_of
-from jax_attn._tools.cli.calls import OPTIONS, Call
+from jax_attn._backends.cuda.gpus import capability_of
+from jax_attn._tools.cli.calls import OPTIONS, SampleCall
 
 DTYPES = ("bfloat16", "float16", "float32")
 
@@ -40,18 +40,20 @@ def architecture(text: str) -> str:
 def add_call(parser: argparse.ArgumentParser) -> None:
     sizes = parser.add_argument_group("sizes of the call")
     for name, meaning in _SIZES.items():
-        default = getattr(Call, name)
+        default = getattr(SampleCall, name)
         text = f"{meaning} (default: {default})" if default else meaning
         sizes.add_argument(f"--{name.replace('_', '-')}", type=positive, default=default, metavar="INT", help=text)
-    sizes.add_argument("--dtype", choices=DTYPES, default=Call.dtype, help="(default: %(default)s)")
+    sizes.add_argument("--dtype", choices=DTYPES, default=SampleCall.dtype, help="(default: %(default)s)")
     options = parser.add_argument_group("options of the call")
     for name, option in OPTIONS.items():
         options.add_argument(f"--{name}", dest="options", action="append_const", const=name, help=f"with {option.help}")
     parser.set_defaults(options=[])
 
 
-def call_from(flags: argparse.Namespace) -> Call:
+def call_from(flags: argparse.Namespace) -> SampleCall:
     if flags.heads % (flags.key_heads or 1):
         raise CommandError(f"--heads must be a multiple of --key-heads, got {flags.heads} and {flags.key_heads}.")
-    fields = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Call)}
-    return dataclasses.replace(Call(**fields), options=tuple(flags.options))
+    if {"positions", "offset"} <= set(flags.options):
+        raise CommandError("--positions and --offset both place the queries. Pass one of them.")
+    fields = {field.name: getattr(flags, field.name) for field in dataclasses.fields(SampleCall)}
+    return dataclasses.replace(SampleCall(**fields), options=tuple(flags.options))

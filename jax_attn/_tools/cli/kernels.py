@@ -2,12 +2,15 @@
 
 import jax
 
-from jax_attn._api import arguments
-from jax_attn._api.defaults import capability_of
+from jax_attn._api.arguments import prepare
+from jax_attn._api.attention import with_defaults
+from jax_attn._backends.cuda.gpus import capability_of
 from jax_attn._backends.cuda.plan import Launch, find_launches
 from jax_attn._core import passes
-from jax_attn._problem.problem import DIFFERENTIABLE, Target
-from jax_attn._tools.cli.calls import Call
+from jax_attn._problem.operands import RESULTS, Arrays
+from jax_attn._problem.problem import Problem, Target
+from jax_attn._problem.signature import forward
+from jax_attn._tools.cli.calls import SampleCall
 
 
 def family_of(arch: str) -> str:
@@ -15,19 +18,30 @@ def family_of(arch: str) -> str:
     return "cuda_sm90" if arch == "sm_90a" else "cuda_sm80"
 
 
-def launches_of(call: Call, arch: str, implementation: str | None = None) -> list[Launch]:
+def problem_of(call: SampleCall, arch: str) -> Problem:
+    problems = []
+
+    def trace() -> None:
+        config, arrays, _ = prepare(with_defaults(**call.arguments()))
+        problems.append(Problem.of(config, Target("cuda", capability_of(arch)), arrays))
+
+    jax.eval_shape(trace)
+    return problems[0]
+
+
+def launches_of(call: SampleCall, arch: str, implementation: str | None = None) -> list[Launch]:
     """Every launch of the forward and the backward pass, in order, each with its compiled `kernel`.
 
-    For example `launches_of(Call(head_dim=192, value_head_dim=128, options=("causal",)), "sm_86")`.
+    For example `launches_of(SampleCall(head_dim=192, value_head_dim=128, options=("causal",)), "sm_86")`.
     The implementation is by default `family_of(arch)`; NotImplementedError says why it cannot serve.
     """
-    target = Target("cuda", capability_of(arch))
+    run = passes.on(Target("cuda", capability_of(arch)))
 
-    def both_passes() -> passes.Arrays:
-        config, operands, _ = arguments.prepare(**call.arguments(), implementation=implementation or family_of(arch))
-        arrays = {name: x for name, x in operands._asdict().items() if x is not None}
-        wanted = tuple(f"d_{name}" for name in DIFFERENTIABLE if name in arrays)
-        results = passes.forward(config, target, arrays)
-        return passes.backward(config, target, arrays | results | {"d_output": results["output"]}, wanted)
+    def both_passes() -> Arrays:
+        config, arrays, _ = prepare(with_defaults(**call.arguments(), implementation=implementation or family_of(arch)))
+        wanted = tuple(f"d_{operand.name}" for operand in config.operands if operand.has_gradient)
+        results = forward(run, config, arrays)
+        arrays |= {name: results[name] for name, *_ in RESULTS}
+        return results | run(config, arrays | {"d_output": results["output"].astype(call.dtype)}, wanted)
 
     return find_launches(jax.make_jaxpr(both_passes)())

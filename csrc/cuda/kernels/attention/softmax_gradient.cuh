@@ -1,0 +1,83 @@
+// The elementwise part of every backward kernel: the weights again, and the scores' gradient.
+#pragma once
+
+#include "attention/dropout.cuh"
+#include "attention/score.cuh"
+#include "attention/walk.cuh"
+
+// What the forward pass and the output's gradient say of one query. Beyond the array they make its weights vanish.
+// A weight is exp2((score - shift) * log2(e) - log2_sum).
+struct RowStatistics {
+  float shift;     // The row's maximum; or 0, where that is small enough to be part of `log2_sum`.
+  float log2_sum;  // +inf in a row with nothing to attend to.
+  float delta;
+
+  static DEVICE RowStatistics load(const Parameters& p, int example, int head, int query) {
+    if (query >= p.queries) return {0, kInfinity, 0};
+    const int64 index = head_start(p, example, head, p.queries) + query;
+    return {__ldg(p.shift + index), __ldg(p.log2_sum + index), __ldg(p.delta + index)};
+  }
+};
+
+// One tile's way from q.k and dO.v to the weights and the gradient. `statistics(q)` gives a query's RowStatistics.
+// The two steps are apart so that the first can run while the tensor cores still work on dO.v.
+template <class P>
+class SoftmaxGradient {
+  using Scores = typename P::Scores;
+
+ public:
+  DEVICE SoftmaxGradient(const Score& score, const P& place) : score_(score), place_(place) {}
+
+  // `scores`: from q.k to the weights, before dropout. `shifted` says, for the whole warp, whether any row has a shift.
+  template <class Statistics>
+  DEVICE void recompute_weights(Scores& scores, Visit visit, const Mask& mask, Statistics statistics, bool shifted) {
+    auto keep_slope = [&](int q, int k, float slope) { P::at(cap_slope_, q, k) = slope; };
+    with_edge_flag(visit, [&](auto edge) { score_.apply<edge.value>(scores, place_, mask, keep_slope); });
+
+    auto exponentiate = [&](auto exponent) {
+      P::for_each([&](int q, int k) { P::at(scores, q, k) = fast_exp2(exponent(P::at(scores, q, k), statistics(q))); });
+    };
+    if (Options::kAdditive || shifted) {
+      exponentiate(
+          [&](float x, RowStatistics row) { return fmaf(score_.natural(x) - row.shift, kLog2E, -row.log2_sum); });
+    } else {
+      exponentiate([&](float x, RowStatistics row) { return fmaf(x, score_.unit() * kLog2E, -row.log2_sum); });
+    }
+  }
+
+  // `gradient`: from dO.v to the gradient of the scores, or with kThroughCap of scale * q.k. `weights`: dropped out.
+  template <bool kThroughCap = true, class Statistics>
+  DEVICE void differentiate(Scores& weights, Scores& gradient, const Parameters& p, int example,
+                            Statistics statistics) {
+    P::for_each([&](int q, int k) {
+      float &weight = P::at(weights, q, k), &result = P::at(gradient, q, k);
+      const bool kept = survives(p, example, place_, q, k);
+      result = weight * fmaf(kept ? result : 0, survivor_scale(p), -statistics(q).delta);
+      if constexpr (Options::kSoftCap && kThroughCap) result *= P::at(cap_slope_, q, k);
+      weight = kept ? weight : 0;
+    });
+  }
+
+ private:
+  const Score& score_;
+  const P& place_;
+  Scores cap_slope_;  // Takes no registers without a soft cap.
+};
+
+// Adds a warp's fragment of dQ straight from the registers.
+template <class F>
+DEVICE void add_query_gradient(const Parameters& p, const Mask& mask, int example, int head, int first_query,
+                               int first_column, const F& gradient) {
+  UNROLLED_FOR (int r = 0; r < F::kThreadRows; ++r) {
+    const int query = first_query + lane_row() + F::row_step(r);
+    if (query >= mask.query_length) continue;
+    add_row<Options::kHeadDim>(row_of(p.d_query, example, head, query), gradient, r, first_column);
+  }
+}
+
+// Multiplies a warp's fragment of dK or dV by `factor`, and puts exact zeros beyond the key length.
+template <class F>
+DEVICE void finish_key_gradient(F& gradient, float factor, const Mask& mask, int first_key) {
+  const int keys_left = mask.key_length - first_key - lane_row();
+  F::for_each([&](int r, int c) { gradient.at(r, c) = F::row_step(r) < keys_left ? gradient.at(r, c) * factor : 0; });
+}

@@ -1,0 +1,93 @@
+// Loads, stores and copies that threads make themselves. A shared-memory address is 32 bits.
+#pragma once
+
+#include "ptx/base.cuh"
+
+// kBytes of read-only global memory, or 0 unless `wanted`. It is predicated rather than branched around, and pure, so
+// that an element-by-element loop which repeats an address loads it once.
+template <int kBytes>
+DEVICE auto load_if(bool wanted, const void* address) {
+#define PREDICATED_LOAD(type, constraint)                                          \
+  asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc." type " %0, [%1]; }" \
+      : constraint(bits)                                                           \
+      : "l"(address), "r"(int(wanted)))
+  if constexpr (kBytes == 8) {
+    uint64 bits = 0;
+    PREDICATED_LOAD("u64", "+l");
+    return bits;
+  } else {
+    unsigned bits = 0;
+    if constexpr (kBytes == 1) PREDICATED_LOAD("u8", "+r");
+    if constexpr (kBytes == 2) PREDICATED_LOAD("u16", "+r");
+    if constexpr (kBytes == 4) PREDICATED_LOAD("u32", "+r");
+    return bits;
+  }
+#undef PREDICATED_LOAD
+}
+
+// Adds to two neighbouring floats, atomically.
+DEVICE void add_pair(float* address, float low, float high) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(low), "f"(high) : "memory");
+#else
+  asm volatile("red.global.add.f32 [%0], %1; red.global.add.f32 [%0+4], %2;" ::"l"(address), "f"(low), "f"(high)
+               : "memory");
+#endif
+}
+
+// For flags between blocks.
+DEVICE int load_acquire(const int* address) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+DEVICE void store_release(int* address, int value) {
+  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+
+extern __shared__ __align__(1024) unsigned char shared_memory[];
+
+DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+DEVICE void store_shared(unsigned address, unsigned word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
+DEVICE unsigned load_shared(unsigned address) {
+  unsigned word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
+DEVICE void store_shared_pair(unsigned address, float low, float high) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(low), "f"(high) : "memory");
+}
+
+DEVICE void clear_shared_16_bytes(unsigned address) {
+  asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(address) : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit elements. Each eight lanes give the addresses of one's rows.
+template <bool kTranspose>
+DEVICE void load_matrices(unsigned (&words)[4], unsigned address) {
+#define LDMATRIX(form)                                                                 \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])        \
+               : "r"(address)                                                          \
+               : "memory")
+  if constexpr (kTranspose) LDMATRIX(".trans");
+  if constexpr (!kTranspose) LDMATRIX("");
+#undef LDMATRIX
+}
+
+DEVICE void store_matrices(unsigned address, const unsigned (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+// Starts to copy 16 bytes to shared memory. Unless they are `wanted`, nothing is read, and zeros arrive.
+DEVICE void copy_async(unsigned to, const void* from, bool wanted) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0) : "memory");
+}
+DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -1,0 +1,99 @@
+// Tiles between global and shared memory, by TMA; and from registers to shared memory, on their way out.
+//
+// A tensor map's box is one panel of its tile wide.
+#pragma once
+
+#include "ptx/tma.cuh"
+#include "sm90/pipeline.cuh"
+#include "tile/fragment.cuh"
+
+// The producer warp's means of filling tiles.
+class Loader {
+ public:
+  DEVICE explicit Loader(Mbarrier& own) : own_(own) {}
+
+  // Starts to fill `tile`, and has `full` wait for that. What lies beyond the array arrives as zeros.
+  template <class Tile>
+  static DEVICE void load(Tile tile, const TensorMap& map, Corner corner, Mbarrier& full) {
+    if (!elected()) return;
+    full.expect(Tile::kBytes);
+    UNROLLED_FOR (int column = 0; column < Tile::kColumns; column += Tile::kPanelColumns) {
+      tma_load(tile.address(0, column), map, corner, column, full);
+    }
+  }
+
+  // The same, with zeros also from row `length` to the array's `extent`. TMA knows no lengths, and 0 * NaN would poison
+  // a product; so the one tile that a length cuts lands on a private barrier and is wiped before consumers hear of it.
+  template <bool kHasLengths, class Tile>
+  DEVICE void load_clean(Tile tile, const TensorMap& map, Corner corner, int length, int extent, Mbarrier& full) {
+    const int rows = length - corner.row;
+    if (!kHasLengths || rows >= Tile::kRows || length == extent) return load(tile, map, corner, full);
+
+    load(tile, map, corner, own_);
+    own_.arrive();
+    own_.wait(parity_);
+    parity_ ^= 1;
+    _Pragma("unroll 1") for (int byte = rows * Tile::kSpan + 16 * lane_index(); byte < Tile::kPanelBytes; byte += 512) {
+      UNROLLED_FOR (int panel = 0; panel < Tile::kPanels; ++panel) {
+        clear_shared_16_bytes(tile.base + panel * Tile::kPanelBytes + byte);
+      }
+    }
+    fence_for_async_units();
+  }
+
+ private:
+  Mbarrier& own_;
+  unsigned parity_ = 0;
+};
+
+// Writes a warp's 16 rows to `tile`, in 16 bits or in 32, with no bank conflict either way. The first column is at the
+// start of a panel, or the fragment lies within one.
+template <class T, int kRows, int kColumns, int kWidestSpan, int kWidth>
+DEVICE void store_fragment(SharedTile<T, kRows, kColumns, kWidestSpan> tile, const Fragment<16, kWidth>& fragment,
+                           int first_row, int first_column) {
+  using Tile = decltype(tile);
+  if constexpr (kSame<T, float>) {
+    // A half-warp stores four rows at once. Those that the swizzle would put in the same banks take the two halves of
+    // a panel in the opposite order.
+    constexpr int kHalf = Tile::kPanelColumns / 2;
+    static_assert(kHalf >= 8 && kWidth % Tile::kPanelColumns == 0);
+    const bool swapped = lane_row() * Tile::kSpan / 128 % 2;
+    const unsigned first = tile.address(first_row + lane_row(), first_column + lane_column() + swapped * kHalf);
+    UNROLLED_FOR (int c = 0; c < fragment.kThreadColumns; c += 2) {
+      UNROLLED_FOR (int r = 0; r < 2; ++r) {
+        auto value = [&](int column) { return swapped ? fragment.at(r, column ^ kHalf / 4) : fragment.at(r, column); };
+        store_shared_pair(Tile::step(first, 8 * r, fragment.column_step(c)), value(c), value(c + 1));
+      }
+    }
+  } else {
+    const unsigned first = tile.address(first_row + lane_index() % 16, first_column + lane_index() / 16 * 8);
+    UNROLLED_FOR (int block = 0; block < kWidth / 16; ++block) {
+      unsigned words[4];
+      fragment.pack_block(words, 0, block);
+      store_matrices(Tile::step(first, 0, 16 * block), words);
+    }
+  }
+}
+
+// One thread starts to write a box from each panel of these columns of `tile`, beginning at `first_row`. What would lie
+// beyond the array is dropped. `corner` is the whole tile's.
+template <Write kWrite, int kWidth, class Tile>
+DEVICE void start_write(const TensorMap& map, Corner corner, Tile tile, int first_row, int first_column) {
+  corner.row += first_row;
+  UNROLLED_FOR (int step = 0; step < kWidth; step += Tile::kPanelColumns) {
+    tma_write<kWrite>(map, corner, first_column + step, tile.address(first_row, first_column + step));
+  }
+  tma_commit();
+}
+
+// Sends a warp's 16 rows to global memory through its own part of `tile`, so that it waits for no other warp. It must
+// `finish_reading` before it comes here again, or exits.
+template <class Tile, int kWidth>
+DEVICE void send_fragment(const TensorMap& map, Corner corner, Tile tile, const Fragment<16, kWidth>& fragment,
+                          int first_row, int first_column) {
+  store_fragment(tile, fragment, first_row, first_column);
+  fence_for_async_units();
+  __syncwarp();
+  if (elected()) start_write<Write::kStore, kWidth>(map, corner, tile, first_row, first_column);
+  __syncwarp();  // Or the compiler takes the caller's loop for divergent, and keeps its state in vector registers.
+}

@@ -1,0 +1,44 @@
+"""The types of the keyword arguments, for the functions and modules that pass them on."""
+
+from collections.abc import Sequence
+from typing import Literal, TypedDict
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_attn._api.defaults import Name
+
+Integers = ArrayLike | Sequence[int] | Sequence[Sequence[int]]
+Window = int | Array | tuple[int | Array | None, int | Array | None]
+Alignment = Literal["top_left", "bottom_right"]
+
+
+class CommonOptions(TypedDict, total=False):
+    """Those of `dot_product_attention` that `ring_attention` and each call of a module take as they are."""
+
+    scale: ArrayLike | None
+    query_seq_lengths: Integers | None
+    key_value_seq_lengths: Integers | None
+    local_window_size: Window | None
+    implementation: Name | None
+    query_offset: Integers | None
+    query_positions: Integers | None
+    key_value_positions: Integers | None
+    query_segment_ids: Integers | None
+    key_value_segment_ids: Integers | None
+    alibi_slopes: ArrayLike | Sequence[float] | None
+    logits_soft_cap: float | None
+    sinks: ArrayLike | Sequence[float] | None
+    reproducible: bool
+    precise_gradients: bool
+
+
+class Options(CommonOptions, total=False):
+    """All that leave the return type alone."""
+
+    is_causal: bool
+    time_major: bool
+    causal_alignment: Alignment
+    dropout_rate: float
+    dropout_rng: Array | None
+    broadcast_dropout: bool

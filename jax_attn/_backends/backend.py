@@ -1,0 +1,52 @@
+"""What the core asks of an implementation."""
+
+from jax import Array
+
+from jax_attn._problem.operands import Arrays
+from jax_attn._problem.problem import Problem
+from jax_attn._problem.rows import Rows
+from jax_attn._problem.scores import Scale
+
+
+class Backend:
+    """Its arrays have exactly one batch axis, and no empty axis.
+
+    Small operands have their full size. A large one has only its own examples, and `Problem.examples_of` says which.
+    """
+
+    name: str
+    platform: str | None = None  # None for all of them.
+    group: str | None = None  # Another value of `implementation` that may choose it.
+
+    def refusals(self, problem: Problem) -> list[str]:
+        """Every reason for which it cannot serve the problem, forward and backward."""
+        return []
+
+    def drawbacks(self, problem: Problem) -> list[str]:
+        """Every reason to prefer another one, although it can serve."""
+        return []
+
+    def describe(self, problem: Problem) -> list[str]:
+        """How it would serve, in a few lines for people."""
+        raise NotImplementedError
+
+    def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
+        """Each of `Config.results`, in its `Config.result_dtype`."""
+        raise NotImplementedError
+
+    def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
+        """At least the `wanted` gradients, in any float dtype. `Rows` says what the arrays' statistics mean.
+
+        The gradient of a shared operand may still have the call's examples or heads, and the caller then sums it.
+        """
+        raise NotImplementedError
+
+
+def through_the_scale(problem: Problem, arrays: Arrays, d_scaled_query: Array) -> Arrays:
+    """The gradients of the query and of a traced scale, from the float32 gradient of their product."""
+    config = problem.config
+    if scale := config.find(Scale):
+        return {"d_query": d_scaled_query * scale.factor}
+    scales = arrays["scales"].reshape((1, -1, 1, 1) if config.time_major else (-1, 1, 1, 1))
+    d_scales = Rows(arrays, config.time_major).dots(arrays["query"], d_scaled_query).sum(axis=(1, 2))
+    return {"d_query": d_scaled_query * scales, "d_scales": d_scales}

@@ -1,0 +1,64 @@
+"""A family of CUDA kernels as data: for each pass, its candidate tiles, whether one is valid, and its launch."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+import jax.numpy as jnp
+
+from jax_attn._backends.backend import Backend
+from jax_attn._backends.cuda import gpus
+from jax_attn._backends.cuda.tiles import Tiles
+from jax_attn._problem.operands import Arrays
+from jax_attn._problem.problem import Problem
+
+T = TypeVar("T", bound=Tiles)
+
+
+@dataclass(frozen=True)
+class KernelSpec(Generic[T]):
+    instruction: str  # That of its matrix products, for people.
+    launch: Callable[[Problem, Arrays, T], Arrays]
+    candidates: Callable[[Problem], Iterable[T]]  # The preferred first.
+    fits_registers: Callable[[Problem, T], bool] = lambda problem, tiles: True
+
+    def is_valid(self, problem: Problem, tiles: T) -> bool:
+        return tiles.shared_bytes <= gpus.gpu_of(problem).shared_bytes and self.fits_registers(problem, tiles)
+
+    def tiles_for(self, problem: Problem) -> T:
+        return next(tiles for tiles in self.candidates(problem) if self.is_valid(problem, tiles))
+
+    def describe(self, problem: Problem) -> str:
+        return f"{self.instruction}, {self.tiles_for(problem)}"
+
+    def run(self, problem: Problem, arrays: Arrays) -> Arrays:
+        return self.launch(problem, arrays, self.tiles_for(problem))
+
+
+class Family(Backend):
+    platform = group = "cuda"
+    forward_kernel: KernelSpec[Any]
+    backward_kernel: KernelSpec[Any]
+    bias_gradient_kernel: KernelSpec[Any]
+
+    def refusals(self, problem: Problem) -> list[str]:
+        return gpus.refusals(problem)
+
+    def describe(self, problem: Problem) -> list[str]:
+        lines = [f"forward: {self.forward_kernel.describe(problem)}"]
+        lines.append(f"backward: {self.backward_kernel.describe(problem)}")
+        if "bias" in problem.shapes and "d_bias" not in problem.config.gradients_from_rows(problem.shapes):
+            lines.append(f"bias gradient, if wanted: {self.bias_gradient_kernel.describe(problem)}")
+        if problem.head_dim % 8 or problem.value_dim % 8:
+            lines.append("inputs are first copied, to pad their head dims to multiples of 8")
+        if problem.dtype == jnp.float32:
+            lines.append("float32 products run in TF32")
+        return lines
+
+    def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
+        config = replace(problem.config, reproducible=False)  # It always is, so both settings get one kernel.
+        return self.forward_kernel.run(replace(problem, config=config), arrays)
+
+    def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
+        gradients = self.backward_kernel.run(problem, arrays)
+        return gradients | self.bias_gradient_kernel.run(problem, arrays) if "d_bias" in wanted else gradients

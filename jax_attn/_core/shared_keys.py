@@ -1,0 +1,141 @@
+"""Keys and values that several examples share. Kernels read them in place, but two things are left to do here.
+
+Where nothing else tells those examples apart, they become more query heads of the same key head. The kernels' pack-GQA
+then reads each key once for all of them, and sums its gradient as it goes.
+
+Otherwise a kernel writes each example's gradient, to be summed afterwards. So that those take little memory, the
+backward pass goes through the examples a few at a time.
+"""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_attn._problem.config import Config
+from jax_attn._problem.operands import Arrays, Types, accumulation_dtype, sum_to
+from jax_attn._problem.signature import Pass, is_forward
+
+_SHORT = 64  # With more queries than this, a forward kernel's tiles are full, and packing would be a needless copy.
+_SMALL = 2**21  # So many elements of per-example gradients are never worth a loop.
+
+
+def run(inner: Pass, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
+    packing = Packing.of(config, arrays, is_forward(outputs))
+    packed = packing.pack(arrays)
+    results = inner(config, packed, outputs) if is_forward(outputs) else _in_groups(inner, config, packed, outputs)
+    return {name: packing.unpack(name, results[name], arrays.get(name.removeprefix("d_"))) for name in outputs}
+
+
+def describe(config: Config, types: Types) -> list[str]:
+    sizes, packed = config.sizes(types), Packing.of(config, types, is_forward=False).labels
+    lines = []
+    if packed:
+        examples = math.prod(sizes[label] for label in packed)
+        lines.append(f"{examples} examples share keys and values, and count as more query heads")
+    if set(_sharing_labels(config, types)) - set(packed):
+        lines.append("examples read shared keys or values in place; the backward pass takes a few at a time")
+    return lines
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Moves some batch axes among the query heads, between a key head and its group, and leaves size 1 behind."""
+
+    config: Config
+    sizes: dict[str, int]
+    labels: tuple[str, ...]
+
+    @classmethod
+    def of(cls, config: Config, types: Types, is_forward: bool) -> "Packing":
+        sizes = config.sizes(types)
+        others = {operand: config.sizes_in(operand.name, types[operand.name].shape) for operand in config.operands[1:]}
+        # A small operand with heads is rearranged as the query is. The others must stay as they are.
+        fixed = [own for operand, own in others.items() if operand.is_large or "n" not in own]
+        is_long = isinstance(sizes["t"], int) and sizes["t"] > _SHORT
+        if (is_forward and is_long) or any(own.get("n", 1) != 1 for own in fixed):
+            return cls(config, sizes, ())
+        labels = (label for label in _batch_labels(sizes) if all(own[label] == 1 for own in fixed))
+        return cls(config, sizes, tuple(labels))
+
+    def pack(self, arrays: Arrays) -> Arrays:
+        return {name: self._pack(name, x) if self._moves(name, x) else x for name, x in arrays.items()}
+
+    def unpack(self, name: str, x: Array, operand: Array | None) -> Array:
+        """A result, or the gradient of `operand`."""
+        if not self._moves(name, x):
+            return x
+        own = self.config.sizes_in(name, x.shape)
+        moved, heads = self._axes(own)
+        group = self.sizes["n"] // self.sizes["k"]
+        x = x.squeeze(moved)
+        at = heads - len(moved)
+        x = x.reshape(*x.shape[:at], self.sizes["k"], *map(self.sizes.get, self.labels), group, *x.shape[at + 1 :])
+        x = jnp.moveaxis(x, range(at + 1, heads + 1), moved).reshape(self._whole(own))
+        return x if operand is None else sum_to(x, operand.shape).astype(operand.dtype)
+
+    def _pack(self, name: str, x: Array) -> Array:
+        own = self.config.sizes_in(name, x.shape)
+        moved, heads = self._axes(own)
+        x = jnp.broadcast_to(x, self._whole(own))
+        x = x.reshape(*x.shape[:heads], self.sizes["k"], self.sizes["n"] // self.sizes["k"], *x.shape[heads + 1 :])
+        x = jnp.moveaxis(x, moved, range(heads + 1 - len(moved), heads + 1))
+        all_heads = math.prod(self.sizes[label] for label in (*self.labels, "n"))
+        return x.reshape(tuple((own | dict.fromkeys(self.labels, 1) | {"n": all_heads}).values()))
+
+    def _moves(self, name: str, x: Array) -> bool:
+        own = self.config.sizes_in(name, x.shape)
+        return bool(self.labels) and "n" in own and any(own[label] != 1 for label in (*self.labels, "n"))
+
+    def _axes(self, own: dict[str, int]) -> tuple[list[int], int]:
+        return [list(own).index(label) for label in self.labels], list(own).index("n")
+
+    def _whole(self, own: dict[str, int]) -> tuple[int, ...]:
+        return tuple((own | {label: self.sizes[label] for label in (*self.labels, "n")}).values())
+
+
+def _batch_labels(sizes: dict[str, int]) -> list[str]:
+    """Those along which there are several examples."""
+    return [label for label, size in sizes.items() if label.startswith("b") and size != 1]
+
+
+def _sharing_labels(config: Config, types: Types) -> list[str]:
+    inputs = [config.sizes_in(name, types[name].shape) for name in ("key", "value")]
+    return [label for label in _batch_labels(config.sizes(types)) if any(own[label] == 1 for own in inputs)]
+
+
+def _in_groups(inner: Pass, config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
+    """The backward pass, over so few examples at a time that their keys' gradients are no larger than the query."""
+    sizes = config.sizes(arrays)
+    groups = {label: _group_size(config, arrays, sizes[label]) for label in _sharing_labels(config, arrays)}
+    label, group = next(((label, size) for label, size in groups.items() if size != sizes[label]), (None, 0))
+    if label is None:
+        return inner(config, arrays, wanted)
+
+    def window(name: str, x: Array, number: Array) -> tuple[Array | int, int, int]:
+        axis = config.labels_of(name, x.ndim).index(label)
+        return (0, 1, axis) if x.shape[axis] == 1 else (number * group, group, axis)
+
+    def add_group(number: Array, totals: Arrays) -> Arrays:
+        some = {name: lax.dynamic_slice_in_dim(x, *window(name, x, number)) for name, x in arrays.items()}
+        for name, part in _in_groups(inner, config, some, wanted).items():
+            first, size, axis = window(name, totals[name], number)
+            part = lax.dynamic_slice_in_dim(totals[name], first, size, axis) + part.astype(totals[name].dtype)
+            totals[name] = lax.dynamic_update_slice_in_dim(totals[name], part, first, axis)
+        return totals
+
+    operands = {name: arrays[name.removeprefix("d_")] for name in wanted}
+    zeros = {name: jnp.zeros(x.shape, accumulation_dtype(x.dtype)) for name, x in operands.items()}
+    totals = lax.fori_loop(0, sizes[label] // group, add_group, zeros)
+    return {name: totals[name].astype(x.dtype) for name, x in operands.items()}
+
+
+def _group_size(config: Config, types: Types, examples: int) -> int:
+    """A divisor of `examples`."""
+    expanded, query = math.prod(config.full_shape("key", types)), types["query"].size
+    if jax.export.is_symbolic_dim(expanded * query):
+        return 1
+    most = max(1, min(examples, examples * max(query, _SMALL) // expanded))
+    return max(size for size in range(1, most + 1) if examples % size == 0)

@@ -1,0 +1,52 @@
+"""The score matrix, as masks and score changes see it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_attn._problem.operands import Arrays
+
+
+class Span(NamedTuple):
+    """The least and the greatest value of something in each tile."""
+
+    least: Array
+    greatest: Array
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The score matrix cut into tiles, of one score each unless `tile` says otherwise.
+
+    Every array here has the axes [*B, N, tiles of queries, tiles of keys], with size 1 where it does not vary.
+    """
+
+    operands: Arrays  # Not yet reduced to tiles.
+    first_queries: Array
+    first_keys: Array
+    tile: tuple[int, int] = (1, 1)
+
+    def __getitem__(self, name: str) -> Array:
+        return self.operands[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.operands
+
+    @property
+    def queries(self) -> Span:
+        return Span(self.first_queries, self.first_queries + (self.tile[0] - 1))
+
+    @property
+    def keys(self) -> Span:
+        return Span(self.first_keys, self.first_keys + (self.tile[1] - 1))
+
+    def span(self, name: str) -> Span:
+        """Of an operand that has a value for each query, or for each key."""
+        x = self[name]
+        if self.tile == (1, 1):
+            return Span(x, x)
+        rows, columns = (1 if size == 1 else step for size, step in zip(x.shape[-2:], self.tile, strict=True))
+        tiled = jnp.reshape(x, (*x.shape[:-2], x.shape[-2] // rows, rows, x.shape[-1] // columns, columns))
+        return Span(tiled.min(axis=(-3, -1)), tiled.max(axis=(-3, -1)))

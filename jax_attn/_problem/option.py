@@ -1,0 +1,70 @@
+"""What an option is. Each is one hashable value, and the layers above ask it for all that they need to know."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from jax_attn._problem.grid import Grid
+from jax_attn._problem.operands import Arrays, Operand, Types
+
+if TYPE_CHECKING:
+    from jax_attn._problem.rows import Rows
+
+
+class Block(NamedTuple):
+    """Part of the score matrix: a device's shard, or a step of a ring."""
+
+    first_query: Array | int
+    first_key: Array | int
+    queries: int
+    keys: int
+
+
+@dataclass(frozen=True)
+class Option:
+    """Its fields are what is known while tracing. Each has a default, with which a kernel that lacks it is compiled."""
+
+    argument: ClassVar[str]  # How users ask for it, for messages.
+    operands: ClassVar[tuple[Operand, ...]] = ()
+    results: ClassVar[tuple[Operand, ...]] = ()  # More that the forward pass returns: maxima over a row's keys.
+
+    needs_positions: ClassVar[bool] = False  # Whether it reads p or j.
+    is_forward_only: ClassVar[bool] = False  # Whether backward kernels have no use for it.
+    registers_per_score: ClassVar[float] = 0  # What it costs a CUDA thread, beside the score itself.
+
+    def constants(self) -> dict[str, np.generic]:
+        """The numbers that kernels get, by name. They are arguments, so another value needs no other kernel."""
+        return {}
+
+    def at_block(self, arrays: Arrays, block: Block) -> Arrays:
+        """Those of its operands that change when `block` becomes a call of its own. All are already cut to size."""
+        return {}
+
+    def gradients_from_rows(self, types: Types) -> dict[str, Callable[["Rows"], Array]]:
+        """Those of its gradients that take no kernel, since they follow from per-row quantities alone."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Mask(Option):
+    def visible(self, grid: Grid) -> Array:
+        """For single scores, whether each is visible. For larger tiles, False only where no score can be."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class ScoreChange(Option):
+    is_additive: ClassVar[bool] = False  # Whether it adds a term, which may be of any size.
+    is_nonlinear: ClassVar[bool] = False  # Whether backward kernels must keep its derivative for each score.
+
+    def apply(self, scores: Array, grid: Grid) -> Array:
+        raise NotImplementedError
+
+
+def every_kind(base: type[Option] = Option) -> list[type[Option]]:
+    """Each class of option that a call can have."""
+    own = [base] if hasattr(base, "argument") else []
+    return own + [kind for subclass in base.__subclasses__() for kind in every_kind(subclass)]

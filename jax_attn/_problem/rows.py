@@ -1,0 +1,125 @@
+"""Per-row quantities: how parts of a row are merged, and what the backward pass derives from its statistics."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_attn._problem.operands import Arrays, accumulation_dtype
+
+# Takes an array and its first batch axis. It reduces over the parts of the keys, and keeps the rank.
+Reduce = Callable[[Array, int], Array]
+
+
+def by_row(x: Array, time_major: bool) -> Array:
+    """[*B,N,T], from an array that is laid out like the query without its last axis."""
+    return jnp.moveaxis(x, 0 if time_major else -2, -1)
+
+
+def by_position(x: Array, time_major: bool) -> Array:
+    """Undoes `by_row`."""
+    return jnp.moveaxis(x, -1, 0 if time_major else -2)
+
+
+def row_dots(a: Array, b: Array, time_major: bool) -> Array:
+    """[*B,N,T] dot products of two arrays that are laid out like the query."""
+    wide = accumulation_dtype(a.dtype)
+    return by_row((a.astype(wide) * b.astype(wide)).sum(axis=-1), time_major)
+
+
+def log_sum_exp(row_max: Array, row_sum: Array) -> Array:
+    """Its whole gradient goes to `row_sum`, the maximum being a mere origin."""
+    is_empty = row_sum == 0
+    return jnp.where(is_empty, -jnp.inf, jax.lax.stop_gradient(row_max) + jnp.log(jnp.where(is_empty, 1, row_sum)))
+
+
+def merge_parts(parts: Arrays, time_major: bool, largest: Reduce, total: Reduce) -> Arrays:
+    """The results of a forward pass, from those over parts of the keys. The output is at least float32."""
+    row_max = jnp.where(parts["row_sum"] == 0, -jnp.inf, parts["row_max"])
+    origin = largest(jax.lax.stop_gradient(row_max), 0)
+    origin = jnp.where(origin == -jnp.inf, 0, origin)
+    weights = parts["row_sum"] * jnp.exp(row_max - origin)
+    row_sum = total(weights, 0)
+    fractions = by_position(weights / jnp.where(row_sum == 0, 1, row_sum), time_major)[..., None]
+    output = total(fractions * parts["output"].astype(fractions.dtype), int(time_major))
+    merged = {"output": output, "row_max": origin, "row_sum": row_sum}
+    return merged | {name: largest(x, 0) for name, x in parts.items() if name not in merged}
+
+
+def merge_stacked(parts: Arrays, time_major: bool) -> Arrays:
+    """`merge_parts`, where the parts lie along the first batch axis."""
+    reducers = (functools.partial(reduce, keepdims=True) for reduce in (jnp.max, jnp.sum))
+    merged = merge_parts(parts, time_major, *reducers)
+    return {name: x.squeeze(int(time_major and name == "output")) for name, x in merged.items()}
+
+
+def merge_two(first: Arrays, second: Arrays, time_major: bool) -> Arrays:
+    def stacked(name: str) -> Array:
+        return jnp.stack([first[name], second[name].astype(first[name].dtype)], int(time_major and name == "output"))
+
+    return merge_stacked({name: stacked(name) for name in first}, time_major)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What follows from the arrays of a backward pass, each as [*B,N,T]. XLA computes only what is asked for.
+
+    A weight is `exp(score - row_max - log_sum)`, and its score's gradient `weight * (d_output . value - delta)`, with
+    dropout applied to the product. A row that sees no key, or lies beyond its length, has `row_max` 0, `log_sum` +inf
+    and `delta` 0, so that its weights and gradients vanish by themselves.
+    """
+
+    arrays: Arrays
+    time_major: bool
+
+    @property
+    def row_max(self) -> Array:
+        return jnp.where(self._is_idle, 0, self.arrays["row_max"])
+
+    @property
+    def log_sum(self) -> Array:
+        return jnp.where(self._is_idle, jnp.inf, jnp.log(self.arrays["row_sum"]))
+
+    @property
+    def delta(self) -> Array:
+        return jnp.where(self._is_idle, 0, self._delta_with_sink)
+
+    @property
+    def d_sink(self) -> Array:
+        """What each row adds to its sink's gradient."""
+        row_max, row_sum = self.arrays["row_max"], self.arrays["row_sum"]
+        if "sinks" not in self.arrays:
+            return jnp.zeros_like(row_sum)
+        weight = jnp.exp(self.arrays["sinks"][..., None] - row_max) / row_sum
+        return jnp.where(row_sum == 0, 0, -weight * self._delta_with_sink)
+
+    @property
+    def d_all_scores(self) -> Array:
+        """The sum of the gradients of a row's scores. In this form it does not cancel."""
+        return jnp.where(self._is_idle, 0, self.arrays.get("d_log_sum_exp", 0) - self.d_sink)
+
+    def dots(self, a: Array, b: Array) -> Array:
+        """`row_dots`, but 0 beyond the lengths, whatever lies there."""
+        return jnp.where(self._is_within_length, row_dots(a, b, self.time_major), 0)
+
+    @property
+    def _delta_with_sink(self) -> Array:
+        # A row's sum of weight * d_weight is d_output . output, so it takes no second look at the keys.
+        arrays = self.arrays
+        alignment = self.dots(arrays["d_output"], arrays["output"]) if "output" in arrays else 0
+        return alignment - arrays.get("d_log_sum_exp", jnp.zeros_like(arrays["row_sum"]))
+
+    @property
+    def _is_idle(self) -> Array:
+        return (self.arrays["row_sum"] == 0) | ~self._is_within_length
+
+    @property
+    def _is_within_length(self) -> Array:
+        if "query_lengths" not in self.arrays:
+            return jnp.ones((), bool)
+        shape = self.arrays["row_sum"].shape
+        rows = jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
+        return rows < self.arrays["query_lengths"][..., None, None]

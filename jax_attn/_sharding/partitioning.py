@@ -1,0 +1,27 @@
+"""Divides a pass over the Explicit mesh axes, then over the Auto ones. `shard_map` has done the Manual ones."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from jax_attn._problem.signature import Pass, Signature
+from jax_attn._sharding import explicit, jax_internals
+from jax_attn._sharding.meshes import NO_MESH, mesh_of, without_shardings
+
+
+def lower(
+    ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signature, again: Pass, on_one_device: Pass
+) -> Sequence[Any]:
+    """`again` comes back here when it is lowered, for the axes that are left."""
+    if mesh_of(*ctx.avals_in).explicit_axes:
+        return explicit.lower(ctx, values, signature, again)
+    sizes, manual = jax_internals.devices_and_manual_axes(ctx)
+    if math.prod(size for axis, size in sizes.items() if axis not in manual) > 1:
+        with jax_internals.guarded():
+            from jax_attn._sharding import auto
+        return auto.lower(ctx, values, signature, on_one_device)
+    with jax.sharding.use_abstract_mesh(NO_MESH):
+        return mlir.lower_fun(signature.positional(on_one_device))(without_shardings(ctx), *values)
