@@ -35,6 +35,9 @@ def assert_accurate(got, inputs, dtype, *, tf32=False, tanh_bits=None):
         np.testing.assert_array_equal(actual[~finite], expected[~finite], err_msg=name)
         errors = Errors(distance(actual, expected), distance(naive.values[name], expected), truth.sizes[name])
 
+        if name == "max_logit":
+            check_max_logit(actual, inputs, truth, tf32, tanh_bits)
+            continue
         if name in FEW_SUMS and errors.got.max(initial=0) > allowance(errors, factor, spacing):
             errors = errors._replace(naive=typical_naive_error(name, inputs, dtype, tf32))
         assert_within(name, errors.got, allowance(errors, factor, spacing))
@@ -84,6 +87,16 @@ def check_log_sum_exp(actual, inputs, truth, tf32, tanh_bits):
     if inputs.get("logits_soft_cap") is not None and tanh_bits:
         allowed += 2.0**-tanh_bits * truth.capped_scores
     assert_within("log_sum_exp, against float32's rounding", distance(actual, expected), allowed)
+
+
+def check_max_logit(actual, inputs, truth, tf32, tanh_bits):
+    """It is one score, so it is as exact as the worst of its head's may be."""
+    if tf32:
+        truth = attention(**inputs | {name: round_to_tf32(inputs[name]) for name in ("query", "key")})
+    allowed = 4 * 2.0**-23 * truth.largest_terms
+    if inputs.get("logits_soft_cap") is not None and tanh_bits:
+        allowed += 2.0**-tanh_bits * inputs["logits_soft_cap"]
+    assert_within("max_logit", distance(actual, truth.values["max_logit"]), allowed)
 
 
 def rms(x, axis=None):

@@ -15,9 +15,13 @@ import reference
 import simulated_gpu
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._problem import dropout
+from jax_attn._tools.cli.calls import OPTIONS
 
 DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale")
-TIME_MAJOR = ("query", "key", "value", "d_output", "d_log_sum_exp", "query_segment_ids", "key_value_segment_ids")
+RESULTS = ("output", "log_sum_exp", "max_logit")
+PER_TOKEN = ("query_segment_ids", "key_value_segment_ids", "query_positions", "key_value_positions")
+TIME_MAJOR = ("query", "key", "value", "d_output", "d_log_sum_exp", *PER_TOKEN)
+ALL_AT_ONCE = tuple(name for name in OPTIONS if name != "offset")  # Positions take its place.
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ def poison_beyond_lengths(inputs):
     inputs = dict(inputs)
     for name, spare in (("query", spare_rows), ("d_output", spare_rows), ("key", spare_keys), ("value", spare_keys)):
         inputs[name] = inputs[name].copy()
-        inputs[name][spare] = np.nan
+        inputs[name][spare if len(inputs[name]) == batch else spare.all(axis=0, keepdims=True)] = np.nan
     if (bias := inputs.get("bias")) is not None and bias.ndim == 4 and bias.shape[0] == batch:
         spare = spare_rows[:, None, :, None] & (bias.shape[2] == queries)
         spare = spare[:, :, : bias.shape[2]] | (spare_keys[:, None, None, : bias.shape[3]] & (bias.shape[3] == keys))
@@ -97,7 +101,7 @@ def poison_beyond_lengths(inputs):
 
 
 def run(inputs, *, time_major=False, function=jax_attn.dot_product_attention):
-    """The output, log-sum-exp and every gradient, under `jit`. Inputs and results are batch-major either way.
+    """Every result and every gradient, under `jit`. Inputs and results are batch-major either way.
 
     Arrays among the options are traced.
     """
@@ -112,14 +116,13 @@ def run(inputs, *, time_major=False, function=jax_attn.dot_product_attention):
         varied = {name: arrays.pop(name) for name in DIFFERENTIABLE if name in arrays}
 
         def attend(varied):
-            output, log_sum_exp = function(**varied, **arrays, **static, time_major=time_major, return_residual=True)
-            return (output if d_log_sum_exp is None else (output, log_sum_exp)), log_sum_exp
+            found = function(**varied, **arrays, **static, time_major=time_major, return_residual=True)
+            return (found[0] if d_log_sum_exp is None else found[:2]), dict(zip(RESULTS, found, strict=False))
 
-        primal, pull_back, log_sum_exp = jax.vjp(attend, varied, has_aux=True)
+        _, pull_back, results = jax.vjp(attend, varied, has_aux=True)
         (gradients,) = pull_back(d_output if d_log_sum_exp is None else (d_output, d_log_sum_exp))
         assert all(gradients[name].dtype == x.dtype for name, x in varied.items())
-        output = primal if d_log_sum_exp is None else primal[0]
-        return {"output": output, "log_sum_exp": log_sum_exp} | {f"d_{name}": x for name, x in gradients.items()}
+        return results | {f"d_{name}": x for name, x in gradients.items()}
 
     per_position = ("output", "log_sum_exp", "d_query", "d_key", "d_value")
     return {name: swap(x) if name in per_position else np.asarray(x) for name, x in both_passes(arrays).items()}

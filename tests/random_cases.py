@@ -43,6 +43,10 @@ def _draw(rng, seed, longest, dims, dtypes):
         ids = np.sort(rng.integers(3, size=(batch, size))) if sometimes(0.7) else rng.integers(3, size=(batch, size))
         return np.array([7, -(2**31), 2**31 - 1], np.int32)[ids]
 
+    def positions(size):
+        rising = np.cumsum(rng.integers(3, size=(batch, size), dtype=np.int32), axis=1, dtype=np.int32)
+        return pick(rising, np.roll(rising, size // 3, axis=1), rng.permuted(rising, axis=1))
+
     batch, key_heads, queries, dim, dtype = pick(1, 2, 3), pick(1, 2), length(), pick(*dims), pick(*dtypes)
     heads = key_heads * pick(1, 1, 2, 3)
     keys = length() if sometimes(0.6) else queries
@@ -85,4 +89,14 @@ def _draw(rng, seed, longest, dims, dtypes):
         inputs.update(dropout_rate=pick(0.1, 0.5), dropout_rng=jax.random.key(seed), broadcast_dropout=sometimes())
     if sometimes():
         inputs["d_log_sum_exp"] = rng.standard_normal((batch, queries, heads), np.float32)
-    return inputs, sometimes()
+    time_major = sometimes()
+
+    if sometimes():
+        inputs.pop("causal_alignment"), inputs.pop("query_offset", None)
+        inputs["query_positions"], inputs["key_value_positions"] = positions(queries), positions(keys)
+    if sometimes() and "local_window_size" in inputs:
+        inputs["local_window_size"] = np.array([-1 if side is None else side for side in inputs["local_window_size"]])
+    for name in pick((), (), ("key", "value"), (pick("key", "value"),)):
+        inputs[name] = inputs[name][:1]
+    inputs.update(return_max_logit=sometimes(0.5), precise_gradients=sometimes())
+    return inputs, time_major

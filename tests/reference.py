@@ -15,6 +15,7 @@ class Result:
     sizes: dict | None = None  # The magnitude at which each element is rounded: its own, or its terms' if they cancel.
     score_terms: np.ndarray | None = None  # [B,T,N]: the magnitudes that add up to a score, averaged by its weight.
     capped_scores: np.ndarray | None = None  # Likewise, of the part that has passed the soft cap.
+    largest_terms: np.ndarray | None = None  # [B,N]: the greatest of those magnitudes among a head's visible scores.
 
 
 def round_to_tf32(x):
@@ -35,12 +36,18 @@ def visibility(batch, queries, keys, options):
     if options.get("causal_alignment") == "bottom_right":
         offset = offset + kv_length - q_length
     i, j = np.arange(queries)[:, None], np.arange(keys)
-    p = i + offset[:, None, None]
-
     visible = (i < q_length[:, None, None]) & (j < kv_length[:, None, None])
+
+    p = i + offset[:, None, None]
+    if (positions := options.get("query_positions")) is not None:
+        key_positions = options.get("key_value_positions")
+        p = np.asarray(positions, np.int64)[:, :, None]
+        j = np.asarray(positions if key_positions is None else key_positions, np.int64)[:, None, :]
     if options.get("is_causal"):
         visible &= j <= p
     window = options.get("local_window_size")
+    if isinstance(window, np.ndarray):  # It is traced.
+        window = tuple(None if side < 0 else int(side) for side in np.broadcast_to(window, 2))
     left, right = window if isinstance(window, tuple) else (window, window)
     if left is not None:
         visible &= p - left <= j
@@ -72,8 +79,9 @@ def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dty
         x = np.where(np.arange(x.shape[1])[:, None, None] < lengths[:, None, None, None], np.asarray(x, work), 0)
         return np.repeat(x.swapaxes(1, 2), repeats, axis=1)
 
-    def by_key_head(x):
-        return x.reshape(batch, key_heads, group, *x.shape[2:]).sum(axis=2).swapaxes(1, 2)
+    def like(operand, x):
+        """Summed over the heads, and the examples, that share a key or a value."""
+        return sum_to(x.reshape(batch, key_heads, group, *x.shape[2:]).sum(axis=2).swapaxes(1, 2), operand.shape)
 
     def option(name, default):
         return np.asarray(default if options.get(name) is None else options[name]).astype(work)
@@ -123,9 +131,10 @@ def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dty
     values = {
         "output": output.swapaxes(1, 2),
         "log_sum_exp": log_sum_exp.swapaxes(1, 2),
+        "max_logit": scores[..., :-1].max(axis=(2, 3), initial=-np.inf),
         "d_query": product(d_logits, k).swapaxes(1, 2),
-        "d_key": rounded(by_key_head(product(d_logits.mT, q))),
-        "d_value": rounded(by_key_head(product(dropped.mT, do))),
+        "d_key": rounded(like(key, product(d_logits.mT, q))),
+        "d_value": rounded(like(value, product(dropped.mT, do))),
         "d_bias": sum_to(d_scores[..., :-1], bias.shape),
         "d_sinks": sum_to(d_scores[..., -1].sum(axis=-1), np.shape(options.get("sinks"))),
         "d_scale": (d_scaled * logits).sum(),
@@ -142,9 +151,10 @@ def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dty
     squares = {
         "output": (dropped**2 @ v**2).swapaxes(1, 2),
         "log_sum_exp": (weights[..., :-1] * scale**2 * squared_logits).max(axis=-1, initial=0).swapaxes(1, 2),
+        "max_logit": 0,
         "d_query": (scale**2 * terms[..., :-1] @ k**2).swapaxes(1, 2),
-        "d_key": scale**2 * by_key_head(terms[..., :-1].mT @ q**2),
-        "d_value": by_key_head(dropped.mT**2 @ do**2),
+        "d_key": scale**2 * like(key, terms[..., :-1].mT @ q**2),
+        "d_value": like(value, dropped.mT**2 @ do**2),
         "d_bias": sum_to(terms[..., :-1], bias.shape),
         "d_sinks": sum_to(terms[..., -1].sum(axis=-1), np.shape(options.get("sinks"))),
         "d_scale": (terms[..., :-1] * squared_logits).sum(),
@@ -157,4 +167,5 @@ def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dty
         return (weights[..., :-1] * np.where(weights[..., :-1] > 0, per_score, 0)).sum(axis=-1).swapaxes(1, 2)
 
     summed = abs(scale) * (abs(q) @ abs(k.mT)) + abs(bias) + abs(alibi)
-    return Result(values, sizes, mean_of(summed), mean_of(abs(capped)))
+    largest_terms = summed.max(axis=(2, 3), initial=0, where=scores[..., :-1] > -np.inf)
+    return Result(values, sizes, mean_of(summed), mean_of(abs(capped)), largest_terms)

@@ -130,7 +130,7 @@ def attend(
         place = placement.places_of(query, key, cache, needed, layout)
     if embed is not None:
         positions = placement.rotary_positions(query, key, place, call.input_positions, needed, layout)
-        query, key = map(embed, (query, key), positions)
+        query, key = embed(query, positions[0]), embed(key, positions[1])
     elif call.input_positions is not None:
         needed["input_positions"] = call.input_positions
 

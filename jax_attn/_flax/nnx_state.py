@@ -98,5 +98,5 @@ def _read_cache(layer: Layer, decode: bool | None) -> Cache | None:
     if decode is None and has_cache:
         raise ValueError("The layer has a cache, so it needs `decode`: from the call, the constructor or `nnx.view`.")
     if decode and not has_cache:
-        raise ValueError("`decode=True` needs a cache. LayerCall `init_cache` first.")
+        raise ValueError("`decode=True` needs a cache. Call `init_cache` first.")
     return Cache(*(jnp.asarray(variable[...]) for variable in variables)) if decode else None

@@ -74,7 +74,7 @@ def test_a_few_queries_against_a_long_cache(backend):
     check(backend, inputs)
 
 
-def test_folded_heads_keep_their_own_masks_and_dropout(backend):
+def test_packed_heads_keep_their_own_masks_and_dropout(backend):
     """Where three heads share the rows of a tile, a thread's two rows belong to different ones."""
     mask = np.arange(200) // 64 != np.array([0, 0, 0, 1, 2, 1])[:, None, None]
     inputs = make_inputs(1, 4, 200, heads=6, key_heads=2, dtype=BF16) | {"mask": mask}

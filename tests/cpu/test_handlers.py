@@ -1,5 +1,7 @@
 """The FFI handlers check their own buffers, whatever Python sends them."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -12,12 +14,15 @@ INPUTS = make_inputs(2, 20, 24, heads=4, key_heads=2, dim=8, dtype=np.float16) |
     "mask": np.ones((20, 24), bool),
     "query_seq_lengths": np.array([20, 3]),
     "key_value_seq_lengths": np.array([5, 24]),
-    "query_offset": np.array([0, 1]),
     "query_segment_ids": np.zeros((2, 20), np.int32),
     "key_value_segment_ids": np.zeros((2, 24), np.int32),
     "alibi_slopes": np.zeros(4, np.float32),
     "sinks": np.zeros(4, np.float32),
     "scale": np.array(0.5, np.float32),
+    "query_positions": np.zeros((2, 20), np.int32),
+    "key_value_positions": np.zeros((2, 24), np.int32),
+    "local_window_size": np.array([3, 4]),
+    "return_max_logit": True,
     "dropout_rate": 0.5,
     "dropout_rng": jax.random.key(0),
     "d_log_sum_exp": np.zeros((2, 20, 4), np.float32),
@@ -77,7 +82,15 @@ def test_each_wrong_buffer_is_refused(calls, target, change):
 @pytest.mark.parametrize("target", [cpu.FORWARD, cpu.BACKWARD])
 def test_anything_missing_is_named(calls, target):
     inputs, results, attributes = calls[target]
-    without_scale = {name: x for name, x in attributes.items() if name != "scale"}
-    for call, name in [((inputs[:2], results, attributes), "value"), ((inputs, results, without_scale), "scale")]:
+    for name in ("value", "key_segments", "key_positions", "key_noise", "row_sum"):
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"`{name}` is missing"):
-            invoke(target, *call)
+            invoke(target, inputs, results, attributes | {"names": re.sub(rf"\b{name}\b", "x", attributes["names"])})
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"`names` is missing.*Another release"):
+        invoke(target, inputs, results, {})
+
+
+@pytest.mark.parametrize("name", ["slopes", "drop_below"])
+def test_what_no_kernel_reads_is_refused(calls, name):
+    inputs, results, attributes = calls[cpu.FORWARD]
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="`novelty` is unknown to the kernels"):
+        invoke(cpu.FORWARD, inputs, results, attributes | {"names": attributes["names"].replace(name, "novelty")})

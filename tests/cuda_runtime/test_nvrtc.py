@@ -23,7 +23,7 @@ def empty_cache(monkeypatch, tmp_path):
 @pytest.fixture
 def headers(monkeypatch, tmp_path):
     """Stands in for the package of kernel sources."""
-    monkeypatch.setattr(nvrtc.importlib.resources, "files", {"jax_attn._backends.cuda.kernels": tmp_path}.__getitem__)
+    monkeypatch.setattr("jax_attn._backends.cuda.kernels.__file__", str(tmp_path / "__init__.py"))
     return tmp_path
 
 

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import pytest
 
 import jax_attn
+from harness import ALL_AT_ONCE
 from jax_attn._backends.cuda import nvrtc
-from jax_attn._tools.cli.calls import OPTIONS, SampleCall
+from jax_attn._tools.cli.calls import SampleCall
 from jax_attn._tools.cli.kernels import launches_of
 from simulator import ptx
 
@@ -87,7 +88,7 @@ def test_the_support_table(row):
 
     with jax.enable_x64():
         for column, expected in zip(columns, chosen, strict=True):
-            for options in [(), tuple(OPTIONS)]:
+            for options in [(), ALL_AT_ONCE]:
                 jax.eval_shape(lambda: check(SampleCall(**column, options=options), expected))  # noqa: B023
 
 
@@ -105,7 +106,7 @@ def test_the_list_of_uncalibrated_instructions_is_complete():
     files = (ROOT / "tests/simulator_tests").glob("*.json.xz")
     fixtures = [each for file in files for each in json.loads(lzma.decompress(file.read_bytes()))["fixtures"].values()]
     calibrated = set().union(*(forms(fixture["ptx"], fixture["kernel"]) for fixture in fixtures))
-    calls = [SampleCall(options=("causal",)), SampleCall(head_dim=256, dtype=jnp.float16, options=tuple(OPTIONS))]
+    calls = [SampleCall(options=("causal",)), SampleCall(head_dim=256, dtype=jnp.float16, options=ALL_AT_ONCE)]
     launches = [launch for call in calls for arch in ("sm_80", "sm_90a") for launch in launches_of(call, arch)]
     used = set().union(*(forms(launch.kernel.ptx, launch.kernel.name) for launch in launches))
     listed = {name for row in table_after("no independent calibration", "simulator.md") for name in quoted(row[0])}

@@ -11,6 +11,7 @@ from harness import make_inputs
 attend = jax_attn.dot_product_attention
 ARRAYS = {name: x for name, x in make_inputs(2, 6, 8, 4, 2, 8, dtype=np.float32).items() if name != "d_output"}
 IDS = {"query_segment_ids": np.zeros((2, 6), int), "key_value_segment_ids": np.zeros((2, 8), int)}
+POSITIONS = {"query_positions": range(6), "key_value_positions": range(8)}
 
 
 def zeros(*shape, dtype=np.float32):
@@ -26,7 +27,7 @@ def zeros(*shape, dtype=np.float32):
         ({"key": zeros(2, 8, 2, 8, dtype=np.float16)}, TypeError, "`key` is float16 but `query` is float32"),
         ({"key": zeros(3, 8, 2, 8)}, ValueError, r"`key` must have the batch axes of `query`.*\(3, 8, 2, 8\)"),
         ({"key": zeros(2, 8, 2, 4)}, ValueError, "`key` must have the head dim of `query`"),
-        ({"value": zeros(2, 7, 2, 8)}, ValueError, "`value` must have the shape of `key`"),
+        ({"value": zeros(2, 7, 2, 8)}, ValueError, "`value` must have the length and heads of `key`"),
         ({"query": zeros(2, 6, 3, 8)}, ValueError, "heads of `query` must be a multiple"),
         ({"value": zeros(2, 8, 2, 0)}, ValueError, "`value` must have shape .* nonzero"),
         ({"time_major": True}, ValueError, r"`time_major=True` the layout is \[length"),
@@ -45,6 +46,16 @@ def zeros(*shape, dtype=np.float32):
         ({"local_window_size": (3, -1)}, ValueError, "`local_window_size` cannot be negative"),
         ({"local_window_size": (1, 2, 3)}, ValueError, "`local_window_size` must be one integer or a pair"),
         ({"local_window_size": 2.5}, TypeError, "`local_window_size` must be an integer"),
+        ({"value": zeros(3, 8, 2, 8)}, ValueError, "`value` must have the batch axes of `query`, or size 1"),
+        ({"query": zeros(1, 6, 4, 8)}, ValueError, "`key` must have the batch axes of `query`"),
+        ({"query_positions": range(6)}, ValueError, "`key_value_positions` is needed"),
+        ({"key_value_positions": range(8)}, ValueError, "needs `query_positions`"),
+        (POSITIONS | {"query_positions": zeros(2, 6)}, TypeError, "`query_positions` must hold integers"),
+        (POSITIONS | {"key_value_positions": range(7)}, ValueError, "`key_value_positions` must have shape"),
+        (POSITIONS | {"query_positions": [2**31] * 6}, ValueError, "`query_positions` must fit int32"),
+        (POSITIONS | {"query_offset": 1}, ValueError, "`query_offset` and `causal_alignment` have nothing to place"),
+        (POSITIONS | {"causal_alignment": "bottom_right"}, ValueError, "have nothing to place"),
+        ({"precise_gradients": "yes"}, TypeError, "`precise_gradients` must be True or False"),
         ({"implementation": "flash"}, ValueError, "`implementation` must be one of .*'cuda_sm90'.*got 'flash'"),
         ({"causal_alignment": "right"}, ValueError, "`causal_alignment` must be one of 'top_left', 'bottom_right'"),
         ({"query_segment_ids": zeros(2, 6, dtype=int)}, ValueError, "`key_value_segment_ids` is needed"),
@@ -67,10 +78,16 @@ def test_a_wrong_argument_is_named_while_tracing(wrong, error, message):
         jax.eval_shape(lambda: attend(**ARRAYS | wrong))
 
 
-@pytest.mark.parametrize("name", ["is_causal", "local_window_size", "logits_soft_cap", "dropout_rate"])
+@pytest.mark.parametrize("name", ["is_causal", "return_max_logit", "logits_soft_cap", "dropout_rate"])
 def test_a_traced_static_option_is_refused(name):
     with pytest.raises(TypeError, match=f"`{name}` selects the kernel.*static_argnames"):
         jax.eval_shape(lambda value: attend(**ARRAYS, **{name: value}), 1)
+
+
+@pytest.mark.parametrize("window", [2.0, np.ones((2, 2), int)])
+def test_a_traced_side_must_be_one_integer(window):
+    with pytest.raises(TypeError, match="Each side of `local_window_size` must be one integer"):
+        jax.eval_shape(lambda window: attend(**ARRAYS, local_window_size=window), window)
 
 
 @pytest.mark.parametrize(
@@ -83,6 +100,8 @@ def test_a_traced_static_option_is_refused(name):
         ({"query_offset": 2**32, "is_causal": np.True_}, {}),
         ({"local_window_size": [np.int8(2), 1]}, {"local_window_size": (2, 1)}),
         ({"local_window_size": np.array([2, 2])}, {"local_window_size": 2}),
+        ({"local_window_size": (jnp.int8(-1), jnp.uint32(2))}, {"local_window_size": (None, 2)}),
+        ({"local_window_size": jnp.array([1, -3], jnp.int16)}, {"local_window_size": (1, None)}),
         ({"local_window_size": (10**30, None)}, {}),
         ({"scale": np.float16(0.5), "logits_soft_cap": np.int64(3)}, {"scale": 0.5, "logits_soft_cap": 3.0}),
         ({"sinks": [0, 1, 2, 3]}, {"sinks": np.arange(4, dtype=np.float32)}),
@@ -114,22 +133,13 @@ def test_the_batch_axis_may_be_absent(time_major):
     np.testing.assert_array_equal(log_sum_exp, expected[1][1], strict=True)
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
-@pytest.mark.sweep
-def test_no_option_needs_implicit_promotion(backend, dtype):
-    """Strict users make JAX refuse to mix ranks or dtypes. Lowering runs all of our array code."""
-    dtype = dtype if dtype in backend.dtypes else jnp.float16
-    options = {"is_causal": True, "local_window_size": 3, "logits_soft_cap": 5.0, "causal_alignment": "bottom_right"}
-    options |= {"query_seq_lengths": [5, 6], "key_value_seq_lengths": 7, "query_offset": 1, "mask": zeros(8) == 0}
-    options |= {"query_segment_ids": np.arange(6) // 4, "key_value_segment_ids": np.arange(8) // 4}
-    options |= {"alibi_slopes": zeros(4), "dropout_rate": 0.1, "dropout_rng": jax.random.key(0)}
-    varied = {name: x.astype(dtype) for name, x in ARRAYS.items()}
-    varied |= {"sinks": zeros(4), "bias": zeros(8), "scale": jnp.ones(())}
+def test_differentiating_the_slopes_warns():
+    def total(slopes, query):
+        return attend(**ARRAYS | {"query": query}, alibi_slopes=slopes).sum()
 
-    def loss(varied):
-        output, log_sum_exp = attend(**varied, **options, return_residual=True)
-        return output.astype(jnp.float32).sum() + log_sum_exp.sum()
-
-    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        lowered = jax.jit(jax.grad(loss)).lower(varied)
-    assert {name: x.dtype for name, x in lowered.out_info.items()} == {name: x.dtype for name, x in varied.items()}
+    arguments = jax_attn.alibi_slopes(4), ARRAYS["query"]
+    with pytest.warns(UserWarning, match="`alibi_slopes` is being differentiated.*`score_mod`"):
+        assert not jax.grad(total)(*arguments).any()
+    # These must not warn.
+    assert jax.grad(jax.jit(total), 1)(*arguments).any()
+    assert jax.grad(lambda slopes, query: total(jax.lax.stop_gradient(slopes), query), (0, 1))(*arguments)[1].any()

@@ -37,7 +37,7 @@ def nothing_has_warned():
     [
         ("sm_90", abstract(), "cuda_sm90", "cuda_sm80", "cuda_sm90 is preferred"),
         ("sm_90", abstract(dtype=jnp.float32), "cuda_sm80", "cuda_sm90", "only bfloat16 and float16"),
-        ("sm_90", abstract(queries=1), "cuda_sm80", "cuda_sm90", "folds heads"),
+        ("sm_90", abstract(queries=1), "cuda_sm80", "cuda_sm90", "packs heads"),
         ("sm_86", abstract(), "cuda_sm80", "cuda_sm90", "only on Hopper"),
         ("sm_120", abstract(), "cuda_sm80", "cpu", "needs a CPU device"),
         ("sm_75", abstract(), "xla", "cuda_sm80", "need Ampere"),

@@ -5,8 +5,12 @@ import itertools
 import jax
 import pytest
 
-from jax_attn._backends.cuda import nvrtc, sm80_tiles, sm90_tiles
-from jax_attn._problem.problem import Config, Operands, Problem, Target
+from jax_attn._backends.cuda import nvrtc
+from jax_attn._backends.cuda.sm80 import Sm80
+from jax_attn._backends.cuda.sm90 import Sm90
+from jax_attn._problem.config import Config
+from jax_attn._problem.problem import Problem, Target
+from jax_attn._problem.scores import Scale, SoftCap
 from jax_attn._tools.cli.calls import OPTIONS, SampleCall
 from jax_attn._tools.cli.kernels import launches_of
 
@@ -72,9 +76,12 @@ def test_every_pair_of_head_dims_has_tiles_that_fit(capability):
     kinds = itertools.product(("bfloat16", "float32"), (1, 4096), (None, 30.0))
     for (dtype, queries, cap), dims in itertools.product(kinds, itertools.product(range(16, 257, 16), repeat=2)):
         shapes = [(2, queries, 8, dims[0]), (2, 4096, 2, dims[0]), (2, 4096, 2, dims[1])]
-        operands = Operands(*(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes))
-        problem = Problem(Config(scale=1, soft_cap=cap), Target("cuda", capability), operands)
-        tiles = [sm80_tiles.forward(problem)[0], sm80_tiles.backward(problem), sm80_tiles.bias_gradient(problem)]
-        if capability == 90 and dtype != "float32":
-            tiles += [sm90_tiles.forward(problem)[0], sm90_tiles.backward(problem)]
-        assert max(tile.shared_bytes for tile in tiles) <= SHARED_KIB[f"sm_{capability}"] * 1024, problem
+        types = {
+            name: jax.ShapeDtypeStruct(shape, dtype)
+            for name, shape in zip(("query", "key", "value"), shapes, strict=True)
+        }
+        problem = Problem(Config((Scale(), *[SoftCap(cap)] * bool(cap))), Target("cuda", capability), types)
+        for family in [Sm80()] + [Sm90()] * (capability == 90 and dtype != "float32"):
+            kernels = (family.forward_kernel, family.backward_kernel, family.bias_gradient_kernel)
+            needed = max(kernel.tiles_for(problem).shared_bytes for kernel in kernels)
+            assert needed <= SHARED_KIB[f"sm_{capability}"] * 1024, problem

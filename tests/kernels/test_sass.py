@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from harness import ALL_AT_ONCE
 from jax_attn._backends.cuda import nvrtc, sm90_tiles
 from jax_attn._tools.cli.calls import OPTIONS, SampleCall
 from jax_attn._tools.cli.kernels import launches_of
@@ -38,7 +39,7 @@ def sweep():
     yield from (SampleCall(**row, options=options) for row in rows for options in [(), ("causal",)])
     yield from (SampleCall(head_dim=dim, options=options) for dim in (64, 128) for options in alone)
     yield from (
-        SampleCall(**row, options=options) for row in rows for options in [("causal", "reproducible"), (*OPTIONS,)]
+        SampleCall(**row, options=options) for row in rows for options in [("causal", "reproducible"), ALL_AT_ONCE]
     )
     yield SampleCall(dtype="float16", options=("causal",))
     yield SampleCall(batch=1, heads=2, query_length=128, key_length=16384)  # Its keys are split between blocks.

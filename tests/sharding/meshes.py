@@ -39,6 +39,9 @@ AXES = {
     "query_seq_lengths": "b",
     "key_value_seq_lengths": "b",
     "query_offset": "b",
+    "max_logit": "bn",
+    "query_positions": "bt",
+    "key_value_positions": "bs",
     "query_segment_ids": "bt",
     "key_value_segment_ids": "bs",
     "alibi_slopes": "n",
@@ -79,6 +82,19 @@ def every_option(batch=4, queries=16, keys=24, heads=4, key_heads=None, *, witho
     return {name: x for name, x in inputs.items() if name not in without}
 
 
+def every_option_by_positions(batch=4, queries=16, keys=24, heads=4, key_heads=None, *, without=()):
+    """With arrays in place of the alignment, the offset and the window, shared keys, and the largest scores."""
+    rng = np.random.default_rng(2)
+    inputs = every_option(batch, queries, keys, heads, key_heads, without=("causal_alignment", "query_offset")) | {
+        "query_positions": rng.integers(keys, size=(batch, queries), dtype=np.int32),
+        "key_value_positions": np.stack([np.roll(np.arange(keys, dtype=np.int32), 5 * n) for n in range(batch)]),
+        "local_window_size": np.array([keys // 2, 3], np.int32),
+        "return_max_logit": True,
+    }
+    inputs |= {name: inputs[name][:1] for name in ("key", "value")}
+    return {name: x for name, x in inputs.items() if name not in without}
+
+
 def spec_of(name, shape, split, time_major=False):
     """`split` maps letters to mesh axes. Axes of size 1 stay whole, as do the keys of a bias split by queries."""
     letters = AXES.get(name.removeprefix("d_"), "")
@@ -96,8 +112,9 @@ def both_passes(function, static, arrays):
     d_output, d_log_sum_exp = arrays.pop("d_output"), arrays.pop("d_log_sum_exp", None)
     varied = {name: arrays.pop(name) for name in harness.DIFFERENTIABLE if name in arrays}
     results, pull_back = jax.vjp(lambda varied: function(**varied, **arrays, **static, return_residual=True), varied)
-    (gradients,) = pull_back((d_output, jax.numpy.zeros_like(results[1]) if d_log_sum_exp is None else d_log_sum_exp))
-    return {"output": results[0], "log_sum_exp": results[1]} | {f"d_{name}": x for name, x in gradients.items()}
+    zeros = tuple(map(jax.numpy.zeros_like, results))
+    (gradients,) = pull_back((d_output, zeros[1] if d_log_sum_exp is None else d_log_sum_exp, *zeros[2:]))
+    return dict(zip(harness.RESULTS, results, strict=False)) | {f"d_{name}": x for name, x in gradients.items()}
 
 
 def mapped(function, mesh, manual, split):
@@ -108,11 +125,12 @@ def mapped(function, mesh, manual, split):
         arrays = {name: x for name, x in arguments.items() if isinstance(x, jax.Array)}
         spec = functools.partial(spec_of, split=split, time_major=arguments["time_major"])
         rows = spec("output", arrays["query"].shape)
+        heads = arrays["query"].shape[int(arguments["time_major"])], arrays["query"].shape[2]
         return jax.shard_map(
             lambda arrays: function(**arguments | arrays),
             mesh=mesh,
             in_specs=({name: spec(name, x.shape) for name, x in arrays.items()},),
-            out_specs=(rows, rows),
+            out_specs=(rows, rows, spec("max_logit", heads))[: 2 + arguments.get("return_max_logit", False)],
             axis_names=set(manual),
         )(arrays)
 
@@ -138,8 +156,11 @@ class Program:
         return set(map(int, re.findall(r"source_target_pairs=.*?\{0,(\d+)\}", self.text)))
 
     def assert_kernels_get(self, query_shape, key_shape):
-        calls = re.findall(r'custom_call_target="jax_attn\w*", operand_layout_constraints=(.*)', self.text)
-        assert {tuple(_shapes(operands)[:2]) for operands in calls} == {(query_shape, key_shape)}
+        calls = re.findall(
+            r'custom_call_target="jax_attn\w*", operand_layout_constraints=(.*?)names = "(.*?)"', self.text
+        )
+        given = [dict(zip(names.split(), _shapes(operands), strict=False)) for operands, names in calls]
+        assert {(shapes["query"], shapes["key"]) for shapes in given} == {(query_shape, key_shape)}
 
 
 def _shapes(text):
@@ -161,7 +182,8 @@ def run_sharded(inputs, mesh, split, *, time_major=False, function=jax_attn.dot_
     wanted = {f"d_{name}": arrays[name].sharding for name in harness.DIFFERENTIABLE if name in arrays}
     with jax.set_mesh(mesh):
         step = functools.partial(both_passes, function, static)
-        compiled = jax.jit(step, out_shardings=wanted | {"output": None, "log_sum_exp": None}).lower(arrays).compile()
+        free = dict.fromkeys(harness.RESULTS[: 2 + inputs.get("return_max_logit", False)])
+        compiled = jax.jit(step, out_shardings=wanted | free).lower(arrays).compile()
         results = compiled(arrays)
     return {name: turned(name, np.asarray(x)) for name, x in results.items()}, Program(compiled.as_text())
 

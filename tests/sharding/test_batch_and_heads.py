@@ -1,4 +1,4 @@
-"""Batch and head sharding: one device's results, each device on its own share, and only the sums that are owed."""
+"""Batch and head sharding: one device's results, each device on its own shard, and only the sums that are owed."""
 
 import jax
 import jax.numpy as jnp

@@ -66,11 +66,11 @@ def test_segment_ids_that_need_relabelling(kind, split):
 
 
 @on_both_kinds
-def test_explain_answers_for_one_share(kind, monkeypatch):
+def test_explain_answers_for_one_shard(kind, monkeypatch):
     def describe(problem):
-        return [f"{problem.shapes.query.shape} {problem.shapes.key.shape}"]
+        return [f"{problem.shapes['query'].shape} {problem.shapes['key'].shape}"]
 
-    monkeypatch.setattr(choice.IMPLEMENTATIONS["cpu"], "describe", describe)
+    monkeypatch.setattr(choice.BACKENDS["cpu"], "describe", describe)
     mesh = make_mesh(kind, data=2, model=4)
     query = jax.device_put(np.zeros((4, 16, 8, 8), np.float32), NamedSharding(mesh, SPEC))
     key = jax.ShapeDtypeStruct((4, 32, 2, 8), jnp.float32, sharding=NamedSharding(mesh, jax.P("data")))
@@ -94,7 +94,7 @@ def test_lowering_for_cuda_without_a_gpu(monkeypatch):
     seen, choose = set(), choice.choose
 
     def record(problem):
-        seen.add((str(problem.target), problem.shapes.query.shape))
+        seen.add((str(problem.target), problem.shapes["query"].shape))
         return choose(problem)
 
     monkeypatch.setattr(choice, "choose", record)

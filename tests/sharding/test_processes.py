@@ -3,11 +3,9 @@
 import functools
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
-from importlib import resources
 from pathlib import Path
 
 import jax
@@ -15,6 +13,7 @@ import numpy as np
 import pytest
 
 import jax_attn
+from jax_attn._backends.cuda import nvrtc
 from sharding.meshes import (
     AUTO,
     EXPLICIT,
@@ -87,10 +86,9 @@ print(json.dumps([found, program]))
 @pytest.mark.skipif(sys.platform != "linux", reason="needs NVRTC")
 def test_the_persistent_cache_hits_until_a_kernel_changes(tmp_path):
     kernels = tmp_path / "kernels"
-    kernels.mkdir()
-    for file in resources.files("jax_attn._backends.cuda.kernels").iterdir():
-        if file.is_file():
-            shutil.copy(file, kernels)
+    for name, text in (nvrtc.sources() | {"__init__.py": ""}).items():
+        (kernels / name).parent.mkdir(parents=True, exist_ok=True)
+        (kernels / name).write_text(text)
 
     def hits_and_results():
         ((found, cuda_program),) = answers(start(CACHED, tmp_path / "cache", kernels, devices=4))
@@ -101,8 +99,8 @@ def test_the_persistent_cache_hits_until_a_kernel_changes(tmp_path):
     assert first[1:] == second[1:]
 
     # A lowered program holds its cubins. On an Auto mesh they come later, so it holds a digest of the sources.
-    common = kernels / "common.cuh"
-    common.write_text(common.read_text().replace("ex2.approx.ftz", "ex2.approx"))
+    header = kernels / "ptx/math.cuh"
+    header.write_text(header.read_text().replace("ex2.approx.ftz", "ex2.approx"))
     hits, _, cuda_program = hits_and_results()
     assert not hits["Auto"]
     assert cuda_program != first[2]

@@ -12,6 +12,7 @@ from jax.extend.core import Literal
 import jax_attn
 from jax_attn._api.ring.schedule import Shard
 from jax_attn._core import primitives
+from jax_attn._problem.masks import Left, Right
 from sharding.meshes import EXPLICIT, make_mesh, sweep
 from sharding.rings import equations
 
@@ -57,23 +58,23 @@ def blocks(monkeypatch):
 
     def record(name, config, device, arrays):
         i, j = np.ogrid[: arrays["query"].shape[1], : arrays["key"].shape[1]]
-        position = i + np.asarray(arrays.get("offsets", 0))
+        position = i + np.asarray(arrays.get("offsets", 0), np.int64)
         visible = (i < arrays.get("query_lengths", i.size)) & (j < arrays.get("key_lengths", j.size))
-        visible &= j <= position + (np.inf if config.right is None else config.right)
-        visible &= j >= position - (np.inf if config.left is None else config.left)
+        visible &= j <= position + (config.find(Right) or Right()).side
+        visible &= j >= position - (config.find(Left) or Left()).side
         if "query_segments" in arrays:
             visible &= arrays["key_segments"] == arrays["query_segments"].T
         if visible.size:
             seen[name][int(device)].append(np.asarray(visible))
 
-    def spy(name, run, config, arrays, *wanted):
+    def spy(config, arrays, outputs, run=primitives.run):
+        name = "forward" if "output" in outputs else "backward"
         jax.debug.callback(
             lambda *x: record(name, config, *jax.tree.map(np.asarray, x)), jax.lax.axis_index("ring"), arrays
         )
-        return run(config, arrays, *wanted)
+        return run(config, arrays, outputs)
 
-    for name in seen:
-        monkeypatch.setattr(primitives, name, functools.partial(spy, name, getattr(primitives, name)))
+    monkeypatch.setattr(primitives, "run", spy)
     return seen
 
 

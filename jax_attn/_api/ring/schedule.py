@@ -31,7 +31,7 @@ class Shard:
     def of(cls, length: int, chunk_size: int | None, devices: int, zigzag: bool) -> "Shard":
         """With the chunks that come nearest to `chunk_size`, by ratio."""
         run = length // 2 if zigzag else length
-        if jax.export.is_symbolic_dim(length):
+        if not isinstance(length, int):
             if chunk_size is not None:
                 raise ValueError("A symbolic length cannot be cut by `chunk_size`. Leave that out, for whole shards.")
             return cls(length, run, devices, zigzag)

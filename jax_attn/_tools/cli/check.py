@@ -117,7 +117,8 @@ def _both_passes(call: SampleCall, implementation: str, inputs: Arrays) -> Array
     varied = {name: fixed.pop(name) for name in ("query", "key", "value", "bias", "sinks") if name in fixed}
 
     def attend(varied: Arrays) -> tuple[jax.Array, Arrays]:
-        found: Any = dot_product_attention(**fixed | varied)
+        arguments: dict[str, Any] = fixed | varied
+        found = dot_product_attention(**arguments)
         return (found[0], {"max_logit": found[1]}) if isinstance(found, tuple) else (found, {})
 
     output, pull_back, more = jax.vjp(attend, varied, has_aux=True)
