@@ -52,8 +52,10 @@ def _mix_values(config: Config, arrays: Arrays, weights: Array) -> Array:
     value = _within(config, arrays["value"], arrays.get("key_lengths")).astype(dtype)
     *batch, heads, queries, keys = weights.shape
     grouped = weights.reshape(*batch, value.shape[-2], heads // value.shape[-2], queries, keys).astype(dtype)
-    output = _product(config, "...kgts,...skv->...tkgv", grouped, value).astype(dtype)
-    output = _zero_beyond(output.reshape(*batch, queries, heads, value.shape[-1]), arrays.get("query_lengths"))
+    spec = tuple(jax.typeof(grouped).sharding.spec)  # Where Explicit axes split the keys, JAX asks how to add them up.
+    output = _product(config, "...kgts,...skv->...kgtv", grouped, value, jax.P(*spec[:-1]) if spec[-1] else None)
+    output = output.astype(dtype).reshape(*batch, heads, queries, value.shape[-1]).swapaxes(-3, -2)
+    output = _zero_beyond(output, arrays.get("query_lengths"))
     return jnp.moveaxis(output, -3, 0) if config.time_major else output
 
 
@@ -62,9 +64,9 @@ def _grid(config: Config, arrays: Arrays) -> Grid:
     return config.grid(arrays, jnp.arange(sizes["t"], dtype=jnp.int32), jnp.arange(sizes["s"], dtype=jnp.int32))
 
 
-def _product(config: Config, subscripts: str, a: Array, b: Array) -> Array:
+def _product(config: Config, subscripts: str, a: Array, b: Array, spec: jax.P | None = None) -> Array:
     with jax.default_matmul_precision(config.precision):
-        return jnp.einsum(subscripts, a, b, preferred_element_type=accumulation_dtype(a.dtype))
+        return jnp.einsum(subscripts, a, b, preferred_element_type=accumulation_dtype(a.dtype), out_sharding=spec)
 
 
 def _within(config: Config, x: Array, lengths: Array | None) -> Array:

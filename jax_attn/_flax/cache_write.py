@@ -49,7 +49,7 @@ def _scatter(layout: Layout, buffer: Array, new: Array, starts: Array, lengths: 
 def _copy_bits(layout: Layout, buffer: Array, new: Array, starts: Array, lengths: Array) -> Array:
     """`_scatter` for 16-bit values, as one update of integers for each example, which XLA does make in place."""
     axis, capacity = layout.length_axis, layout.length(buffer)
-    width = min(layout.length(new), capacity)
+    width = jax.core.min_dim(layout.length(new), capacity)
 
     def tokens(x: Array, firsts: Array) -> Array:
         return jnp.take_along_axis(x, layout.count_from(firsts, width)[..., None, None], axis, mode="clip")

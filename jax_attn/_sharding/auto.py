@@ -26,7 +26,7 @@ from jax_attn._problem.operands import Types
 from jax_attn._problem.signature import Pass, Signature
 from jax_attn._sharding import jax_internals
 from jax_attn._sharding.layout import Layout, Splits, leaders
-from jax_attn._sharding.meshes import NO_MESH, without_shardings
+from jax_attn._sharding.meshes import NO_MESH, keeping_float64, without_shardings
 
 
 def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signature, run: Pass) -> Sequence[Any]:
@@ -45,7 +45,7 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signa
         values = [*values, *order(ctx.replace(avals_in=[]))]
         ctx = ctx.replace(avals_in=[*ctx.avals_in, jax.core.ShapedArray(ids.shape[1:], np.int32)])
 
-    partitioner = _Partitioner(signature, run, ids, jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+    partitioner = _Partitioner(signature, run, ids)
     with jax_internals.guarded():
         call = custom_partitioning(partitioner.whole)
         call.def_partition(
@@ -56,7 +56,7 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signa
         )
     platforms = tuple(ctx.platforms or ctx.module_context.platforms)
     compiler = "cuda" in platforms and not nvrtc.unavailable() and nvrtc.version()  # It depends on the host's driver.
-    identity = (signature, ids.tolist(), partitioner.x64, platforms, compiler, _source_digest())
+    identity = (signature, ids.tolist(), platforms, compiler, _source_digest())
     name = "jax_attn_" + hashlib.sha256(repr(identity).encode()).hexdigest()
     with jax.sharding.use_abstract_mesh(NO_MESH):
         return jax_internals.lower_custom_partitioning(without_shardings(ctx), call, values, ids.shape[1], name)
@@ -111,12 +111,11 @@ def _mesh(axes: Sequence[_Axis]) -> AbstractMesh:
 
 @dataclass(frozen=True, eq=False)
 class _Partitioner:
-    """XLA calls its methods while it compiles, which may be long after the contexts of the call have ended."""
+    """XLA calls its methods while it compiles."""
 
     signature: Signature
     run: Pass
     ids: np.ndarray
-    x64: bool
 
     def whole(self, *arrays: Array) -> tuple[Array, ...]:
         return tuple(self.signature.positional(self.run)(*arrays[: len(self.signature.inputs)]))
@@ -136,7 +135,11 @@ class _Partitioner:
         result_shapes = {name: x.shape for name, x in zip(self.signature.outputs, results, strict=True)}
 
         def on_one_shard(*arrays: Array) -> tuple[Array, ...]:
-            with jax.sharding.use_abstract_mesh(NO_MESH), jax.enable_x64(self.x64):
+            with (
+                jax.sharding.use_abstract_mesh(NO_MESH),
+                keeping_float64(operands),
+                jax_internals.without_source_lines(),
+            ):
                 found = layout.run_shard(self.run, dict(zip(types, arrays, strict=False)), result_shapes)
                 return tuple(found[name] for name in result_shapes)
 

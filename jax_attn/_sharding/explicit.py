@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
@@ -18,6 +19,11 @@ from jax_attn._sharding.meshes import by_propagation, mesh_of
 
 def _splits(config: Config, name: str, aval: Any) -> Splits:
     return splits_in(aval.sharding.spec, name, config, aval.ndim)
+
+
+def _layout_of(config: Config, types: Types) -> Layout:
+    arriving = {name: _splits(config, name, types[name]) for name in leaders(config, types)}
+    return Layout.following(config, types, arriving, mesh_of(*types.values()).shape)
 
 
 def forward_types(config: Config, types: Types) -> dict[str, Any]:
@@ -47,9 +53,7 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signa
     config = signature.config
     types: dict[str, Any] = dict(zip(signature.inputs, ctx.avals_in, strict=True))
     results: dict[str, Any] = dict(zip(signature.outputs, ctx.avals_out, strict=True))
-    mesh = mesh_of(*types.values())
-    arriving = {name: _splits(config, name, types[name]) for name in leaders(config, types)}
-    layout = Layout.following(config, types, arriving, mesh.shape)
+    mesh, layout = mesh_of(*types.values()), _layout_of(config, types)
     result_shapes = {name: aval.shape for name, aval in results.items()}
     specs = {name: layout.spec(name, aval.shape) for name, aval in types.items()}
     on_each_shard = jax.shard_map(
@@ -80,11 +84,18 @@ def row_sharding(query: Array, key: Array, time_major: bool) -> NamedSharding | 
 
 
 def attend_in_plain_jax(config: Config, arrays: Arrays) -> Arrays:
-    """`xla.attend`, with results of the kernels' types. JAX's rules would refuse some of its reshapes."""
-    types = forward_types(config, jax.tree.map(jax.typeof, arrays))
-    specs = tuple(aval.sharding.spec for aval in types.values())
-    return dict(zip(types, by_propagation(_results_in_order, specs, arrays, static=(config,)), strict=True))
-
-
-def _results_in_order(config: Config, arrays: Arrays) -> tuple[Array, ...]:
-    return tuple(xla.attend(config, arrays).values())
+    """`xla.attend`, on operands that are first sharded alike, so that JAX's own rules accept its every step."""
+    types = jax.tree.map(jax.typeof, arrays)
+    mesh = mesh_of(*types.values())
+    if not mesh.explicit_axes:
+        return xla.attend(config, arrays)
+    layout = _layout_of(config, types)
+    with jax.sharding.use_abstract_mesh(mesh):
+        arrays = {name: jax.reshard(x, layout.spec(name, x.shape)) for name, x in arrays.items()}
+        if layout.splits["k"] != layout.splits["n"]:  # There are too few key heads to split, so each head gets its own.
+            own = jnp.arange(layout.sizes["n"], dtype=jnp.int32) // (layout.sizes["n"] // layout.sizes["k"])
+            for name in ("key", "value"):
+                spec = jax.P(*tuple(layout.spec(name, arrays[name].shape))[:-2], layout.splits["n"], None)
+                arrays[name] = arrays[name].at[..., own, :].get(out_sharding=spec)
+        results, wanted = xla.attend(config, arrays), forward_types(config, types)
+        return {name: jax.reshard(x, wanted[name].sharding.spec) for name, x in results.items()}

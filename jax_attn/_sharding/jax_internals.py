@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
@@ -52,6 +53,15 @@ def tile_coordinates(sharding: jax.sharding.Sharding | None, ndim: int, devices:
         shape = tiling.tile_assignment_dimensions()
         coordinates[tiling.tile_assignment_devices()] = np.indices(shape).reshape(len(shape), -1).T[:, :ndim]
     return coordinates
+
+
+@guarded()
+def without_source_lines() -> AbstractContextManager[Any]:
+    """For tracing a shard. XLA would take its lines' numbers for the whole program's, and complain of those it lacks."""
+    from jax._src.lib import xla_client
+    from jax.extend import source_info_util
+
+    return source_info_util.user_context(xla_client.Traceback())
 
 
 @guarded()

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
@@ -29,6 +30,11 @@ def without_shardings(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext
         ]
 
     return ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
+
+
+def keeping_float64(types: Sequence[Any]) -> AbstractContextManager[Any]:
+    """On Auto axes a shard is traced while XLA compiles, which may be after the caller's `enable_x64` has ended."""
+    return jax.enable_x64(any(x.dtype == jnp.float64 for x in types))
 
 
 def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:

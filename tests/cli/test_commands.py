@@ -41,11 +41,11 @@ def test_check_passes_for_every_build(capsys):
 
 
 def test_check_fails_on_a_wrong_gradient(monkeypatch, capsys):
-    def wrong(*arguments, backward=cpu.backward):
+    def wrong(*arguments, backward=cpu.Cpu.backward):
         gradients = backward(*arguments)
-        return gradients._replace(key=gradients.key * 1.001)
+        return gradients | {"d_key": gradients["d_key"] * 1.001}
 
-    monkeypatch.setattr(cpu, "backward", wrong)
+    monkeypatch.setattr(cpu.Cpu, "backward", wrong)
     monkeypatch.setattr(check, "CALLS", [check._call(query_length=37, head_dim=8, dtype="float32")])
     assert main(["check"]) == 1
     text = capsys.readouterr().out

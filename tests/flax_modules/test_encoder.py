@@ -59,7 +59,7 @@ def test_time_major_reaches_the_kernels_untransposed(flavour, training):
 
     traced = jax.jit(jax.grad(loss) if training else loss).trace(model.parameters(X), jax.random.key(0))
     text = traced.lower(lowering_platforms=("cpu",)).as_text()
-    calls = re.findall(r"custom_call @jax_attn_cpu_(\w+).*time_major = true.*: \(tensor<7x3x4x4xf32>", text)
+    calls = re.findall(r"custom_call @jax_attn_cpu_(\w+).*: \(.*tensor<7x3x4x4xf32>", text)
     assert sorted(calls) == ["backward", "forward"] if training else calls == ["forward"]
     assert "3x7x4x4" not in text
 

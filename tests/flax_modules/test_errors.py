@@ -72,11 +72,30 @@ def test_bad_inputs():
     parameters = layer.parameters()
     refused(r"`inputs_k` has shape \(2, 6, 3\)", layer, parameters, X, X[..., :3])
     refused("`inputs_v` was given without `inputs_k`", layer, parameters, X, None, X)
-    refused("must share their batch axes", layer, parameters, X, X[:1])
+    refused("must share their batch axes", layer, parameters, X[:1], X)
+    refused("must share their batch axes", layer.decode, parameters, layer.empty_cache(X), X, X[:1])
     refused("serves queries and keys alike", Nnx(**ROTARY), parameters, X, X[:, :3], input_positions=np.arange(6))
     refused("`inputs_kv` stands for both", Linen(), parameters, X, X, inputs_kv=X)
     turned = Nnx(attention_fn=functools.partial(jax_attn.flax_attention_fn, time_major=True))
     refused("Set it on the layer alone", turned, parameters, X)
+
+
+@pytest.mark.parametrize("flavour", [Linen, Nnx])
+@pytest.mark.parametrize(
+    ("kind", "flag"),
+    [
+        *(("MultiHeadAttention", flag) for flag in ("normalize_qk", "use_bias", "decode", "broadcast_dropout")),
+        ("DotProductAttention", "deterministic"),
+        *(("TransformerEncoder", flag) for flag in ("norm_first", "final_norm", "use_bias")),
+    ],
+)
+def test_a_flag_takes_only_truth_values(flavour, kind, flag):
+    def use():
+        layer = flavour(kind, **{flag: "rms"}, **{"mlp_features": 4, "num_layers": 1} if "Encoder" in kind else {})
+        inputs = (HEADS,) * 3 if kind == "DotProductAttention" else (X,)
+        return layer(layer.parameters(*inputs), *inputs)
+
+    refused(f"`{flag}` must be True or False, got 'rms'", use)
 
 
 def test_what_a_fused_kernel_cannot_call_is_refused_by_name():

@@ -11,7 +11,7 @@ from jax_attn._problem import dropout
 
 def pattern(rate, shape=(2, 2), length=1024, seed=0):
     queries, keys = dropout.draw_noise(jax.random.key(seed), shape, (length, length), broadcast=False)
-    return np.asarray(dropout.keep(queries[..., None], keys[..., None, :], rate))
+    return np.asarray(dropout.Dropout(rate).keep(queries[..., None], keys[..., None, :]))
 
 
 def sigmas(events, probability):
@@ -21,7 +21,7 @@ def sigmas(events, probability):
 
 @pytest.mark.parametrize("rate", [2**-12, 0.1, 0.5, 0.999])
 def test_the_rate(rate):
-    assert abs(int(dropout.threshold(rate)) / 2**32 - rate) < 2**-16
+    assert abs(int(dropout.Dropout(rate).constants()["drop_below"]) / 2**32 - rate) < 2**-16
     assert abs(sigmas(~pattern(rate).ravel(), rate)) < 4
 
 

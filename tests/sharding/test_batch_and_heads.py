@@ -16,6 +16,7 @@ from sharding.meshes import (
     assert_trees_same,
     check_sharded,
     every_option,
+    every_option_by_positions,
     gradients,
     in_both_layouts,
     make_mesh,
@@ -42,6 +43,14 @@ def test_every_option_needs_no_collective(kind, time_major):
     program.assert_kernels_get(*([(16, 2, 2, 8), (24, 2, 1, 8)] if time_major else [(2, 16, 2, 8), (2, 24, 1, 8)]))
 
 
+@in_both_layouts
+def test_positions_and_shared_keys_need_only_their_gradients_summed(kind, time_major):
+    inputs = every_option_by_positions(heads=8, key_heads=4, without=("sinks", "scale"))
+    program = check_sharded(inputs, make_mesh(kind, data=2, model=4), SPLIT, time_major=time_major)
+    assert program.collectives.keys() == {"all-reduce"}
+    assert sorted(map(np.prod, program.collectives["all-reduce"])) == [24 * 8, 24 * 12]
+
+
 @on_both_kinds
 def test_shared_bias_sinks_and_scale_are_summed(kind):
     rng = np.random.default_rng(0)
@@ -49,7 +58,7 @@ def test_shared_bias_sinks_and_scale_are_summed(kind):
     inputs = plain(bias=bias, sinks=sinks, scale=np.array(0.4, np.float32))
     program = check_sharded(inputs, make_mesh(kind, data=2, model=4), SPLIT)
     assert program.collectives.keys() == {"all-reduce"}
-    assert set(program.collectives["all-reduce"]) == {(1, 1, 16, 16), (1,), ()}
+    assert set(program.collectives["all-reduce"]) == {(1, 1, 16, 16), (1, 1), (1,)}
 
 
 @on_both_kinds
@@ -75,6 +84,23 @@ def test_key_heads_split_over_some_of_the_head_axes(kind):
 def test_plain_jax_implementation(kind):
     inputs = every_option(heads=8, key_heads=4, without=("sinks", "scale")) | {"implementation": "xla"}
     assert check_sharded(inputs, make_mesh(kind, data=2, model=4), SPLIT).collectives == {}
+
+
+@pytest.mark.parametrize(
+    "split",
+    [
+        SHARED_KEY_HEADS,
+        {"s": "model"},
+        pytest.param({"t": "model", "s": "model"}, marks=sweep),
+        pytest.param({"n": ("data", "model"), "k": "data"}, marks=sweep),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("make", [every_option, pytest.param(every_option_by_positions, marks=sweep)])
+@pytest.mark.slow
+def test_plain_jax_takes_every_explicit_layout(split, make):
+    inputs = make(heads=8, key_heads=2) | {"implementation": "xla"}
+    check_sharded(inputs, make_mesh(EXPLICIT, data=2, model=4), split)
 
 
 @on_both_kinds

@@ -198,7 +198,7 @@ def test_remat_policy_spares_the_forward_ring():
         ring = jax.shard_map(ring, mesh=make_mesh(AUTO, ring=1), in_specs=SEQUENCE, out_specs=SEQUENCE)
         step = jax.make_jaxpr(jax.value_and_grad(lambda x: ring(x, x, x).sum()))
         calls = equations(step(np.zeros((1, 8, 1, 8), np.float32)).jaxpr, "jax_attn")
-        return sum(call.params["signature"].is_forward for call in calls)
+        return sum("output" in call.params["signature"].outputs for call in calls)
 
     assert forward_calls(None) == 2 * forward_calls(jax_attn.remat_policy) > 0
 

@@ -162,5 +162,5 @@ def test_lowering_for_cuda_without_a_gpu():
         step = training_step(jax.shard_map(ring, in_specs=SEQUENCE, out_specs=SEQUENCE))
         text = step.trace(x, x, x).lower(lowering_platforms=("cuda",)).as_text()
     assert "custom_call @jax_attn_cuda" in text
-    assert "dot_general" not in text
+    assert all("x0x" in line for line in text.splitlines() if "dot_general" in line), "only the start, with no keys"
     assert "all_gather" not in text

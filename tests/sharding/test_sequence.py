@@ -10,6 +10,7 @@ from sharding.meshes import (
     assert_trees_same,
     check_sharded,
     every_option,
+    every_option_by_positions,
     gradients,
     in_both_layouts,
     make_mesh,
@@ -45,6 +46,12 @@ def test_every_option_with_batch_and_heads_sharded_too(kind, time_major):
     assert all(np.prod(shape) <= 4 for shape in program.collectives["all-reduce"]), "only the sinks and the scale"
 
 
+@on_both_kinds
+@pytest.mark.slow
+def test_positions_and_the_largest_scores(kind):
+    check_sharded(every_option_by_positions(), make_mesh(kind, data=2, context=4), SEQUENCE | {"b": "data"})
+
+
 @sweep
 @on_both_kinds
 @pytest.mark.parametrize("shape", [(1, 1, 1, 16), (4, 4, 16, 1), (1, 4, 16, 16)])
@@ -56,14 +63,14 @@ def test_broadcast_bias(kind, shape):
 
 @on_both_kinds
 @pytest.mark.parametrize(
-    ("split", "queries"),
-    [({"t": "context"}, 4), pytest.param({"s": "context"}, 16, marks=sweep)],
+    ("split", "queries", "keys"),
+    [({"t": "context"}, 4, 24), pytest.param({"s": "context"}, 16, 6, marks=sweep)],
     ids=["queries", "keys"],
 )
-def test_one_side_sharded(kind, split, queries):
+def test_one_side_sharded(kind, split, queries, keys):
     inputs = plain(2, 16, 24, is_causal=True, causal_alignment="bottom_right")
     program = check_sharded(inputs, make_mesh(kind, context=4), split)
-    program.assert_kernels_get((2, queries, 4, 8), (2, 24, 4, 8))
+    program.assert_kernels_get((2, queries, 4, 8), (2, keys, 4, 8))
 
 
 @sweep

@@ -1,0 +1,105 @@
+"""JAX's debuggers, and symbolic sizes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_attn
+from harness import make_inputs
+from sharding.meshes import EXPLICIT, assert_trees_same, gradients, make_mesh
+
+pytestmark = pytest.mark.interface
+
+attend = jax_attn.dot_product_attention
+ARRAYS = tuple(make_inputs(2, 6, 8, 4, 2, 8, dtype=np.float32).values())[:3]
+WAYS = {
+    "eager": lambda f: f,
+    "jit": jax.jit,
+    "grad": gradients,
+    "grad of jit": lambda f: gradients(jax.jit(f)),
+    "vmap": lambda f: jax.vmap(f, (0, None, None)),
+}
+every_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+both_implementations = pytest.mark.parametrize("implementation", ["cpu", "xla"])
+
+
+@every_way
+@both_implementations
+def test_debug_nans_raises(way, implementation):
+    huge = np.full((1, 4, 1, 8), 3e20, np.float32)
+    with jax.debug_nans(), pytest.raises(FloatingPointError, match="nan"):
+        way(functools.partial(attend, implementation=implementation))(huge, huge, huge)
+
+
+@every_way
+@both_implementations
+def test_healthy_calls_with_empty_rows_alarm_no_debugger(way, implementation):
+    def function(query, key, value):
+        options = {"query_seq_lengths": 4, "is_causal": True, "query_offset": -1, "return_max_logit": True}
+        output, largest = attend(
+            jnp.broadcast_to(query, ARRAYS[0].shape), key, value, **options, implementation=implementation
+        )
+        return output + largest.sum()
+
+    with jax.debug_nans(), jax.debug_infs():
+        assert all(np.isfinite(x).all() for x in jax.tree.leaves(way(function)(*ARRAYS)))
+
+
+def assert_exports(function, specs, *arrays):
+    """With the symbolic sizes of `specs`, it gives what it gives for concrete ones."""
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(f"jax_attn_cpu_{name}") for name in ("forward", "backward")]
+    types = jax.export.symbolic_args_specs(arrays, specs)
+    types = [x.update(sharding=getattr(array, "sharding", None)) for x, array in zip(types, arrays, strict=True)]
+    exported = jax.export.export(jax.jit(function), platforms=["cpu"], disabled_checks=allowed)(*types)
+    assert_trees_same(jax.jit(exported.call)(*arrays), jax.jit(function)(*arrays))
+
+
+@both_implementations
+@pytest.mark.parametrize("shared", [False, True], ids=["own keys", "shared keys"])
+@pytest.mark.parametrize("by", ["nothing", "alignment", "positions"])
+@pytest.mark.slow
+def test_symbolic_sizes(implementation, shared, by):
+    def function(query, key, value, lengths):
+        queries, keys = (jnp.arange(x.shape[1]) for x in (query, key))
+        options = {"is_causal": True, "local_window_size": (lengths[0], 0), "alibi_slopes": jax_attn.alibi_slopes(4)}
+        options |= {
+            "key_value_seq_lengths": lengths,
+            "query_segment_ids": queries // 4,
+            "key_value_segment_ids": keys // 4,
+        }
+        options |= {"dropout_rate": 0.1, "dropout_rng": jax.random.key(0), "sinks": jnp.ones(4)}
+        options = {
+            "nothing": {},
+            "alignment": options | {"causal_alignment": "bottom_right", "bias": keys / 8},
+            "positions": options | {"query_positions": queries[::-1], "key_value_positions": keys},
+        }[by]
+        call = functools.partial(attend, **options, implementation=implementation)
+        return call(query, key, value, return_max_logit=True), gradients(call)(query, key, value)
+
+    keys = [x[:1] for x in ARRAYS[1:]] if shared else ARRAYS[1:]
+    of_keys = "_, s, _, _" if shared else "b, s, _, _"
+    assert_exports(function, ("b, t, _, _", of_keys, of_keys, "b"), ARRAYS[0], *keys, np.array([5, 8], np.int32))
+
+
+@pytest.mark.slow
+def test_symbolic_sizes_in_the_other_functions():
+    def function(x):
+        x = jax_attn.from_zigzag(jax_attn.to_zigzag(x, 2, axis=1), 2, axis=1)
+        parts = [attend(x, key, key, return_residual=True) for key in (x, x[:, ::-1] * 2)]
+        step = jax_attn.flax_attention_fn(x[:, :1], x, x, mask=x[:, None, None, :, 0, 0] > -1)
+        return jax_attn.merge_attention(*zip(*parts, strict=True)), step
+
+    assert_exports(function, ("b, 4 * t, _, _",), ARRAYS[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("zigzag", [False, True])
+def test_symbolic_sizes_in_a_ring(zigzag):
+    ring = functools.partial(jax_attn.ring_attention, axis_name="ring", is_causal=True, zigzag=zigzag)
+    spec = jax.P(None, "ring")
+    with jax.set_mesh(make_mesh(EXPLICIT, ring=2)):
+        step = gradients(jax.shard_map(ring, in_specs=spec, out_specs=spec))
+        assert_exports(lambda x: step(x, x, x), ("b, 4 * t, _, _",), jax.device_put(ARRAYS[1], spec))
