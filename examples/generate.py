@@ -30,6 +30,7 @@ from tokenizers.decoders import DecodeStream
 import jax_attn
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
 Config = dict[str, Any]
 
 # What the classes below take for granted, and the published name of each of our modules.
@@ -82,8 +83,7 @@ class Llama(nnx.Module):
 
 
 def download(name: str) -> Path:
-    files = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
-    return Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=files))
+    return Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=FILES))
 
 
 def load(folder: Path, dtype: DTypeLike = jnp.float32) -> Llama:
@@ -128,12 +128,21 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=128, help="of each reply")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     args = parser.parse_args()
+    if args.max_tokens < 1:
+        parser.error(f"--max-tokens must be at least 1, got {args.max_tokens}")
 
-    folder = download(args.model)
-    model = load(folder, jnp.dtype(args.dtype))
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    chat = json.loads((folder / "tokenizer_config.json").read_text())
-    template = SandboxedEnvironment().from_string(chat["chat_template"])
+    try:
+        folder = download(args.model)
+        model = load(folder, jnp.dtype(args.dtype))
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        chat = json.loads((folder / "tokenizer_config.json").read_text())
+        template = SandboxedEnvironment().from_string(chat["chat_template"])
+        end = tokenizer.token_to_id(chat["eos_token"])
+    except Exception as error:  # `tokenizers` raises this very class.
+        parser.error(
+            f"--model {args.model} cannot be loaded ({type(error).__name__}: {error}). "
+            f"Name a chat model like {MODEL}, or a folder that holds its {', '.join(FILES)}."
+        )
     texts = [
         template.render(messages=[{"role": "user", "content": x}], add_generation_prompt=True) for x in args.prompts
     ]
@@ -141,7 +150,7 @@ def main() -> None:
 
     print(f"> {args.prompts[0]}", flush=True)
     stream, steps, times = DecodeStream(skip_special_tokens=True), [], []
-    end, finished = tokenizer.token_to_id(chat["eos_token"]), np.zeros(len(prompts), bool)
+    finished = np.zeros(len(prompts), bool)
     for tokens in generate(model, prompts, args.max_tokens):
         finished |= tokens == end
         steps.append(np.where(finished, end, tokens).tolist())

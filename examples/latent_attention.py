@@ -38,13 +38,7 @@ class LatentAttention(nnx.Module):
         return self.out(self.attention(self.query(x), key, value, is_causal=True, **options))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--length", type=int, default=1024)
-    parser.add_argument("--heads", type=int, default=4)
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="bfloat16")
-    args = parser.parse_args()
-
+def compare(args: argparse.Namespace) -> None:
     dtype, features = jnp.dtype(args.dtype), 256
     block = LatentAttention(features, args.heads, latent=64, dtype=dtype, rngs=nnx.Rngs(0))
     x = jax.random.normal(jax.random.key(1), (1, args.length, features), dtype)
@@ -61,6 +55,24 @@ def main() -> None:
     pairs = zip(gradients(block, None), gradients(block, "xla"), strict=True)
     difference = max(jnp.linalg.norm(fused - plain) / jnp.linalg.norm(plain) for fused, plain in pairs)
     print(f"Largest relative difference of a gradient from plain JAX's: {difference:.1e}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--length", type=int, default=1024)
+    parser.add_argument("--heads", type=int, default=4)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="bfloat16")
+    args = parser.parse_args()
+    if args.length < 2:  # A lone token's query has no gradient to compare.
+        parser.error(f"--length must be at least 2, got {args.length}")
+    if args.heads < 1:
+        parser.error(f"--heads must be at least 1, got {args.heads}")
+    try:
+        compare(args)
+    except jax.errors.JaxRuntimeError as error:
+        if "out of memory" not in str(error).lower():
+            raise
+        parser.error(f"{str(error).rstrip('.')}. Lower --length or --heads: plain JAX holds every score.")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Only the parameters and the batch are given shardings. Attention follows them by
 """
 
 import argparse
+import contextlib
 import functools
 import math
 import time
@@ -149,9 +150,10 @@ def report(runs: dict[str, Run], tokens: int) -> None:
 
 
 def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
-    return int(text)
+    with contextlib.suppress(ValueError):
+        if int(text) > 0:
+            return int(text)
+    raise argparse.ArgumentTypeError(f"needs a positive integer, got {text!r}")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -190,11 +192,18 @@ def make_mesh(options: argparse.Namespace) -> jax.sharding.Mesh:
     rest = max(1, jax.device_count() // options.context)
     heads = math.gcd(2, rest, options.heads)
     data, model = options.mesh or (rest // heads, heads)
+    if (count := data * options.context * model) > jax.device_count():
+        raise ValueError(f"--mesh and --context ask for {count} devices, and JAX has {jax.device_count()}. Lower them.")
     return jax.make_mesh((data, options.context, model), tuple(HEADS), (jax.sharding.AxisType.Auto,) * 3)
 
 
 def read_text(options: argparse.Namespace) -> np.ndarray:
-    text = options.text.read_bytes() if options.text else "\n".join(topics.values()).encode()
+    try:
+        text = options.text.read_bytes() if options.text else "\n".join(topics.values()).encode()
+    except OSError as error:
+        raise ValueError(
+            f"--text cannot read {options.text}: {error.strerror}. Name a file, or leave it out."
+        ) from None
     if len(text) <= options.sequence_length:
         raise ValueError(f"--text has {len(text)} bytes, and needs more than --sequence-length")
     return np.frombuffer(text, np.uint8).astype(np.int32)
@@ -208,6 +217,12 @@ def require_multiple(flag: str, size: int, parts: int) -> None:
 def main(arguments: Sequence[str] | None = None) -> dict[str, Run]:
     parser = make_parser()
     options = parser.parse_args(arguments)
+    if options.head_dim % 2:
+        parser.error(f"--head-dim must be even, since the rotary embedding turns pairs; got {options.head_dim}")
+    if not 0 <= options.learning_rate < math.inf:
+        parser.error(f"--learning-rate must be finite and not negative, got {options.learning_rate}")
+    if not 0 <= options.seed < 2**63:
+        parser.error(f"--seed must be from 0 to 2**63 - 1, got {options.seed}")
     attention = ATTENTION[options.context_method]
     try:
         text, mesh = read_text(options), make_mesh(options)
@@ -219,7 +234,7 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, Run]:
         shape = (options.batch_size, options.sequence_length, options.heads, options.head_dim)
         heads = jax.ShapeDtypeStruct(shape, options.dtype, sharding=jax.NamedSharding(mesh, HEADS))
         choice = jax_attn.explain(heads, heads, heads, is_causal=True, implementation=options.implementation)
-    except (OSError, ValueError) as error:
+    except ValueError as error:
         parser.error(str(error))
     if choice.implementation is None:
         parser.error(f"--implementation {options.implementation}: {choice}")
@@ -228,8 +243,13 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, Run]:
     print(f"Mesh: {dict(mesh.shape)} of {jax.devices()[0].device_kind} devices")
     print(f"Attention: {choice.implementation} on {choice.target}", *choice.details, sep="\n  ", flush=True)
     contenders = {"jax_attn": attention} | ({"jax.nn": Attention(jax_nn_attention)} if options.compare else {})
-    with jax.set_mesh(mesh), jax_attn.use_implementation(options.implementation):
-        runs = {name: train(name, contender, text, options) for name, contender in contenders.items()}
+    try:
+        with jax.set_mesh(mesh), jax_attn.use_implementation(options.implementation):
+            runs = {name: train(name, contender, text, options) for name, contender in contenders.items()}
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
+            raise
+        parser.error(f"{str(error).rstrip('.')}. Lower --batch-size, --sequence-length, --heads or --head-dim.")
     report(runs, options.batch_size * options.sequence_length)
     return runs
 

@@ -37,6 +37,34 @@ def test_latent_attention_trains_fused(run):
     assert 0 < float(output.split()[-1]) < 2e-2
 
 
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("time_major_encoder.py --steps 0", "--steps must be at least 1"),
+        ("latent_attention.py --length -1", "--length must be at least 2"),
+        ("latent_attention.py --length 1", "--length must be at least 2"),
+        ("latent_attention.py --heads 0", "--heads must be at least 1"),
+        pytest.param("generate.py --model . --max-tokens 0", "--max-tokens must be", marks=pytest.mark.peers),
+        pytest.param("generate.py --model .", "--model . cannot be loaded", marks=pytest.mark.peers),
+        pytest.param("generate.py --model no/such/folder", "no/such/folder cannot be loaded", marks=pytest.mark.peers),
+    ],
+)
+def test_bad_flags_end_with_a_message(run, command, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run(*command.split())
+    assert message in capsys.readouterr().err
+
+
+def test_latent_attention_that_runs_out_of_memory_ends_with_a_message(run, monkeypatch, capsys):
+    def exhausts(*arguments, **options):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 128 bytes.")
+
+    monkeypatch.setattr(nnx, "LinearGeneral", exhausts)
+    with pytest.raises(SystemExit, match="2"):
+        run("latent_attention.py")
+    assert "128 bytes. Lower --length" in capsys.readouterr().err
+
+
 @pytest.fixture(scope="module")
 def example():
     return runpy.run_path(str(EXAMPLES / "generate.py"))

@@ -3,6 +3,7 @@
 import runpy
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -51,12 +52,30 @@ def test_the_cuda_kernels_train_as_the_cpus_do(main, family, capsys):
     ("flags", "message"),
     [
         ("--mesh 2 4 --heads 6", "--heads must be a multiple of 4"),
-        ("--text no-such-file", "no-such-file"),
+        ("--mesh 4 4", "--mesh and --context ask for 16 devices"),
+        ("--context 16", "--mesh and --context ask for 16 devices"),
+        ("--head-dim 7", "--head-dim must be even"),
+        ("--steps many", "--steps: needs a positive integer"),
+        ("--seed -1", "--seed must be"),
+        (f"--seed {2**63}", "--seed must be"),
+        ("--learning-rate nan", "--learning-rate must be"),
+        ("--learning-rate -1", "--learning-rate must be"),
+        ("--text no-such-file", "--text cannot read no-such-file"),
         ("--implementation cuda", "needs a CUDA device"),
         ("--implementation fast", "`implementation`"),
     ],
 )
 def test_bad_flags_end_with_a_message(main, flags, message, capsys):
-    with pytest.raises(SystemExit):
-        main(flags.split())
+    with pytest.raises(SystemExit, match="2"):
+        main([*SMALL.split(), *flags.split()])
     assert message in capsys.readouterr().err
+
+
+def test_running_out_of_memory_ends_with_a_message(main, monkeypatch, capsys):
+    def exhausts(*arguments):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 128 bytes.")
+
+    monkeypatch.setattr("flax.nnx.jit", exhausts)
+    with pytest.raises(SystemExit, match="2"):
+        main(SMALL.split())
+    assert "128 bytes. Lower --batch-size" in capsys.readouterr().err
