@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jax_attn.__main__ import _main as main
+from jax_attn._tools import machine
 from jax_attn._tools.bench import contenders, report, suites, timing, with_jax
 from jax_attn._tools.bench.case import Case
 from jax_attn._tools.bench.runner import Runner
@@ -16,6 +17,7 @@ from jax_attn._tools.bench.suites import Group
 SIZES = {"batch": 2, "queries": 64, "keys": 64, "heads": 4, "key_heads": 2, "head_dim": 16, "value_head_dim": 16}
 CASE = Case(task="forward+backward", dtype="float32", causal=True, **SIZES)
 MASKS = [None, "padding", "window", "packed", "packed-dense"]
+TINY = "bench --suites forward --lengths 16 --head-dims 8 --dtypes float32 --seconds 0.001 --peers"
 
 
 def measure(case, peers=("jax.nn-xla",), memory_limit=2**30, **functions):
@@ -120,11 +122,64 @@ def test_a_run_saves_what_it_prints(tmp_path, capsys):
         ("--suites decode --lengths 8", "sets the cases of forward and backward"),
         ("--suites decode --peers jax.nn-cudnn", "needs a CUDA device"),
         ("--plot plot.txt", "ends in .png"),
-        ("--json no/such/folder.json", "cannot write"),
+        ("--json no/such/folder.json", "--json cannot write"),
+        ("--json /dev/null/report.json", "--json cannot write"),
+        ("--load no-such-file.json", "--load cannot read no-such-file.json"),
         ("--seconds 0", "positive number"),
+        ("--seconds long", "--seconds: needs a positive number"),
+        ("--lengths 3000000000", "--lengths: needs at most"),
+        ("--head-dims 3000000000", "--head-dims: needs at most"),
     ],
 )
 def test_bad_flags_end_with_a_message(flags, message, capsys):
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit, match="2"):
         main(["bench", *flags.split()])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("implementation", "platforms", "remedy"),
+    [
+        ("cuda", ["cpu"], "python -m jax_attn info"),
+        ("cuda_sm90", ["cpu"], "python -m jax_attn info"),
+        ("cudnn", ["cpu"], "python -m jax_attn info"),
+        ("cpu", ["cuda", "cpu"], "JAX_PLATFORMS=cpu"),
+    ],
+)
+def test_an_implementation_of_another_platform_is_refused_at_once(
+    implementation, platforms, remedy, monkeypatch, capsys
+):
+    monkeypatch.setattr(machine, "devices", lambda: {name: [] for name in platforms})
+    with pytest.raises(SystemExit, match="2"):
+        main([*TINY.split(), "--implementation", implementation])
+    printed, error = capsys.readouterr()
+    assert not printed
+    assert f"--implementation {implementation} cannot run on {platforms[0]}" in error and remedy in error
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--memory-limit 1e-9", "raise --memory-limit"), ("--implementation cpu --head-dims 20000", "--implementation")],
+)
+def test_a_run_that_measures_nothing_is_an_error_and_keeps_its_report(flags, message, tmp_path, capsys):
+    saved = str(tmp_path / "report.json")
+    with pytest.raises(SystemExit, match="2"):
+        main([*TINY.split(), *flags.split(), "--json", saved])
+    error = capsys.readouterr().err
+    assert "jax_attn ran none of the 2 cases" in error and message in error
+    assert main(["bench", "--load", saved]) == 0
+
+
+def test_a_run_that_measures_some_cases_succeeds(monkeypatch, capsys):
+    monkeypatch.setattr(Runner, "_ceilings", lambda *_: (0, []))
+    assert main([*TINY.split(), "--implementation", "cpu", "--head-dims", "8", "20000"]) == 0
+    assert "jax_attn, refused" in capsys.readouterr().out
+
+
+def test_a_format_that_matplotlib_cannot_write_here_ends_with_a_message(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setenv("PATH", "")  # So that there is no TeX.
+    report.Report("", "", "cpu", "", {}).save(tmp_path / "report.json")
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--load", str(tmp_path / "report.json"), "--plot", str(tmp_path / "plot.pgf")])
+    assert "--plot cannot draw" in capsys.readouterr().err

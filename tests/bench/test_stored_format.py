@@ -1,13 +1,18 @@
 """Reports that users saved stay readable. Never edit a stored file here: add one for a new version."""
 
+import functools
 import json
+import operator
 from pathlib import Path
 
 import pytest
 
+from jax_attn.__main__ import _main as main
 from jax_attn._tools.bench import report, tables
 
 VERSION_1 = Path(__file__).with_name("version_1.json")
+MISSING = object()
+OUR_RESULT = ("rows", 0, "results", "jax_attn")
 
 
 def assert_contains(whole, part):
@@ -42,3 +47,72 @@ def test_other_files_are_refused(tmp_path, text, message):
     (tmp_path / "file.json").write_text(text)
     with pytest.raises(ValueError, match=message):
         report.load(tmp_path / "file.json")
+
+
+def small_report():
+    """A timed row, one that is compared with it, and one that has only memory."""
+    content = json.loads(VERSION_1.read_text())
+    first, second = content["rows"][:2]
+    for row in (first, second):
+        row["results"] = {name: x | {"seconds": x["seconds"][:2]} for name, x in list(row["results"].items())[:2]}
+    untimed = first | {"suite": "memory", "results": {"jax_attn": {"status": "ok", "temporary_bytes": 8}}}
+    return json.loads(json.dumps(content | {"rows": [first, second | {"baseline": 0}, untimed]}))
+
+
+def edited(folder, place, value):
+    content = small_report()
+    parent = functools.reduce(operator.getitem, place[:-1], content)
+    if value is MISSING:
+        del parent[place[-1]]
+    else:
+        parent[place[-1]] = value
+    (folder / "file.json").write_text(json.dumps(content))
+    return folder / "file.json"
+
+
+def places_in(content):
+    if isinstance(content, dict | list):
+        for key in content if isinstance(content, dict) else range(len(content)):
+            yield (key,)
+            yield from ((key, *rest) for rest in places_in(content[key]))
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "message"),
+    [
+        (("hardware",), MISSING, "`hardware`"),
+        (("rows",), MISSING, "`rows`"),
+        (("created",), 2026, "$.created"),
+        (("rows", 1, "flop"), "many", "$.rows[1].flop"),
+        (("rows", 1, "baseline"), 3, "`rows[1].baseline`"),
+        (("rows", 2, "case", "dtype"), "double", "`rows[2].case.dtype`"),
+        (("rows", 2, "case", "heads"), 0, "`rows[2].case.heads`"),
+        (OUR_RESULT, MISSING, "`rows[0].results`"),
+        ((*OUR_RESULT, "status"), "fine", "'fine'"),
+        ((*OUR_RESULT, "seconds"), [0.1], "`rows[0].results.jax_attn.seconds`"),
+    ],
+)
+def test_load_names_the_field_that_is_wrong(tmp_path, place, value, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--load", str(edited(tmp_path, place, value))])
+    printed, error = capsys.readouterr()
+    assert not printed
+    assert message in error and "Mend it" in error
+
+
+@pytest.mark.parametrize("value", [MISSING, None, "text", -1, 0, float("nan"), [], {}], ids=lambda x: type(x).__name__)
+def test_whatever_opens_can_be_shown_and_saved(tmp_path, value):
+    for place in places_in(small_report()):
+        try:
+            loaded = report.load(edited(tmp_path, place, value))
+        except ValueError as error:
+            assert "not a file that `bench --json` wrote" in str(error), place
+        else:
+            assert all("Versions" in tables.whole(loaded, brief) for brief in (False, True)), place
+            loaded.save(tmp_path / "again.json")
+            assert report.load(tmp_path / "again.json") == loaded, place
+
+
+@pytest.mark.parametrize("place", [(), ("rows", 0), ("rows", 0, "case"), OUR_RESULT])
+def test_a_field_that_a_later_release_added_is_passed_over(tmp_path, place):
+    assert len(report.load(edited(tmp_path, (*place, "later"), [1])).rows) == 3

@@ -1,12 +1,15 @@
 """`python -m jax_attn info`, `check` and `compile`."""
 
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import pytest
 
+import jax_attn
 from jax_attn.__main__ import _main as main
 from jax_attn._backends import cpu
 from jax_attn._backends.cuda import nvrtc
@@ -24,6 +27,12 @@ def test_info(tmp_path, monkeypatch):
     text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     for fact in (jax.__version__, nvrtc.path(), str(tmp_path), "cpu devices", "D=256", "cuda_sm90 would run"):
         assert fact in text
+
+
+def test_info_names_the_folder_of_the_package(capsys):
+    assert main(["info"]) == 0
+    folder = re.search(r"^package +(.*)", capsys.readouterr().out, re.MULTILINE)[1]
+    assert Path(folder, "_api/explain.py") == Path(jax_attn.explain.__code__.co_filename)
 
 
 def test_info_without_nvrtc_gives_the_remedy(monkeypatch, capsys):
@@ -86,6 +95,10 @@ def test_compile_writes_each_kernel_and_prints_its_resources(tmp_path, capsys):
         ("info --heads 6 --key-heads 4", "--heads must be a multiple of --key-heads"),
         ("check --implementation fast", "invalid choice"),
         ("info --batch 0", "needs a positive integer"),
+        ("info --batch 3000000000 --lengths", "Pass a smaller --batch"),
+        ("info --query-length 3000000000 --lengths", "Pass a smaller --batch, --query-length"),
+        ("compile --arch sm_80 --key-length 3000000000 --lengths", "--key-length"),
+        ("compile --arch sm_80 --out /dev/null", "--out cannot make the folder /dev/null"),
     ],
 )
 def test_bad_flags_end_with_a_message(flags, message, capsys):
@@ -93,3 +106,23 @@ def test_bad_flags_end_with_a_message(flags, message, capsys):
         main(flags.split())
     assert end.value.code == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("failure", [RuntimeError("Unable to initialize backend"), AssertionError()], ids=repr)
+@pytest.mark.parametrize("command", ["info", "check", "bench"])
+def test_a_jax_that_cannot_start_ends_with_a_message(command, failure, monkeypatch, capsys):
+    def fail(*arguments, **options):
+        raise failure
+
+    monkeypatch.setattr(jax, "local_devices", fail)
+    with pytest.raises(SystemExit, match="2"):
+        main(command.split())
+    assert re.search(f"JAX cannot start.*{failure}.*JAX_PLATFORMS", capsys.readouterr().err)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="this machine has a GPU")
+def test_asking_jax_for_a_gpu_that_is_not_there_ends_with_a_message():
+    command, environment = [sys.executable, "-m", "jax_attn", "info"], os.environ | {"JAX_PLATFORMS": "cuda"}
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert ended.returncode == 2 and "JAX cannot start on cuda" in ended.stderr

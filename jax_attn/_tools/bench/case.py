@@ -6,6 +6,7 @@ from typing import Literal
 import jax.numpy as jnp
 import numpy as np
 
+DTYPES = ("bfloat16", "float16", "float32")
 PARTS = 16  # A window, and a packed document, is this part of the length.
 LAYERS, VOCABULARY, EXPANSION = 2, 256, 4  # Of the model that is trained.
 

@@ -6,11 +6,12 @@ A field may be added, with a default. Any other change needs a new `VERSION`, an
 import dataclasses
 import json
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from jax_attn._tools.bench.case import Case
+from jax_attn._tools.bench.case import DTYPES, Case
 
 FORMAT, VERSION = "jax_attn.bench", 1
 OURS = "jax_attn"
@@ -92,26 +93,49 @@ class Report:
 
 
 def load(path: Path) -> Report:
-    """Raises ValueError for a file that is no report, or one of a later format."""
+    """Raises ValueError for a file that is no report, or one of a later format. Unknown fields are passed over."""
+    import msgspec  # Here, so that an offline machine can measure without it.
+
     try:
-        content = json.loads(path.read_text())
-        if content["format"] != FORMAT:
-            raise ValueError(f"its format is {content['format']!r}")
-        if content["version"] <= VERSION:
-            return _build(Report, content, rows=[_row(row) for row in content["rows"]])
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is not a file that `bench --json` wrote ({type(error).__name__}: {error}).") from None
+        text = path.read_bytes()
+        header = msgspec.json.decode(text, type=_Header)
+        if header.format != FORMAT:
+            raise ValueError(f"its `format` is {header.format!r}")
+        if header.version <= VERSION:
+            if header.rows is None:
+                raise ValueError("it has no `rows`")
+            report = msgspec.json.decode(text, type=Report)
+            for at, row in enumerate(report.rows):
+                for name, holds, need in _rules(row, len(report.rows)):
+                    if not holds:
+                        raise ValueError(f"`rows[{at}].{name}` must {need}")
+            return report
+    except (ValueError, msgspec.DecodeError) as error:
+        raise ValueError(
+            f"{path} is not a file that `bench --json` wrote: {error}. Mend it, or run `bench --json` again."
+        ) from None
     raise ValueError(
-        f"{path} has format version {content['version']}, and this release reads up to {VERSION}. Upgrade jax_attn."
+        f"{path} has format version {header.version}, and this release reads up to {VERSION}. Upgrade jax_attn."
     )
 
 
-def _row(content: dict[str, Any]) -> Row:
-    results = {name: _build(Result, result) for name, result in content["results"].items()}
-    return _build(Row, content, case=_build(Case, content["case"]), results=results)
+@dataclass
+class _Header:
+    """What can be read of any version."""
+
+    format: str
+    version: int
+    rows: Any = None
 
 
-def _build(kind: Any, content: dict[str, Any], **parts: Any) -> Any:
-    """Fields that a later release added are left out."""
-    known = {member.name for member in dataclasses.fields(kind)}
-    return kind(**{name: value for name, value in content.items() if name in known} | parts)
+def _rules(row: Row, count: int) -> Iterator[tuple[str, bool, str]]:
+    """What the tables rely on and the types do not say: a field, whether it is right, and what it must be."""
+    amounts = {f"case.{name}": value for name, value in vars(row.case).items() if type(value) is int}
+    for name, amount in (amounts | {"flop": row.flop, "bytes": row.bytes, "ceiling": row.ceiling}).items():
+        yield name, amount is None or amount > 0, "be positive"
+    yield "case.dtype", row.case.dtype in DTYPES, f"be one of {', '.join(DTYPES)}"
+    yield "baseline", row.baseline is None or 0 <= row.baseline < count, "be the index of a row"
+    yield "results", OURS in row.results, f"include {OURS}"
+    for name, result in row.results.items():
+        are_samples = len(result.seconds) != 1 and all(sample > 0 for sample in result.seconds)
+        yield f"results.{name}.seconds", are_samples, "be empty, or hold two or more positive times"

@@ -49,7 +49,7 @@ def interleave(
         for order, key in enumerate(key for key in works if key not in failures):
             (first,) = samples[key]
             calls[key] = math.ceil(_SAMPLE_SECONDS / first)
-            count = min(max(round(works[key][1] / (first * calls[key])), _FEWEST_SAMPLES), _MOST_SAMPLES)
+            count = round(min(max(works[key][1] / (first * calls[key]), _FEWEST_SAMPLES), _MOST_SAMPLES))
             if calls[key] == 1:
                 count -= 1
             else:

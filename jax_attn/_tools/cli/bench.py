@@ -1,6 +1,7 @@
-"""Time jax_attn beside every peer that is installed. Exit with 1 if one of its own results is wrong."""
+"""Time jax_attn beside every peer that is installed. Exit with 1 if it is wrong, and 2 if it runs no case."""
 
 import argparse
+import contextlib
 import datetime
 import gc
 import importlib
@@ -17,12 +18,19 @@ from rich.console import Console
 from jax_attn._api import defaults
 from jax_attn._tools import machine
 from jax_attn._tools.bench import contenders, report, suites, tables
+from jax_attn._tools.bench.case import DTYPES
 from jax_attn._tools.bench.report import Report
 from jax_attn._tools.bench.runner import Runner, default_memory_limit
-from jax_attn._tools.cli.flags import DTYPES, CommandError, positive
+from jax_attn._tools.cli.flags import CommandError, positive
+from jax_attn._tools.cli.info import start_jax
 
 _MEASURING = ("suites", "full", "dtypes", "lengths", "head_dims", "implementation", "peers", "seconds", "memory_limit")
 _QUICK_SECONDS, _FULL_SECONDS = 0.15, 1.0
+_LARGEST_SIZE = 2**24  # XLA aborts the process on an array whose size overflows 64 bits, as a peer's scores then may.
+_REMEDIES = {
+    "refused": "It refused some for the reasons under the tables: leave --implementation out, or choose other cases.",
+    "out of memory": "It had too little memory for some: choose smaller cases, or raise --memory-limit.",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     what.add_argument("--full", action="store_true", default=None, help="more and larger cases, and more samples")
     what.add_argument("--dtypes", nargs="+", choices=DTYPES, metavar="DTYPE", help=f"of {', '.join(DTYPES)}")
-    what.add_argument("--lengths", nargs="+", type=positive, metavar="T", help="for the suites forward and backward")
-    what.add_argument("--head-dims", nargs="+", type=positive, metavar="D", help="likewise")
+    what.add_argument("--lengths", nargs="+", type=_size, metavar="T", help="for the suites forward and backward")
+    what.add_argument("--head-dims", nargs="+", type=_size, metavar="D", help="likewise")
     what.add_argument("--implementation", choices=defaults.NAMES[1:], help="of jax_attn (default: its own choice)")
     what.add_argument(
         "--peers",
@@ -65,22 +73,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
-    for path in (flags.json, flags.plot):
-        if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
-            raise CommandError(f"cannot write {path}. Name a file in a folder that exists and is writable.")
+    for flag, path in (("--json", flags.json), ("--plot", flags.plot)):
+        if path and not _is_writable(path):
+            raise CommandError(f"{flag} cannot write {path}. Name a file in a folder that exists and is writable.")
     draw = _plotter(flags.plot) if flags.plot else None
     result = _load(flags) if flags.load else _measure(flags)
     if flags.json:
         result.save(flags.json)
     if draw:
-        draw(result, flags.plot)
-    return int(any(row.results[report.OURS].status in ("wrong", "failed") for row in result.rows))
+        try:
+            draw(result, flags.plot)
+        except RuntimeError as error:  # Some formats need a program such as TeX.
+            raise CommandError(f"--plot cannot draw {flags.plot}: {error}. Name a .png, .svg or .pdf.") from None
+
+    statuses = {row.results[report.OURS].status for row in result.rows}
+    if statuses & {"wrong", "failed"}:
+        return 1
+    if "ok" not in statuses and not flags.load:
+        remedies = " ".join(remedy for status, remedy in _REMEDIES.items() if status in statuses)
+        raise CommandError(f"jax_attn ran none of the {len(result.rows)} cases. {remedies}")
+    return 0
+
+
+def _is_writable(path: Path) -> bool:
+    if path.exists():
+        return not path.is_dir() and os.access(path, os.W_OK)
+    return path.parent.is_dir() and os.access(path.parent, os.W_OK)
 
 
 def _positive_number(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"needs a positive number, got {text!r}")
-    return float(text)
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"needs a positive number, got {text!r}")
+
+
+def _size(text: str) -> int:
+    if positive(text) > _LARGEST_SIZE:
+        raise argparse.ArgumentTypeError(f"needs at most {_LARGEST_SIZE}, got {text}")
+    return int(text)
 
 
 def _plotter(path: Path) -> Callable[[Report, Path], None]:
@@ -106,6 +137,9 @@ def _load(flags: argparse.Namespace) -> Report:
         raise CommandError(f"--load measures nothing, so it cannot go with {_spelled(given[0])}.")
     try:
         result = report.load(flags.load)
+    except OSError as error:
+        reason = f"--load cannot read {flags.load}: {error.strerror}."
+        raise CommandError(f"{reason} Name a file that `bench --json` wrote.") from None
     except ValueError as error:
         raise CommandError(str(error)) from None
     print(tables.whole(result, flags.brief))
@@ -149,11 +183,22 @@ def _start(flags: argparse.Namespace, wants_mesh: bool) -> Runner:
     if wants_mesh and jax.config.jax_num_cpu_devices < 0:  # type: ignore[attr-defined]
         # With more devices than cores, XLA's pool would have more threads than cores in every suite.
         jax.config.update("jax_num_cpu_devices", 4 if machine.cores() >= 4 else 2)
-    platform = next(iter(machine.devices()))
+    start_jax()
+    platform, *others = machine.devices()
+    needed = "cuda" if flags.implementation == "cudnn" else (flags.implementation or "xla").split("_")[0]
+    if needed not in ("xla", platform):
+        remedy = (
+            f"Set JAX_PLATFORMS={needed}."
+            if needed in (*others, "cpu")
+            else "Leave the flag out, or run `python -m jax_attn info` to see why JAX has no GPU."
+        )
+        raise CommandError(
+            f"--implementation {flags.implementation} cannot run on {platform}, which is JAX's default device. {remedy}"
+        )
     field = contenders.find(platform, flags.implementation, flags.peers)
     if flags.peers and field.absent:
         name, reason = next(iter(field.absent.items()))
-        raise CommandError(f"--peers names {name}, which cannot take part: {reason}.")
+        raise CommandError(f"--peers names {name}, which cannot take part: {reason}. Leave it out.")
 
     words = ["python", "-m", "jax_attn", "bench"]
     for name in _given(flags, *_MEASURING):

@@ -7,6 +7,7 @@ from pathlib import Path
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._tools.cli import flags as shared
 from jax_attn._tools.cli.calls import reasons_in
+from jax_attn._tools.cli.info import TOO_LARGE
 from jax_attn._tools.cli.kernels import launches_of
 from jax_attn._tools.text_table import text_table
 
@@ -36,6 +37,8 @@ def run(flags: argparse.Namespace) -> int:
         launches = launches_of(call, flags.arch, flags.implementation)
     except NotImplementedError as error:
         raise shared.CommandError(reasons_in(error)) from None
+    except OverflowError:
+        raise shared.CommandError(TOO_LARGE) from None
     except RuntimeError as error:
         raise shared.CommandError(str(error)) from None
     seconds = time.perf_counter() - start
@@ -53,7 +56,11 @@ def run(flags: argparse.Namespace) -> int:
     print(f"\nNVRTC {'.'.join(map(str, nvrtc.version()))}, {seconds:.1f} s")
 
     if flags.out:
-        flags.out.mkdir(parents=True, exist_ok=True)
+        try:
+            flags.out.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            reason = f"--out cannot make the folder {flags.out}: {error.strerror}."
+            raise shared.CommandError(f"{reason} Name one that is writable.") from None
         for launch in launches:
             (flags.out / f"{launch.kernel.name}.ptx").write_text(launch.kernel.ptx)
             (flags.out / f"{launch.kernel.name}.cubin").write_bytes(launch.kernel.cubin)
