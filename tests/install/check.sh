@@ -1,11 +1,14 @@
 #!/usr/bin/env bash
-# Installs from each URL that it is given into a clean environment outside the checkout, where the package must train a
-# model, compile CUDA kernels and have its types. `git` stands for a Git URL of the checkout. It needs uv.
+# Installs from each URL that it is given into a clean environment outside the checkout, where the package must run
+# the README's sample, train a model, compile CUDA kernels and have its types. `git` stands for a Git URL of the
+# checkout. It needs uv.
 set -euo pipefail
 root=$(realpath "$(dirname "$0")/../..")
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
+extras=$(sed -n 's/^To use it.*, run `pip install "\.\(\[[a-z,]*\]\)"`.*/\1/p' "$root/README.md")
+sed -n '/^```python$/,/^```$/{/^```/!p}' "$root/README.md" >sample.py
 
 for url in "$@"; do
   if [[ $url == git ]]; then # A repository of its own, since the checkout may be shallow.
@@ -17,6 +20,8 @@ for url in "$@"; do
   fi
   echo "== $url"
   uv venv -q --clear environment
+  uv pip install -q --python environment "jax-attn$extras @ $url"
+  environment/bin/python sample.py | grep "cpu would run"
   uv pip install -q --python environment "jax-attn[examples] @ $url" nvidia-cuda-nvrtc mypy
   environment/bin/python "$root/examples/train_sharded.py" --steps 10 --sequence-length 128 --layers 1 2>/dev/null |
     tee training.log

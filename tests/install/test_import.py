@@ -57,7 +57,7 @@ def test_a_checkout_runs_the_installed_copy_and_warns_if_they_differ(checkout, i
     same = python(code, checkout, installed, dependencies)
     assert same.stdout.startswith(str(installed)) and "differs" not in same.stderr
     (checkout / "jax_attn/_api/alibi.py").write_text("")
-    assert "differs from this checkout (in _alibi.py)" in python(code, checkout, installed, dependencies).stderr
+    assert "differs from this checkout (in _api/alibi.py)" in python(code, checkout, installed, dependencies).stderr
 
 
 def test_a_jaxlib_older_than_the_builds_is_refused_with_the_remedy(installed, dependencies):
