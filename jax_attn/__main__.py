@@ -19,8 +19,6 @@ def _main(arguments: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     flags = parser.parse_args(arguments)
     try:
-        if flags.command == "check":
-            info.start_jax()
         return flags.run(flags)
     except (CommandError, OSError) as error:
         parser.exit(2, f"{parser.prog} {flags.command}: error: {error}\n")

@@ -121,7 +121,9 @@ def main() -> int:
     parser.add_argument("only", nargs="*", help="cuda, cpu, names of files or numbers of faults (default: all)")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many to try at once")
     flags = parser.parse_args()
-    chosen = [n for n, fault in enumerate(FAULTS) if not flags.only or {str(n), *fault[:2]} & set(flags.only)]
+    chosen = [
+        n for n, fault in enumerate(FAULTS) if not flags.only or {str(n), *fault[:2], fault.path.name} & set(flags.only)
+    ]
     if not chosen:
         parser.error(f"no fault matches {' '.join(flags.only)}")
 

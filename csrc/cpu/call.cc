@@ -35,6 +35,7 @@ Call::Call(std::vector<Argument> arguments) : arguments_(std::move(arguments)), 
   query = sequence("query", "btnd");
   key = sequence("key", "bskd");
   value = sequence("value", "bskv");
+  find("ballast");  // It is there for XLA's sake.
 }
 
 double Call::number(const char* name, double otherwise) const {

@@ -17,6 +17,7 @@ jax.ffi.register_ffi_target(BACKWARD, native.cpu.backward, platform="cpu")
 
 _LONGEST_AXIS = 2**31 - 1  # Lengths and example numbers are int32.
 _WIDEST_HEAD = 2**14  # Each thread keeps a few hundred rows of scratch.
+_WORTH_DISPATCHING = 2**24  # Multiply-adds in q.k: about a millisecond in all.
 
 
 class Cpu(Backend):
@@ -84,6 +85,11 @@ def _call(target: str, problem: Problem, arrays: Arrays, results: dict[str, Shap
     config = problem.config
     shared = (operand.name for operand in config.operands if operand.is_large and problem.is_shared(operand.name))
     inputs = arrays | {f"{name}_examples": problem.examples_of(name) for name in shared}
+    work = problem.batch * problem.heads * problem.query_length * problem.key_length * problem.head_dim
+    if not isinstance(work, int) or work >= _WORTH_DISPATCHING:
+        # XLA runs a program of under 1,000 FLOP on the calling thread, where Ctrl-C must wait for it, and cannot be told
+        # what a custom call costs. Making this operand counts as more.
+        inputs["ballast"] = jax.lax.iota(np.int32, 2048) + 1
     constants: dict[str, np.generic] = {"time_major": np.bool_(config.time_major)}
     for option in config.options:
         constants |= option.constants()

@@ -39,6 +39,14 @@ def target_of(platform: str, config: Config) -> Target:
     return Target(platform, int(device.compute_capability.replace(".", "")), device.core_count)
 
 
+def platform_of(implementation: str | None) -> str | None:
+    """The platform that a value of `implementation` needs, if any."""
+    if implementation == "cudnn":
+        return "cuda"
+    named = (backend for backend in BACKENDS.values() if implementation in (backend.name, backend.group))
+    return next(named).platform if implementation else None
+
+
 def refusal(backend: Backend, problem: Problem) -> str:
     """Why `backend` cannot serve; empty when it can."""
     if backend.platform and backend.platform != problem.target.platform:

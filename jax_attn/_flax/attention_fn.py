@@ -1,6 +1,7 @@
 """`dot_product_attention` behind the calling convention of Flax's `attention_fn`."""
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -159,6 +160,6 @@ def _weights(query: Array, key: Array, bias: ArrayLike | None, mask: Array | Non
 
 
 def _sow(module: Any, weights: Array) -> None:
-    from flax import nnx  # Here, so that `import jax_attn` does not import Flax.
-
-    module.sow(nnx.Intermediate if isinstance(module, nnx.Module) else "intermediates", "attention_weights", weights)
+    nnx = sys.modules.get("flax.nnx")  # An NNX module has imported it. For linen, it need not be importable.
+    collection = nnx.Intermediate if nnx and isinstance(module, nnx.Module) else "intermediates"
+    module.sow(collection, "attention_weights", weights)

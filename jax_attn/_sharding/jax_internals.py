@@ -57,7 +57,7 @@ def tile_coordinates(sharding: jax.sharding.Sharding | None, ndim: int, devices:
 
 @guarded()
 def without_source_lines() -> AbstractContextManager[Any]:
-    """For tracing a shard. XLA would take its lines' numbers for the whole program's, and complain of those it lacks."""
+    """For tracing a shard. XLA would look its source lines up in the program's table, and complain of each miss."""
     from jax._src.lib import xla_client
     from jax.extend import source_info_util
 

@@ -99,6 +99,21 @@ def test_segments(backend, dims):
     check_at_corners(backend, dims, examples)
 
 
+@pytest.mark.parametrize("order", [1, -1], ids=["rising", "falling"])
+def test_positions(backend, dims, order):
+    """As for the band. With falling positions, a tile's least is at its end, and the sides change places."""
+
+    def examples(tile, size):
+        for step, diagonal, side in itertools.product(AROUND, (1 - tile[0], tile[1] - 1), (-FAR, FAR)):
+            indices = np.arange(size, dtype=np.int32)
+            yield {
+                "query_positions": order * (indices + diagonal + step + side),
+                "key_value_positions": order * indices,
+            }
+
+    check_at_corners(backend, dims, examples, local_window_size=(FAR, FAR))
+
+
 def test_one_score_of_a_dense_mask(backend, dims):
     """It alone differs from the rest, in each of the four tiles that meet at a corner."""
 

@@ -160,3 +160,41 @@ def test_a_linen_function_of_any_keywords_is_given_the_mask():
     )
     parameters, mask = layer.parameters(X), np.tril(np.ones((6, 6)))
     assert_close(compiled(layer)(parameters, X, mask=mask), layers.multi_head(parameters, X, is_causal=True))
+
+
+@both_flavours
+@pytest.mark.parametrize("time_major", [False, True])
+def test_positions_place_the_rotary_embedding_too_and_keys_may_be_shared(flavour, time_major):
+    positions = {"query_positions": np.array([[3, 1, 4, 1, 5, 9], [2, 6, 5, 3, 5, 8]])}
+    positions["key_value_positions"] = np.array([[0, 2, 4, 6, 8, 1]])
+    options = {"is_causal": True, "local_window_size": np.array(4), "return_max_logit": True}
+    turn = (lambda x: np.swapaxes(x, 0, 1)) if time_major else np.asarray
+    layer = flavour("DotProductAttention", rope_frequencies=[1, 0.1], time_major=time_major)
+    arrays, turned = (QUERY, KEY[:1], VALUE[:1]), {name: turn(x) for name, x in positions.items()}
+    output, largest = compiled(layer)({}, *map(turn, arrays), **turned, **options, precise_gradients=True)
+
+    query, key = (layers.rotate(x, at, [1, 0.1]) for x, at in zip(arrays, positions.values(), strict=False))
+    truth = reference.attention(query, key, VALUE[:1], np.zeros((2, 6, 4, 5)), **positions, **options).values
+    assert_close((turn(output), largest), (truth["output"], truth["max_logit"]))
+
+
+@both_flavours
+@pytest.mark.parametrize("time_major", [False, True])
+def test_a_cache_takes_the_positions_of_its_slots(flavour, time_major):
+    """Two tokens of a tree, at the same depth."""
+    turn = (lambda x: np.swapaxes(x, 0, 1)) if time_major else np.asarray
+    layer, positions = flavour(rope_frequencies=[1, 0.1], time_major=time_major), np.tile([0, 1, 2, 3, 4, 4], (2, 1))
+    mask, parameters = (
+        np.tri(6, dtype=bool) & ~((np.arange(6)[:, None] == 5) & (np.arange(6) == 4)),
+        layer.parameters(X),
+    )
+    options = {"local_window_size": (2, 0), "return_max_logit": True}
+    expected, _ = layer(parameters, turn(X), mask=mask, query_positions=turn(positions), **options)
+
+    _, cache = layer.decode(parameters, layer.empty_cache(turn(X)), turn(X[:, :4]))
+    step = functools.partial(layer.decode, parameters, cache, turn(X[:, 4:]), query_positions=turn(positions[:, 4:]))
+    (output, largest), _ = step(mask=mask[4:], key_value_positions=turn(positions), **options)
+    assert_close(turn(output), turn(expected)[:, 4:])
+    assert largest.shape == (2, HEADS)
+    with pytest.raises(ValueError, match="The cache keeps no positions"):
+        step()

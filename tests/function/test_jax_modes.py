@@ -1,4 +1,4 @@
-"""JAX's debuggers, and symbolic sizes."""
+"""JAX's debuggers, its dispatch, and symbolic sizes."""
 
 import functools
 
@@ -46,6 +46,16 @@ def test_healthy_calls_with_empty_rows_alarm_no_debugger(way, implementation):
 
     with jax.debug_nans(), jax.debug_infs():
         assert all(np.isfinite(x).all() for x in jax.tree.leaves(way(function)(*ARRAYS)))
+
+
+@pytest.mark.parametrize(("length", "is_dispatched"), [(2048, True), (8, False)])
+def test_xla_knows_that_a_long_call_is_costly(length, is_dispatched):
+    """It runs a program of under 1,000 FLOP on the calling thread, where that blocks the caller and Ctrl-C."""
+    x = jax.ShapeDtypeStruct(
+        (1, length, 1, 8), np.float32, sharding=jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    )
+    cost = jax.jit(attend).lower(x, x, x).compile().cost_analysis()
+    assert (cost["flops"] >= 1000) == is_dispatched
 
 
 def assert_exports(function, specs, *arrays):
@@ -96,6 +106,7 @@ def test_symbolic_sizes_in_the_other_functions():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="this JAX cannot refine the sizes in any `shard_map`")
 @pytest.mark.parametrize("zigzag", [False, True])
 def test_symbolic_sizes_in_a_ring(zigzag):
     ring = functools.partial(jax_attn.ring_attention, axis_name="ring", is_causal=True, zigzag=zigzag)

@@ -56,3 +56,24 @@ def test_time_major_inputs_and_a_narrower_value_are_read_in_place(backend):
     text = compiled(key, key, value, time_major=True).as_text()
     assert "[300,3,5,128]" in text
     assert not re.search(r"\[(3,300,5|3,5,300|5,3,300),\d{3}\]\S* (transpose|copy|fusion)| pad\(", text)
+
+
+def test_keys_that_vmap_shares_are_never_copied(backend):
+    queries, keys = array(64, 1, 8, 64), array(8192, 8, 64)
+    attend = jax.vmap(jax_attn.dot_product_attention, (0, None, None))
+    assert temporaries(jax.jit(attend).lower(queries, keys, keys).compile()) < 16 << 20
+
+
+@pytest.mark.parametrize("options", [{}, {"key_value_seq_lengths": array(64, dtype=jnp.int32)}], ids=["alike", "own"])
+def test_shared_keys_get_no_gradient_for_each_example(backend, options):
+    queries, keys = array(64, 16, 8, 64), array(1, 8192, 8, 64)
+    assert temporaries(compiled(queries, keys, keys, options)) < 20 * keys.size * 2
+
+
+def test_the_gradient_of_a_bias_that_vmap_shares_costs_what_it_does_in_a_batch(backend):
+    def gradient_through(attend):
+        step = jax.grad(lambda x, bias: jax.jit(attend)(x, x, x, bias).astype(jnp.float32).sum(), 1)
+        return jax.jit(step).lower(array(32, 1024, 8, 16), array(8, 1024, 1024, dtype=jnp.float32)).compile()
+
+    mapped = jax.vmap(jax.jit(jax_attn.dot_product_attention), (0, 0, 0, None))
+    assert temporaries(gradient_through(mapped)) <= 1.1 * temporaries(gradient_through(jax_attn.dot_product_attention))

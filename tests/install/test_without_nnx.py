@@ -17,7 +17,9 @@ x = jax.random.normal(jax.random.key(0), (1, 4, 8))
 expected, variables = linen.MultiHeadAttention(2).init_with_output(jax.random.key(1), x)
 fused = linen.MultiHeadAttention(2, attention_fn=jax_attn.flax_attention_fn)
 for layer in (fused, jax_attn.linen.MultiHeadAttention(2)):
-    numpy.testing.assert_allclose(layer.apply(variables, x), expected, atol=1e-2)
+    output, sown = layer.apply(variables, x, sow_weights=True, mutable="intermediates")
+    numpy.testing.assert_allclose(output, expected, atol=1e-2)
+    assert sown["intermediates"]["attention_weights"][0].shape == (1, 2, 4, 4)
 """
 
 

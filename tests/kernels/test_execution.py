@@ -94,6 +94,8 @@ def test_work_follows_the_visible_area(family):
     assert (everything / 2 <= causal).all() and (causal <= 0.6 * everything).all()
     for options, least_saving in [
         ({"local_window_size": (64, 0)}, 3),
+        ({"local_window_size": np.array([64, 0])}, 3),
+        ({"local_window_size": (64, 0), "query_positions": np.arange(2048, dtype=np.int32)[None]}, 3),
         ({"query_segment_ids": documents}, 5),
         ({"mask": documents == documents.T}, 5),
         ({"query_seq_lengths": np.array([384], np.int32)}, 15),

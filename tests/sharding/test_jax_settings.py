@@ -93,7 +93,8 @@ def on(kind):
     return jax.device_put(x, jax.NamedSharding(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType[kind],)), jax.P("x")))
 def step(x):
     import jax_attn
-    return jax.jit(jax.grad(lambda x: jax_attn.dot_product_attention(x, x, x, is_causal=True, sinks=x.sum((0, 1, 3))).sum()))(x)
+    attend = functools.partial(jax_attn.dot_product_attention, is_causal=True)
+    return jax.jit(jax.grad(lambda x: attend(x, x, x, sinks=x.sum((0, 1, 3))).sum()))(x)
 """
     command = [sys.executable, "-P", "-c", prelude + program, *map(str, arguments)]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=300)

@@ -16,13 +16,13 @@ from rich import progress
 from rich.console import Console
 
 from jax_attn._api import defaults
+from jax_attn._core import choice
 from jax_attn._tools import machine
 from jax_attn._tools.bench import contenders, report, suites, tables
 from jax_attn._tools.bench.case import DTYPES
 from jax_attn._tools.bench.report import Report
 from jax_attn._tools.bench.runner import Runner, default_memory_limit
-from jax_attn._tools.cli.flags import CommandError, positive
-from jax_attn._tools.cli.info import start_jax
+from jax_attn._tools.cli.flags import CommandError, positive, start_jax
 
 _MEASURING = ("suites", "full", "dtypes", "lengths", "head_dims", "implementation", "peers", "seconds", "memory_limit")
 _QUICK_SECONDS, _FULL_SECONDS = 0.15, 1.0
@@ -185,8 +185,7 @@ def _start(flags: argparse.Namespace, wants_mesh: bool) -> Runner:
         jax.config.update("jax_num_cpu_devices", 4 if machine.cores() >= 4 else 2)
     start_jax()
     platform, *others = machine.devices()
-    needed = "cuda" if flags.implementation == "cudnn" else (flags.implementation or "xla").split("_")[0]
-    if needed not in ("xla", platform):
+    if (needed := choice.platform_of(flags.implementation)) not in (None, platform):
         remedy = (
             f"Set JAX_PLATFORMS={needed}."
             if needed in (*others, "cpu")

@@ -17,7 +17,7 @@ from jax_attn._extension import native
 from jax_attn._problem.operands import Arrays
 from jax_attn._tools import machine, mismatch
 from jax_attn._tools.cli.calls import SampleCall, reasons_in
-from jax_attn._tools.cli.flags import CommandError
+from jax_attn._tools.cli.flags import CommandError, start_jax
 
 # Lengths span several tiles and end in a ragged one. Each dtype, each option and the decode kernels have a call.
 _call = functools.partial(SampleCall, batch=2, query_length=300, heads=2)
@@ -29,6 +29,7 @@ CALLS = (
     _call(head_dim=64, options=("positions", "traced-window", "max-logit", "precise-gradients", "shared-keys")),
     _call(query_length=1, key_length=2500, heads=4, key_heads=1, options=("causal", "offset")),
 )
+_NAMES = (*choice.BACKENDS, "cudnn")
 
 
 class _Subject(NamedTuple):
@@ -37,18 +38,18 @@ class _Subject(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--implementation", choices=[*choice.BACKENDS, "cudnn"], help="check only this one")
+    parser.add_argument("--implementation", choices=_NAMES, help="check only this one")
 
 
 def run(flags: argparse.Namespace) -> int:
+    start_jax()
     platforms = machine.devices()
     subjects = [
         _Subject(name, platform)
         for platform in platforms
-        for name, backend in choice.BACKENDS.items()
-        if backend.platform in (None, platform)
+        for name in _NAMES
+        if choice.platform_of(name) in (None, platform)
     ]
-    subjects += [_Subject("cudnn", "cuda")] * ("cuda" in platforms)
     subjects = [subject for subject in subjects if flags.implementation in (None, subject.implementation)]
     if not subjects:
         raise CommandError(

@@ -7,7 +7,6 @@ from pathlib import Path
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._tools.cli import flags as shared
 from jax_attn._tools.cli.calls import reasons_in
-from jax_attn._tools.cli.info import TOO_LARGE
 from jax_attn._tools.cli.kernels import launches_of
 from jax_attn._tools.text_table import text_table
 
@@ -38,7 +37,7 @@ def run(flags: argparse.Namespace) -> int:
     except NotImplementedError as error:
         raise shared.CommandError(reasons_in(error)) from None
     except OverflowError:
-        raise shared.CommandError(TOO_LARGE) from None
+        raise shared.CommandError(shared.TOO_LARGE) from None
     except RuntimeError as error:
         raise shared.CommandError(str(error)) from None
     seconds = time.perf_counter() - start

@@ -3,10 +3,13 @@
 import argparse
 import dataclasses
 
+import jax
+
 from jax_attn._backends.cuda.gpus import capability_of
+from jax_attn._tools.bench.case import DTYPES
 from jax_attn._tools.cli.calls import OPTIONS, SampleCall
 
-DTYPES = ("bfloat16", "float16", "float32")
+TOO_LARGE = "the call's options need sizes below 2**31. Pass a smaller --batch, --query-length or --key-length."
 
 _SIZES = {
     "head_dim": "D",
@@ -21,6 +24,18 @@ _SIZES = {
 
 class CommandError(Exception):
     """Ends a command with a message and no traceback."""
+
+
+def start_jax() -> None:
+    """Raises CommandError if JAX cannot start on the platforms that it was told to use."""
+    try:
+        jax.local_devices()
+    except (RuntimeError, AssertionError) as error:  # The second is for JAX_PLATFORMS=cuda with no GPU in sight.
+        platforms = jax.config.jax_platforms or "this machine"  # type: ignore[attr-defined]
+        raise CommandError(
+            f"JAX cannot start on {platforms}: {str(error) or 'it finds no such device'}. "
+            "Unset JAX_PLATFORMS, or set it to cpu."
+        ) from None
 
 
 def positive(text: str) -> int:

@@ -11,8 +11,6 @@ from jax_attn._extension import native
 from jax_attn._tools import machine
 from jax_attn._tools.cli import flags as shared
 
-TOO_LARGE = "the call's options need sizes below 2**31. Pass a smaller --batch, --query-length or --key-length."
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", type=shared.architecture, help="a GPU to ask about, such as sm_86, present or not")
@@ -21,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> int:
     call = shared.call_from(flags)
-    start_jax()
+    shared.start_jax()
     facts = machine.versions()
     facts["jaxlib"] += f" (built against {native.jaxlib_version})"
     facts["nvrtc"] = nvrtc.unavailable() or f"{facts['nvrtc']} at {nvrtc.path()}"
@@ -35,20 +33,8 @@ def run(flags: argparse.Namespace) -> int:
     try:
         jax.eval_shape(lambda: print(explain(**call.arguments(), arch=flags.arch)))
     except OverflowError:
-        raise shared.CommandError(TOO_LARGE) from None
+        raise shared.CommandError(shared.TOO_LARGE) from None
     return 0
-
-
-def start_jax() -> None:
-    """Raises CommandError if JAX cannot start on the platforms that it was told to use."""
-    try:
-        jax.local_devices()
-    except (RuntimeError, AssertionError) as error:  # The second is for JAX_PLATFORMS=cuda with no GPU in sight.
-        platforms = jax.config.jax_platforms or "this machine"  # type: ignore[attr-defined]
-        raise shared.CommandError(
-            f"JAX cannot start on {platforms}: {str(error) or 'it finds no such device'}. "
-            "Unset JAX_PLATFORMS, or set it to cpu."
-        ) from None
 
 
 def _driver() -> str:
