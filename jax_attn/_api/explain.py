@@ -14,7 +14,7 @@ from jax_attn._core.shared_keys import Packing
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays, Types
 from jax_attn._problem.problem import Problem
-from jax_attn._sharding.layout import Layout, Splits, leaders, splits_in
+from jax_attn._sharding.layout import MeshLayout, Splits, leaders, splits_in
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _one_shard(config: Config, arrays: Arrays, given: dict[str, Any]) -> tuple[C
         first = config.axis_of(name, "b")
         spec[first:first] = [None] * (arrays[name].ndim - len(spec))  # The axes that were left out.
         arriving[name] = splits_in(spec, name, config, len(spec))
-    return Layout.following(config, arrays, arriving, mesh).one_shard(arrays)
+    return MeshLayout.following(config, arrays, arriving, mesh).one_shard(arrays)
 
 
 def _default_platform() -> str:

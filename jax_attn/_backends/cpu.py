@@ -87,8 +87,8 @@ def _call(target: str, problem: Problem, arrays: Arrays, results: dict[str, Shap
     inputs = arrays | {f"{name}_examples": problem.examples_of(name) for name in shared}
     work = problem.batch * problem.heads * problem.query_length * problem.key_length * problem.head_dim
     if not isinstance(work, int) or work >= _WORTH_DISPATCHING:
-        # XLA runs a program of under 1,000 FLOP on the calling thread, where Ctrl-C must wait for it, and cannot be told
-        # what a custom call costs. Making this operand counts as more.
+        # XLA runs a program of under 1,000 FLOP on the calling thread, where Ctrl-C must wait for it, and cannot be
+        # told what a custom call costs. Making this operand counts as more.
         inputs["ballast"] = jax.lax.iota(np.int32, 2048) + 1
     constants: dict[str, np.generic] = {"time_major": np.bool_(config.time_major)}
     for option in config.options:

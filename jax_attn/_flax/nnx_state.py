@@ -29,14 +29,14 @@ _ALWAYS_PASSED = (
 )
 
 
-class Layer(core.Layer, Protocol):
+class StatefulLayer(core.Layer, Protocol):
     deterministic: Any
     decode: Any
     rngs: Any
 
 
 def attend(
-    layer: Layer,
+    layer: StatefulLayer,
     inputs: tuple[Array, Array, Array],
     call: core.LayerCall,
     decode: bool | None,
@@ -54,14 +54,18 @@ def attend(
     return attended
 
 
-def set_modes(layer: Layer, deterministic: bool | None, decode: bool | None) -> None:
+def set_modes(layer: StatefulLayer, deterministic: bool | None, decode: bool | None) -> None:
     for name, mode in (("deterministic", deterministic), ("decode", decode)):
         if mode is not None:
             setattr(layer, name, mode)
 
 
 def new_cache(
-    layer: Layer, key_shape: Sequence[int], value_shape: Sequence[int], dtype: DTypeLike, sharding: Sharding | None
+    layer: StatefulLayer,
+    key_shape: Sequence[int],
+    value_shape: Sequence[int],
+    dtype: DTypeLike,
+    sharding: Sharding | None,
 ) -> None:
     if len(key_shape) < 3:
         raise ValueError(f"The cache would hold keys of shape {tuple(key_shape)}. Include the capacity in the shape.")
@@ -70,7 +74,9 @@ def new_cache(
         setattr(layer, name, nnx.Cache(x))
 
 
-def _dropout_key(layer: Layer, deterministic: bool | None, rngs: Rngs | None, key: Array | None) -> Array | None:
+def _dropout_key(
+    layer: StatefulLayer, deterministic: bool | None, rngs: Rngs | None, key: Array | None
+) -> Array | None:
     """None when nothing is to be dropped."""
     if layer.dropout_rate == 0:
         return None
@@ -90,7 +96,7 @@ def _dropout_key(layer: Layer, deterministic: bool | None, rngs: Rngs | None, ke
     return stream.dropout() if isinstance(stream, nnx.Rngs) else stream()
 
 
-def _read_cache(layer: Layer, decode: bool | None) -> Cache | None:
+def _read_cache(layer: StatefulLayer, decode: bool | None) -> Cache | None:
     """None when not decoding."""
     variables = [getattr(layer, name) for name in Cache._fields]
     has_cache = all(variable is not None for variable in variables)

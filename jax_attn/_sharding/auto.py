@@ -25,7 +25,7 @@ from jax_attn._extension import native
 from jax_attn._problem.operands import Types
 from jax_attn._problem.signature import Pass, Signature
 from jax_attn._sharding import jax_internals
-from jax_attn._sharding.layout import Layout, Splits, leaders
+from jax_attn._sharding.layout import MeshLayout, Splits, leaders
 from jax_attn._sharding.meshes import NO_MESH, keeping_float64, without_shardings
 
 
@@ -131,7 +131,7 @@ class _Partitioner:
         device_order = operands[len(types) :]
         axes, arriving = self._recover_mesh(types, device_order)
         row = _mesh(axes)
-        layout = Layout.following(self.signature.config, types, arriving, row.shape)
+        layout = MeshLayout.following(self.signature.config, types, arriving, row.shape)
         result_shapes = {name: x.shape for name, x in zip(self.signature.outputs, results, strict=True)}
 
         def on_one_shard(*arrays: Array) -> tuple[Array, ...]:

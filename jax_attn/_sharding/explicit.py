@@ -13,7 +13,7 @@ from jax_attn._backends import xla
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays, Types
 from jax_attn._problem.signature import Pass, Signature
-from jax_attn._sharding.layout import Layout, Splits, leaders, splits_in
+from jax_attn._sharding.layout import MeshLayout, Splits, leaders, splits_in
 from jax_attn._sharding.meshes import by_propagation, mesh_of
 
 
@@ -21,9 +21,9 @@ def _splits(config: Config, name: str, aval: Any) -> Splits:
     return splits_in(aval.sharding.spec, name, config, aval.ndim)
 
 
-def _layout_of(config: Config, types: Types) -> Layout:
+def _layout_of(config: Config, types: Types) -> MeshLayout:
     arriving = {name: _splits(config, name, types[name]) for name in leaders(config, types)}
-    return Layout.following(config, types, arriving, mesh_of(*types.values()).shape)
+    return MeshLayout.following(config, types, arriving, mesh_of(*types.values()).shape)
 
 
 def forward_types(config: Config, types: Types) -> dict[str, Any]:

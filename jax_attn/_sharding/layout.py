@@ -47,7 +47,7 @@ def leaders(config: Config, types: Types) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Layout:
+class MeshLayout:
     config: Config
     sizes: dict[str, int]  # Of the whole call, by label.
     splits: Splits
@@ -57,7 +57,7 @@ class Layout:
     @classmethod
     def following(
         cls, config: Config, types: Types, arriving: Mapping[str, Splits], mesh: Mapping[Any, int]
-    ) -> "Layout":
+    ) -> "MeshLayout":
         """The layout that moves the least. `arriving` says how each of the `leaders` is split, in their order."""
         sizes = config.sizes(types)
 

@@ -63,7 +63,7 @@ def test_options(backend, name):
 
 
 def test_a_few_queries_against_a_long_cache(backend):
-    """On CUDA and on the CPU alike, heads are folded into one tile and the keys are split."""
+    """On CUDA and on the CPU alike, heads are packed into one tile and the keys are split."""
     inputs = make_inputs(2, 3, 1500, heads=6, key_heads=2, dtype=BF16) | {
         "key_value_seq_lengths": np.array([1410, 90], np.int32),
         "is_causal": True,

@@ -209,7 +209,7 @@ def test_a_walk_over_more_tiles_than_lanes(family, lengths, small_gpu):
 
 @sweep
 @pytest.mark.parametrize("dims", [(96, 96), (128, 128), (192, 128), (192, 192), (256, 256), (128, 192), (192, 64)])
-def test_every_busy_hopper_tile(dims, small_gpu):
+def test_every_small_hopper_tile(dims, small_gpu):
     inputs = make_inputs(1, 270, heads=2, key_heads=1, dim=dims[0], value_dim=dims[1], dtype=np.float16)
     inputs |= {"dropout_rate": 0.1, "dropout_rng": jax.random.key(0), "key_value_seq_lengths": np.array([203])}
     with SM90.active(seed=1):

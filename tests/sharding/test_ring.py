@@ -45,7 +45,7 @@ def test_every_option(zigzag, time_major, chunk_size):
         inputs, make_mesh(EXPLICIT, ring=8), zigzag=zigzag, time_major=time_major, chunk_size=chunk_size
     )
     assert program.collectives.keys() == {"collective-permute", "all-reduce"}
-    assert set(program.collectives["all-reduce"]) <= {(), (4,), (4, 4)}, "only the sinks' and the scale's gradients"
+    assert set(program.collectives["all-reduce"]) <= {(1,), (1, 4)}, "only the sinks' and the scale's gradients"
 
 
 @pytest.mark.parametrize(("zigzag", "time_major"), [(True, False), pytest.param(False, True, marks=sweep)])

@@ -78,7 +78,9 @@ class Ring:
         block = chunks.cut(config, arrays, "s", 0, 0)
         if "query_lengths" in block:
             own = self.queries.position(lax.axis_index(self.axes), jnp.arange(self.queries.length, dtype=jnp.int32))
-            block["query_lengths"] = jnp.searchsorted(own, block["query_lengths"], method="compare_all")
+            lengths = block["query_lengths"]
+            is_within = jnp.expand_dims(own, range(lengths.ndim)) < lengths[..., None]
+            block["query_lengths"] = is_within.sum(axis=-1, dtype=jnp.int32)
         return block
 
     def _all_rounds(self, config: Config, arrays: Arrays, accumulate: Accumulate, totals: Arrays) -> Arrays:

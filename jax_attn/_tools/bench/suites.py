@@ -16,7 +16,7 @@ class Group(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scale:
+class Breadth:
     """What the cases depend on. An empty tuple leaves the choice to each suite."""
 
     on_cpu: bool
@@ -48,93 +48,93 @@ class Scale:
         return Case(task=task, dtype=dtype, batch=batch, head_dim=dim, value_head_dim=dim, **sizes, **more)
 
 
-def _grid(scale: Scale, task: Task) -> Iterator[Group]:
-    lengths = scale.pick(cpu=((512, 2048), (512, 2048, 4096)), gpu=((1024, 8192), (1024, 2048, 4096, 8192, 16384)))
-    dims = scale.pick(cpu=((64,), (64, 128)), gpu=((128,), (64, 128, 256)))
-    for dtype in scale.all_dtypes:
-        for dim in scale.head_dims or dims:
+def _grid(breadth: Breadth, task: Task) -> Iterator[Group]:
+    lengths = breadth.pick(cpu=((512, 2048), (512, 2048, 4096)), gpu=((1024, 8192), (1024, 2048, 4096, 8192, 16384)))
+    dims = breadth.pick(cpu=((64,), (64, 128)), gpu=((128,), (64, 128, 256)))
+    for dtype in breadth.all_dtypes:
+        for dim in breadth.head_dims or dims:
             for causal in (False, True):
-                for length in scale.lengths or lengths:
-                    yield Group([scale.case(task, dtype, length, dim, causal=causal)])
+                for length in breadth.lengths or lengths:
+                    yield Group([breadth.case(task, dtype, length, dim, causal=causal)])
 
 
-def _forward(scale: Scale) -> Iterator[Group]:
-    return _grid(scale, "forward")
+def _forward(breadth: Breadth) -> Iterator[Group]:
+    return _grid(breadth, "forward")
 
 
-def _backward(scale: Scale) -> Iterator[Group]:
-    return _grid(scale, "forward+backward")
+def _backward(breadth: Breadth) -> Iterator[Group]:
+    return _grid(breadth, "forward+backward")
 
 
-def _decode(scale: Scale) -> Iterator[Group]:
-    sizes = scale.pick(
+def _decode(breadth: Breadth) -> Iterator[Group]:
+    sizes = breadth.pick(
         cpu=([(1, 8192)], [(1, 8192), (8, 1024)]), gpu=([(16, 8192)], [(16, 8192), (1, 131072), (128, 1024)])
     )
-    for dtype in scale.all_dtypes:
+    for dtype in breadth.all_dtypes:
         for at, (batch, keys) in enumerate(sizes):
-            step = replace(scale.case("forward", dtype, 1, 128), batch=batch, keys=keys, heads=32, key_heads=8)
-            yield Group([step, replace(step, mask="part-filled")] if scale.full and at == 0 else [step])
+            step = replace(breadth.case("forward", dtype, 1, 128), batch=batch, keys=keys, heads=32, key_heads=8)
+            yield Group([step, replace(step, mask="part-filled")] if breadth.full and at == 0 else [step])
 
 
-def _masks(scale: Scale) -> Iterator[Group]:
+def _masks(breadth: Breadth) -> Iterator[Group]:
     masks: tuple[Mask | None, ...] = (None, "padding", "window", "packed", "packed-dense")
-    for dtype in scale.few_dtypes:
-        for length in scale.pick(cpu=((1024,), (1024, 8192)), gpu=((4096,), (8192,))):
-            causal = scale.case("forward+backward", dtype, length, 64 if scale.on_cpu else 128, 2, causal=True)
+    for dtype in breadth.few_dtypes:
+        for length in breadth.pick(cpu=((1024,), (1024, 8192)), gpu=((4096,), (8192,))):
+            causal = breadth.case("forward+backward", dtype, length, 64 if breadth.on_cpu else 128, 2, causal=True)
             # On a CPU the peers would take minutes over the long one.
-            yield Group([replace(causal, mask=mask) for mask in masks], with_peers=not scale.on_cpu or length < 8192)
+            yield Group([replace(causal, mask=mask) for mask in masks], with_peers=not breadth.on_cpu or length < 8192)
 
 
-def _tasks(scale: Scale) -> tuple[Task, ...]:
-    return ("forward", "forward+backward") if scale.full else ("forward+backward",)
+def _tasks(breadth: Breadth) -> tuple[Task, ...]:
+    return ("forward", "forward+backward") if breadth.full else ("forward+backward",)
 
 
-def _head_dims(scale: Scale) -> Iterator[Group]:
-    for dtype in scale.few_dtypes:
-        for task in _tasks(scale):
-            padded = scale.case(task, dtype, scale.pick(cpu=(1024, 2048), gpu=(4096, 4096)), 128, causal=True)
+def _head_dims(breadth: Breadth) -> Iterator[Group]:
+    for dtype in breadth.few_dtypes:
+        for task in _tasks(breadth):
+            padded = breadth.case(task, dtype, breadth.pick(cpu=(1024, 2048), gpu=(4096, 4096)), 128, causal=True)
             yield Group([replace(padded, head_dim=192, value_head_dim=dim) for dim in (192, 128)])
 
 
-def _time_major(scale: Scale) -> Iterator[Group]:
-    for dtype in scale.few_dtypes:
-        for task in _tasks(scale):
-            length = scale.pick(cpu=(512, 1024), gpu=(2048, 2048))
-            case = scale.case(task, dtype, length, 64 if scale.on_cpu else 128, 4, causal=True)
+def _time_major(breadth: Breadth) -> Iterator[Group]:
+    for dtype in breadth.few_dtypes:
+        for task in _tasks(breadth):
+            length = breadth.pick(cpu=(512, 1024), gpu=(2048, 2048))
+            case = breadth.case(task, dtype, length, 64 if breadth.on_cpu else 128, 4, causal=True)
             yield Group([case, replace(case, time_major=True)])
 
 
-def _training(scale: Scale) -> Iterator[Group]:
-    model = 1 if scale.devices % 2 else 2
-    mesh = {"data_shards": scale.devices // model, "model_shards": model}
-    length, dim = scale.pick(cpu=((512, 64), (1024, 64)), gpu=((2048, 128), (4096, 128)))
-    for dtype in scale.few_dtypes:
-        case = scale.case("training step", dtype, length, dim, causal=True, **mesh)
+def _training(breadth: Breadth) -> Iterator[Group]:
+    model = 1 if breadth.devices % 2 else 2
+    mesh = {"data_shards": breadth.devices // model, "model_shards": model}
+    length, dim = breadth.pick(cpu=((512, 64), (1024, 64)), gpu=((2048, 128), (4096, 128)))
+    for dtype in breadth.few_dtypes:
+        case = breadth.case("training step", dtype, length, dim, causal=True, **mesh)
         yield Group([replace(case, batch=2 * case.data_shards)])
 
 
-def _short(scale: Scale) -> Iterator[Group]:
-    for dtype in scale.few_dtypes:
-        for task in _tasks(scale):
+def _short(breadth: Breadth) -> Iterator[Group]:
+    for dtype in breadth.few_dtypes:
+        for task in _tasks(breadth):
             for batch in (1, 32):
                 for length in (16, 64, 256) if batch == 1 else (16, 64):
-                    yield Group([replace(scale.case(task, dtype, length, 64, causal=True), batch=batch)])
+                    yield Group([replace(breadth.case(task, dtype, length, 64, causal=True), batch=batch)])
 
 
-def _scaling(scale: Scale) -> Iterator[Group]:
-    length = scale.pick(cpu=(512, 1024), gpu=(4096, 4096))
-    for dtype in scale.few_dtypes:
-        case = scale.case("forward+backward", dtype, length, 64, causal=True)
+def _scaling(breadth: Breadth) -> Iterator[Group]:
+    length = breadth.pick(cpu=(512, 1024), gpu=(4096, 4096))
+    for dtype in breadth.few_dtypes:
+        case = breadth.case("forward+backward", dtype, length, 64, causal=True)
         yield Group([case, replace(case, queries=10 * length, keys=10 * length)], with_peers=False)
 
 
-def _memory(scale: Scale) -> Iterator[Group]:
-    for dtype in scale.all_dtypes:
-        case = scale.case("forward+backward", dtype, 32768, 64, causal=True)
+def _memory(breadth: Breadth) -> Iterator[Group]:
+    for dtype in breadth.all_dtypes:
+        case = breadth.case("forward+backward", dtype, 32768, 64, causal=True)
         yield Group([replace(case, batch=1, heads=8, key_heads=8)], timed=False)
 
 
-SUITES: dict[str, Callable[[Scale], Iterator[Group]]] = {
+SUITES: dict[str, Callable[[Breadth], Iterator[Group]]] = {
     "forward": _forward,
     "backward": _backward,
     "decode": _decode,

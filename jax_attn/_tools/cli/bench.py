@@ -153,10 +153,10 @@ def _measure(flags: argparse.Namespace) -> Report:
     runner = _start(flags, wants_mesh="training" in names)
     result = runner.report
     chosen = {name: tuple(dict.fromkeys(getattr(flags, name) or ())) for name in ("dtypes", "lengths", "head_dims")}
-    scale = suites.Scale(
+    breadth = suites.Breadth(
         result.platform == "cpu", bool(flags.full), machine.cores(), jax.local_device_count(), **chosen
     )
-    plan = {name: list(suites.SUITES[name](scale)) for name in names}
+    plan = {name: list(suites.SUITES[name](breadth)) for name in names}
     print(tables.heading(result), flush=True)
 
     columns = (progress.TextColumn("{task.description}"), progress.BarColumn(), progress.MofNCompleteColumn())
