@@ -97,7 +97,7 @@ def test_samples_are_interleaved(monkeypatch):
 @pytest.mark.parametrize("full", [True, False])
 def test_every_suite_has_valid_cases(on_cpu, full):
     for name, suite in suites.SUITES.items():
-        cases = [case for group in suite(suites.Scale(on_cpu, full, cores=2, devices=4)) for case in group.cases]
+        cases = [case for group in suite(suites.Breadth(on_cpu, full, cores=2, devices=4)) for case in group.cases]
         assert cases, name
         assert all(case.flop() > 0 and case.heads % case.key_heads == 0 for case in cases), name
 
