@@ -49,8 +49,8 @@ class Block(nnx.Module):
         self.down = nnx.Linear(4 * width, width, kernel_init=sharded("model", None), **common)
 
     def __call__(self, x: Array, positions: Array) -> Array:
-        x += self.attention(self.attention_norm(x), is_causal=True, input_positions=positions)
-        return x + self.down(nnx.gelu(self.up(self.mlp_norm(x))))
+        x += self.attention(self.attention_norm(x), is_causal=True, input_positions=positions).astype(x.dtype)
+        return x + self.down(nnx.gelu(self.up(self.mlp_norm(x)))).astype(x.dtype)
 
 
 class LanguageModel(nnx.Module):

@@ -37,9 +37,11 @@ def causal(implementation=None):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("split", [{"b": "data", "n": "model", "k": "model"}, {"t": "model", "s": "model"}], ids=str)
 def test_gspmd(split):
+    arguments = every_option(without=("sinks", "scale")), make_mesh(AUTO, data=2, model=4), split
+    check_sharded(*arguments)  # What Shardy leaves behind must not serve GSPMD.
     jax.config.update("jax_use_shardy_partitioner", False)
     try:
-        program = check_sharded(every_option(without=("sinks", "scale")), make_mesh(AUTO, data=2, model=4), split)
+        program = check_sharded(*arguments)
     finally:
         jax.config.update("jax_use_shardy_partitioner", True)
     program.assert_kernels_get(*([(2, 16, 1, 8), (2, 24, 1, 8)] if "b" in split else [(4, 4, 4, 8), (4, 24, 4, 8)]))
