@@ -10,11 +10,11 @@ from reference import visibility
 DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
 
 
-def random_case(seed, *, longest=200, dims=(8, 19, 32, 40, 64, 80, 96, 128, 192, 256), dtypes=DTYPES):
+def random_case(seed, *, longest=200, multiple=1, dims=(8, 19, 32, 40, 64, 80, 96, 128, 192, 256), dtypes=DTYPES):
     """Inputs for `harness.check`, and whether to run them time-major. A case that hides nearly all is drawn again."""
     rng = np.random.default_rng(seed)
     while True:
-        inputs, time_major = _draw(rng, seed, longest, dims, dtypes)
+        inputs, time_major = _draw(rng, seed, longest, multiple, dims, dtypes)
         if visible_scores(inputs).any(axis=-1).mean() >= 0.2:
             return inputs, time_major
 
@@ -25,7 +25,7 @@ def visible_scores(inputs):
     return visible & inputs.get("mask", True) & (np.asarray(inputs.get("bias", 0), float) > -np.inf)
 
 
-def _draw(rng, seed, longest, dims, dtypes):
+def _draw(rng, seed, longest, multiple, dims, dtypes):
     def pick(*choices):
         return choices[rng.integers(len(choices))]
 
@@ -33,7 +33,8 @@ def _draw(rng, seed, longest, dims, dtypes):
         return rng.random() < probability
 
     def length():
-        return int(pick(rng.integers(1, 20), rng.integers(1, longest), rng.integers(longest // 2, longest), 128))
+        size = pick(rng.integers(1, 20), rng.integers(1, longest), rng.integers(longest // 2, longest), 128)
+        return int(size + -size % multiple)
 
     def broadcast_shape():
         shape = tuple(size if sometimes(0.7) else 1 for size in (batch, heads, queries, keys))

@@ -5,10 +5,15 @@ import re
 from collections import Counter
 from pathlib import Path
 
+import jax
 import pytest
 
-from jax_attn._backends.cuda import nvrtc
-from jax_attn._problem.option import every_kind
+from jax_attn._backends.cuda import binding, nvrtc
+from jax_attn._backends.cuda.sm80 import Sm80
+from jax_attn._problem.config import Config
+from jax_attn._problem.kinds import KINDS
+from jax_attn._problem.option import Option
+from jax_attn._problem.problem import Problem, Target
 
 ROOT = Path(__file__).parents[1]
 MODULES = {path.relative_to(ROOT / "jax_attn"): path.read_text() for path in (ROOT / "jax_attn").rglob("*.py")}
@@ -46,10 +51,12 @@ def test_includes_point_down_and_inline_ptx_has_one_folder():
         assert folder == "ptx" or not re.search(r"\basm\b", text), name
 
 
-@pytest.mark.parametrize("kind", every_kind(), ids=lambda kind: kind.__name__)
-def test_the_cuda_kernels_read_every_option(kind):
-    """An option that they did not know would be bound, and then ignored. The CPU's handler checks that at each call."""
-    text = "\n".join(text for name, text in nvrtc.sources().items() if name.startswith("attention/"))
-    names = [*(array.name for array in (*kind.operands, *kind.results)), *kind().constants()]
-    assert all(re.search(rf"\bp_?\.{name}\b", text) for name in names)
-    assert names or f"Options::k{kind.__name__}" in text
+def test_the_cuda_kernels_read_every_option_and_refuse_one_that_they_do_not():
+    assert [kind for kind in KINDS if not binding.is_read(kind)] == []
+
+    class Novelty(Option):
+        argument = "`novelty`"
+
+    shapes = dict.fromkeys(("query", "key", "value"), jax.ShapeDtypeStruct((1, 8, 1, 8), "float16"))
+    problem = Problem(Config((Novelty(),)), Target("cuda", 80), shapes)
+    assert "the kernels do not apply `novelty`" in Sm80().refusals(problem)

@@ -1,18 +1,22 @@
 """From the public arguments to one `Config` and its arrays. Nothing below this layer checks them again."""
 
+import functools
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.custom_derivatives import zero_from_primal
 
 from jax_attn._api import checks, defaults, options
 from jax_attn._api.shapes import Sizes, checked_inputs
 from jax_attn._problem import rows
 from jax_attn._problem.config import Config
-from jax_attn._problem.operands import Arrays
+from jax_attn._problem.operands import Arrays, Operand
 from jax_attn._problem.option import Option
 from jax_attn._problem.positions import Placement
 
@@ -55,7 +59,8 @@ def prepare(given: Mapping[str, Any], ring: tuple[Any, ...] = ()) -> Prepared:
     if not any(option.needs_positions for option in found):
         found = {option: operands for option, operands in found.items() if not isinstance(option, Placement)}
     for option, operands in found.items():
-        arrays |= {name: x for (name, *_), x in zip(option.operands, operands, strict=True)}
+        for operand, x in zip(option.operands, operands, strict=True):
+            arrays[operand.name] = _as_declared(option, operand, x, sizes)
 
     ambient = defaults.current()
     implementation = checks.one_of("implementation", given["implementation"], defaults.NAMES)
@@ -70,6 +75,29 @@ def prepare(given: Mapping[str, Any], ring: tuple[Any, ...] = ()) -> Prepared:
     added_axes = arrays["query"].ndim - inputs["query"].ndim
     returns = Returns(time_major, added_axes, checks.flag("return_residual", given["return_residual"]))
     return Prepared(config, arrays, returns)
+
+
+def _as_declared(option: Option, operand: Operand, x: Array, sizes: Sizes) -> Array:
+    """Kernels trust an operand's dtype, and every implementation must agree on whether it has a gradient."""
+    assert operand.dtype is None or x.dtype == (sizes.wide if operand.dtype is np.float32 else operand.dtype), operand
+    return x if operand.has_gradient or not jnp.issubdtype(x.dtype, jnp.floating) else _constant(option.argument, x)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _constant(argument: str, x: Array) -> Array:
+    return x
+
+
+def _warn_of_no_gradient(argument: str, primals: tuple[Array], tangents: Any) -> tuple[Array, Any]:
+    warnings.warn(
+        f"{argument} is being differentiated, but it is a constant, and its gradient is 0. To learn it, apply it in a "
+        "`score_mod`. To keep it fixed, wrap it in `jax.lax.stop_gradient`.",
+        stacklevel=1,
+    )
+    return jax.lax.stop_gradient(primals[0]), zero_from_primal(primals[0], symbolic_zeros=True)
+
+
+_constant.defjvp(_warn_of_no_gradient, symbolic_zeros=True)
 
 
 def finished(results: Arrays, dtype: Any) -> Arrays:

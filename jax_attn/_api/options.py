@@ -1,6 +1,5 @@
 """Readers: each checks some arguments of `dot_product_attention`, and yields the options that they ask for."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -8,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_derivatives import zero_from_primal
 
 from jax_attn._api import checks, integers
 from jax_attn._api.shapes import Sizes
@@ -54,24 +52,7 @@ def _bias(given: Given, sizes: Sizes) -> Found:
 
 def _alibi(given: Given, sizes: Sizes) -> Found:
     if given["alibi_slopes"] is not None:
-        yield scores.Alibi(), (_constant_slopes(sizes.per_head("alibi_slopes", given["alibi_slopes"])),)
-
-
-@jax.custom_jvp
-def _constant_slopes(slopes: Array) -> Array:
-    return slopes
-
-
-def _warn_of_no_gradient(primals: tuple[Array], tangents: Any) -> tuple[Array, Any]:
-    warnings.warn(
-        "`alibi_slopes` is being differentiated, but slopes are constants, and their gradient is 0. To learn them, "
-        "write ALiBi as a `score_mod`. To keep them fixed, wrap them in `jax.lax.stop_gradient`.",
-        stacklevel=1,
-    )
-    return jax.lax.stop_gradient(primals[0]), zero_from_primal(primals[0], symbolic_zeros=True)
-
-
-_constant_slopes.defjvp(_warn_of_no_gradient, symbolic_zeros=True)
+        yield scores.Alibi(), (sizes.per_head("alibi_slopes", given["alibi_slopes"]),)
 
 
 def _lengths_and_positions(given: Given, sizes: Sizes) -> Found:

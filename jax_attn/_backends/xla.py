@@ -39,9 +39,10 @@ def _scores(config: Config, arrays: Arrays) -> Array:
     scores = scores.reshape(*scores.shape[:-4], query.shape[-2], *scores.shape[-2:])
 
     grid = _grid(config, arrays)
+    visible = config.visible(grid)
     for change in config.every(ScoreChange):
-        scores = change.apply(scores, grid)
-    return jnp.where(config.visible(grid) & (scores != -jnp.inf), scores, -jnp.inf)
+        scores = change.apply(jnp.where(visible, scores, 0), grid)  # NaN in a hidden score must reach no gradient.
+    return jnp.where(visible & (scores != -jnp.inf), scores, -jnp.inf)
 
 
 def _mix_values(config: Config, arrays: Arrays, weights: Array) -> Array:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jax_attn._flax import delegate
 from jax_attn._flax.cache import Cache
 from jax_attn._flax.layout import Layout
+from jax_attn._problem.kinds import needs_positions
 
 
 class TokenPlaces(NamedTuple):
@@ -84,7 +85,7 @@ def over_cache(
         lengths["query_seq_lengths"] = place.queries
     if "query_positions" in options:
         return options | lengths
-    if delegate.names(function, "causal_alignment") or {"local_window_size", "alibi_slopes"} & options.keys():
+    if delegate.names(function, "causal_alignment") or any(map(needs_positions, options)):
         return options | lengths | {"causal_alignment": "bottom_right"}
 
     # A function that knows nothing of positions gets a mask, as it does from Flax.

@@ -21,6 +21,7 @@ class Grid:
     """The score matrix cut into tiles, of one score each unless `tile` says otherwise.
 
     Every array here has the axes [*B, N, tiles of queries, tiles of keys], with size 1 where it does not vary.
+    Queries and keys are numbered within the call, and so from 0 again in a block that has become a call of its own.
     """
 
     operands: Arrays  # Not yet reduced to tiles.

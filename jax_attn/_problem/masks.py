@@ -8,7 +8,7 @@ from jax import Array
 from jax_attn._problem.grid import Grid
 from jax_attn._problem.operands import Arrays, Operand
 from jax_attn._problem.option import Block, Mask
-from jax_attn._problem.positions import excess, positions_in
+from jax_attn._problem.positions import excess, relative_positions_in
 
 UNLIMITED = 2**32 - 1  # No two positions are further apart.
 
@@ -53,7 +53,7 @@ class Left(Mask):
         return {"left": np.uint32(self.side)}
 
     def visible(self, grid: Grid) -> Array:
-        p, j = positions_in(grid)
+        p, j = relative_positions_in(grid)
         return excess(p.least, j.greatest) <= (grid["lefts"] if self.operands else np.uint32(self.side))
 
 
@@ -69,7 +69,7 @@ class Right(Mask):
         return {"right": np.uint32(self.side)}
 
     def visible(self, grid: Grid) -> Array:
-        p, j = positions_in(grid)
+        p, j = relative_positions_in(grid)
         return excess(j.least, p.greatest) <= (grid["rights"] if self.operands else np.uint32(self.side))
 
 

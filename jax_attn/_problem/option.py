@@ -27,13 +27,15 @@ class Block(NamedTuple):
 class Option:
     """Its fields are what is known while tracing. Each has a default, with which a kernel that lacks it is compiled."""
 
-    argument: ClassVar[str]  # How users ask for it, for messages.
+    argument: ClassVar[str]  # How users ask for it, with the arguments' names in backticks.
     operands: ClassVar[tuple[Operand, ...]] = ()
     results: ClassVar[tuple[Operand, ...]] = ()  # More that the forward pass returns: maxima over a row's keys.
 
-    needs_positions: ClassVar[bool] = False  # Whether it reads p or j.
+    needs_positions: ClassVar[bool] = False  # Whether it reads j - p, from `relative_positions_in`.
     is_forward_only: ClassVar[bool] = False  # Whether backward kernels have no use for it.
-    registers_per_score: ClassVar[float] = 0  # What it costs a CUDA thread, beside the score itself.
+    # What it costs a CUDA thread beside the score itself: 0.5 for a load or a few steps, and 1 for a long computation.
+    # It selects the tiles, so raise it if the kernels spill.
+    registers_per_score: ClassVar[float] = 0
 
     def constants(self) -> dict[str, np.generic]:
         """The numbers that kernels get, by name. They are arguments, so another value needs no other kernel."""
@@ -58,13 +60,7 @@ class Mask(Option):
 @dataclass(frozen=True)
 class ScoreChange(Option):
     is_additive: ClassVar[bool] = False  # Whether it adds a term, which may be of any size.
-    is_nonlinear: ClassVar[bool] = False  # Whether backward kernels must keep its derivative for each score.
+    has_derivative: ClassVar[bool] = False  # Whether it has one other than 1, which backward kernels must then keep.
 
     def apply(self, scores: Array, grid: Grid) -> Array:
         raise NotImplementedError
-
-
-def every_kind(base: type[Option] = Option) -> list[type[Option]]:
-    """Each class of option that a call can have."""
-    own = [base] if hasattr(base, "argument") else []
-    return own + [kind for subclass in base.__subclasses__() for kind in every_kind(subclass)]

@@ -36,8 +36,11 @@ class Positions(Placement):
     registers_per_score = 0.5
 
 
-def positions_in(grid: Grid) -> tuple[Span, Span]:
-    """p and j, less some amount that is the same for both and keeps them within int32."""
+def relative_positions_in(grid: Grid) -> tuple[Span, Span]:
+    """p and j, less some amount that is the same for both, so that only their difference has a meaning.
+
+    An offset cannot say more: in a block, it is moved by the distance between the first query and the first key.
+    """
     if "query_positions" in grid:
         return grid.span("query_positions"), grid.span("key_positions")
     offset = grid["offsets"] if "offsets" in grid else jnp.int32(0)

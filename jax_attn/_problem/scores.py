@@ -1,4 +1,4 @@
-"""From q.k to the score. A call's changes apply in the order of its options, which is the order here."""
+"""From q.k to the score. Changes apply in the order of `READERS` in _api/options.py, which both kernels repeat."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,13 +10,13 @@ from jax import Array
 from jax_attn._problem.grid import Grid
 from jax_attn._problem.operands import Operand, Types
 from jax_attn._problem.option import ScoreChange
-from jax_attn._problem.positions import excess, positions_in
+from jax_attn._problem.positions import excess, relative_positions_in
 from jax_attn._problem.rows import Rows
 
 
 @dataclass(frozen=True)
 class Scale(ScoreChange):
-    """Positive, and of an ordinary size: kernels take maxima before they apply it."""
+    """Positive, and of an ordinary size. Kernels make it part of their products, and need no derivative of it."""
 
     factor: float = 1.0
     argument = "`scale`"
@@ -44,7 +44,7 @@ class SoftCap(ScoreChange):
     cap: float = 1.0
     argument = "`logits_soft_cap`"
     registers_per_score = 0.5
-    is_nonlinear = True
+    has_derivative = True
 
     def constants(self) -> dict[str, np.generic]:
         return {"soft_cap": np.float32(self.cap), "inverse_soft_cap": np.float32(1 / self.cap)}
@@ -78,5 +78,5 @@ class Alibi(ScoreChange):
     is_additive = True
 
     def apply(self, scores: Array, grid: Grid) -> Array:
-        (p, _), (j, _) = positions_in(grid)
+        (p, _), (j, _) = relative_positions_in(grid)
         return scores - grid["slopes"] * (excess(p, j) + excess(j, p)).astype(scores.dtype)

@@ -210,7 +210,7 @@ class BackwardItem {
     softmax_.differentiate(weights_.data, d_scores_.data, {row, row + rows}, keys);
     options_.dropout.apply(patch, weights_);
     if (gradients_.d_bias) add_to_bias_gradient(patch);
-    if (options_.changes.is_nonlinear()) {
+    if (options_.changes.has_derivative()) {
       transform(patch, d_scores_, [slope = derivative_](Vec x, Index i, Index j) { return x * load(slope[i] + j); });
     }
 

@@ -56,7 +56,7 @@ class ScoreChanges {
   float scale_of(Index example) const { return scales_ ? scales_[example] : scale_; }
 
   // Whether `finish` has a derivative other than 1.
-  bool is_nonlinear() const { return cap_ != 0; }
+  bool has_derivative() const { return cap_ != 0; }
 
   // From scale * q.k on. The derivative is kept if there is a panel for it.
   void finish(const Patch& patch, Panel scores, Panel derivative = {}) const {

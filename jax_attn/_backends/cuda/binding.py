@@ -11,7 +11,9 @@
 What a call lacks is a null pointer or a default, so that the code which `if constexpr` discards still compiles.
 """
 
+import functools
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -20,23 +22,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_attn._backends.cuda import nvrtc
 from jax_attn._backends.cuda.parameters import Absent, Buffer, Parameter, Strided
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div
-from jax_attn._problem import dropout, masks, positions, scores, softmax  # noqa: F401  They define the kinds.
+from jax_attn._problem.kinds import KINDS
 from jax_attn._problem.operands import Arrays, Operand
-from jax_attn._problem.option import ScoreChange, every_kind
+from jax_attn._problem.option import Option, ScoreChange
 from jax_attn._problem.problem import Problem
 
-_KINDS = sorted(every_kind(), key=lambda kind: kind.__name__)
-_OPERANDS = [operand for kind in _KINDS for operand in kind.operands]
-RESULTS = [result for kind in _KINDS for result in kind.results]
+_OPERANDS = [operand for kind in KINDS for operand in kind.operands]
+RESULTS = [result for kind in KINDS for result in kind.results]
 
 
 def flags(problem: Problem) -> dict[str, Any]:
     """The options' compile-time constants."""
     config = problem.config
-    found: dict[str, Any] = {kind.__name__: config.find(kind) is not None for kind in _KINDS}
+    found: dict[str, Any] = {kind.__name__: config.find(kind) is not None for kind in KINDS}
     found["additive"] = is_additive(problem)
+    found["has_derivative"] = has_derivative(problem)
     for name in (operand.name for operand in _OPERANDS if operand.is_large):
         queries, keys = problem.shapes[name].shape[-2:] if name in problem.shapes else (1, 1)
         traits = {"per_query": queries > 1, "per_key": keys > 1, "paired": keys % 2 == 0}
@@ -48,10 +51,23 @@ def is_additive(problem: Problem) -> bool:
     return any(change.is_additive for change in problem.config.every(ScoreChange))
 
 
+def has_derivative(problem: Problem) -> bool:
+    return any(change.has_derivative for change in problem.config.every(ScoreChange))
+
+
+@functools.cache
+def is_read(kind: type[Option]) -> bool:
+    """Whether the kernels' code names all that is bound for it. An option that they did not know would be ignored."""
+    code = re.sub("//.*", "", "\n".join(nvrtc.sources().values()))
+    names = [*(array.name for array in (*kind.operands, *kind.results)), *kind().constants()]
+    patterns = [rf"\bp_?\.{name}\b" for name in names] or [rf"Options::k{kind.__name__}\b"]
+    return all(re.search(pattern, code) for pattern in patterns)
+
+
 def parameters(problem: Problem, arrays: Arrays, tiles: Tiles, add: Callable[[Array], Buffer]) -> dict[str, Parameter]:
     """The options' arguments. `add` makes an array an input of the launch."""
     found: dict[str, Parameter] = {}
-    for option in (*(kind() for kind in _KINDS), *problem.config.options):
+    for option in (*(kind() for kind in KINDS), *problem.config.options):
         found |= option.constants()
     for operand in _OPERANDS:
         found |= _pointers(operand, problem, arrays.get(operand.name), tiles, add)

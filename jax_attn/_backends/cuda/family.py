@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import jax.numpy as jnp
 
 from jax_attn._backends.backend import Backend
-from jax_attn._backends.cuda import gpus
+from jax_attn._backends.cuda import binding, gpus
 from jax_attn._backends.cuda.tiles import Tiles
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
@@ -42,7 +42,8 @@ class Family(Backend):
     bias_gradient_kernel: KernelSpec[Any]
 
     def refusals(self, problem: Problem) -> list[str]:
-        return gpus.refusals(problem)
+        unknown = (option for option in problem.config.options if not binding.is_read(type(option)))
+        return gpus.refusals(problem) + [f"the kernels do not apply {option.argument}" for option in unknown]
 
     def describe(self, problem: Problem) -> list[str]:
         lines = [f"forward: {self.forward_kernel.describe(problem)}"]

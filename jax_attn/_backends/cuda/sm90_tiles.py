@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jax_attn._backends.cuda.binding import has_derivative
 from jax_attn._backends.cuda.gpus import gpu_of
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div, key_splits, registers_per_score
 from jax_attn._problem.dropout import Dropout
-from jax_attn._problem.option import ScoreChange
 from jax_attn._problem.problem import Problem
 
 DIMS = (64, 96, 128, 192, 256)  # A head dim is padded, in shared memory only, to the next of these.
@@ -107,9 +107,8 @@ def backward_fits(problem: Problem, tiles: BackwardTiles) -> bool:
     if tiles.serial_scores and problem.config.find(Dropout):
         return False  # There dV starts before the weights are dropped.
     # A change's derivative is a third array of scores, beside dK and dV.
-    is_nonlinear = any(change.is_nonlinear for change in problem.config.every(ScoreChange))
     needed = (tiles.head_dim + tiles.value_dim + 3 * tiles.queries) // 2
-    return not (is_nonlinear and tiles.keys == 128 and needed > _ACCUMULATORS)
+    return not (has_derivative(problem) and tiles.keys == 128 and needed > _ACCUMULATORS)
 
 
 def _forward_tiles(problem: Problem, choice: Forward) -> ForwardTiles:

@@ -14,7 +14,7 @@ class Mask {
   static constexpr bool kWindowByPositions = Options::kPositions && (Options::kLeft || Options::kRight);
 
  public:
-  // Whether it takes more than arithmetic to tell that a tile is empty.
+  // Whether it takes more than arithmetic to tell that a tile is empty, and so whether `coverage_by_data` is asked.
   static constexpr bool kIsData = Options::kSegments || Options::kDenseMask || kWindowByPositions;
 
   const int query_length, key_length;
@@ -77,6 +77,7 @@ class Mask {
     return coverage;
   }
 
+  // Runs only on a tile that `cuts` or `coverage_by_data` has marked.
   // Sets hidden scores to -inf. By selection, never by addition: they may be NaN.
   template <class P>
   DEVICE void apply(typename P::Scores& scores, const P& place) const {

@@ -34,9 +34,10 @@ class Score {
   // row's maximum is exactly 0.
   DEVICE float natural(float score) const { return kAdditive ? score : __fmul_rn(score, unit()); }
 
-  // Turns products into masked scores. With a soft cap, `on_cap(q, k, derivative)` is told the cap's derivative.
-  template <bool kEdge, class P, class OnCap>
-  DEVICE void apply(typename P::Scores& scores, const P& place, const Mask& mask, OnCap on_cap) const {
+  // Turns products into masked scores. With Options::kHasDerivative, `on_derivative(q, k, value)` must be called once
+  // for each score, with the derivative of all the changes after the scale.
+  template <bool kEdge, class P, class OnDerivative>
+  DEVICE void apply(typename P::Scores& scores, const P& place, const Mask& mask, OnDerivative on_derivative) const {
     const float inner_scale = Options::kSoftCap ? scale * p_.inverse_soft_cap : scale;
     const int64 offset = Options::kOffsets && Options::kAlibi ? p_.offsets[example_] : 0;
     const float origin_distance = offset + place.query_origin() - place.key_origin();
@@ -50,7 +51,7 @@ class Score {
       float score = P::at(scores, q, k);
       if constexpr (Options::kSoftCap) {
         score = fast_tanh(score * inner_scale);
-        on_cap(q, k, 1 - score * score);
+        on_derivative(q, k, 1 - score * score);
       }
       // Every rounding is spelled out: the two passes must find the same score, and a compiler may fuse either way.
       const float factor = Options::kSoftCap ? p_.soft_cap : scale;

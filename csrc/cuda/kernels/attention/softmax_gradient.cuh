@@ -31,8 +31,8 @@ class SoftmaxGradient {
   // `scores`: from q.k to the weights, before dropout. `shifted` says, for the whole warp, whether any row has a shift.
   template <class Statistics>
   DEVICE void recompute_weights(Scores& scores, Visit visit, const Mask& mask, Statistics statistics, bool shifted) {
-    auto keep_slope = [&](int q, int k, float slope) { P::at(cap_slope_, q, k) = slope; };
-    with_edge_flag(visit, [&](auto edge) { score_.apply<edge.value>(scores, place_, mask, keep_slope); });
+    auto keep_derivative = [&](int q, int k, float value) { P::at(derivative_, q, k) = value; };
+    with_edge_flag(visit, [&](auto edge) { score_.apply<edge.value>(scores, place_, mask, keep_derivative); });
 
     auto exponentiate = [&](auto exponent) {
       P::for_each([&](int q, int k) { P::at(scores, q, k) = fast_exp2(exponent(P::at(scores, q, k), statistics(q))); });
@@ -45,15 +45,16 @@ class SoftmaxGradient {
     }
   }
 
-  // `gradient`: from dO.v to the gradient of the scores, or with kThroughCap of scale * q.k. `weights`: dropped out.
-  template <bool kThroughCap = true, class Statistics>
+  // `gradient`: from dO.v to the gradient of the scores, or with kThroughChanges of scale * q.k. `weights`: dropped
+  // out.
+  template <bool kThroughChanges = true, class Statistics>
   DEVICE void differentiate(Scores& weights, Scores& gradient, const Parameters& p, int example,
                             Statistics statistics) {
     P::for_each([&](int q, int k) {
       float &weight = P::at(weights, q, k), &result = P::at(gradient, q, k);
       const bool kept = survives(p, example, place_, q, k);
       result = weight * fmaf(kept ? result : 0, survivor_scale(p), -statistics(q).delta);
-      if constexpr (Options::kSoftCap && kThroughCap) result *= P::at(cap_slope_, q, k);
+      if constexpr (Options::kHasDerivative && kThroughChanges) result *= P::at(derivative_, q, k);
       weight = kept ? weight : 0;
     });
   }
@@ -61,7 +62,7 @@ class SoftmaxGradient {
  private:
   const Score& score_;
   const P& place_;
-  Scores cap_slope_;  // Takes no registers without a soft cap.
+  Scores derivative_;  // Of the score changes. It takes no registers where that is 1.
 };
 
 // Adds a warp's fragment of dQ straight from the registers.

@@ -51,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
         start_copy<Options::kValueDim>(values, p.value, value_example(p, example), key_head, first_key,
                                        mask.key_length);
         finish_copies();
-        score_gradient</*kThroughCap=*/false>(
+        score_gradient</*kThroughChanges=*/false>(
             p, example, head, visit, first_key, mask, score, {queries, keys, d_outputs, values}, part,
             [&](const Scores&, const Scores& gradient) {
               Scores::for_each([&](int r, int c) { sum.at(r, c) += gradient.at(r, c); });

@@ -22,7 +22,7 @@ struct Operands {
 
 // Computes the warp's part of the tile (head, query tile `visit`, first_key) and hands `use` the dropped-out weights
 // and the gradient.
-template <bool kThroughCap, class Use>
+template <bool kThroughChanges, class Use>
 DEVICE void score_gradient(const Parameters& p, int example, int head, Visit visit, int first_key, const Mask& mask,
                            const Score& score, const Operands& tiles, const ScorePart& part, Use use) {
   const ScorePlace place(head, visit.index * Tiles::kQueries + part.row, first_key + part.column);
@@ -44,6 +44,6 @@ DEVICE void score_gradient(const Parameters& p, int example, int head, Visit vis
   gradient.clear();
   multiply_add(gradient, left<SumOver::kColumns>(tiles.d_outputs, part.row),
                right<SumOver::kColumns>(tiles.values, part.column));
-  softmax.differentiate<kThroughCap>(weights, gradient, p, example, statistics);
+  softmax.differentiate<kThroughChanges>(weights, gradient, p, example, statistics);
   use(weights, gradient);
 }
