@@ -72,3 +72,11 @@ def backend(request):
     seed = zlib.crc32(request.node.name.encode()) + request.config.getoption("schedule")
     with request.param.active(seed):
         yield request.param
+
+
+@pytest.fixture
+def others_may_promote():
+    """For Flax's projections and norms in mixed dtypes, Optax and `jax.nn`, which strict promotion refuses anywhere."""
+    jax.config.update("jax_numpy_dtype_promotion", "standard")
+    yield
+    jax.config.update("jax_numpy_dtype_promotion", "strict")

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -98,6 +98,15 @@ def _warn_of_no_gradient(argument: str, primals: tuple[Array], tangents: Any) ->
 
 
 _constant.defjvp(_warn_of_no_gradient, symbolic_zeros=True)
+
+
+def as_one_program(static_arguments: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`jit`, also under `disable_jit`. JAX's debuggers then see only the results, and no -inf on the way to them."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.disable_jit(False)(jax.jit(function, static_argnums=range(static_arguments), inline=True))
+
+    return decorate
 
 
 def finished(results: Arrays, dtype: Any) -> Arrays:

@@ -1,6 +1,5 @@
 """The public function."""
 
-import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any, Literal, Unpack, overload
@@ -170,8 +169,7 @@ def dot_product_attention(
         return returns.of(cudnn.attend(config, arrays, returns.log_sum_exp))
 
 
-# As one program, an eager call shows JAX's debuggers only its results, and none of the -inf on the way to them.
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+@arguments.as_one_program(static_arguments=2)
 def _attend(config: Config, returns: Returns, arrays: Arrays) -> Any:
     with jax.named_scope("jax_attn"):
         if config.implementation == "xla":

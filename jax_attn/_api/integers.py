@@ -14,7 +14,7 @@ INT32 = np.iinfo(np.int32)
 
 def as_integers(name: str, value: Any) -> Array | np.ndarray:
     """`value` as an array. Host values stay in NumPy, since JAX would silently truncate 64-bit ones."""
-    on_host = not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
+    on_host = not any(isinstance(leaf, Array) or jax.export.is_symbolic_dim(leaf) for leaf in jax.tree.leaves(value))
     try:
         array = np.asarray(value) if on_host else jnp.asarray(value)
     except (TypeError, ValueError) as error:

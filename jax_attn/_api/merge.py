@@ -1,14 +1,13 @@
 """Joining attention over separate sets of keys."""
 
-import functools
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._api import checks
+from jax_attn._api.arguments import as_one_program
 from jax_attn._problem import rows
 from jax_attn._problem.operands import accumulation_dtype
 
@@ -40,7 +39,7 @@ def merge_attention(outputs: Sequence[ArrayLike], log_sum_exps: Sequence[ArrayLi
     return _merge([part.astype(dtype) for part in parts], [part.astype(accumulation_dtype(dtype)) for part in sums])
 
 
-@functools.partial(jax.jit, inline=True)
+@as_one_program(static_arguments=0)
 def _merge(outputs: list[Array], log_sum_exps: list[Array]) -> tuple[Array, Array]:
     """Each row counts as an example of one head and one query. Its maximum is the log-sum-exp, and so its sum is 1."""
     row_max = jnp.stack(log_sum_exps)[..., None, None]

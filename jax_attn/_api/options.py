@@ -20,7 +20,10 @@ Found = Iterator[tuple[Option, tuple[Array, ...]]]  # Each with its operands, in
 
 
 def _scale(given: Given, sizes: Sizes) -> Found:
-    scale = sizes.head_dim**-0.5 if given["scale"] is None else given["scale"]
+    scale = given["scale"]
+    if scale is None:
+        is_symbolic = jax.export.is_symbolic_dim(sizes.head_dim)
+        scale = (jnp.asarray(sizes.head_dim).astype(sizes.wide) if is_symbolic else sizes.head_dim) ** -0.5
     is_number = not isinstance(scale, Array) and np.ndim(scale) == 0
     if is_number and 2.0**-64 < (scale := checks.number("scale", scale)) < 2.0**64:
         yield scores.Scale(scale), ()
@@ -108,7 +111,8 @@ def _side(side: Any, window: Any) -> Array | int:
     """A JAX array cannot be None, nor always be checked, so there a negative side is unlimited."""
     if side is None:
         return masks.UNLIMITED
-    if isinstance(side, jax.core.Tracer):
+    if isinstance(side, jax.core.Tracer) or jax.export.is_symbolic_dim(side):
+        side = jnp.asarray(side)
         if side.ndim or not jnp.issubdtype(side.dtype, jnp.integer):
             raise TypeError(f"Each side of `local_window_size` must be one integer, got {jax.typeof(side)}.")
         within = side.clip(0, min(masks.UNLIMITED, jnp.iinfo(side.dtype).max)) if side.dtype.itemsize == 8 else side

@@ -34,6 +34,10 @@ class Backend:
         """Each of `Config.results`, in its `Config.result_dtype`."""
         raise NotImplementedError
 
+    def sums_shared_keys(self, problem: Problem) -> bool:
+        """Whether `backward` needs no gradient of the keys and values for each example that shares them."""
+        return False
+
     def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
         """At least the `wanted` gradients, in any float dtype. `Rows` says what the arrays' statistics mean.
 

@@ -57,12 +57,18 @@ class Cpu(Backend):
         }
         return _call(FORWARD, problem, arrays, results)
 
+    def sums_shared_keys(self, problem: Problem) -> bool:
+        return problem.batch_shape("key") == problem.batch_shape("value")
+
     def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
         config, batch, heads = problem.config, problem.batch, problem.heads
         results = {
             name: ShapeDtypeStruct(config.full_shape(name, arrays), problem.dtype)
             for name in ("d_query", "d_key", "d_value")
         }
+        if problem.is_shared("key") and self.sums_shared_keys(problem):
+            results |= {f"d_{name}": ShapeDtypeStruct(arrays[name].shape, problem.dtype) for name in ("key", "value")}
+            arrays = arrays | {f"d_{name}_examples": problem.examples_of(name) for name in ("key", "value")}
         if config.find(TracedScale):
             results["d_scaled_query"] = results.pop("d_query").update(dtype=np.float32)
         elif problem.dtype != np.float32:

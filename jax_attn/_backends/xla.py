@@ -1,5 +1,7 @@
 """Attention in plain JAX: the readable definition. It serves every platform and dtype, in quadratic memory."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -12,6 +14,7 @@ from jax_attn._problem.operands import Arrays, accumulation_dtype
 from jax_attn._problem.option import ScoreChange
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.rows import Rows
+from jax_attn._problem.softmax import PreciseGradients
 
 
 def attend(config: Config, arrays: Arrays) -> Arrays:
@@ -96,8 +99,13 @@ class Xla(Backend):
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
         return attend(problem.config, _with_own_examples(problem, arrays))
 
+    def sums_shared_keys(self, problem: Problem) -> bool:
+        return True
+
     def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
-        config, rows = problem.config, Rows(arrays, problem.config.time_major)
+        # As in the kernels, d_output . value stays float32 until `delta` has been subtracted from it.
+        config = replace(problem.config, options=(*problem.config.options, PreciseGradients()))
+        rows, d_output = Rows(arrays, config.time_major), arrays["d_output"].astype(accumulation_dtype(problem.dtype))
 
         def with_fixed_statistics(varied: Arrays) -> tuple[Array, Array]:
             operands = _with_own_examples(problem, arrays | {name.removeprefix("d_"): x for name, x in varied.items()})
@@ -105,7 +113,7 @@ class Xla(Backend):
             return _mix_values(config, operands, weights), weights.sum(axis=-1)
 
         _, pull_back = jax.vjp(with_fixed_statistics, {name: arrays[name.removeprefix("d_")] for name in wanted})
-        return pull_back((arrays["d_output"], -rows.delta))[0]
+        return pull_back((d_output, -rows.delta))[0]
 
 
 def _with_own_examples(problem: Problem, arrays: Arrays) -> Arrays:

@@ -30,7 +30,7 @@ def remat_policy(primitive: Any, *args: Any, **params: Any) -> bool:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def differentiable(run: Pass, config: Config, arrays: Arrays) -> Arrays:
+def _differentiable(run: Pass, config: Config, arrays: Arrays) -> Arrays:
     """The forward pass of `run`, with its backward pass as the derivative. Only `output` and `row_sum` have one."""
     return forward(run, config, arrays)
 
@@ -55,7 +55,7 @@ def _backward_rule(run: Pass, config: Config, residuals: Any, cotangents: Any) -
     return ({name: gradients.get(f"d_{name}") for name in arrays},)
 
 
-differentiable.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
+_differentiable.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, signature: Signature) -> tuple[list[Array], list[Any]]:
@@ -71,7 +71,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, signature: Signat
     arrays = dict(zip(signature.inputs, primals, strict=True))
     moving = {name: x for name, x in zip(signature.inputs, tangents, strict=True) if not isinstance(x, ad.Zero)}
     results, d_results = jax.jvp(
-        lambda varied: differentiable(primitives.run, signature.config, arrays | varied),
+        lambda varied: _differentiable(signature.composite or primitives.run, signature.config, arrays | varied),
         ({name: arrays[name] for name in moving},),
         (moving,),
     )

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._backends import xla
+from jax_attn._backends.backend import Backend
 from jax_attn._core import choice, shared_keys
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays, sum_to
@@ -22,7 +23,7 @@ def on(target: Target) -> Pass:
     def run(config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
         if 0 in config.sizes(arrays).values():
             return _without_scores(config, arrays, outputs)
-        return shared_keys.run(functools.partial(_by_backend, target), config, arrays, outputs)
+        return shared_keys.run_packed(functools.partial(_by_backend, target), config, arrays, outputs)
 
     return run
 
@@ -43,12 +44,20 @@ def _by_backend(target: Target, config: Config, arrays: Arrays, outputs: tuple[s
 
     gradients = _from_rows(config, arrays, outputs)
     if wanted := tuple(name for name in outputs if name not in gradients):
+        run: Pass = functools.partial(_backward_kernel, backend, target)
+        if not backend.sums_shared_keys(problem):
+            run = functools.partial(shared_keys.run_in_groups, run)
         needed = config.keeping(lambda option: not option.is_forward_only)
-        problem = Problem.of(needed, target, arrays)
-        found = backend.backward(problem, _flattened(needed, needed.own(arrays)), wanted)
-        for name in wanted:
-            gradients[name] = _like(_unflattened(problem, name, found[name]), arrays[name.removeprefix("d_")])
+        gradients |= run(needed, needed.own(arrays), wanted)
     return gradients
+
+
+def _backward_kernel(
+    backend: Backend, target: Target, config: Config, arrays: Arrays, wanted: tuple[str, ...]
+) -> Arrays:
+    problem = Problem.of(config, target, arrays)
+    found = backend.backward(problem, _flattened(config, arrays), wanted)
+    return {name: _like(_unflattened(problem, name, found[name]), arrays[name.removeprefix("d_")]) for name in wanted}
 
 
 def _from_rows(config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:

@@ -17,7 +17,7 @@ from jax.interpreters import batching, mlir, xla
 from jax_attn._core import choice, passes
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays
-from jax_attn._problem.signature import Signature, is_forward
+from jax_attn._problem.signature import Pass, Signature, is_forward
 from jax_attn._sharding import explicit, meshes, partitioning
 
 
@@ -26,8 +26,15 @@ def run(config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
     return _bind(attention_p, config, arrays, outputs)
 
 
-def _bind(primitive: Primitive, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
-    results = primitive.bind(*arrays.values(), signature=Signature(config, tuple(arrays), outputs))
+def wrapping(composite: Pass) -> Pass:
+    """Makes one primitive of a pass that is built from `run`, so that it gets the same rules."""
+    return functools.partial(_bind, attention_p, composite=composite)
+
+
+def _bind(
+    primitive: Primitive, config: Config, arrays: Arrays, outputs: tuple[str, ...], composite: Pass | None = None
+) -> Arrays:
+    results = primitive.bind(*arrays.values(), signature=Signature(config, tuple(arrays), outputs, composite))
     return dict(zip(outputs, results, strict=True))
 
 
@@ -53,11 +60,15 @@ def _batch(axis: Any, arrays: Sequence[Array], mapped: Sequence[int | None], *, 
         x = batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
         return jnp.moveaxis(x, 0, config.axis_of(name, "b"))
 
-    results = attention_p.bind(*map(with_axis, signature.inputs, arrays, mapped), signature=signature)
+    # With an `spmd_axis_name`, the mapped operands have just come to vary over one more mesh axis.
+    batched = meshes.varying_alike(list(map(with_axis, signature.inputs, arrays, mapped)))
+    results = attention_p.bind(*batched, signature=signature)
     return results, [config.axis_of(name, "b") for name in signature.outputs]
 
 
 def _partition(ctx: mlir.LoweringRuleContext, *values: Any, signature: Signature) -> Any:
+    if signature.composite:
+        return mlir.lower_fun(signature.positional(signature.composite))(ctx, *values)
     return partitioning.lower(ctx, values, signature, run, functools.partial(_bind, per_device_p))
 
 

@@ -3,7 +3,7 @@
 Where nothing else tells those examples apart, they become more query heads of the same key head. The kernels' pack-GQA
 then reads each key once for all of them, and sums its gradient as it goes.
 
-Otherwise a kernel writes each example's gradient, to be summed afterwards. So that those take little memory, the
+Otherwise some kernels write each example's gradient, to be summed afterwards. So that those take little memory, their
 backward pass goes through the examples a few at a time.
 """
 
@@ -22,10 +22,9 @@ _SHORT = 64  # With more queries than this, a forward kernel's tiles are full, a
 _SMALL = 2**21  # So many elements of per-example gradients are never worth a loop.
 
 
-def run(inner: Pass, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
+def run_packed(inner: Pass, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
     packing = Packing.of(config, arrays, is_forward(outputs))
-    packed = packing.pack(arrays)
-    results = inner(config, packed, outputs) if is_forward(outputs) else _in_groups(inner, config, packed, outputs)
+    results = inner(config, packing.pack(arrays), outputs)
     return {name: packing.unpack(name, results[name], arrays.get(name.removeprefix("d_"))) for name in outputs}
 
 
@@ -36,7 +35,7 @@ def describe(config: Config, types: Types) -> list[str]:
         examples = math.prod(sizes[label] for label in packed)
         lines.append(f"{examples} examples share keys and values, and count as more query heads")
     if set(_sharing_labels(config, types)) - set(packed):
-        lines.append("examples read shared keys or values in place; the backward pass takes a few at a time")
+        lines.append("examples read shared keys or values in place")
     return lines
 
 
@@ -106,7 +105,7 @@ def _sharing_labels(config: Config, types: Types) -> list[str]:
     return [label for label in _batch_labels(config.sizes(types)) if any(own[label] == 1 for own in inputs)]
 
 
-def _in_groups(inner: Pass, config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
+def run_in_groups(inner: Pass, config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
     """The backward pass, over so few examples at a time that their keys' gradients are no larger than the query."""
     sizes = config.sizes(arrays)
     groups = {label: _group_size(config, arrays, sizes[label]) for label in _sharing_labels(config, arrays)}
@@ -120,7 +119,7 @@ def _in_groups(inner: Pass, config: Config, arrays: Arrays, wanted: tuple[str, .
 
     def add_group(number: Array, totals: Arrays) -> Arrays:
         some = {name: lax.dynamic_slice_in_dim(x, *window(name, x, number)) for name, x in arrays.items()}
-        for name, part in _in_groups(inner, config, some, wanted).items():
+        for name, part in run_in_groups(inner, config, some, wanted).items():
             first, size, axis = window(name, totals[name], number)
             part = lax.dynamic_slice_in_dim(totals[name], first, size, axis) + part.astype(totals[name].dtype)
             totals[name] = lax.dynamic_update_slice_in_dim(totals[name], part, first, axis)
@@ -134,7 +133,8 @@ def _in_groups(inner: Pass, config: Config, arrays: Arrays, wanted: tuple[str, .
 
 def _group_size(config: Config, types: Types, examples: int) -> int:
     """A divisor of `examples`."""
-    expanded, query = math.prod(config.full_shape("key", types)), types["query"].size
+    expanded = sum(math.prod(config.full_shape(name, types)) for name in ("key", "value")) // 2
+    query = types["query"].size
     if jax.export.is_symbolic_dim(expanded * query):
         return 1
     most = max(1, min(examples, examples * max(query, _SMALL) // expanded))

@@ -22,6 +22,8 @@ class Rotary(NamedTuple):
         wide = accumulation_dtype(x.dtype)
         pairs = len(self.frequencies)
         positions = jnp.expand_dims(positions.astype(wide), (*range(x.ndim - 2 - positions.ndim), -2, -1))
+        # Keys that examples share become each one's own, where their positions differ.
+        x = jnp.broadcast_arrays(x, positions)[0]
         angles = positions * np.expand_dims(self.frequencies.astype(wide), tuple(range(x.ndim - 1)))
         cos, sin = jnp.cos(angles), jnp.sin(angles)
 

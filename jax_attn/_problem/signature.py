@@ -29,6 +29,7 @@ class Signature:
     config: Config
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    composite: Pass | None = None  # What runs in place of one implementation: a ring.
 
     def positional(self, run: Pass) -> Callable[..., list[Array]]:
         """`run` as a function of the inputs in order, which gives the outputs in order."""

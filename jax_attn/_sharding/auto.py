@@ -56,7 +56,7 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signa
         )
     platforms = tuple(ctx.platforms or ctx.module_context.platforms)
     compiler = "cuda" in platforms and not nvrtc.unavailable() and nvrtc.version()  # It depends on the host's driver.
-    is_shardy = getattr(jax.config, "jax_use_shardy_partitioner", True)  # Under it, JAX drops what GSPMD asks.
+    is_shardy = jax_internals.uses_shardy()  # Under it, JAX drops what GSPMD asks.
     identity = (signature, ids.tolist(), is_shardy, platforms, compiler, _source_digest())
     name = "jax_attn_" + hashlib.sha256(repr(identity).encode()).hexdigest()
     with jax.sharding.use_abstract_mesh(NO_MESH):

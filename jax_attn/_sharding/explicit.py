@@ -93,9 +93,13 @@ def attend_in_plain_jax(config: Config, arrays: Arrays) -> Arrays:
     with jax.sharding.use_abstract_mesh(mesh):
         arrays = {name: jax.reshard(x, layout.spec(name, x.shape)) for name, x in arrays.items()}
         if layout.splits["k"] != layout.splits["n"]:  # There are too few key heads to split, so each head gets its own.
-            own = jnp.arange(layout.sizes["n"], dtype=jnp.int32) // (layout.sizes["n"] // layout.sizes["k"])
-            for name in ("key", "value"):
-                spec = jax.P(*tuple(layout.spec(name, arrays[name].shape))[:-2], layout.splits["n"], None)
-                arrays[name] = arrays[name].at[..., own, :].get(out_sharding=spec)
+            arrays |= {name: _for_each_head(layout, name, arrays[name]) for name in ("key", "value")}
         results, wanted = xla.attend(config, arrays), forward_types(config, types)
         return {name: jax.reshard(x, wanted[name].sharding.spec) for name, x in results.items()}
+
+
+def _for_each_head(layout: MeshLayout, name: str, x: Array) -> Array:
+    *leading, heads, dim = x.shape
+    repeated = jnp.broadcast_to(x[..., None, :], (*leading, heads, layout.sizes["n"] // heads, dim))
+    spec = jax.P(*tuple(layout.spec(name, x.shape))[:-2], layout.splits["n"], None)
+    return jax.reshard(repeated.reshape(*leading, layout.sizes["n"], dim), spec)

@@ -30,6 +30,11 @@ def guarded() -> Iterator[None]:
         ) from error
 
 
+def uses_shardy() -> bool:
+    """Or else GSPMD, XLA's older partitioner."""
+    return getattr(jax.config, "jax_use_shardy_partitioner", True)
+
+
 def devices_and_manual_axes(ctx: mlir.LoweringRuleContext) -> tuple[dict[Any, int], frozenset[Any]]:
     """The sizes of the axes that number the program's devices, and those that `shard_map` has made manual.
 

@@ -36,12 +36,12 @@ def splits_in(spec: Iterable[Any], name: str, config: Config, ndim: int) -> Spli
 
 
 def leaders(config: Config, types: Types) -> list[str]:
-    """The operands whose shardings a layout follows, the dearest to move first. Values go with their keys."""
-    names = [operand.name for operand in config.operands if operand.is_large and operand.name != "value"]
+    """The operands whose shardings a layout follows, the dearest to move first."""
+    names = [operand.name for operand in config.operands if operand.is_large]
     sizes = {name: math.prod(types[name].shape) for name in names}
     if any(map(jax.export.is_symbolic_dim, sizes.values())):
         return ["query", "key"]
-    names = [name for name in names if name == "key" or sizes[name] >= sizes["query"]]
+    names = [name for name in names if name in ("key", "value") or sizes[name] >= sizes["query"]]
     sizes["query"] *= _WEIGHT_OF_THE_QUERY
     return sorted(names, key=lambda name: -sizes[name])
 

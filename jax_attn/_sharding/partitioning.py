@@ -1,6 +1,7 @@
 """Divides a pass over the Explicit mesh axes, then over the Auto ones. `shard_map` has done the Manual ones."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,8 +21,14 @@ def lower(
         return explicit.lower(ctx, values, signature, again)
     sizes, manual = jax_internals.devices_and_manual_axes(ctx)
     if math.prod(size for axis, size in sizes.items() if axis not in manual) > 1:
-        with jax_internals.guarded():
-            from jax_attn._sharding import auto
-        return auto.lower(ctx, values, signature, on_one_device)
+        if not manual or jax_internals.uses_shardy():
+            with jax_internals.guarded():
+                from jax_attn._sharding import auto
+            return auto.lower(ctx, values, signature, on_one_device)
+        warnings.warn(
+            "GSPMD cannot partition attention over Auto axes beside Explicit or manual ones, so its operands are "
+            "gathered along them. Leave `jax_use_shardy_partitioner` on, as it is by default.",
+            stacklevel=1,
+        )
     with jax.sharding.use_abstract_mesh(NO_MESH):
         return mlir.lower_fun(signature.positional(on_one_device))(without_shardings(ctx), *values)

@@ -41,8 +41,7 @@ CASES = [
 @pytest.mark.parametrize("peer", ["jax.nn-xla", pytest.param("torch-flash", marks=pytest.mark.peers)])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: " ".join(case.words()[-2:]))
 @pytest.mark.slow
-@jax.numpy_dtype_promotion("standard")  # For `jax.nn`.
-def test_every_contender_computes_the_same_case(case, peer):
+def test_every_contender_computes_the_same_case(case, peer, others_may_promote):
     for name, result in measure(case, [peer]).items():
         assert (result.status, len(result.seconds) >= 3) == ("ok", True), (name, result)
 

@@ -42,7 +42,7 @@ def test_examples_that_are_otherwise_alike_count_as_heads(backend, queries, time
 
 @pytest.mark.parametrize(
     ("shared", "few_at_a_time"),
-    [(("key", "value"), True), (("value",), False), pytest.param(("key",), True, marks=sweep)],
+    [(("key", "value"), True), (("value",), False), (("key",), True)],
     ids=str,
 )
 def test_examples_that_differ_read_them_in_place(backend, shared, few_at_a_time, monkeypatch):

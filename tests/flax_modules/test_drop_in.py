@@ -76,7 +76,7 @@ def test_grouped_heads_and_the_causal_flag_are_those_of_nnx():
         ("float16", "float32", "int32"),
     ],
 )
-def test_dtypes_are_flaxs(flavour, dtype, param_dtype, input_dtype, flax_may_promote):
+def test_dtypes_are_flaxs(flavour, dtype, param_dtype, input_dtype, others_may_promote):
     def dtypes(library):
         layer, x = (
             flavour(library=library, dtype=dtype, param_dtype=param_dtype),

@@ -36,7 +36,7 @@ def test_an_encoder(flavour):
     [(jnp.float32, "t", False), (jnp.bfloat16, "t", True), (jnp.bfloat16, "_", False)],
     ids=["float32", "padded", "fixed chunk"],
 )
-def test_a_cached_call(flavour, dtype, tokens, padded, flax_may_promote):
+def test_a_cached_call(flavour, dtype, tokens, padded, others_may_promote):
     layer = flavour(rope_theta=100, dtype=dtype)
     parameters = layer.parameters(X)
     _, cache = layer.decode(parameters, layer.empty_cache(X), X[:, :4])

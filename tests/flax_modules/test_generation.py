@@ -231,7 +231,7 @@ def test_a_step_gives_the_kernel_lengths_and_no_mask():
         ({}, jnp.bfloat16, jnp.bfloat16),
     ],
 )
-def test_the_cache_takes_the_layers_dtype_and_leaves_the_outputs_alone(settings, given, expected, flax_may_promote):
+def test_the_cache_takes_the_layers_dtype_and_leaves_the_outputs_alone(settings, given, expected, others_may_promote):
     def step(x):
         layer = jax_attn.nnx.MultiHeadAttention(HEADS, FEATURES, rngs=nnx.Rngs(0), **settings)
         layer.init_cache(X.shape, given)

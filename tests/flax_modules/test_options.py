@@ -198,3 +198,10 @@ def test_a_cache_takes_the_positions_of_its_slots(flavour, time_major):
     assert largest.shape == (2, HEADS)
     with pytest.raises(ValueError, match="The cache keeps no positions"):
         step()
+
+
+@both_flavours
+def test_shared_keys_turn_by_each_examples_own_positions(flavour):
+    layer, positions = flavour("DotProductAttention", rope_dim=4, rope_theta=100), np.arange(12).reshape(2, 6) ** 2
+    shared, copied = ([x[:1].repeat(count, axis=0) for x in (KEY, VALUE)] for count in (1, 2))
+    assert_close(*(layer({}, QUERY, *keys, input_positions=positions) for keys in (shared, copied)))

@@ -37,7 +37,7 @@ STACKED = {Linen: "layers_{}", Nnx: "layers/{}"}
 
 @both_flavours
 @pytest.mark.parametrize("time_major", [False, True])
-def test_attention_parameters(flavour, time_major, flax_may_promote):
+def test_attention_parameters(flavour, time_major, others_may_promote):
     layer = flavour(**WIDE, normalize_qk=True, time_major=time_major, dtype=jnp.float16, param_dtype=jnp.bfloat16)
     assert described(layer.parameters(X)) == {
         "query/kernel": "bfloat16[16,4,6]",

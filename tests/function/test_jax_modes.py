@@ -18,6 +18,7 @@ ARRAYS = tuple(make_inputs(2, 6, 8, 4, 2, 8, dtype=np.float32).values())[:3]
 WAYS = {
     "eager": lambda f: f,
     "jit": jax.jit,
+    "disable_jit": jax.disable_jit(),
     "grad": gradients,
     "grad of jit": lambda f: gradients(jax.jit(f)),
     "vmap": lambda f: jax.vmap(f, (0, None, None)),
@@ -103,6 +104,16 @@ def test_symbolic_sizes_in_the_other_functions():
         return jax_attn.merge_attention(*zip(*parts, strict=True)), step
 
     assert_exports(function, ("b, 4 * t, _, _",), ARRAYS[1])
+
+
+@pytest.mark.slow
+def test_symbolic_sizes_as_arguments_and_as_the_head_dim():
+    def function(query, key):
+        queries, keys = query.shape[1], key.shape[1]
+        options = {"query_offset": keys - queries, "key_value_seq_lengths": keys - 1, "local_window_size": (queries, 0)}
+        return gradients(functools.partial(attend, **options))(query, key, key)
+
+    assert_exports(function, ("b, t, _, d", "b, s, _, d"), *ARRAYS[:2])
 
 
 @pytest.mark.slow

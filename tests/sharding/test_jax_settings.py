@@ -1,5 +1,6 @@
 """Meshes under JAX's other settings and tools, and on a JAX whose internals have changed."""
 
+import contextlib
 import functools
 import subprocess
 import sys
@@ -33,28 +34,57 @@ def causal(implementation=None):
     return functools.partial(jax_attn.dot_product_attention, is_causal=True, implementation=implementation)
 
 
-@pytest.mark.skipif(not hasattr(jax.config, "jax_use_shardy_partitioner"), reason="this JAX has only Shardy")
+@contextlib.contextmanager
+def gspmd():
+    if not hasattr(jax.config, "jax_use_shardy_partitioner"):
+        pytest.skip("this JAX has only Shardy")
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", True)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("split", [{"b": "data", "n": "model", "k": "model"}, {"t": "model", "s": "model"}], ids=str)
 def test_gspmd(split):
     arguments = every_option(without=("sinks", "scale")), make_mesh(AUTO, data=2, model=4), split
     check_sharded(*arguments)  # What Shardy leaves behind must not serve GSPMD.
-    jax.config.update("jax_use_shardy_partitioner", False)
-    try:
+    with gspmd():
         program = check_sharded(*arguments)
-    finally:
-        jax.config.update("jax_use_shardy_partitioner", True)
     program.assert_kernels_get(*([(2, 16, 1, 8), (2, 24, 1, 8)] if "b" in split else [(4, 4, 4, 8), (4, 24, 4, 8)]))
 
 
-@pytest.mark.parametrize("implementation", ["xla", None])
-def test_a_gradient_in_a_shard_map_over_one_of_two_explicit_axes(implementation):
-    mesh = make_mesh(EXPLICIT, data=2, model=4)
-    mapped = functools.partial(jax.shard_map, in_specs=jax.P("data"), out_specs=jax.P("data"), axis_names={"data"})
+over_data = functools.partial(jax.shard_map, in_specs=jax.P("data"), out_specs=jax.P("data"), axis_names={"data"})
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_gspmd_beside_a_manual_axis_warns():
+    mesh = make_mesh(AUTO, data=2, model=4)
+    with gspmd(), jax.set_mesh(mesh), pytest.warns(UserWarning, match="GSPMD cannot partition attention"):
+        got = jax.jit(over_data(causal()))(*placed(mesh, SPEC, *ARRAYS))
+    assert_trees_same(got, causal()(*ARRAYS))
+
+
+@pytest.mark.parametrize(("implementation", "key_heads"), [("xla", 4), ("xla", 2), (None, 4)])
+def test_a_gradient_in_a_shard_map_over_one_of_two_explicit_axes(implementation, key_heads):
+    mesh, (query, *keys) = make_mesh(EXPLICIT, data=2, model=4), ARRAYS
+    keys = [x[:, :, :key_heads] for x in keys]
     with jax.set_mesh(mesh):
-        steps = gradients(mapped(causal(implementation))), mapped(gradients(causal(implementation)))
-        got = [jax.jit(step)(*placed(mesh, SPEC, *ARRAYS)) for step in steps]
-    assert_trees_same(got, [jax.jit(gradients(causal()))(*ARRAYS)] * 2)
+        arrays = *placed(mesh, SPEC, query), *placed(mesh, SPEC if key_heads == 4 else jax.P("data"), *keys)
+        steps = gradients(over_data(causal(implementation))), over_data(gradients(causal(implementation)))
+        got = [jax.jit(step)(*arrays) for step in steps]
+    assert_trees_same(got, [jax.jit(gradients(causal()))(query, *keys)] * 2)
+
+
+@pytest.mark.parametrize("in_a_ring", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_shared_keys_are_summed_over_the_spmd_axis_of_a_vmap(in_a_ring):
+    mesh, spec = make_mesh(AUTO, data=2, model=4), jax.P("model") if in_a_ring else jax.P(None, "model")
+    attend = functools.partial(jax_attn.ring_attention, axis_name="model", is_causal=True) if in_a_ring else causal()
+    layer = jax.shard_map(attend, mesh=mesh, in_specs=spec, out_specs=spec)
+    arrays = ARRAYS[0], ARRAYS[1][0], ARRAYS[2][0]
+    got = jax.jit(gradients(jax.vmap(layer, (0, None, None), spmd_axis_name="data")))(*arrays)
+    assert_trees_same(got, jax.jit(gradients(jax.vmap(causal("xla"), (0, None, None))))(*arrays))
 
 
 @on_both_kinds

@@ -56,8 +56,12 @@ def test_positions_a_traced_window_shared_keys_and_the_largest_scores(zigzag, ti
 
 
 @pytest.mark.slow
-def test_precise_gradients():
-    inputs = harness.make_inputs(queries=256, dtype=jnp.bfloat16) | {"is_causal": True}
+@pytest.mark.parametrize("implementation", ["cpu", "xla"])
+def test_precise_gradients(implementation):
+    inputs = harness.make_inputs(queries=256, dtype=jnp.bfloat16) | {
+        "is_causal": True,
+        "implementation": implementation,
+    }
     inputs["query"] += 1
     inputs["key"][:, 0] = 1.6
     truth = reference.attention(**inputs).values["d_key"]

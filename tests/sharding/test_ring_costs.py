@@ -51,6 +51,23 @@ def test_32k_tokens_take_a_quarter_of_one_devices_temporaries(dtype, zigzag):
         assert temporaries(ring_of(8, is_causal=True, zigzag=zigzag), sharded_like(shape, dtype, 8)) <= alone / 4
 
 
+def test_keys_that_vmap_shares_have_one_gradient():
+    def temporaries(attend, query):
+        keys = sharded_like((1, 4096, 8, 64), jnp.float32, 4)
+        mapped = jax.shard_map(attend, in_specs=SEQUENCE, out_specs=SEQUENCE)
+        return training_step(mapped).lower(query, keys, keys).compile().memory_analysis().temp_size_in_bytes
+
+    ring, query = (
+        functools.partial(jax_attn.ring_attention, axis_name="ring"),
+        sharded_like((64, 4, 8, 64), "float32", 4),
+    )
+    with jax.set_mesh(make_mesh(EXPLICIT, ring=4)):
+        under_vmap = temporaries(
+            lambda query, *keys: jax.vmap(lambda one: ring(one, *(x[0] for x in keys)))(query), query
+        )
+        assert under_vmap <= 2 * temporaries(ring, query)
+
+
 @pytest.fixture
 def blocks(monkeypatch):
     """For each pass and device, the [queries, keys] visibility of every block that a kernel was given."""

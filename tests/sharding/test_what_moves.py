@@ -95,6 +95,13 @@ def test_a_cache_whose_batch_is_split_finer_than_the_querys(kind):
     assert not program.collectives or largest_transfer(program) <= inputs["query"].size
 
 
+@on_both_kinds
+def test_only_the_values_are_sharded(kind):
+    inputs = plain(2, 1, 64)
+    program = check_with_specs(inputs, make_mesh(kind, x=4), value=P(None, "x"))
+    program.assert_kernels_get((2, 1, 4, 8), (2, 16, 4, 8))
+
+
 def test_the_result_is_sharded_as_the_query_whatever_moves():
     mesh, inputs = make_mesh(EXPLICIT, data=2, model=4), plain(8, 1, 64)
     with jax.set_mesh(mesh):

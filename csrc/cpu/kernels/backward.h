@@ -15,13 +15,14 @@
 namespace jax_attn::cpu {
 namespace {
 
-// Where the gradients go. Those of shared keys and values are each example's own, for the caller to sum.
+// Where the gradients go. Where several examples share one of `d_key` and `d_value`, one item sums over them all.
 struct Gradients {
   // With a traced scale it is `d_scaled_query`, which lacks that factor: the scale's own gradient is made from it.
   const bool omits_scale;
   const Sequence d_query, d_key, d_value;
-  Sequence d_query_sums;  // float32, for partial sums: `d_query` itself if that is float32, else a workspace.
-  const PerScore d_bias;  // float32. If it has one row for all queries, then it has all B x N matrices.
+  Sequence d_query_sums;       // float32, for partial sums: `d_query` itself if that is float32, else a workspace.
+  const PerScore d_bias;       // float32. If it has one row for all queries, then it has all B x N matrices.
+  std::vector<Index> readers;  // The call's examples, in equal runs for each example of `d_key`.
 
   explicit Gradients(const Call& call)
       : omits_scale(call.sequence("d_scaled_query", "btnd").data),
@@ -39,10 +40,19 @@ struct Gradients {
       d_query_sums = {sums, DType::kFloat32, d_query.width, call.heads * head, row, head};
     }
     require(!d_bias || (d_bias.dtype == DType::kFloat32 && d_bias.keys == call.keys), "d_bias", "has the wrong type");
+    require(call.batch % d_key.examples.count == 0, "d_key", "has the wrong shape");
+    readers.resize(call.batch);
+    std::iota(readers.begin(), readers.end(), 0);
+    if (d_key.examples.of_call) std::ranges::stable_sort(readers, {}, [&](Index each) { return d_key.examples[each]; });
+  }
+
+  std::span<const Index> readers_of(Index key_example) const {
+    const Index count = std::ssize(readers) / d_key.examples.count;
+    return std::span(readers).subspan(key_example * count, count);
   }
 };
 
-// The items that one must wait for. A step is one query tile of one head. Any of these is null where nothing is shared.
+// The items that one must wait for. Any of these is null where nothing is shared.
 struct Dependencies {
   Progress* own;
   const Progress* earlier_keys;  // The same key head's previous block, which adds to dQ first.
@@ -58,17 +68,16 @@ class BackwardItem {
  public:
   // The item's keys are the `block`th piece of `block_keys`.
   BackwardItem(const Call& call, const Options& options, const RowSources& rows, const Gradients& gradients,
-               Index example, Index key_head, Index block, Index block_keys, Scratch& scratch)
+               Index key_example, Index key_head, Index block, Index block_keys, Scratch& scratch)
       : call_(call),
         options_(options),
         rows_(rows),
         gradients_(gradients),
-        band_(options.masks.band_of(example)),
-        example_(example),
+        readers_(gradients.readers_of(key_example)),
+        heads_(std::ssize(readers_) * call.group()),
         key_head_(key_head),
         block_(block),
         block_keys_(block_keys),
-        keys_(piece(block, block_keys) & band_.keys),
         dim_(call.query.width),
         value_dim_(call.value.width),
         transposed_keys_(Panel::take_tile(scratch, block_keys / kTile * transposed_rows(dim_))),
@@ -83,12 +92,13 @@ class BackwardItem {
         d_scores_(Panel::take_tile(scratch)),
         derivative_(Panel::take_tile(scratch)),
         spare_(Panel::take_tile(scratch)),
-        is_packed_(scratch.take<bool>(block_keys / kTile)) {}
+        packed_(scratch.take<Index>(block_keys / kTile)) {}
 
   void run(const Dependencies& order) {
-    std::fill_n(is_packed_, block_keys_ / kTile, false);
+    std::fill_n(packed_, block_keys_ / kTile, 0);
     for (Index step = 0; step < steps(); ++step) {
-      if (order.earlier_head && step % call_.group() == 0) order.earlier_head->wait_for(step + call_.group());
+      if (order.earlier_head && step % heads_ == 0) order.earlier_head->wait_for(step + heads_);
+      if (step % call_.group() == 0) start_example(example_of(step));
       take_step(step, order.earlier_keys);
       if (order.own) order.own->reach(step + 1);
     }
@@ -97,11 +107,17 @@ class BackwardItem {
   }
 
  private:
-  // From the last queries to the first: under a causal mask, all blocks then start at once.
-  Index steps() const { return ceil_div(call_.queries, kTile) * call_.group(); }
+  // A step is one query tile of one head of one example. They go from the last queries to the first: under a causal
+  // mask, all blocks then start at once.
+  Index steps() const { return ceil_div(call_.queries, kTile) * heads_; }
+  Index example_of(Index step) const { return readers_[step % heads_ / call_.group()]; }
   Index head_of(Index step) const { return key_head_ * call_.group() + step % call_.group(); }
-  Range tile_of(Index step) const {
-    return piece((steps() - 1 - step) / call_.group(), kTile) & Range{0, call_.queries};
+  Range tile_of(Index step) const { return piece((steps() - 1 - step) / heads_, kTile) & Range{0, call_.queries}; }
+
+  void start_example(Index example) {
+    example_ = example;
+    band_ = options_.masks.band_of(example);
+    keys_ = piece(block_, block_keys_) & band_.keys;
   }
 
   // Where the tile that holds `key` lies in a transposed panel.
@@ -109,18 +125,19 @@ class BackwardItem {
     return transposed.from((key - keys_.begin) / kTile * transposed_rows(width), key % kTile);
   }
 
-  // A tile of keys is packed when it is first seen, which may be never.
+  // A tile of keys is packed when it is first seen, which may be never; and again if another length cuts it.
   void pack_keys(Index number) {
     const Range keys = piece(number, kTile) & keys_, next = piece(number + 1, kTile) & keys_;
     const Index row = keys.begin - keys_.begin;
-    if (std::exchange(is_packed_[row / kTile], true)) return;
+    const Index before = std::exchange(packed_[row / kTile], keys.size());
+    if (before == keys.size()) return;
     const Rows source = call_.key.from(example_, key_head_, keys.begin);
     pack_by_rows(key_rows_.from(row / kPerWord), source, keys.size());
     if (!is_thin(call_)) pack_transposed(at_key(transposed_keys_, dim_, keys.begin), source, keys.size());
     pack_transposed(at_key(transposed_values_, value_dim_, keys.begin),
                     call_.value.from(example_, key_head_, keys.begin), keys.size());
-    clear(d_keys_.from(row), keys.size());
-    clear(d_values_.from(row), keys.size());
+    if (before > 0) return;
+    for (const Panel& sums : {d_keys_, d_values_}) clear(sums.from(row), std::min(kTile, call_.keys - keys.begin));
     lookahead_.expect(call_.value, example_, key_head_, next);
     lookahead_.expect(call_.key, example_, key_head_, next);
   }
@@ -129,9 +146,12 @@ class BackwardItem {
     const Range all = piece(block_, block_keys_) & Range{0, call_.keys};
     for (Index row = 0; row < all.size(); row += kTile) {
       const Range tile = Range{all.begin + row, all.begin + row + kTile} & all;
-      const Index summed = is_packed_[row / kTile] ? (tile & keys_).size() : 0;
-      write_rows(gradient.from(example_, key_head_, tile.begin), sums.from(row), summed);
-      if (summed < tile.size()) clear(gradient.from(example_, key_head_, tile.begin + summed), tile.size() - summed);
+      const Rows to = gradient.from(example_, key_head_, tile.begin);
+      if (packed_[row / kTile] > 0) {
+        write_rows(to, sums.from(row), tile.size());
+      } else {
+        clear(to, tile.size());
+      }
     }
   }
 
@@ -144,7 +164,7 @@ class BackwardItem {
     if (step + 1 == steps()) return;
     for (const Sequence* next : {&gradients_.d_query_sums, &rows_.output, &rows_.d_output, &call_.query}) {
       if (next != &gradients_.d_query_sums || block_ > 0)
-        lookahead_.expect(*next, example_, head_of(step + 1), tile_of(step + 1));
+        lookahead_.expect(*next, example_of(step + 1), head_of(step + 1), tile_of(step + 1));
     }
   }
 
@@ -240,15 +260,18 @@ class BackwardItem {
   const Options& options_;
   const RowSources& rows_;
   const Gradients& gradients_;
-  const Band band_;
-  const Index example_, key_head_, block_, block_keys_;
-  const Range keys_;  // Those of the block that are within the length.
+  const std::span<const Index> readers_;
+  const Index heads_;  // Of all the readers, that read this key head.
+  const Index key_head_, block_, block_keys_;
   const Index dim_, value_dim_;
   const Panel transposed_keys_, transposed_values_, key_rows_, d_keys_, d_values_;  // For the block.
   const BothWays queries_, d_outputs_;                                              // For a step.
   const Panel d_queries_;
   const Panel weights_, d_scores_, derivative_, spare_;  // For a patch.
-  bool* const is_packed_;                                // For each tile of the block.
+  Index* const packed_;                                  // How many keys of each tile of the block.
+  Index example_ = 0;  // That of the step, with its band, and the block's keys that are within its length.
+  Band band_ = {};
+  Range keys_;
   SoftmaxGradient softmax_;
   Lookahead lookahead_;
 };
@@ -269,7 +292,8 @@ void run_backward(const Call& call, const Workers& workers) {
   const Gradients gradients(call);
   if (gradients.d_bias) clear_bias_gradient(gradients.d_bias, workers);
 
-  const Index jobs = call.batch * call.key_heads, dim = call.query.width, value_dim = call.value.width;
+  const Index jobs = gradients.d_key.examples.count * call.key_heads, dim = call.query.width,
+              value_dim = call.value.width;
   const Index tile_bytes = kTile * 4 * (words_for(2 * dim + value_dim) + dim + value_dim);
   const double cost = cost_of(call, call.batch, call.keys, options.masks.widest(), 2.5);
   const Blocks blocks(ceil_div(call.keys, kTile), kResidentBytes / tile_bytes, jobs, workers.threads_for(cost));

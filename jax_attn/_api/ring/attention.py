@@ -1,6 +1,5 @@
 """The public function of the ring."""
 
-import functools
 from collections.abc import Hashable
 from typing import Any, Literal, Unpack, overload
 
@@ -14,7 +13,7 @@ from jax_attn._api.attention import with_defaults
 from jax_attn._api.keywords import Options
 from jax_attn._api.ring.passes import Ring
 from jax_attn._api.ring.schedule import Shard
-from jax_attn._core import autodiff, choice, primitives
+from jax_attn._core import choice, primitives
 from jax_attn._problem.config import Config
 from jax_attn._problem.dropout import Dropout
 from jax_attn._problem.operands import Arrays
@@ -138,8 +137,7 @@ def _mesh_axes(axis_name: Any) -> tuple[Any, ...]:
     return axes
 
 
-# Without `jit`, an eager `shard_map` would refuse a `custom_vjp` that takes symbolic zeros.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+@arguments.as_one_program(static_arguments=3)
 @jax.named_scope("jax_attn_ring")
 def _attend(ring: Ring, config: Config, returns: Returns, arrays: Arrays) -> Any:
     arrays, device = meshes.varying_alike((arrays, lax.axis_index(ring.axes)))
@@ -150,7 +148,7 @@ def _attend(ring: Ring, config: Config, returns: Returns, arrays: Arrays) -> Any
         if config.find(Dropout):  # Its words were drawn for the whole sequence.
             arrays["query_noise"] = ring.queries.own_part(arrays["query_noise"], device)
             arrays["key_noise"] = ring.keys.own_part(arrays["key_noise"], device)
-        results = autodiff.differentiable(ring, config, arrays)
+        results = forward(primitives.wrapping(ring), config, arrays)
 
     results = arguments.finished(results, arrays["query"].dtype)
     if "max_logit" in results:

@@ -55,13 +55,16 @@ def has_derivative(problem: Problem) -> bool:
     return any(change.has_derivative for change in problem.config.every(ScoreChange))
 
 
-@functools.cache
 def is_read(kind: type[Option]) -> bool:
     """Whether the kernels' code names all that is bound for it. An option that they did not know would be ignored."""
-    code = re.sub("//.*", "", "\n".join(nvrtc.sources().values()))
     names = [*(array.name for array in (*kind.operands, *kind.results)), *kind().constants()]
     patterns = [rf"\bp_?\.{name}\b" for name in names] or [rf"Options::k{kind.__name__}\b"]
-    return all(re.search(pattern, code) for pattern in patterns)
+    return all(re.search(pattern, _code()) for pattern in patterns)
+
+
+@functools.cache
+def _code() -> str:
+    return re.sub("//.*", "", "\n".join(nvrtc.sources().values()))
 
 
 def parameters(problem: Problem, arrays: Arrays, tiles: Tiles, add: Callable[[Array], Buffer]) -> dict[str, Parameter]:
