@@ -52,9 +52,7 @@ def test_healthy_calls_with_empty_rows_alarm_no_debugger(way, implementation):
 @pytest.mark.parametrize(("length", "is_dispatched"), [(2048, True), (8, False)])
 def test_xla_knows_that_a_long_call_is_costly(length, is_dispatched):
     """It runs a program of under 1,000 FLOP on the calling thread, where that blocks the caller and Ctrl-C."""
-    x = jax.ShapeDtypeStruct(
-        (1, length, 1, 8), np.float32, sharding=jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
-    )
+    x = jax.device_put(np.zeros((1, length, 1, 8), np.float32), jax.devices("cpu")[0])
     cost = jax.jit(attend).lower(x, x, x).compile().cost_analysis()
     assert (cost["flops"] >= 1000) == is_dispatched
 

@@ -137,7 +137,7 @@ def _reference(call: SampleCall) -> tuple[Arrays, Arrays]:
 
 def _compile(call: SampleCall, subject: _Subject) -> Callable[[Arrays], Arrays]:
     """Raises NotImplementedError, with the reasons alone, if the subject does not claim to serve the call."""
-    on_device = jax.sharding.SingleDeviceSharding(machine.devices()[subject.platform][0])
+    on_device = jax.sharding.make_single_device_sharding(machine.devices()[subject.platform][0])
     shapes = jax.tree.map(lambda x: x.update(sharding=on_device), jax.eval_shape(functools.partial(_inputs, call)))
     # Captured into a graph, however few its kernels.
     options: Any = {"xla_gpu_graph_min_graph_size": 1} if subject.platform == "cuda" else None
