@@ -44,7 +44,7 @@ def make_batch(key: Array, size: int) -> tuple[Array, Array, Array]:
     digit_key, length_key = jax.random.split(key)
     digits = jax.random.randint(digit_key, (LONGEST, size), 0, DIGITS)
     lengths = jax.random.randint(length_key, (size,), 2, LONGEST + 1)
-    return digits, lengths, digits.max(axis=0, where=jnp.arange(LONGEST)[:, None] < lengths, initial=0)
+    return digits, lengths, digits.max(axis=0, where=jnp.arange(LONGEST)[:, None] < lengths[None], initial=0)
 
 
 @nnx.jit

@@ -90,7 +90,7 @@ def test_dtypes_are_flaxs(flavour, dtype, param_dtype, input_dtype, others_may_p
 
 @pytest.mark.sweep
 @both_flavours
-def test_bfloat16_is_as_accurate_as_flaxs(flavour):
+def test_bfloat16_is_as_accurate_as_flaxs(flavour, others_may_promote):
     exact = flavour(library=FLAX[flavour])
     parameters = exact.parameters(X)
 

@@ -25,13 +25,13 @@ def run(monkeypatch, capsys):
 
 
 @pytest.mark.sweep
-def test_the_time_major_encoder_learns_to_ignore_padding(run):
+def test_the_time_major_encoder_learns_to_ignore_padding(run, others_may_promote):
     accuracies = re.findall(r"accuracy (\S+)", run("time_major_encoder.py", "--steps", "100"))
     assert float(accuracies[0]) < 0.5 and float(accuracies[-1]) > 0.95
 
 
 @pytest.mark.sweep
-def test_latent_attention_trains_fused(run):
+def test_latent_attention_trains_fused(run, others_may_promote):
     output = run("latent_attention.py", "--length", "200", "--heads", "2")
     assert not output.startswith("xla")
     assert 0 < float(output.split()[-1]) < 2e-2

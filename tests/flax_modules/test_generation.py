@@ -97,7 +97,7 @@ def test_gradients_flow_through_the_cache(dtype, tolerance):
         return jnp.concatenate([first, layer.decode(parameters, filled, X[:, 6:])[0]], axis=1)
 
     def gradients(function):
-        return jax.jit(jax.grad(lambda parameters: (function(parameters) * X).sum()))(parameters)
+        return jax.jit(jax.grad(lambda parameters: (function(parameters).astype(X.dtype) * X).sum()))(parameters)
 
     assert_close(gradients(in_chunks), gradients(lambda parameters: layer(parameters, X, is_causal=True)), tolerance)
 

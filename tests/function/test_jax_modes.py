@@ -114,12 +114,19 @@ def test_symbolic_sizes_as_arguments_and_as_the_head_dim():
     assert_exports(function, ("b, t, _, d", "b, s, _, d"), *ARRAYS[:2])
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="this JAX cannot refine the sizes in any `shard_map`")
-@pytest.mark.parametrize("zigzag", [False, True])
-def test_symbolic_sizes_in_a_ring(zigzag):
-    ring = functools.partial(jax_attn.ring_attention, axis_name="ring", is_causal=True, zigzag=zigzag)
+def assert_exports_sharded(function, sizes):
     spec = jax.P(None, "ring")
     with jax.set_mesh(make_mesh(EXPLICIT, ring=2)):
-        step = gradients(jax.shard_map(ring, in_specs=spec, out_specs=spec))
-        assert_exports(lambda x: step(x, x, x), ("b, 4 * t, _, _",), jax.device_put(ARRAYS[1], spec))
+        sharded = jax.shard_map(lambda x: function(x, x, x), in_specs=spec, out_specs=spec)
+        assert_exports(sharded, (sizes,), jax.device_put(ARRAYS[1], spec))
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="this JAX cannot refine even `zeros_like` in a `shard_map`")
+def test_symbolic_sizes_in_a_shard_map():
+    assert_exports_sharded(attend, "b, 2 * t, _, _")
+
+
+@pytest.mark.parametrize("spec", ["b, _, _, _", "_, 2 * t, _, _"])
+def test_a_ring_refuses_symbolic_sizes(spec):
+    with pytest.raises(ValueError, match=r"needs concrete sizes.*one program for each shape"):
+        assert_exports_sharded(functools.partial(jax_attn.ring_attention, axis_name="ring"), spec)

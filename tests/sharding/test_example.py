@@ -26,7 +26,7 @@ def main():
         "--mesh 2 1 --context 4 --context-method ring",
     ],
 )
-def test_the_loss_falls_as_it_does_with_jax_nn(main, flags, capsys):
+def test_the_loss_falls_as_it_does_with_jax_nn(main, flags, capsys, others_may_promote):
     runs = main(f"{SMALL} {flags} --compare".split())
     assert runs["jax_attn"].losses[-1] < runs["jax_attn"].losses[0] - 1
     np.testing.assert_allclose(runs["jax_attn"].losses, runs["jax.nn"].losses, rtol=1e-4)

@@ -105,6 +105,11 @@ def ring_attention(
     if config.implementation == "cudnn":
         raise choice.unserved(config, {"cudnn": "`jax.nn` has no backward pass for one block of a ring"})
 
+    if any(jax.export.is_symbolic_dim(size) for x in arrays.values() for size in x.shape):
+        raise ValueError(
+            "`ring_attention` needs concrete sizes: JAX cannot run a program with a dynamic slice of symbolic size "
+            "inside `shard_map`. Export one program for each shape, or call `dot_product_attention`."
+        )
     queries, keys = (config.sizes(arrays)[letter] for letter in "ts")
     if zigzag and (queries % 2 or keys % 2):
         raise ValueError(

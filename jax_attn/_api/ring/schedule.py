@@ -31,10 +31,6 @@ class Shard:
     def of(cls, length: int, chunk_size: int | None, devices: int, zigzag: bool) -> "Shard":
         """With the chunks that come nearest to `chunk_size`, by ratio."""
         run = length // 2 if zigzag else length
-        if not isinstance(length, int):
-            if chunk_size is not None:
-                raise ValueError("A symbolic length cannot be cut by `chunk_size`. Leave that out, for whole shards.")
-            return cls(length, run, devices, zigzag)
         shortest = _SHORTEST_CPU_CHUNK if jax.default_backend() == "cpu" else _SHORTEST_ACCELERATOR_CHUNK
         wanted = chunk_size or max(shortest, length // _MOST_CHUNKS)
         divisors = (size for low in range(1, math.isqrt(run) + 1) if run % low == 0 for size in (low, run // low))
@@ -59,7 +55,7 @@ class Shard:
 def distances(config: Config, queries: Shard, keys: Shard) -> range:
     """For each step, how many devices back the keys are from. A narrow window needs only part of the ring."""
     everyone = range(keys.devices)
-    if config.find(Placement) or queries.length != keys.length or jax.export.is_symbolic_dim(keys.length):
+    if config.find(Placement) or queries.length != keys.length:
         return everyone
     left, right = (config.find(Left) or Left()).side, (config.find(Right) or Right()).side
     if keys.zigzag:
