@@ -52,6 +52,8 @@ def pytest_collection_modifyitems(config, items):
         quick = [name for marker in item.iter_markers("quick_on") for name in marker.args]
         if (backend := backend_of(item)) in (Backend("xla"), SM80, SM90) and backend.implementation not in quick:
             item.add_marker(pytest.mark.slow)
+        if backend in (SM80, SM90) and item.get_closest_marker("sweep_if_simulated"):
+            item.add_marker(pytest.mark.sweep)
     if wanted := config.getoption("backend"):
         items[:] = [item for item in items if str(backend_of(item)) == wanted]
 

@@ -25,6 +25,7 @@ def test_a_rolling_cache_is_as_good_as_one_in_order(backend, queries):
     assert_matches_reference(backend, got, inputs | {"causal_alignment": "bottom_right"})
 
 
+@pytest.mark.sweep_if_simulated
 def test_packed_rows_count_from_each_documents_start(backend):
     """The keys' positions are the queries' by default."""
     options = {"is_causal": True, "alibi_slopes": SLOPES}
@@ -57,6 +58,7 @@ def test_layers_with_different_windows_run_under_one_scan(backend):
         assert_matches_reference(backend, layer, inputs | {"local_window_size": static})
 
 
+@pytest.mark.sweep_if_simulated
 def test_vmap_gives_each_example_its_own_window(backend):
     inputs, sides = make_inputs(3, 100, dtype=BF16), np.array([5, 0, 70], np.int32)
 
