@@ -58,7 +58,6 @@ def test_layers_with_different_windows_run_under_one_scan(backend):
         assert_matches_reference(backend, layer, inputs | {"local_window_size": static})
 
 
-@pytest.mark.sweep_if_simulated
 def test_vmap_gives_each_example_its_own_window(backend):
     inputs, sides = make_inputs(3, 100, dtype=BF16), np.array([5, 0, 70], np.int32)
 
