@@ -13,6 +13,7 @@ from jax_attn._api.ring.attention import ring_attention
 from jax_attn._api.ring.zigzag import from_zigzag, to_zigzag
 from jax_attn._core.autodiff import remat_policy
 from jax_attn._flax.attention_fn import flax_attention_fn
+from jax_attn._tools.tuner.tune import tune
 
 __all__ = [
     "alibi_slopes",
@@ -24,6 +25,7 @@ __all__ = [
     "remat_policy",
     "ring_attention",
     "to_zigzag",
+    "tune",
     "use_implementation",
 ]
 

@@ -10,9 +10,11 @@ void bind(pybind11::module_ module) {
   module.attr("forward") = pybind11::capsule(reinterpret_cast<void*>(forward_handler));
   module.attr("backward") = pybind11::capsule(reinterpret_cast<void*>(backward_handler));
   module.attr("SHORT_QUERY") = Call::kShortQuery;
+  module.attr("RESIDENT_BYTES") = Call::kResidentBytes;
+  module.attr("VARIANTS") = kVariantNames;
   module.def("runnable_variants", runnable_variants);
-  module.def("chosen_variant", [](bool is_bfloat16, bool is_short) {
-    return choose_variant(is_bfloat16 ? DType::kBFloat16 : DType::kFloat32, is_short).name;
+  module.def("chosen_variant", [](bool is_bfloat16, bool is_short, int wish) {
+    return choose_variant(is_bfloat16 ? DType::kBFloat16 : DType::kFloat32, is_short, wish).name;
   });
   module.def("prefer_variant", prefer_variant);
   module.def("assume_threads", assume_threads);

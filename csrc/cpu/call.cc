@@ -1,6 +1,7 @@
 // Makes views of a call's arguments, trusting none of them.
 #include "cpu/call.h"
 
+#include <cmath>
 #include <stdexcept>
 #include <string>
 
@@ -35,6 +36,7 @@ Call::Call(std::vector<Argument> arguments) : arguments_(std::move(arguments)), 
   query = sequence("query", "btnd");
   key = sequence("key", "bskd");
   value = sequence("value", "bskv");
+  resident_bytes = Index(std::fmin(std::fmax(number("resident_bytes", kResidentBytes), 0), 1 << 30));
   find("ballast");  // It is there for XLA's sake.
 }
 

@@ -121,6 +121,11 @@ class Call {
   Index batch, queries, keys, heads, key_heads;
   Sequence query, key, value;
 
+  // What a work item may keep while the other side streams past, unless the call has been tuned. Measured on Zen 4:
+  // overflowing the L2 cache a little costs less than packing the other side more often.
+  static constexpr Index kResidentBytes = 1280 << 10;
+  Index resident_bytes;
+
   Index group() const { return heads / key_heads; }
   Index head_index(Index example, Index head) const { return example * heads + head; }
 

@@ -67,7 +67,7 @@ ffi::Error guarded(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Remaini
     const Index assumed = assumed_threads;
     const Workers workers(assumed > 0 ? assumed : pool.num_threads(),
                           [&](std::function<void()> task) { pool.Schedule(std::move(task)); });
-    (choose_variant(call.query.dtype, call.is_short()).*kPass)(call, workers);
+    (choose_variant(call.query.dtype, call.is_short(), call.number("variant", -1)).*kPass)(call, workers);
     call.require_all_read();
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {

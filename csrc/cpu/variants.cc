@@ -27,6 +27,11 @@ const std::vector<const Variant*>& runnable() {
   return variants;
 }
 
+const Variant* find_runnable(std::string_view name) {
+  const auto found = std::find_if(runnable().begin(), runnable().end(), [&](auto* v) { return name == v->name; });
+  return found == runnable().end() ? nullptr : *found;
+}
+
 std::atomic<const Variant*> preferred = nullptr;
 
 }  // namespace
@@ -37,8 +42,9 @@ std::vector<std::string> runnable_variants() {
   return names;
 }
 
-const Variant& choose_variant([[maybe_unused]] DType dtype, [[maybe_unused]] bool is_short) {
+const Variant& choose_variant([[maybe_unused]] DType dtype, [[maybe_unused]] bool is_short, double wish) {
   const Variant* variant = preferred;
+  if (!variant && wish >= 0 && wish < kVariantNames.size()) variant = find_runnable(kVariantNames[std::size_t(wish)]);
   if (!variant) variant = runnable().front();
 #ifdef JAX_ATTN_X86
   if (variant == &avx512_bf16 && (dtype != DType::kBFloat16 || is_short)) return avx512;
@@ -47,9 +53,9 @@ const Variant& choose_variant([[maybe_unused]] DType dtype, [[maybe_unused]] boo
 }
 
 void prefer_variant(const std::string& name) {
-  const auto found = std::find_if(runnable().begin(), runnable().end(), [&](auto* v) { return name == v->name; });
-  if (found == runnable().end() && !name.empty()) throw std::invalid_argument("This processor cannot run " + name);
-  preferred = name.empty() ? nullptr : *found;
+  const Variant* found = find_runnable(name);
+  if (!found && !name.empty()) throw std::invalid_argument("This processor cannot run " + name);
+  preferred = found;
 }
 
 }  // namespace jax_attn::cpu

@@ -1,7 +1,9 @@
 // The kernels are compiled once for each instruction set, and chosen when they run.
 #pragma once
 
+#include <array>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "cpu/call.h"
@@ -19,11 +21,15 @@ struct Variant {
 // Each is defined by one compilation of kernels/variant.cc.
 extern const Variant portable, avx2, avx512, avx512_bf16;
 
+// Compiled programs hold indices into this.
+inline constexpr std::array<std::string_view, 4> kVariantNames = {"portable", "avx2", "avx512", "avx512_bf16"};
+
 // The names of those that this processor can run, fastest first.
 std::vector<std::string> runnable_variants();
 
 // `is_short` is that of `Call`. Both passes of a call get the same variant, so they see the same scores.
-const Variant& choose_variant(DType dtype, bool is_short);
+// A tuned call has a `wish`, which indexes `kVariantNames`. On a processor that cannot run it, it gets the usual one.
+const Variant& choose_variant(DType dtype, bool is_short, double wish);
 
 // For tests: makes this variant the first choice of the whole process. An empty name undoes that.
 void prefer_variant(const std::string& name);

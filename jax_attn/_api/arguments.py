@@ -14,11 +14,14 @@ from jax.custom_derivatives import zero_from_primal
 
 from jax_attn._api import checks, defaults, options
 from jax_attn._api.shapes import Sizes, checked_inputs
+from jax_attn._core import tuning_file
 from jax_attn._problem import rows
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays, Operand
 from jax_attn._problem.option import Option
 from jax_attn._problem.positions import Placement
+from jax_attn._problem.problem import Problem
+from jax_attn._problem.tuning import Winner
 
 
 @dataclass(frozen=True)
@@ -71,10 +74,17 @@ def prepare(given: Mapping[str, Any], ring: tuple[Any, ...] = ()) -> Prepared:
         precision=jax.config.jax_default_matmul_precision,  # type: ignore[attr-defined]
         implementation=implementation or ambient.implementation,
         arch=ambient.arch,
+        winners=_winners_for(arrays["query"]),
+        watcher=ambient.watcher,
     )
     added_axes = arrays["query"].ndim - inputs["query"].ndim
     returns = Returns(time_major, added_axes, checks.flag("return_residual", given["return_residual"]))
     return Prepared(config, arrays, returns)
+
+
+def _winners_for(query: Array) -> tuple[Winner, ...]:
+    """Those that may concern the call, whatever its size on a device. Others would needlessly change a cache's key."""
+    return tuple(winner for winner in tuning_file.load() if Problem.may_have(winner.call, query))
 
 
 def _as_declared(option: Option, operand: Operand, x: Array, sizes: Sizes) -> Array:

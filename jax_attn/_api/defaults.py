@@ -1,5 +1,6 @@
 """The ambient default implementation."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -15,6 +16,7 @@ NAMES = (None, *get_args(Name))
 class Defaults(NamedTuple):
     implementation: str | None = None
     arch: str | None = None
+    watcher: Callable[..., None] | None = None  # See `Config`.
 
 
 # Part of JAX's own cache keys, so a function that `jit` has cached is traced again when it changes.
@@ -37,4 +39,8 @@ def use_implementation(name: Name | None, *, arch: str | None = None) -> Abstrac
     """
     if arch is not None:
         capability_of(arch)
-    return _context(Defaults(checks.one_of("name", name, NAMES), arch or current().arch))
+    return _context(current()._replace(implementation=checks.one_of("name", name, NAMES), arch=arch or current().arch))
+
+
+def watched_by(watcher: Callable[..., None]) -> AbstractContextManager[Any]:
+    return _context(current()._replace(watcher=watcher))

@@ -9,11 +9,12 @@ import numpy as np
 from jax_attn._api import arguments
 from jax_attn._api.attention import with_defaults
 from jax_attn._backends import cudnn
-from jax_attn._core import choice, shared_keys
-from jax_attn._core.shared_keys import Packing
+from jax_attn._core import choice, shared_keys, tuned, tuning_file
+from jax_attn._core.tuned import Way
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays, Types
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.tuning import DIRECTIONS, Direction
 from jax_attn._sharding.layout import MeshLayout, Splits, leaders, splits_in
 
 
@@ -83,23 +84,38 @@ def _default_platform() -> str:
 
 def _explain(whole: Problem) -> Explanation:
     config, asked = whole.config, whole.config.implementation
-    packing = Packing.of(config, whole.shapes, is_forward=True)
-    problem = Problem.of(config, whole.target, jax.eval_shape(packing.pack, whole.shapes))
-    backend = choice.consider(problem).backend
-    chosen, details = (backend.name, backend.describe(problem)) if backend else (None, [])
-    if backend:
-        details += shared_keys.describe(config, whole.shapes)
+    problem = tuned.as_given_to_a_backend(whole, "forward")
+    default = choice.consider(problem).backend
+    ways = {direction: tuned.way_of(whole, direction, default) for direction in DIRECTIONS} if default else {}
+    chosen, details = (ways["forward"].backend.name, _details(whole, ways)) if default else (None, [])
 
+    is_tuned = any(way.is_tuned for way in ways.values())
     not_preferred = f"`implementation={asked!r}` was asked for" if asked else f"{chosen} is preferred"
     passed_over = {
         name: choice.refusal(other, problem) or ": ".join([not_preferred, *other.drawbacks(problem) * (not asked)])
         for name, other in choice.BACKENDS.items()
     }
-    passed_over["cudnn"] = "it runs only when asked for by name"
+    passed_over["cudnn"] = "it runs only when asked for by name, or where `tune` has found it fastest"
+    for name in tuned.backends_for(whole) if is_tuned else ():
+        if name in choice.BACKENDS and not choice.refusal(choice.BACKENDS[name], problem):
+            passed_over[name] = f"`tune` found {chosen} faster"
     if asked == "cudnn":
         reasons = cudnn.refusals(config, whole.shapes) + ["it needs a CUDA device"] * (whole.target.platform != "cuda")
         passed_over["cudnn"] = "; ".join(reasons)
         if not reasons:
             chosen, details = "cudnn", ["handed on to `jax.nn`, which has limits of its own"]
-    passed_over.pop(chosen or "", None)
+    for name in (chosen or "", *(way.backend.name for way in ways.values())):
+        passed_over.pop(name, None)
     return Explanation(chosen, str(problem.target), tuple(details), passed_over)
+
+
+def _details(call: Problem, ways: dict[Direction, Way]) -> list[str]:
+    lines = []
+    for direction, way in ways.items():
+        problem = replace(tuned.as_given_to_a_backend(call, direction), settings=way.settings)
+        lines += way.backend.describe(problem, direction)
+    lines += shared_keys.describe(call.config, call.shapes)
+    if winners := [f"{direction} on {way.backend.name}" for direction, way in ways.items() if way.is_tuned]:
+        lines.append(f"tuned for {call.target.kind}, in {tuning_file.path()}: {', '.join(winners)}")
+    lines += [way.warning for way in ways.values() if way.warning]
+    return list(dict.fromkeys(lines))

@@ -6,6 +6,7 @@ from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.rows import Rows
 from jax_attn._problem.scores import Scale
+from jax_attn._problem.tuning import Direction, Settings
 
 
 class Backend:
@@ -17,6 +18,8 @@ class Backend:
     name: str
     platform: str | None = None  # None for all of them.
     group: str | None = None  # Another value of `implementation` that may choose it.
+    # The settings on which a call's two passes must agree, to find the very same scores.
+    common_settings: tuple[str, ...] = ()
 
     def refusals(self, problem: Problem) -> list[str]:
         """Every reason for which it cannot serve the problem, forward and backward."""
@@ -26,8 +29,12 @@ class Backend:
         """Every reason to prefer another one, although it can serve."""
         return []
 
-    def describe(self, problem: Problem) -> list[str]:
-        """How it would serve, in a few lines for people."""
+    def candidates(self, problem: Problem, direction: Direction) -> list[Settings]:
+        """Every valid value of `Problem.settings` that is worth timing. The first is what it does without any."""
+        return [Settings()]
+
+    def describe(self, problem: Problem, direction: Direction) -> list[str]:
+        """How it would run a pass, in a few lines for people."""
         raise NotImplementedError
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:

@@ -1,5 +1,10 @@
 """The CPU implementation: each pass is one XLA FFI call into csrc/cpu, which finds every buffer and number by name."""
 
+import functools
+import platform
+import re
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +15,7 @@ from jax_attn._extension import native
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.scores import TracedScale
+from jax_attn._problem.tuning import Direction, Settings
 
 FORWARD, BACKWARD = "jax_attn_cpu_forward", "jax_attn_cpu_backward"
 jax.ffi.register_ffi_target(FORWARD, native.cpu.forward, platform="cpu")
@@ -19,9 +25,21 @@ _LONGEST_AXIS = 2**31 - 1  # Lengths and example numbers are int32.
 _WIDEST_HEAD = 2**14  # Each thread keeps a few hundred rows of scratch.
 _WORTH_DISPATCHING = 2**24  # Multiply-adds in q.k: about a millisecond in all.
 
+# What a work item may keep while the other side streams past. The first is the kernels' own choice.
+_BLOCK_KIB = (native.cpu.RESIDENT_BYTES // 1024, 320, 640, 2560)
+
+
+@functools.cache
+def processor() -> str:
+    """Its model."""
+    table = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", table.read_text()) if table.exists() else None
+    return model[1] if model else platform.machine()
+
 
 class Cpu(Backend):
     name = platform = "cpu"
+    common_settings = ("instruction_set",)
 
     def refusals(self, problem: Problem) -> list[str]:
         reasons = []
@@ -40,13 +58,26 @@ class Cpu(Backend):
             f"its largest {name} is {most}, not {size}" for name, (size, most) in known.items() if size > most
         ]
 
-    def describe(self, problem: Problem) -> list[str]:
-        is_short = problem.query_length <= native.cpu.SHORT_QUERY
-        forward = "the decode kernel, which splits the keys" if is_short else "blocks of queries"
+    def candidates(self, problem: Problem, direction: Direction) -> list[Settings]:
+        """The portable build is one only where there is no other."""
+        names = [None, *(native.cpu.runnable_variants()[:-1] or ["portable"])]
+        instruction_sets = dict.fromkeys(_instruction_set(problem, name) for name in names)
+        if direction == "forward" and problem.query_length <= native.cpu.SHORT_QUERY:
+            return [Settings.of(instruction_set=name) for name in instruction_sets]
+        return [Settings.of(instruction_set=name, block_kib=kib) for name in instruction_sets for kib in _BLOCK_KIB]
+
+    def describe(self, problem: Problem, direction: Direction) -> list[str]:
+        settings = dict(problem.settings)
+        size = f" of up to {settings['block_kib']} KiB" if "block_kib" in settings else ""
+        if direction == "backward":
+            work = f"blocks of keys{size} across threads, summed in a fixed order"
+        elif problem.query_length <= native.cpu.SHORT_QUERY:
+            work = "the decode kernel, which splits the keys across threads"
+        else:
+            work = f"blocks of queries{size} across threads"
         return [
-            f"instruction set: {native.cpu.chosen_variant(problem.dtype == jnp.bfloat16, is_short)}",
-            f"forward: {forward} across threads",
-            "backward: blocks of keys across threads, summed in a fixed order",
+            f"instruction set: {_instruction_set(problem, settings.get('instruction_set'))}",
+            f"{direction}: {work}",
         ]
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
@@ -87,6 +118,12 @@ class Cpu(Backend):
         return gradients
 
 
+def _instruction_set(problem: Problem, wish: str | None) -> str:
+    is_short = problem.query_length <= native.cpu.SHORT_QUERY
+    number = native.cpu.VARIANTS.index(wish) if wish else -1
+    return native.cpu.chosen_variant(problem.dtype == jnp.bfloat16, is_short, number)
+
+
 def _call(target: str, problem: Problem, arrays: Arrays, results: dict[str, ShapeDtypeStruct]) -> Arrays:
     config = problem.config
     shared = (operand.name for operand in config.operands if operand.is_large and problem.is_shared(operand.name))
@@ -97,6 +134,11 @@ def _call(target: str, problem: Problem, arrays: Arrays, results: dict[str, Shap
         # told what a custom call costs. Making this operand counts as more.
         inputs["ballast"] = jax.lax.iota(np.int32, 2048) + 1
     constants: dict[str, np.generic] = {"time_major": np.bool_(config.time_major)}
+    settings = dict(problem.settings)
+    if "instruction_set" in settings:
+        constants["variant"] = np.int32(native.cpu.VARIANTS.index(settings["instruction_set"]))
+    if "block_kib" in settings:
+        constants["resident_bytes"] = np.int32(settings["block_kib"] * 1024)
     for option in config.options:
         constants |= option.constants()
     found = jax.ffi.ffi_call(target, list(results.values()))(

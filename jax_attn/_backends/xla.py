@@ -15,6 +15,7 @@ from jax_attn._problem.option import ScoreChange
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.rows import Rows
 from jax_attn._problem.softmax import PreciseGradients
+from jax_attn._problem.tuning import Direction
 
 
 def attend(config: Config, arrays: Arrays) -> Arrays:
@@ -59,7 +60,7 @@ def _mix_values(config: Config, arrays: Arrays, weights: Array) -> Array:
     spec = tuple(jax.typeof(grouped).sharding.spec)  # Where Explicit axes split the keys, JAX asks how to add them up.
     output = _product(config, "...kgts,...skv->...kgtv", grouped, value, jax.P(*spec[:-1]) if spec[-1] else None)
     output = output.astype(dtype).reshape(*batch, heads, queries, value.shape[-1]).swapaxes(-3, -2)
-    output = _zero_beyond(output, arrays.get("query_lengths"))
+    output = zero_beyond(output, arrays.get("query_lengths"))
     return jnp.moveaxis(output, -3, 0) if config.time_major else output
 
 
@@ -75,10 +76,11 @@ def _product(config: Config, subscripts: str, a: Array, b: Array, spec: jax.P | 
 
 def _within(config: Config, x: Array, lengths: Array | None) -> Array:
     """`x` batch-major, with zeros beyond the lengths: masking the scores alone would let 0 * NaN through."""
-    return _zero_beyond(jnp.moveaxis(x, 0, -3) if config.time_major else x, lengths)
+    return zero_beyond(jnp.moveaxis(x, 0, -3) if config.time_major else x, lengths)
 
 
-def _zero_beyond(x: Array, lengths: Array | None) -> Array:
+def zero_beyond(x: Array, lengths: Array | None) -> Array:
+    """Of a batch-major array with a head dim."""
     if lengths is None:
         return x
     positions = jnp.expand_dims(jnp.arange(x.shape[-3], dtype=jnp.int32), (*range(x.ndim - 3), -2, -1))
@@ -93,7 +95,7 @@ class Xla(Backend):
     def drawbacks(self, problem: Problem) -> list[str]:
         return ["it is slower than the kernels, and needs quadratic memory"]
 
-    def describe(self, problem: Problem) -> list[str]:
+    def describe(self, problem: Problem, direction: Direction) -> list[str]:
         return ["plain JAX, which holds every score in memory"]
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:

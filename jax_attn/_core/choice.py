@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import jax
 
+from jax_attn._backends import cudnn_passes
 from jax_attn._backends.backend import Backend
-from jax_attn._backends.cpu import Cpu
+from jax_attn._backends.cpu import Cpu, processor
 from jax_attn._backends.cuda.gpus import capability_of
 from jax_attn._backends.cuda.sm80 import Sm80
 from jax_attn._backends.cuda.sm90 import Sm90
@@ -17,6 +18,8 @@ from jax_attn._problem.problem import Problem, Target
 
 # In order of preference, among those with no drawback.
 BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Sm90(), Sm80(), Cpu(), Xla())}
+CUDNN = cudnn_passes.Cudnn()  # Never preferred, but it may win a measurement.
+_DATA_CENTRE_BLACKWELL = (100, 103)
 
 
 class Choice(NamedTuple):
@@ -26,9 +29,9 @@ class Choice(NamedTuple):
 
 def target_of(platform: str, config: Config) -> Target:
     if platform != "cuda":
-        return Target(platform)
+        return Target(platform, kind=processor() if platform == "cpu" else platform)
     if config.arch is not None:
-        return Target(platform, capability_of(config.arch))
+        return Target(platform, capability_of(config.arch), kind=config.arch)
     try:
         device = jax.local_devices(backend="cuda")[0]
     except RuntimeError as error:
@@ -36,7 +39,7 @@ def target_of(platform: str, config: Config) -> Target:
             "Attention is being compiled for CUDA, but JAX finds no GPU to take the architecture from. "
             "Name one: `with jax_attn.use_implementation(None, arch='sm_90'): ...`."
         ) from error
-    return Target(platform, int(device.compute_capability.replace(".", "")), device.core_count)
+    return Target(platform, int(device.compute_capability.replace(".", "")), device.core_count, device.device_kind)
 
 
 def platform_of(implementation: str | None) -> str | None:
@@ -69,8 +72,24 @@ def choose(problem: Problem) -> Backend:
         raise unserved(problem.config, refused)
     if isinstance(backend, Xla) and problem.config.implementation is None:
         local = {name: why for name, why in refused.items() if BACKENDS[name].platform == problem.target.platform}
-        _warn_once(_listed(local) or f"\n  there are kernels for CUDA and CPU, not for {problem.target}")
+        reasons = _listed(local) or f"\n  there are kernels for CUDA and CPU, not for {problem.target}"
+        warn_once(
+            f"jax_attn falls back to `xla`, which is slower and needs quadratic memory:{reasons}\n"
+            "Pass `implementation='xla'` to accept that without this warning."
+        )
     return backend
+
+
+def doubt(problem: Problem) -> str | None:
+    """Why the automatic choice, though fused, is probably far from the fastest."""
+    is_automatic = problem.config.implementation is None
+    if problem.target.capability not in _DATA_CENTRE_BLACKWELL or not is_automatic or cudnn_passes.limits(problem):
+        return None
+    return (
+        "jax_attn has no kernels made for data-centre Blackwell, where cuDNN is probably several times as fast. "
+        "Run `jax_attn.tune(function, *args)` once, which measures both and keeps the faster; or pass "
+        "`implementation='cudnn'`, or `implementation='cuda'` to keep these kernels."
+    )
 
 
 def unserved(config: Config, refused: dict[str, str]) -> NotImplementedError:
@@ -85,9 +104,5 @@ def _listed(refused: dict[str, str]) -> str:
 
 
 @functools.cache
-def _warn_once(reasons: str) -> None:
-    warnings.warn(
-        f"jax_attn falls back to `xla`, which is slower and needs quadratic memory:{reasons}\n"
-        "Pass `implementation='xla'` to accept that without this warning.",
-        stacklevel=1,
-    )
+def warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)

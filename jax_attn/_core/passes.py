@@ -5,27 +5,39 @@ It flattens the batch axes, settles empty inputs, and computes the gradients tha
 
 import functools
 import math
+from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._backends import xla
-from jax_attn._backends.backend import Backend
-from jax_attn._core import choice, shared_keys
+from jax_attn._core import choice, shared_keys, tuned
+from jax_attn._core.tuned import Way
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays, sum_to
 from jax_attn._problem.problem import Problem, Target
 from jax_attn._problem.rows import Rows
 from jax_attn._problem.signature import Pass, is_forward
+from jax_attn._problem.tuning import Direction
 
 
 def on(target: Target) -> Pass:
     def run(config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
         if 0 in config.sizes(arrays).values():
             return _without_scores(config, arrays, outputs)
-        return shared_keys.run_packed(functools.partial(_by_backend, target), config, arrays, outputs)
+        way = _way_of(Problem.of(config, target, arrays), "forward" if is_forward(outputs) else "backward")
+        return shared_keys.run_packed(functools.partial(_by_backend, way, target), config, arrays, outputs)
 
     return run
+
+
+def _way_of(call: Problem, direction: Direction) -> Way:
+    way = tuned.way_of(call, direction, choice.choose(tuned.as_given_to_a_backend(call, direction)))
+    if call.config.watcher:
+        call.config.watcher(call, direction)
+    elif way.warning:
+        choice.warn_once(way.warning)
+    return way
 
 
 def _without_scores(config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
@@ -35,28 +47,25 @@ def _without_scores(config: Config, arrays: Arrays, outputs: tuple[str, ...]) ->
     return zeros | _from_rows(config, arrays, outputs)
 
 
-def _by_backend(target: Target, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
-    problem = Problem.of(config, target, arrays)
-    backend = choice.choose(problem)
+def _by_backend(way: Way, target: Target, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
+    problem = replace(Problem.of(config, target, arrays), settings=way.settings)
     if is_forward(outputs):
-        results = backend.forward(problem, _flattened(config, arrays))
+        results = way.backend.forward(problem, _flattened(config, arrays))
         return {name: results[name].reshape(config.full_shape(name, arrays)) for name in outputs}
 
     gradients = _from_rows(config, arrays, outputs)
     if wanted := tuple(name for name in outputs if name not in gradients):
-        run: Pass = functools.partial(_backward_kernel, backend, target)
-        if not backend.sums_shared_keys(problem):
+        run: Pass = functools.partial(_backward_kernel, way, target)
+        if not way.backend.sums_shared_keys(problem):
             run = functools.partial(shared_keys.run_in_groups, run)
         needed = config.keeping(lambda option: not option.is_forward_only)
         gradients |= run(needed, needed.own(arrays), wanted)
     return gradients
 
 
-def _backward_kernel(
-    backend: Backend, target: Target, config: Config, arrays: Arrays, wanted: tuple[str, ...]
-) -> Arrays:
-    problem = Problem.of(config, target, arrays)
-    found = backend.backward(problem, _flattened(config, arrays), wanted)
+def _backward_kernel(way: Way, target: Target, config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
+    problem = replace(Problem.of(config, target, arrays), settings=way.settings)
+    found = way.backend.backward(problem, _flattened(config, arrays), wanted)
     return {name: _like(_unflattened(problem, name, found[name]), arrays[name.removeprefix("d_")]) for name in wanted}
 
 

@@ -23,7 +23,7 @@ class Dropout(Option):
     rate: float = 0.0
     argument = "dropout"
     operands = (Operand("query_noise", "bnt", np.uint32), Operand("key_noise", "bns", np.uint32))
-    registers_per_score = 1
+    registers_per_score = 0.5
 
     def constants(self) -> dict[str, np.generic]:
         return {"drop_below": np.uint32(int(self.rate * 2**32)), "survivor_scale": np.float32(1 / (1 - self.rate))}

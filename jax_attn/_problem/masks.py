@@ -49,6 +49,10 @@ class Left(Mask):
     argument = "`local_window_size`"
     needs_positions = True
 
+    @property
+    def label(self) -> str:
+        return super().label + f" {self.side}" * (not self.operands)
+
     def constants(self) -> dict[str, np.generic]:
         return {"left": np.uint32(self.side)}
 
@@ -64,6 +68,10 @@ class Right(Mask):
     side: int = UNLIMITED
     argument = "`local_window_size`"
     needs_positions = True
+
+    @property
+    def label(self) -> str:
+        return "causal" if self.side == 0 else super().label + f" {self.side}" * (not self.operands)
 
     def constants(self) -> dict[str, np.generic]:
         return {"right": np.uint32(self.side)}
@@ -104,7 +112,7 @@ class Segments(Mask):
 class DenseMask(Mask):
     argument = "`mask`"
     operands = (Operand("mask", "bnts", np.bool_, is_large=True),)
-    registers_per_score = 0.5
+    registers_per_score = 0.125
 
     def visible(self, grid: Grid) -> Array:
         return grid.span("mask").greatest

@@ -1,5 +1,6 @@
 """What an option is. Each is one hashable value, and the layers above ask it for all that they need to know."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
@@ -33,9 +34,14 @@ class Option:
 
     needs_positions: ClassVar[bool] = False  # Whether it reads j - p, from `relative_positions_in`.
     is_forward_only: ClassVar[bool] = False  # Whether backward kernels have no use for it.
-    # What it costs a CUDA thread beside the score itself: 0.5 for a load or a few steps, and 1 for a long computation.
+    # What it costs a CUDA thread beside the score itself: 0.5 for a word of each token, and less for a few steps.
     # It selects the tiles, so raise it if the kernels spill.
     registers_per_score: ClassVar[float] = 0
+
+    @property
+    def label(self) -> str:
+        """Its part of `Problem.label`: the class's name as words, and any field that changes the work."""
+        return re.sub("(?<=.)(?=[A-Z])", "-", type(self).__name__).lower()
 
     def constants(self) -> dict[str, np.generic]:
         """The numbers that kernels get, by name. They are arguments, so another value needs no other kernel."""

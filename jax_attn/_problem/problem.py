@@ -1,7 +1,7 @@
 """What an implementation is asked to serve."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array
 
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Types
+from jax_attn._problem.tuning import Settings
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Target:
     platform: str  # "cpu", "cuda", "tpu", ...
     capability: int | None = None  # On CUDA: 90 for sm_90.
     multiprocessors: int | None = None  # Of a GPU that is present. A MIG slice has only its own.
+    kind: str = ""  # The model of the processor or the GPU; or the architecture, where only that was named.
 
     def __str__(self) -> str:
         return self.platform if self.capability is None else f"{self.platform} (sm_{self.capability})"
@@ -31,11 +33,32 @@ class Problem:
     config: Config
     target: Target
     shapes: dict[str, jax.ShapeDtypeStruct]  # Of the operands, with the caller's batch axes.
+    has_row_gradient: bool = False  # Whether it is a backward pass that is given the log-sum-exp's gradient.
+    settings: Settings = field(default_factory=Settings)  # For the pass at hand. With none, the backend decides.
 
     @classmethod
     def of(cls, config: Config, target: Target, types: Types) -> "Problem":
         operands = {operand.name: types[operand.name] for operand in config.operands}
-        return cls(config, target, {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in operands.items()})
+        shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in operands.items()}
+        return cls(config, target, shapes, "d_log_sum_exp" in types)
+
+    @property
+    def label(self) -> str:
+        """All that a kernel's speed depends on, but for the data. Tuning files hold it, so it must never change."""
+        config = self.config
+        large = (operand.name for operand in config.operands if operand.is_large)
+        words = [
+            f"{name} {self.shapes[name].dtype}{list(self.shapes[name].shape)}".replace(", ", ",") for name in large
+        ]
+        words += sorted(option.label for option in config.options if option.label)
+        words += ["time-major"] * config.time_major + ["reproducible"] * config.reproducible
+        return ", ".join(words + [f"on {config.implementation}"] * bool(config.implementation))
+
+    @staticmethod
+    def may_have(label: str, query: Array) -> bool:
+        """Whether a shard of a call with this query could have that label."""
+        first = label.partition(", ")[0]
+        return first.startswith(f"query {query.dtype}[") and first.endswith(f",{query.shape[-1]}]")
 
     @property
     def dtype(self) -> np.dtype:

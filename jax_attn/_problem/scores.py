@@ -20,6 +20,7 @@ class Scale(ScoreChange):
 
     factor: float = 1.0
     argument = "`scale`"
+    label = ""
 
     def constants(self) -> dict[str, np.generic]:
         return {"scale": np.float32(self.factor)}
@@ -43,7 +44,6 @@ class TracedScale(ScoreChange):
 class SoftCap(ScoreChange):
     cap: float = 1.0
     argument = "`logits_soft_cap`"
-    registers_per_score = 0.5
     has_derivative = True
 
     def constants(self) -> dict[str, np.generic]:
@@ -59,7 +59,6 @@ class Bias(ScoreChange):
 
     argument = "`bias`"
     operands = (Operand("bias", "bnts", has_gradient=True, is_large=True),)
-    registers_per_score = 0.5
     is_additive = True
 
     def apply(self, scores: Array, grid: Grid) -> Array:
@@ -74,7 +73,7 @@ class Alibi(ScoreChange):
     argument = "`alibi_slopes`"
     operands = (Operand("slopes", "bn", np.float32),)
     needs_positions = True
-    registers_per_score = 0.5
+    registers_per_score = 0.25
     is_additive = True
 
     def apply(self, scores: Array, grid: Grid) -> Array:

@@ -4,12 +4,11 @@ import collections
 import importlib.metadata
 import os
 import platform
-import re
-from pathlib import Path
 
 import jax
 from jax.extend import backend
 
+from jax_attn._backends import cpu
 from jax_attn._backends.cuda import nvrtc
 
 
@@ -38,9 +37,7 @@ def cores() -> int:
 def describe(name: str) -> str:
     """The hardware behind a platform of `devices`."""
     if name == "cpu":
-        table = Path("/proc/cpuinfo")
-        model = re.search(r"model name\s*: (.*)", table.read_text()) if table.exists() else None
-        return f"{model[1] if model else platform.machine()}, {cores()} cores"
+        return f"{cpu.processor()}, {cores()} cores"
     kinds = collections.Counter(
         device.device_kind + (f" (sm_{device.compute_capability.replace('.', '')})" if name == "cuda" else "")
         for device in devices()[name]

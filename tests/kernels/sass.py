@@ -83,7 +83,7 @@ def disassemble(cubin):
 def chart_columns(listing):
     """Maps each column of the chart of general registers to its register. The heading spells the numbers downwards."""
     rows = re.findall(r"^ *// \|([ #\d]*\d[ \d]*)\|.*\n", listing.partition(".global")[0], re.MULTILINE)
-    if listing.count(".section") != 1 or not rows:
+    if len(re.findall(r"\.section\b", listing)) != 1 or not rows:
         raise UnknownSassError("expected one kernel, with a chart of life ranges")
     numbers = ("".join(digits).strip(" #") for digits in zip(*rows, strict=True))
     return {column: int(number) for column, number in enumerate(numbers) if number}
@@ -114,7 +114,7 @@ def parse(listing):
     return instructions, labels
 
 
-def _successors(instructions, labels):
+def successors_in(instructions, labels):
     """For each instruction, those that may run next. A return may go to the instruction after any call."""
     after_calls = [index + 1 for index, instruction in enumerate(instructions) if instruction.family == "CALL"]
 
@@ -196,7 +196,7 @@ def _offences(instruction, its_product, held):
 def hazards(listing):
     """Every pair of an instruction and an HGMMA in flight whose registers it misuses."""
     instructions, labels = parse(listing)
-    successors = _successors(instructions, labels)
+    successors = successors_in(instructions, labels)
     products = [product_of(instruction) for instruction in instructions]
     waits = [_groups_left_running(instruction) for instruction in instructions]
     if not any(products):

@@ -81,7 +81,7 @@ def _runtime_hook(prepare_frame, execute_frame, buffers, count, device, stream):
     for at, (buffer, host) in enumerate(zip(buffers, hosts, strict=True)):
         if in_place[at]:
             copies[at] = np.frombuffer((ctypes.c_uint8 * buffer.bytes).from_address(host), np.uint8)
-        elif buffer.is_input:
+        elif buffer.is_input or (buffer.bytes and host in hosts[:at]):
             ctypes.memmove(copies[at].ctypes.data, host, buffer.bytes)
         copies[at].flags.writeable = not buffer.is_input
         buffer.data[0] = copies[at].ctypes.data

@@ -296,7 +296,7 @@ void run_backward(const Call& call, const Workers& workers) {
               value_dim = call.value.width;
   const Index tile_bytes = kTile * 4 * (words_for(2 * dim + value_dim) + dim + value_dim);
   const double cost = cost_of(call, call.batch, call.keys, options.masks.widest(), 2.5);
-  const Blocks blocks(ceil_div(call.keys, kTile), kResidentBytes / tile_bytes, jobs, workers.threads_for(cost));
+  const Blocks blocks(ceil_div(call.keys, kTile), call.resident_bytes / tile_bytes, jobs, workers.threads_for(cost));
   const bool shares_bias = gradients.d_bias && gradients.d_bias.matrices() < call.batch * call.heads;
   std::vector<Progress> progress(blocks.count > 1 || shares_bias ? blocks.count * jobs : 0);
 

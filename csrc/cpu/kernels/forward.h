@@ -133,7 +133,7 @@ void run_forward(const Call& call, const Workers& workers) {
   const Index jobs = call.batch * call.key_heads, tiles = ceil_div(call.queries, kTile) * call.group();
   const Index tile_bytes = kTile * 4 * (words_for(call.query.width) + call.value.width);
   const double cost = cost_of(call, call.batch, call.keys, options.masks.widest(), 1);
-  const Blocks blocks(tiles, kResidentBytes / tile_bytes, jobs, workers.threads_for(cost));
+  const Blocks blocks(tiles, call.resident_bytes / tile_bytes, jobs, workers.threads_for(cost));
 
   // Under a causal mask the last queries have the most to do, so they go first.
   workers.run(blocks.count * jobs, cost, [&](Index item, Scratch& scratch) {

@@ -6,10 +6,6 @@
 namespace jax_attn::cpu {
 namespace {
 
-// What an item keeps while the other side streams past. Measured on Zen 4: overflowing the L2 cache a
-// little costs less than packing the other side more often.
-constexpr Index kResidentBytes = 1280 << 10;
-
 // Roughly, in multiply-adds: `products` pairs of them for each score, and the traffic of the rows.
 double cost_of(const Call& call, Index examples, Index keys, Index keys_per_query, double products) {
   constexpr double kCostOfMoving = 12;

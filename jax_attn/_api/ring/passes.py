@@ -1,10 +1,13 @@
 """The forward and backward passes of a ring. Queries stay; keys and values go round, with their gradients behind them.
 
-Both passes are three loops: over the chunks of this device's keys, each of which makes a round of its own; over the
-steps of that round; and over those chunks of this device's queries that may see the visiting keys. So only one chunk
-is ever in flight, and a kernel is called only on a block that has work.
+Both passes are three loops: over the chunks of this device's keys, each of which makes a trip of its own; over the
+steps of that trip; and over the chunks of this device's queries. So only one chunk is ever in flight.
+
+A CPU skips the blocks that have no work. An accelerator runs ahead of its host, which must never wait to learn what to
+launch. So there the loops are static and the kernels skip by themselves, and a kernel hides every transfer.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_attn._api.ring import chunks, schedule
-from jax_attn._api.ring.schedule import Shard
+from jax_attn._api.ring.schedule import Part, Shard
 from jax_attn._core import primitives
 from jax_attn._problem import rows
 from jax_attn._problem.config import Config
@@ -34,6 +37,7 @@ class Ring:
     axes: tuple[Any, ...]
     queries: Shard
     keys: Shard
+    is_accelerated: bool
 
     def __call__(self, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
         return (self._forward if is_forward(outputs) else self._backward)(config, arrays, outputs)
@@ -45,7 +49,7 @@ class Ring:
         # Attention to no keys is where the totals start: it counts the sinks, once.
         start = primitives.run(config, self._without_keys(config, arrays), outputs)
         wide = start | {"output": start["output"].astype(start["row_max"].dtype)}
-        results = self._all_rounds(config, arrays, accumulate, wide)
+        results = self._all_trips(config, arrays, accumulate, wide)
         return {name: results[name].astype(x.dtype) for name, x in start.items()}
 
     def _backward(self, config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
@@ -63,14 +67,14 @@ class Ring:
             parts = primitives.run(config, block, tuple(totals))
             return {name: total + parts[name].astype(wide) for name, total in totals.items()}
 
-        # A key's gradient is whole after its one round, so it is wide only on the way.
+        # A key's gradient is whole after its one trip, so it is wide only on the way.
         start = {
             name: jnp.zeros_like(arrays[name.removeprefix("d_")], None if "s" in config.axes_of(name) else wide)
             for name in wanted
             if name not in gradients
         }
         if start:
-            gradients |= self._all_rounds(config, arrays, accumulate, start)
+            gradients |= self._all_trips(config, arrays, accumulate, start)
         return {name: x.astype(arrays[name.removeprefix("d_")].dtype) for name, x in gradients.items()}
 
     def _without_keys(self, config: Config, arrays: Arrays) -> Arrays:
@@ -83,52 +87,77 @@ class Ring:
             block["query_lengths"] = is_within.sum(axis=-1, dtype=jnp.int32)
         return block
 
-    def _all_rounds(self, config: Config, arrays: Arrays, accumulate: Accumulate, totals: Arrays) -> Arrays:
+    def _all_trips(self, config: Config, arrays: Arrays, accumulate: Accumulate, totals: Arrays) -> Arrays:
         """`totals` after `accumulate` has seen every block of the score matrix that they have a part in."""
         config = config.keeping(lambda option: not isinstance(option, Sinks))
         own_keys, staying = chunks.partition(config, config.own(arrays), "s")
-        distances = schedule.distances(config, self.queries, self.keys)
+        trips = schedule.trips(config, self.queries, self.keys)
 
-        def one_round(chunk: Array, totals: Arrays) -> Arrays:
+        def one_chunk(chunk: Array, totals: Arrays) -> Arrays:
             place = chunk * self.keys.chunk
             of_keys, of_queries = chunks.partition(config, totals, "s")
 
-            @jax.jit  # To be traced once for the first, the middle and the last steps.
-            def visit(distance: Array, keys: Arrays, of_queries: Arrays) -> tuple[Arrays, Arrays]:
+            @functools.partial(jax.jit, static_argnums=0)  # To be traced once for the first, the middle and last steps.
+            def visit(part: Part, distance: Array, keys: Arrays, of_queries: Arrays) -> tuple[Arrays, Arrays]:
                 wide = accumulation_dtype(keys["key"].dtype)
                 owed = {name: jnp.zeros_like(keys[name.removeprefix("d_")], wide) for name in of_keys}
                 first_key = self.keys.position((lax.axis_index(self.axes) - distance) % self.keys.devices, place)
-                found = self._visit(config, staying | keys, first_key, accumulate, owed | of_queries)
+                found = self._visit(config, staying | keys, part, first_key, accumulate, owed | of_queries)
                 return chunks.partition(config, found, "s")
 
             keys = chunks.cut(config, own_keys, "s", place, self.keys.chunk)
-            owed, of_queries = self._circulate(distances, visit, keys, of_queries)
+            owed: Arrays = {}
+            for trip, at_home in zip(trips, self._at_home(trips, bool(of_keys)), strict=True):
+                more, of_queries = self._travel(trip, at_home, visit, keys, of_queries)
+                owed = _added(owed, more)
             return chunks.paste(config, of_keys, "s", place, owed) | of_queries
 
-        return _loop(range(self.keys.chunks), one_round, totals)
+        return _loop(range(self.keys.chunks), one_chunk, totals)
 
-    def _circulate(self, distances: range, visit: Callable[..., Any], keys: Arrays, totals: Arrays) -> Any:
-        """Sends `keys` round. Returns what all devices' visits owe them, and this device's `totals`."""
+    def _at_home(self, trips: list[range], has_return: bool) -> list[tuple[Part, Part]]:
+        """For each trip, the queries that meet our own keys while those leave, and while their gradients return."""
+        nobody = Part(self.queries, range(0))
+        if not self.is_accelerated or len(trips[0]) == 1:
+            return [(self.queries.parts(1)[0], nobody), (nobody, nobody)][: len(trips)]
+        if not has_return:
+            return [(part, nobody) for part in self.queries.parts(len(trips))]
+        parts = self.queries.parts(2 * len(trips))
+        return list(zip(parts[::2], parts[1::2], strict=True))
 
-        def step(distance: Any, state: tuple[Arrays, Arrays, Arrays], is_last: bool = False) -> Any:
+    def _travel(
+        self, trip: range, at_home: tuple[Part, Part], visit: Callable[..., Any], keys: Arrays, totals: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        """Sends `keys` on a trip. Returns what all devices' visits owe them, and this device's `totals`."""
+        (everyone,), (leaving, returning) = self.queries.parts(1), at_home
+        send = functools.partial(chunks.send_as_one if self.is_accelerated else chunks.send, self.axes)
+
+        def step(
+            distance: Any, state: tuple[Arrays, Arrays, Arrays], part: Part = everyone, onward: bool = True
+        ) -> Any:
             keys, owed, totals = state
-            # The visit needs neither of these, so both can be under way while its kernels run.
-            following = {} if is_last else chunks.send(self.axes, keys, 1)
-            earlier = chunks.send(self.axes, owed, 1)
-            owed, totals = visit(jnp.asarray(distance, jnp.int32), keys, totals)
-            return following, owed | {name: x + owed[name] for name, x in earlier.items()}, totals
+            # The visit needs none of this, so it can be under way while the kernels run.
+            arriving = send((keys if onward else {}) | owed, trip.step)
+            more, totals = visit(part, jnp.asarray(distance, jnp.int32), keys, totals)
+            following = {name: arriving.pop(name) for name in keys if onward}
+            return following, _added(arriving, more), totals
 
-        state: Any = chunks.send(self.axes, keys, distances[0]), {}, totals
-        if len(distances) > 1:
-            state = _loop(distances[1:-1], step, step(distances[0], state))
-        _, owed, totals = step(distances[-1], state, is_last=True)
-        return chunks.send(self.axes, owed, -distances[-1]), totals
+        state = step(0, (keys, {}, totals), leaving, onward=len(trip) > 1)
+        if len(trip) > 1:
+            state = step(trip[-1], _loop(trip[1:-1], step, state), onward=False)
+        _, owed, totals = state
+        if not returning.chunks:
+            return send(owed, -trip[-1]), totals
 
-    def _visit(self, config: Config, arrays: Arrays, first_key: Array, accumulate: Accumulate, totals: Arrays) -> Any:
-        """`totals` after each chunk of this device's queries has met the one chunk of keys in `arrays`."""
-        size = self.queries.chunk
-        places = jnp.arange(self.queries.chunks, dtype=jnp.int32) * size
-        first_queries = self.queries.position(lax.axis_index(self.axes), places)
+        owed, totals = lax.optimization_barrier((owed, totals))  # Or XLA may make this visit before the transfer.
+        more, totals = visit(returning, jnp.int32(0), keys, totals)
+        return _added(send(owed, -trip[-1]), more), totals
+
+    def _visit(
+        self, config: Config, arrays: Arrays, part: Part, first_key: Array, accumulate: Accumulate, totals: Arrays
+    ) -> Any:
+        """`totals` after each chunk of a part of this device's queries has met the one chunk of keys in `arrays`."""
+        size, indices = part.shard.chunk, jnp.arange(part.shard.chunks, dtype=jnp.int32)
+        first_queries = part.shard.position(lax.axis_index(self.axes), indices * size)
 
         def meet(chunk: Array, totals: Arrays) -> Arrays:
             place = chunk * size
@@ -136,21 +165,24 @@ class Ring:
             found = accumulate(*block, chunks.cut(config, totals, "t", place, size))
             return chunks.paste(config, totals, "t", place, found)
 
-        if not config.find(Mask):
-            return _loop(range(self.queries.chunks), meet, totals)
+        if self.is_accelerated or not config.find(Mask) or not part.chunks:
+            return _loop(part.chunks, meet, totals)
         visible = config.visible(config.grid(arrays, first_queries, first_key[None], (size, self.keys.chunk)))
         visible = visible[..., 0].any(axis=range(visible.ndim - 2))  # To any example.
-        indices = jnp.arange(self.queries.chunks, dtype=jnp.int32)
 
         def first_from(chunk: Array | int) -> Array:
-            return jnp.where(visible & (indices >= chunk), indices, self.queries.chunks).min()
+            return jnp.where(visible & (indices >= chunk), indices, part.chunks.stop).min()
 
         # A loop that skips, where a conditional would have XLA copy the totals.
         return lax.while_loop(
-            lambda state: state[0] < self.queries.chunks,
+            lambda state: state[0] < part.chunks.stop,
             lambda state: (first_from(state[0] + 1), meet(*state)),
-            (first_from(0), totals),
+            (first_from(part.chunks.start), totals),
         )[1]
+
+
+def _added(earlier: Arrays, more: Arrays) -> Arrays:
+    return more | {name: x + more[name] for name, x in earlier.items()}
 
 
 def _loop(indices: range, body: Callable[[Any, Any], Any], state: Any) -> Any:

@@ -1,7 +1,9 @@
 """Where each device's tokens lie in the sequence, and which of them have to meet."""
 
+import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +43,13 @@ class Shard:
     def chunks(self) -> int:
         return self.length // self.chunk
 
+    def parts(self, count: int) -> list["Part"]:
+        """About equal ones, of smaller chunks if there are too few. If those cannot be halved, some are empty."""
+        if self.chunks < count and self.chunk % 2 == 0:
+            return replace(self, chunk=self.chunk // 2).parts(count)
+        bounds = [math.ceil(part * self.chunks / count) for part in range(count + 1)]
+        return [Part(self, range(*pair)) for pair in itertools.pairwise(bounds)]
+
     def position(self, device: Array, place: Array | int) -> Array:
         """Where in the sequence the token lies that has this `place` in a device's shard."""
         return positions(device, place, self.length, self.devices) if self.zigzag else device * self.length + place
@@ -52,15 +61,27 @@ class Shard:
         return jnp.concatenate([jax.lax.dynamic_slice_in_dim(x, first, run, axis=-1) for first in firsts], axis=-1)
 
 
-def distances(config: Config, queries: Shard, keys: Shard) -> range:
-    """For each step, how many devices back the keys are from. A narrow window needs only part of the ring."""
-    everyone = range(keys.devices)
+class Part(NamedTuple):
+    """Some of a shard's chunks."""
+
+    shard: Shard
+    chunks: range
+
+
+def trips(config: Config, queries: Shard, keys: Shard) -> list[range]:
+    """How a chunk of keys travels: for each step of each trip, from how many devices back it comes.
+
+    One trip round the whole ring; or for a narrow window, a short one in each direction that the window reaches.
+    """
+    whole = [range(keys.devices)]
     if config.find(Placement) or queries.length != keys.length:
-        return everyone
+        return whole
     left, right = (config.find(Left) or Left()).side, (config.find(Right) or Right()).side
     if keys.zigzag:
         # A shard's second half runs through the devices backwards.
         behind = ahead = math.ceil(max(left, right) / (keys.length // 2))
     else:
         behind, ahead = (math.ceil(side / keys.length) for side in (left, right))
-    return min(everyone, range(-ahead, behind + 1), key=len)
+    if behind + ahead + 1 >= keys.devices:
+        return whole
+    return [trip for trip in (range(behind + 1), range(0, -ahead - 1, -1)) if len(trip) > 1] or [range(1)]

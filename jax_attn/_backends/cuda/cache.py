@@ -35,7 +35,7 @@ def load(key: str) -> bytes | None:
 def store(key: str, payload: bytes) -> None:
     """Stores `payload` under `key`, or logs why it cannot."""
     try:
-        _write_atomically(folder() / key, _checksum(key, payload) + payload)
+        write_atomically(folder() / key, _checksum(key, payload) + payload)
     except OSError as error:
         _log_once(f"{folder()}: {error.strerror}")
     except RuntimeError as error:
@@ -46,7 +46,7 @@ def _checksum(key: str, payload: bytes) -> bytes:
     return hashlib.sha256(key.encode() + payload).digest()
 
 
-def _write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
     try:

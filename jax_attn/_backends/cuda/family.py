@@ -1,16 +1,17 @@
 """A family of CUDA kernels as data: for each pass, its candidate tiles, whether one is valid, and its launch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import jax.numpy as jnp
 
 from jax_attn._backends.backend import Backend
-from jax_attn._backends.cuda import binding, gpus
+from jax_attn._backends.cuda import binding, gpus, schedule
 from jax_attn._backends.cuda.tiles import Tiles
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.tuning import Direction, Settings
 
 T = TypeVar("T", bound=Tiles)
 
@@ -21,12 +22,21 @@ class KernelSpec(Generic[T]):
     launch: Callable[[Problem, Arrays, T], Arrays]
     candidates: Callable[[Problem], Iterable[T]]  # The preferred first.
     fits_registers: Callable[[Problem, T], bool] = lambda problem, tiles: True
+    divides_groups: bool = False  # Whether it reads `Tiles.heads_per_block`.
 
     def is_valid(self, problem: Problem, tiles: T) -> bool:
         return tiles.shared_bytes <= gpus.gpu_of(problem).shared_bytes and self.fits_registers(problem, tiles)
 
+    def valid_tiles(self, problem: Problem) -> Iterator[T]:
+        """The preferred first."""
+        valid = (tiles for tiles in self.candidates(problem) if self.is_valid(problem, tiles))
+        yield (preferred := next(valid))
+        yield from valid
+        if self.divides_groups and problem.heads > problem.key_heads:
+            yield from (replace(preferred, heads_per_block=heads) for heads in schedule.group_divisors(problem))
+
     def tiles_for(self, problem: Problem) -> T:
-        return next(tiles for tiles in self.candidates(problem) if self.is_valid(problem, tiles))
+        return next(tiles for tiles in self.valid_tiles(problem) if problem.settings in ((), tiles.settings()))
 
     def describe(self, problem: Problem) -> str:
         return f"{self.instruction}, {self.tiles_for(problem)}"
@@ -45,11 +55,16 @@ class Family(Backend):
         unknown = (option for option in problem.config.options if not binding.is_read(type(option)))
         return gpus.refusals(problem) + [f"the kernels do not apply {option.argument}" for option in unknown]
 
-    def describe(self, problem: Problem) -> list[str]:
-        lines = [f"forward: {self.forward_kernel.describe(problem)}"]
-        lines.append(f"backward: {self.backward_kernel.describe(problem)}")
+    def candidates(self, problem: Problem, direction: Direction) -> list[Settings]:
+        kernel = self.forward_kernel if direction == "forward" else self.backward_kernel
+        return list(dict.fromkeys(tiles.settings() for tiles in kernel.valid_tiles(problem)))
+
+    def describe(self, problem: Problem, direction: Direction) -> list[str]:
+        if direction == "forward":
+            return [f"forward: {self.forward_kernel.describe(problem)}"]
+        lines = [f"backward: {self.backward_kernel.describe(problem)}"]
         if "bias" in problem.shapes and "d_bias" not in problem.config.gradients_from_rows(problem.shapes):
-            lines.append(f"bias gradient, if wanted: {self.bias_gradient_kernel.describe(problem)}")
+            lines.append(f"bias gradient, if wanted: {self.bias_gradient_kernel.describe(_untuned(problem))}")
         if problem.head_dim % 8 or problem.value_dim % 8:
             lines.append("inputs are first copied, to pad their head dims to multiples of 8")
         if problem.dtype == jnp.float32:
@@ -62,4 +77,10 @@ class Family(Backend):
 
     def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
         gradients = self.backward_kernel.run(problem, arrays)
-        return gradients | self.bias_gradient_kernel.run(problem, arrays) if "d_bias" in wanted else gradients
+        if "d_bias" in wanted:
+            gradients |= self.bias_gradient_kernel.run(_untuned(problem), arrays)
+        return gradients
+
+
+def _untuned(problem: Problem) -> Problem:
+    return replace(problem, settings=Settings())

@@ -53,6 +53,11 @@ def gpu_of(problem: Problem) -> Gpu:
     return gpu._replace(multiprocessors=problem.target.multiprocessors or gpu.multiprocessors)
 
 
+def adds_four_at_once(problem: Problem) -> bool:
+    """Whether one instruction can add to four floats atomically."""
+    return (problem.target.capability or 0) >= 90
+
+
 def refusals(problem: Problem) -> list[str]:
     """The reasons that hold for every kernel family."""
     if any(map(jax.export.is_symbolic_dim, problem.config.sizes(problem.shapes).values())):

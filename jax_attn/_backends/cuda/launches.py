@@ -1,22 +1,29 @@
 """What the launches of both kernel families share: the operands as parameters, and the XLA work around a pass."""
 
+import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jax_attn._backends.backend import through_the_scale
-from jax_attn._backends.cuda import binding, source
-from jax_attn._backends.cuda.gpus import gpu_of
-from jax_attn._backends.cuda.parameters import Absent, Buffer, Strided, TensorMap
+from jax_attn._backends.cuda import binding, gpus, schedule, source
+from jax_attn._backends.cuda.parameters import Absent, Buffer, Strided, TensorMap, Within
 from jax_attn._backends.cuda.plan import Plan
 from jax_attn._backends.cuda.source import Source
-from jax_attn._backends.cuda.tiles import Tiles, largest_divisor
+from jax_attn._backends.cuda.tiles import Tiles, ceil_div
 from jax_attn._problem import rows
-from jax_attn._problem.operands import Arrays
+from jax_attn._problem.operands import RESULTS, Arrays
 from jax_attn._problem.problem import Problem
+
+_SPLITS_PER_LANE = 8  # As in splits.cuh.
+
+
+class _Small(NamedTuple):
+    array: Array
+    is_written: bool
 
 
 class LaunchBuilder:
@@ -33,14 +40,22 @@ class LaunchBuilder:
             "group": np.int32(problem.heads // problem.key_heads),
             "queries": np.int32(problem.query_length),
             "keys": np.int32(problem.key_length),
-            **binding.parameters(problem, arrays, tiles, self.input),
+            **binding.parameters(problem, arrays, tiles, self),
         }
         for name in ("key", "value"):
-            examples = self.input(problem.examples_of(name)) if problem.is_shared(name) else Absent(np.int32)
+            examples = self.small(problem.examples_of(name)) if problem.is_shared(name) else Absent(np.int32)
             self.parameters[f"{name}_examples"] = examples
 
     def input(self, array: Array) -> Buffer:
         return self._plan.input(array)
+
+    def small(self, array: Array) -> _Small:
+        """32-bit numbers for each example or head. All such inputs share a buffer, which XLA fills in one launch."""
+        return _Small(array, is_written=False)
+
+    def counter(self, is_needed: bool = True) -> _Small | Absent:
+        """An int32 that starts at 0. It joins the small inputs, so that clearing it takes no launch of its own."""
+        return _Small(jnp.zeros(1, np.int32), is_written=True) if is_needed else Absent(np.int32)
 
     def output(self, shape: tuple[int, ...], dtype: Any = np.float32, zeroed: bool = False) -> Buffer:
         return self._plan.output(shape, dtype, zeroed)
@@ -50,41 +65,41 @@ class LaunchBuilder:
         missing = source.stored_dim(array.shape[-1]) - array.shape[-1]
         return self._by_row(self._plan.input(jnp.pad(array, [(0, 0)] * 3 + [(0, missing)]) if missing else array))
 
-    def output_rows(self, batch: int, length: int, heads: int, dim: int, dtype: Any, zeroed: bool = False) -> Strided:
+    def output_rows(self, batch: int, length: int, heads: int, dim: int, dtype: Any) -> Strided:
         leading = (length, batch) if self.problem.config.time_major else (batch, length)
-        return self._by_row(self.output((*leading, heads, source.stored_dim(dim)), dtype, zeroed))
+        return self._by_row(self.output((*leading, heads, source.stored_dim(dim)), dtype))
 
-    def add_map(self, name: str, rows: int, columns: int) -> None:
+    def add_map(self, name: str, rows: int, columns: int, packed_heads: int = 1) -> None:
         """Adds `name`_map, by which TMA moves the array `name` in boxes of so many rows and one swizzled panel.
 
-        A panel is the widest that divides `columns`, as in tile/shared_tile.cuh.
+        A panel is the widest that divides `columns`, as in tile/shared_tile.cuh. Heads that are packed lie inside
+        the rows.
         """
         tensor = self.parameters[name]
         *leading, heads, dim = tensor.data.shape
         length, batch = leading if self.problem.config.time_major else reversed(leading)
         itemsize = tensor.data.dtype.itemsize
         span = math.gcd(128, columns * itemsize)
+        sizes = {"row": length, "head": heads, "batch": batch}
+        box = {"row": rows // packed_heads, "head": packed_heads, "batch": 1}
+        axes = ("row", "head", "batch") if packed_heads == 1 else ("head", "row", "batch")
         self.parameters[f"{name}_map"] = TensorMap(
             tensor.data,
-            dims=(dim, length, heads, batch),
-            strides=[tensor.strides[axis] * itemsize for axis in ("row", "head", "batch")],
-            box=(span // itemsize, rows, 1, 1),
+            dims=(dim, *(sizes[axis] for axis in axes)),
+            strides=[tensor.strides[axis] * itemsize for axis in axes],
+            box=(span // itemsize, *(box[axis] for axis in axes)),
             swizzle=span,
         )
 
-    def schedule(self, heads: int, tiles: int, streamed_bytes: int) -> int:
-        """Sets what schedule.cuh reads, for `heads` per example that each stream so many bytes. Returns the blocks."""
-        section = max(1, gpu_of(self.problem).l2_bytes * 2 // 3 // streamed_bytes)
-        self.parameters |= {
-            "block_heads": np.int32(heads),
-            "tiles": np.int32(tiles),
-            "section_heads": np.int32(min(1 << (section.bit_length() - 1), self.problem.batch * heads)),
-        }
+    def schedule(self, heads: int, tiles: int, order: schedule.Order) -> int:
+        """Sets what schedule.cuh reads, for so many `heads` an example and `tiles` a head. Returns the blocks."""
+        counts = {"block_heads": heads, "tiles": tiles, "section_heads": order.section}
+        self.parameters |= {name: np.int32(count) for name, count in counts.items()}
         return self.problem.batch * heads * tiles
 
     def run(self, file: Source, blocks: int) -> Arrays:
         """Compiles and launches the kernel, and returns its outputs by their parameters' names."""
-        tiles, parameters = self.tiles, self.parameters
+        tiles, parameters = self.tiles, self.parameters | self._joined_small_inputs()
         kernel = source.specialise(file, self.problem, tiles, parameters)
         self._plan.launch(
             kernel, blocks=blocks, threads=tiles.threads, shared_bytes=tiles.shared_bytes, parameters=parameters
@@ -93,6 +108,17 @@ class LaunchBuilder:
         buffers = {name: value.data if isinstance(value, Strided) else value for name, value in parameters.items()}
         return {name: arrays[value] for name, value in buffers.items() if isinstance(value, Buffer) and value in arrays}
 
+    def _joined_small_inputs(self) -> dict[str, Within]:
+        small = {name: value for name, value in self.parameters.items() if isinstance(value, _Small)}
+        if not small:
+            return {}
+        words = jnp.concatenate([each.array.reshape(-1).view(np.uint32) for each in small.values()])
+        buffer = (self._plan.output_from if any(each.is_written for each in small.values()) else self.input)(words)
+        firsts = itertools.accumulate((each.array.size for each in small.values()), initial=0)
+        return {
+            name: Within(buffer, small[name].array.dtype, first) for name, first in zip(small, firsts, strict=False)
+        }
+
     def _by_row(self, buffer: Buffer) -> Strided:
         outer, inner, head = (math.prod(buffer.shape[axis:]) for axis in (1, 2, 3))
         batch, row = (inner, outer) if self.problem.config.time_major else (outer, inner)
@@ -100,36 +126,45 @@ class LaunchBuilder:
 
 
 class ForwardLaunch(LaunchBuilder):
-    """With what softmax.cuh needs. Where the keys are split, each split's results are more examples, in float32."""
+    """With what softmax.cuh and splits.cuh need. A job is one split of the keys, for one tile of queries.
+
+    Where there are several splits, each one's results are more examples, in float32, and the call's are `merged_`.
+    """
 
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles) -> None:
         super().__init__(problem, arrays, tiles)
-        slots, heads, queries = tiles.splits * problem.batch, problem.heads, problem.query_length
-        dtype = problem.config.result_dtype("output", problem.dtype) if tiles.splits == 1 else np.float32
-        self.parameters |= {name: Absent(np.float32) for name, *_ in binding.RESULTS}
-        self.parameters |= {name: self.output((slots, heads, queries)) for name, *_ in problem.config.results[1:]}
+        is_split = tiles.splits > 1
+        dtype = problem.config.result_dtype("output", problem.dtype)
+        self._add_results("", tiles.splits * problem.batch, np.float32 if is_split else dtype)
+        self._add_results("merged_", is_split * problem.batch, dtype)
+
+        order = schedule.forward(problem, tiles)
+        self.jobs = tiles.splits * self.schedule(problem.heads // tiles.packed_heads, tiles.query_tiles(problem), order)
+        pieces_per_warp = 32 >> (ceil_div(tiles.splits, _SPLITS_PER_LANE) - 1).bit_length()
+        pieces = problem.batch * problem.heads * problem.query_length * source.stored_dim(problem.value_dim) // 4
+        self.merging_warps = is_split * ceil_div(pieces, pieces_per_warp)  # As many as could be busy.
         self.parameters |= {
+            "jobs": np.uint32(self.jobs),
             "splits": np.int32(tiles.splits),
-            "output": self.output_rows(slots, queries, heads, problem.value_dim, dtype),
+            "pieces_per_warp": np.uint32(pieces_per_warp),
+            "tickets_drawn": self.counter(is_split),
+            "splits_written": self.counter(is_split),
         }
-        per_key_head = problem.key_length * (problem.head_dim + problem.value_dim) * problem.dtype.itemsize
-        per_block_head = max(1, per_key_head * problem.key_heads * tiles.packed_heads // heads)
-        block_heads = heads // tiles.packed_heads
-        self.blocks = tiles.splits * self.schedule(block_heads, tiles.query_tiles(problem), per_block_head)
+
+    def _add_results(self, prefix: str, examples: int, dtype: Any) -> None:
+        """With no examples, they are absent."""
+        problem, (heads, queries) = self.problem, (self.problem.heads, self.problem.query_length)
+        results: dict[str, Any] = {name: Absent(np.float32) for name, *_ in (*RESULTS, *binding.RESULTS)}
+        results["output"] = Strided(Absent(dtype), batch=0, row=0, head=0)
+        if examples:
+            results |= {name: self.output((examples, heads, queries)) for name, *_ in problem.config.results[1:]}
+            results["output"] = self.output_rows(examples, queries, heads, problem.value_dim, dtype)
+        self.parameters |= {prefix + name: value for name, value in results.items()}
 
     def finish(self, file: Source, blocks: int) -> Arrays:
-        problem, config, found = self.problem, self.problem.config, self.run(file, blocks)
-        results = {name: found[name] for name, *_ in config.results}
-        results["output"] = results["output"][..., : problem.value_dim]
-        if self.tiles.splits == 1:
-            return results
-
-        def by_split(name: str, x: Array) -> Array:
-            at = config.axis_of(name, "b")
-            return x.reshape(*x.shape[:at], self.tiles.splits, problem.batch, *x.shape[at + 1 :])
-
-        merged = rows.merge_stacked({name: by_split(name, x) for name, x in results.items()}, config.time_major)
-        return {name: x.astype(config.result_dtype(name, problem.dtype)) for name, x in merged.items()}
+        found, prefix = self.run(file, blocks), "merged_" * (self.tiles.splits > 1)
+        results = {name: found[prefix + name] for name, *_ in self.problem.config.results}
+        return results | {"output": results["output"][..., : self.problem.value_dim]}
 
 
 class GradientLaunch(LaunchBuilder):
@@ -152,30 +187,29 @@ class BackwardLaunch(GradientLaunch):
     """With the gradients of query, key and value.
 
     A block sums dK and dV over the query heads of a key head. Where that would leave multiprocessors idle, several
-    blocks divide the group and write float32 partial sums, which are small for the same reason.
+    blocks divide the group and write float32 partial sums.
     """
 
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles) -> None:
         super().__init__(problem, arrays, tiles)
         batch, heads, queries, keys = problem.batch, problem.heads, problem.query_length, problem.key_length
-        group, key_tiles = heads // problem.key_heads, tiles.key_tiles(problem)
-        per_block = largest_divisor(group, batch * heads * key_tiles // (2 * gpu_of(problem).multiprocessors))
-        dtype = problem.dtype if per_block == group else np.float32
-
-        def counters(*shape: int) -> Buffer | Absent:
-            return self.output(shape, np.int32, zeroed=True) if problem.config.reproducible else Absent(np.int32)
-
+        per_block = tiles.heads_per_block or schedule.heads_per_block(problem, tiles)
+        dtype = problem.dtype if per_block == heads // problem.key_heads else np.float32
+        blocks_of_sums = (batch, heads, ceil_div(queries, 16), source.stored_dim(problem.head_dim) // 8)
         self.parameters |= {
             "heads_per_block": np.int32(per_block),
-            "d_query": self.output_rows(batch, queries, heads, problem.head_dim, np.float32, zeroed=True),
+            "d_query": self.output((*blocks_of_sums, 16 * 8), zeroed=True),
             "d_key": self.output_rows(batch, keys, heads // per_block, problem.head_dim, dtype),
             "d_value": self.output_rows(batch, keys, heads // per_block, problem.value_dim, dtype),
-            # semaphore.cuh
-            "tickets_drawn": counters(1),
-            "semaphores": counters(batch, heads, tiles.query_tiles(problem)),
+            "tickets_drawn": self.counter(problem.config.reproducible),
+            "semaphores": Absent(np.int32),
         }
-        per_query = (problem.head_dim + problem.value_dim) * problem.dtype.itemsize + 4 * problem.head_dim
-        self.blocks = self.schedule(heads // per_block, key_tiles, per_block * queries * per_query)
+        if problem.config.reproducible:
+            self.parameters["semaphores"] = self.output(
+                (batch, heads, tiles.query_tiles(problem)), np.int32, zeroed=True
+            )
+        order = schedule.backward(problem, tiles, per_block)
+        self.blocks = self.schedule(heads // per_block, tiles.key_tiles(problem), order)
 
     def finish(self, file: Source) -> Arrays:
         problem, found = self.problem, self.run(file, self.blocks)
@@ -185,7 +219,20 @@ class BackwardLaunch(GradientLaunch):
                 x = x.reshape(*x.shape[:2], problem.key_heads, -1, x.shape[3]).sum(axis=3)
             return x[..., :dim]
 
-        return through_the_scale(problem, self.arrays, found["d_query"][..., : problem.head_dim]) | {
+        return through_the_scale(problem, self.arrays, _from_fragment_order(problem, found["d_query"])) | {
             "d_key": per_key_head(found["d_key"], problem.head_dim),
             "d_value": per_key_head(found["d_value"], problem.value_dim),
         }
+
+
+def _from_fragment_order(problem: Problem, sums: Array) -> Array:
+    """dQ, laid out like the query, from its sums as query_gradient.cuh has them."""
+    batch, heads, down, across, _ = sums.shape
+    # In a block, lane 4g + t has a value in row 8r + g and column 2t + c, for r and c below 2.
+    block = "gtrc" if gpus.adds_four_at_once(problem) else "rcgt"
+    sums = sums.reshape(batch, heads, down, across, *({"g": 8, "t": 4, "r": 2, "c": 2}[axis] for axis in block))
+    if problem.config.time_major:
+        ordered = jnp.einsum(f"bnij{block}->irgbnjtc", sums).reshape(16 * down, batch, heads, 8 * across)
+        return ordered[: problem.query_length, ..., : problem.head_dim]
+    ordered = jnp.einsum(f"bnij{block}->birgnjtc", sums).reshape(batch, 16 * down, heads, 8 * across)
+    return ordered[:, : problem.query_length, :, : problem.head_dim]

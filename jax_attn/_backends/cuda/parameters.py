@@ -29,6 +29,10 @@ _PRELUDE = """\
 struct BFloat16 { unsigned short bits; };
 struct Float16 { unsigned short bits; };
 struct alignas(64) TensorMap { unsigned long long opaque[16]; };
+template <class T> struct Within {
+  const unsigned* words; long long first;
+  __device__ operator T*() const { return (T*)(words + first); }
+};
 """
 
 # The driver's CUtensorMapDataType by dtype, and its CUtensorMapSwizzle by width in bytes.
@@ -63,6 +67,15 @@ class Absent:
     """A null pointer that has a type, so that code which `if constexpr` discards still compiles."""
 
     dtype: DTypeLike
+
+
+@dataclasses.dataclass(frozen=True)
+class Within:
+    """A pointer to 32-bit elements, from the `first` on, of a uint32 buffer that holds several arrays."""
+
+    buffer: Buffer
+    dtype: DTypeLike
+    first: int
 
 
 class Strided:
@@ -115,7 +128,7 @@ class TensorMap:
         return None
 
 
-Parameter = Buffer | Absent | Strided | TensorMap | np.generic
+Parameter = Buffer | Absent | Within | Strided | TensorMap | np.generic
 Parameters = Mapping[str, Parameter]
 
 
@@ -175,6 +188,9 @@ def _member(name: str, value: Parameter) -> _Member:
             return _Member(f"{'const ' * value.is_input}{_cpp_type(name, value.dtype)}*", 8, bytes(8), value)
         case Absent():
             return _Member(f"{_cpp_type(name, value.dtype)}*", 8, bytes(8))
+        case Within():
+            content = np.array([0, value.first], np.int64).tobytes()
+            return _Member(f"Within<{_cpp_type(name, value.dtype)}>", 8, content, value.buffer)
         case Strided(data=Buffer() | Absent()):
             pointer = _member(name, value.data)
             strides = "".join(f" long long {stride};" for stride in value.strides)
@@ -187,8 +203,8 @@ def _member(name: str, value: Parameter) -> _Member:
         case np.generic():
             return _Member(_cpp_type(name, value.dtype), value.itemsize, value.tobytes())
     raise TypeError(
-        f"Parameter {name!r} must be a Buffer or an Absent, a Strided of one, a TensorMap, or a NumPy scalar such as "
-        f"np.int32(1), but got {value!r}."
+        f"Parameter {name!r} must be a Buffer or an Absent, a Strided of one, a Within, a TensorMap, or a NumPy "
+        f"scalar such as np.int32(1), but got {value!r}."
     )
 
 

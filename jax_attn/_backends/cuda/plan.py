@@ -82,6 +82,7 @@ class FrozenPlan:
     buffer_bytes: tuple[int, ...]
     zeroed: tuple[int, ...]
     launches: tuple[Launch, ...]
+    in_place: tuple[tuple[int, int], ...] = ()  # Pairs of an input and the output that takes its memory.
 
     def attributes(self) -> dict[str, Any]:
         launches = _numbered([launch.attributes() for launch in self.launches])
@@ -95,6 +96,7 @@ class Plan:
         self._inputs: dict[Buffer, ArrayLike] = {}
         self._outputs: list[Buffer] = []
         self._zeroed: list[Buffer] = []
+        self._in_place: list[tuple[Buffer, Buffer]] = []
         self._launches: list[tuple[Kernel, int, int, int, Packed]] = []
 
     def input(self, array: ArrayLike) -> Buffer:
@@ -110,6 +112,13 @@ class Plan:
         self._outputs.append(buffer)
         if zeroed:
             self._zeroed.append(buffer)
+        return buffer
+
+    def output_from(self, array: ArrayLike) -> Buffer:
+        """An output that starts as `array`, and takes its memory."""
+        start = self.input(array)
+        buffer = self.output(start.shape, start.dtype)
+        self._in_place.append((start, buffer))
         return buffer
 
     def launch(self, kernel: Kernel, *, blocks: int, threads: int, shared_bytes: int, parameters: Parameters) -> None:
@@ -137,7 +146,8 @@ class Plan:
         if self._launches:
             arrays = launch_p.bind(*self._inputs.values(), plan=self._freeze())
         else:  # A custom call that enqueues nothing cannot be captured into a CUDA graph.
-            arrays = [jnp.zeros(buffer.shape, buffer.dtype) for buffer in self._outputs]
+            starts = {buffer: self._inputs[start] for start, buffer in self._in_place}
+            arrays = [starts.get(buffer, jnp.zeros(buffer.shape, buffer.dtype)) for buffer in self._outputs]
         return dict(zip(self._outputs, arrays, strict=True))
 
     def _freeze(self) -> FrozenPlan:
@@ -147,6 +157,7 @@ class Plan:
             buffer_bytes=tuple(buffer.nbytes for buffer in numbers),
             zeroed=tuple(numbers[buffer] for buffer in self._zeroed),
             launches=tuple(_freeze_launch(*launch, numbers) for launch in self._launches),
+            in_place=tuple((numbers[start], self._outputs.index(buffer)) for start, buffer in self._in_place),
         )
 
 
@@ -215,7 +226,8 @@ def lowering(target: str) -> mlir.LoweringRule:
     """The rule that lowers `launch_p` to a call of the FFI target of that name."""
 
     def rule(context: mlir.LoweringRuleContext, *inputs: Any, plan: FrozenPlan) -> Any:
-        return jax.ffi.ffi_lowering(target)(context, *inputs, **plan.attributes())
+        call = jax.ffi.ffi_lowering(target, operand_output_aliases=dict(plan.in_place))
+        return call(context, *inputs, **plan.attributes())
 
     return rule
 

@@ -10,14 +10,15 @@ from jax_attn._backends.cuda.binding import strided
 from jax_attn._backends.cuda.family import Family, KernelSpec
 from jax_attn._backends.cuda.launches import BackwardLaunch, ForwardLaunch, GradientLaunch
 from jax_attn._backends.cuda.source import Source
-from jax_attn._backends.cuda.tiles import Tiles
+from jax_attn._backends.cuda.tiles import Tiles, ceil_div
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
 
 
 def _forward(problem: Problem, arrays: Arrays, tiles: Tiles) -> Arrays:
     launch = ForwardLaunch(problem, arrays, tiles)
-    return launch.finish(Source("sm80", "forward"), launch.blocks)
+    merging = min(ceil_div(launch.merging_warps, tiles.threads // 32), launch.jobs)
+    return launch.finish(Source("sm80", "forward"), launch.jobs + merging)
 
 
 def _backward(problem: Problem, arrays: Arrays, tiles: Tiles) -> Arrays:
@@ -49,5 +50,7 @@ def _bias_gradient(problem: Problem, arrays: Arrays, tiles: sm80_tiles.BiasGradi
 class Sm80(Family):
     name = "cuda_sm80"
     forward_kernel = KernelSpec("mma.sync", _forward, sm80_tiles.forward, sm80_tiles.forward_fits)
-    backward_kernel = KernelSpec("mma.sync", _backward, sm80_tiles.backward, sm80_tiles.backward_fits)
+    backward_kernel = KernelSpec(
+        "mma.sync", _backward, sm80_tiles.backward, sm80_tiles.backward_fits, divides_groups=True
+    )
     bias_gradient_kernel = KernelSpec("mma.sync", _bias_gradient, sm80_tiles.bias_gradient)

@@ -6,11 +6,20 @@ at which ptxas spills nothing.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from jax_attn._backends.cuda.binding import has_derivative
 from jax_attn._backends.cuda.gpus import gpu_of
-from jax_attn._backends.cuda.tiles import Tiles, ceil_div, key_splits, largest_divisor, registers_per_score, round_up
+from jax_attn._backends.cuda.tiles import (
+    Tiles,
+    heads_to_pack,
+    key_splits,
+    largest_divisor,
+    other_splits,
+    registers_per_score,
+    round_up,
+)
 from jax_attn._problem.problem import Problem
 
 # (queries, keys, warps)
@@ -48,14 +57,16 @@ class MmaBackwardTiles(Tiles):
     key_gradient: WarpGrid
     value_gradient: WarpGrid
 
+    chosen = ("queries", "keys", "stages", "heads_per_block")
 
-def forward(problem: Problem) -> list[Tiles]:
+
+def forward(problem: Problem) -> Iterator[Tiles]:
     gpu, itemsize = gpu_of(problem), problem.dtype.itemsize
     head_dim, value_dim = (round_up(dim, 8 * itemsize) for dim in (problem.head_dim, problem.value_dim))
-    packed_heads, shapes = 1, FORWARD
-    if problem.query_length <= SHORT:
-        packed_heads = largest_divisor(problem.heads // problem.key_heads, SHORT // problem.query_length)
-        rows = max(16, _power_of_two_above(problem.query_length * packed_heads))
+    is_short, shapes = problem.query_length <= SHORT, FORWARD
+    if is_short:
+        all_in_one = largest_divisor(problem.heads // problem.key_heads, SHORT // problem.query_length)
+        rows = max(16, _power_of_two_above(problem.query_length * all_in_one))
         shapes = tuple((rows, keys, rows // 16) for keys in (64, 32, 16) if keys * itemsize >= 64)
 
     def shared_bytes(queries: int, keys: int) -> int:
@@ -66,7 +77,7 @@ def forward(problem: Problem) -> list[Tiles]:
         return min(8, warps * gpu.blocks_per_multiprocessor(shared_bytes(queries, keys)))
 
     def candidate(queries: int, keys: int, warps: int) -> Tiles:
-        blocks = problem.batch * problem.heads // packed_heads * ceil_div(problem.query_length, queries)
+        packed_heads = all_in_one if is_short else heads_to_pack(problem, queries)
         room = gpu.multiprocessors * useful_warps(queries, keys, warps) // warps
         return Tiles(
             queries=queries,
@@ -76,10 +87,12 @@ def forward(problem: Problem) -> list[Tiles]:
             threads=32 * warps,
             shared_bytes=shared_bytes(queries, keys),
             packed_heads=packed_heads,
-            splits=key_splits(problem, blocks, room, queries),
+            splits=key_splits(problem, room, queries, packed_heads),
         )
 
-    return [candidate(*shape) for shape in sorted(shapes, key=lambda shape: -useful_warps(*shape))]
+    ranked = [candidate(*shape) for shape in sorted(shapes, key=lambda shape: -useful_warps(*shape))]
+    yield from ranked
+    yield from (replace(tiles, splits=splits) for tiles in ranked[:2] for splits in other_splits(tiles.splits))
 
 
 def forward_fits(problem: Problem, tiles: Tiles) -> bool:
@@ -114,7 +127,9 @@ def backward_fits(problem: Problem, tiles: MmaBackwardTiles) -> bool:
 
     kept = per_thread(tiles.keys * tiles.head_dim, tiles.key_gradient)
     kept += per_thread(tiles.keys * tiles.value_dim, tiles.value_gradient)
-    scores = per_thread(tiles.queries * tiles.keys * (3 if registers_per_score(problem) else 2), tiles.scores)
+    scores = per_thread(
+        tiles.queries * tiles.keys * (2 + has_derivative(problem) + registers_per_score(problem)), tiles.scores
+    )
     d_queries = per_thread(tiles.queries * tiles.query_gradient_columns, tiles.query_gradient)
     return kept + max(scores, d_queries) <= _budget(problem)
 
@@ -135,7 +150,7 @@ def bias_gradient(problem: Problem) -> Iterator[BiasGradientTiles]:
 
 def _budget(problem: Problem) -> int:
     """Accumulator registers for each thread. TF32 needs twice the registers for its operands."""
-    return 160 if problem.dtype.itemsize == 4 else 192
+    return 160 if problem.dtype.itemsize == 4 else 200
 
 
 def _backward_dims(problem: Problem) -> tuple[int, int]:

@@ -1,11 +1,13 @@
 """The `cuda_sm90` family: TMA and wgmma kernels, for Hopper."""
 
+import math
+
 import jax.numpy as jnp
-import numpy as np
 
 from jax_attn._backends.cuda import gpus, sm80_tiles, sm90_tiles, wgmma
 from jax_attn._backends.cuda.family import Family, KernelSpec
 from jax_attn._backends.cuda.launches import BackwardLaunch, ForwardLaunch
+from jax_attn._backends.cuda.parameters import TensorMap
 from jax_attn._backends.cuda.sm80 import Sm80
 from jax_attn._backends.cuda.source import Source
 from jax_attn._problem.operands import Arrays
@@ -18,36 +20,40 @@ def _source(stem: str) -> Source:
 
 def _forward(problem: Problem, arrays: Arrays, tiles: sm90_tiles.ForwardTiles) -> Arrays:
     launch = ForwardLaunch(problem, arrays, tiles)
-    launch.parameters |= {"jobs": np.uint32(launch.blocks), "jobs_drawn": launch.output((1,), np.uint32, zeroed=True)}
-    launch.add_map("query", tiles.queries, tiles.head_dim)
+    launch.parameters["tickets_drawn"] = launch.counter()
+    launch.add_map("query", tiles.queries, tiles.head_dim, tiles.packed_heads)
     launch.add_map("key", tiles.keys, tiles.head_dim)
     launch.add_map("value", tiles.keys, tiles.value_dim)
     launch.add_map("output", 16, tiles.value_dim)
-    return launch.finish(_source("forward"), min(launch.blocks, gpus.gpu_of(problem).multiprocessors))
+    return launch.finish(_source("forward"), min(launch.jobs, gpus.gpu_of(problem).multiprocessors))
 
 
 def _backward(problem: Problem, arrays: Arrays, tiles: sm90_tiles.BackwardTiles) -> Arrays:
-    queries, keys = tiles.queries, tiles.keys
-    d_query_columns = tiles.warpgroup_columns(queries, tiles.head_dim)
-    d_key_columns = tiles.warpgroup_columns(keys, tiles.head_dim)
-    d_value_columns = tiles.warpgroup_columns(keys, tiles.value_dim)
-
-    # An input's panels are those of the gradient that is made from it.
     launch = BackwardLaunch(problem, arrays, tiles)
-    launch.add_map("query", queries, d_key_columns)
-    launch.add_map("key", keys, d_query_columns)
-    launch.add_map("value", keys, tiles.value_dim)
-    launch.add_map("d_output", queries, d_value_columns)
-    launch.add_map("d_query", queries, d_query_columns)
-    launch.add_map("d_key", 16, d_key_columns)
-    launch.add_map("d_value", 16, d_value_columns)
+    launch.add_map("query", tiles.queries, tiles.head_dim)
+    launch.add_map("value", tiles.keys, tiles.value_dim)
+    launch.add_map("d_output", tiles.queries, tiles.value_dim)
+
+    sums = launch.parameters["d_query"]
+    dims = (*sums.shape[:1:-1], problem.batch * problem.heads)
+    strides = [4 * math.prod(dims[:axis]) for axis in (1, 2, 3)]
+    box = (dims[0], tiles.head_dim // 8, tiles.queries // 16, 1)
+    launch.parameters["d_query_map"] = TensorMap(sums, dims=dims, strides=strides, box=box, swizzle=0)
+
+    # K's panels must divide the columns of dQ that one product makes.
+    if isinstance(tiles, sm90_tiles.WideTiles):
+        launch.add_map("key", tiles.keys, tiles.head_dim // 2 // tiles.query_gradient_slices)
+        return launch.finish(_source("backward_wide"))
+    launch.add_map("key", tiles.keys, tiles.head_dim * tiles.queries // 128)
+    launch.add_map("d_key", 16, tiles.head_dim)
+    launch.add_map("d_value", 16, tiles.value_dim)
     return launch.finish(_source("backward"))
 
 
 class Sm90(Family):
     name = "cuda_sm90"
-    forward_kernel = KernelSpec("wgmma", _forward, sm90_tiles.forward)
-    backward_kernel = KernelSpec("wgmma", _backward, sm90_tiles.backward, sm90_tiles.backward_fits)
+    forward_kernel = KernelSpec("wgmma", _forward, sm90_tiles.forward, sm90_tiles.forward_fits)
+    backward_kernel = KernelSpec("wgmma", _backward, sm90_tiles.backward, sm90_tiles.backward_fits, divides_groups=True)
     bias_gradient_kernel = Sm80.bias_gradient_kernel
 
     def refusals(self, problem: Problem) -> list[str]:

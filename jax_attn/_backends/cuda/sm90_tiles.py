@@ -1,22 +1,35 @@
 """Tiles of the wgmma kernels: one table of choices, and what follows from a choice.
 
-The table is inherited from FlashAttention-3's tuning where its kernels are alike, and otherwise is the largest tile at
-which ptxas spills nothing. None of it is measured; scripts/tune_sm90.py prints a measured one.
+The table is inherited from FlashAttention-3's tuning where its kernels are alike. None of it is measured;
+`python -m jax_attn tune --defaults` prints a measured one. Where a call's options leave no registers for the table's
+choice, it gets the next that fits.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from jax_attn._backends.cuda.binding import has_derivative
 from jax_attn._backends.cuda.gpus import gpu_of
-from jax_attn._backends.cuda.tiles import Tiles, ceil_div, key_splits, registers_per_score
+from jax_attn._backends.cuda.tiles import (
+    Tiles,
+    ceil_div,
+    heads_to_pack,
+    key_splits,
+    other_splits,
+    registers_per_score,
+    round_up,
+)
 from jax_attn._problem.dropout import Dropout
+from jax_attn._problem.masks import KeyLengths, QueryLengths
+from jax_attn._problem.option import Mask
 from jax_attn._problem.problem import Problem
 
 DIMS = (64, 96, 128, 192, 256)  # A head dim is padded, in shared memory only, to the next of these.
 
-_ACCUMULATORS = 216  # Of a consumer's 240 registers, as many as ptxas can give to wgmma.
+# Of a consumer's registers, as many as ptxas can give to matrices, by the number of consumer warpgroups.
+_ACCUMULATORS = {2: 220, 3: 136}
 
 
 class Forward(NamedTuple):
@@ -28,32 +41,25 @@ class Forward(NamedTuple):
 
 
 class Backward(NamedTuple):
-    queries: int  # 64 or 128, and so are the keys.
-    keys: int
+    queries: int  # 64, or with 128 keys perhaps 128.
+    keys: int  # 128 for sm90/backward.cu, and fewer for sm90/backward_wide.cu.
     stages: int = 2
 
 
-class Tuning(NamedTuple):
-    """The small choices leave room for options that need registers for each score, such as a bias or dropout."""
-
+class Row(NamedTuple):
     forward: Forward
-    small_forward: Forward
+    unmasked_forward: Forward  # Where no tile can be skipped, a wider one wastes nothing.
     backward: Backward
-    small_backward: Backward
 
 
 # By (head dim, value head dim). A problem takes the first row that is wide enough in both.
 TABLE = {
-    (64, 64): Tuning(Forward(192, 128), Forward(128, 96), Backward(128, 128), Backward(64, 128)),
-    (96, 96): Tuning(Forward(128, 128), Forward(128, 96), Backward(64, 128), Backward(64, 128)),
-    (128, 128): Tuning(Forward(128, 128), Forward(128, 64), Backward(64, 128), Backward(64, 128)),
-    (192, 128): Tuning(Forward(128, 128, False), Forward(128, 64, False), Backward(64, 128), Backward(64, 64)),
-    (192, 192): Tuning(
-        Forward(128, 112, False, True), Forward(128, 64, False, True), Backward(64, 64), Backward(64, 64)
-    ),
-    (256, 256): Tuning(
-        Forward(128, 80, False, True), Forward(128, 32, False, True), Backward(64, 64), Backward(64, 64)
-    ),
+    (64, 64): Row(Forward(192, 128), Forward(192, 128), Backward(128, 128)),
+    (96, 96): Row(Forward(128, 128), Forward(128, 176), Backward(64, 128)),
+    (128, 128): Row(Forward(128, 128), Forward(128, 176), Backward(64, 128)),
+    (192, 128): Row(Forward(128, 128, False), Forward(128, 128, False), Backward(64, 128)),
+    (192, 192): Row(Forward(128, 112, False, True), Forward(128, 112, False, True), Backward(64, 96)),
+    (256, 256): Row(Forward(128, 80, False, True), Forward(128, 80, False, True), Backward(64, 80)),
 }
 
 
@@ -63,10 +69,6 @@ class SpecialisedTiles(Tiles):
     producer_registers: int
     consumer_registers: int
 
-    @property
-    def consumer_groups(self) -> int:
-        return self.threads // 128 - 1
-
 
 @dataclass(frozen=True, kw_only=True)
 class ForwardTiles(SpecialisedTiles):
@@ -74,53 +76,79 @@ class ForwardTiles(SpecialisedTiles):
     rescale_early: bool
     stages_output: bool  # Whether O leaves by TMA, or straight from the registers.
 
+    chosen = (*Forward._fields, "packed_heads", "splits")
+
 
 @dataclass(frozen=True, kw_only=True)
 class BackwardTiles(SpecialisedTiles):
-    serial_scores: bool  # Whether dP waits for S's registers. See `Feed` in sm90/backward.cu.
+    threads: int = 384
+    producer_registers: int = 24
+    consumer_registers: int = 240
+    stages_query_gradient: bool  # Likewise for dQ.
+
+    chosen = (*Backward._fields, "heads_per_block")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransposedTiles(BackwardTiles):
+    """Of sm90/backward.cu."""
+
+    serial_scores: bool  # Whether dP waits for S's registers.
     score_stages: int
-    stages_query_gradient: bool
 
-    def warpgroup_columns(self, rows: int, columns: int) -> int:
-        """How many columns of a result each consumer warpgroup takes, as `WarpgroupTile` in sm90/backward.cu."""
-        return columns * (rows // 64) // self.consumer_groups
+    @property
+    def is_transposed(self) -> bool:
+        return True
 
 
-def row_of(problem: Problem) -> Tuning:
+@dataclass(frozen=True, kw_only=True)
+class WideTiles(BackwardTiles):
+    """Of sm90/backward_wide.cu."""
+
+    output_stages: int
+    query_gradient_slices: int
+
+
+def row_of(problem: Problem) -> Row:
     return next(row for (dim, value), row in TABLE.items() if problem.head_dim <= dim and problem.value_dim <= value)
 
 
 def forward(problem: Problem) -> Iterator[ForwardTiles]:
+    """The table's choice; narrower ones, for options that need registers; and others that are worth timing."""
     row = row_of(problem)
-    for choice in (row.small_forward,) if registers_per_score(problem) else (row.forward, row.small_forward):
-        yield _forward_tiles(problem, choice)
+    best = row.forward
+    skips = any(not isinstance(mask, QueryLengths | KeyLengths) for mask in problem.config.every(Mask))
+    padded, widely_padded = (round_up(problem.key_length, choice.keys) for choice in (best, row.unmasked_forward))
+    choices = [row.unmasked_forward] * (not skips and widely_padded <= 1.04 * padded) + [best]
+    choices += [best._replace(queries=128, keys=keys) for keys in range(best.keys, max(best.keys // 2, 48) - 17, -16)]
+    choices += [
+        best._replace(queries=queries, keys=best.keys + more)
+        for queries in (128, 192)
+        for more in (-32, -16, 0, 16, 32, 48)
+    ]
+    choices += itertools.starmap(Forward, itertools.product([best.queries], [best.keys], *[(False, True)] * 2, (2, 3)))
+
+    ranked = [_forward_tiles(problem, choice) for choice in dict.fromkeys(choices)]
+    yield from ranked
+    yield from (_forward_tiles(problem, best, splits) for splits in other_splits(_forward_tiles(problem, best).splits))
 
 
-def backward(problem: Problem) -> Iterator[BackwardTiles]:
-    row = row_of(problem)
-    for choice in (row.small_backward,) if registers_per_score(problem) else (row.backward, row.small_backward):
-        yield _backward_tiles(problem, choice)
-    yield _backward_tiles(problem, Backward(64, 64))
+def forward_fits(problem: Problem, tiles: ForwardTiles) -> bool:
+    """O, a tile of scores, and the last tile's weights in 16 bits."""
+    needed = tiles.value_dim / 2 + tiles.keys / 2 * (1.5 + registers_per_score(problem))
+    return needed <= _ACCUMULATORS[tiles.queries // 64]
 
 
-def backward_fits(problem: Problem, tiles: BackwardTiles) -> bool:
-    if tiles.serial_scores and problem.config.find(Dropout):
-        return False  # There dV starts before the weights are dropped.
-    # A change's derivative is a third array of scores, beside dK and dV.
-    needed = (tiles.head_dim + tiles.value_dim + 3 * tiles.queries) // 2
-    return not (has_derivative(problem) and tiles.keys == 128 and needed > _ACCUMULATORS)
-
-
-def _forward_tiles(problem: Problem, choice: Forward) -> ForwardTiles:
+def _forward_tiles(problem: Problem, choice: Forward, splits: int | None = None) -> ForwardTiles:
     gpu = gpu_of(problem)
     head_dim, value_dim = _padded_dims(problem)
-    blocks = problem.batch * problem.heads * ceil_div(problem.query_length, choice.queries)
-    splits = key_splits(problem, blocks, gpu.multiprocessors, choice.queries)
+    packed_heads = heads_to_pack(problem, choice.queries)
+    splits = splits or key_splits(problem, gpu.multiprocessors, choice.queries, packed_heads)
 
     needed = 2 * (choice.queries * head_dim + choice.stages * choice.keys * (head_dim + value_dim)) + 256
     output_bytes = 2 * choice.queries * value_dim
     is_narrow = splits == 1 and problem.config.result_dtype("output", problem.dtype) == problem.dtype
-    stages_output = is_narrow and needed + output_bytes <= gpu.shared_bytes
+    stages_output = is_narrow and packed_heads == 1 and needed + output_bytes <= gpu.shared_bytes
     groups = choice.queries // 64
     return ForwardTiles(
         **choice._asdict(),
@@ -130,36 +158,86 @@ def _forward_tiles(problem: Problem, choice: Forward) -> ForwardTiles:
         shared_bytes=needed + stages_output * output_bytes,
         producer_registers=32 if groups == 3 else 40,
         consumer_registers=160 if groups == 3 else 232,
+        packed_heads=packed_heads,
         splits=splits,
         stages_output=stages_output,
     )
 
 
-def _backward_tiles(problem: Problem, choice: Backward) -> BackwardTiles:
-    """What shared memory has to spare goes first to dQ, and then to a second stage of the scores."""
-    limit = gpu_of(problem).shared_bytes
-    head_dim, value_dim = _padded_dims(problem)
-    kept = (head_dim + value_dim) // 2  # Registers for dK and dV, at 128 keys.
+def backward(problem: Problem) -> Iterator[BackwardTiles]:
+    """In the same order as `forward`."""
+    best = row_of(problem).backward
+    choices = [best, Backward(64, 128), *(Backward(64, keys) for keys in (96, 80, 64, 48))]
+    choices += [best._replace(stages=3), Backward(128, 128)]
+    for choice in dict.fromkeys(choices):
+        yield (_transposed_tiles if choice.keys == 128 else _wide_tiles)(problem, choice)
 
-    score_bytes = 2 * choice.queries * choice.keys * (2 if choice.keys == 64 else 1)
-    d_query_bytes = 4 * choice.queries * head_dim
+
+def backward_fits(problem: Problem, tiles: BackwardTiles) -> bool:
+    if isinstance(tiles, WideTiles):
+        scores = tiles.keys / 4 * (2 + has_derivative(problem) + registers_per_score(problem))
+        needed = _slab_registers(tiles.head_dim, tiles.value_dim, tiles.keys)
+        return needed + max(scores, tiles.head_dim / 4 / tiles.query_gradient_slices) <= _ACCUMULATORS[2]
+    assert isinstance(tiles, TransposedTiles)
+    if tiles.serial_scores and problem.config.find(Dropout):
+        return False  # There dV starts before the weights are dropped.
+    return _transposed_registers(problem, tiles.queries, tiles.serial_scores) <= _ACCUMULATORS[2]
+
+
+def _transposed_registers(problem: Problem, queries: int, serial: bool) -> float:
+    """dK and dV, and beside them either the scores or dQ."""
+    head_dim, value_dim = _padded_dims(problem)
+    options = registers_per_score(problem)
+    per_score = has_derivative(problem) + (max(1.5, 1 + options) if serial else 2 + options)
+    return (head_dim + value_dim) / 2 + max(queries / 2 * per_score, queries * head_dim / 256)
+
+
+def _slab_registers(head_dim: int, value_dim: int, keys: int) -> int:
+    return ceil_div(head_dim + value_dim, 128) * keys // 2
+
+
+def _transposed_tiles(problem: Problem, choice: Backward) -> TransposedTiles:
+    """What shared memory has to spare goes first to dQ, and then to a second stage of the scores."""
+    head_dim, value_dim = _padded_dims(problem)
+    score_bytes = 2 * choice.queries * choice.keys
     needed = 2 * (choice.keys + choice.stages * choice.queries) * (head_dim + value_dim) + score_bytes
-    needed += 12 * choice.stages * choice.queries + 256  # Statistics and barriers.
-    stages_query_gradient = needed + d_query_bytes <= limit
-    needed += stages_query_gradient * d_query_bytes
-    score_stages = 2 if needed + score_bytes <= limit else 1
-    return BackwardTiles(
+    needed, (staged, second) = _with_spare(problem, choice, needed, 4 * choice.queries * head_dim, score_bytes)
+    return TransposedTiles(
         **choice._asdict(),
         head_dim=head_dim,
         value_dim=value_dim,
-        threads=384,
-        shared_bytes=needed + (score_stages - 1) * score_bytes,
-        producer_registers=24,
-        consumer_registers=240,
-        serial_scores=choice.keys == 128 and kept + choice.queries > _ACCUMULATORS,
-        score_stages=score_stages,
-        stages_query_gradient=stages_query_gradient,
+        shared_bytes=needed,
+        stages_query_gradient=staged,
+        serial_scores=choice.queries == 64 and _transposed_registers(problem, 64, serial=False) > _ACCUMULATORS[2],
+        score_stages=1 + second,
     )
+
+
+def _wide_tiles(problem: Problem, choice: Backward) -> WideTiles:
+    """What shared memory has to spare goes first to dQ, and then to a second stage of dO."""
+    head_dim, value_dim = (round_up(dim, 64) for dim in _padded_dims(problem))
+    d_output_bytes = 2 * 64 * value_dim
+    needed = 2 * (choice.keys * (head_dim + value_dim + 2 * 64) + choice.stages * 64 * head_dim) + d_output_bytes
+    needed, (staged, second) = _with_spare(problem, choice, needed, 4 * 64 * head_dim, d_output_bytes)
+    is_tight = _slab_registers(head_dim, value_dim, choice.keys) + head_dim // 4 > _ACCUMULATORS[2]
+    return WideTiles(
+        **choice._asdict(),
+        head_dim=head_dim,
+        value_dim=value_dim,
+        shared_bytes=needed,
+        stages_query_gradient=staged,
+        output_stages=1 + second,
+        query_gradient_slices=2 if is_tight and head_dim == 256 else 1,
+    )
+
+
+def _with_spare(problem: Problem, choice: Backward, tile_bytes: int, *wishes: int) -> tuple[int, list[bool]]:
+    """A backward block's bytes of shared memory with each wish that still fits, in order; and which those are."""
+    total, granted = tile_bytes + 12 * choice.stages * choice.queries + 256, []  # With statistics and barriers.
+    for wish in wishes:
+        granted.append(total + wish <= gpu_of(problem).shared_bytes)
+        total += granted[-1] * wish
+    return total, granted
 
 
 def _padded_dims(problem: Problem) -> tuple[int, int]:

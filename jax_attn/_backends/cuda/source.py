@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jax_attn._backends.cuda import binding, nvrtc
+from jax_attn._backends.cuda import binding, gpus, nvrtc
 from jax_attn._backends.cuda.parameters import Parameters, declare
 from jax_attn._backends.cuda.tiles import Tiles, round_up
 from jax_attn._problem.problem import Problem
@@ -50,6 +50,7 @@ def specialise(source: Source, problem: Problem, tiles: Tiles, parameters: Param
         "shared_key": problem.is_shared("key"),
         "shared_value": problem.is_shared("value"),
         "reproducible": problem.config.reproducible,
+        "adds_four": gpus.adds_four_at_once(problem),
         "largest_fused_shift": LARGEST_FUSED_SHIFT,
     }
     text = [

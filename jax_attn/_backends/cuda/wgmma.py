@@ -13,7 +13,7 @@ def declare(dtype: np.dtype) -> str:
 
     `b` is a shared-memory descriptor, and `a` is another or four registers.
     """
-    widths = range(16, 257, 16)
+    widths = [*range(16, 64, 8), *range(64, 257, 16)]
     return "".join(_overload(_TYPES[dtype.name], width, registers) for width in widths for registers in (False, True))
 
 

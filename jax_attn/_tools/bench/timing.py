@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
@@ -34,11 +34,15 @@ def sample(work: Work, calls: int, on_cpu: bool) -> float:
 
 
 def interleave(
-    works: Mapping[Key, tuple[Work, float]], on_cpu: bool, failures: dict[Key, Exception]
+    works: Mapping[Key, tuple[Work, float]],
+    on_cpu: bool,
+    failures: dict[Key, Exception],
+    shown: Callable[[list[Key]], Iterable[Key]] = iter,
 ) -> dict[Key, list[float]]:
     """Samples each work, which has run before, for about its seconds. One that raises goes into `failures` instead.
 
     Slow works get fewer samples. Each one's are spread evenly over the whole time, so a drift touches all alike.
+    `shown` may wrap the turns in a progress bar.
     """
     samples: dict[Key, list[float]] = {key: [] for key in works}
     calls = dict.fromkeys(works, 1)
@@ -56,7 +60,7 @@ def interleave(
                 samples[key].clear()
             # Works that tie swap their order each round.
             schedule += [((turn + 0.5) / count, order * (-1) ** turn, key) for turn in range(count)]
-        yield from (key for *_, key in sorted(schedule, key=lambda turn: turn[:2]))
+        yield from shown([key for *_, key in sorted(schedule, key=lambda turn: turn[:2])])
 
     for key in turns():
         if key not in failures:

@@ -1,7 +1,7 @@
 // Which keys a query sees: for ranges, for whole tiles, and score by score. No other file knows a kind of mask.
 #pragma once
 
-#include "attention/place.cuh"
+#include "attention/per_score.cuh"
 
 // The values are those of the dense mask's summary, which is the OR of 1 for a True and 2 for a False.
 enum class Coverage { kFull = 1, kEmpty = 2, kPartial = 3 };
@@ -28,7 +28,7 @@ class Mask {
         right_(Options::kTracedRight ? p.rights[example] : p.right),
         lowest_(diagonal(p, example, -int64(left_))),
         highest_(diagonal(p, example, right_)),
-        dense_(p.mask, p.mask_examples, example) {}
+        dense_example_(Options::kDenseMask ? p.mask_examples[example] : 0) {}
 
   // The keys that any of these queries may see, going by the lengths and the band; and the converse.
   DEVICE Range keys_seen_by(Range queries) const {
@@ -58,9 +58,8 @@ class Mask {
     Coverage coverage = Coverage::kFull;
     if constexpr (Options::kDenseMask) {
       const auto& tiles = p_.mask_tiles;
-      coverage =
-          Coverage(tiles.data[p_.mask_examples[example_] * tiles.batch + head / Tiles::kPackedHeads * tiles.head +
-                              query_tile * tiles.row + key_tile * tiles.column]);
+      coverage = Coverage(tiles.data[dense_example_ * tiles.batch + head / Tiles::kPackedHeads * tiles.head +
+                                     query_tile * tiles.row + key_tile * tiles.column]);
     }
     if constexpr (Options::kSegments) {
       const int2 queries = span(p_.query_segments_spans, query_tile), keys = span(p_.key_segments_spans, key_tile);
@@ -77,15 +76,20 @@ class Mask {
     return coverage;
   }
 
-  // Runs only on a tile that `cuts` or `coverage_by_data` has marked.
+  // These two run only on a tile that `cuts` or `coverage_by_data` has marked.
+  template <class P>
+  DEVICE void start_loads(MaskBits<P>& bits, const P& place) const {
+    if constexpr (Options::kDenseMask) bits.start(p_, p_.mask.data + dense_example_ * p_.mask.batch, place);
+  }
+
   // Sets hidden scores to -inf. By selection, never by addition: they may be NaN.
   template <class P>
-  DEVICE void apply(typename P::Scores& scores, const P& place) const {
+  DEVICE void apply(typename P::Scores& scores, const P& place, const MaskBits<P>& loading) const {
     const int diagonal = place.key_origin() - place.query_origin();
     const int lowest = lowest_ - diagonal, highest = highest_ - diagonal;
-    const int* query_ids = p_.query_segments + int64(example_) * p_.queries;
-    const int* key_ids = p_.key_segments + int64(example_) * p_.keys;
-    const Positions<P> at(p_, example_, place);
+    const PerToken<Options::kSegments, P> ids(p_, p_.query_segments, p_.key_segments, example_, place);
+    const PerToken<kWindowByPositions, P> at(p_, p_.query_positions, p_.key_positions, example_, place);
+    const MaskBits<P> dense = loading.landed();
 
     P::for_each([&](int q, int k) {
       const int distance = P::key_step(k) - place.query_step(q);
@@ -96,10 +100,8 @@ class Mask {
       if constexpr (kWindowByPositions) {
         visible &= within_left(at.of_query[q], at.of_key[k]) & within_right(at.of_query[q], at.of_key[k]);
       }
-      if constexpr (Options::kSegments) {
-        visible &= place.query_word(query_ids, q, query_length) == place.key_word(key_ids, k, key_length);
-      }
-      if constexpr (Options::kDenseMask) visible &= dense_.read<true>(place, q, k, query_length, key_length) != 0;
+      if constexpr (Options::kSegments) visible &= ids.of_query[q] == ids.of_key[k];
+      if constexpr (Options::kDenseMask) visible &= dense.at(q, k);
       P::at(scores, q, k) = visible ? P::at(scores, q, k) : -kInfinity;
     });
   }
@@ -124,5 +126,5 @@ class Mask {
   const int example_;
   const unsigned left_, right_;
   const int lowest_, highest_;  // The band: lowest <= key - query <= highest.
-  const PerScore<bool, Options::Mask> dense_;
+  const int dense_example_;
 };

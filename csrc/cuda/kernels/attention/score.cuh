@@ -1,12 +1,18 @@
 // From q.k to the score: scale, soft cap, bias and ALiBi. No other file knows these.
 #pragma once
 
-#include "attention/mask.cuh"
+#include "attention/walk.cuh"
 
-// Whatever the query's type is.
-template <class T>
-T element_of(const T*);
-using BiasElement = decltype(element_of(Parameters{}.bias.data));
+// Where a thread's scores lie in the tile that is being visited, and what it is loading for them.
+template <class P>
+struct ScoreTile {
+  const Visit visit;
+  const P place;
+  BiasEntries<P> bias;
+  MaskBits<P> dense_mask;
+
+  DEVICE ScoreTile(Visit visit, const P& place) : visit(visit), place(place) {}
+};
 
 // The score changes of one example.
 //
@@ -22,7 +28,19 @@ class Score {
       : scale(Options::kTracedScale ? p.scales[example] : p.scale),
         p_(p),
         example_(example),
-        bias_(p.bias, p.bias_examples, example) {}
+        bias_(Options::kBias ? p.bias.data + p.bias_examples[example] * p.bias.batch : nullptr) {}
+
+  // A kernel calls this before it waits for a tile's products, so that the loads run under them.
+  template <class P>
+  DEVICE ScoreTile<P> start_tile(Visit visit, const P& place, const Mask& mask) const {
+    ScoreTile<P> tile(visit, place);
+    with_edge_flag(visit, [&](auto edge) {
+      if constexpr (Options::kBias)
+        tile.bias.template start<edge.value>(p_, bias_, place, mask.query_length, mask.key_length);
+      if constexpr (edge.value) mask.start_loads(tile.dense_mask, place);
+    });
+    return tile;
+  }
 
   // What takes the results of `apply` to natural units. It is positive, so maxima can be taken before it.
   DEVICE float unit() const {
@@ -36,12 +54,27 @@ class Score {
 
   // Turns products into masked scores. With Options::kHasDerivative, `on_derivative(q, k, value)` must be called once
   // for each score, with the derivative of all the changes after the scale.
-  template <bool kEdge, class P, class OnDerivative>
-  DEVICE void apply(typename P::Scores& scores, const P& place, const Mask& mask, OnDerivative on_derivative) const {
+  template <class P, class OnDerivative>
+  DEVICE void apply(typename P::Scores& scores, const ScoreTile<P>& tile, const Mask& mask,
+                    OnDerivative on_derivative) const {
+    change(scores, tile.place, tile.bias.landed(), on_derivative);
+    if (tile.visit.edge) mask.apply(scores, tile.place, tile.dense_mask);
+  }
+
+  template <class P>
+  DEVICE void apply(typename P::Scores& scores, const ScoreTile<P>& tile, const Mask& mask) const {
+    apply(scores, tile, mask, [](int, int, float) {});
+  }
+
+ private:
+  template <class P, class OnDerivative>
+  DEVICE void change(typename P::Scores& scores, const P& place, const BiasEntries<P>& bias,
+                     OnDerivative on_derivative) const {
     const float inner_scale = Options::kSoftCap ? scale * p_.inverse_soft_cap : scale;
     const int64 offset = Options::kOffsets && Options::kAlibi ? p_.offsets[example_] : 0;
     const float origin_distance = offset + place.query_origin() - place.key_origin();
-    const Positions<P> at(p_, example_, place);
+    const PerToken<Options::kPositions && Options::kAlibi, P> at(p_, p_.query_positions, p_.key_positions, example_,
+                                                                 place);
     auto distance = [&](int q, int k) {
       if constexpr (Options::kPositions) return float(distance_between(at.of_query[q], at.of_key[k]));
       return fabsf(origin_distance + float(place.query_step(q) - P::key_step(k)));
@@ -56,8 +89,7 @@ class Score {
       // Every rounding is spelled out: the two passes must find the same score, and a compiler may fuse either way.
       const float factor = Options::kSoftCap ? p_.soft_cap : scale;
       if constexpr (Options::kBias) {
-        const float bias = to_float<BiasElement>(bias_.read<kEdge>(place, q, k, mask.query_length, mask.key_length));
-        score = fmaf(score, factor, bias);
+        score = fmaf(score, factor, bias.at(q, k));
       } else if constexpr (kAdditive || (Options::kTracedScale && !Options::kSoftCap)) {
         score = __fmul_rn(score, factor);
       }
@@ -67,16 +99,9 @@ class Score {
       }
       P::at(scores, q, k) = score;
     });
-    if constexpr (kEdge) mask.apply(scores, place);
   }
 
-  template <bool kEdge, class P>
-  DEVICE void apply(typename P::Scores& scores, const P& place, const Mask& mask) const {
-    apply<kEdge>(scores, place, mask, [](int, int, float) {});
-  }
-
- private:
   const Parameters& p_;
   const int example_;
-  const PerScore<BiasElement, Options::Bias> bias_;
+  const BiasElement* bias_;
 };

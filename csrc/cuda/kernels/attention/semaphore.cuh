@@ -2,19 +2,6 @@
 #pragma once
 
 #include "attention/walk.cuh"
-#include "tile/shared_tile.cuh"
-
-// How many blocks started before this one. CUDA does not promise that this is the block's index, and blocks that wait
-// for one that has not started could fill the GPU. All threads call it, before shared memory has any other use.
-DEVICE unsigned draw_ticket(const Parameters& p) {
-  if constexpr (!Options::kReproducible) return blockIdx.x;
-  unsigned& drawn = *reinterpret_cast<unsigned*>(shared_memory);
-  if (threadIdx.x == 0) drawn = atomicAdd(p.tickets_drawn, 1);
-  __syncthreads();
-  const unsigned ticket = uniform(drawn);
-  __syncthreads();
-  return ticket;
-}
 
 // Key tiles add to one tile of dQ from the last to the first. That is also the order of their blocks' tickets, so a
 // block waits only for one that is already running; and under a causal mask each finds its first query tile free.

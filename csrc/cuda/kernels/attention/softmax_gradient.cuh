@@ -3,7 +3,6 @@
 
 #include "attention/dropout.cuh"
 #include "attention/score.cuh"
-#include "attention/walk.cuh"
 
 // What the forward pass and the output's gradient say of one query. Beyond the array they make its weights vanish.
 // A weight is exp2((score - shift) * log2(e) - log2_sum).
@@ -26,13 +25,13 @@ class SoftmaxGradient {
   using Scores = typename P::Scores;
 
  public:
-  DEVICE SoftmaxGradient(const Score& score, const P& place) : score_(score), place_(place) {}
+  DEVICE SoftmaxGradient(const Score& score, const ScoreTile<P>& tile) : score_(score), tile_(tile) {}
 
   // `scores`: from q.k to the weights, before dropout. `shifted` says, for the whole warp, whether any row has a shift.
   template <class Statistics>
-  DEVICE void recompute_weights(Scores& scores, Visit visit, const Mask& mask, Statistics statistics, bool shifted) {
+  DEVICE void recompute_weights(Scores& scores, const Mask& mask, Statistics statistics, bool shifted) {
     auto keep_derivative = [&](int q, int k, float value) { P::at(derivative_, q, k) = value; };
-    with_edge_flag(visit, [&](auto edge) { score_.apply<edge.value>(scores, place_, mask, keep_derivative); });
+    score_.apply(scores, tile_, mask, keep_derivative);
 
     auto exponentiate = [&](auto exponent) {
       P::for_each([&](int q, int k) { P::at(scores, q, k) = fast_exp2(exponent(P::at(scores, q, k), statistics(q))); });
@@ -50,9 +49,10 @@ class SoftmaxGradient {
   template <bool kThroughChanges = true, class Statistics>
   DEVICE void differentiate(Scores& weights, Scores& gradient, const Parameters& p, int example,
                             Statistics statistics) {
+    const Noise<P> noise(p, example, tile_.place);
     P::for_each([&](int q, int k) {
       float &weight = P::at(weights, q, k), &result = P::at(gradient, q, k);
-      const bool kept = survives(p, example, place_, q, k);
+      const bool kept = noise.survives(q, k);
       result = weight * fmaf(kept ? result : 0, survivor_scale(p), -statistics(q).delta);
       if constexpr (Options::kHasDerivative && kThroughChanges) result *= P::at(derivative_, q, k);
       weight = kept ? weight : 0;
@@ -61,20 +61,9 @@ class SoftmaxGradient {
 
  private:
   const Score& score_;
-  const P& place_;
+  const ScoreTile<P>& tile_;
   Scores derivative_;  // Of the score changes. It takes no registers where that is 1.
 };
-
-// Adds a warp's fragment of dQ straight from the registers.
-template <class F>
-DEVICE void add_query_gradient(const Parameters& p, const Mask& mask, int example, int head, int first_query,
-                               int first_column, const F& gradient) {
-  UNROLLED_FOR (int r = 0; r < F::kThreadRows; ++r) {
-    const int query = first_query + lane_row() + F::row_step(r);
-    if (query >= mask.query_length) continue;
-    add_row<Options::kHeadDim>(row_of(p.d_query, example, head, query), gradient, r, first_column);
-  }
-}
 
 // Multiplies a warp's fragment of dK or dV by `factor`, and puts exact zeros beyond the key length.
 template <class F>

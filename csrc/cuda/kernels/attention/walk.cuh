@@ -13,7 +13,8 @@ struct Visit {
 };
 
 DEVICE Range query_tile_range(int tile) {
-  return {tile * Tiles::kQueries, tile * Tiles::kQueries + ceil_div(Tiles::kQueries, Tiles::kPackedHeads)};
+  constexpr int kSize = ceil_div(Tiles::kQueries, Tiles::kPackedHeads);
+  return {tile * kSize, (tile + 1) * kSize};
 }
 DEVICE Range key_tile_range(int tile) { return {tile * Tiles::kKeys, (tile + 1) * Tiles::kKeys}; }
 

@@ -45,7 +45,7 @@ DEVICE float to_float(unsigned bits) {
   }
 }
 
-// The tensor cores would truncate.
+// The tensor cores would truncate. Before Hopper this takes three instructions.
 DEVICE unsigned round_to_tf32(unsigned bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
   return bits;

@@ -3,21 +3,19 @@
 
 #include "ptx/base.cuh"
 
-// kBytes of read-only global memory, or 0 unless `wanted`. It is predicated rather than branched around, and pure, so
-// that an element-by-element loop which repeats an address loads it once.
+// kBytes of read-only global memory, or 0 unless `wanted`. It is predicated rather than branched around.
 template <int kBytes>
 DEVICE auto load_if(bool wanted, const void* address) {
-#define PREDICATED_LOAD(type, constraint)                                          \
-  asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc." type " %0, [%1]; }" \
-      : constraint(bits)                                                           \
-      : "l"(address), "r"(int(wanted)))
+#define PREDICATED_LOAD(type, constraint)                                                   \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc." type " %0, [%1]; }" \
+               : constraint(bits)                                                           \
+               : "l"(address), "r"(int(wanted)))
   if constexpr (kBytes == 8) {
     uint64 bits = 0;
     PREDICATED_LOAD("u64", "+l");
     return bits;
   } else {
     unsigned bits = 0;
-    if constexpr (kBytes == 1) PREDICATED_LOAD("u8", "+r");
     if constexpr (kBytes == 2) PREDICATED_LOAD("u16", "+r");
     if constexpr (kBytes == 4) PREDICATED_LOAD("u32", "+r");
     return bits;
@@ -25,14 +23,14 @@ DEVICE auto load_if(bool wanted, const void* address) {
 #undef PREDICATED_LOAD
 }
 
-// Adds to two neighbouring floats, atomically.
-DEVICE void add_pair(float* address, float low, float high) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(low), "f"(high) : "memory");
-#else
-  asm volatile("red.global.add.f32 [%0], %1; red.global.add.f32 [%0+4], %2;" ::"l"(address), "f"(low), "f"(high)
+// Adds to one float, or on Hopper and newer to four neighbours, atomically.
+DEVICE void add_one(float* address, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value) : "memory");
+}
+DEVICE void add_four(float* address, const float* values) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(values[0]), "f"(values[1]),
+               "f"(values[2]), "f"(values[3])
                : "memory");
-#endif
 }
 
 // For flags between blocks.
@@ -43,6 +41,9 @@ DEVICE int load_acquire(const int* address) {
 }
 DEVICE void store_release(int* address, int value) {
   asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+DEVICE void increment_release(int* address) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(address) : "memory");
 }
 
 extern __shared__ __align__(1024) unsigned char shared_memory[];
@@ -63,8 +64,19 @@ DEVICE void store_shared_pair(unsigned address, float low, float high) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(low), "f"(high) : "memory");
 }
 
-DEVICE void clear_shared_16_bytes(unsigned address) {
-  asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(address) : "memory");
+DEVICE void store_shared(unsigned address, uint4 words) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x), "r"(words.y), "r"(words.z),
+               "r"(words.w)
+               : "memory");
+}
+
+DEVICE uint4 load_shared_16_bytes(unsigned address) {
+  uint4 words;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
+               : "memory");
+  return words;
 }
 
 // Four 8 x 8 matrices of 16-bit elements. Each eight lanes give the addresses of one's rows.

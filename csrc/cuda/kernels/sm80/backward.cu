@@ -5,7 +5,8 @@
 //
 //   S = Q K^T     dP = dO V^T     then, with P and dS in shared memory,     dV += P^T dO     dK += dS^T Q     dQ = dS K
 //
-// The warps divide each product in the way that suits its shape. dQ is added, unscaled, to a float32 array of zeros.
+// The warps divide each product in the way that suits its shape. dQ is added, unscaled, to its sums in global memory.
+#include "attention/query_gradient.cuh"
 #include "attention/schedule.cuh"
 #include "attention/semaphore.cuh"
 #include "sm80/copy.cuh"
@@ -31,7 +32,7 @@ DEVICE void write_part(const Parameters& p, const Tensor& gradient, Work work, c
 }
 
 extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const __grid_constant__ Parameters p) {
-  const Work work = locate</*kLastTileFirst=*/Options::kReproducible>(p, draw_ticket(p));
+  const Work work = locate</*kLastTileFirst=*/Options::kReproducible>(p, draw_ticket<Options::kReproducible>(p));
   const Range heads = {work.head * p.heads_per_block, (work.head + 1) * p.heads_per_block};
   const int example = work.example, key_head = unsigned(heads.begin) / p.group, first_key = work.tile * Tiles::kKeys;
 
@@ -61,6 +62,7 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
     start_copy<Options::kHeadDim>(keys, p.key, key_example(p, example), key_head, first_key, mask.key_length);
     start_copy<Options::kValueDim>(values, p.value, value_example(p, example), key_head, first_key, mask.key_length);
     start_rows(step, 0);
+    round_copies(keys, values);
   }
 
   KeyPart::Values d_keys;
@@ -73,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
     const OutputTile d_outputs = d_output_stages.stage(stage);
 
     // Q and dO have landed, and the last step's P, dS, Q and dO are free.
-    finish_copies();
+    finish_copies(queries, d_outputs);
     const GroupWalk::Step next = walk.next();
     if (Tiles::kStages == 2 && next) start_rows(next, stage ^ 1);
 

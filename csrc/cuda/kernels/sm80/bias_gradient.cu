@@ -50,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
         start_copy<Options::kValueDim>(d_outputs, p.d_output, example, head, first_query, mask.query_length);
         start_copy<Options::kValueDim>(values, p.value, value_example(p, example), key_head, first_key,
                                        mask.key_length);
-        finish_copies();
+        finish_copies(queries, keys, d_outputs, values);
         score_gradient</*kThroughChanges=*/false>(
             p, example, head, visit, first_key, mask, score, {queries, keys, d_outputs, values}, part,
             [&](const Scores&, const Scores& gradient) {

@@ -13,7 +13,8 @@ constexpr int kDepthStep = 32 / sizeof(Element);  // One instruction's extent al
 
 enum class Side { kLeft, kRight };
 
-// A product's operand in shared memory. Its other axis, m or n, is read 16 at a time, from `origin` on.
+// A product's operand in shared memory, already rounded. Its other axis, m or n, is read 16 at a time, from `origin`
+// on.
 template <Side kSide, SumOver kSumOver, class Tile>
 class SharedOperand {
   static constexpr bool kLeft = kSide == Side::kLeft, kTransposed = kSumOver == SumOver::kRows;
@@ -45,9 +46,6 @@ class SharedOperand {
         block[i] = load_shared(Tile::step(address_[depth_half(i)], depth, outer + 8 * outer_half(i)));
       }
     }
-    if constexpr (kTf32) {
-      UNROLLED_FOR (unsigned& word : block) word = round_to_tf32(word);
-    }
   }
 
  private:
@@ -68,7 +66,7 @@ DEVICE auto right(Tile tile, int origin) {
   return SharedOperand<Side::kRight, kSumOver, Tile>(tile, origin);
 }
 
-// An accumulator as the left operand of the next product.
+// The forward pass's weights, as the left operand of the next product.
 template <class F>
 struct RegisterOperand {
   static constexpr int kDepth = 4 * F::kThreadColumns;
@@ -76,8 +74,9 @@ struct RegisterOperand {
 
   DEVICE void load(unsigned (&block)[4], int outer, int depth) const {
     if constexpr (kTf32) {
+      // Half a unit is added, and the tensor cores truncate. A NaN may be lost so, but is in its row's sum by now.
       UNROLLED_FOR (int i = 0; i < 4; ++i) {
-        block[i] = round_to_tf32(__float_as_uint(fragment.at(outer / 8 + i % 2, depth / 4 + i / 2)));
+        block[i] = __float_as_uint(fragment.at(outer / 8 + i % 2, depth / 4 + i / 2)) + 0x1000;
       }
     } else {
       fragment.pack_block(block, outer / 16, depth / 16);
@@ -110,7 +109,7 @@ DEVICE void store_operand(Tile tile, const F& fragment, int first_row, int first
   F::for_each([&](int r, int c) {
     const unsigned pair = Tile::step(first, F::row_step(r), F::column_step(c - c % 2));
     if constexpr (kTf32) {
-      store_shared(Tile::step(pair, 0, c % 2 * 4), __float_as_uint(fragment.at(r, c)));
+      store_shared(Tile::step(pair, 0, c % 2 * 4), round_to_tf32(__float_as_uint(fragment.at(r, c))));
     } else if (c % 2 == 0) {
       store_shared(pair, pack<Element>(fragment.at(r, c), fragment.at(r, c + 1)));
     }

@@ -26,6 +26,7 @@ template <bool kThroughChanges, class Use>
 DEVICE void score_gradient(const Parameters& p, int example, int head, Visit visit, int first_key, const Mask& mask,
                            const Score& score, const Operands& tiles, const ScorePart& part, Use use) {
   const ScorePlace place(head, visit.index * Tiles::kQueries + part.row, first_key + part.column);
+  const auto tile = score.start_tile(visit, place, mask);
   RowStatistics rows[ScorePlace::kQueries];
   bool shifted = false;
   UNROLLED_FOR (int q = 0; q < ScorePlace::kQueries; ++q) {
@@ -38,8 +39,8 @@ DEVICE void score_gradient(const Parameters& p, int example, int head, Visit vis
   weights.clear();
   multiply_add(weights, left<SumOver::kColumns>(tiles.queries, part.row),
                right<SumOver::kColumns>(tiles.keys, part.column));
-  SoftmaxGradient<ScorePlace> softmax(score, place);
-  softmax.recompute_weights(weights, visit, mask, statistics, any_lane(shifted));
+  SoftmaxGradient<ScorePlace> softmax(score, tile);
+  softmax.recompute_weights(weights, mask, statistics, any_lane(shifted));
 
   gradient.clear();
   multiply_add(gradient, left<SumOver::kColumns>(tiles.d_outputs, part.row),

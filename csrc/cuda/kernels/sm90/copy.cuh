@@ -35,7 +35,7 @@ class Loader {
     parity_ ^= 1;
     _Pragma("unroll 1") for (int byte = rows * Tile::kSpan + 16 * lane_index(); byte < Tile::kPanelBytes; byte += 512) {
       UNROLLED_FOR (int panel = 0; panel < Tile::kPanels; ++panel) {
-        clear_shared_16_bytes(tile.base + panel * Tile::kPanelBytes + byte);
+        store_shared(tile.base + panel * Tile::kPanelBytes + byte, uint4{});
       }
     }
     fence_for_async_units();
@@ -46,11 +46,10 @@ class Loader {
   unsigned parity_ = 0;
 };
 
-// Writes a warp's 16 rows to `tile`, in 16 bits or in 32, with no bank conflict either way. The first column is at the
-// start of a panel, or the fragment lies within one.
+// Writes a warp's 16 rows to `tile`, in 16 bits or in 32, with no bank conflict either way.
 template <class T, int kRows, int kColumns, int kWidestSpan, int kWidth>
 DEVICE void store_fragment(SharedTile<T, kRows, kColumns, kWidestSpan> tile, const Fragment<16, kWidth>& fragment,
-                           int first_row, int first_column) {
+                           int first_row) {
   using Tile = decltype(tile);
   if constexpr (kSame<T, float>) {
     // A half-warp stores four rows at once. Those that the swizzle would put in the same banks take the two halves of
@@ -58,7 +57,7 @@ DEVICE void store_fragment(SharedTile<T, kRows, kColumns, kWidestSpan> tile, con
     constexpr int kHalf = Tile::kPanelColumns / 2;
     static_assert(kHalf >= 8 && kWidth % Tile::kPanelColumns == 0);
     const bool swapped = lane_row() * Tile::kSpan / 128 % 2;
-    const unsigned first = tile.address(first_row + lane_row(), first_column + lane_column() + swapped * kHalf);
+    const unsigned first = tile.address(first_row + lane_row(), lane_column() + swapped * kHalf);
     UNROLLED_FOR (int c = 0; c < fragment.kThreadColumns; c += 2) {
       UNROLLED_FOR (int r = 0; r < 2; ++r) {
         auto value = [&](int column) { return swapped ? fragment.at(r, column ^ kHalf / 4) : fragment.at(r, column); };
@@ -66,7 +65,7 @@ DEVICE void store_fragment(SharedTile<T, kRows, kColumns, kWidestSpan> tile, con
       }
     }
   } else {
-    const unsigned first = tile.address(first_row + lane_index() % 16, first_column + lane_index() / 16 * 8);
+    const unsigned first = tile.address(first_row + lane_index() % 16, lane_index() / 16 * 8);
     UNROLLED_FOR (int block = 0; block < kWidth / 16; ++block) {
       unsigned words[4];
       fragment.pack_block(words, 0, block);
@@ -75,25 +74,21 @@ DEVICE void store_fragment(SharedTile<T, kRows, kColumns, kWidestSpan> tile, con
   }
 }
 
-// One thread starts to write a box from each panel of these columns of `tile`, beginning at `first_row`. What would lie
-// beyond the array is dropped. `corner` is the whole tile's.
-template <Write kWrite, int kWidth, class Tile>
-DEVICE void start_write(const TensorMap& map, Corner corner, Tile tile, int first_row, int first_column) {
-  corner.row += first_row;
-  UNROLLED_FOR (int step = 0; step < kWidth; step += Tile::kPanelColumns) {
-    tma_write<kWrite>(map, corner, first_column + step, tile.address(first_row, first_column + step));
-  }
-  tma_commit();
-}
-
-// Sends a warp's 16 rows to global memory through its own part of `tile`, so that it waits for no other warp. It must
-// `finish_reading` before it comes here again, or exits.
+// Sends a warp's 16 rows to global memory through its own part of `tile`, so that it waits for no other warp. What
+// would lie beyond the array is dropped, and `corner` is the whole tile's. The warp must `finish_reading` before it
+// comes here again, or exits.
 template <class Tile, int kWidth>
 DEVICE void send_fragment(const TensorMap& map, Corner corner, Tile tile, const Fragment<16, kWidth>& fragment,
-                          int first_row, int first_column) {
-  store_fragment(tile, fragment, first_row, first_column);
+                          int first_row) {
+  store_fragment(tile, fragment, first_row);
   fence_for_async_units();
   __syncwarp();
-  if (elected()) start_write<Write::kStore, kWidth>(map, corner, tile, first_row, first_column);
+  corner.row += first_row;
+  if (elected()) {
+    UNROLLED_FOR (int column = 0; column < kWidth; column += Tile::kPanelColumns) {
+      tma_write<Write::kStore>(map, corner, column, tile.address(first_row, column));
+    }
+    tma_commit();
+  }
   __syncwarp();  // Or the compiler takes the caller's loop for divergent, and keeps its state in vector registers.
 }

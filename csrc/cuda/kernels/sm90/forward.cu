@@ -8,6 +8,7 @@
 //   - the warpgroups alternate in starting their products (ping-pong), so that one's softmax also runs under another's.
 #include "attention/schedule.cuh"
 #include "attention/softmax.cuh"
+#include "attention/splits.cuh"
 #include "attention/walk.cuh"
 #include "sm90/copy.cuh"
 #include "sm90/mma.cuh"
@@ -22,7 +23,8 @@ using OutputTile = SharedTile<Element, Tiles::kQueries, Tiles::kValueDim>;
 using Scores = Fragment<16, Tiles::kKeys>;
 using ScorePlace = Place<RowsAre::kQueries, Scores>;
 
-// A tile of queries, against one split of the keys. A negative `split` means that no work is left.
+// A tile of queries, from its first head on, against one split of the keys. A negative `split` means that no work is
+// left.
 struct alignas(16) Job : Work {
   int split;
 };
@@ -42,17 +44,25 @@ static_assert(sizeof(Shared) <= Tiles::kSharedBytes);
 
 DEVICE Job draw_job(const Parameters& p) {
   unsigned index = 0;
-  if (lane_index() == 0) index = atomicAdd(p.jobs_drawn, 1);
+  if (lane_index() == 0) index = atomicAdd(p.tickets_drawn, 1);
   index = uniform(index);
   if (index >= p.jobs) return {{}, -1};
   const unsigned splits = Tiles::kSplitKeys ? p.splits : 1;
-  return {locate</*kLastTileFirst=*/Options::kRight>(p, index / splits), int(index % splits)};
+  Work work = locate</*kLastTileFirst=*/Options::kRight>(p, index / splits);
+  work.head *= Tiles::kPackedHeads;
+  return {work, int(index % splits)};
 }
 
 DEVICE Walk<Along::kKeys> walk_of(const Parameters& p, const Mask& mask, Job job) {
   Walk<Along::kKeys> walk(mask, job.tile);
   if constexpr (Tiles::kSplitKeys) walk.keep_split(job.split, p.splits);
   return walk;
+}
+
+// With pack-GQA, the tensor map has its heads inside its rows.
+DEVICE Corner query_corner(Job job) {
+  const int query = query_tile_range(job.tile).begin;
+  return Tiles::kPackedHeads == 1 ? Corner{job.example, job.head, query} : Corner{job.example, query, job.head};
 }
 
 // Loads in the order of use: K runs one tile ahead of V, and a job's first K does not wait for the last job's end.
@@ -77,8 +87,7 @@ DEVICE void produce(const Parameters& p, Shared& shared) {
 
     queries.acquire();
     if (elected()) shared.job = job;
-    const Corner corner = {job.example, job.head, job.tile * Tiles::kQueries};
-    if (visit) loader.load(shared.queries[0], p.query_map, corner, queries.full());
+    if (visit) loader.load(shared.queries[0], p.query_map, query_corner(job), queries.full());
     queries.release();
 
     while (visit) {
@@ -140,11 +149,14 @@ DEVICE void consume(const Parameters& p, Shared& shared, int warp) {
       start_product<Result::kAssign>(scores, operand<SumOver::kColumns>(shared.queries[0], warp / 4 * 64),
                                      operand<SumOver::kColumns>(shared.keys[keys.stage()]));
     };
-    auto weigh = [&](Visit visit) {
-      const ScorePlace place = place_at(visit.index * Tiles::kKeys);
-      with_edge_flag(visit, [&](auto edge) { score.apply<edge.value>(scores, place, mask); });
+    // Waits for the scores, but not for a P V that follows them, and turns them into weights.
+    auto weigh = [&](Visit visit, auto output_running) {
+      const auto tile = score.start_tile(visit, place_at(visit.index * Tiles::kKeys), mask);
+      finish_products<output_running.value>(scores);
+      keys.release();
+      score.apply(scores, tile, mask);
       softmax.absorb(scores);
-      drop(p, job.example, scores, place);
+      drop(p, job.example, scores, tile.place);
     };
     auto start_output = [&](RegisterOperand<Tiles::kKeys> weights) {
       if constexpr (Tiles::kRescaleEarly) softmax.rescale(output);
@@ -162,9 +174,7 @@ DEVICE void consume(const Parameters& p, Shared& shared, int warp) {
 
     if (Visit visit = next_keys()) {
       start_scores();
-      finish_products<0>(scores);
-      keys.release();
-      weigh(visit);
+      weigh(visit, Flag<false>{});
       RegisterOperand weights(scores);
 
       for (visit = next_keys(); visit;) {
@@ -173,9 +183,7 @@ DEVICE void consume(const Parameters& p, Shared& shared, int warp) {
         start_output(weights);
         ping_pong.pass();
 
-        finish_products<1>(scores);
-        keys.release();
-        weigh(visit);
+        weigh(visit, Flag<true>{});
         pin(scores);
         visit = next_keys();
 
@@ -197,13 +205,16 @@ DEVICE void consume(const Parameters& p, Shared& shared, int warp) {
     softmax.finish(p, job.example, job.split, mask, place_at(0), output);
     if constexpr (Tiles::kStagesOutput) {
       finish_reading();
-      send_fragment(p.output_map, {job.example, job.head, job.tile * Tiles::kQueries}, shared.outputs[0], output,
-                    16 * warp, 0);
+      send_fragment(p.output_map, query_corner(job), shared.outputs[0], output, 16 * warp);
     } else {
       write_output(p, slot_of(p, job.example, job.split), place_at(0), output);
     }
+    if constexpr (Tiles::kSplitKeys) report_split(p);
   }
   finish_reading();
+  if constexpr (Tiles::kSplitKeys) {
+    merge_splits<kConsumerWarps>(p, blockIdx.x * kConsumerWarps + warp, gridDim.x * kConsumerWarps);
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(Tiles::kThreads, 1) KERNEL_NAME(const __grid_constant__ Parameters p) {

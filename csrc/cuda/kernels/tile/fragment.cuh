@@ -13,7 +13,7 @@ DEVICE int lane_column() { return lane_index() % 4 * 2; }
 // lets warps interleave their columns.
 template <int kRows, int kColumns, int kPitch = 16>
 struct Fragment {
-  static_assert(kRows % 16 == 0 && kColumns % 16 == 0);
+  static_assert(kRows % 16 == 0 && kColumns % 8 == 0);
   static constexpr int kThreadRows = kRows / 8, kThreadColumns = kColumns / 4;
 
   float values[kRows / 16][kColumns / 2];
@@ -43,16 +43,26 @@ struct Fragment {
   }
 };
 
+// Writes two neighbouring elements.
+template <class Out>
+DEVICE void write_pair(Out* address, float low, float high) {
+  if constexpr (kSame<Out, float>) {
+    *reinterpret_cast<float2*>(address) = {low, high};
+  } else {
+    *reinterpret_cast<unsigned*>(address) = pack<Out>(low, high);
+  }
+}
+
 // Writes the thread's r-th row to `row`, up to column kWidth. The fragment begins at `first_column`. The whole warp
 // calls this; rows that are not `wanted` are left alone.
 template <int kWidth, class Out, class F>
 DEVICE void write_row(Out* row, bool wanted, const F& fragment, int r, int first_column) {
-  static_assert(kWidth % 8 == 0);
+  static_assert(kWidth % 8 == 0 && F::kThreadColumns % 4 == 0);
   auto value = [&](int c) { return fragment.at(r, c); };
   if constexpr (kSame<Out, float>) {
     UNROLLED_FOR (int c = 0; c < F::kThreadColumns; c += 2) {
       const int column = first_column + lane_column() + F::column_step(c);
-      if (wanted && column < kWidth) *reinterpret_cast<float2*>(row + column) = {value(c), value(c + 1)};
+      if (wanted && column < kWidth) write_pair(row + column, value(c), value(c + 1));
     }
   } else {
     // Neighbouring lanes swap a word, so that each store fills whole 32-byte sectors.
@@ -65,14 +75,5 @@ DEVICE void write_row(Out* row, bool wanted, const F& fragment, int r, int first
         *reinterpret_cast<uint2*>(row + column) = {odd ? received : near, odd ? far : received};
       }
     }
-  }
-}
-
-// Adds the thread's r-th row to `row`, up to column kWidth.
-template <int kWidth, class F>
-DEVICE void add_row(float* row, const F& fragment, int r, int first_column) {
-  UNROLLED_FOR (int c = 0; c < F::kThreadColumns; c += 2) {
-    const int column = first_column + lane_column() + F::column_step(c);
-    if (column < kWidth) add_pair(row + column, fragment.at(r, c), fragment.at(r, c + 1));
   }
 }

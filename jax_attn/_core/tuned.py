@@ -1,0 +1,90 @@
+"""The candidates for a pass, and the one that a measurement has chosen among them."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+
+from jax_attn._backends.backend import Backend
+from jax_attn._backends.xla import Xla
+from jax_attn._core import choice
+from jax_attn._core.shared_keys import Packing
+from jax_attn._problem.problem import Problem
+from jax_attn._problem.tuning import Candidate, Direction, Settings
+
+
+class Way(NamedTuple):
+    """How one device runs a pass."""
+
+    backend: Backend
+    settings: Settings = Settings()
+    is_tuned: bool = False
+    warning: str | None = None
+
+
+def as_given_to_a_backend(call: Problem, direction: Direction) -> Problem:
+    """With shared keys packed, and for the backward pass without the options that it has no use for."""
+    shapes = call.shapes
+    if (packing := Packing.of(call.config, shapes, direction == "forward")).labels:
+        shapes = jax.eval_shape(packing.pack, shapes)
+    config = call.config.keeping(lambda option: direction == "forward" or not option.is_forward_only)
+    return replace(Problem.of(config, call.target, shapes), has_row_gradient=call.has_row_gradient)
+
+
+def backends_for(call: Problem) -> dict[str, Backend]:
+    """The fused ones that the call's `implementation` allows on its platform."""
+    asked = call.config.implementation
+    return {
+        backend.name: backend
+        for backend in (*choice.BACKENDS.values(), choice.CUDNN)
+        if backend.platform == call.target.platform and asked in (None, backend.name, backend.group)
+    }
+
+
+def candidates(call: Problem, direction: Direction) -> tuple[list[Candidate], dict[str, str]]:
+    """Those that are valid, with the untuned choice first; and why each implementation that has none cannot serve."""
+    problem = as_given_to_a_backend(call, direction)
+    default, backends = choice.consider(problem).backend, backends_for(call)
+    refused = {name: reason for name, backend in backends.items() if (reason := choice.refusal(backend, problem))}
+    able = sorted((backends[name] for name in backends if name not in refused), key=lambda each: each is not default)
+    return [
+        Candidate(each.name, settings) for each in able for settings in each.candidates(problem, direction)
+    ], refused
+
+
+def way_of(call: Problem, direction: Direction, default: Backend) -> Way:
+    """The stored winner, if there is one and it is valid here. `default` is the untuned choice."""
+    stored = stored_for(call)
+    if direction not in stored:
+        if "forward" not in stored or stored["forward"].implementation != default.name:
+            return Way(default, warning=None if isinstance(default, Xla) else choice.doubt(call))
+        return Way(default, _common(call, default, stored["forward"].settings), warning=choice.doubt(call))
+
+    name, settings = stored[direction]
+    problem, backend = as_given_to_a_backend(call, direction), backends_for(call).get(name)
+    if backend is choice.CUDNN and call.has_row_gradient:
+        return Way(default)  # It won for a use of the same call that had no such gradient.
+    reason = choice.refusal(backend, problem) if backend else "there is no such implementation here"
+    if backend and not reason and settings in backend.candidates(problem, direction):
+        return Way(backend, settings, is_tuned=True)
+    return Way(
+        default,
+        warning=f"jax_attn cannot use the tuning file's choice of {name} for a {direction} pass, which runs untuned: "
+        f"{reason or 'its settings are not valid here'}. Run `jax_attn.tune` again.",
+    )
+
+
+def stored_for(call: Problem) -> dict[Direction, Candidate]:
+    own = (call.target.kind, call.label) if call.config.winners else None
+    return {each.direction: each.candidate for each in call.config.winners if (each.device, each.call) == own}
+
+
+def common_part(backend: Backend, settings: Settings) -> Settings:
+    """What a call's other pass must agree with."""
+    return Settings(item for item in settings if item[0] in backend.common_settings)
+
+
+def _common(call: Problem, backend: Backend, forward: Settings) -> Settings:
+    """For a backward pass that was not measured, after a forward pass that was."""
+    is_valid = forward in backend.candidates(as_given_to_a_backend(call, "forward"), "forward")
+    return common_part(backend, forward) if is_valid else Settings()

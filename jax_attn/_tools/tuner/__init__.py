@@ -1,0 +1,1 @@
+"""Finds a function's attention calls, and checks and times the candidates for each."""
