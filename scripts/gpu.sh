@@ -101,8 +101,8 @@ stage_bench-sm80() {
 }
 
 stage_tune() {
-  step tune 440 "$PYTHON" scripts/tune_sm90.py
-  quote tune 'WRONG|Error|^\(|^TABLE|^    \(|^}' 30
+  step tune 440 "$PYTHON" -m jax_attn tune --defaults 128/128 64/64 192/128 256/256
+  quote tune 'WRONG|FAILED|rror|winner|^TABLE|^    \(|^}' 40
 }
 
 stage_sanitize() {

@@ -8,6 +8,7 @@ import pytest
 from jax.interpreters import mlir
 
 jax.config.update("jax_num_cpu_devices", 8)
+os.environ["JAX_ATTN_TUNING_FILE"] = os.path.join(os.devnull, "none")  # Whatever this machine has been tuned to.
 # Some users forbid implicit promotion, so no code may lean on it.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")

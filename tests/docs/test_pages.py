@@ -107,6 +107,7 @@ def test_the_list_of_uncalibrated_instructions_is_complete():
     fixtures = [each for file in files for each in json.loads(lzma.decompress(file.read_bytes()))["fixtures"].values()]
     calibrated = set().union(*(forms(fixture["ptx"], fixture["kernel"]) for fixture in fixtures))
     calls = [SampleCall(options=("causal",)), SampleCall(head_dim=256, dtype=jnp.float16, options=ALL_AT_ONCE)]
+    calls += [SampleCall(head_dim=256), SampleCall(batch=1, heads=1, query_length=128, key_length=4096)]
     launches = [launch for call in calls for arch in ("sm_80", "sm_90a") for launch in launches_of(call, arch)]
     used = set().union(*(forms(launch.kernel.ptx, launch.kernel.name) for launch in launches))
     listed = {name for row in table_after("no independent calibration", "simulator.md") for name in quoted(row[0])}

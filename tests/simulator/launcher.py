@@ -33,11 +33,15 @@ class Report:
         bank_conflicts: PTX line number to its counts, for every executed line whose lanes address shared memory.
         unordered_additions: Floating-point atomic additions to global memory that nothing orders after an earlier one
             to the same element. With none, no schedule can change a sum.
+        added_bytes, added_sectors: What threads add to floats in global memory, and how many 32-byte sectors each warp
+            instruction touches for that.
     """
 
     instructions: collections.Counter[str]
     bank_conflicts: dict[int, BankConflicts]
     unordered_additions: int
+    added_bytes: int
+    added_sectors: int
 
 
 class _Request(ctypes.Structure):
@@ -50,7 +54,7 @@ class _Request(ctypes.Structure):
         *((name, ctypes.c_uint64) for name in ("region_count", "parameter_bytes", "table_bytes", "local_bytes")),
         *((name, ctypes.c_uint64) for name in ("shared_start", "shared_end", "dynamic_bytes", "registers")),
         *((name, ctypes.c_uint64) for name in ("seed", "resident_blocks", "shuffles_blocks")),
-        ("unordered_additions", ctypes.c_uint64),
+        *((name, ctypes.c_uint64) for name in ("unordered_additions", "added_bytes", "added_sectors")),
     )
 
 
@@ -95,7 +99,7 @@ def _regions(memory):
     return np.array([(array.ctypes.data, array.nbytes, array.flags.writeable) for array in memory], np.uint64)
 
 
-def _report(program, counters, unordered_additions):
+def _report(program, counters, request):
     executions, shared_executions, excess = counters.T
     totals = np.bincount(program.opcode_indices, executions, len(program.opcodes))
     conflicts = {}
@@ -104,7 +108,8 @@ def _report(program, counters, unordered_additions):
         opcode, count, wavefronts = conflicts.get(line, (program.opcodes[program.opcode_indices[index]], 0, 0))
         conflicts[line] = BankConflicts(opcode, count + int(shared_executions[index]), wavefronts + int(excess[index]))
     counts = {opcode: int(total) for opcode, total in zip(program.opcodes, totals, strict=True) if total}
-    return Report(collections.Counter(counts), conflicts, unordered_additions)
+    additions = request.unordered_additions, request.added_bytes, request.added_sectors
+    return Report(collections.Counter(counts), conflicts, *additions)
 
 
 def launch(ptx, entry, *, grid, block, shared_bytes, parameters, memory, seed=0, registers=None):
@@ -157,4 +162,4 @@ def launch(ptx, entry, *, grid, block, shared_bytes, parameters, memory, seed=0,
     if fault := run(ctypes.byref(request)):
         message = re.sub(r"<@(\d+)>", lambda mark: program.locate(int(mark[1])), fault.decode())
         raise SimulatorError(f"{entry}: {message}")
-    return _report(program, counters, request.unordered_additions)
+    return _report(program, counters, request)

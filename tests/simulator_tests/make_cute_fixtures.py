@@ -66,20 +66,38 @@ def _draw(counter: cute.Tensor):
 
 
 @cute.kernel
-def column_sums(x: cute.Tensor, singly: cute.Tensor, in_pairs: cute.Tensor):
+def column_sums(x: cute.Tensor, singly: cute.Tensor, in_fours: cute.Tensor):
     thread, row = arch.thread_idx()[0], arch.block_idx()[0]
-    for i in cutlass.range_constexpr(2):
+    for i in cutlass.range_constexpr(4):
         arch.red(
-            singly.iterator + 2 * thread + i, x[i, thread, row], op="add", dtype=Float32, sem="relaxed", scope="gpu"
+            singly.iterator + 4 * thread + i, x[i, thread, row], op="add", dtype=Float32, sem="relaxed", scope="gpu"
         )
     arch.red(
-        in_pairs.iterator + 2 * thread,
+        in_fours.iterator + 4 * thread,
         x[None, thread, row].load().ir_value(),
         op="add",
         dtype=Float32,
         sem="relaxed",
         scope="gpu",
     )
+
+
+@cute.kernel
+def last_sums_all(x: cute.Tensor, doubled: cute.Tensor, drawn: cute.Tensor, written: cute.Tensor, out: cute.Tensor):
+    """Each block doubles a row and counts itself. The last to start waits for the full count, and sums the rows."""
+    lane, ticket = arch.thread_idx()[0], _draw(drawn)
+    rows = cute.size(x, [1])
+    doubled[lane, ticket] = 2 * x[lane, ticket]
+    arch.sync_warp()
+    if lane == 0:
+        arch.red(written.iterator, Int32(1), op="add", dtype=Int32, sem="release", scope="gpu")
+    if ticket == rows - 1:
+        while arch.load(written.iterator, Int32, sem="acquire", scope="gpu") != rows:
+            pass
+        total = Float32(0)
+        for row in cutlass.range_constexpr(rows):
+            total += doubled[lane, row]
+        out[lane] = total
 
 
 @cute.kernel
@@ -223,14 +241,16 @@ def fixtures():
     yield "exchange", fixture(exchange, 256, [tensor(Float32, 256, 5)] * 2)
     rows = tensor(Int32, 32, 24)
     yield "compact", fixture(compact, 96, [rows, tensor(Uint32, 1), rows, rows], blocks=2)
-    yield "column_sums", fixture(column_sums, 64, [tensor(Float32, 2, 64, 7), *[tensor(Float32, 128)] * 2], blocks=7)
+    yield "column_sums", fixture(column_sums, 32, [tensor(Float32, 4, 32, 7), *[tensor(Float32, 128)] * 2], blocks=7)
+    tensors = [*[tensor(Float32, 32, 6)] * 2, tensor(Uint32, 1), tensor(Int32, 1), tensor(Float32, 32)]
+    yield "last_sums_all", fixture(last_sums_all, 32, tensors, blocks=6)
     yield "reverse", fixture(reverse, 128, [tensor(Float32, 4, 128)] * 2)
     tensor_map = tensor(cutlass.Uint8, 128)
     yield "load_boxes", fixture(load_boxes, 128, [tensor_map, tensor(Float32, math.prod(BOX), 2)])
     tensors = [tensor(Float32, math.prod(BOX), 2, 5), tensor(Uint32, 1), tensor(Int32, 1), tensor_map]
     yield "add_in_turn", fixture(add_in_turn, 32, tensors, blocks=5)
-    for n in range(16, 257, 16):
-        for major, in_registers in [("k", False), ("mn", True)]:
+    for n in (*range(16, 64, 8), *range(64, 257, 16)):
+        for major, in_registers in [("k", False), ("mn", True)][: 1 + (n % 16 == 0)]:
             tensors = [tensor(BFloat16, 64, 64), tensor(BFloat16, n, 64), tensor(Float32, 64, n)]
             yield f"matmul-{n}-{major}", fixture(matmul, 128, tensors, major, in_registers)
 

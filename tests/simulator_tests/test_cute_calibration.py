@@ -1,5 +1,6 @@
 """PTX from the CuTe DSL, with the forms that Triton does not emit, gives the right answers here and raises no alarm."""
 
+import itertools
 import json
 import lzma
 import re
@@ -29,7 +30,7 @@ SPELLINGS = {
         "[%1], [%0, {%2, %2, %2, %2}], [%1+1024]",
     ),
     "red": ("red.relaxed.gpu.global.add.f32", "red.global.add.f32", "[%0], %3"),
-    "red.v2": ("red.relaxed.gpu.global.add.v2.f32", "red.global.add.v2.f32", "[%0], {%3, %3}"),
+    "red.v4": ("red.relaxed.gpu.global.add.v4.f32", "red.global.add.v4.f32", "[%0], {%3, %3, %3, %3}"),
     "wait_all": ("cp.async.commit_group; cp.async.wait_group 0", "cp.async.wait_all", ""),
 }
 seeds = pytest.mark.parametrize("seed", range(4))
@@ -114,12 +115,21 @@ def test_votes_and_an_atomic_counter(fixture, seed):
     assert drawn[0] == 24 + 2 * 3  # Each warp draws one too many.
 
 
-@in_both_spellings("column_sums", "red", "red.v2")
+@in_both_spellings("column_sums", "red", "red.v4")
 def test_reductions_from_registers(fixture):
-    x, singly, in_pairs = integers(np.float32, 7, 128), np.ones(128, np.float32), np.ones(128, np.float32)
-    report = run(fixture, x, singly, in_pairs, seed=1)
-    np.testing.assert_array_equal([singly, in_pairs], [1 + x.sum(0)] * 2)
+    x, singly, in_fours = integers(np.float32, 7, 128), np.ones(128, np.float32), np.ones(128, np.float32)
+    report = run(fixture, x, singly, in_fours, seed=1)
+    np.testing.assert_array_equal([singly, in_fours], [1 + x.sum(0)] * 2)
     assert report.unordered_additions == 6 * 2 * 128
+    assert (report.added_bytes, report.added_sectors) == (7 * 2 * 512, 7 * (4 * 16 + 16))
+
+
+@seeds
+@as_compiled("last_sums_all")
+def test_a_count_of_finished_blocks(fixture, seed):
+    x, out = integers(np.float32, 6, 32), np.zeros(32, np.float32)
+    run(fixture, x, np.zeros_like(x), np.zeros(1, np.uint32), np.zeros(1, np.int32), out, seed=seed)
+    np.testing.assert_array_equal(out, 2 * x.sum(0))
 
 
 @seeds
@@ -179,6 +189,7 @@ def test_tma_reductions_are_unordered_without_their_synchronisation(old, new):
         (test_named_barriers, "exchange", r"(st.shared[^;]*;)\s*(bar.arrive[^;]*;)", r"\2\1", "race on shared"),
         (test_waiting_for_every_copy, "reverse", r"cp.async.wait_group[^;]*;", "", "race on shared.*by a cp.async"),
         (test_waiting_for_every_copy, "reverse", r"cp.async.commit_group;", "", "race on shared.*by a cp.async"),
+        (test_a_count_of_finished_blocks, "last_sums_all", "red.release", "red.relaxed", "race on byte"),
         (test_tma_loads, "load_boxes", r"mbarrier.expect_tx[^;]*;", "", "wrong byte count"),
         (test_tma_reductions_in_turn, "add_in_turn", r"cp.async.bulk.wait_group.read[^;]*;", "", "race on shared"),
         (test_tma_reductions_in_turn, "add_in_turn", r"st.release[^;]*;", "", "endless spin"),
@@ -189,9 +200,11 @@ def test_a_fixture_fails_without_its_synchronisation(test, name, old, new, messa
         test(edited(FIXTURES[name], old, new), seed=0)
 
 
-@pytest.mark.parametrize("major", ["k", "mn"], ids=["K-major", "MN-major with A in registers"])
-@pytest.mark.parametrize("n", range(16, 257, 16))
+@pytest.mark.parametrize(
+    ("n", "major"), [*itertools.product(range(16, 257, 16), ["k", "mn"]), *itertools.product([24, 40, 56], ["k"])]
+)
 def test_wgmma_widths(n, major):
+    """B is K-major, or else MN-major with A in registers."""
     a, b, c = integers(bfloat16, 64, 64), integers(bfloat16, 64, n), np.zeros((n, 64), np.float32)
     report = run(FIXTURES[f"matmul-{n}-{major}"], np.ascontiguousarray(a.T), b, c)
     np.testing.assert_array_equal(c.T, a.astype(np.float64) @ b.astype(np.float64))

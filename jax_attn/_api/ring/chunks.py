@@ -50,19 +50,20 @@ def send(axes: tuple[Any, ...], arrays: Arrays, distance: int) -> Arrays:
     return {name: _as_bits(lax.ppermute, [x], in_mesh, pairs) for name, x in arrays.items()}
 
 
-def send_as_one(axes: tuple[Any, ...], arrays: Arrays, distance: int) -> Arrays:
-    """`send`, in one transfer. On GPUs XLA has only one under way at a time, so any other would overlap no kernel."""
+def joined(arrays: Arrays) -> tuple[Arrays, Callable[[Arrays], Arrays]]:
+    """As one array, and how to undo that. On GPUs XLA has one transfer under way at a time, and hides only that one."""
     mesh = jax.sharding.get_abstract_mesh()
     is_divided_further = any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items())
     if len(arrays) < 2 or is_divided_further:  # Flattening would gather along those axes.
-        return send(axes, arrays, distance)
+        return arrays, dict
     word = jnp.dtype(f"uint{8 * min(x.dtype.itemsize for x in arrays.values())}")
     flat = [x.view(word).reshape(-1) for x in arrays.values()]
-    parts = lax.split(send(axes, {"all": jnp.concatenate(flat)}, distance)["all"], [x.size for x in flat])
-    return {
-        name: part.reshape(*x.shape[:-1], -1).view(x.dtype)
-        for (name, x), part in zip(arrays.items(), parts, strict=True)
-    }
+
+    def parted(one: Arrays) -> Arrays:
+        parts = zip(arrays.items(), lax.split(one["all"], [x.size for x in flat]), strict=True)
+        return {name: part.reshape(*x.shape[:-1], -1).view(x.dtype) for (name, x), part in parts}
+
+    return {"all": jnp.concatenate(flat)}, parted
 
 
 def _as_bits(move: Callable[..., Array], arrays: list[Array], *arguments: Any) -> Array:

@@ -129,28 +129,35 @@ class Ring:
     ) -> tuple[Arrays, Arrays]:
         """Sends `keys` on a trip. Returns what all devices' visits owe them, and this device's `totals`."""
         (everyone,), (leaving, returning) = self.queries.parts(1), at_home
-        send = functools.partial(chunks.send_as_one if self.is_accelerated else chunks.send, self.axes)
 
-        def step(
-            distance: Any, state: tuple[Arrays, Arrays, Arrays], part: Part = everyone, onward: bool = True
-        ) -> Any:
+        def send_and_visit(sent: Arrays, by: int, part: Part, distance: Any, keys: Arrays, totals: Arrays) -> Any:
+            """Neither needs anything of the other, so the transfer can be under way while the kernels run."""
+            distance = jnp.asarray(distance, jnp.int32)
+            if not self.is_accelerated:
+                return chunks.send(self.axes, sent, by), *visit(part, distance, keys, totals)
+            # Without the barriers, XLA would put two visits under one transfer, and none under the next.
+            sent, parted = chunks.joined(sent)
+            sent, keys, totals = lax.optimization_barrier((sent, keys, totals))
+            arrived, found = lax.optimization_barrier(
+                (chunks.send(self.axes, sent, by), visit(part, distance, keys, totals))
+            )
+            return parted(arrived), *found
+
+        def step(distance: Any, state: tuple[Arrays, ...], part: Part = everyone, onward: bool = True) -> Any:
             keys, owed, totals = state
-            # The visit needs none of this, so it can be under way while the kernels run.
-            arriving = send((keys if onward else {}) | owed, trip.step)
-            more, totals = visit(part, jnp.asarray(distance, jnp.int32), keys, totals)
-            following = {name: arriving.pop(name) for name in keys if onward}
-            return following, _added(arriving, more), totals
+            arrived, more, totals = send_and_visit(
+                (keys if onward else {}) | owed, trip.step, part, distance, keys, totals
+            )
+            return {name: arrived.pop(name) for name in keys if onward}, _added(arrived, more), totals
 
         state = step(0, (keys, {}, totals), leaving, onward=len(trip) > 1)
         if len(trip) > 1:
             state = step(trip[-1], _loop(trip[1:-1], step, state), onward=False)
         _, owed, totals = state
         if not returning.chunks:
-            return send(owed, -trip[-1]), totals
-
-        owed, totals = lax.optimization_barrier((owed, totals))  # Or XLA may make this visit before the transfer.
-        more, totals = visit(returning, jnp.int32(0), keys, totals)
-        return _added(send(owed, -trip[-1]), more), totals
+            return chunks.send(self.axes, owed, -trip[-1]), totals
+        arrived, more, totals = send_and_visit(owed, -trip[-1], returning, 0, keys, totals)
+        return _added(arrived, more), totals
 
     def _visit(
         self, config: Config, arrays: Arrays, part: Part, first_key: Array, accumulate: Accumulate, totals: Arrays

@@ -32,6 +32,7 @@ class Case:
     time_major: bool = False
     data_shards: int = 1
     model_shards: int = 1
+    soft_cap: int | None = None
 
     def words(self) -> list[str]:
         """A description, in parts that tables can leave out where all their cases agree."""
@@ -47,6 +48,7 @@ class Case:
             f"D={'/'.join(map(str, dims))}": True,
             "causal": self.causal,
             str(self.mask): self.mask is not None,
+            "soft-cap": self.soft_cap is not None,
             "time-major": self.time_major,
             f"mesh={self.data_shards}x{self.model_shards}": self.task == "training step",
         }

@@ -84,22 +84,25 @@ class Inputs:
             of_queries, of_keys = (rows, slice(key_head * group, (key_head + 1) * group)), (keys, key_head)
             places: tuple[Any, ...] = (of_queries, of_keys, of_keys, of_queries)
             parts = [x[example][place].astype(np.float64) for x, place in zip(arrays, places, strict=True)]
-            results = _attend(case.visible(example, rows)[:, keys], *parts)
+            results = _attend(case.visible(example, rows)[:, keys], case.soft_cap, *parts)
             places = (of_queries, of_queries, of_keys, of_keys)
             found.append((example, [(*place, x) for place, x in zip(places, results, strict=True)]))
         return found
 
 
-def _attend(visible: np.ndarray, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+def _attend(visible: np.ndarray, cap: int | None, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
     """The output and three gradients of one key head. Queries are [rows, group, D], and keys [S, D]."""
     query, key, value, d_output = arrays
     scale = query.shape[-1] ** -0.5
-    scores = np.where(visible[:, None], scale * np.tensordot(query, key, (2, 1)), -np.inf)
+    scores, slope = scale * np.tensordot(query, key, (2, 1)), 1
+    if cap:
+        scores, slope = cap * np.tanh(scores / cap), np.cosh(scores / cap) ** -2
+    scores = np.where(visible[:, None], scores, -np.inf)
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
     weights /= weights.sum(axis=-1, keepdims=True)
     output = np.tensordot(weights, value, 1)
     d_weights = np.tensordot(d_output, value, (2, 1))
-    d_logits = scale * weights * (d_weights - (d_output * output).sum(axis=-1, keepdims=True))
+    d_logits = scale * slope * weights * (d_weights - (d_output * output).sum(axis=-1, keepdims=True))
     over_queries = ((0, 1), (0, 1))
     d_key, d_value = np.tensordot(d_logits, query, over_queries), np.tensordot(weights, d_output, over_queries)
     return output, np.tensordot(d_logits, key, 1), d_key, d_value

@@ -104,6 +104,18 @@ def _time_major(breadth: Breadth) -> Iterator[Group]:
             yield Group([case, replace(case, time_major=True)])
 
 
+def _models(breadth: Breadth) -> Iterator[Group]:
+    """The attention of Llama 3 8B, alone and on packed documents; of Gemma 2 9B; and part of DeepSeek-V3's."""
+    for dtype in breadth.few_dtypes:
+        for task in _tasks(breadth):
+            for length in breadth.lengths or (breadth.pick(cpu=(512, 1024), gpu=(8192, 8192)),):
+                grouped = replace(breadth.case(task, dtype, length, 128, causal=True), batch=1, heads=32, key_heads=8)
+                yield Group([grouped, replace(grouped, mask="packed")])
+                # The cap is lower than a model's, so that the check would notice if it were dropped.
+                yield Group([replace(grouped, heads=16, head_dim=256, value_head_dim=256, soft_cap=3)])
+                yield Group([replace(grouped, key_heads=32, head_dim=192)])
+
+
 def _training(breadth: Breadth) -> Iterator[Group]:
     model = 1 if breadth.devices % 2 else 2
     mesh = {"data_shards": breadth.devices // model, "model_shards": model}
@@ -141,9 +153,10 @@ SUITES: dict[str, Callable[[Breadth], Iterator[Group]]] = {
     "masks": _masks,
     "head-dims": _head_dims,
     "time-major": _time_major,
+    "models": _models,
     "training": _training,
     "short": _short,
     "scaling": _scaling,
     "memory": _memory,
 }
-QUICK = ("forward", "backward", "decode", "masks", "head-dims", "time-major", "training")
+QUICK = ("forward", "backward", "decode", "masks", "head-dims", "time-major", "models", "training")

@@ -48,8 +48,11 @@ class Peer:
 
     function: Callable[..., Array]
     takes_sharding: bool = False
+    takes_soft_cap: bool = False
 
     def masking(self, case: Case) -> dict[str, Any]:
+        if case.soft_cap and not self.takes_soft_cap:
+            raise NotImplementedError("it has no soft cap")
         return _masking_of_jax_nn(case)
 
     def attend(self, case: Case, *arrays: Array, **masking: Any) -> Array:
@@ -68,12 +71,12 @@ def jax_nn(implementation: str) -> Peer:
 
 
 def tokamax() -> Peer:
-    return Peer(importlib.import_module("tokamax").dot_product_attention, takes_sharding=True)
+    return Peer(importlib.import_module("tokamax").dot_product_attention, takes_sharding=True, takes_soft_cap=True)
 
 
 def _masking_of_jax_nn(case: Case) -> dict[str, Any]:
     queries, keys = case.lengths()
-    masking: dict[str, Any] = {"is_causal": case.causal}
+    masking: dict[str, Any] = {"is_causal": case.causal} | ({"logits_soft_cap": case.soft_cap} if case.soft_cap else {})
     match case.mask:
         case "padding":
             masking |= {"query_seq_lengths": queries, "key_value_seq_lengths": keys}

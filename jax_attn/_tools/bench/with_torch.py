@@ -69,6 +69,8 @@ def prepare(backend: str, inputs: Inputs) -> Trial:
 def _passes(inputs: Inputs) -> Callable[..., list[Tensor]]:
     """It reads the same memory layout as the others, through views, which is how models call it."""
     case = inputs.case
+    if case.soft_cap:
+        raise NotImplementedError("it has no soft cap")
     options: dict[str, Any] = {"is_causal": case.causal, "enable_gqa": case.key_heads != case.heads}
     # Causal attention over padded examples needs no mask, and a part-filled cache is sliced.
     if case.mask in ("window", "packed", "packed-dense"):

@@ -70,6 +70,7 @@ void Atomic(Step& s) {
   const Type type = s.op.type;
   const int at = s.instruction.writes, bytes = type.bytes();
   const bool swaps = s.op.Has("cas");
+  u64 sectors[kLanes], *last_sector = sectors;
   ForEachAddress(s, at, [&](int lane, Space space, u64 address) {
     const Mode mode = type.floating() ? Mode::kAtomicFloatAdd : Mode::kAtomicWrite;
     u8* data = Resolve(s, space, address, bytes * s.op.vector, s.ByLane(lane, mode));
@@ -82,10 +83,14 @@ void Atomic(Step& s) {
       if (Element(data, bytes) != before[i]) s.block.polls = 0;
     }
     for (int i = 0; at && i < s.op.vector; ++i) s.Out(i)[lane] = before[i];
-    if (space != Space::kGlobal || type.floating()) return;
+    if (space != Space::kGlobal) return;
+    if (type.floating()) return void(*last_sector++ = address / 32);
     if (at) s.block.global.Observe(s.warp, lane, address, s.op.acquire);
     s.block.global.Publish(s.warp, lane, address, s.op.release, true);
   });
+  std::sort(sectors, last_sector);
+  s.block.global.added_bytes += (last_sector - sectors) * bytes * s.op.vector;
+  s.block.global.added_sectors += std::unique(sectors, last_sector) - sectors;
   if (at && !type.floating()) s.outcome = Step::kPoll;
 }
 

@@ -246,6 +246,7 @@ void RunGrid(Request& request) {
     }
   }
   request.unordered_additions = global.unordered_additions;
+  request.added_bytes = global.added_bytes, request.added_sectors = global.added_sectors;
 }
 
 }  // namespace

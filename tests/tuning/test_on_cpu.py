@@ -1,0 +1,227 @@
+"""`tune` on the CPU kernels, whose candidates are instruction sets and sizes of blocks."""
+
+import dataclasses
+import functools
+import json
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_attn
+from harness import ALL_AT_ONCE, Backend, check, make_inputs
+from jax_attn.__main__ import _main as main
+from jax_attn._backends import cpu
+from jax_attn._extension import native
+from jax_attn._problem.tuning import Candidate, Settings
+from jax_attn._tools.tuner import trials
+from jax_attn._tools.tuner.tune import calls_in
+from sharding.meshes import AUTO, EXPLICIT, make_mesh
+
+X = jax.ShapeDtypeStruct((2, 96, 2, 16), jnp.float32)
+attend = functools.partial(jax_attn.dot_product_attention, is_causal=True)
+INSTRUCTION_SETS = [name for name in native.cpu.runnable_variants() if name not in ("portable", "avx512_bf16")]
+needs_two_sets = pytest.mark.skipif(len(INSTRUCTION_SETS) < 2, reason="this processor has one instruction set")
+
+
+def training(function=attend):
+    return jax.grad(lambda *arrays: function(*arrays).sum(), (0, 1, 2))
+
+
+def stored(file):
+    (calls,) = json.loads(file.read_text())["devices"].values()
+    return calls
+
+
+def constants(lowered):
+    """What each call of a CPU kernel is given, by name."""
+    found = re.findall(r'constants = (?:dense<\[(.*?)\]>|array<f64: (.*?)>).*?names = "(.*?)"', lowered.as_text())
+    numbers = ([float(x) for x in (dense or array).split(",")] for dense, array, _ in found)
+    return [
+        dict(zip(names.split()[::-1], each[::-1], strict=False))
+        for each, (*_, names) in zip(numbers, found, strict=True)
+    ]
+
+
+def has_small_blocks(attempt):
+    return ("block_kib", 320) in attempt.candidate.settings
+
+
+@pytest.mark.interface
+def test_the_winners_are_shown_stored_explained_and_used(file, fastest, capsys):
+    fastest(has_small_blocks)
+    step = jax.jit(training())
+    assert ["resident_bytes" in each for each in constants(step.lower(X, X, X))] == [False] * 2
+
+    jax_attn.tune(step, X, X, X)
+    table = capsys.readouterr().out
+    assert table.count("winner ") == 2 and table.count("untuned") == 2 and str(file) in table
+    assert len(re.findall(r"\| (forward|backward) +\| cpu", table)) == 2 * 4 * max(1, len(INSTRUCTION_SETS))
+
+    ((label, passes),) = stored(file).items()
+    assert label.endswith("causal") and [passes[name]["settings"]["block_kib"] for name in passes] == [320, 320]
+    assert [each["resident_bytes"] for each in constants(step.lower(X, X, X))] == [320 * 1024] * 2
+    explanation = str(jax_attn.explain(X, X, X, is_causal=True))
+    assert f"tuned for {cpu.processor()}, in {file}" in explanation and "320 KiB" in explanation
+    assert "tuned" not in str(jax_attn.explain(X, X, X))
+    check(Backend("cpu"), make_inputs(2, 96, dim=16, dtype=np.float32) | {"is_causal": True})
+
+
+def test_a_lead_within_the_noise_changes_nothing():
+    ((call, _),) = calls_in(attend, X, X, X)
+    first, second = (Candidate("cpu", Settings.of(block_kib=kib)) for kib in (1280, 320))
+    for seconds, winner in [(0.99, first), (0.97, second)]:
+        attempts = [trials.Attempt("forward", first, True, 1), trials.Attempt("forward", second, False, seconds)]
+        assert [each.candidate for each in trials.winners_of(call, attempts)] == [winner]
+
+
+@needs_two_sets
+def test_both_passes_keep_one_instruction_set(file, fastest):
+    """So that they find the same scores, even if only the forward pass was tuned."""
+    best, other = INSTRUCTION_SETS[:2]
+
+    def uses_other(attempt):
+        return ("instruction_set", other) in attempt.candidate.settings
+
+    fastest(lambda attempt: uses_other(attempt) == (attempt.direction == "forward"))
+    jax_attn.tune(training(), X, X, X)
+    (passes,) = stored(file).values()
+    assert len({each["settings"]["instruction_set"] for each in passes.values()}) == 1
+
+    file.unlink()
+    fastest(uses_other)
+    jax_attn.tune(attend, X, X, X)
+    assert [list(passes) for passes in stored(file).values()] == [["forward"]]
+    variants = [each["variant"] for each in constants(jax.jit(training()).lower(X, X, X))]
+    assert variants == [native.cpu.VARIANTS.index(other)] * 2 and other != best
+
+
+def test_the_kernels_obey_the_instruction_set(file):
+    """The portable build has no fused multiply-add on x86-64, so it rounds differently."""
+    if not INSTRUCTION_SETS:
+        pytest.skip("there is only the portable build")
+    ((call, _),) = calls_in(attend, X, X, X)
+    arrays = dict.fromkeys(call.shapes, jax.random.normal(jax.random.key(0), X.shape))
+
+    def output(**settings):
+        problem = dataclasses.replace(call, settings=Settings.of(**settings))
+        return np.asarray(jax.jit(functools.partial(cpu.Cpu().forward, problem))(arrays)["output"]).tobytes()
+
+    wished = output(instruction_set="portable")
+    assert wished != output() == output(block_kib=1)
+    native.cpu.prefer_variant("portable")
+    try:
+        assert output() == wished
+    finally:
+        native.cpu.prefer_variant("")
+
+
+@pytest.mark.parametrize("fault", ["wrong", "nan", "raises"])
+def test_a_candidate_that_fails_is_reported_and_never_chosen(file, fastest, monkeypatch, capsys, fault):
+    forward = cpu.Cpu.forward
+
+    def faulty(self, problem, arrays):
+        results = forward(self, problem, arrays)
+        if ("block_kib", 320) not in problem.settings:
+            return results
+        if fault == "raises":
+            raise RuntimeError("planted")
+        return results | {"output": results["output"].at[0, 50, 0, 3].add(0.01 if fault == "wrong" else np.nan)}
+
+    monkeypatch.setattr(cpu.Cpu, "forward", faulty)
+    fastest(has_small_blocks)
+    jax_attn.tune(attend, X, X, X)
+    expected = "FAILED: RuntimeError: planted" if fault == "raises" else "WRONG: error .* in output"
+    assert re.search(rf"forward cpu block_kib=320 instruction_set=\w+: {expected}", capsys.readouterr().out)
+    assert [passes["forward"]["settings"]["block_kib"] for passes in stored(file).values()] == [1280]
+
+
+def test_with_no_right_candidate_there_is_no_winner(file, monkeypatch):
+    backward = cpu.Cpu.backward
+    monkeypatch.setattr(cpu.Cpu, "backward", lambda *given: (found := backward(*given)) | {"d_key": -found["d_key"]})
+    with pytest.raises(RuntimeError, match="No candidate was right for the backward pass of call 1"):
+        jax_attn.tune(training(), X, X, X)
+    assert [list(passes) for passes in stored(file).values()] == [["forward"]]
+
+
+def test_what_cannot_be_tuned_says_so(file):
+    for function in (lambda *arrays: arrays, functools.partial(attend, implementation="xla")):
+        with pytest.raises(ValueError, match="nothing to tune"):
+            jax_attn.tune(function, X, X, X)
+    with pytest.raises(TypeError, match="`function` must be callable"):
+        jax_attn.tune(X, X)
+    assert not file.exists()
+
+
+def sizes_in(calls):
+    return sorted((call.shapes["query"].shape, sorted(directions)) for call, directions in calls)
+
+
+def test_calls_are_found_under_transformations_and_are_not_run():
+    @functools.partial(jax.jit, static_argnames="layers")
+    def model(x, layers):
+        jax.debug.callback(pytest.fail, "it ran")
+        x = jax.lax.scan(lambda x, _: (jax.checkpoint(attend)(x, x, x), None), x, length=layers)[0]
+        return jax.vmap(attend)(*[x.reshape(4, 1, 48, 2, 16)] * 3).sum() + attend(x, x, x).sum()
+
+    assert sizes_in(calls_in(model, X, layers=3)) == [((2, 96, 2, 16), ["forward"]), ((4, 1, 48, 2, 16), ["forward"])]
+    assert [directions for _, directions in calls_in(jax.grad(lambda x: model(x, 2)), X)] == [
+        {"forward", "backward"}
+    ] * 2
+
+
+@pytest.mark.interface
+@pytest.mark.parametrize("kind", [EXPLICIT, AUTO], ids=["explicit", "auto"])
+def test_a_sharded_call_is_tuned_at_its_size_on_one_device(file, fastest, kind):
+    """The compilation cache is on. It must neither hide the call from the tuner, nor serve the untuned program."""
+    fastest(has_small_blocks)
+    mesh = make_mesh(kind, data=2, model=2)
+    x = jax.ShapeDtypeStruct(
+        (4, 96, 4, 16), jnp.float32, sharding=jax.NamedSharding(mesh, jax.P("data", None, "model"))
+    )
+    with jax.set_mesh(mesh):
+        step = jax.jit(attend)
+        assert "resident_bytes" not in step.lower(x, x, x).compile().as_text()
+        jax_attn.tune(step, x, x, x)
+        assert "resident_bytes" in step.lower(x, x, x).compile().as_text()
+        assert "tuned for" in str(jax_attn.explain(x, x, x, is_causal=True))
+    assert [label.split(", ")[0] for label in stored(file)] == ["query float32[2,96,2,16]"]
+
+
+def test_the_blocks_of_a_ring_are_tuned(file, fastest):
+    fastest(has_small_blocks)
+    tokens = jax.P(None, "ring")
+    ring = functools.partial(jax_attn.ring_attention, axis_name="ring", is_causal=True)
+    with jax.set_mesh(mesh := make_mesh(EXPLICIT, ring=2)):
+        x = X.update(sharding=jax.NamedSharding(mesh, tokens))
+        step = jax.jit(training(jax.shard_map(ring, in_specs=tokens, out_specs=tokens)))
+        jax_attn.tune(step, x, x, x)
+        assert {each["resident_bytes"] for each in constants(step.lower(x, x, x))} == {320 * 1024}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [*(f"--{name}" for name in ALL_AT_ONCE), "--query-length=70", "--key-length=90"],
+        ["--offset", "--causal", "--shared-keys", "--query-length=1", "--key-length=300", "--forward-only"],
+        pytest.param(["--query-length=1", "--dtype=float32"], marks=pytest.mark.sweep),
+    ],
+    ids=["every option", "decoding", "one key"],
+)
+def test_the_command(file, capsys, monkeypatch, flags):
+    monkeypatch.setattr("jax_attn._tools.tuner.samples._SCORES_AT_ONCE", 2 * 4 * 90 * 32)  # Three blocks of queries.
+    assert main(["tune", "--batch=2", "--heads=4", "--key-heads=2", "--head-dim=16", *flags]) == 0
+    assert not re.search("WRONG|FAILED", capsys.readouterr().out)
+    assert [len(passes) for passes in stored(file).values()] == [1 if "--forward-only" in flags else 2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [(["--defaults"], "needs a CUDA device"), (["--defaults", "--causal"], "only their sizes")]
+)
+def test_the_command_refuses(capsys, flags, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["tune", *flags])
+    assert message in capsys.readouterr().err
