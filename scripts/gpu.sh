@@ -91,7 +91,7 @@ stage_bench() {
 }
 
 stage_bench-wide() {
-  bench bench-wide 440 --suites forward backward decode head-dims masks --head-dims 64 128 \
+  bench bench-wide 440 --suites forward backward decode head-dims masks models --head-dims 64 128 \
     --lengths 1024 4096 16384 --peers "${cudnn[@]}"
 }
 

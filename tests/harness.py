@@ -128,6 +128,11 @@ def run(inputs, *, time_major=False, function=jax_attn.dot_product_attention):
     return {name: swap(x) if name in per_position else np.asarray(x) for name, x in both_passes(arrays).items()}
 
 
+def details(inputs):
+    """What `explain` says of how they would run."""
+    return "\n".join(jax_attn.explain(**{name: x for name, x in inputs.items() if name != "d_output"}).details)
+
+
 def dropout_pattern(inputs):
     """The [B,N,T,S] pattern that the library defines for a key. Its statistics have tests of their own."""
     batch, queries, heads, _ = inputs["query"].shape

@@ -18,7 +18,7 @@ from jax_attn._core import choice, passes
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.signature import Pass, Signature, is_forward
-from jax_attn._sharding import explicit, meshes, partitioning
+from jax_attn._sharding import explicit, jax_internals, meshes, partitioning
 
 
 def run(config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
@@ -78,6 +78,8 @@ def lowering_for(platform: str | None) -> Callable[..., Any]:
     def rule(ctx: mlir.LoweringRuleContext, *values: Any, signature: Signature) -> Any:
         others = [name for name in ctx.platforms or ctx.module_context.platforms if name not in ("cpu", "cuda")]
         target = choice.target_of(platform or others[0], signature.config)
+        if any(winner.candidate.implementation == choice.CUDNN.name for winner in signature.config.winners):
+            ctx = jax_internals.on_one_device(ctx)
         with meshes.keeping_float64(ctx.avals_in):
             return mlir.lower_fun(signature.positional(passes.on(target)))(ctx, *values)
 

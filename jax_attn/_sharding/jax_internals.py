@@ -1,4 +1,4 @@
-"""Every use of JAX's private names. They serve Auto meshes alone, and are looked up only when one is met."""
+"""Every use of JAX's private names. They serve Auto meshes and tuned calls of cuDNN, and are looked up only there."""
 
 import contextlib
 import copy
@@ -67,6 +67,14 @@ def without_source_lines() -> AbstractContextManager[Any]:
     from jax.extend import source_info_util
 
     return source_info_util.user_context(xla_client.Traceback())
+
+
+def on_one_device(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """For lowering JAX's cuDNN primitives within one device's pass. They would ask for the devices, to partition it."""
+    from jax._src.sharding_impls import ShardingContext
+
+    axes = ShardingContext(1, (jax.local_devices()[0],))
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))
 
 
 @guarded()

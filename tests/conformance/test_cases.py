@@ -237,9 +237,13 @@ def test_training_evaluation_and_both_layouts_agree_to_the_bit(backend):
     assert_identical(run(inputs, time_major=True), training)
 
 
-def test_nan_within_the_lengths_is_not_hidden(backend):
-    inputs = make_inputs(queries=20, dtype=BF16)
-    inputs["key"][0, 7, 1, 3] = np.nan
+@pytest.mark.parametrize("dtype", [BF16, np.float32])
+def test_nan_within_the_lengths_is_not_hidden(backend, dtype):
+    """This is the NaN that GPUs make. Rounding it to TF32 by an addition would give 0."""
+    if dtype not in backend.dtypes:
+        pytest.skip("this family has no such kernel")
+    inputs = make_inputs(queries=20, dtype=dtype)
+    inputs["key"][0, 7, 1, 3] = np.uint32(0x7FFFFFFF).view(np.float32)
     got = run(inputs)
     assert np.isnan(got["output"][:, :, 1]).all() and np.isnan(got["d_query"][:, :, 1]).all()
     assert not np.isnan(got["output"][:, :, 0]).any()

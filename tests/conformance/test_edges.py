@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jax_attn
-from harness import check, make_inputs
+from harness import check, details, make_inputs
 from random_cases import visible_scores
 
 AROUND = (-1, 0, 1)
@@ -23,11 +22,6 @@ pytestmark = pytest.mark.parametrize(
     [(64, 64), *(pytest.param(dims, marks=pytest.mark.sweep) for dims in [(128, 128), (192, 128), (256, 256)])],
     ids=str,
 )
-
-
-def details(inputs):
-    options = {name: x for name, x in inputs.items() if name != "d_output"}
-    return "\n".join(jax_attn.explain(**options).details)
 
 
 def tiles_of(backend, inputs):

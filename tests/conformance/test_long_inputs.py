@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from harness import check, make_inputs
+from harness import check, details, make_inputs
 
 BF16 = jnp.bfloat16
 sweep = pytest.mark.sweep
@@ -86,3 +86,62 @@ def test_packed_heads_keep_their_own_masks_and_dropout(backend):
 def test_head_dims_whose_tiles_are_no_multiple_of_a_kibibyte(backend, dim, value_dim):
     inputs = make_inputs(1, 150, heads=1, dim=dim, value_dim=value_dim, dtype=np.float16)
     check(backend, inputs | {"logits_soft_cap": 30.0})
+
+
+@pytest.mark.parametrize("queries", [80, pytest.param(150, marks=sweep)])
+def test_grouped_heads_share_tiles_of_many_queries(backend, queries):
+    """On CUDA, several tiles each hold a few queries of four heads."""
+    rng = np.random.default_rng(0)
+    inputs = make_inputs(2, queries, 250, heads=8, key_heads=2, dtype=BF16) | {
+        "query_seq_lengths": np.array([queries, 33], np.int32),
+        "local_window_size": (100, 0),
+        "causal_alignment": "bottom_right",
+        "query_segment_ids": np.tile(np.arange(queries, dtype=np.int32) // 64 % 2, (2, 1)),
+        "key_value_segment_ids": np.tile(np.arange(250, dtype=np.int32) // 128, (2, 1)),
+        "alibi_slopes": np.linspace(0, 0.05, 8, dtype=np.float32),
+        "mask": (rng.random((8, queries, 250)) < 0.9) | (np.arange(queries)[:, None] < 32),
+    }
+    if queries == 150:
+        inputs |= {
+            "bias": rng.standard_normal((8, queries, 250)).astype(BF16),
+            "dropout_rate": 0.2,
+            "dropout_rng": jax.random.key(0),
+        }
+    assert "4 heads in a tile" in details(inputs) or not backend.is_cuda
+    check(backend, inputs, time_major=True)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "dtype"),
+    [(2, 2700, BF16), pytest.param(1, 16500, np.float32, marks=sweep), pytest.param(70, 5400, BF16, marks=sweep)],
+)
+def test_many_splits_are_merged(backend, queries, keys, dtype):
+    """Several lanes then merge each piece of a row. Some splits are empty, and so is a whole row."""
+    if dtype not in backend.dtypes:
+        pytest.skip("this family has no such kernel")
+    mask = (np.arange(keys) % 1000 < 700) & (np.arange(queries)[:, None] != 1)
+    inputs = make_inputs(1, queries, keys, heads=2, key_heads=1, dim=24, value_dim=36, dtype=dtype) | {"mask": mask}
+    inputs["key"][:, -500:] *= 3
+    inputs["return_max_logit"] = True
+    assert "keys split" in details(inputs) or not backend.is_cuda
+    check(backend, inputs, time_major=True)
+
+
+@pytest.mark.parametrize(
+    ("dim", "value_dim", "bias_dtype"),
+    [
+        pytest.param(256, 256, BF16, marks=pytest.mark.sweep_if_simulated),
+        *(
+            pytest.param(*case, marks=sweep)
+            for case in [(128, 128, np.float32), (192, 128, BF16), (136, 200, np.float16)]
+        ),
+    ],
+)
+def test_entries_for_each_score_in_tiles_of_odd_widths(backend, dim, value_dim, bias_dtype):
+    """A thread's bits of the mask then begin anywhere in a word."""
+    rng = np.random.default_rng(0)
+    inputs = make_inputs(1, 140, 350, heads=1, dim=dim, value_dim=value_dim, dtype=BF16)
+    check(
+        backend,
+        inputs | {"mask": rng.random((140, 350)) < 0.3, "bias": rng.standard_normal((140, 350)).astype(bias_dtype)},
+    )

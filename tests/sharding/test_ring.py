@@ -93,7 +93,7 @@ def test_random_options(seed):
     ("window", "zigzag", "hops"),
     [
         ((4, 0), False, {1, 7}),
-        ((3, 5), True, {1, 5}),
+        ((3, 3), True, {1, 2, 6, 7}),
         pytest.param((5, 1), False, {1, 6, 7}, marks=sweep),
         pytest.param((0, 0), True, set(), marks=sweep),
     ],
@@ -103,6 +103,30 @@ def test_a_narrow_window_uses_part_of_the_ring(window, zigzag, hops):
     """Keys visit only the devices within reach, and their gradients then go straight home."""
     program = check_ring(plain(1, 32, heads=1, local_window_size=window), make_mesh(AUTO, ring=8), zigzag=zigzag)
     assert program.hops == hops
+
+
+@pytest.mark.parametrize(
+    ("inputs", "how"),
+    [
+        (every_option(queries=16, keys=16, without=DENSE), {"zigzag": True, "time_major": True}),
+        (plain(1, 32, heads=1, local_window_size=(5, 2)), {}),
+        pytest.param(plain(1, 12, heads=1, is_causal=True), {}, marks=sweep),
+        pytest.param(plain(1, 32, heads=1, local_window_size=(0, 3)), {"chunk_size": 2}, marks=sweep),
+        pytest.param(plain(1, 32, heads=1, local_window_size=0), {}, marks=sweep),
+        pytest.param(every_option_by_positions(queries=16, keys=16, without=DENSE), {"chunk_size": 2}, marks=sweep),
+        pytest.param(
+            plain(2, 16, is_causal=True),
+            {"mesh": make_mesh(AUTO, data=2, ring=4), "split": RING | {"b": "data"}, "manual": ["ring"]},
+            marks=sweep,
+        ),
+    ],
+    ids=["every option", "two trips", "odd shards", "only ahead", "no trip", "positions", "an axis left to jit"],
+)
+@pytest.mark.slow
+def test_an_accelerators_schedule_gives_the_same_results(monkeypatch, inputs, how):
+    """With static loops, joined transfers, and a device's own block in parts; here on the CPU kernels."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert "all-gather" not in check_ring(inputs, **how).text
 
 
 @pytest.mark.parametrize("axes", [("b", "a"), pytest.param(("a", "b"), marks=sweep)])

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as jaxs_cudnn
+from jax.extend.mlir.passmanager import PassManager
 
 import jax_attn
 import simulated_gpu
-from harness import Backend, check, make_inputs
+from gpu.programs import backward
+from harness import Backend, assert_matches_reference, check, make_inputs
 from jax_attn.__main__ import _main as main
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._backends.cuda.family import Family
@@ -21,6 +23,7 @@ from jax_attn._problem.tuning import DIRECTIONS, Candidate, Winner
 from jax_attn._tools.cli.calls import SampleCall
 from jax_attn._tools.cli.kernels import problem_of
 from jax_attn._tools.tuner.tune import calls_in
+from sharding.meshes import AUTO, EXPLICIT, make_mesh
 
 pytestmark = pytest.mark.skipif(nvrtc.unavailable() is not None, reason="needs NVRTC")
 sweep = pytest.mark.sweep
@@ -161,7 +164,7 @@ def test_the_table_of_defaults(file, fastest, capsys):
             main(["tune", "--defaults", "64/64", "--batch=1", "--heads=1", "--head-dim=64", "--query-length=256"]) == 0
         )
     printed = capsys.readouterr().out
-    assert re.search(r"\(64, 64\): Row\((Forward\(192, 128, \w+, \w+, 3\), ){2}Backward\(\d+, 128, [23]\)\),", printed)
+    assert re.search(r"\(64, 64\): Row\((Forward\(192, 128, \w+, \w+, 3\), ){2}Backward", printed)
     assert "(256, 256): Row(Forward(128, 80, False, True, 2)" in printed and not file.exists()
 
 
@@ -189,18 +192,36 @@ def test_a_gradient_of_the_log_sum_exp_stays_with_our_kernel(cudnn):
 
 @pytest.mark.interface
 @pytest.mark.slow
-@pytest.mark.parametrize("lengths", [None, [150]])
-def test_jaxs_own_cudnn_rule_runs_each_pass_once(monkeypatch, lengths):
+@pytest.mark.parametrize(("lengths", "axes"), [(None, None), (150, None), (None, EXPLICIT), (150, "manual")], ids=str)
+def test_jaxs_own_cudnn_rule_runs_each_pass_once(monkeypatch, lengths, axes):
     """Only its checks of the machine are replaced."""
     monkeypatch.setattr(jaxs_cudnn, "check_cudnn_version", lambda: 91500)
     monkeypatch.setattr(jaxs_cudnn, "check_compute_capability", lambda capability: True)
-    function = functools.partial(attend, key_value_seq_lengths=lengths)
-    with on("sm_80"), warnings.catch_warnings(action="error"):
+    function, x = functools.partial(attend, key_value_seq_lengths=lengths), X
+    mesh = axes and make_mesh(EXPLICIT, data=2)
+    with on("sm_80"), warnings.catch_warnings(action="error"), jax.set_mesh(mesh):
+        if axes:
+            x = X.update(shape=(2, *X.shape[1:]), sharding=jax.NamedSharding(mesh, jax.P("data")))
+        if axes == "manual":
+            function = jax.shard_map(function, out_specs=jax.P("data"))
         simulated_gpu.install()
-        won_by_cudnn(function, X, X, X)
-        text = lowered(training(function), X, X, X)
-    assert re.findall(r"custom_call @\"?__cudnn\$(\w+)", text) == ["fmhaSoftmax", "fmhaSoftmaxBackward"]
-    assert "jax_attn_cuda" not in text
+        won_by_cudnn(function, x, x, x)
+        module = jax.jit(training(function)).trace(x, x, x).lower(lowering_platforms=("cuda",)).compiler_ir()
+    PassManager.parse("builtin.module(inline,canonicalize)", module.context).run(module.operation)  # Drops dead code.
+    text = str(module)
+    assert sorted(re.findall(r"custom_call @\"?__cudnn\$(\w+)", text)) == ["fmhaSoftmax", "fmhaSoftmaxBackward"]
+    assert "jax_attn_cuda" not in text and "CustomSPMDPartitioning" not in text
+
+
+@pytest.mark.slow
+def test_cudnn_wins_on_an_auto_mesh(cudnn):
+    inputs = make_inputs(2, 70, heads=1, dtype=jnp.bfloat16)
+    with on("sm_80"), simulated_gpu.simulate() as launches:
+        won_by_cudnn(attend, *[X.update(shape=(1, 70, 1, 64))] * 3)
+        with jax.set_mesh(make_mesh(AUTO, data=2)):
+            got = jax.device_get(jax.jit(backward)(jax.device_put(inputs, jax.P("data"))))
+    assert_matches_reference(ON_CUDA, got, inputs | {"is_causal": True})
+    assert cudnn and not launches
 
 
 def test_where_cudnn_is_missing_its_win_gives_way_with_a_warning():

@@ -108,12 +108,12 @@ def _models(breadth: Breadth) -> Iterator[Group]:
     """The attention of Llama 3 8B, alone and on packed documents; of Gemma 2 9B; and part of DeepSeek-V3's."""
     for dtype in breadth.few_dtypes:
         for task in _tasks(breadth):
-            for length in breadth.lengths or (breadth.pick(cpu=(512, 1024), gpu=(8192, 8192)),):
-                grouped = replace(breadth.case(task, dtype, length, 128, causal=True), batch=1, heads=32, key_heads=8)
-                yield Group([grouped, replace(grouped, mask="packed")])
-                # The cap is lower than a model's, so that the check would notice if it were dropped.
-                yield Group([replace(grouped, heads=16, head_dim=256, value_head_dim=256, soft_cap=3)])
-                yield Group([replace(grouped, key_heads=32, head_dim=192)])
+            length = breadth.pick(cpu=(512, 1024), gpu=(8192, 8192))
+            grouped = replace(breadth.case(task, dtype, length, 128, causal=True), batch=1, heads=32, key_heads=8)
+            yield Group([grouped, replace(grouped, mask="packed")])
+            # The cap is lower than a model's, so that the check would notice if it were dropped.
+            yield Group([replace(grouped, heads=16, head_dim=256, value_head_dim=256, soft_cap=3)])
+            yield Group([replace(grouped, key_heads=32, head_dim=192)])
 
 
 def _training(breadth: Breadth) -> Iterator[Group]:
