@@ -145,3 +145,8 @@ def test_entries_for_each_score_in_tiles_of_odd_widths(backend, dim, value_dim, 
         backend,
         inputs | {"mask": rng.random((140, 350)) < 0.3, "bias": rng.standard_normal((140, 350)).astype(bias_dtype)},
     )
+
+
+def test_wide_heads_with_lengths(backend):
+    inputs = make_inputs(2, 100, 170, heads=1, dim=256, dtype=BF16)
+    check(backend, inputs | {"query_seq_lengths": np.array([70, 100]), "key_value_seq_lengths": np.array([161, 43])})

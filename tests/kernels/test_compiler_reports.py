@@ -49,8 +49,7 @@ def test_head_dims(arch, dims, causal):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("option", [name for name in OPTIONS if name not in ("causal", "time-major")])
-@pytest.mark.parametrize("dim", [64, 128])
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize(("arch", "dim"), [*itertools.product(["sm_80", "sm_90a"], [64, 128]), ("sm_90a", 256)])
 def test_each_option(arch, dim, option):
     assert_clean(SampleCall(head_dim=dim, options=(option,)), arch)
 

@@ -110,7 +110,7 @@ def test_a_bias_is_loaded_in_pairs_before_the_wait_for_the_scores(dim):
 @sweep
 @pytest.mark.parametrize("dim", [64, 128])
 def test_tf32_rounding_on_an_a100(dim):
-    """Rounding each operand as it is read took over five instructions for each product."""
+    """Rounding each operand as it is read would take over six instructions for each product."""
     for step in steps_of(causal(dim, dtype="float32"), "sm_80"):
         assert len(step.full) <= 5 * count(step.full, "HMMA")
 

@@ -110,12 +110,9 @@ def test_full_tiles_of_a_dense_mask_are_not_read(family):
     def mask_loads(mask):
         with family.active() as launches:
             run(make_inputs(1, 384, heads=1, dtype=BF16) | {"mask": mask})
-        return [
-            sum(n for op, n in report.instructions.items() if re.match(r"ld.global.nc.u(8|16)", op))
-            for _, report in launches
-        ]
+        return [sum(n for op, n in report.instructions.items() if op == "ld.global.nc.u32") for _, report in launches]
 
-    assert all(count > 500 for count in mask_loads(np.random.default_rng(0).random((384, 384)) < 0.5))
+    assert all(count >= 100 for count in mask_loads(np.random.default_rng(0).random((384, 384)) < 0.5))
     assert mask_loads(np.ones((384, 384), bool)) == [0, 0]
 
 

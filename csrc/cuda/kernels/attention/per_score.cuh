@@ -27,8 +27,7 @@ class BiasEntries {
   static constexpr int kKeys = Shape::kPerKey ? P::kKeys : 1;
 
  public:
-  // `first` is the example's. An edge tile may reach beyond the array, so there only entries within the lengths are
-  // read.
+  // `first` is the example's. An edge tile may reach beyond the array, so there the lengths bound what is read.
   template <bool kEdge>
   DEVICE void start(const Parameters& p, const BiasElement* first, const P& own, int query_length, int key_length) {
     const int odd = kTrades ? lane_row() % 2 : 0;

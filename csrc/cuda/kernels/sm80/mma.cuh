@@ -13,8 +13,7 @@ constexpr int kDepthStep = 32 / sizeof(Element);  // One instruction's extent al
 
 enum class Side { kLeft, kRight };
 
-// A product's operand in shared memory, already rounded. Its other axis, m or n, is read 16 at a time, from `origin`
-// on.
+// A product's operand in shared memory, already rounded. Its m or n axis is read 16 at a time, from `origin` on.
 template <Side kSide, SumOver kSumOver, class Tile>
 class SharedOperand {
   static constexpr bool kLeft = kSide == Side::kLeft, kTransposed = kSumOver == SumOver::kRows;

@@ -3,11 +3,10 @@
 // wgmma has rows only in units of 64, but columns in units of 8. So here the keys are the columns of every result, and
 // a block takes as many as its registers can hold. A step is:
 //
-//   S = Q K^T     dP = dO V^T     then, with P and dS in shared memory,     dV^T += dO^T P     dQ = dS K     dK^T +=
-//   Q^T dS
+//   S = Q K^T     dP = dO V^T     dV^T += dO^T P     dQ = dS K     dK^T += Q^T dS
 //
-// The two warpgroups divide the scores by keys, and dQ by columns. dV^T and dK^T are cut into slabs of 64 rows, which
-// they take alternately, those of dV^T first.
+// The two warpgroups divide the scores by keys, and exchange P and dS through shared memory. They divide dQ by columns.
+// dV^T and dK^T are cut into slabs of 64 rows, which they take alternately, those of dV^T first.
 #include "sm90/backward_block.cuh"
 
 static_assert(Tiles::kQueries == 64 && kConsumerGroups == 2);

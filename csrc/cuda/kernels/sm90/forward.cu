@@ -23,8 +23,7 @@ using OutputTile = SharedTile<Element, Tiles::kQueries, Tiles::kValueDim>;
 using Scores = Fragment<16, Tiles::kKeys>;
 using ScorePlace = Place<RowsAre::kQueries, Scores>;
 
-// A tile of queries, from its first head on, against one split of the keys. A negative `split` means that no work is
-// left.
+// A tile of queries against one split of the keys. `head` is the tile's first. A negative `split` ends the work.
 struct alignas(16) Job : Work {
   int split;
 };
