@@ -33,15 +33,19 @@ def limits(problem: Problem) -> list[str]:
     return reasons
 
 
+def differences(problem: Problem) -> list[str]:
+    """Why its results might not be ours."""
+    config, has_lengths = problem.config, "query_lengths" in problem.shapes or "key_lengths" in problem.shapes
+    can_outrun_keys = config.find(Left) and (has_lengths or problem.query_length > problem.key_length)
+    can_empty_a_row = config.find(Bias) or config.find(DenseMask) or can_outrun_keys
+    return ["these masks can leave a row no key, where cuDNN does not promise zeros"] if can_empty_a_row else []
+
+
 class Cudnn(Backend):
     name, platform = "cudnn", "cuda"
 
     def refusals(self, problem: Problem) -> list[str]:
-        config, reasons = problem.config, limits(problem)
-        has_lengths = "query_lengths" in problem.shapes or "key_lengths" in problem.shapes
-        can_outrun_keys = config.find(Left) and (has_lengths or problem.query_length > problem.key_length)
-        if config.find(Bias) or config.find(DenseMask) or can_outrun_keys:
-            reasons.append("these masks can leave a row no key, where cuDNN does not promise zeros")
+        reasons = limits(problem) + differences(problem)
         if problem.has_row_gradient:
             reasons.append("it cannot differentiate the log-sum-exp")
         if not reasons:

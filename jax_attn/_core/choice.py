@@ -80,15 +80,20 @@ def choose(problem: Problem) -> Backend:
     return backend
 
 
-def doubt(problem: Problem) -> str | None:
+def doubt(problem: Problem, is_tuned: bool = False) -> str | None:
     """Why the automatic choice, though fused, is probably far from the fastest."""
     is_automatic = problem.config.implementation is None
     if problem.target.capability not in _DATA_CENTRE_BLACKWELL or not is_automatic or cudnn_passes.limits(problem):
         return None
+    if differences := cudnn_passes.differences(problem):
+        remedy = f"`jax_attn.tune` will not choose it for this call: {differences[0]}. If every row has a key, pass"
+    elif is_tuned:
+        return None
+    else:
+        remedy = "Run `jax_attn.tune(function, *args)` once, which measures both and keeps the faster. Or pass"
     return (
         "jax_attn has no kernels made for data-centre Blackwell, where cuDNN is probably several times as fast. "
-        "Run `jax_attn.tune(function, *args)` once, which measures both and keeps the faster; or pass "
-        "`implementation='cudnn'`, or `implementation='cuda'` to keep these kernels."
+        f"{remedy} `implementation='cudnn'`; or `implementation='cuda'` to keep these kernels without this warning."
     )
 
 

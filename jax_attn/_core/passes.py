@@ -25,16 +25,17 @@ def on(target: Target) -> Pass:
     def run(config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
         if 0 in config.sizes(arrays).values():
             return _without_scores(config, arrays, outputs)
-        way = _way_of(Problem.of(config, target, arrays), "forward" if is_forward(outputs) else "backward")
+        way = _way_of(Problem.of(config, target, arrays), outputs)
         return shared_keys.run_packed(functools.partial(_by_backend, way, target), config, arrays, outputs)
 
     return run
 
 
-def _way_of(call: Problem, direction: Direction) -> Way:
+def _way_of(call: Problem, outputs: tuple[str, ...]) -> Way:
+    direction: Direction = "forward" if is_forward(outputs) else "backward"
     way = tuned.way_of(call, direction, choice.choose(tuned.as_given_to_a_backend(call, direction)))
     if call.config.watcher:
-        call.config.watcher(call, direction)
+        call.config.watcher(call, outputs)
     elif way.warning:
         choice.warn_once(way.warning)
     return way

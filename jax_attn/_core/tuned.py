@@ -54,19 +54,27 @@ def candidates(call: Problem, direction: Direction) -> tuple[list[Candidate], di
 
 def way_of(call: Problem, direction: Direction, default: Backend) -> Way:
     """The stored winner, if there is one and it is valid here. `default` is the untuned choice."""
-    stored = stored_for(call)
-    if direction not in stored:
-        if "forward" not in stored or stored["forward"].implementation != default.name:
-            return Way(default, warning=None if isinstance(default, Xla) else choice.doubt(call))
-        return Way(default, _common(call, default, stored["forward"].settings), warning=choice.doubt(call))
+    way = _as_stored(call, direction, default)
+    if direction == "forward":
+        return way
+    # The forward pass may have been tuned alone, or again.
+    forward = _as_stored(call, "forward", default)
+    common = common_part(forward.backend, forward.settings) if forward.backend is way.backend else ()
+    return way._replace(settings=Settings.of(**dict(way.settings) | dict(common)))
 
-    name, settings = stored[direction]
+
+def _as_stored(call: Problem, direction: Direction, default: Backend) -> Way:
+    winner = stored_for(call).get(direction)
+    if winner is None:
+        return Way(default, warning=None if isinstance(default, Xla) else choice.doubt(call))
+
+    name, settings = winner
     problem, backend = as_given_to_a_backend(call, direction), backends_for(call).get(name)
     if backend is choice.CUDNN and call.has_row_gradient:
         return Way(default)  # It won for a use of the same call that had no such gradient.
     reason = choice.refusal(backend, problem) if backend else "there is no such implementation here"
     if backend and not reason and settings in backend.candidates(problem, direction):
-        return Way(backend, settings, is_tuned=True)
+        return Way(backend, settings, is_tuned=True, warning=choice.doubt(call, is_tuned=True))
     return Way(
         default,
         warning=f"jax_attn cannot use the tuning file's choice of {name} for a {direction} pass, which runs untuned: "
@@ -82,9 +90,3 @@ def stored_for(call: Problem) -> dict[Direction, Candidate]:
 def common_part(backend: Backend, settings: Settings) -> Settings:
     """What a call's other pass must agree with."""
     return Settings(item for item in settings if item[0] in backend.common_settings)
-
-
-def _common(call: Problem, backend: Backend, forward: Settings) -> Settings:
-    """For a backward pass that was not measured, after a forward pass that was."""
-    is_valid = forward in backend.candidates(as_given_to_a_backend(call, "forward"), "forward")
-    return common_part(backend, forward) if is_valid else Settings()

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import tempfile
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -38,6 +39,19 @@ def load() -> tuple[Winner, ...]:
     return _load(file, status.st_mtime_ns, status.st_size) or ()
 
 
+def require_writable() -> None:
+    """So that `tune` fails before it measures, and never sets aside what is merely out of its reach."""
+    try:
+        path().parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path().parent).close()
+        if path().exists():
+            path().open("r+b").close()
+    except (OSError, RuntimeError) as error:
+        raise OSError(
+            f"jax_attn cannot write the tuning file: {error}. Set JAX_ATTN_TUNING_FILE to a file in a writable folder."
+        ) from None
+
+
 def store(winners: Iterable[Winner]) -> None:
     """Adds them, in the place of those for the same passes. A file that cannot be read is set aside."""
     file, earlier = path(), load()
@@ -60,8 +74,8 @@ def _load(file: Path, *version: int) -> tuple[Winner, ...] | None:
         content = msgspec.json.decode(file.read_bytes(), type=_Content)
     except (OSError, ValueError, msgspec.MsgspecError) as error:
         warnings.warn(
-            f"jax_attn ignores the tuning file {file}, which is damaged or from a later release: {error}. "
-            "Calls run untuned. Delete it, or run `jax_attn.tune` again.",
+            f"jax_attn ignores the tuning file {file}, which is unreadable, damaged or from a later release: "
+            f"{error}. Calls run untuned. Delete it, or run `jax_attn.tune` again.",
             stacklevel=1,
         )
         return None

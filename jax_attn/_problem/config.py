@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +16,7 @@ from jax_attn._problem.option import Block, Mask, Option
 from jax_attn._problem.positions import Offsets, Placement
 from jax_attn._problem.rows import Rows
 from jax_attn._problem.softmax import PreciseGradients
-from jax_attn._problem.tuning import Direction, Winner
+from jax_attn._problem.tuning import Winner
 
 Kind = TypeVar("Kind", bound=Option)
 
@@ -31,7 +31,7 @@ class Config:
     arch: str | None = None  # The GPU to compile for, when it is not the one present.
     # From the tuning file. They are read while tracing, so that every cache of programs tells them apart.
     winners: tuple[Winner, ...] = ()
-    watcher: Callable[[Any, Direction], None] | None = None  # `tune` learns by this of each device's `Problem`.
+    watcher: Callable[..., None] | None = None  # Tells `tune` of each device's `Problem`, and the pass's outputs.
 
     def every(self, kind: type[Kind]) -> list[Kind]:
         return [option for option in self.options if isinstance(option, kind)]

@@ -111,6 +111,7 @@ class Segments(Mask):
 @dataclass(frozen=True)
 class DenseMask(Mask):
     argument = "`mask`"
+    label = ""  # Its operand's shape says it.
     operands = (Operand("mask", "bnts", np.bool_, is_large=True),)
     registers_per_score = 0.125
 

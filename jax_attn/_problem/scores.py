@@ -58,6 +58,7 @@ class Bias(ScoreChange):
     """In float32, bfloat16 or float16, whatever the query's dtype."""
 
     argument = "`bias`"
+    label = ""  # Its operand's shape says it.
     operands = (Operand("bias", "bnts", has_gradient=True, is_large=True),)
     is_additive = True
 

@@ -123,7 +123,7 @@ def test_a_narrow_window_uses_part_of_the_ring(window, zigzag, hops):
     ids=["every option", "two trips", "odd shards", "only ahead", "no trip", "positions", "an axis left to jit"],
 )
 @pytest.mark.slow
-def test_an_accelerators_schedule_gives_the_same_results(monkeypatch, inputs, how):
+def test_the_schedule_for_gpus_gives_the_same_results(monkeypatch, inputs, how):
     """With static loops, joined transfers, and a device's own block in parts; here on the CPU kernels."""
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert "all-gather" not in check_ring(inputs, **how).text

@@ -24,8 +24,8 @@ def fastest(monkeypatch):
     measure = trials._measure
 
     def prefer(is_fastest):
-        def rigged(call, attempts, device):
-            measure(call, attempts, device)
+        def rigged(use, attempts, device):
+            measure(use, attempts, device)
             for attempt in attempts:
                 attempt.seconds = attempt.seconds and (1 if is_fastest(attempt) else 2)
 

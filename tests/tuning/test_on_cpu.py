@@ -16,7 +16,7 @@ from jax_attn.__main__ import _main as main
 from jax_attn._backends import cpu
 from jax_attn._extension import native
 from jax_attn._problem.tuning import Candidate, Settings
-from jax_attn._tools.tuner import trials
+from jax_attn._tools.tuner import checking, samples, trials
 from jax_attn._tools.tuner.tune import calls_in
 from sharding.meshes import AUTO, EXPLICIT, make_mesh
 
@@ -70,7 +70,7 @@ def test_the_winners_are_shown_stored_explained_and_used(file, fastest, capsys):
 
 
 def test_a_lead_within_the_noise_changes_nothing():
-    ((call, _),) = calls_in(attend, X, X, X)
+    call = calls_in(attend, X, X, X)[0].call
     first, second = (Candidate("cpu", Settings.of(block_kib=kib)) for kib in (1280, 320))
     for seconds, winner in [(0.99, first), (0.97, second)]:
         attempts = [trials.Attempt("forward", first, True, 1), trials.Attempt("forward", second, False, seconds)]
@@ -78,9 +78,10 @@ def test_a_lead_within_the_noise_changes_nothing():
 
 
 @needs_two_sets
+@pytest.mark.slow
 def test_both_passes_keep_one_instruction_set(file, fastest):
     """So that they find the same scores, even if only the forward pass was tuned."""
-    best, other = INSTRUCTION_SETS[:2]
+    other = INSTRUCTION_SETS[1]
 
     def uses_other(attempt):
         return ("instruction_set", other) in attempt.candidate.settings
@@ -90,19 +91,19 @@ def test_both_passes_keep_one_instruction_set(file, fastest):
     (passes,) = stored(file).values()
     assert len({each["settings"]["instruction_set"] for each in passes.values()}) == 1
 
-    file.unlink()
     fastest(uses_other)
-    jax_attn.tune(attend, X, X, X)
-    assert [list(passes) for passes in stored(file).values()] == [["forward"]]
-    variants = [each["variant"] for each in constants(jax.jit(training()).lower(X, X, X))]
-    assert variants == [native.cpu.VARIANTS.index(other)] * 2 and other != best
+    for _ in ("after both passes", "alone"):
+        jax_attn.tune(attend, X, X, X)
+        variants = [each["variant"] for each in constants(jax.jit(training()).lower(X, X, X))]
+        assert variants == [native.cpu.VARIANTS.index(other)] * 2
+        file.unlink()
 
 
 def test_the_kernels_obey_the_instruction_set(file):
     """The portable build has no fused multiply-add on x86-64, so it rounds differently."""
     if not INSTRUCTION_SETS:
         pytest.skip("there is only the portable build")
-    ((call, _),) = calls_in(attend, X, X, X)
+    call = calls_in(attend, X, X, X)[0].call
     arrays = dict.fromkeys(call.shapes, jax.random.normal(jax.random.key(0), X.shape))
 
     def output(**settings):
@@ -146,6 +147,43 @@ def test_with_no_right_candidate_there_is_no_winner(file, monkeypatch):
     assert [list(passes) for passes in stored(file).values()] == [["forward"]]
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, bias: attend(x, x, x, bias.astype(jnp.bfloat16)),
+        lambda x, bias: attend(x, x, x, bias, local_window_size=0),
+        pytest.param(lambda x, bias: attend(x, x[:, :1], x[:, :1]), marks=pytest.mark.sweep),
+    ],
+    ids=["a narrower bias", "gradients that cancel", "one key"],
+)
+@pytest.mark.slow
+def test_rounding_is_not_taken_for_a_fault(monkeypatch, capsys, function):
+    monkeypatch.setattr(cpu, "_BLOCK_KIB", cpu._BLOCK_KIB[:1])
+    x, bias = X.update(shape=(2, 256, 4, 64)), X.update(shape=(256, 256))
+    jax_attn.tune(jax.grad(lambda *arrays: function(*arrays).sum(), (0, 1)), x, bias)
+    assert "WRONG" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "placed", [{"causal_alignment": "bottom_right"}, {"query_positions": [5], "key_value_positions": np.arange(8192)}]
+)
+def test_made_up_queries_see_keys_through_a_narrow_window(placed):
+    query, key = (X.update(shape=(2, length, 1, 8)) for length in (1, 8192))
+    function = functools.partial(attend, key_value_seq_lengths=[9, 9], local_window_size=(16, 0), **placed)
+    call = calls_in(function, query, key, key)[0].call
+    assert (checking.reference(call, samples.arrays_for(call), ())["output"] != 0).all()
+
+
+@pytest.mark.parametrize("place", ["folder", "folder/kept/tuning.json"])
+def test_a_place_that_cannot_hold_the_file_is_refused_untouched(tmp_path, monkeypatch, place):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/kept").touch()
+    monkeypatch.setenv("JAX_ATTN_TUNING_FILE", str(tmp_path / place))
+    with pytest.raises(OSError, match=r"cannot write the tuning file.*Set JAX_ATTN_TUNING_FILE"):
+        jax_attn.tune(attend, X, X, X)
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["folder", "kept"]
+
+
 def test_what_cannot_be_tuned_says_so(file):
     for function in (lambda *arrays: arrays, functools.partial(attend, implementation="xla")):
         with pytest.raises(ValueError, match="nothing to tune"):
@@ -156,7 +194,7 @@ def test_what_cannot_be_tuned_says_so(file):
 
 
 def sizes_in(calls):
-    return sorted((call.shapes["query"].shape, sorted(directions)) for call, directions in calls)
+    return sorted((use.call.shapes["query"].shape, use.directions) for use in calls)
 
 
 def test_calls_are_found_under_transformations_and_are_not_run():
@@ -167,9 +205,7 @@ def test_calls_are_found_under_transformations_and_are_not_run():
         return jax.vmap(attend)(*[x.reshape(4, 1, 48, 2, 16)] * 3).sum() + attend(x, x, x).sum()
 
     assert sizes_in(calls_in(model, X, layers=3)) == [((2, 96, 2, 16), ["forward"]), ((4, 1, 48, 2, 16), ["forward"])]
-    assert [directions for _, directions in calls_in(jax.grad(lambda x: model(x, 2)), X)] == [
-        {"forward", "backward"}
-    ] * 2
+    assert [use.directions for use in calls_in(jax.grad(lambda x: model(x, 2)), X)] == [["forward", "backward"]] * 2
 
 
 @pytest.mark.interface
@@ -207,12 +243,11 @@ def test_the_blocks_of_a_ring_are_tuned(file, fastest):
     [
         [*(f"--{name}" for name in ALL_AT_ONCE), "--query-length=70", "--key-length=90"],
         ["--offset", "--causal", "--shared-keys", "--query-length=1", "--key-length=300", "--forward-only"],
-        pytest.param(["--query-length=1", "--dtype=float32"], marks=pytest.mark.sweep),
     ],
-    ids=["every option", "decoding", "one key"],
+    ids=["every option", "decoding"],
 )
 def test_the_command(file, capsys, monkeypatch, flags):
-    monkeypatch.setattr("jax_attn._tools.tuner.samples._SCORES_AT_ONCE", 2 * 4 * 90 * 32)  # Three blocks of queries.
+    monkeypatch.setattr("jax_attn._tools.tuner.checking._SCORES_AT_ONCE", 2 * 4 * 90 * 32)  # Three blocks of queries.
     assert main(["tune", "--batch=2", "--heads=4", "--key-heads=2", "--head-dim=16", *flags]) == 0
     assert not re.search("WRONG|FAILED", capsys.readouterr().out)
     assert [len(passes) for passes in stored(file).values()] == [1 if "--forward-only" in flags else 2]

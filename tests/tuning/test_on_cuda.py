@@ -101,7 +101,7 @@ def cudnn(monkeypatch):
 
 
 def won_by_cudnn(function, *arrays, directions=DIRECTIONS):
-    ((call, _),) = calls_in(function, *arrays)
+    call = calls_in(function, *arrays)[0].call
     tuning_file.store(Winner(call.target.kind, call.label, each, Candidate("cudnn")) for each in directions)
 
 
@@ -264,3 +264,8 @@ def test_on_data_centre_blackwell_an_untuned_call_warns_once(cudnn, fastest, few
 def test_no_such_advice_where_it_would_not_help(arch, dtype, options):
     x = X.update(dtype=dtype)
     assert "several times" not in str(jax_attn.explain(x, x, x, arch=arch, **options))
+
+
+def test_where_tuning_cannot_help_the_advice_says_so_and_stays():
+    call = problem_of(SampleCall(options=("bias",)), "sm_100")
+    assert "`jax_attn.tune` will not choose it" in choice.doubt(call) == choice.doubt(call, is_tuned=True)

@@ -117,8 +117,8 @@ def ring_attention(
             "Reorder the whole sequence with `to_zigzag` before sharding it."
         )
     shards = (Shard.of(length, chunk_size, lax.axis_size(axes), zigzag) for length in (queries, keys))
-    is_accelerated = config.arch is not None or jax.default_backend() != "cpu"
-    return _attend(Ring(axes, next(shards), next(shards), is_accelerated), config, returns, arrays)
+    on_cuda = (config.arch is not None or jax.default_backend() == "gpu") and config.implementation != "xla"
+    return _attend(Ring(axes, next(shards), next(shards), on_cuda), config, returns, arrays)
 
 
 def _check_names(options: Options) -> None:

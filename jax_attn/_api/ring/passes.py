@@ -3,8 +3,8 @@
 Both passes are three loops: over the chunks of this device's keys, each of which makes a trip of its own; over the
 steps of that trip; and over the chunks of this device's queries. So only one chunk is ever in flight.
 
-A CPU skips the blocks that have no work. An accelerator runs ahead of its host, which must never wait to learn what to
-launch. So there the loops are static and the kernels skip by themselves, and a kernel hides every transfer.
+The innermost loop skips the blocks that have no work, but not on CUDA, where the host would have to wait to learn what
+to launch. There the loops are static, the kernels skip by themselves, and a kernel hides every transfer.
 """
 
 import functools
@@ -37,7 +37,7 @@ class Ring:
     axes: tuple[Any, ...]
     queries: Shard
     keys: Shard
-    is_accelerated: bool
+    on_cuda: bool
 
     def __call__(self, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
         return (self._forward if is_forward(outputs) else self._backward)(config, arrays, outputs)
@@ -117,7 +117,7 @@ class Ring:
     def _at_home(self, trips: list[range], has_return: bool) -> list[tuple[Part, Part]]:
         """For each trip, the queries that meet our own keys while those leave, and while their gradients return."""
         nobody = Part(self.queries, range(0))
-        if not self.is_accelerated or len(trips[0]) == 1:
+        if not self.on_cuda or len(trips[0]) == 1:
             return [(self.queries.parts(1)[0], nobody), (nobody, nobody)][: len(trips)]
         if not has_return:
             return [(part, nobody) for part in self.queries.parts(len(trips))]
@@ -133,7 +133,7 @@ class Ring:
         def send_and_visit(sent: Arrays, by: int, part: Part, distance: Any, keys: Arrays, totals: Arrays) -> Any:
             """Neither needs anything of the other, so the transfer can be under way while the kernels run."""
             distance = jnp.asarray(distance, jnp.int32)
-            if not self.is_accelerated:
+            if not self.on_cuda:
                 return chunks.send(self.axes, sent, by), *visit(part, distance, keys, totals)
             # Without the barriers, XLA would put two visits under one transfer, and none under the next.
             sent, parted = chunks.joined(sent)
@@ -172,7 +172,7 @@ class Ring:
             found = accumulate(*block, chunks.cut(config, totals, "t", place, size))
             return chunks.paste(config, totals, "t", place, found)
 
-        if self.is_accelerated or not config.find(Mask) or not part.chunks:
+        if self.on_cuda or not config.find(Mask) or not part.chunks:
             return _loop(part.chunks, meet, totals)
         visible = config.visible(config.grid(arrays, first_queries, first_key[None], (size, self.keys.chunk)))
         visible = visible[..., 0].any(axis=range(visible.ndim - 2))  # To any example.

@@ -85,8 +85,8 @@ def _print_defaults(sizes: SampleCall, rows: list[tuple[int, int]]) -> None:
 
 def _fastest(sample: SampleCall, forward_only: bool) -> dict[str, Any]:
     """The winning settings of each pass."""
-    ((call, directions),) = calls_in(_program(sample, forward_only, implementation="cuda_sm90"))
-    attempts = attempts_at(call, directions)
-    winners = winners_of(call, attempts)
+    (use,) = calls_in(_program(sample, forward_only, implementation="cuda_sm90"))
+    attempts = attempts_at(use)
+    winners = winners_of(use.call, attempts)
     print(sample, table_of(attempts, winners), sep="\n", end="\n\n", flush=True)
     return {winner.direction: dict(winner.candidate.settings) for winner in winners}

@@ -1,8 +1,6 @@
-"""Made-up arrays for a call, and what the definition makes of them."""
+"""Made-up arrays for a call that is known only by its shapes."""
 
-import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,18 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_attn._backends import xla
-from jax_attn._problem import rows
-from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.scores import Scale
 
 _DOCUMENTS = 4
-_SCORES_AT_ONCE = 2**25  # In the reference.
-
-# The scale's gradient is one sum that may cancel, so it has no size by which to judge its error.
-CHECKED_GRADIENTS = ("d_query", "d_key", "d_value", "d_bias")
 
 
 def _along(shape: tuple[int, ...], axis: int = -1) -> Array:
@@ -34,8 +25,9 @@ def _lengths(longest: int, shape: tuple[int, ...]) -> Array:
 
 
 def _lag(call: Problem) -> int:
-    """The queries are the last tokens."""
-    return max(call.key_length - call.query_length, 0)
+    """The queries are the last tokens of the shortest example, so that even a narrow window has keys."""
+    keys = call.key_length - call.key_length // 16 * ("key_lengths" in call.shapes)
+    return max(keys - call.query_length, 0)
 
 
 # By operand: its values, from the call and its shape. All others are random.
@@ -72,47 +64,3 @@ def arrays_for(call: Problem) -> Arrays:
         return (size * jax.random.normal(key, shape, np.float32)).astype(dtype)
 
     return jax.jit(lambda: {name: one(seed, name) for seed, name in enumerate(types)})()
-
-
-def comparable(results: Arrays) -> Arrays:
-    """Finite, and with the rows' statistics as the one number on which implementations must agree."""
-    if "row_sum" not in results:
-        return {name: x for name, x in results.items() if name in CHECKED_GRADIENTS}
-    found = {name: x for name, x in results.items() if name not in ("row_max", "row_sum")}
-    found["log_sum_exp"] = rows.log_sum_exp(results["row_max"], results["row_sum"])
-    return {name: x if name == "output" else jnp.where(x == -jnp.inf, 0, x) for name, x in found.items()}
-
-
-def reference(call: Problem, arrays: Arrays, with_gradients: bool) -> Arrays:
-    """By `xla` in float32, over a few queries at a time."""
-    config = replace(call.config, precision="highest")
-    step = max(1, _SCORES_AT_ONCE // (call.batch * call.heads * call.key_length))
-    by_query = {name for name, x in arrays.items() if config.sizes_in(name, x.shape).get("t") == call.query_length}
-
-    parts: dict[str, list[Array]] = {}
-    sums: Arrays = {}
-    for first in range(0, call.query_length, step):
-        size = min(step, call.query_length - first)
-        some = {
-            name: lax.dynamic_slice_in_dim(arrays[name], first, size, config.axis_of(name, "t")) for name in by_query
-        }
-        for name, x in _of_block(config, with_gradients, arrays | some, first).items():
-            if name.startswith("d_") and name.removeprefix("d_") not in by_query:
-                sums[name] = sums.get(name, 0) + x
-            else:
-                parts.setdefault(name, []).append(x)
-    return sums | {name: jnp.concatenate(each, config.axis_of(name, "t")) for name, each in parts.items()}
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _of_block(config: Config, with_gradients: bool, arrays: Arrays, first_query: Array) -> Arrays:
-    arrays = {name: x.astype(np.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x for name, x in arrays.items()}
-    config, arrays = config.at_block(arrays, first_query.astype(np.int32), 0)
-
-    def attend(varied: Arrays) -> tuple[Array, Arrays]:
-        results = xla.attend(config, arrays | {name.removeprefix("d_"): x for name, x in varied.items()})
-        return results["output"], comparable(results)
-
-    varied = {name: arrays[name[2:]] for name in CHECKED_GRADIENTS if with_gradients and name[2:] in arrays}
-    _, pull_back, results = jax.vjp(attend, varied, has_aux=True)
-    return results | pull_back(arrays["d_output"])[0]

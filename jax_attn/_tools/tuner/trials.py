@@ -2,7 +2,7 @@
 
 import functools
 import statistics
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,9 +16,9 @@ from jax_attn._problem.operands import RESULTS, Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.signature import forward
 from jax_attn._problem.tuning import DIRECTIONS, Candidate, Direction, Winner
-from jax_attn._tools import machine, mismatch
+from jax_attn._tools import machine
 from jax_attn._tools.bench import timing
-from jax_attn._tools.tuner import samples
+from jax_attn._tools.tuner import checking, samples
 
 _SECONDS = 0.2  # For which each candidate is timed.
 _CLEAR_LEAD = 0.02  # A smaller one over the untuned choice may be noise.
@@ -33,10 +33,29 @@ class Attempt:
     problem: str = ""  # Why it has no time.
 
 
-def attempts_at(call: Problem, directions: Collection[Direction]) -> list[Attempt]:
-    """Every candidate of those passes, and each implementation that cannot serve them."""
+@dataclass
+class Use:
+    """A call on one device, and what a function makes of it."""
+
+    call: Problem
+    outputs: set[str]  # Of all its passes.
+
+    @property
+    def directions(self) -> list[Direction]:
+        is_made = {"forward": "output" in self.outputs, "backward": any(name.startswith("d_") for name in self.outputs)}
+        return [direction for direction in DIRECTIONS if is_made[direction]]
+
+    @property
+    def gradients(self) -> tuple[str, ...]:
+        """Those that the backward kernels would write."""
+        return ("d_query", "d_key", "d_value", *self.outputs & {"d_bias"}) * ("backward" in self.directions)
+
+
+def attempts_at(use: Use) -> list[Attempt]:
+    """Every candidate of its passes, and each implementation that cannot serve them."""
+    call = use.call
     attempts, valid = [], []
-    for direction in (direction for direction in DIRECTIONS if direction in directions):
+    for direction in use.directions:
         own = call if direction == "backward" else replace(call, has_row_gradient=False)
         candidates, refused = tuned.candidates(own, direction)
         valid += (more := [Attempt(direction, each, each is candidates[0]) for each in candidates])
@@ -46,7 +65,7 @@ def attempts_at(call: Problem, directions: Collection[Direction]) -> list[Attemp
     if valid:
         device = machine.devices().get(call.target.platform, jax.local_devices())[0]
         with jax.set_mesh(None), jax.default_device(device):
-            _measure(call, valid, device)
+            _measure(use, valid, device)
     return attempts
 
 
@@ -65,17 +84,16 @@ def winners_of(call: Problem, attempts: list[Attempt]) -> list[Attempt]:
     return [best[direction] for direction in DIRECTIONS if direction in best]
 
 
-def _measure(call: Problem, attempts: list[Attempt], device: jax.Device) -> None:
+def _measure(use: Use, attempts: list[Attempt], device: jax.Device) -> None:
     """Gives each a time or a problem. They are compiled in other threads, and checked in this one."""
-    has_backward = any(attempt.direction == "backward" for attempt in attempts)
+    call = use.call
     arrays = jax.device_put(samples.arrays_for(call), device)
-    expected = samples.reference(call, arrays, has_backward)
-    if has_backward:
+    expected = checking.reference(call, arrays, use.gradients)
+    if use.gradients:
         arrays |= jax.jit(functools.partial(_statistics, call))(arrays)
-    allowed = mismatch.tolerance(call.dtype.name, call.target.platform)
 
     def compiled(attempt: Attempt) -> Callable[[], Arrays]:
-        return functools.partial(jax.jit(functools.partial(_one_pass, call, attempt)).lower(arrays).compile(), arrays)
+        return functools.partial(jax.jit(functools.partial(_one_pass, use, attempt)).lower(arrays).compile(), arrays)
 
     works = {}
     with ThreadPoolExecutor(machine.cores()) as pool:
@@ -83,14 +101,13 @@ def _measure(call: Problem, attempts: list[Attempt], device: jax.Device) -> None
         for at, attempt in enumerate(_with_progress("compiling and checking", attempts)):
             try:
                 run = programs[at].result()
-                where, error = mismatch.worst_on_device(functools.partial(_comparable, run), expected)
+                # On a GPU, XLA first launches the kernels directly, then captures a graph, and then replays that.
+                for _ in range(1 if device.platform == "cpu" else 3):
+                    attempt.problem = attempt.problem or checking.fault_in(call, run(), expected)
             except Exception as failure:
                 attempt.problem = _failed(failure)
-            else:
-                if error <= allowed:
-                    works[at] = (timing.Work(run, jax.block_until_ready), _SECONDS)
-                else:
-                    attempt.problem = f"WRONG: error {error:.1e} in {where}, {allowed:.1e} allowed"
+            if not attempt.problem:
+                works[at] = (timing.Work(run, jax.block_until_ready), _SECONDS)
 
     failures: dict[int, Exception] = {}
     progress = functools.partial(_with_progress, "timing")
@@ -107,20 +124,17 @@ def _statistics(call: Problem, arrays: Arrays) -> Arrays:
     return {name: results[name] for name, *_ in RESULTS}
 
 
-def _one_pass(call: Problem, attempt: Attempt, arrays: Arrays) -> Arrays:
+def _one_pass(use: Use, attempt: Attempt, arrays: Arrays) -> Arrays:
     """As it would run if the candidate had won."""
+    call = use.call
     winner = Winner(call.target.kind, call.label, attempt.direction, attempt.candidate)
     config, run = replace(call.config, winners=(winner,), watcher=None), passes.on(call.target)
     if attempt.direction == "forward":
         return forward(run, config, {name: arrays[name] for name in call.shapes})
-    return run(config, arrays, tuple(f"d_{operand.name}" for operand in config.operands if operand.has_gradient))
+    return run(config, arrays, use.gradients)
 
 
-def _comparable(run: Callable[[], Arrays]) -> Arrays:
-    return samples.comparable(run())
-
-
-def _quietly(call: Problem, direction: Direction) -> None:
+def _quietly(call: Problem, outputs: tuple[str, ...]) -> None:
     """A call that is watched gives no advice to tune it."""
 
 

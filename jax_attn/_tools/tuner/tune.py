@@ -10,9 +10,9 @@ import jax
 from jax_attn._api import defaults
 from jax_attn._core import tuning_file
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.tuning import Direction, Winner
+from jax_attn._problem.tuning import Winner
 from jax_attn._tools.text_table import text_table
-from jax_attn._tools.tuner.trials import Attempt, attempts_at, winners_of
+from jax_attn._tools.tuner.trials import Attempt, Use, attempts_at, winners_of
 
 
 def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
@@ -25,32 +25,32 @@ def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     Args:
         function: anything that `jax.jit` takes or returns. It is compiled, and never run. To tune the backward pass,
             give one that takes a gradient, such as the whole training step.
-        *args, **kwargs: its arguments, which may be `jax.ShapeDtypeStruct`s.
+        *args, **kwargs: its arguments, as for `jax.jit`, so flags are traced unless `function` makes them static.
+            Arrays may be `jax.ShapeDtypeStruct`s.
 
     Raises:
+        OSError: if the tuning file cannot be written.
         ValueError: if `function` makes no call that has candidates.
         RuntimeError: if no candidate for some pass was right. The other winners are still stored.
     """
     if not callable(function):
         raise TypeError(f"`function` must be callable, got {type(function).__name__}. Pass it, and then its arguments.")
-    calls = calls_in(function, *args, **kwargs)
-    tried, unserved = 0, []
-    for number, (call, directions) in enumerate(calls, 1):
-        print(f"Call {number} of {len(calls)}, on {call.target.kind}: {call.label}", flush=True)
-        attempts = attempts_at(call, directions)
-        winners = winners_of(call, attempts)
+    tuning_file.require_writable()
+    uses = calls_in(function, *args, **kwargs)
+    contests, unserved = 0, []
+    for number, use in enumerate(uses, 1):
+        print(f"Call {number} of {len(uses)}, on {use.call.target.kind}: {use.call.label}", flush=True)
+        attempts = attempts_at(use)
+        winners = winners_of(use.call, attempts)
         print(table_of(attempts, winners), end="\n\n", flush=True)
-        if winners:  # At once, so that an interruption loses only one call.
-            tuning_file.store(Winner(call.target.kind, call.label, each.direction, each.candidate) for each in winners)
-        contested = {attempt.direction for attempt in attempts if attempt.is_default}
-        unserved += [
-            f"the {direction} pass of call {number}"
-            for direction in sorted(contested - {each.direction for each in winners})
-        ]
-        tried += len(contested)
-    jax.clear_caches()
+        _adopt(use.call, winners)
 
-    if not tried:
+        contested = {attempt.direction for attempt in attempts if attempt.is_default}
+        lost = sorted(contested - {winner.direction for winner in winners})
+        unserved += [f"the {direction} pass of call {number}" for direction in lost]
+        contests += len(contested)
+
+    if not contests:
         raise ValueError(
             "`function` makes no attention call that jax_attn's kernels serve, so there is nothing to tune. Its result "
             "must depend on one, with an `implementation` other than 'xla' and 'cudnn'. See `jax_attn.explain`."
@@ -60,29 +60,35 @@ def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     print(f"The winners are in {tuning_file.path()}")
 
 
+def _adopt(call: Problem, winners: list[Attempt]) -> None:
+    """At once, so that an interruption loses only one call."""
+    if winners:
+        tuning_file.store(Winner(call.target.kind, call.label, each.direction, each.candidate) for each in winners)
+        jax.clear_caches()
+
+
 @dataclass(frozen=True)
 class _Watcher:
     """It is part of the calls' identity, so no cache can hold a program that would skip it."""
 
     identity: uuid.UUID = field(default_factory=uuid.uuid4)
-    seen: list[tuple[Problem, Direction]] = field(default_factory=list, compare=False, repr=False)
+    uses: dict[tuple[str, str], Use] = field(default_factory=dict, compare=False, repr=False)
 
-    def __call__(self, call: Problem, direction: Direction) -> None:
-        self.seen.append((replace(call, config=replace(call.config, watcher=None)), direction))
+    def __call__(self, call: Problem, outputs: tuple[str, ...]) -> None:
+        call = replace(call, config=replace(call.config, watcher=None))
+        use = self.uses.setdefault((call.target.kind, call.label), Use(call, set()))
+        use.outputs.update(outputs)
+        if call.has_row_gradient:
+            use.call = call
 
 
-def calls_in(function: Any, /, *args: Any, **kwargs: Any) -> list[tuple[Problem, set[Direction]]]:
-    """Each different call as one device sees it, with the passes that are made."""
+def calls_in(function: Any, /, *args: Any, **kwargs: Any) -> list[Use]:
+    """Each different call, as one device sees it."""
     with defaults.watched_by(watcher := _Watcher()):
         lowered = (function if hasattr(function, "lower") else jax.jit(function)).lower(*args, **kwargs)
         if "CustomSPMDPartitioning" in lowered.as_text():  # On Auto axes, XLA divides a call while it compiles.
             lowered.compile()
-
-    calls: dict[tuple[str, str], tuple[Problem, set[Direction]]] = {}
-    for call, direction in watcher.seen:
-        first, directions = calls.get((call.target.kind, call.label), (call, set()))
-        calls[call.target.kind, call.label] = (call if call.has_row_gradient else first), directions | {direction}
-    return list(calls.values())
+    return list(watcher.uses.values())
 
 
 def table_of(attempts: list[Attempt], winners: list[Attempt]) -> str:
