@@ -208,7 +208,7 @@ def call_with(path, value):
     inner[name] = np.array(value, np.int64)[()] if isinstance(value, int | list) else value
     if value is None:
         del inner[name]
-    altered = mock.Mock(outputs=plan.outputs, launches=plan.launches, attributes=lambda: attributes)
+    altered = mock.Mock(outputs=plan.outputs, launches=plan.launches, in_place=(), attributes=lambda: attributes)
     return run(lambda: launch_p.bind(MATRIX, plan=altered))
 
 

@@ -29,7 +29,7 @@ def lowered(function, arrays, platform="cpu"):
 
 @pytest.fixture(autouse=True)
 def nothing_has_warned():
-    choice._warn_once.cache_clear()
+    choice.warn_once.cache_clear()
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ def test_the_public_names():
     """Each is promised to every later release."""
     promised = {
         *("dot_product_attention", "explain", "use_implementation", "remat_policy", "merge_attention", "alibi_slopes"),
-        *("flax_attention_fn", "ring_attention", "to_zigzag", "from_zigzag"),
+        *("flax_attention_fn", "ring_attention", "to_zigzag", "from_zigzag", "tune"),
     }
     assert set(jax_attn.__all__) == promised
     assert {name for name in dir(jax_attn) if not name.startswith("_")} <= promised | {"linen", "nnx"}

@@ -64,7 +64,7 @@ def test_a_step_that_hangs_leaves_the_next_its_time(rehearse):
 
 def test_tuning(rehearse):
     status, _, summary = rehearse("tune")
-    assert status == 0 and "(64, 64): Row(Forward(" in summary and summary.count("winner") == 3
+    assert status == 0 and "(64, 64): Choices(Forward(" in summary and summary.count("winner") == 3
 
 
 @pytest.mark.parametrize(("allocator", "verdict"), [(None, "ok"), ("platform", "FAILED")])

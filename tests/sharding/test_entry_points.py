@@ -67,7 +67,7 @@ def test_segment_ids_that_need_relabelling(kind, split):
 
 @on_both_kinds
 def test_explain_answers_for_one_shard(kind, monkeypatch):
-    def describe(problem):
+    def describe(problem, direction):
         return [f"{problem.shapes['query'].shape} {problem.shapes['key'].shape}"]
 
     monkeypatch.setattr(choice.BACKENDS["cpu"], "describe", describe)

@@ -121,7 +121,8 @@ def test_reductions_from_registers(fixture):
     report = run(fixture, x, singly, in_fours, seed=1)
     np.testing.assert_array_equal([singly, in_fours], [1 + x.sum(0)] * 2)
     assert report.unordered_additions == 6 * 2 * 128
-    assert (report.added_bytes, report.added_sectors) == (7 * 2 * 512, 7 * (4 * 16 + 16))
+    once, together = (16 + (sums.ctypes.data % 32 > 0) for sums in (singly, in_fours))  # Sectors of one instruction.
+    assert (report.added_bytes, report.added_sectors) == (7 * 2 * 512, 7 * (4 * once + together))
 
 
 @seeds

@@ -64,14 +64,14 @@ def _code() -> str:
     return re.sub("//.*", "", "\n".join(nvrtc.sources().values()))
 
 
-class Inputs(Protocol):
+class Carrier(Protocol):
     """How arrays become inputs of a launch."""
 
     def input(self, array: Array) -> Buffer: ...
     def small(self, array: Array) -> Any: ...
 
 
-def parameters(problem: Problem, arrays: Arrays, tiles: Tiles, inputs: Inputs) -> dict[str, Parameter]:
+def parameters(problem: Problem, arrays: Arrays, tiles: Tiles, inputs: Carrier) -> dict[str, Parameter]:
     """The options' arguments."""
     found: dict[str, Parameter] = {}
     for option in (*(kind() for kind in KINDS), *problem.config.options):
@@ -82,7 +82,7 @@ def parameters(problem: Problem, arrays: Arrays, tiles: Tiles, inputs: Inputs) -
 
 
 def _pointers(
-    operand: Operand, problem: Problem, array: Array | None, tiles: Tiles, inputs: Inputs
+    operand: Operand, problem: Problem, array: Array | None, tiles: Tiles, inputs: Carrier
 ) -> dict[str, Parameter]:
     def pointer(dtype: Any, derive: Callable[[Array], Array] = lambda x: x, add: Any = inputs.input) -> Any:
         return Absent(dtype) if array is None else add(derive(array))

@@ -33,7 +33,9 @@ class KernelSpec(Generic[T]):
         yield (preferred := next(valid))
         yield from valid
         if self.divides_groups and problem.heads > problem.key_heads:
-            yield from (replace(preferred, heads_per_block=heads) for heads in schedule.group_divisors(problem))
+            yield from (
+                replace(preferred, heads_per_block=heads) for heads in schedule.group_divisors(problem, preferred)
+            )
 
     def tiles_for(self, problem: Problem) -> T:
         return next(tiles for tiles in self.valid_tiles(problem) if problem.settings in ((), tiles.settings()))

@@ -13,7 +13,7 @@ from jax_attn._backends.cuda import binding, gpus, schedule, source
 from jax_attn._backends.cuda.parameters import Absent, Buffer, Strided, TensorMap, Within
 from jax_attn._backends.cuda.plan import Plan
 from jax_attn._backends.cuda.source import Source
-from jax_attn._backends.cuda.tiles import Tiles, ceil_div
+from jax_attn._backends.cuda.tiles import Tiles, ceil_div, sum_rows
 from jax_attn._problem import rows
 from jax_attn._problem.operands import RESULTS, Arrays
 from jax_attn._problem.problem import Problem
@@ -198,7 +198,7 @@ class BackwardLaunch(GradientLaunch):
         blocks_of_sums = (batch, heads, ceil_div(queries, 16), source.stored_dim(problem.head_dim) // 8)
         self.parameters |= {
             "heads_per_block": np.int32(per_block),
-            "d_query": self.output((*blocks_of_sums, 16 * 8), zeroed=True),
+            "d_query": self.output((*blocks_of_sums, sum_rows(problem) * 8), zeroed=True),
             "d_key": self.output_rows(batch, keys, heads // per_block, problem.head_dim, dtype),
             "d_value": self.output_rows(batch, keys, heads // per_block, problem.value_dim, dtype),
             "tickets_drawn": self.counter(problem.config.reproducible),
@@ -228,11 +228,13 @@ class BackwardLaunch(GradientLaunch):
 def _from_fragment_order(problem: Problem, sums: Array) -> Array:
     """dQ, laid out like the query, from its sums as query_gradient.cuh has them."""
     batch, heads, down, across, _ = sums.shape
-    # In a block, lane 4g + t has a value in row 8r + g and column 2t + c, for r and c below 2.
-    block = "gtrc" if gpus.adds_four_at_once(problem) else "rcgt"
-    sums = sums.reshape(batch, heads, down, across, *({"g": 8, "t": 4, "r": 2, "c": 2}[axis] for axis in block))
+    height = sum_rows(problem)
+    # In a block, lane 4g + t has a value in row 8r + g and column 2t + c.
+    sizes = {"g": min(height, 8), "r": ceil_div(height, 8), "t": 4, "c": 2}
+    block = "gtrc" if gpus.adds_four_at_once(problem) and height == 16 else "crgt"
+    sums = sums.reshape(batch, heads, down, across, *(sizes[axis] for axis in block))
     if problem.config.time_major:
-        ordered = jnp.einsum(f"bnij{block}->irgbnjtc", sums).reshape(16 * down, batch, heads, 8 * across)
+        ordered = jnp.einsum(f"bnij{block}->irgbnjtc", sums).reshape(height * down, batch, heads, 8 * across)
         return ordered[: problem.query_length, ..., : problem.head_dim]
-    ordered = jnp.einsum(f"bnij{block}->birgnjtc", sums).reshape(batch, 16 * down, heads, 8 * across)
+    ordered = jnp.einsum(f"bnij{block}->birgnjtc", sums).reshape(batch, height * down, heads, 8 * across)
     return ordered[:, : problem.query_length, :, : problem.head_dim]

@@ -15,7 +15,8 @@ from jax_attn._problem.masks import Left, Right
 from jax_attn._problem.positions import Placement
 from jax_attn._problem.problem import Problem
 
-BUSY_ENOUGH = 0.95
+_BUSY_ENOUGH = 0.95
+_WORTH_PARTIAL_SUMS = 0.92  # Above this occupancy, they would cost more than the tail.
 _STEPS_TO_START = 2  # What a block's prologue and epilogue cost.
 _MANY_WAVES = 64  # With more blocks than this for each slot, the tail is negligible in any order.
 
@@ -46,17 +47,22 @@ def backward(problem: Problem, tiles: Tiles, heads_per_block: int) -> Order:
 def heads_per_block(problem: Problem, tiles: Tiles) -> int:
     """For the backward pass: as many of a key head's group as keep the GPU busy, since fewer cost partial sums."""
     occupancies = {}
-    for heads in group_divisors(problem):
+    for heads in group_divisors(problem, tiles):
         occupancies[heads] = backward(problem, tiles, heads).occupancy
-        if occupancies[heads] >= BUSY_ENOUGH:
+        if occupancies[heads] >= _WORTH_PARTIAL_SUMS:
             return heads
     return _first_near_best(occupancies)
 
 
-def group_divisors(problem: Problem) -> list[int]:
-    """The largest first."""
-    group = problem.heads // problem.key_heads
-    return [heads for heads in range(group, 0, -1) if group % heads == 0]
+def group_divisors(problem: Problem, tiles: Tiles) -> list[int]:
+    """The largest first. Partial sums must be those of a few waves of blocks, or have no more rows than the query."""
+    group, few_blocks = problem.heads // problem.key_heads, 4 * gpu_of(problem).multiprocessors
+
+    def is_small(heads: int) -> bool:
+        blocks = problem.batch * problem.heads // heads * tiles.key_tiles(problem)
+        return heads == group or blocks <= few_blocks or problem.key_length <= heads * problem.query_length
+
+    return [heads for heads in range(group, 0, -1) if group % heads == 0 and is_small(heads)]
 
 
 def _reach(problem: Problem) -> tuple[int, int]:
@@ -86,10 +92,10 @@ def _order(problem: Problem, tiles: Tiles, heads: int, steps: tuple[int, ...], s
 @functools.cache
 def _smallest_busy_section(heads: int, steps: tuple[int, ...], slots: int, section: int) -> Order:
     occupancies = {section: _occupancy(heads, steps, slots, section)}
-    while occupancies[section] < BUSY_ENOUGH and section < heads:
+    while occupancies[section] < _BUSY_ENOUGH and section < heads:
         section = min(2 * section, heads)
         occupancies[section] = _occupancy(heads, steps, slots, section)
-    if occupancies[section] < BUSY_ENOUGH:
+    if occupancies[section] < _BUSY_ENOUGH:
         section = _first_near_best(occupancies)
     return Order(section, occupancies[section])
 

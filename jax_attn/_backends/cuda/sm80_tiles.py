@@ -19,6 +19,7 @@ from jax_attn._backends.cuda.tiles import (
     other_splits,
     registers_per_score,
     round_up,
+    sum_rows,
 )
 from jax_attn._problem.problem import Problem
 
@@ -51,6 +52,7 @@ class BiasGradientTiles(Tiles):
 @dataclass(frozen=True, kw_only=True)
 class MmaBackwardTiles(Tiles):
     stages: int  # Of Q and dO.
+    sum_rows: int
     scores: WarpGrid
     query_gradient: WarpGrid
     query_gradient_columns: int  # How many are computed at a time.
@@ -113,6 +115,7 @@ def backward(problem: Problem) -> Iterator[MmaBackwardTiles]:
             threads=32 * warps,
             shared_bytes=elements * problem.dtype.itemsize,
             stages=stages,
+            sum_rows=sum_rows(problem),
             scores=_warp_grid(queries, keys, warps),
             query_gradient=_warp_grid(queries, d_query_columns, warps),
             query_gradient_columns=d_query_columns,
@@ -150,7 +153,7 @@ def bias_gradient(problem: Problem) -> Iterator[BiasGradientTiles]:
 
 def _budget(problem: Problem) -> int:
     """Accumulator registers for each thread. TF32 needs twice the registers for its operands."""
-    return 160 if problem.dtype.itemsize == 4 else 200
+    return 160 if problem.dtype.itemsize == 4 else 196
 
 
 def _backward_dims(problem: Problem) -> tuple[int, int]:

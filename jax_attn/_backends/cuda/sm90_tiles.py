@@ -20,6 +20,7 @@ from jax_attn._backends.cuda.tiles import (
     other_splits,
     registers_per_score,
     round_up,
+    sum_rows,
 )
 from jax_attn._problem.dropout import Dropout
 from jax_attn._problem.masks import KeyLengths, QueryLengths
@@ -29,7 +30,7 @@ from jax_attn._problem.problem import Problem
 DIMS = (64, 96, 128, 192, 256)  # A head dim is padded, in shared memory only, to the next of these.
 
 # Of a consumer's registers, as many as ptxas can give to matrices, by the number of consumer warpgroups.
-_ACCUMULATORS = {2: 220, 3: 136}
+_ACCUMULATORS = {2: 220, 3: 128}
 
 
 class Forward(NamedTuple):
@@ -46,7 +47,7 @@ class Backward(NamedTuple):
     stages: int = 2
 
 
-class Row(NamedTuple):
+class Choices(NamedTuple):
     forward: Forward
     unmasked_forward: Forward  # Where no tile can be skipped, a wider one wastes nothing.
     backward: Backward
@@ -54,12 +55,12 @@ class Row(NamedTuple):
 
 # By (head dim, value head dim). A problem takes the first row that is wide enough in both.
 TABLE = {
-    (64, 64): Row(Forward(192, 128), Forward(192, 128), Backward(128, 128)),
-    (96, 96): Row(Forward(128, 128), Forward(128, 176), Backward(64, 128)),
-    (128, 128): Row(Forward(128, 128), Forward(128, 176), Backward(64, 128)),
-    (192, 128): Row(Forward(128, 128, False), Forward(128, 128, False), Backward(64, 128)),
-    (192, 192): Row(Forward(128, 112, False, True), Forward(128, 112, False, True), Backward(64, 96)),
-    (256, 256): Row(Forward(128, 80, False, True), Forward(128, 80, False, True), Backward(64, 80)),
+    (64, 64): Choices(Forward(192, 128), Forward(192, 128), Backward(128, 128)),
+    (96, 96): Choices(Forward(128, 128), Forward(128, 176), Backward(64, 128)),
+    (128, 128): Choices(Forward(128, 128), Forward(128, 176), Backward(64, 128)),
+    (192, 128): Choices(Forward(128, 128, False), Forward(128, 128, False), Backward(64, 128)),
+    (192, 192): Choices(Forward(128, 112, False, True), Forward(128, 112, False, True), Backward(64, 96)),
+    (256, 256): Choices(Forward(128, 80, False, True), Forward(128, 80, False, True), Backward(64, 80)),
 }
 
 
@@ -84,7 +85,8 @@ class BackwardTiles(SpecialisedTiles):
     threads: int = 384
     producer_registers: int = 24
     consumer_registers: int = 240
-    stages_query_gradient: bool  # Likewise for dQ.
+    sum_rows: int
+    stages_query_gradient: bool  # Whether dQ leaves by TMA, or straight from the registers.
 
     chosen = (*Backward._fields, "heads_per_block")
 
@@ -109,7 +111,7 @@ class WideTiles(BackwardTiles):
     query_gradient_slices: int
 
 
-def row_of(problem: Problem) -> Row:
+def row_of(problem: Problem) -> Choices:
     return next(row for (dim, value), row in TABLE.items() if problem.head_dim <= dim and problem.value_dim <= value)
 
 
@@ -201,12 +203,13 @@ def _transposed_tiles(problem: Problem, choice: Backward) -> TransposedTiles:
     head_dim, value_dim = _padded_dims(problem)
     score_bytes = 2 * choice.queries * choice.keys
     needed = 2 * (choice.keys + choice.stages * choice.queries) * (head_dim + value_dim) + score_bytes
-    needed, (staged, second) = _with_spare(problem, choice, needed, 4 * choice.queries * head_dim, score_bytes)
+    needed, staged, second = _with_spare(problem, choice, needed, head_dim, score_bytes)
     return TransposedTiles(
         **choice._asdict(),
         head_dim=head_dim,
         value_dim=value_dim,
         shared_bytes=needed,
+        sum_rows=sum_rows(problem),
         stages_query_gradient=staged,
         serial_scores=choice.queries == 64 and _transposed_registers(problem, 64, serial=False) > _ACCUMULATORS[2],
         score_stages=1 + second,
@@ -218,26 +221,28 @@ def _wide_tiles(problem: Problem, choice: Backward) -> WideTiles:
     head_dim, value_dim = (round_up(dim, 64) for dim in _padded_dims(problem))
     d_output_bytes = 2 * 64 * value_dim
     needed = 2 * (choice.keys * (head_dim + value_dim + 2 * 64) + choice.stages * 64 * head_dim) + d_output_bytes
-    needed, (staged, second) = _with_spare(problem, choice, needed, 4 * 64 * head_dim, d_output_bytes)
+    needed, staged, second = _with_spare(problem, choice, needed, head_dim, d_output_bytes)
     is_tight = _slab_registers(head_dim, value_dim, choice.keys) + head_dim // 4 > _ACCUMULATORS[2]
     return WideTiles(
         **choice._asdict(),
         head_dim=head_dim,
         value_dim=value_dim,
         shared_bytes=needed,
+        sum_rows=sum_rows(problem),
         stages_query_gradient=staged,
         output_stages=1 + second,
         query_gradient_slices=2 if is_tight and head_dim == 256 else 1,
     )
 
 
-def _with_spare(problem: Problem, choice: Backward, tile_bytes: int, *wishes: int) -> tuple[int, list[bool]]:
-    """A backward block's bytes of shared memory with each wish that still fits, in order; and which those are."""
-    total, granted = tile_bytes + 12 * choice.stages * choice.queries + 256, []  # With statistics and barriers.
-    for wish in wishes:
-        granted.append(total + wish <= gpu_of(problem).shared_bytes)
-        total += granted[-1] * wish
-    return total, granted
+def _with_spare(problem: Problem, choice: Backward, needed: int, head_dim: int, stage: int) -> tuple[int, bool, bool]:
+    """A block's bytes of shared memory in all, and whether they include a tile of dQ, and one more `stage`."""
+    limit, d_query_bytes = gpu_of(problem).shared_bytes, 4 * choice.queries * head_dim
+    needed += 12 * choice.stages * choice.queries + 256  # Statistics and barriers.
+    has_d_query = sum_rows(problem) == 16 and needed + d_query_bytes <= limit
+    needed += has_d_query * d_query_bytes
+    has_stage = needed + stage <= limit
+    return needed + has_stage * stage, has_d_query, has_stage
 
 
 def _padded_dims(problem: Problem) -> tuple[int, int]:

@@ -78,6 +78,11 @@ def largest_divisor(number: int, at_most: int) -> int:
     return max(divisor for divisor in range(1, max(at_most, 1) + 1) if number % divisor == 0)
 
 
+def sum_rows(problem: Problem) -> int:
+    """The height of the blocks of dQ's sums, in attention/query_gradient.cuh."""
+    return next(rows for rows in (1, 4, 16) if rows >= min(problem.query_length, 16))
+
+
 def heads_to_pack(problem: Problem, rows: int) -> int:
     """How many heads share tiles of so many rows: several only where that saves a tenth of the tiles."""
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jax_attn._api.attention import dot_product_attention
-from jax_attn._backends.cuda.sm90_tiles import TABLE, Row
+from jax_attn._backends.cuda.sm90_tiles import TABLE, Choices
 from jax_attn._tools.cli import flags as shared
 from jax_attn._tools.cli.calls import SampleCall, reasons_in
 from jax_attn._tools.tuner.trials import attempts_at, winners_of
@@ -79,7 +79,9 @@ def _print_defaults(sizes: SampleCall, rows: list[tuple[int, int]]) -> None:
 
     print("TABLE = {")
     for dims, row in table.items():
-        print(f"    {dims}: {Row.__name__}({', '.join(f'{type(choice).__name__}{tuple(choice)}' for choice in row)}),")
+        print(
+            f"    {dims}: {Choices.__name__}({', '.join(f'{type(choice).__name__}{tuple(choice)}' for choice in row)}),"
+        )
     print("}")
 
 

@@ -2,12 +2,14 @@
 //
 // It is in fragment order, so that each of a warp's additions covers whole sectors, one after another. A head is a
 // row-major matrix of blocks of 16 queries x 8 columns, and a block is the four values of each of 32 lanes: lane by
-// lane where one instruction can add four floats, and otherwise value by value. XLA undoes that as it rounds the sums.
+// lane where one instruction can add four floats, and otherwise the even columns and then the odd ones. XLA undoes that
+// as it rounds the sums. A head of only a few queries has lower blocks, so that they are not mostly padding.
 #pragma once
 
 #include "attention/mask.cuh"
 
-constexpr int kBlockFloats = 16 * 8;
+constexpr int kBlockFloats = Tiles::kSumRows * 8;
+constexpr bool kAddsFour = Options::kAddsFour && Tiles::kSumRows == 16;
 
 // Adds a warp's fragment, straight from the registers. Its rows beyond the query length are zeros.
 template <class F>
@@ -16,7 +18,7 @@ DEVICE void add_query_gradient(const Parameters& p, const Mask& mask, int exampl
   constexpr int kBlocksAcross = Options::kHeadDim / 8;
   const int64 first_row = head_start(p, example, head, ceil_div(p.queries, 16)) + unsigned(first_query) / 16;
   float* first = p.d_query + (first_row * kBlocksAcross + unsigned(first_column) / 8) * kBlockFloats;
-  first += lane_index() * (Options::kAddsFour ? 4 : 1);
+  first += lane_index() * (kAddsFour ? 4 : 1);
 
   UNROLLED_FOR (int m = 0; m < F::kThreadRows / 2; ++m) {
     if (first_query + 16 * m >= mask.query_length) continue;
@@ -24,10 +26,14 @@ DEVICE void add_query_gradient(const Parameters& p, const Mask& mask, int exampl
       if (Options::kHeadDim < Tiles::kHeadDim && first_column + F::column_step(c) >= Options::kHeadDim) continue;
       float* block = first + (m * kBlocksAcross + F::column_step(c) / 8) * kBlockFloats;
       const float* values = &gradient.values[m][2 * c];
-      if constexpr (Options::kAddsFour) {
+      if constexpr (kAddsFour) {
         add_four(block, values);
       } else {
-        UNROLLED_FOR (int i = 0; i < 4; ++i) add_one(block + 32 * i, values[i]);
+        UNROLLED_FOR (int i = 0; i < 4; ++i) {
+          const int row = lane_row() + i / 2 * 8;
+          if (Tiles::kSumRows == 16 || row < Tiles::kSumRows)
+            add_one(block + i % 2 * kBlockFloats / 2 + i / 2 * 32, values[i]);
+        }
       }
     }
   }

@@ -87,6 +87,7 @@ struct alignas(8) Statistics {
 // Where dQ has no room in shared memory, the consumers add it from their registers. If they must do that in order, the
 // dQ writer holds the semaphore for them, and its pipeline runs the other way: it carries permission.
 constexpr bool kStaged = Tiles::kStagesQueryGradient, kHasWriter = kStaged || Options::kReproducible;
+static_assert(!kStaged || kAddsFour);
 
 // A tile of dQ's sums, in their order. It has no swizzle, and needs none.
 using QueryGradientTile = SharedTile<float, Tiles::kQueries, Tiles::kHeadDim>;
