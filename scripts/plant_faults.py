@@ -21,6 +21,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[1]
 TESTS = {"cuda": ["tests/conformance", "tests/kernels/test_execution.py"], "cpu": ["tests/conformance", "tests/cpu"]}
 HANG_SECONDS = 300
+_NO_TESTS = 5  # pytest's exit status.
 _CHANGE = re.compile("«(.*)→(.*)»", re.DOTALL)
 _SWITCH = '#include <cstdlib>\ninline const int planted_fault = std::atoi(std::getenv("PLANTED_FAULT"));\n'
 
@@ -75,12 +76,14 @@ def finder_of(number: int, scratch: Path) -> str | None:
     fault = FAULTS[number]
     backend = "cpu" if fault.platform == "cpu" else f"cuda_{fault.family}-simulated"
     environment = os.environ | {"PLANTED_FAULT": str(number), "JAX_ATTN_CACHE_DIR": str(scratch / f"kernels{number}")}
-    for tests in (fault.first, f"not ({fault.first})"):
+    for tests, marks in ((fault.first, "not sweep"), (fault.first, "sweep"), (f"not ({fault.first})", "not sweep")):
         command = [sys.executable, __file__, "--inside", str(scratch), *TESTS[fault.platform], "-x", "-v", "--tb=line"]
-        command += ["-m", "not sweep", "-k", f"({backend} or not (simulated or xla or cpu or hardware)) and ({tests})"]
+        command += ["-m", marks, "-k", f"({backend} or not (simulated or xla or cpu or hardware)) and ({tests})"]
         command += ["-o", f"faulthandler_timeout={HANG_SECONDS}", "-o", "faulthandler_exit_on_timeout=true"]
         ended = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
         started = re.findall(r"^(tests/\S+::\w+(?:\[.*\])?) (?:[A-Z]+ |$)", ended.stdout, re.MULTILINE)
+        if ended.returncode == _NO_TESTS:
+            continue
         if not started or "NVRTC could not compile" in ended.stdout:
             raise RuntimeError(f"Fault {number} could not be tried:\n{ended.stdout}{ended.stderr}")
         if ended.returncode:

@@ -46,6 +46,14 @@ def backend_of(item):
     return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
 
 
+def is_left_to_the_sweeps(item, simulated):
+    """Compiling kernels is most of CI's time. The families share their options' code, so most tests take only one."""
+    if item.get_closest_marker("sweep_if_simulated"):
+        return True
+    is_about_tiles = item.path.name in ("test_long_inputs.py", "test_edges.py")
+    return not is_about_tiles and simulated != (SM80, SM90)[zlib.crc32(item.originalname.encode()) % 2]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Three backends are slow to compile for, so the quick set has them only where a test says `quick_on` that one."""
@@ -53,7 +61,7 @@ def pytest_collection_modifyitems(config, items):
         quick = [name for marker in item.iter_markers("quick_on") for name in marker.args]
         if (backend := backend_of(item)) in (Backend("xla"), SM80, SM90) and backend.implementation not in quick:
             item.add_marker(pytest.mark.slow)
-        if backend in (SM80, SM90) and item.get_closest_marker("sweep_if_simulated"):
+        if backend in (SM80, SM90) and not quick and is_left_to_the_sweeps(item, backend):
             item.add_marker(pytest.mark.sweep)
     if wanted := config.getoption("backend"):
         items[:] = [item for item in items if str(backend_of(item)) == wanted]

@@ -42,6 +42,7 @@ def test_positions_at_the_ends_of_int32_do_not_wrap(backend, window):
     check(backend, make_inputs(queries=7, dtype=BF16) | options)
 
 
+@pytest.mark.sweep_if_simulated
 def test_layers_with_different_windows_run_under_one_scan(backend):
     inputs, windows = make_inputs(queries=150, dtype=BF16), np.array([[0, 0], [17, 3], [64, -1], [-1, 70]], np.int32)
 

@@ -78,6 +78,7 @@ print(json.dumps(found))
 """
 
 
+@pytest.mark.sweep
 def test_another_process_gets_the_same_results_from_the_persistent_cache(tmp_path):
     def run():
         environment = os.environ | {
