@@ -43,7 +43,7 @@ def test_training_with_grouped_heads_and_a_narrower_value(backend, devices, time
     (only,) = large_results(
         functools.partial(backward, attend=functools.partial(attend, time_major=time_major)), arrays
     )
-    assert "convert" in only  # dQ is summed in float32.
+    assert "transpose_fusion" in only  # It rounds dQ's float32 sums, and undoes their fragment order.
 
 
 def test_inference(backend, devices):

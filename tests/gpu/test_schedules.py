@@ -1,15 +1,18 @@
-"""What XLA's GPU compiler launches around the kernels, and in which order. These programs are only compiled."""
+"""What XLA's GPU compiler launches around the kernels, and in which order. All but one are only compiled."""
 
 import functools
 import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import P
 
 import jax_attn
 from gpu.programs import backward
+from harness import HARDWARE, assert_matches_reference, make_inputs
+from stand_in_gpu import start
 
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%(\S+) = (?:\(.*?\)|\S+) ([\w-]+)\((.*)", re.MULTILINE)
 _LAUNCHES_NOTHING = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
@@ -84,9 +87,8 @@ def test_a_kernel_hides_every_transfer_of_a_ring_and_the_host_waits_for_nothing(
     )
 
     def runs_a_kernel(name, operation, text):
-        if operation == "while":
-            return any(runs_a_kernel(*each) for each in program[re.search(r"body=(%[\w.-]+)", text)[1]])
-        return "jax_attn_cuda_launch" in text
+        called = re.findall(r"(?:body|calls)=(%[\w.-]+)", text)  # XLA may fuse a kernel with the slices that it reads.
+        return "jax_attn_cuda_launch" in text or any(runs_a_kernel(*each) for name in called for each in program[name])
 
     transfers = 0
     for instructions in program.values():
@@ -98,3 +100,31 @@ def test_a_kernel_hides_every_transfer_of_a_ring_and_the_host_waits_for_nothing(
                 assert any(runs_a_kernel(*each) for each in instructions[at:end]), name
                 transfers += 1
     assert transfers >= 4
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(not start.driver, reason="watches the stand-in's driver")
+def test_a_running_ring_reads_nothing_back_from_the_device(gpus, monkeypatch):
+    """With several chunks, XLA fuses the kernels with their slices, and updates nested graphs at each step."""
+    if len(gpus) < 4:
+        pytest.skip("needs 4 GPUs")
+    ring = functools.partial(jax_attn.ring_attention, axis_name="x", is_causal=True, zigzag=True, chunk_size=128)
+    function = functools.partial(backward, attend=jax.shard_map(ring, in_specs=P(None, "x"), out_specs=P(None, "x")))
+    inputs = make_inputs(1, 2048, heads=1, dtype=jnp.bfloat16)
+    with jax.set_mesh(jax.sharding.Mesh(gpus[:4], "x")):
+        arrays = {name: np.asarray(jax_attn.to_zigzag(x, 4, axis=1)) for name, x in inputs.items()}
+        arrays = jax.device_put(arrays, P(None, "x"))
+        compiled = jax.jit(function).lower(arrays).compile()
+
+    reads, copy = [], start.driver.cuMemcpyDtoHAsync
+
+    def watched(target, source, size, stream):
+        reads.append(size)
+        copy(target, source, size, stream)
+
+    monkeypatch.setattr(start.driver, "cuMemcpyDtoHAsync", watched)
+    results = jax.block_until_ready(compiled(arrays))
+    assert not reads
+    got = {name: jax_attn.from_zigzag(x, 4, axis=1) for name, x in jax.device_get(results).items()}
+    assert reads
+    assert_matches_reference(HARDWARE[0], jax.device_get(got), inputs | {"is_causal": True})

@@ -10,6 +10,7 @@ from stand_in_gpu.libraries import read, write
 from stand_in_gpu.memory import fill
 
 KERNEL, MEMCPY, MEMSET, CHILD, EMPTY = 0, 1, 2, 4, 5  # Values of CUgraphNodeType.
+MOVE = 1  # Of CUgraphChildGraphNodeOwnership.
 
 
 class KernelNode(ctypes.Structure):
@@ -17,6 +18,22 @@ class KernelNode(ctypes.Structure):
         *(("function", c_void_p), ("grid", c_uint * 3), ("block", c_uint * 3)),
         *(("shared_bytes", c_uint), ("arguments", c_void_p)),
     )
+
+
+class Moved(dict):
+    """A child graph that its parent has taken over. Unlike a clone's, its nodes can still be named and updated."""
+
+    def __call__(self):
+        _run_all(self.values())
+
+
+def _copied(nodes):
+    return Moved({node: _copied(work) if isinstance(work, Moved) else work for node, work in dict(nodes).items()})
+
+
+def _holder_of(node, nodes):
+    inner = (_holder_of(node, work) for work in nodes.values() if isinstance(work, Moved))
+    return nodes if node in nodes else next(filter(None, inner), None)
 
 
 class Graphs:
@@ -28,7 +45,7 @@ class Graphs:
         self.replaying = set()  # Contexts.
 
     def _new_graph(self, handle, nodes=()):
-        self.graphs[number := self._new_handle(handle)] = dict(nodes)
+        self.graphs[number := self._new_handle(handle)] = _copied(nodes)
         return number
 
     def _work_of(self, kind, description):
@@ -49,8 +66,8 @@ class Graphs:
         self.graphs[graph][node], self._kinds[node] = self._work_of(kind, description), kind
 
     def _set_node(self, kind, executable, node, description):
-        require(node in self.graphs[executable], "not a node of this graph")
-        self.graphs[executable][node] = self._work_of(kind, description)
+        require(holder := _holder_of(node, self.graphs[executable]), "not a node of this graph")
+        holder[node] = self._work_of(kind, description)
 
     def cuGraphCreate(self, graph):
         self._new_graph(graph)
@@ -82,6 +99,8 @@ class Graphs:
     def cuGraphAddNode(self, node, graph, dependencies, edges, count, description):
         kind, description = read(c_int, description), description + 16
         self._add_node(kind, node, graph, read(c_void_p, description) if kind == CHILD else description)
+        if kind == CHILD and read(c_int, description + 8) == MOVE:
+            self.graphs[graph][read(c_void_p, node)] = self.graphs[read(c_void_p, description)]
 
     def cuGraphExecKernelNodeSetParams(self, executable, node, description):
         self._set_node(KERNEL, executable, node, description)
