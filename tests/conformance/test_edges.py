@@ -120,7 +120,8 @@ def test_one_score_of_a_dense_mask(backend, dims):
 
 
 def test_the_ends_of_the_arrays(backend, dims):
-    for tile, step in itertools.product(tiles_of(backend, counting_inputs(dims, 1, 200, 200)), AROUND):
+    steps = (*AROUND, 16)  # At 16, an array ends with a warp's rows, inside a tile.
+    for tile, step in itertools.product(tiles_of(backend, counting_inputs(dims, 1, 200, 200)), steps):
         # Twice a small tile, since shorter arrays would get another kernel.
         sizes = (size * -(-128 // size) + step for size in tile)
         inputs = counting_inputs(dims, 1, *sizes)

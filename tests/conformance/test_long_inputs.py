@@ -127,6 +127,13 @@ def test_many_splits_are_merged(backend, queries, keys, dtype):
     check(backend, inputs, time_major=True)
 
 
+def test_few_warps_merge_many_rows(backend):
+    """With few splits there are few blocks, and each of their warps merges piece after piece."""
+    inputs = make_inputs(1, 31, 1600, heads=2, key_heads=1, dim=24, value_dim=36, dtype=BF16)
+    assert "keys split" in details(inputs) or not backend.is_cuda
+    check(backend, inputs)
+
+
 @pytest.mark.parametrize(
     ("dim", "value_dim", "bias_dtype"),
     [
