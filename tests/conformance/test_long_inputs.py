@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from harness import check, details, make_inputs
+from harness import check, details, make_inputs, run
 
 BF16 = jnp.bfloat16
 sweep = pytest.mark.sweep
@@ -129,7 +129,7 @@ def test_many_splits_are_merged(backend, queries, keys, dtype):
 
 def test_few_warps_merge_many_rows(backend):
     """With few splits there are few blocks, and each of their warps merges piece after piece."""
-    inputs = make_inputs(1, 31, 1600, heads=2, key_heads=1, dim=24, value_dim=36, dtype=BF16)
+    inputs = make_inputs(1, 31, 1600, heads=2, key_heads=1, dim=24, value_dim=120, dtype=BF16)
     assert "keys split" in details(inputs) or not backend.is_cuda
     check(backend, inputs)
 
@@ -157,3 +157,14 @@ def test_entries_for_each_score_in_tiles_of_odd_widths(backend, dim, value_dim, 
 def test_wide_heads_with_lengths(backend):
     inputs = make_inputs(2, 100, 170, heads=1, dim=256, dtype=BF16)
     check(backend, inputs | {"query_seq_lengths": np.array([70, 100]), "key_value_seq_lengths": np.array([161, 43])})
+
+
+@pytest.mark.parametrize("dim", [256, pytest.param(64, marks=sweep)])
+def test_gradients_beyond_a_length_are_zero_beside_nan(backend, dim):
+    """A weight of 0 does not suffice there, since it is multiplied by the cotangent."""
+    inputs = make_inputs(2, 100, 170, heads=1, dim=dim, dtype=BF16)
+    inputs["d_output"][:, 0] = np.nan
+    got = run(inputs | {"query_seq_lengths": np.array([70, 100]), "key_value_seq_lengths": np.array([161, 43])})
+    for gradient in (got["d_key"], got["d_value"]):
+        for example, length in zip(gradient, (161, 43), strict=True):
+            assert np.isnan(example[:length]).all() and (example[length:] == 0).all()
