@@ -22,7 +22,7 @@ def expected():
     return json.loads(subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}).splitlines()[-1])
 
 
-def test_the_losses_are_those_of_the_cpu_kernels(backend, expected, capsys):
+def test_the_losses_are_those_of_the_cpu_kernels(backend, expected, capsys, others_may_promote):
     losses = runpy.run_path(str(EXAMPLE))["main"]([*FLAGS.split(), "--implementation", backend.implementation])[
         "jax_attn"
     ].losses
