@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "cpu/handlers.h"
+#include "cpu/program.h"
 #include "cpu/variants.h"
 
 namespace jax_attn::cpu {
@@ -11,6 +12,8 @@ void bind(pybind11::module_ module) {
   module.attr("backward") = pybind11::capsule(reinterpret_cast<void*>(backward_handler));
   module.attr("SHORT_QUERY") = Call::kShortQuery;
   module.attr("RESIDENT_BYTES") = Call::kResidentBytes;
+  module.attr("TILE") = kTile;
+  module.attr("OPERATIONS") = kOperationNames;
   module.attr("VARIANTS") = kVariantNames;
   module.def("runnable_variants", runnable_variants);
   module.def("chosen_variant", [](bool is_bfloat16, bool is_short, int wish) {

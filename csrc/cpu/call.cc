@@ -2,6 +2,8 @@
 #include "cpu/call.h"
 
 #include <cmath>
+#include <functional>
+#include <numeric>
 #include <stdexcept>
 #include <string>
 
@@ -73,6 +75,17 @@ PerScore Call::per_score(const char* name, bool is_mask) const {
     require(shape[axis] == 1 || shape[axis] == size_of("bnts"[axis]), name, "has the wrong shape");
   }
   return {found->data, found->dtype, examples_of(name, shape[0]), shape[1], shape[2], shape[3]};
+}
+
+Table Call::table(const char* name) const {
+  const Argument* found = find(name);
+  if (!found) return {};
+  const auto shape = found->shape;
+  require(shape.size() >= 3 && (shape[0] == 1 || shape[0] == batch) && (shape[1] == 1 || shape[1] == heads), name,
+          "has the wrong shape");
+  const Index entries = std::accumulate(shape.begin() + 2, shape.end(), Index{1}, std::multiplies());
+  require(entries > 0, name, "has the wrong shape");
+  return {found->data, found->dtype, shape[0], shape[1], entries};
 }
 
 void Call::require_present(const char* name) const { require(find(name), name, "is missing"); }

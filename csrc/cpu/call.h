@@ -15,6 +15,9 @@ namespace jax_attn::cpu {
 
 using Index = std::int64_t;
 
+// Scores are computed in tiles of this many queries by this many keys, with the keys along the lanes.
+constexpr Index kTile = 64;
+
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
@@ -36,10 +39,10 @@ inline Range pieces_of(Range range, Index size) {
   return range.empty() ? Range{} : Range{range.begin / size, ceil_div(range.end, size)};
 }
 
-enum class DType { kFloat32, kBFloat16, kFloat16, kBool, kInt32, kUInt32, kOther };
+enum class DType { kFloat32, kBFloat16, kFloat16, kBool, kUInt8, kInt32, kUInt32, kOther };
 
 constexpr Index bytes_of(DType dtype) {
-  return dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2 : dtype == DType::kBool ? 1 : 4;
+  return dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2 : dtype == DType::kBool || dtype == DType::kUInt8 ? 1 : 4;
 }
 
 // Which of an array's examples serves each of the call's. Several may share one.
@@ -99,6 +102,21 @@ struct PerScore {
   }
 };
 
+// [B, N, entries], where B and N may be 1 instead. The entries may have several axes.
+struct Table {
+  std::byte* data = nullptr;
+  DType dtype = DType::kOther;
+  Index examples = 1, heads = 1, entries = 0;
+
+  explicit operator bool() const { return data != nullptr; }
+  Index row_of(Index example, Index head) const { return (examples > 1 ? example : 0) * heads + (heads > 1 ? head : 0); }
+
+  template <typename T>
+  T* row(Index number) const {
+    return reinterpret_cast<T*>(data) + number * entries;
+  }
+};
+
 // A buffer or a number, as XLA hands it over.
 struct Argument {
   std::string_view name;
@@ -149,6 +167,8 @@ class Call {
 
   // Boolean if `is_mask`, and otherwise of any float dtype.
   PerScore per_score(const char* name, bool is_mask) const;
+
+  Table table(const char* name) const;
 
   void require_present(const char* name) const;
 

@@ -51,9 +51,11 @@ class Progress {
  public:
   void reach(Index step);
   void wait_for(Index step) const;
-  void finish() { reach(std::numeric_limits<Index>::max()); }
+  void finish() { reach(kEnd); }
+  void wait_until_finished() const { wait_for(kEnd); }
 
  private:
+  static constexpr Index kEnd = std::numeric_limits<Index>::max();
   std::atomic<Index> step_ = 0;
   mutable std::mutex mutex_;
   mutable std::condition_variable advanced_;

@@ -13,12 +13,13 @@ from jax import Array
 from jax.custom_derivatives import zero_from_primal
 
 from jax_attn._api import checks, defaults, options
+from jax_attn._api.functions.reader import Places, with_functions
 from jax_attn._api.shapes import Sizes, checked_inputs
 from jax_attn._core import tuning_file
 from jax_attn._problem import rows
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays, Operand
-from jax_attn._problem.option import Option
+from jax_attn._problem.option import Mask, Option
 from jax_attn._problem.positions import Placement
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.tuning import Winner
@@ -49,8 +50,11 @@ class Prepared(NamedTuple):
     returns: Returns
 
 
-def prepare(given: Mapping[str, Any], ring: tuple[Any, ...] = ()) -> Prepared:
-    """Checks every argument of `dot_product_attention`. `ring` names the mesh axes that the sequence is spread over."""
+def prepare(given: Mapping[str, Any], ring: tuple[Any, ...] = (), places: Places | None = None) -> Prepared:
+    """Checks every argument of `dot_product_attention`.
+
+    `ring` names the mesh axes that the sequence is spread over, and `places` then says where a shard's tokens lie in it.
+    """
     time_major = checks.flag("time_major", given["time_major"])
     inputs = {name: checks.array(name, given[name]) for name in ("query", "key", "value")}
     arrays = checked_inputs(inputs, time_major)
@@ -59,6 +63,7 @@ def prepare(given: Mapping[str, Any], ring: tuple[Any, ...] = ()) -> Prepared:
     found: dict[Option, tuple[Array, ...]] = {}
     for read in options.READERS:
         found.update(read(given, sizes))
+    found = with_functions(given, sizes, found, places)
     if not any(option.needs_positions for option in found):
         found = {option: operands for option, operands in found.items() if not isinstance(option, Placement)}
     for option, operands in found.items():
@@ -90,7 +95,9 @@ def _winners_for(query: Array) -> tuple[Winner, ...]:
 def _as_declared(option: Option, operand: Operand, x: Array, sizes: Sizes) -> Array:
     """Kernels trust an operand's dtype, and every implementation must agree on whether it has a gradient."""
     assert operand.dtype is None or x.dtype == (sizes.wide if operand.dtype is np.float32 else operand.dtype), operand
-    return x if operand.has_gradient or not jnp.issubdtype(x.dtype, jnp.floating) else _constant(option.argument, x)
+    if operand.has_gradient or not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    return jax.lax.stop_gradient(x) if isinstance(option, Mask) else _constant(option.argument, x)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

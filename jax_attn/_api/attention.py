@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jax_attn._api import arguments
 from jax_attn._api.arguments import Returns
 from jax_attn._api.defaults import Name
-from jax_attn._api.keywords import Alignment, Integers, Options, Window
+from jax_attn._api.keywords import Alignment, Integers, MaskFunction, Options, ScoreFunction, Window
 from jax_attn._backends import cudnn
 from jax_attn._core import choice, primitives
 from jax_attn._problem.config import Config
@@ -98,18 +98,23 @@ def dot_product_attention(
     key_value_positions: Integers | None = None,
     return_max_logit: bool = False,
     precise_gradients: bool = False,
+    score_mod: ScoreFunction | None = None,
+    mask_mod: MaskFunction | None = None,
 ) -> Any:
     """Fused scaled dot-product attention: `jax.nn.dot_product_attention`, with more options, in linear memory.
 
     B is the batch (absent, one axis or several), T and S the query and key lengths, N and K the query and key/value
-    heads, D and Dv the head dims. Query head n reads key/value head `n // (N // K)`. For query i and key s::
+    heads, D and Dv the head dims. Query head n reads key/value head `n // (N // K)`. For example b, query i and
+    key s::
 
         p       = i + query_offset + (kv_length - q_length if causal_alignment == "bottom_right" else 0)
         j       = s                                  or both from query_positions and key_value_positions
         score   = scale * q.k
         score   = cap * tanh(score / cap)            with logits_soft_cap
         score  += bias - slope * |p - j|
+        score   = score_mod(score, b, n, p, j)
         visible = i < q_length and s < kv_length and mask and equal segment ids and score > -inf
+                  and mask_mod(b, n, p, j)
                   and j <= p                         with is_causal
                   and p - left <= j <= p + right     with local_window_size
         output  = dropout(softmax over the visible keys and the sink) @ value
@@ -135,7 +140,7 @@ def dot_product_attention(
         time_major: whether query, key, value, segment ids, positions, the output and the log-sum-exp have the length
             axis first, as [T,B,N,D].
         causal_alignment: "top_left" puts the first query at the first key; "bottom_right" the last at the last, by
-            their lengths. It places causal masks, windows and ALiBi.
+            their lengths. It places causal masks, windows, ALiBi and the two functions.
         query_offset: [B] or a scalar, added to each query's position.
         query_segment_ids: [B,T] integers in any order. A query sees only the keys with its id.
         key_value_segment_ids: [B,S]; by default the query's.
@@ -146,11 +151,14 @@ def dot_product_attention(
         dropout_rng: a JAX key, needed with a nonzero rate. It gives the same pattern on every implementation.
         broadcast_dropout: whether all examples and heads share one pattern.
         reproducible: whether CUDA must give bit-identical gradients from run to run. The CPU kernels always do.
-        query_positions: [B,T] integers in any order, for causal masks, windows and ALiBi.
+        query_positions: [B,T] integers in any order, for causal masks, windows, ALiBi and the two functions.
         key_value_positions: [B,S]; by default the query's.
         return_max_logit: whether to return each head's largest visible score too. It has no gradient.
         precise_gradients: for 16-bit inputs, whether the backward pass gets the output in float32. That costs memory,
             and mends gradients where one key dominates, or where keys and values have a large mean.
+        score_mod: a JAX function of the scalars (score, batch, head, query, key) that gives the new score. It is
+            compiled into the kernels. It may close over any arrays and index them, and float ones get gradients.
+        mask_mod: likewise, of (batch, head, query, key), and True where a query may attend. Empty tiles are skipped.
 
     Returns:
         The output, [B,T,N,Dv]. If more is asked for, a tuple: the output, then with `return_residual` the
@@ -158,7 +166,7 @@ def dot_product_attention(
 
     Raises:
         ValueError, TypeError: for an argument of the wrong shape, type or value.
-        NotImplementedError: if a named implementation cannot serve the call.
+        NotImplementedError: if a named implementation cannot serve the call, or a function cannot be compiled.
     """
     config, arrays, returns = arguments.prepare(locals())
     if config.implementation != "cudnn":

@@ -12,6 +12,7 @@ from jax_attn._backends import cudnn
 from jax_attn._core import choice, shared_keys, tuned, tuning_file
 from jax_attn._core.tuned import Way
 from jax_attn._problem.config import Config
+from jax_attn._problem.functions import Function
 from jax_attn._problem.operands import Arrays, Types
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.tuning import DIRECTIONS, Direction
@@ -118,4 +119,5 @@ def _details(call: Problem, ways: dict[Direction, Way]) -> list[str]:
     if winners := [f"{direction} on {way.backend.name}" for direction, way in ways.items() if way.is_tuned]:
         lines.append(f"tuned for {call.target.kind}, in {tuning_file.path()}: {', '.join(winners)}")
     lines += [way.warning for way in ways.values() if way.warning]
-    return list(dict.fromkeys(lines))
+    programs = (line for function in call.config.every(Function) for line in function.describe(call.shapes))
+    return [*dict.fromkeys(lines), *programs]

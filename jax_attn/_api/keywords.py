@@ -1,6 +1,6 @@
 """The types of the keyword arguments, for the functions and modules that pass them on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, TypedDict
 
 from jax import Array
@@ -11,6 +11,8 @@ from jax_attn._api.defaults import Name
 Integers = ArrayLike | Sequence[int] | Sequence[Sequence[int]]
 Window = int | Array | tuple[int | Array | None, int | Array | None]
 Alignment = Literal["top_left", "bottom_right"]
+ScoreFunction = Callable[[Array, Array, Array, Array, Array], ArrayLike]
+MaskFunction = Callable[[Array, Array, Array, Array], ArrayLike]
 
 
 class CommonOptions(TypedDict, total=False):
@@ -31,6 +33,8 @@ class CommonOptions(TypedDict, total=False):
     sinks: ArrayLike | Sequence[float] | None
     reproducible: bool
     precise_gradients: bool
+    score_mod: ScoreFunction | None
+    mask_mod: MaskFunction | None
 
 
 class Options(CommonOptions, total=False):

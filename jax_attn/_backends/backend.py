@@ -12,7 +12,8 @@ from jax_attn._problem.tuning import Direction, Settings
 class Backend:
     """Its arrays have exactly one batch axis, and no empty axis.
 
-    Small operands have their full size. A large one has only its own examples, and `Problem.examples_of` says which.
+    Operands have their full size, unless they are large or keep their shape. Those have only their own examples, and
+    `Problem.examples_of` says which.
     """
 
     name: str

@@ -10,10 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct
 
+from jax_attn._backends import cpu_programs, functions
 from jax_attn._backends.backend import Backend, through_the_scale
 from jax_attn._extension import native
+from jax_attn._problem.functions import Function, MaskMod, ScoreMod
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.program import lowering
 from jax_attn._problem.scores import TracedScale
 from jax_attn._problem.tuning import Direction, Settings
 
@@ -86,20 +89,22 @@ class Cpu(Backend):
             name: ShapeDtypeStruct(config.full_shape(name, arrays), config.result_dtype(name, problem.dtype))
             for name, *_ in config.results
         }
-        return _call(FORWARD, problem, arrays, results)
+        return _call(FORWARD, problem, _with_programs(problem, arrays), results)
 
     def sums_shared_keys(self, problem: Problem) -> bool:
         return problem.batch_shape("key") == problem.batch_shape("value")
 
     def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
         config, batch, heads = problem.config, problem.batch, problem.heads
+        learned = functions.learned(problem, wanted)
+        inputs = _with_programs(problem, arrays, learned)
         results = {
             name: ShapeDtypeStruct(config.full_shape(name, arrays), problem.dtype)
             for name in ("d_query", "d_key", "d_value")
         }
         if problem.is_shared("key") and self.sums_shared_keys(problem):
             results |= {f"d_{name}": ShapeDtypeStruct(arrays[name].shape, problem.dtype) for name in ("key", "value")}
-            arrays = arrays | {f"d_{name}_examples": problem.examples_of(name) for name in ("key", "value")}
+            inputs |= {f"d_{name}_examples": problem.examples_of(name) for name in ("key", "value")}
         if config.find(TracedScale):
             results["d_scaled_query"] = results.pop("d_query").update(dtype=np.float32)
         elif problem.dtype != np.float32:
@@ -109,13 +114,30 @@ class Cpu(Backend):
             if shape[2] == 1:  # With a row for each example and head, those need not wait for each other.
                 shape = (batch, heads, *shape[2:])
             elif problem.is_shared("bias"):
-                arrays = arrays | {"d_bias_examples": problem.examples_of("bias")}
+                inputs["d_bias_examples"] = problem.examples_of("bias")
             results["d_bias"] = ShapeDtypeStruct(shape, np.float32)
+        results |= {f"d_{name}": ShapeDtypeStruct(inputs[name].shape, np.float32) for name in learned}
 
-        gradients = _call(BACKWARD, problem, arrays, results)
+
+        gradients = _call(BACKWARD, problem, inputs, results)
+        gradients |= functions.gradients(problem, arrays, wanted, {name: gradients[f"d_{name}"] for name in learned})
         if "d_scaled_query" in gradients:
             gradients |= through_the_scale(problem, arrays, gradients["d_scaled_query"])
         return gradients
+
+
+def _with_programs(problem: Problem, arrays: Arrays, learned: tuple[str, ...] | None = None) -> Arrays:
+    """With each function as instructions, and the operands that they read. A backward pass says which are `learned`."""
+    config = problem.config
+    programs = {function.name: lowering.forward(function.program) for function in config.every(Function)}
+    if learned is not None:
+        programs |= {"score_mod_backward": lowering.backward(each.program, learned) for each in config.every(ScoreMod)}
+    inputs = config.keeping(lambda option: not isinstance(option, Function)).own(arrays)
+    inputs |= {name: cpu_programs.assembled(program) for name, program in programs.items()}
+    inputs |= functions.operands(problem, programs.values(), arrays)
+    if config.find(MaskMod):
+        inputs["mask_mod_tiles"] = functions.coverage(problem, arrays, (native.cpu.TILE,) * 2)
+    return inputs
 
 
 def _instruction_set(problem: Problem, wish: str | None) -> str:

@@ -45,7 +45,7 @@ def _scores(config: Config, arrays: Arrays) -> Array:
     grid = _grid(config, arrays)
     visible = config.visible(grid)
     for change in config.every(ScoreChange):
-        scores = change.apply(jnp.where(visible, scores, 0), grid)  # NaN in a hidden score must reach no gradient.
+        scores = change.apply_where(visible, scores, grid)
     return jnp.where(visible & (scores != -jnp.inf), scores, -jnp.inf)
 
 
@@ -119,10 +119,4 @@ class Xla(Backend):
 
 
 def _with_own_examples(problem: Problem, arrays: Arrays) -> Arrays:
-    """Flattening the batch axes loses how a partly shared operand lines up with them."""
-    arrays = dict(arrays)
-    for name in problem.shapes:
-        axis = problem.config.axis_of(name, "b")
-        if arrays[name].shape[axis] not in (1, problem.batch):
-            arrays[name] = arrays[name].take(problem.examples_of(name), axis, mode="clip")
-    return arrays
+    return arrays | {name: problem.for_each_example(name, arrays[name]) for name in problem.shapes}

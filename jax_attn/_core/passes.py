@@ -88,7 +88,7 @@ def _flattened(config: Config, arrays: Arrays) -> Arrays:
     batch_rank = arrays["query"].ndim - 3
 
     def flatten(name: str, x: Array) -> Array:
-        if not config.operand(name).is_large:
+        if not (config.operand(name).is_large or config.operand(name).keeps_shape):
             x = jnp.broadcast_to(x, config.full_shape(name, arrays))
         first = config.axis_of(name, "b")
         end = first + batch_rank

@@ -52,7 +52,7 @@ class Packing:
         sizes = config.sizes(types)
         others = {operand: config.sizes_in(operand.name, types[operand.name].shape) for operand in config.operands[1:]}
         # A small operand with heads is rearranged as the query is. The others must stay as they are.
-        fixed = [own for operand, own in others.items() if operand.is_large or "n" not in own]
+        fixed = [own for operand, own in others.items() if operand.is_large or operand.is_table or "n" not in own]
         is_long = isinstance(sizes["t"], int) and sizes["t"] > _SHORT
         if (is_forward and is_long) or any(own.get("n", 1) != 1 for own in fixed):
             return cls(config, sizes, ())

@@ -101,6 +101,8 @@ class Config:
     def full_shape(self, name: str, types: Types) -> tuple[int, ...]:
         """That of the array `name` where nothing is shared."""
         sizes = self.sizes(types)
+        if self.operand(name).is_table:
+            sizes = self.sizes_in(name, types[name].shape) | sizes
         ndim = types["query"].ndim + len(self.axes_of(name)) - 4
         return tuple(sizes[label] for label in self.labels_of(name, ndim))
 
@@ -110,11 +112,12 @@ class Config:
 
         def laid_out(operand: Operand) -> Array:
             missing = [at for at, letter in enumerate("nts", -3) if letter not in operand.axes]
-            return jnp.expand_dims(arrays[operand.name], missing)
+            return jnp.expand_dims(arrays[operand.name], () if operand.is_table else missing)
 
         operands = {operand.name: laid_out(operand) for option in self.options for operand in option.operands}
         first_queries = jnp.expand_dims(first_queries, (*range(rank - 2), -1))
-        return Grid(operands, first_queries, jnp.expand_dims(first_keys, range(rank - 1)), tile)
+        first_keys = jnp.expand_dims(first_keys, range(rank - 1))
+        return Grid(operands, first_queries, first_keys, accumulation_dtype(arrays["query"].dtype), tile)
 
     def visible(self, grid: Grid) -> Array:
         """What all the masks leave."""

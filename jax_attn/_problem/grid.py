@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jax_attn._problem.operands import Arrays
@@ -24,9 +25,10 @@ class Grid:
     Queries and keys are numbered within the call, and so from 0 again in a block that has become a call of its own.
     """
 
-    operands: Arrays  # Not yet reduced to tiles.
+    operands: Arrays  # Not yet reduced to tiles. A table has its own axes in place of the last two.
     first_queries: Array
     first_keys: Array
+    dtype: np.dtype  # Of the scores.
     tile: tuple[int, int] = (1, 1)
 
     def __getitem__(self, name: str) -> Array:

@@ -1,6 +1,6 @@
 """Every class of option that a call can have."""
 
-from jax_attn._problem import dropout, masks, positions, scores, softmax  # noqa: F401  They define them.
+from jax_attn._problem import dropout, functions, masks, positions, scores, softmax  # noqa: F401  They define them.
 from jax_attn._problem.option import Option
 
 
@@ -9,9 +9,9 @@ def _below(base: type[Option]) -> list[type[Option]]:
     return own + [kind for subclass in base.__subclasses__() for kind in _below(subclass)]
 
 
-KINDS = sorted(_below(Option), key=lambda kind: kind.__name__)
+KINDS = sorted(set(_below(Option)), key=lambda kind: kind.__name__)
 
 
 def needs_positions(argument: str) -> bool:
     """Whether this argument of `dot_product_attention` asks for an option that does."""
-    return any(kind.needs_positions and f"`{argument}`" in kind.argument for kind in KINDS)
+    return any((kind.needs_positions or kind.bakes_positions) and f"`{argument}`" in kind.argument for kind in KINDS)

@@ -1,7 +1,8 @@
 """A call's arrays, and what their axes mean.
 
 An array's axes are written as letters: b batch (any number of axes, at least one), t queries, s keys, n query heads,
-k key/value heads, d head dim, v value head dim. Capitals are their sizes, but for Dv.
+k key/value heads, d head dim, v value head dim. Capitals are their sizes, but for Dv. Digits are a table's own axes,
+which have any size and are never split.
 
 Every array but the query may have size 1 on a batch axis, and an option's on its head axis too. It is then shared along
 that axis, and its gradient is summed. The gradient of `name` is called `d_name`, and has the same shape and dtype.
@@ -25,6 +26,11 @@ class Operand(NamedTuple):
     dtype: DTypeLike | None = None  # Where kernels take only one. float32 stands for float64 beside a float64 query.
     has_gradient: bool = False
     is_large: bool = False  # Kernels read it in place where it is shared. The others are broadcast for them.
+    keeps_shape: bool = False  # Whether it is not broadcast either, though it has no say in how a call is divided.
+
+    @property
+    def is_table(self) -> bool:
+        return self.axes[-1].isdigit()
 
 
 INPUTS = (

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -33,6 +34,7 @@ class Option:
     results: ClassVar[tuple[Operand, ...]] = ()  # More that the forward pass returns: maxima over a row's keys.
 
     needs_positions: ClassVar[bool] = False  # Whether it reads j - p, from `relative_positions_in`.
+    bakes_positions: ClassVar[bool] = False  # Whether its operands are made from p and j.
     is_forward_only: ClassVar[bool] = False  # Whether backward kernels have no use for it.
     # What it costs a CUDA thread beside the score itself: 0.5 for a word of each token, and less for a few steps.
     # It selects the tiles, so raise it if the kernels spill.
@@ -70,3 +72,7 @@ class ScoreChange(Option):
 
     def apply(self, scores: Array, grid: Grid) -> Array:
         raise NotImplementedError
+
+    def apply_where(self, visible: Array, scores: Array, grid: Grid) -> Array:
+        """So that NaN in a hidden score reaches no gradient."""
+        return self.apply(jnp.where(visible, scores, 0), grid)

@@ -109,5 +109,10 @@ class Problem:
         own = jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
         return jnp.broadcast_to(own, self.batch_shape()).reshape(-1)
 
+    def for_each_example(self, name: str, x: Array) -> Array:
+        """A flattened operand with one example or all: flattening loses how a partly shared one lines up with them."""
+        axis = self.config.axis_of(name, "b")
+        return x if x.shape[axis] in (1, self.batch) else x.take(self.examples_of(name), axis, mode="clip")
+
     def _size(self, name: str, letter: str) -> int:
         return self.shapes[name].shape[self.config.axis_of(name, letter)]

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 
 from jax_attn._backends import xla
 from jax_attn._problem.config import Config
+from jax_attn._problem.functions import Function
 from jax_attn._problem.operands import Arrays, Types
 from jax_attn._problem.signature import Pass, Signature
 from jax_attn._sharding.layout import MeshLayout, Splits, leaders, splits_in
@@ -89,13 +90,21 @@ def attend_in_plain_jax(config: Config, arrays: Arrays) -> Arrays:
     mesh = mesh_of(*types.values())
     if not mesh.explicit_axes:
         return xla.attend(config, arrays)
+    if config.find(Function):  # JAX has no rule for the sharding of a look-up.
+        specs = tuple(aval.sharding.spec for aval in forward_types(config, types).values())
+        results = by_propagation(_attend_in_order, specs, arrays, static=(config,))
+        return {name: x for (name, *_), x in zip(config.results, results, strict=True)}
     layout = _layout_of(config, types)
     with jax.sharding.use_abstract_mesh(mesh):
         arrays = {name: jax.reshard(x, layout.spec(name, x.shape)) for name, x in arrays.items()}
         if layout.splits["k"] != layout.splits["n"]:  # There are too few key heads to split, so each head gets its own.
             arrays |= {name: _for_each_head(layout, name, arrays[name]) for name in ("key", "value")}
-        results, wanted = xla.attend(config, arrays), forward_types(config, types)
-        return {name: jax.reshard(x, wanted[name].sharding.spec) for name, x in results.items()}
+        found, wanted = xla.attend(config, arrays), forward_types(config, types)
+        return {name: jax.reshard(x, wanted[name].sharding.spec) for name, x in found.items()}
+
+
+def _attend_in_order(config: Config, arrays: Arrays) -> tuple[Array, ...]:
+    return tuple(xla.attend(config, arrays).values())
 
 
 def _for_each_head(layout: MeshLayout, name: str, x: Array) -> Array:

@@ -92,7 +92,7 @@ class MeshLayout:
     def _splits_of(self, name: str, shape: tuple[int, ...]) -> Splits:
         splits = self.splits | {"s": self.scattered} if self._is_scattered(name) else self.splits
         own = self.config.sizes_in(name, shape)
-        return {label: splits.get(label, ()) if size == self.sizes[label] else () for label, size in own.items()}
+        return {label: splits.get(label, ()) if size == self.sizes.get(label) else () for label, size in own.items()}
 
     def _is_scattered(self, name: str) -> bool:
         return bool(self.scattered) and name in ("d_key", "d_value")

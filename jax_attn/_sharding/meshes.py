@@ -62,17 +62,19 @@ def _with_auto_axes(function: Any, static: tuple, mesh: AbstractMesh, specs: Any
         return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=specs)(*arguments)
 
 
+def replicated(x: Array) -> Array:
+    """Over the Explicit axes."""
+    return by_propagation(jnp.asarray, jax.P(), x) if any(jax.typeof(x).sharding.spec) else x
+
+
 def varying_alike(tree: Tree) -> Tree:
     """Inside `shard_map`, marks each array as varying wherever one does. The transpose sums a shared one's gradient."""
+    types = list(map(jax.typeof, jax.tree.leaves(tree)))
+    return jax.tree.map(lambda x: varying_as(types, x), tree)
 
-    def varying(x: Array) -> frozenset[Any]:
-        return jax.typeof(x).manual_axis_type.varying
 
-    union = frozenset().union(*map(varying, jax.tree.leaves(tree)))
-    ordered = [axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in union]
-
-    def cast(x: Array) -> Array:
-        missing = tuple(axis for axis in ordered if axis not in varying(x))
-        return jax.lax.pcast(x, missing, to="varying") if missing else x
-
-    return jax.tree.map(cast, tree)
+def varying_as(types: Sequence[Any], x: Array) -> Array:
+    """`x`, marked as varying wherever one of these types does."""
+    missing = {axis for aval in types for axis in aval.manual_axis_type.varying} - jax.typeof(x).manual_axis_type.varying
+    ordered = tuple(axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in missing)
+    return jax.lax.pcast(x, ordered, to="varying") if ordered else x

@@ -4,6 +4,9 @@
 // dV are its own, but dQ is shared with the head's other blocks, and a broadcast bias's gradient with other heads.
 // Items add to those one after another, a query tile at a time, each continuing the sum where the last left it. Every
 // sum thus runs in one order, whatever the threads and the size of the blocks.
+//
+// Any score may add to any part of what a `score_mod` learns. So there an item sums by itself, and adds that when all
+// earlier items have. That order follows the blocks, which are then cut without regard to the threads.
 #pragma once
 
 #include "cpu/kernels/planning.h"
@@ -22,6 +25,7 @@ struct Gradients {
   const Sequence d_query, d_key, d_value;
   Sequence d_query_sums;       // float32, for partial sums: `d_query` itself if that is float32, else a workspace.
   const PerScore d_bias;       // float32. If it has one row for all queries, then it has all B x N matrices.
+  const Program through_function;  // From the gradient of what `score_mod` returns to those of all that it reads.
   std::vector<Index> readers;  // The call's examples, in equal runs for each example of `d_key`.
 
   explicit Gradients(const Call& call)
@@ -30,7 +34,8 @@ struct Gradients {
         d_key(call.sequence("d_key", "bskd")),
         d_value(call.sequence("d_value", "bskv")),
         d_query_sums(d_query),
-        d_bias(call.per_score("d_bias", false)) {
+        d_bias(call.per_score("d_bias", false)),
+        through_function(call, "score_mod_backward", Program::Use::kGradients) {
     require(d_query.data, "d_query", "is missing");
     for (const char* name : {"d_key", "d_value"}) call.require_present(name);
     if (d_query.dtype != DType::kFloat32) {
@@ -57,6 +62,7 @@ struct Dependencies {
   Progress* own;
   const Progress* earlier_keys;  // The same key head's previous block, which adds to dQ first.
   const Progress* earlier_head;  // The previous key head's same block, which adds to the bias's gradient first.
+  const Progress* earlier_item;  // Which adds to the gradients of a function's operands first.
 
   // Also when an item throws, so that the others do not wait for ever.
   ~Dependencies() {
@@ -92,6 +98,7 @@ class BackwardItem {
         d_scores_(Panel::take_tile(scratch)),
         derivative_(Panel::take_tile(scratch)),
         spare_(Panel::take_tile(scratch)),
+        function_inputs_(gradients.through_function.reads_scores ? Panel::take_tile(scratch) : Panel{}),
         packed_(scratch.take<Index>(block_keys / kTile)) {}
 
   void run(const Dependencies& order) {
@@ -104,6 +111,8 @@ class BackwardItem {
     }
     write_block(gradients_.d_key, d_keys_);
     write_block(gradients_.d_value, d_values_);
+    if (order.earlier_item) order.earlier_item->wait_until_finished();
+    learned_.add_to_gradients();
   }
 
  private:
@@ -215,7 +224,7 @@ class BackwardItem {
                assign(call_.is_short() ? 1 : scale), lookahead_);
     }
     if (call_.is_short()) apply_scale(scale, patch, weights_);
-    options_.changes.finish(patch, weights_, derivative_);
+    options_.changes.finish(patch, weights_, derivative_, function_inputs_);
   }
 
   void differentiate(const Patch& patch) {
@@ -229,6 +238,9 @@ class BackwardItem {
     options_.dropout.apply(patch, d_scores_);
     softmax_.differentiate(weights_.data, d_scores_.data, {row, row + rows}, keys);
     options_.dropout.apply(patch, weights_);
+    if (gradients_.through_function) {
+      replace_by_result(gradients_.through_function, patch, {function_inputs_, d_scores_, &learned_}, d_scores_);
+    }
     if (gradients_.d_bias) add_to_bias_gradient(patch);
     if (options_.changes.has_derivative()) {
       transform(patch, d_scores_, [slope = derivative_](Vec x, Index i, Index j) { return x * load(slope[i] + j); });
@@ -267,22 +279,22 @@ class BackwardItem {
   const Panel transposed_keys_, transposed_values_, key_rows_, d_keys_, d_values_;  // For the block.
   const BothWays queries_, d_outputs_;                                              // For a step.
   const Panel d_queries_;
-  const Panel weights_, d_scores_, derivative_, spare_;  // For a patch.
+  const Panel weights_, d_scores_, derivative_, spare_, function_inputs_;  // For a patch.
   Index* const packed_;                                  // How many keys of each tile of the block.
   Index example_ = 0;  // That of the step, with its band, and the block's keys that are within its length.
   Band band_ = {};
   Range keys_;
   SoftmaxGradient softmax_;
+  LearnedSums learned_;
   Lookahead lookahead_;
 };
 
-void clear_bias_gradient(const PerScore& d_bias, const Workers& workers) {
+void clear_sums(std::byte* sums, Index elements, const Workers& workers) {
   constexpr Index kChunk = 1 << 18;
   constexpr double kCostOfElement = 24;
-  const Index elements = d_bias.matrices() * d_bias.queries * d_bias.keys;
   workers.run(ceil_div(elements, kChunk), kCostOfElement * elements, [&](Index chunk, Scratch&) {
     const Range own = piece(chunk, kChunk) & Range{0, elements};
-    std::fill_n(reinterpret_cast<float*>(d_bias.data) + own.begin, own.size(), 0.0f);
+    std::fill_n(reinterpret_cast<float*>(sums) + own.begin, own.size(), 0.0f);
   });
 }
 
@@ -290,22 +302,29 @@ void run_backward(const Call& call, const Workers& workers) {
   const Options options(call, workers);
   const RowSources rows(call);
   const Gradients gradients(call);
-  if (gradients.d_bias) clear_bias_gradient(gradients.d_bias, workers);
+  if (const PerScore& sums = gradients.d_bias) clear_sums(sums.data, sums.matrices() * sums.queries * sums.keys, workers);
+  for (const Table& sums : gradients.through_function.gradients) {
+    if (sums) clear_sums(sums.data, sums.examples * sums.heads * sums.entries, workers);
+  }
 
   const Index jobs = gradients.d_key.examples.count * call.key_heads, dim = call.query.width,
               value_dim = call.value.width;
   const Index tile_bytes = kTile * 4 * (words_for(2 * dim + value_dim) + dim + value_dim);
   const double cost = cost_of(call, call.batch, call.keys, options.masks.widest(), 2.5);
-  const Blocks blocks(ceil_div(call.keys, kTile), call.resident_bytes / tile_bytes, jobs, workers.threads_for(cost));
+  constexpr Index kNominalThreads = 8;
+  const bool learns = gradients.through_function.has_additions;
+  const Index threads = learns ? kNominalThreads : workers.threads_for(cost);
+  const Blocks blocks(ceil_div(call.keys, kTile), call.resident_bytes / tile_bytes, jobs, threads);
   const bool shares_bias = gradients.d_bias && gradients.d_bias.matrices() < call.batch * call.heads;
-  std::vector<Progress> progress(blocks.count > 1 || shares_bias ? blocks.count * jobs : 0);
+  std::vector<Progress> progress(blocks.count > 1 || shares_bias || learns ? blocks.count * jobs : 0);
 
   // All heads' first blocks go first. Under a causal mask they are the longest, and their successors seldom wait.
   workers.run(blocks.count * jobs, cost, [&](Index item, Scratch& scratch) {
     const Index block = item / jobs, job = item % jobs;
     const Dependencies dependencies = {progress.empty() ? nullptr : &progress[item],
                                        block > 0 ? &progress[item - jobs] : nullptr,
-                                       shares_bias && job > 0 ? &progress[item - 1] : nullptr};
+                                       shares_bias && job > 0 ? &progress[item - 1] : nullptr,
+ learns && item > 0 ? &progress[item - 1] : nullptr};
     BackwardItem(call, options, rows, gradients, job / call.key_heads, job % call.key_heads, block, blocks.size * kTile,
                  scratch)
         .run(dependencies);

@@ -62,7 +62,7 @@ class DecodeItem {
     const Range keys = trim(tile, seen);
     if (keys.empty()) return;
     const auto patch_of = [&](Index head) {
-      return Patch{example_, head, band_.queries, keys, is_full[row_of(head)] ? nullptr : visible + row_of(head)};
+      return Patch{{example_, head, band_.queries, keys}, is_full[row_of(head)] ? nullptr : visible + row_of(head)};
     };
 
     multiply_by_keys(keys);

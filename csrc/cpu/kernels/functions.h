@@ -1,4 +1,4 @@
-// Elementary functions of vectors. The polynomials are minimax fits for relative error.
+// Elementary functions of vectors. The polynomials are fits for relative error.
 #pragma once
 
 #include "cpu/kernels/simd.h"
@@ -72,6 +72,37 @@ ALWAYS_INLINE Vec tanh(Vec x) {
   const Vec decay = exp(-2.0f * abs(x));
   const Vec elsewhere = Vec(Words((1.0f - decay) / (1.0f + decay)) | (Words(x) & 0x80000000));
   return abs(x) < 0.625f ? near_zero : elsewhere;
+}
+
+// The rest are for users' functions, and so take any float.
+
+ALWAYS_INLINE Vec exp_of_any(Vec x) { return x < 88.0f ? exp(x) : exp(x > 89.0f ? splat(88) : x - 1.0f) * 2.71828183f; }
+
+// With the sign of `of`.
+ALWAYS_INLINE Vec signed_as(Vec of, Vec magnitude) { return Vec(Words(magnitude) | (Words(of) & 0x80000000)); }
+
+// To the nearest integer, or the even one. From 2^23 on, every float is one.
+ALWAYS_INLINE Vec round(Vec x) { return abs(x) < 0x1p23f ? signed_as(x, (abs(x) + 0x1p23f) - 0x1p23f) : x; }
+ALWAYS_INLINE Vec floor(Vec x) { return round(x) > x ? round(x) - 1.0f : round(x); }
+
+// x = 2^n m, with m within a factor sqrt(2) of 1. Then log(m) = 2 atanh((m - 1) / (m + 1)).
+ALWAYS_INLINE Vec log(Vec x) {
+  const Ints n = Ints(Words(x) - 0x3F3504F3) >> 23;
+  const Vec m = Vec(Words(x) - (Words(n) << 23)), ratio = (m - 1.0f) / (m + 1.0f);
+  const Vec of_m = ratio * polynomial(ratio * ratio, 2, 0.666668168f, 0.399746936f, 0.299284394f);
+  const Vec elsewhere = x == 0.0f ? splat(-kInfinity) : x > 0.0f ? x : splat(std::numeric_limits<float>::quiet_NaN());
+  return (x > 0.0f) & (x < kInfinity) ? __builtin_convertvector(n, Vec) * 0.693147181f + of_m : elsewhere;
+}
+
+// sin(x + quarter_turns * pi / 2). Whole half turns are taken off in double precision.
+ALWAYS_INLINE Vec sine(Vec x, int quarter_turns) {
+  using Doubles = double __attribute__((vector_size(8 * kLanes)));
+  const Doubles half_turns = __builtin_convertvector(x, Doubles) * 0.31830988618379067 + 0.5 * quarter_turns;
+  const Doubles whole_turns = (half_turns * 0.5 + 0x1.8p52) - 0x1.8p52, within = half_turns - 2 * whole_turns;
+  const Doubles nearest = (within + 0x1.8p52) - 0x1.8p52;  // -1, 0 or 1.
+  const Vec angle = __builtin_convertvector((within - nearest) * (1 - 2 * nearest * nearest) * 3.141592653589793, Vec);
+  return angle * polynomial(angle * angle, 1, -0.166666666f, 0.00833333086f, -0.000198408459f, 2.75244761e-6f,
+                            -2.38749825e-8f);
 }
 
 }  // namespace

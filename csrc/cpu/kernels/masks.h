@@ -5,7 +5,7 @@
 // bits, and these trim the work to the keys that someone sees.
 #pragma once
 
-#include "cpu/kernels/panels.h"
+#include "cpu/kernels/interpreter.h"
 
 namespace jax_attn::cpu {
 namespace {
@@ -33,9 +33,7 @@ struct Band {
 };
 
 // A rectangle of one head's scores, within one tile and within the lengths. Its keys start at a whole vector.
-struct Patch {
-  Index example, head;
-  Range queries, keys;
+struct Patch : Rectangle {
   const Bits* visible;  // One for each query, counting from the tile's first key. Null if all lanes are visible.
 
   Index first_row() const { return queries.begin % kTile; }
@@ -116,6 +114,38 @@ class TokenMask {
   const Side queries_, keys_;
 };
 
+// A user's `mask_mod`. XLA has classed its tiles, and its program runs on those that may be partial.
+class FunctionMask {
+ public:
+  explicit FunctionMask(const Call& call)
+      : program_(call, "mask_mod", Program::Use::kMask), tiles_(call.table("mask_mod_tiles")), across_(ceil_div(call.keys, kTile)) {
+    const bool has_tiles = tiles_.dtype == DType::kUInt8 && tiles_.entries == ceil_div(call.queries, kTile) * across_;
+    require(program_ ? has_tiles : !tiles_, "mask_mod_tiles", "does not fit `mask_mod`");
+  }
+
+  Coverage cover(Index example, Index head, Range queries, Range keys) const {
+    if (!program_) return Coverage::kFull;
+    const auto* tiles = tiles_.row<std::uint8_t>(tiles_.row_of(example, head));
+    const int seen = tiles[queries.begin / kTile * across_ + keys.begin / kTile];  // 1 for a True, and 2 for a False.
+    return seen == 1 ? Coverage::kFull : seen == 2 ? Coverage::kEmpty : Coverage::kPartial;
+  }
+
+  void keep_allowed(Index example, Index head, Range queries, Range keys, Bits* visible) const {
+    interpret(program_, {example, head, queries, keys}, {}, [&](Index first, Index rows, const Register& allowed) {
+      for (Index i = 0; i < rows; ++i) {
+        Bits bits = 0;
+        for (Index j = 0; j < keys.size(); j += kLanes) bits |= lanes_within(allowed.at<Ints>(i, j), 1, 1) << j;
+        visible[first + i] &= bits;
+      }
+    });
+  }
+
+ private:
+  const Program program_;
+  const Table tiles_;
+  const Index across_;
+};
+
 class Masks {
  public:
   Masks(const Call& call, const Workers& workers)
@@ -128,6 +158,7 @@ class Masks {
         window_{side("left"), side("right")},
         positions_(call, "query_positions", "key_positions"),
         segments_(call, "query_segments", "key_segments"),
+        function_(call),
         dense_(call.per_score("mask", true)) {
     if (dense_) summarise_dense(workers);
   }
@@ -149,10 +180,12 @@ class Masks {
   // For a tile's `queries` and `keys`, both within the lengths. If it is partial, `visible` gets a row for each query.
   Coverage cover(const Band& band, Index example, Index head, Range queries, Range keys, Bits* visible) const {
     if ((band.keys_of(queries) & keys).empty()) return Coverage::kEmpty;
+    const Coverage by_function = function_.cover(example, head, queries, keys);
+    if (by_function == Coverage::kEmpty) return Coverage::kEmpty;
     const Coverage by_positions = positions_.cover(window_of(example), example, queries, keys);
     const Coverage by_segments = segments_.cover({0, 0}, example, queries, keys);
     const Coverage by_dense = dense_ ? cover_by_dense(example, head, queries, keys) : Coverage::kFull;
-    const Coverage by_arrays = std::min({by_positions, by_segments, by_dense});
+    const Coverage by_arrays = std::min({by_function, by_positions, by_segments, by_dense});
     if (by_arrays == Coverage::kEmpty) return Coverage::kEmpty;
     if (by_arrays == Coverage::kFull && band.contains(queries, keys) && keys.size() % kLanes == 0)
       return Coverage::kFull;
@@ -163,6 +196,7 @@ class Masks {
     }
     if (by_positions == Coverage::kPartial) positions_.keep_within(window_of(example), example, queries, keys, visible);
     if (by_segments == Coverage::kPartial) segments_.keep_within({0, 0}, example, queries, keys, visible);
+    if (by_function == Coverage::kPartial) function_.keep_allowed(example, head, queries, keys, visible);
     if (by_dense == Coverage::kPartial) {
       const Rows rows = dense_.from(dense_.matrix_of(example, head), queries.begin, keys);
       for (Index i = 0; i < queries.size(); ++i) visible[i] &= dense_bits(rows, i);
@@ -189,12 +223,11 @@ class Masks {
       for (end = first + kStrip; end < queries.size() && keys_of_strip(end) == seen;) end += kStrip;
       if (seen.empty()) continue;
       const Range rows = Range{queries.begin + first, queries.begin + end} & queries;
-      visit(Patch{example, head, rows, seen, coverage == Coverage::kFull ? nullptr : visible + first});
+      visit(Patch{{example, head, rows, seen}, coverage == Coverage::kFull ? nullptr : visible + first});
     }
   }
 
  private:
-  static constexpr Index kStrip = 16;
   static_assert(kStrip % kLanes == 0, "a patch's row statistics start at a whole vector");
 
   Index side(const char* name) const {
@@ -249,6 +282,7 @@ class Masks {
   const std::uint32_t *const lefts_, *const rights_;
   const Window window_;  // Where its sides are constants.
   const TokenMask positions_, segments_;
+  const FunctionMask function_;
   const PerScore dense_;
   std::vector<Coverage> dense_tiles_;
 };

@@ -10,8 +10,6 @@
 namespace jax_attn::cpu {
 namespace {
 
-// Scores are computed in tiles of this many queries by this many keys, with the keys along the lanes.
-constexpr Index kTile = 64;
 static_assert(kTile == 8 * sizeof(Bits), "a row of a tile's mask is one integer");
 
 #ifdef JAX_ATTN_AVX512_BF16

@@ -50,19 +50,22 @@ class ScoreChanges {
         slopes_(call.array<float>("slopes", "bn")),
         offsets_(call.array<std::int32_t>("offsets", "b")),
         query_positions_(call.array<std::int32_t>("query_positions", "bt")),
-        key_positions_(call.array<std::int32_t>("key_positions", "bs")) {}
+        key_positions_(call.array<std::int32_t>("key_positions", "bs")),
+        function_(call, "score_mod", Program::Use::kScores) {}
 
   // Kernels apply it themselves, as part of a product.
   float scale_of(Index example) const { return scales_ ? scales_[example] : scale_; }
 
-  // Whether `finish` has a derivative other than 1.
+  // Whether the changes before the user's function have a derivative other than 1.
   bool has_derivative() const { return cap_ != 0; }
 
-  // From scale * q.k on. The derivative is kept if there is a panel for it.
-  void finish(const Patch& patch, Panel scores, Panel derivative = {}) const {
+  // From scale * q.k on. That derivative, and the function's inputs, are kept if there are panels for them.
+  void finish(const Patch& patch, Panel scores, Panel derivative = {}, Panel inputs = {}) const {
     if (cap_ != 0) apply_soft_cap(patch, scores, derivative);
     if (bias_) add_bias(bias_, patch, scores);
     if (slopes_) add_alibi(patch, scores);
+    if (inputs.data) std::copy(scores[0], scores[patch.queries.size()], inputs.data);
+    if (function_) replace_by_result(function_, patch, {.scores = scores}, scores);
     if (patch.visible) hide_invisible(patch, scores);
   }
 
@@ -98,6 +101,7 @@ class ScoreChanges {
   const float scale_, cap_, inverse_cap_;
   const float *const scales_, *const slopes_;
   const std::int32_t *const offsets_, *const query_positions_, *const key_positions_;
+  const Program function_;
 };
 
 // The hash is `Dropout.keep` of jax_attn/_problem/dropout.py.

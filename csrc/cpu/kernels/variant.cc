@@ -10,12 +10,14 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <map>
 #include <memory>
 #include <numeric>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
+#include "cpu/program.h"
 #include "cpu/variants.h"
 
 #if defined(JAX_ATTN_AVX512_BF16)

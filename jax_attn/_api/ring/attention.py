@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any, Literal, Unpack, overload
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -87,8 +88,8 @@ def ring_attention(
         return_residual: whether to return the log-sum-exp too.
         return_max_logit: whether to return each head's largest visible score too, over the whole sequence.
         **options: those of `dot_product_attention`, but for `bias` and `mask`. Segment ids and positions are sharded
-            like the tokens. Lengths, offsets and windows count in the whole sequence, in its natural order. They, and
-            every other option, must be the same on all devices of the ring.
+            like the tokens. Lengths, offsets, windows and the two functions count in the whole sequence, in its natural
+            order. They, and every other option, must be the same on all devices of the ring.
 
     Returns:
         As `dot_product_attention` does, with this device's shards of the output and the log-sum-exp.
@@ -101,7 +102,12 @@ def ring_attention(
     given = with_defaults(
         query, key, value, return_residual=return_residual, return_max_logit=return_max_logit, **options
     )
-    config, arrays, returns = arguments.prepare(given, axes)
+
+    def places(length: int) -> Array:
+        shard = Shard(length, length, lax.axis_size(axes), zigzag)
+        return shard.position(lax.axis_index(axes), jnp.arange(length, dtype=jnp.int32))
+
+    config, arrays, returns = arguments.prepare(given, axes, places)
     if config.implementation == "cudnn":
         raise choice.unserved(config, {"cudnn": "`jax.nn` has no backward pass for one block of a ring"})
 
@@ -126,7 +132,7 @@ def _check_names(options: Options) -> None:
         if name in ("bias", "mask"):
             raise TypeError(
                 f"`ring_attention` takes no `{name}`, whose size is not proportional to the shard. Use lengths, "
-                "segment ids or `alibi_slopes`; or call `dot_product_attention` on sequence-sharded arrays under `jit`."
+                "segment ids, `mask_mod` or `score_mod`; or call `dot_product_attention` on sequence-sharded arrays."
             )
         if name not in Options.__annotations__:
             raise TypeError(f"Unknown argument `{name}`. The options are {', '.join(RingOptions.__annotations__)}.")

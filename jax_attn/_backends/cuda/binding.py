@@ -7,6 +7,7 @@
 | An int32 operand for each token     | Also `p.x_spans`: its least and greatest value in each tile                |
 | An operand for each score           | `p.x` with strides, `p.x_examples`, and its shape's traits in `Options::X` |
 | The same, if boolean                | `p.x` as bits, `p.x_examples`, and `p.x_tiles`: each tile's `Coverage`     |
+| A user's function                   | C++ and operands from programs.py; for a mask also `p.mask_mod_tiles`      |
 
 What a call lacks is a null pointer or a default, so that the code which `if constexpr` discards still compiles.
 """
@@ -20,9 +21,10 @@ from typing import Any, Protocol
 import numpy as np
 from jax import Array
 
-from jax_attn._backends.cuda import nvrtc, summaries
+from jax_attn._backends.cuda import nvrtc, programs, summaries
 from jax_attn._backends.cuda.parameters import Absent, Buffer, Parameter, Strided
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div
+from jax_attn._problem.functions import MaskMod
 from jax_attn._problem.kinds import KINDS
 from jax_attn._problem.operands import Arrays, Operand
 from jax_attn._problem.option import Option, ScoreChange
@@ -78,7 +80,8 @@ def parameters(problem: Problem, arrays: Arrays, tiles: Tiles, inputs: Carrier) 
         found |= option.constants()
     for operand in _OPERANDS:
         found |= _pointers(operand, problem, arrays.get(operand.name), tiles, inputs)
-    return found
+    coverage = inputs.input(programs.coverage(problem, arrays, tiles)) if problem.config.find(MaskMod) else Absent(np.uint8)
+    return found | {"mask_mod_tiles": strided(coverage)}
 
 
 def _pointers(

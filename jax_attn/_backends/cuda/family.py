@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax_attn._backends.backend import Backend
 from jax_attn._backends.cuda import binding, gpus, schedule
 from jax_attn._backends.cuda.tiles import Tiles
+from jax_attn._problem.functions import ScoreMod
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.tuning import Direction, Settings
@@ -19,7 +20,7 @@ T = TypeVar("T", bound=Tiles)
 @dataclass(frozen=True)
 class KernelSpec(Generic[T]):
     instruction: str  # That of its matrix products, for people.
-    launch: Callable[[Problem, Arrays, T], Arrays]
+    launch: Callable[..., Arrays]  # From the problem, the arrays, the tiles and what else `run` was given.
     candidates: Callable[[Problem], Iterable[T]]  # The preferred first.
     fits_registers: Callable[[Problem, T], bool] = lambda problem, tiles: True
     divides_groups: bool = False  # Whether it reads `Tiles.heads_per_block`.
@@ -43,8 +44,8 @@ class KernelSpec(Generic[T]):
     def describe(self, problem: Problem) -> str:
         return f"{self.instruction}, {self.tiles_for(problem)}"
 
-    def run(self, problem: Problem, arrays: Arrays) -> Arrays:
-        return self.launch(problem, arrays, self.tiles_for(problem))
+    def run(self, problem: Problem, arrays: Arrays, *more: Any) -> Arrays:
+        return self.launch(problem, arrays, self.tiles_for(problem), *more)
 
 
 class Family(Backend):
@@ -52,6 +53,7 @@ class Family(Backend):
     forward_kernel: KernelSpec[Any]
     backward_kernel: KernelSpec[Any]
     bias_gradient_kernel: KernelSpec[Any]
+    function_gradient_kernel: KernelSpec[Any]
 
     def refusals(self, problem: Problem) -> list[str]:
         unknown = (option for option in problem.config.options if not binding.is_read(type(option)))
@@ -67,6 +69,8 @@ class Family(Backend):
         lines = [f"backward: {self.backward_kernel.describe(problem)}"]
         if "bias" in problem.shapes and "d_bias" not in problem.config.gradients_from_rows(problem.shapes):
             lines.append(f"bias gradient, if wanted: {self.bias_gradient_kernel.describe(_untuned(problem))}")
+        if any(operand.has_gradient for each in problem.config.every(ScoreMod) for operand in each.operands):
+            lines.append(f"gradients within score_mod, if wanted: {self.function_gradient_kernel.describe(_untuned(problem))}")
         if problem.head_dim % 8 or problem.value_dim % 8:
             lines.append("inputs are first copied, to pad their head dims to multiples of 8")
         if problem.dtype == jnp.float32:
@@ -81,7 +85,7 @@ class Family(Backend):
         gradients = self.backward_kernel.run(problem, arrays)
         if "d_bias" in wanted:
             gradients |= self.bias_gradient_kernel.run(_untuned(problem), arrays)
-        return gradients
+        return gradients | self.function_gradient_kernel.run(_untuned(problem), arrays, wanted)
 
 
 def _untuned(problem: Problem) -> Problem:

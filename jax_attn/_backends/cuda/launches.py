@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jax_attn._backends.backend import through_the_scale
-from jax_attn._backends.cuda import binding, gpus, schedule, source
+from jax_attn._backends.cuda import binding, gpus, programs, schedule, source
 from jax_attn._backends.cuda.parameters import Absent, Buffer, Strided, TensorMap, Within
 from jax_attn._backends.cuda.plan import Plan
 from jax_attn._backends.cuda.source import Source
@@ -17,6 +17,7 @@ from jax_attn._backends.cuda.tiles import Tiles, ceil_div, sum_rows
 from jax_attn._problem import rows
 from jax_attn._problem.operands import RESULTS, Arrays
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.program.steps import Program
 
 _SPLITS_PER_LANE = 8  # As in splits.cuh.
 
@@ -27,9 +28,12 @@ class _Small(NamedTuple):
 
 
 class LaunchBuilder:
-    """One kernel launch in the making. `parameters` starts with the inputs, their sizes and the options."""
+    """One kernel launch in the making. `parameters` starts with the inputs, their sizes and the options.
 
-    def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles) -> None:
+    They include the operands of `more` programs than the call's own.
+    """
+
+    def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *more: Program) -> None:
         self.problem, self.arrays, self.tiles, self._plan = problem, arrays, tiles, Plan()
         self.parameters: dict[str, Any] = {
             "query": self.rows(arrays["query"]),
@@ -41,6 +45,7 @@ class LaunchBuilder:
             "queries": np.int32(problem.query_length),
             "keys": np.int32(problem.key_length),
             **binding.parameters(problem, arrays, tiles, self),
+            **programs.parameters(problem, arrays, tiles, self.input, *more),
         }
         for name in ("key", "value"):
             examples = self.small(problem.examples_of(name)) if problem.is_shared(name) else Absent(np.int32)
@@ -170,8 +175,8 @@ class ForwardLaunch(LaunchBuilder):
 class GradientLaunch(LaunchBuilder):
     """With what softmax_gradient.cuh needs."""
 
-    def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles) -> None:
-        super().__init__(problem, arrays, tiles)
+    def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *more: Program) -> None:
+        super().__init__(problem, arrays, tiles, *more)
         row = rows.Rows(arrays, problem.config.time_major)
         is_shifted = binding.is_additive(problem) | (abs(row.row_max) > source.LARGEST_FUSED_SHIFT)
         shift = jnp.where(is_shifted, row.row_max, 0)

@@ -45,7 +45,7 @@ class WarpGrid(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BiasGradientTiles(Tiles):
+class ScoreGradientTiles(Tiles):
     scores: WarpGrid
 
 
@@ -137,10 +137,10 @@ def backward_fits(problem: Problem, tiles: MmaBackwardTiles) -> bool:
     return kept + max(scores, d_queries) <= _budget(problem)
 
 
-def bias_gradient(problem: Problem) -> Iterator[BiasGradientTiles]:
+def bias_gradient(problem: Problem) -> Iterator[ScoreGradientTiles]:
     head_dim, value_dim = _backward_dims(problem)
     for queries, keys, warps in _least_padded_first(problem, BIAS_GRADIENT):
-        yield BiasGradientTiles(
+        yield ScoreGradientTiles(
             queries=queries,
             keys=keys,
             head_dim=head_dim,
@@ -149,6 +149,12 @@ def bias_gradient(problem: Problem) -> Iterator[BiasGradientTiles]:
             shared_bytes=(queries + keys) * (head_dim + value_dim) * problem.dtype.itemsize,
             scores=_warp_grid(queries, keys, warps),
         )
+
+
+def function_gradient(problem: Problem) -> Iterator[ScoreGradientTiles]:
+    """With room for a float32 tile of scores."""
+    for tiles in bias_gradient(problem):
+        yield replace(tiles, shared_bytes=tiles.shared_bytes + 4 * tiles.queries * (tiles.keys + 1))
 
 
 def _budget(problem: Problem) -> int:

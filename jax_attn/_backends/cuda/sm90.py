@@ -55,6 +55,7 @@ class Sm90(Family):
     forward_kernel = KernelSpec("wgmma", _forward, sm90_tiles.forward, sm90_tiles.forward_fits)
     backward_kernel = KernelSpec("wgmma", _backward, sm90_tiles.backward, sm90_tiles.backward_fits, divides_groups=True)
     bias_gradient_kernel = Sm80.bias_gradient_kernel
+    function_gradient_kernel = Sm80.function_gradient_kernel
 
     def refusals(self, problem: Problem) -> list[str]:
         if problem.target.capability != 90:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jax_attn._backends.cuda import binding, gpus, nvrtc
+from jax_attn._backends.cuda import binding, gpus, nvrtc, programs
 from jax_attn._backends.cuda.parameters import Parameters, declare
 from jax_attn._backends.cuda.tiles import Tiles, round_up
 from jax_attn._problem.problem import Problem
@@ -58,6 +58,7 @@ def specialise(source: Source, problem: Problem, tiles: Tiles, parameters: Param
         f"using Element = {_ELEMENTS[problem.dtype]};",
         _constants("options", options),
         _constants("tiles", tiles.constants()),
+        programs.source(problem),
         source.prelude(problem.dtype),
         f"#define KERNEL_NAME {name}",
         f'#include "{source.folder}/{source.stem}.cu"\n',

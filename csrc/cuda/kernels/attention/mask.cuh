@@ -1,9 +1,10 @@
 // Which keys a query sees: for ranges, for whole tiles, and score by score. No other file knows a kind of mask.
 #pragma once
 
+#include "attention/function.cuh"
 #include "attention/per_score.cuh"
 
-// The values are those of the dense mask's summary, which is the OR of 1 for a True and 2 for a False.
+// The values are those of XLA's summaries, which are the OR of 1 for a True and 2 for a False.
 enum class Coverage { kFull = 1, kEmpty = 2, kPartial = 3 };
 
 // The mask of one example.
@@ -13,9 +14,13 @@ class Mask {
   static constexpr bool kBandRight = Options::kRight && !Options::kPositions;
   static constexpr bool kWindowByPositions = Options::kPositions && (Options::kLeft || Options::kRight);
 
+  // Kernels discard the rows beyond the query length by themselves. But a bias must not be read there, and a function
+  // may make NaN there.
+  static constexpr bool kHidesRows = Options::kBias || Options::kScoreMod;
+
  public:
   // Whether it takes more than arithmetic to tell that a tile is empty, and so whether `coverage_by_data` is asked.
-  static constexpr bool kIsData = Options::kSegments || Options::kDenseMask || kWindowByPositions;
+  static constexpr bool kIsData = Options::kSegments || Options::kDenseMask || Options::kMaskMod || kWindowByPositions;
 
   const int query_length, key_length;
 
@@ -45,21 +50,24 @@ class Mask {
             kBandLeft ? min(keys.end - lowest_, query_length) : query_length};
   }
 
-  // Whether the lengths or the band hide any of these scores. Kernels discard the rows beyond the query length by
-  // themselves, so those count only when there is a bias, which must not be read there.
+  // Whether the lengths or the band hide any of these scores.
   DEVICE bool cuts(Range queries, Range keys) const {
-    return keys.end > key_length || (Options::kBias && queries.end > query_length) ||
+    return keys.end > key_length || (kHidesRows && queries.end > query_length) ||
            (kBandLeft && keys.begin - (queries.end - 1) < lowest_) ||
            (kBandRight && keys.end - 1 - queries.begin > highest_);
   }
 
   // What the masks that are arrays leave of a tile, from summaries that XLA has made for this tile size.
   DEVICE Coverage coverage_by_data(int head, int query_tile, int key_tile) const {
+    auto look_up = [&](const auto& tiles, int example) {
+      return Coverage(tiles.data[example * tiles.batch + head / Tiles::kPackedHeads * tiles.head +
+                                 query_tile * tiles.row + key_tile * tiles.column]);
+    };
     Coverage coverage = Coverage::kFull;
-    if constexpr (Options::kDenseMask) {
-      const auto& tiles = p_.mask_tiles;
-      coverage = Coverage(tiles.data[dense_example_ * tiles.batch + head / Tiles::kPackedHeads * tiles.head +
-                                     query_tile * tiles.row + key_tile * tiles.column]);
+    if constexpr (Options::kDenseMask) coverage = look_up(p_.mask_tiles, dense_example_);
+    if constexpr (Options::kMaskMod) {
+      const Coverage by_function = look_up(p_.mask_mod_tiles, example_);
+      if (by_function == Coverage::kEmpty || coverage == Coverage::kFull) coverage = by_function;
     }
     if constexpr (Options::kSegments) {
       const int2 queries = span(p_.query_segments_spans, query_tile), keys = span(p_.key_segments_spans, key_tile);
@@ -94,7 +102,7 @@ class Mask {
     P::for_each([&](int q, int k) {
       const int distance = P::key_step(k) - place.query_step(q);
       bool visible = place.key_below(k, key_length);
-      if constexpr (Options::kBias) visible &= place.query_below(q, query_length);
+      if constexpr (kHidesRows) visible &= place.query_below(q, query_length);
       if constexpr (kBandLeft) visible &= distance >= lowest;
       if constexpr (kBandRight) visible &= distance <= highest;
       if constexpr (kWindowByPositions) {
@@ -102,6 +110,7 @@ class Mask {
       }
       if constexpr (Options::kSegments) visible &= ids.of_query[q] == ids.of_key[k];
       if constexpr (Options::kDenseMask) visible &= dense.at(q, k);
+      if constexpr (Options::kMaskMod) visible &= mask_mod(p_, At<P>{example_, place, q, k});
       P::at(scores, q, k) = visible ? P::at(scores, q, k) : -kInfinity;
     });
   }

@@ -1,4 +1,4 @@
-// From q.k to the score: scale, soft cap, bias and ALiBi. No other file knows these.
+// From q.k to the score: scale, soft cap, bias, ALiBi and the user's function. No other file knows these.
 #pragma once
 
 #include "attention/walk.cuh"
@@ -12,6 +12,11 @@ struct ScoreTile {
   MaskBits<P> dense_mask;
 
   DEVICE ScoreTile(Visit visit, const P& place) : visit(visit), place(place) {}
+};
+
+// What backward kernels need to know of how one score came about.
+struct ScoreHistory {
+  float cap_slope = 1, function_input = 0, function_slope = 1;
 };
 
 // The score changes of one example.
@@ -52,24 +57,23 @@ class Score {
   // row's maximum is exactly 0.
   DEVICE float natural(float score) const { return kAdditive ? score : __fmul_rn(score, unit()); }
 
-  // Turns products into masked scores. With Options::kHasDerivative, `on_derivative(q, k, value)` must be called once
-  // for each score, with the derivative of all the changes after the scale.
-  template <class P, class OnDerivative>
+  // Turns products into masked scores. It calls `on_history(q, k, history)` once for each.
+  template <class P, class OnHistory>
   DEVICE void apply(typename P::Scores& scores, const ScoreTile<P>& tile, const Mask& mask,
-                    OnDerivative on_derivative) const {
-    change(scores, tile.place, tile.bias.landed(), on_derivative);
+                    OnHistory on_history) const {
+    change(scores, tile.place, tile.bias.landed(), on_history);
     if (tile.visit.edge) mask.apply(scores, tile.place, tile.dense_mask);
   }
 
   template <class P>
   DEVICE void apply(typename P::Scores& scores, const ScoreTile<P>& tile, const Mask& mask) const {
-    apply(scores, tile, mask, [](int, int, float) {});
+    apply(scores, tile, mask, [](int, int, ScoreHistory) {});
   }
 
  private:
-  template <class P, class OnDerivative>
+  template <class P, class OnHistory>
   DEVICE void change(typename P::Scores& scores, const P& place, const BiasEntries<P>& bias,
-                     OnDerivative on_derivative) const {
+                     OnHistory on_history) const {
     const float inner_scale = Options::kSoftCap ? scale * p_.inverse_soft_cap : scale;
     const int64 offset = Options::kOffsets && Options::kAlibi ? p_.offsets[example_] : 0;
     const float origin_distance = offset + place.query_origin() - place.key_origin();
@@ -82,9 +86,10 @@ class Score {
 
     P::for_each([&](int q, int k) {
       float score = P::at(scores, q, k);
+      ScoreHistory history;
       if constexpr (Options::kSoftCap) {
         score = fast_tanh(score * inner_scale);
-        on_derivative(q, k, 1 - score * score);
+        history.cap_slope = 1 - score * score;
       }
       // Every rounding is spelled out: the two passes must find the same score, and a compiler may fuse either way.
       const float factor = Options::kSoftCap ? p_.soft_cap : scale;
@@ -97,6 +102,12 @@ class Score {
         const float slope = __ldg(p_.slopes + head_start(p_, example_, place.head(q)));
         score = fmaf(-slope, distance(q, k), score);
       }
+      if constexpr (Options::kScoreMod) {
+        const Changed changed = score_mod(p_, At<P>{example_, place, q, k}, score);
+        history.function_input = score, history.function_slope = changed.slope;
+        score = changed.score;
+      }
+      on_history(q, k, history);
       P::at(scores, q, k) = score;
     });
   }

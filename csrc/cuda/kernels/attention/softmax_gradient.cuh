@@ -18,11 +18,15 @@ struct RowStatistics {
   }
 };
 
+// How far back through the score changes a gradient goes: to what `score_mod` returns, to the bias, or to scale * q.k.
+enum class GradientOf { kFunctionResults, kBias, kProducts };
+
 // One tile's way from q.k and dO.v to the weights and the gradient. `statistics(q)` gives a query's RowStatistics.
 // The two steps are apart so that the first can run while the tensor cores still work on dO.v.
-template <class P>
+template <class P, GradientOf kOf = GradientOf::kProducts>
 class SoftmaxGradient {
   using Scores = typename P::Scores;
+  static constexpr bool kHasSlope = kOf == GradientOf::kProducts ? Options::kHasDerivative : kOf == GradientOf::kBias && Options::kScoreMod;
 
  public:
   DEVICE SoftmaxGradient(const Score& score, const ScoreTile<P>& tile) : score_(score), tile_(tile) {}
@@ -30,8 +34,11 @@ class SoftmaxGradient {
   // `scores`: from q.k to the weights, before dropout. `shifted` says, for the whole warp, whether any row has a shift.
   template <class Statistics>
   DEVICE void recompute_weights(Scores& scores, const Mask& mask, Statistics statistics, bool shifted) {
-    auto keep_derivative = [&](int q, int k, float value) { P::at(derivative_, q, k) = value; };
-    score_.apply(scores, tile_, mask, keep_derivative);
+    score_.apply(scores, tile_, mask, [&](int q, int k, ScoreHistory history) {
+      if constexpr (kOf == GradientOf::kFunctionResults) P::at(kept_, q, k) = history.function_input;
+      if constexpr (kOf == GradientOf::kBias) P::at(kept_, q, k) = history.function_slope;
+      if constexpr (kOf == GradientOf::kProducts) P::at(kept_, q, k) = history.function_slope * history.cap_slope;
+    });
 
     auto exponentiate = [&](auto exponent) {
       P::for_each([&](int q, int k) { P::at(scores, q, k) = fast_exp2(exponent(P::at(scores, q, k), statistics(q))); });
@@ -44,9 +51,8 @@ class SoftmaxGradient {
     }
   }
 
-  // `gradient`: from dO.v to the gradient of the scores, or with kThroughChanges of scale * q.k. `weights`: dropped
-  // out.
-  template <bool kThroughChanges = true, class Statistics>
+  // `gradient`: from dO.v to the one that kOf names. `weights`: dropped out.
+  template <class Statistics>
   DEVICE void differentiate(Scores& weights, Scores& gradient, const Parameters& p, int example,
                             Statistics statistics) {
     const Noise<P> noise(p, example, tile_.place);
@@ -54,15 +60,17 @@ class SoftmaxGradient {
       float &weight = P::at(weights, q, k), &result = P::at(gradient, q, k);
       const bool kept = noise.survives(q, k);
       result = weight * fmaf(kept ? result : 0, survivor_scale(p), -statistics(q).delta);
-      if constexpr (Options::kHasDerivative && kThroughChanges) result *= P::at(derivative_, q, k);
+      if constexpr (kHasSlope) result *= Options::kScoreMod && weight == 0 ? 0 : P::at(kept_, q, k);
       weight = kept ? weight : 0;
     });
   }
 
+  DEVICE const Scores& kept() const { return kept_; }
+
  private:
   const Score& score_;
   const ScoreTile<P>& tile_;
-  Scores derivative_;  // Of the score changes. It takes no registers where that is 1.
+  Scores kept_;  // The derivative of the changes, which takes no registers where it is 1; or the function's inputs.
 };
 
 // Multiplies a warp's fragment of dK or dV by `factor`, and puts exact zeros beyond the key length.

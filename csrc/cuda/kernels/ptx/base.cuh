@@ -26,6 +26,13 @@ constexpr float kLog2E = 1.4426950408889634f;
 
 DEVICE constexpr int ceil_div(int size, int step) { return (unsigned(size) + step - 1) / step; }
 
+// Removes the fastest-varying coordinate from a flat index.
+DEVICE int take(unsigned& index, unsigned size) {
+  const int coordinate = index % size;
+  index /= size;
+  return coordinate;
+}
+
 // Half-open.
 struct Range {
   int begin, end;

@@ -8,6 +8,25 @@ DEVICE float fast_exp2(float x) {
   return x;
 }
 
+// Both are within two roundings.
+DEVICE float fast_divide(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+DEVICE float fast_sqrt(float x) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // The instruction is good to 11 bits, which would show in any element finer than bfloat16.
 DEVICE float fast_tanh(float x) {
   if constexpr (kSame<Element, BFloat16>) {

@@ -23,9 +23,12 @@ DEVICE auto load_if(bool wanted, const void* address) {
 #undef PREDICATED_LOAD
 }
 
-// Adds to one float, or on Hopper and newer to four neighbours, atomically.
+// Adds to one number, or on Hopper and newer to four neighbours, atomically.
 DEVICE void add_one(float* address, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value) : "memory");
+}
+DEVICE void add_one(int64* address, int64 value) {
+  asm volatile("red.global.add.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 DEVICE void add_four(float* address, const float* values) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(values[0]), "f"(values[1]),

@@ -12,13 +12,6 @@
 static_assert(QueryTile::kBytes + KeyTile::kBytes + OutputTile::kBytes + ValueTile::kBytes == Tiles::kSharedBytes);
 static_assert(ScorePart::kWarps * 32 == Tiles::kThreads);
 
-// Removes the fastest-varying coordinate from a flat index.
-DEVICE int take(unsigned& index, unsigned size) {
-  const int coordinate = index % size;
-  index /= size;
-  return coordinate;
-}
-
 extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const __grid_constant__ Parameters p) {
   constexpr bool kPerQuery = Options::Bias::kPerQuery;
   unsigned index = blockIdx.x;
@@ -51,9 +44,9 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
         start_copy<Options::kValueDim>(values, p.value, value_example(p, example), key_head, first_key,
                                        mask.key_length);
         finish_copies(queries, keys, d_outputs, values);
-        score_gradient</*kThroughChanges=*/false>(
+        score_gradient<GradientOf::kBias>(
             p, example, head, visit, first_key, mask, score, {queries, keys, d_outputs, values}, part,
-            [&](const Scores&, const Scores& gradient) {
+            [&](const Scores&, const Scores& gradient, const Scores&) {
               Scores::for_each([&](int r, int c) { sum.at(r, c) += gradient.at(r, c); });
             });
         __syncthreads();

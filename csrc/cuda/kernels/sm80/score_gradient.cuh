@@ -20,9 +20,9 @@ struct Operands {
   ValueTile values;
 };
 
-// Computes the warp's part of the tile (head, query tile `visit`, first_key) and hands `use` the dropped-out weights
-// and the gradient.
-template <bool kThroughChanges, class Use>
+// Computes the warp's part of the tile (head, query tile `visit`, first_key) and hands `use` the dropped-out weights,
+// the gradient, and what `SoftmaxGradient` has kept.
+template <GradientOf kOf, class Use>
 DEVICE void score_gradient(const Parameters& p, int example, int head, Visit visit, int first_key, const Mask& mask,
                            const Score& score, const Operands& tiles, const ScorePart& part, Use use) {
   const ScorePlace place(head, visit.index * Tiles::kQueries + part.row, first_key + part.column);
@@ -39,12 +39,12 @@ DEVICE void score_gradient(const Parameters& p, int example, int head, Visit vis
   weights.clear();
   multiply_add(weights, left<SumOver::kColumns>(tiles.queries, part.row),
                right<SumOver::kColumns>(tiles.keys, part.column));
-  SoftmaxGradient<ScorePlace> softmax(score, tile);
+  SoftmaxGradient<ScorePlace, kOf> softmax(score, tile);
   softmax.recompute_weights(weights, mask, statistics, any_lane(shifted));
 
   gradient.clear();
   multiply_add(gradient, left<SumOver::kColumns>(tiles.d_outputs, part.row),
                right<SumOver::kColumns>(tiles.values, part.column));
-  softmax.differentiate<kThroughChanges>(weights, gradient, p, example, statistics);
-  use(weights, gradient);
+  softmax.differentiate(weights, gradient, p, example, statistics);
+  use(weights, gradient, softmax.kept());
 }

@@ -1,0 +1,104 @@
+// The elementwise operations of users' functions, with the meaning that XLA gives them.
+//
+// No two floating-point ones are ever fused, since the forward and the backward kernel must find the same score.
+#pragma once
+
+#include "ptx/math.cuh"
+
+namespace op {
+
+// Integers wrap around, which C++ allows only to unsigned ones.
+template <class T>
+DEVICE T add(T a, T b) {
+  return unsigned(a) + unsigned(b);
+}
+template <class T>
+DEVICE T sub(T a, T b) {
+  return unsigned(a) - unsigned(b);
+}
+template <class T>
+DEVICE T mul(T a, T b) {
+  return unsigned(a) * unsigned(b);
+}
+template <class T>
+DEVICE T neg(T x) {
+  return -unsigned(x);
+}
+template <class T>
+DEVICE T abs(T x) {
+  return x < T{} ? neg(x) : x;
+}
+template <class T>
+DEVICE T min(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+DEVICE T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+// Towards zero. x / 0 has all bits set.
+DEVICE unsigned div(unsigned a, unsigned b) { return b == 0 ? ~0u : a / b; }
+DEVICE int div(int a, int b) { return b == 0 ? -1 : b == -1 ? neg(a) : a / b; }
+template <class T>
+DEVICE T rem(T a, T b) {
+  return sub(a, mul(div(a, b), b));
+}
+
+DEVICE unsigned shift_left(unsigned x, unsigned by) { return by < 32 ? x << by : 0; }
+DEVICE unsigned shift_right_logical(unsigned x, unsigned by) { return by < 32 ? x >> by : 0; }
+DEVICE int shift_right_arithmetic(int x, unsigned by) { return x >> min(by, 31u); }
+
+DEVICE float add(float a, float b) { return __fadd_rn(a, b); }
+DEVICE float sub(float a, float b) { return __fsub_rn(a, b); }
+DEVICE float mul(float a, float b) { return __fmul_rn(a, b); }
+DEVICE float neg(float x) { return -x; }
+DEVICE float abs(float x) { return fabsf(x); }
+DEVICE float min(float a, float b) { return min_or_nan(a, b); }
+DEVICE float max(float a, float b) { return max_or_nan(a, b); }
+DEVICE float rem(float a, float b) { return fmodf(a, b); }
+
+// The exact division and root call a subroutine, which would serialise wgmma. One correction of the approximate ones
+// still makes them exact wherever the result is a float, as in 49 / 7.
+DEVICE float corrected(float estimate, float error, float slope) {
+  const float better = fmaf(error, fast_divide(1, slope), estimate);
+  return fabsf(better) < kInfinity ? better : estimate;
+}
+DEVICE float div(float a, float b) {
+  const float estimate = fast_divide(a, b);
+  return corrected(estimate, fmaf(-b, estimate, a), b);
+}
+DEVICE float sqrt(float x) {
+  const float estimate = fast_sqrt(x);
+  return corrected(estimate, fmaf(-estimate, estimate, x), 2 * estimate);
+}
+
+DEVICE float floor(float x) { return floorf(x); }
+DEVICE float round(float x) { return rintf(x); }
+DEVICE float exp(float x) { return expf(x); }
+DEVICE float log(float x) { return logf(x); }
+DEVICE float tanh(float x) { return tanhf(x); }
+
+// Less whole turns, with 2 pi in two floats. That holds to about 2^22.
+DEVICE float within_a_turn(float x) {
+  const float turns = rintf(mul(x, 0.159154937f));
+  return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, x));
+}
+DEVICE float sin(float x) { return __sinf(within_a_turn(x)); }
+DEVICE float cos(float x) { return __cosf(within_a_turn(x)); }
+
+// Floats saturate, and NaN gives 0.
+template <class T>
+DEVICE int to_int(T x) {
+  return x;
+}
+template <class T>
+DEVICE unsigned to_uint(T x) {
+  return x;
+}
+DEVICE int to_int(float x) { return __float2int_rz(x); }
+DEVICE unsigned to_uint(float x) { return __float2uint_rz(x); }
+DEVICE float to_bfloat16(float x) { return to_float<BFloat16>(pack<BFloat16>(x, 0)); }
+DEVICE float to_float16(float x) { return to_float<Float16>(pack<Float16>(x, 0)); }
+
+}  // namespace op

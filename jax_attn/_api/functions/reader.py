@@ -1,0 +1,171 @@
+"""Checks and traces the two functions, and gives their options."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_attn._api.functions.outside import Frame, Outside
+from jax_attn._api.functions.splitter import Splitter
+from jax_attn._api.shapes import Sizes
+from jax_attn._problem.functions import Function, MaskMod, ScoreMod
+from jax_attn._problem.operands import Operand
+from jax_attn._problem.option import Option
+from jax_attn._problem.positions import Offsets, Positions
+from jax_attn._problem.program.builder import Unsupported, kind_of
+from jax_attn._problem.program.steps import dtype_of
+from jax_attn._problem.scores import Bias
+from jax_attn._sharding import meshes
+
+Options = dict[Option, tuple[Array, ...]]  # Each with its operands.
+Places = Callable[[int], Array]  # From the length of a ring's shard, where its tokens lie in the whole sequence.
+
+_ARGUMENTS = ("batch", "head", "query", "key")
+_AXES = {"per_head": "bn", "per_query": "bnt", "per_key": "bns"}
+
+
+def with_functions(given: Mapping[str, Any], sizes: Sizes, found: Options, places: Places | None) -> Options:
+    """The options that were `found`, and after them those of the functions."""
+    found = dict(found)
+    for kind in (ScoreMod, MaskMod):
+        if given[kind.name] is None:
+            continue
+        frame = Frame(sizes.batch, sizes.heads, bool(given["reproducible"]))
+        splitter = Splitter(kind.name, frame, has_diagonals=Positions() not in found)
+        positions = _positions(sizes, found, places)
+        jaxpr = _traced(kind, given[kind.name], sizes, positions["per_query"]["query"](), positions["per_key"]["key"]())
+        try:
+            if kind is ScoreMod:
+                result = _new_score(splitter, jaxpr, frame, found)
+            else:
+                result = splitter.as_step(splitter.run(jaxpr, *frame.arguments.values())[0])
+        except Unsupported as error:
+            raise _refusal(kind, error, splitter.line, found) from None
+        option, operands = _option(kind, splitter, result, frame, positions, sizes)
+        found[option] = operands
+    return found
+
+
+def _traced(kind: type[Function], function: Any, sizes: Sizes, query: Array, key: Array) -> Any:
+    names = ("score",) * (kind is ScoreMod) + _ARGUMENTS
+    try:
+        inspect.signature(function).bind(*names)
+    except TypeError:
+        raise TypeError(f"`{kind.name}` must be a function of ({', '.join(names)}), got {function!r}.") from None
+
+    def checked(*scalars: Array) -> Array:
+        result = function(*scalars)
+        try:
+            aval = jax.typeof(result)
+        except TypeError:
+            aval = None
+        is_boolean = aval is not None and aval.dtype == np.bool_
+        is_real = aval is not None and jnp.isdtype(aval.dtype, ("integral", "real floating"))
+        if aval is None or aval.shape or not (is_real if kind is ScoreMod else is_boolean):
+            need, other = ("real number", "mask_mod") if kind is ScoreMod else ("boolean", "score_mod")
+            raise TypeError(
+                f"`{kind.name}` must return one {need}, got {aval or type(result).__name__}. "
+                + (f"Is it a `{other}`?" if aval and not aval.shape else "It is written for a single score.")
+            )
+        return jnp.asarray(result).astype(sizes.wide if kind is ScoreMod else bool)
+
+    zero = jnp.zeros((), np.int32)
+    scalars = (zero, zero, *(meshes.varying_as([jax.typeof(x)], zero) for x in (query, key)))
+    try:
+        return jax.make_jaxpr(checked)(*[jnp.zeros((), sizes.wide)] * (kind is ScoreMod), *scalars)
+    except Exception as error:
+        error.add_note(_advice(kind, error))
+        raise
+
+
+def _advice(kind: type[Function], error: Exception) -> str:
+    note = f"This was raised while `{kind.name}` was traced, with scalars for its arguments."
+    if isinstance(error, jax.errors.TracerArrayConversionError):
+        return f"{note} A NumPy array cannot be indexed by them: wrap it in `jnp.asarray`."
+    if isinstance(error, jax.errors.ConcretizationTypeError):
+        return f"{note} Write `&`, `|`, `~` and `jnp.where` in place of `and`, `or`, `not` and `if`."
+    if type(error).__name__ == "ShardingTypeError":
+        return f"{note} JAX cannot index an array along an Explicit mesh axis: close over `jax.reshard(x, jax.P())`."
+    return note
+
+
+def _new_score(splitter: Splitter, jaxpr: Any, frame: Frame, found: Options) -> int:
+    score = splitter.emit("score", "float")
+    has_bias = Bias() in found
+    if has_bias and found[Bias()][0].shape[-1] == 1:
+        # Kernels take the gradient of such a bias from the rows' statistics, which know nothing of the function's slope.
+        bias = meshes.replicated(found.pop(Bias())[0][..., 0])
+        per_query = Outside((), bias.dtype, lambda: bias, reads=frozenset({"query"}), shift=None)
+        score = splitter.emit("add", "float", score, splitter.as_step(per_query))
+    result = splitter.as_step(splitter.run(jaxpr, score, *frame.arguments.values())[0])
+    if not has_bias:
+        return result
+    hidden = splitter.literal(-np.inf, "float")
+    return splitter.emit("select", "float", splitter.emit("eq", "bool", score, hidden), hidden, result)
+
+
+def _positions(sizes: Sizes, found: Options, places: Places | None) -> dict[str, dict[str, Callable[[], Array]]]:
+    """For each step that reads an operand, the queries and keys along that operand, as [*B,1,L]."""
+
+    def framed(x: Array) -> Array:
+        x = meshes.replicated(x)
+        return jnp.expand_dims(x, (*range(len(sizes.batch) + 1 - x.ndim), -2))
+
+    def placed(name: str, indices: Array) -> Array:
+        is_moved = name == "query" and Offsets() in found
+        return framed(indices) + framed(found[Offsets()][0][..., None]) if is_moved else framed(indices)
+
+    def of_tokens(name: str) -> Array:
+        if Positions() in found:
+            return framed(found[Positions()][name == "key"])
+        length = sizes.keys if name == "key" else sizes.queries
+        return placed(name, places(length // jax.lax.axis_size(sizes.ring)) if places else jnp.arange(length, dtype=np.int32))
+
+    def of_diagonals(name: str) -> Array:
+        """Any one pair stands for its diagonal."""
+        distances = jnp.arange(sizes.queries + sizes.keys, dtype=np.int32) - (sizes.queries - 1)
+        return placed(name, jnp.maximum(distances if name == "key" else -distances, 0))
+
+    sides = {"per_head": of_tokens, "per_query": of_tokens, "per_key": of_tokens, "per_diagonal": of_diagonals}
+    return {side: {name: functools.partial(how, name) for name in ("query", "key")} for side, how in sides.items()}
+
+
+def _option(
+    kind: type[Function], splitter: Splitter, result: int, frame: Frame, positions: Mapping[str, Any], sizes: Sizes
+) -> tuple[Function, tuple[Array, ...]]:
+    program = splitter.program(result)
+    values = {name: value for value, name in splitter.operands.items()}
+    array_of = {side: frame.arrays(own) for side, own in positions.items()}
+    operands: dict[Operand, Array] = {}
+    for name, read in program.reads().items():
+        value = values[name]
+        x = array_of[read if read in array_of else "per_head"](value)
+        if read in ("per_head", "entry"):
+            x = x.squeeze(frame.rank - 1)
+        else:
+            shards = jax.lax.axis_size(sizes.ring)
+            lengths = {"per_query": sizes.queries // shards, "per_key": sizes.keys // shards}
+            x = jnp.broadcast_to(x, (*x.shape[:-1], lengths.get(read, sizes.queries + sizes.keys)))
+        own = "int" if value.dtype == np.bool_ else kind_of(value.dtype)
+        axes = _AXES.get(read) or "bn" + "".join(map(str, range(x.ndim - frame.rank + 1)))
+        operand = Operand(name, axes, dtype_of(own).type, kind is ScoreMod and own == "float", keeps_shape=True)
+        operands[operand] = x.astype(dtype_of(own, sizes.wide))
+    if "per_diagonal" in program.reads().values():
+        operands[Operand(kind().origin, "b", np.int32)] = sizes.for_all(jnp.asarray(sizes.queries - 1, np.int32))
+    return kind(program=program, operands=tuple(operands)), tuple(operands.values())
+
+
+def _refusal(kind: type[Function], error: Unsupported, line: str, found: Options) -> NotImplementedError:
+    mixes = "the score, or on both the query and the key" if kind is ScoreMod else "both the query and the key"
+    free = "the query alone or the key alone" + " or `key - query`" * (Positions() not in found)
+    return NotImplementedError(
+        f"`{kind.name}` cannot be compiled: kernels cannot compute {error}, at {line or 'its result'}.\n"
+        f"That part depends on {mixes}. It may use arithmetic, comparisons, logic, `where`, the usual elementwise "
+        f"functions, casts and look-ups. Any operation may appear in what depends on {free}. "
+        f"Otherwise pass a dense `{'bias' if kind is ScoreMod else 'mask'}`."
+    )

@@ -1,0 +1,132 @@
+"""Users' functions as C++ for attention/function.cuh, and their operands as a kernel's parameters."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_attn._backends import functions
+from jax_attn._backends.cuda.parameters import Absent, Buffer, Parameter, Strided
+from jax_attn._backends.cuda.tiles import Tiles, round_up
+from jax_attn._problem.functions import Function, MaskMod, ScoreMod
+from jax_attn._problem.operands import Arrays
+from jax_attn._problem.problem import Problem
+from jax_attn._problem.program import lowering
+from jax_attn._problem.program.steps import ADDITIONS, READS, Program, Step
+
+_TYPES = {"float": "float", "int": "int", "uint": "unsigned", "bool": "bool"}
+_OPERATORS = {"and": "&", "or": "|", "xor": "^", "eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+
+BINS = 33  # As in attention/learned_sums.cuh.
+_SPREAD_OVER, _MOST_COPIES = 2**18, 1024  # A gradient is copied until it has about so many words.
+
+
+def source(problem: Problem) -> str:
+    """The call's functions."""
+    text = []
+    for function in problem.config.every(Function):
+        is_mask = isinstance(function, MaskMod)
+        head = "bool mask_mod(const Parameters& p, At<P> at)" if is_mask else "Changed score_mod(const Parameters& p, At<P> at, float score)"
+        text += ['#include "attention/function.cuh"', "template <class P>", f"DEVICE {head} {{", *_body(problem, _program_of(function), "  "), "}"]
+    return "\n".join(text)
+
+
+def gradient_source(problem: Problem, learned: tuple[str, ...]) -> str:
+    """What sm80/function_gradient.cu calls for each tile."""
+    (function,) = problem.config.every(ScoreMod)
+    program = lowering.backward(function.program, learned)
+    text = ['#include "attention/learned_sums.cuh"', "template <class P>"]
+    text.append("DEVICE void add_score_mod_gradients(const Parameters& p, LearnedSums<P>& sums) {")
+    for step in (step for step in program.steps if step.operation in ADDITIONS):
+        returns = "Addition" if len(step.inputs) > 1 else "float"
+        text.append(f"  sums.{step.operation}(p.d_{step.detail}, [&](At<P> at, float score, float cotangent) -> {returns} {{")
+        text += [*_body(problem, program.of(step.inputs), "    "), "  });"]
+    return "\n".join([*text, "}"])
+
+
+def _program_of(function: Function) -> Program:
+    return (lowering.forward if isinstance(function, MaskMod) else lowering.with_slope)(function.program)
+
+
+def _body(problem: Problem, program: Program, indent: str) -> Iterator[str]:
+    for number, step in enumerate(program.steps):
+        yield f"{indent}const {_TYPES[step.kind]} v{number} = {_expression(problem, step)};"
+    results = ", ".join(f"v{each}" for each in program.results)
+    yield f"{indent}return {{{results}}};" if len(program.results) > 1 else f"{indent}return {results};"
+
+
+def _expression(problem: Problem, step: Step) -> str:
+    operation, inputs = step.operation, [f"v{each}" for each in step.inputs]
+    if operation == "literal":
+        if step.kind != "float":
+            return str(int(step.value))
+        with np.errstate(over="ignore"):
+            return f"__uint_as_float({np.float32(step.value).view(np.uint32):#x}) /* {step.value:.9g} */"
+    if operation in READS:
+        is_per_head = problem.shapes[step.detail].shape[problem.shapes["query"].ndim - 3] > 1
+        return f"at.template {operation}<{str(is_per_head).lower()}>({', '.join([f'p.{step.detail}', *inputs])})"
+    if operation in _OPERATORS:
+        return f" {_OPERATORS[operation]} ".join(inputs)
+    if operation == "select":
+        return "{} ? {} : {}".format(*inputs)
+    if operation == "convert":
+        return inputs[0] if step.kind == "float" else f"op::to_{step.kind}({inputs[0]})"
+    return f"op::{operation}({', '.join(inputs)})" if inputs else operation
+
+
+def padding(problem: Problem, tiles: Tiles) -> functions.Padding:
+    """Up to whole tiles. Packed heads may leave one more query in a tile's last rows."""
+    queries, keys = problem.query_length, problem.key_length
+    return round_up(queries, tiles.positions) + 1 - queries, round_up(keys, tiles.keys) - keys
+
+
+def parameters(
+    problem: Problem, arrays: Arrays, tiles: Tiles, add: Callable[[Array], Buffer], *more: Program
+) -> dict[str, Parameter]:
+    """The operands of the call's functions, and of `more` programs. `add` makes an input of an array."""
+    programs = [*map(_program_of, problem.config.every(Function)), *more]
+    operands = functions.operands(problem, programs, arrays, padding(problem, tiles))
+    return {name: _rows(problem, tiles, add(x), x.shape) for name, x in operands.items()}
+
+
+def coverage(problem: Problem, arrays: Arrays, tiles: Tiles) -> Array:
+    """As `summaries.coverage` has it for a dense mask."""
+    codes = functions.coverage(problem, arrays, (tiles.positions, tiles.keys))
+    heads = min(tiles.packed_heads, codes.shape[1])
+    return jax.lax.reduce_or(codes.reshape(len(codes), -1, heads, *codes.shape[2:]), (2,))
+
+
+def sums_for(problem: Problem, tiles: Tiles, operand: Strided, add: Callable[..., Buffer]) -> Strided:
+    """Zeros for the gradient of an operand, as attention/learned_sums.cuh has them. `add` makes an output."""
+    assert isinstance(operand.data, Buffer)
+    shape, bins = operand.data.shape, BINS if problem.config.reproducible else 1
+    copies = 1 << max(min(_SPREAD_OVER // (math.prod(shape) * bins), _MOST_COPIES), 1).bit_length() - 1
+    buffer = add((*shape, bins, copies, 1 + problem.config.reproducible), np.uint32, zeroed=True)
+    return _rows(problem, tiles, buffer, shape, copies=copies, per_entry=bins * copies)
+
+
+def total_of(sums: Array) -> Array:
+    """[B, N, entries] from what `sums_for` gave."""
+    if sums.shape[-1] == 1:
+        return sums.view(np.float32).sum(axis=(3, 4, 5))
+    # With the low word taken as signed, a small negative sum does not cancel.
+    low, high = (sums[..., word].view(np.int32) for word in (0, 1))
+    by_bin = ((high + (low < 0).astype(np.int32)).astype(np.float32) * 2.0**32 + low.astype(np.float32)).sum(axis=-1)
+    halves = np.exp2(4 * np.arange(BINS - 1) - 75).astype(np.float32)[None, None, None]  # A unit may be below float32.
+    return jnp.where(by_bin[..., -1] == 0, (jax.lax.optimization_barrier(by_bin[..., :-1] * halves) * halves).sum(axis=-1), jnp.nan)
+
+
+def _rows(problem: Problem, tiles: Tiles, data: Buffer | Absent, shape: tuple[int, ...], per_entry: int = 1, **more: Any) -> Strided:
+    examples, heads, entries = shape
+    return Strided(
+        data,
+        batch=heads * entries * per_entry * (examples > 1),
+        head=entries * per_entry * (heads > 1),
+        last=entries - 1,
+        main_diagonal=problem.query_length + padding(problem, tiles)[0] - 1,
+        **more,
+    )

@@ -1,0 +1,77 @@
+"""What the kernels of both platforms get for a user's function, beside its program."""
+
+import math
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_attn._problem.functions import Function, MaskMod, ScoreMod
+from jax_attn._problem.operands import Arrays
+from jax_attn._problem.problem import Problem
+from jax_attn._problem.program import lowering
+from jax_attn._problem.program.steps import ADDITIONS, Program
+
+Padding = tuple[int, int]  # So many queries and keys beyond the call's, which kernels may then read.
+
+
+def operands(problem: Problem, programs: Iterable[Program], arrays: Arrays, padding: Padding = (0, 0)) -> Arrays:
+    """Those that one of the `programs` reads, as [B or 1, N or 1, entries]."""
+    names = [name for program in programs for name in program.reads()]
+    return {name: _laid_out(problem, arrays, padding, name, arrays[name]) for name in names}
+
+
+def _laid_out(problem: Problem, arrays: Arrays, padding: Padding, name: str, x: Array) -> Array:
+    """Diagonals are cut to the call's own: its last query and first key read the first."""
+    function = next(each for each in problem.config.every(Function) if name in each.program.reads())
+    x, read = problem.for_each_example(name, x), function.program.reads()[name]
+    if read == "per_diagonal":
+        first = arrays[function.origin][0] - (problem.query_length - 1)
+        x = lax.dynamic_slice_in_dim(x, first, problem.query_length + problem.key_length - 1, axis=2)
+    x = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    ends = {"per_query": (0, padding[0]), "per_key": (0, padding[1]), "per_diagonal": padding}.get(read, (0, 0))
+    return jnp.pad(x, ((0, 0), (0, 0), ends))
+
+
+def learned(problem: Problem, wanted: tuple[str, ...]) -> tuple[str, ...]:
+    """The operands of `score_mod` whose gradients are among the `wanted` ones, and not simply 0."""
+    own = tuple(name.removeprefix("d_") for name in wanted)
+    programs = (lowering.backward(function.program, own) for function in problem.config.every(ScoreMod))
+    return tuple(dict.fromkeys(step.detail for each in programs for step in each.steps if step.operation in ADDITIONS))
+
+
+def gradients(problem: Problem, arrays: Arrays, wanted: tuple[str, ...], sums: Arrays, padding: Padding = (0, 0)) -> Arrays:
+    """All the `wanted` ones of `score_mod`, from the `sums` of those that are `learned`, laid out as `operands` are."""
+
+    def one(name: str) -> Array:
+        if name not in sums:
+            return jnp.zeros_like(arrays[name])
+        own = problem.for_each_example(name, arrays[name])
+        return jax.vjp(lambda x: _laid_out(problem, arrays, padding, name, x), own)[1](sums[name])[0]
+
+    names = (name for function in problem.config.every(ScoreMod) for name in function.program.reads())
+    return {f"d_{name}": one(name) for name in names if f"d_{name}" in wanted}
+
+
+def coverage(problem: Problem, arrays: Arrays, tile: tuple[int, int]) -> Array:
+    """uint8 [B or 1, N or 1, query tiles, key tiles] for `mask_mod`: 1 where it may be True, plus 2 where False."""
+    (mask,) = problem.config.every(MaskMod)
+    config, lengths = problem.config.keeping(lambda option: option is mask), (problem.query_length, problem.key_length)
+    counts = [(length + step - 1) // step for length, step in zip(lengths, tile, strict=True)]
+
+    def in_whole_tiles(name: str, axes: str) -> Array:
+        x = problem.for_each_example(name, arrays[name])
+        if name == mask.origin:
+            return x[:1]
+        if axes[-1] not in "ts":
+            return x
+        side = "ts".index(axes[-1])
+        return x.take(jnp.arange(counts[side] * tile[side], dtype=np.int32), axis=2, mode="clip")
+
+    own = {operand.name: in_whole_tiles(operand.name, operand.axes) for operand in mask.operands}
+    firsts = (step * jnp.arange(count, dtype=np.int32) for count, step in zip(counts, tile, strict=True))
+    always, ever = mask.span(config.grid(arrays | own, *firsts, tile))  # type: ignore[arg-type]
+    codes = ever.astype(np.uint8) + 2 * (~always).astype(np.uint8)
+    return jnp.broadcast_to(codes, jnp.broadcast_shapes(codes.shape, (1, 1, *counts)))

@@ -1,0 +1,86 @@
+"""The programs that kernels run: in the operations that they have, and with the derivatives that JAX finds."""
+
+import functools
+from typing import Any
+
+import jax
+from jax import Array
+
+from jax_attn._problem.program.builder import Builder
+from jax_attn._problem.program.expansions import EXPANSIONS
+from jax_attn._problem.program.steps import LEAVES, Kind, Program, apply, dtype_of
+
+
+class _KernelBuilder(Builder):
+    def emit(self, operation: str, kind: Kind, *inputs: int, detail: str = "") -> int:
+        if operation in EXPANSIONS:
+            return self.call(EXPANSIONS[operation], self._types(inputs), *inputs)[0]
+        return super().emit(operation, kind, *inputs[: 1 if operation == "entry" else None], detail=detail)
+
+    def copy(self, program: Program) -> list[int]:
+        """The new number of each step."""
+        everything = program._replace(results=tuple(range(len(program.steps))))
+        return everything.run(lambda _, step, inputs: self.emit(step.operation, step.kind, *inputs, detail=step.detail))
+
+    def pull_back(self, program: Program, cotangent: int) -> dict[int, int]:
+        """From the new number of each float leaf to its gradient's."""
+        numbers = self.copy(program)
+        leaves = [at for at, step in enumerate(program.steps) if step.operation in LEAVES[1:]]
+        floats = [at for at in leaves if program.steps[at].kind == "float"]
+
+        def gradients(cotangent: Array, *values: Array) -> list[Array]:
+            def result(*varied: Array) -> Any:
+                given = dict(zip(leaves, values, strict=True)) | dict(zip(floats, varied, strict=True))
+                return program.run(lambda at, step, inputs: given[at] if at in given else apply(step, inputs))[0]
+
+            return list(jax.vjp(result, *(values[leaves.index(at)] for at in floats))[1](cotangent))
+
+        inputs = (cotangent, *(numbers[at] for at in leaves))
+        found = self.call(gradients, self._types(inputs), *inputs)
+        return {numbers[at]: gradient for at, gradient in zip(floats, found, strict=True)}
+
+    def _types(self, numbers: tuple[int, ...]) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct((), dtype_of(self.steps[each].kind)) for each in numbers]
+
+
+@functools.lru_cache(256)
+def forward(program: Program) -> Program:
+    builder = _KernelBuilder()
+    return builder.program(builder.copy(program)[program.results[0]])
+
+
+@functools.lru_cache(256)
+def with_slope(program: Program) -> Program:
+    """Its results are the new score, and its derivative by the old one. That may be anything at a hidden score."""
+    builder = _KernelBuilder()
+    slopes = builder.pull_back(program, builder.literal(1, "float"))
+    slope = slopes.get(builder.emit("score", "float"), builder.literal(0, "float"))
+    return builder.program(builder.copy(program)[program.results[0]], slope)
+
+
+def has_slope_one(program: Program) -> bool:
+    steps, (_, slope) = with_slope(program)
+    return steps[slope].operation == "literal" and steps[slope].value == 1
+
+
+@functools.lru_cache(256)
+def backward(program: Program, wanted: tuple[str, ...]) -> Program:
+    """From the new score's `cotangent`, to the gradients of the `wanted` operands and then of the old score.
+
+    For each step that reads such an operand, say "per_key", there is a result "add_per_key" that adds its first input
+    to the gradient of the element which was read. "add_entry" has the flat index as its second.
+    """
+    builder = _KernelBuilder()
+    cotangent, zero = builder.emit("cotangent", "float"), builder.literal(0, "float")
+    is_hidden = builder.emit("eq", "bool", cotangent, zero)
+    gradients = {
+        leaf: gradient if gradient == cotangent else builder.emit("select", "float", is_hidden, zero, gradient)
+        for leaf, gradient in builder.pull_back(program, cotangent).items()
+    }
+    reads = ((builder.steps[leaf], gradient) for leaf, gradient in gradients.items() if gradient != zero)
+    additions = [
+        builder.emit(f"add_{read.operation}", "float", gradient, *read.inputs, detail=read.detail)
+        for read, gradient in reads
+        if read.detail in wanted
+    ]
+    return builder.program(*additions, gradients.get(builder.emit("score", "float"), zero))

@@ -1,0 +1,116 @@
+"""What a program is, what it means in plain JAX, and how it reads."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Kind = Literal["bool", "int", "uint", "float"]  # The integers have 32 bits. Floats have the scores' precision.
+
+# The steps that read an operand, whose name is their `detail`. An entry's first input counts through its flat table.
+READS = ("per_head", "per_query", "per_key", "per_diagonal", "entry")
+ADDITIONS = tuple(f"add_{read}" for read in READS)  # In a backward program: to the gradient of what that would read.
+LEAVES = ("literal", "score", "cotangent", *READS)
+
+
+class Step(NamedTuple):
+    operation: str  # One of `LEAVES` or of `OPERATIONS`, or "convert".
+    kind: Kind  # Of its result.
+    inputs: tuple[int, ...] = ()  # The numbers of earlier steps.
+    detail: str = ""  # An operand's name, or a literal as text: that tells 0.0 from -0.0, and makes NaN equal itself.
+
+    @property
+    def value(self) -> float | int | bool:
+        """Of a literal."""
+        return float(self.detail) if self.kind == "float" else (bool if self.kind == "bool" else int)(int(self.detail))
+
+
+class Program(NamedTuple):
+    steps: tuple[Step, ...] = ()
+    results: tuple[int, ...] = ()
+
+    def reads(self) -> dict[str, str]:
+        """The name of each operand that it reads, or whose gradient it adds to, with the operation that reads it."""
+        steps = (step for step in self.steps if step.operation in (*READS, *ADDITIONS))
+        return {step.detail: step.operation.removeprefix("add_") for step in steps}
+
+    def of(self, results: Sequence[int]) -> "Program":
+        """With these results, and only the steps that they need."""
+        needed = set(results)
+        for number in reversed(range(len(self.steps))):
+            needed.update(self.steps[number].inputs if number in needed else ())
+        places = {number: place for place, number in enumerate(sorted(needed))}
+        kept = (self.steps[number] for number in places)
+        steps = tuple(step._replace(inputs=tuple(places[each] for each in step.inputs)) for step in kept)
+        return Program(steps, tuple(places[each] for each in results))
+
+    def run(self, compute: Callable[[int, Step, list[Any]], Any]) -> list[Any]:
+        """Its results, where `compute` gives a step's value from its number, itself and its inputs' values."""
+        values: list[Any] = []
+        for number, step in enumerate(self.steps):
+            values.append(compute(number, step, [values[each] for each in step.inputs]))
+        return [values[each] for each in self.results]
+
+    def lines(self, operands: Mapping[str, str]) -> Iterator[str]:
+        """For people. `operands` has a few words on each."""
+        names: list[str] = []
+        for number, step in enumerate(self.steps):
+            if step.operation in ("literal", "score"):
+                names.append(str(step.value) if step.detail else step.operation)
+                continue
+            inputs = [names[each] for each in step.inputs]
+            arguments = [operands[step.detail], *inputs[:1]] if step.operation in READS else inputs
+            names.append(f"v{number}")
+            yield f"v{number} = {step.kind if step.operation == 'convert' else step.operation}({', '.join(arguments)})"
+        yield f"return {', '.join(names[each] for each in self.results)}"
+
+
+@jax.custom_jvp
+def _with_slope(value: Array, x: Array, slope: Array) -> Array:
+    """`value`, whose derivative gains `slope` times that of `x`. So a function keeps its own rule of derivation."""
+    return value
+
+
+@_with_slope.defjvp
+def _along_the_slope(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    return _with_slope(*primals), tangents[0] + primals[2] * tangents[1]
+
+
+def _rounded_to(dtype: Any, x: Array) -> Array:
+    return x.astype(dtype).astype(x.dtype)
+
+
+AS_IN_LAX = {
+    *("add", "sub", "mul", "div", "rem", "neg", "abs", "sign", "min", "max", "floor", "ceil", "is_finite"),
+    *("eq", "ne", "lt", "le", "shift_left", "shift_right_arithmetic", "shift_right_logical", "stop_gradient"),
+    *("sqrt", "rsqrt", "cbrt", "pow", "exp", "exp2", "expm1", "log", "log1p", "logistic", "erf", "erfc"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+}
+OPERATIONS: dict[str, Callable[..., Array]] = {name: getattr(lax, name) for name in AS_IN_LAX} | {
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+    "xor": lax.bitwise_xor,
+    "not": lax.bitwise_not,
+    "round": functools.partial(lax.round, rounding_method=lax.RoundingMethod.TO_NEAREST_EVEN),
+    "select": jnp.where,
+    "to_bfloat16": functools.partial(_rounded_to, jnp.bfloat16),
+    "to_float16": functools.partial(_rounded_to, jnp.float16),
+    "with_slope": lambda *inputs: _with_slope(*jnp.broadcast_arrays(*inputs)),
+}
+
+
+def dtype_of(kind: Kind, floats: Any = np.float32) -> np.dtype:
+    return np.dtype({"bool": np.bool_, "int": np.int32, "uint": np.uint32, "float": floats}[kind])
+
+
+def apply(step: Step, inputs: Sequence[Array], floats: Any = np.float32) -> Array:
+    """The value of a step that reads nothing but its inputs."""
+    if step.operation == "literal":
+        return jnp.asarray(dtype_of(step.kind, floats).type(step.value))
+    if step.operation == "convert":
+        return lax.convert_element_type(inputs[0], dtype_of(step.kind, floats))
+    return OPERATIONS[step.operation](*inputs)
