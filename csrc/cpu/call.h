@@ -42,7 +42,9 @@ inline Range pieces_of(Range range, Index size) {
 enum class DType { kFloat32, kBFloat16, kFloat16, kBool, kUInt8, kInt32, kUInt32, kOther };
 
 constexpr Index bytes_of(DType dtype) {
-  return dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2 : dtype == DType::kBool || dtype == DType::kUInt8 ? 1 : 4;
+  return dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2
+         : dtype == DType::kBool || dtype == DType::kUInt8     ? 1
+                                                               : 4;
 }
 
 // Which of an array's examples serves each of the call's. Several may share one.
@@ -109,7 +111,9 @@ struct Table {
   Index examples = 1, heads = 1, entries = 0;
 
   explicit operator bool() const { return data != nullptr; }
-  Index row_of(Index example, Index head) const { return (examples > 1 ? example : 0) * heads + (heads > 1 ? head : 0); }
+  Index row_of(Index example, Index head) const {
+    return (examples > 1 ? example : 0) * heads + (heads > 1 ? head : 0);
+  }
 
   template <typename T>
   T* row(Index number) const {

@@ -24,7 +24,8 @@ T value_of(ffi::ErrorOr<T> found, const char* name) {
 DType dtype_of(ffi::DataType type) {
   constexpr std::pair<ffi::DataType, DType> kKnown[] = {{ffi::F32, DType::kFloat32}, {ffi::BF16, DType::kBFloat16},
                                                         {ffi::F16, DType::kFloat16}, {ffi::PRED, DType::kBool},
-                                                        {ffi::S32, DType::kInt32},   {ffi::U32, DType::kUInt32}, {ffi::U8, DType::kUInt8}};
+                                                        {ffi::S32, DType::kInt32},   {ffi::U32, DType::kUInt32},
+                                                        {ffi::U8, DType::kUInt8}};
   for (const auto& [theirs, ours] : kKnown) {
     if (type == theirs) return ours;
   }

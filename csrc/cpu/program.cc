@@ -33,7 +33,8 @@ Program::Program(const Call& call, const char* name, Use use) : queries(call.que
   for (const auto& [operation, type, target, inputs, detail] : instructions) {
     check(std::size_t(operation) < kOperationNames.size() && type >= Type::kFloat && type <= Type::kUInt);
     for (int i = 0; i < 3; ++i) {
-      check(inputs[i] >= 0 && inputs[i] < kMostNumbers && (i < kInputs[int(operation)] ? is_written[inputs[i]] : !inputs[i]));
+      check(inputs[i] >= 0 && inputs[i] < kMostNumbers &&
+            (i < kInputs[int(operation)] ? is_written[inputs[i]] : !inputs[i]));
     }
     check(target >= 0 && target < kMostNumbers);
     registers = std::max<Index>(registers, target + 1);
@@ -41,19 +42,22 @@ Program::Program(const Call& call, const char* name, Use use) : queries(call.que
 
     const bool adds = operation >= Operation::kAddPerHead && operation <= Operation::kAddEntry;
     has_additions |= adds;
-    check((use != Use::kMask || !reads_scores) && (use == Use::kGradients || (!adds && operation != Operation::kCotangent)));
+    check((use != Use::kMask || !reads_scores) &&
+          (use == Use::kGradients || (!adds && operation != Operation::kCotangent)));
     if (!adds && operation != Operation::kResult) is_written[target] = true;
     if (operation < Operation::kPerHead || operation > Operation::kAddEntry) continue;
 
     check(detail >= 0 && detail < kMostNumbers);
-    const std::string operand = (use == Use::kMask ? "mask_mod_" : "score_mod_") + std::to_string(detail), own = adds ? "d_" + operand : operand;
+    const std::string operand = (use == Use::kMask ? "mask_mod_" : "score_mod_") + std::to_string(detail),
+                      own = adds ? "d_" + operand : operand;
     call.require_present(operand.c_str());
     call.require_present(own.c_str());
     const Table table = call.table(own.c_str());
     const int distance = int(Operation::kAddPerHead) - int(Operation::kPerHead);
     const Index entries = entries_for(call, Operation(int(operation) - adds * distance));
-    require(table.dtype == DType::kFloat32 || (!adds && (table.dtype == DType::kInt32 || table.dtype == DType::kUInt32)),
-            own, "has the wrong dtype");
+    require(
+        table.dtype == DType::kFloat32 || (!adds && (table.dtype == DType::kInt32 || table.dtype == DType::kUInt32)),
+        own, "has the wrong dtype");
     require(entries == 0 || table.entries == entries, own, "has the wrong shape");
     std::vector<Table>& tables = adds ? gradients : operands;
     tables.resize(std::max<std::size_t>(tables.size(), detail + 1));

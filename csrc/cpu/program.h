@@ -40,9 +40,9 @@ enum class Type : std::int32_t { kFloat, kInt, kUInt };
 
 struct Instruction {
   Operation operation;
-  Type type;                      // Of its first input.
+  Type type;                       // Of its first input.
   std::int32_t target, inputs[3];  // Registers.
-  std::int32_t detail;            // A literal's bits, or an operand's number.
+  std::int32_t detail;             // A literal's bits, or an operand's number.
 };
 
 // Checked, so that it can touch no memory but its registers and operands.

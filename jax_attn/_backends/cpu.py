@@ -118,7 +118,6 @@ class Cpu(Backend):
             results["d_bias"] = ShapeDtypeStruct(shape, np.float32)
         results |= {f"d_{name}": ShapeDtypeStruct(inputs[name].shape, np.float32) for name in learned}
 
-
         gradients = _call(BACKWARD, problem, inputs, results)
         gradients |= functions.gradients(problem, arrays, wanted, {name: gradients[f"d_{name}"] for name in learned})
         if "d_scaled_query" in gradients:

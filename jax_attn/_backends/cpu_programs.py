@@ -31,6 +31,8 @@ def assembled(program: Program) -> Array:
         else:
             detail = step.detail.rpartition("_")[2] or 0
         inputs = [*(registers[each] for each in step.inputs), 0, 0, 0][:3]
-        instructions.append([native.cpu.OPERATIONS.index(operation), _TYPES[source], registers[-1], *inputs, int(detail)])
+        instructions.append(
+            [native.cpu.OPERATIONS.index(operation), _TYPES[source], registers[-1], *inputs, int(detail)]
+        )
     instructions.append([native.cpu.OPERATIONS.index("result"), 0, 0, registers[result], 0, 0, 0])
     return jnp.asarray(np.array([[instructions]], np.int32))

@@ -42,7 +42,9 @@ def learned(problem: Problem, wanted: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(step.detail for each in programs for step in each.steps if step.operation in ADDITIONS))
 
 
-def gradients(problem: Problem, arrays: Arrays, wanted: tuple[str, ...], sums: Arrays, padding: Padding = (0, 0)) -> Arrays:
+def gradients(
+    problem: Problem, arrays: Arrays, wanted: tuple[str, ...], sums: Arrays, padding: Padding = (0, 0)
+) -> Arrays:
     """All the `wanted` ones of `score_mod`, from the `sums` of those that are `learned`, laid out as `operands` are."""
 
     def one(name: str) -> Array:
@@ -72,6 +74,8 @@ def coverage(problem: Problem, arrays: Arrays, tile: tuple[int, int]) -> Array:
 
     own = {operand.name: in_whole_tiles(operand.name, operand.axes) for operand in mask.operands}
     firsts = (step * jnp.arange(count, dtype=np.int32) for count, step in zip(counts, tile, strict=True))
+    # XLA would fold a constant mask's tiles while it compiles, which takes it a thousand times as long.
+    own = lax.optimization_barrier(own)
     always, ever = mask.span(config.grid(arrays | own, *firsts, tile))  # type: ignore[arg-type]
     codes = ever.astype(np.uint8) + 2 * (~always).astype(np.uint8)
     return jnp.broadcast_to(codes, jnp.broadcast_shapes(codes.shape, (1, 1, *counts)))

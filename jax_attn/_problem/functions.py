@@ -47,7 +47,10 @@ class Function(Option):
     def describe(self, types: Types) -> list[str]:
         """For people."""
         operands = {name: f"{types[name].dtype}{list(types[name].shape)}" for name in self.program.reads()}
-        return [f"{self.name}, as the kernel runs it:", *(f"  {line}" for line in self.program.lines(operands))]
+        return [
+            f"{self.name}, as the kernel runs it:",
+            *(f"  {line}" for line in lowering.value_of(self.program).lines(operands)),
+        ]
 
     def _evaluate(self, grid: Grid, scores: Array | None = None, live: Array | None = None) -> Array:
         """For single scores. Gradients come only from those that are `live`."""

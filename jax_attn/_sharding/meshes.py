@@ -75,6 +75,8 @@ def varying_alike(tree: Tree) -> Tree:
 
 def varying_as(types: Sequence[Any], x: Array) -> Array:
     """`x`, marked as varying wherever one of these types does."""
-    missing = {axis for aval in types for axis in aval.manual_axis_type.varying} - jax.typeof(x).manual_axis_type.varying
+    missing = {axis for aval in types for axis in aval.manual_axis_type.varying} - jax.typeof(
+        x
+    ).manual_axis_type.varying
     ordered = tuple(axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in missing)
     return jax.lax.pcast(x, ordered, to="varying") if ordered else x

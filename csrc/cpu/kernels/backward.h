@@ -23,10 +23,10 @@ struct Gradients {
   // With a traced scale it is `d_scaled_query`, which lacks that factor: the scale's own gradient is made from it.
   const bool omits_scale;
   const Sequence d_query, d_key, d_value;
-  Sequence d_query_sums;       // float32, for partial sums: `d_query` itself if that is float32, else a workspace.
-  const PerScore d_bias;       // float32. If it has one row for all queries, then it has all B x N matrices.
+  Sequence d_query_sums;           // float32, for partial sums: `d_query` itself if that is float32, else a workspace.
+  const PerScore d_bias;           // float32. If it has one row for all queries, then it has all B x N matrices.
   const Program through_function;  // From the gradient of what `score_mod` returns to those of all that it reads.
-  std::vector<Index> readers;  // The call's examples, in equal runs for each example of `d_key`.
+  std::vector<Index> readers;      // The call's examples, in equal runs for each example of `d_key`.
 
   explicit Gradients(const Call& call)
       : omits_scale(call.sequence("d_scaled_query", "btnd").data),
@@ -280,7 +280,7 @@ class BackwardItem {
   const BothWays queries_, d_outputs_;                                              // For a step.
   const Panel d_queries_;
   const Panel weights_, d_scores_, derivative_, spare_, function_inputs_;  // For a patch.
-  Index* const packed_;                                  // How many keys of each tile of the block.
+  Index* const packed_;                                                    // How many keys of each tile of the block.
   Index example_ = 0;  // That of the step, with its band, and the block's keys that are within its length.
   Band band_ = {};
   Range keys_;
@@ -302,7 +302,8 @@ void run_backward(const Call& call, const Workers& workers) {
   const Options options(call, workers);
   const RowSources rows(call);
   const Gradients gradients(call);
-  if (const PerScore& sums = gradients.d_bias) clear_sums(sums.data, sums.matrices() * sums.queries * sums.keys, workers);
+  if (const PerScore& sums = gradients.d_bias)
+    clear_sums(sums.data, sums.matrices() * sums.queries * sums.keys, workers);
   for (const Table& sums : gradients.through_function.gradients) {
     if (sums) clear_sums(sums.data, sums.examples * sums.heads * sums.entries, workers);
   }
@@ -321,10 +322,9 @@ void run_backward(const Call& call, const Workers& workers) {
   // All heads' first blocks go first. Under a causal mask they are the longest, and their successors seldom wait.
   workers.run(blocks.count * jobs, cost, [&](Index item, Scratch& scratch) {
     const Index block = item / jobs, job = item % jobs;
-    const Dependencies dependencies = {progress.empty() ? nullptr : &progress[item],
-                                       block > 0 ? &progress[item - jobs] : nullptr,
-                                       shares_bias && job > 0 ? &progress[item - 1] : nullptr,
- learns && item > 0 ? &progress[item - 1] : nullptr};
+    const Dependencies dependencies = {
+        progress.empty() ? nullptr : &progress[item], block > 0 ? &progress[item - jobs] : nullptr,
+        shares_bias && job > 0 ? &progress[item - 1] : nullptr, learns && item > 0 ? &progress[item - 1] : nullptr};
     BackwardItem(call, options, rows, gradients, job / call.key_heads, job % call.key_heads, block, blocks.size * kTile,
                  scratch)
         .run(dependencies);

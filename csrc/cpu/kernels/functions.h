@@ -101,8 +101,8 @@ ALWAYS_INLINE Vec sine(Vec x, int quarter_turns) {
   const Doubles whole_turns = (half_turns * 0.5 + 0x1.8p52) - 0x1.8p52, within = half_turns - 2 * whole_turns;
   const Doubles nearest = (within + 0x1.8p52) - 0x1.8p52;  // -1, 0 or 1.
   const Vec angle = __builtin_convertvector((within - nearest) * (1 - 2 * nearest * nearest) * 3.141592653589793, Vec);
-  return angle * polynomial(angle * angle, 1, -0.166666666f, 0.00833333086f, -0.000198408459f, 2.75244761e-6f,
-                            -2.38749825e-8f);
+  return angle *
+         polynomial(angle * angle, 1, -0.166666666f, 0.00833333086f, -0.000198408459f, 2.75244761e-6f, -2.38749825e-8f);
 }
 
 }  // namespace

@@ -113,7 +113,8 @@ class StripInterpreter {
 
   Register read(const Instruction& instruction, float* to) {
     if (instruction.operation == Operation::kScore) return {context_.scores.data, context_.scores.stride, 1};
-    if (instruction.operation == Operation::kCotangent) return {context_.cotangents.data, context_.cotangents.stride, 1};
+    if (instruction.operation == Operation::kCotangent)
+      return {context_.cotangents.data, context_.cotangents.stride, 1};
     if (instruction.operation == Operation::kLiteral) return store(to, Ints{} + instruction.detail), Register{to, 0, 0};
 
     const Table& table = program_.operands[instruction.detail];
@@ -138,7 +139,9 @@ class StripInterpreter {
       case Operation::kPerDiagonal:
         return {run_from(first_diagonal(), rows_ + columns_ - 1) + rows_ - 1, -1, 1};
       default:
-        map(instruction, [row, last = Words{} + last_of(table)](Words at) { return gather(row, least(at, last)); }, Words{});
+        map(
+            instruction, [row, last = Words{} + last_of(table)](Words at) { return gather(row, least(at, last)); },
+            Words{});
         return {to, kTile, 1};
     }
   }

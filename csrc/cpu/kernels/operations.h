@@ -25,7 +25,8 @@ ALWAYS_INLINE V quotient(V a, V b) {
     using Doubles = double __attribute__((vector_size(8 * kLanes)));
     const auto negates = std::is_same_v<V, Ints> ? Ints(b) == -1 : Ints{};
     const V divisor = (b == 0) | negates ? V{} + 1 : b;
-    const V result = __builtin_convertvector(__builtin_convertvector(a, Doubles) / __builtin_convertvector(divisor, Doubles), V);
+    const V result =
+        __builtin_convertvector(__builtin_convertvector(a, Doubles) / __builtin_convertvector(divisor, Doubles), V);
     return b == 0 ? ~V{} : negates ? V(-Words(a)) : result;
   }
 }

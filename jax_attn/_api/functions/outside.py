@@ -89,7 +89,9 @@ class Frame:
         def compute(rows: Array, index: Array) -> Array:
             if is_whole and name not in table.reads:  # The axis joins the frame, and so keeps its sharding.
                 frame = jnp.broadcast_shapes(rows.shape[: self.rank], index.shape)
-                return jnp.moveaxis(rows, self.rank + axis, 0 if name == "batch" else self.rank - 2).reshape(frame + own)
+                return jnp.moveaxis(rows, self.rank + axis, 0 if name == "batch" else self.rank - 2).reshape(
+                    frame + own
+                )
             return self._rows(jnp.moveaxis(rows, self.rank + axis, self.rank), clamped(size, index))
 
         return _following(jax.ShapeDtypeStruct(own, table.dtype), compute, table, index)

@@ -124,7 +124,9 @@ def _positions(sizes: Sizes, found: Options, places: Places | None) -> dict[str,
         if Positions() in found:
             return framed(found[Positions()][name == "key"])
         length = sizes.keys if name == "key" else sizes.queries
-        return placed(name, places(length // jax.lax.axis_size(sizes.ring)) if places else jnp.arange(length, dtype=np.int32))
+        return placed(
+            name, places(length // jax.lax.axis_size(sizes.ring)) if places else jnp.arange(length, dtype=np.int32)
+        )
 
     def of_diagonals(name: str) -> Array:
         """Any one pair stands for its diagonal."""

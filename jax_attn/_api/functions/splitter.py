@@ -78,7 +78,9 @@ class Splitter(Builder):
         if name == "cond":
             branches = [self._within(branch, *inputs[1:]) for branch in equation.params["branches"]]
             types = [[_scalar(np.int32), *[var.aval] * len(branches)] for var in equation.outvars]
-            return [self.call(lax.select_n, own, inputs[0], *cases)[0] for own, *cases in zip(types, *branches, strict=True)]
+            return [
+                self.call(lax.select_n, own, inputs[0], *cases)[0] for own, *cases in zip(types, *branches, strict=True)
+            ]
         if not vectors.are_short([*equation.invars, *equation.outvars]):
             raise Unsupported(f"`{name}` of arrays with more than {vectors.LONGEST} elements")
         elements = list(map(self._elements, inputs))
@@ -157,7 +159,9 @@ class Splitter(Builder):
         value = self._resolved(value)
         if not isinstance(value, Outside) or not value.shape:
             return np.array(value, object)
-        parts = (self._frame.each(lambda x, at=at: x[at], _scalar(value.dtype), [value]) for at in np.ndindex(value.shape))
+        parts = (
+            self._frame.each(lambda x, at=at: x[at], _scalar(value.dtype), [value]) for at in np.ndindex(value.shape)
+        )
         return vectors.of(parts, value.shape)
 
     def _apply(self, function: Callable[..., Array], dtype: Any, *inputs: Any) -> Any:
@@ -222,7 +226,10 @@ class Splitter(Builder):
 
         within = [self._apply(functools.partial(clamped, table.shape[axis]), np.int32, indices[axis]) for axis in axes]
         strides = (math.prod(sizes[after:]) for after in range(1, len(axes) + 1))
-        terms = [self._apply(functools.partial(jnp.multiply, stride), np.int32, each) for stride, each in zip(strides, within, strict=True)]
+        terms = [
+            self._apply(functools.partial(jnp.multiply, stride), np.int32, each)
+            for stride, each in zip(strides, within, strict=True)
+        ]
         flat = functools.reduce(lambda a, b: self._apply(lax.add, np.int32, a, b), terms) if axes else None
 
         if not isinstance(flat, int):
@@ -232,7 +239,9 @@ class Splitter(Builder):
         elif len(axes) == len(table.shape):
             is_boxed = table.dtype == np.bool_ and self._name == "mask_mod"  # For the bounds of its tiles.
             steps = (flat, *map(self.as_step, within if is_boxed else ()))
-            found = vectors.of([self.emit("entry", kind_of(table.dtype), *steps, detail=self._operand(table))], view.shape)
+            found = vectors.of(
+                [self.emit("entry", kind_of(table.dtype), *steps, detail=self._operand(table))], view.shape
+            )
         else:
             return self._look_up_each(view)
         return self._filled(view, found)
@@ -243,7 +252,9 @@ class Splitter(Builder):
         free = [axis for axis in range(len(view.table.shape)) if axis not in view.indices]
         places = itertools.product(*(range(view.table.shape[axis]) for axis in free))
         rest = ({axis: self.constant(np.array(i, np.int32)) for axis, i in zip(free, at, strict=True)} for at in places)
-        return vectors.of((self._look_up(replace(view, indices=view.indices | each, shape=())) for each in rest), view.shape)
+        return vectors.of(
+            (self._look_up(replace(view, indices=view.indices | each, shape=())) for each in rest), view.shape
+        )
 
     def _filled(self, view: View, found: Any) -> Any:
         """With the fill value, where an index that has one is out of range."""
@@ -277,5 +288,9 @@ def _bound(equation: core.JaxprEqn, number: int, *arrays: Array) -> Array:
         result = core.Var(result.aval)
     outvars = [result if at == number else var for at, var in enumerate(equation.outvars)]
     debug_info = core.DebugInfo("jax_attn", equation.primitive.name, None, None)
-    alone = core.Jaxpr((), variables, [result], [equation.replace(invars=variables, outvars=outvars)], debug_info=debug_info)
-    return jax.core.eval_jaxpr(alone, (), *(meshes.varying_as([var.aval], x) for var, x in zip(variables, arrays, strict=True)))[0]
+    alone = core.Jaxpr(
+        (), variables, [result], [equation.replace(invars=variables, outvars=outvars)], debug_info=debug_info
+    )
+    return jax.core.eval_jaxpr(
+        alone, (), *(meshes.varying_as([var.aval], x) for var, x in zip(variables, arrays, strict=True))
+    )[0]

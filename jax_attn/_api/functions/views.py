@@ -32,7 +32,9 @@ def indexed(
     match equation.primitive.name, view:
         case "squeeze" | "reshape" | "broadcast_in_dim", View():
             shape = equation.outvars[0].aval.shape
-            is_same = _long_axes(shape) == _long_axes(view.shape) and not (params.get("dimensions") and "new_sizes" in params)
+            is_same = _long_axes(shape) == _long_axes(view.shape) and not (
+                params.get("dimensions") and "new_sizes" in params
+            )
             return replace(view, shape=shape, found=None) if is_same else None
         case "slice", View() if not params["strides"]:
             sizes = equation.outvars[0].aval.shape

@@ -80,7 +80,9 @@ def parameters(problem: Problem, arrays: Arrays, tiles: Tiles, inputs: Carrier) 
         found |= option.constants()
     for operand in _OPERANDS:
         found |= _pointers(operand, problem, arrays.get(operand.name), tiles, inputs)
-    coverage = inputs.input(programs.coverage(problem, arrays, tiles)) if problem.config.find(MaskMod) else Absent(np.uint8)
+    coverage = (
+        inputs.input(programs.coverage(problem, arrays, tiles)) if problem.config.find(MaskMod) else Absent(np.uint8)
+    )
     return found | {"mask_mod_tiles": strided(coverage)}
 
 

@@ -70,7 +70,9 @@ class Family(Backend):
         if "bias" in problem.shapes and "d_bias" not in problem.config.gradients_from_rows(problem.shapes):
             lines.append(f"bias gradient, if wanted: {self.bias_gradient_kernel.describe(_untuned(problem))}")
         if any(operand.has_gradient for each in problem.config.every(ScoreMod) for operand in each.operands):
-            lines.append(f"gradients within score_mod, if wanted: {self.function_gradient_kernel.describe(_untuned(problem))}")
+            lines.append(
+                f"gradients within score_mod, if wanted: {self.function_gradient_kernel.describe(_untuned(problem))}"
+            )
         if problem.head_dim % 8 or problem.value_dim % 8:
             lines.append("inputs are first copied, to pad their head dims to multiples of 8")
         if problem.dtype == jnp.float32:

@@ -30,8 +30,18 @@ def source(problem: Problem) -> str:
     text = []
     for function in problem.config.every(Function):
         is_mask = isinstance(function, MaskMod)
-        head = "bool mask_mod(const Parameters& p, At<P> at)" if is_mask else "Changed score_mod(const Parameters& p, At<P> at, float score)"
-        text += ['#include "attention/function.cuh"', "template <class P>", f"DEVICE {head} {{", *_body(problem, _program_of(function), "  "), "}"]
+        head = (
+            "bool mask_mod(const Parameters& p, At<P> at)"
+            if is_mask
+            else "Changed score_mod(const Parameters& p, At<P> at, float score)"
+        )
+        text += [
+            '#include "attention/function.cuh"',
+            "template <class P>",
+            f"DEVICE {head} {{",
+            *_body(problem, _program_of(function), "  "),
+            "}",
+        ]
     return "\n".join(text)
 
 
@@ -43,7 +53,9 @@ def gradient_source(problem: Problem, learned: tuple[str, ...]) -> str:
     text.append("DEVICE void add_score_mod_gradients(const Parameters& p, LearnedSums<P>& sums) {")
     for step in (step for step in program.steps if step.operation in ADDITIONS):
         returns = "Addition" if len(step.inputs) > 1 else "float"
-        text.append(f"  sums.{step.operation}(p.d_{step.detail}, [&](At<P> at, float score, float cotangent) -> {returns} {{")
+        text.append(
+            f"  sums.{step.operation}(p.d_{step.detail}, [&](At<P> at, float score, float cotangent) -> {returns} {{"
+        )
         text += [*_body(problem, program.of(step.inputs), "    "), "  });"]
     return "\n".join([*text, "}"])
 
@@ -117,10 +129,14 @@ def total_of(sums: Array) -> Array:
     low, high = (sums[..., word].view(np.int32) for word in (0, 1))
     by_bin = ((high + (low < 0).astype(np.int32)).astype(np.float32) * 2.0**32 + low.astype(np.float32)).sum(axis=-1)
     halves = np.exp2(4 * np.arange(BINS - 1) - 75).astype(np.float32)[None, None, None]  # A unit may be below float32.
-    return jnp.where(by_bin[..., -1] == 0, (jax.lax.optimization_barrier(by_bin[..., :-1] * halves) * halves).sum(axis=-1), jnp.nan)
+    return jnp.where(
+        by_bin[..., -1] == 0, (jax.lax.optimization_barrier(by_bin[..., :-1] * halves) * halves).sum(axis=-1), jnp.nan
+    )
 
 
-def _rows(problem: Problem, tiles: Tiles, data: Buffer | Absent, shape: tuple[int, ...], per_entry: int = 1, **more: Any) -> Strided:
+def _rows(
+    problem: Problem, tiles: Tiles, data: Buffer | Absent, shape: tuple[int, ...], per_entry: int = 1, **more: Any
+) -> Strided:
     examples, heads, entries = shape
     return Strided(
         data,

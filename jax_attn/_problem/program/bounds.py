@@ -18,7 +18,21 @@ from jax_attn._problem.program.steps import Kind, Step, apply, dtype_of
 # a kernel rounds them, so each comes with the relative and the absolute error that it is allowed.
 _EXACT = ("min", "max", "sign", "floor", "ceil", "round", "stop_gradient")
 _ARITHMETIC = ("add", "sub", "mul", "div", "neg")
-_MONOTONIC = ("sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log1p", "logistic", "tanh", "erf", "erfc", "atan")
+_MONOTONIC = (
+    "sqrt",
+    "rsqrt",
+    "cbrt",
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log1p",
+    "logistic",
+    "tanh",
+    "erf",
+    "erfc",
+    "atan",
+)
 _ERRORS = {
     **dict.fromkeys(_ARITHMETIC, (2.0**-21, 2.0**-120)),
     **dict.fromkeys(_MONOTONIC, (2.0**-13, 2.0**-16)),
@@ -131,7 +145,10 @@ def of_entries(table: Array, flat: Span, indices: Sequence[Span]) -> Span:
     rank = flat.least.ndim - 2
     entries = table.reshape(*table.shape[:rank], -1)
     if not indices:
-        only, whole = take(entries, flat.least), (extreme(entries, -1)[..., None, None] for extreme in (jnp.min, jnp.max))
+        only, whole = (
+            take(entries, flat.least),
+            (extreme(entries, -1)[..., None, None] for extreme in (jnp.min, jnp.max)),
+        )
         return _where(flat.least == flat.greatest, Span(only, only), Span(*whole))
 
     # With sums from the table's first corner, those at a box's corners count what is true within it.

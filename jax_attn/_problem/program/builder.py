@@ -32,7 +32,9 @@ def kind_of(dtype: Any) -> Kind:
         return "float"
     if jnp.issubdtype(dtype, jnp.integer) and np.dtype(dtype).itemsize <= 4:
         return "uint" if dtype == np.uint32 else "int"
-    raise Unsupported(f"with {dtype} values; cast them to {'int32' if jnp.issubdtype(dtype, jnp.integer) else 'float32'}")
+    raise Unsupported(
+        f"with {dtype} values; cast them to {'int32' if jnp.issubdtype(dtype, jnp.integer) else 'float32'}"
+    )
 
 
 def _power(exponent: int, x: Any) -> Any:
@@ -43,7 +45,9 @@ def _power(exponent: int, x: Any) -> Any:
 
 
 def _chosen(which: Any, *cases: Any) -> Any:
-    return functools.reduce(lambda rest, at: jax.lax.select(which >= at, cases[at], rest), range(1, len(cases)), cases[0])
+    return functools.reduce(
+        lambda rest, at: jax.lax.select(which >= at, cases[at], rest), range(1, len(cases)), cases[0]
+    )
 
 
 def _half_away_from_zero(x: Any) -> Any:
@@ -134,7 +138,9 @@ class Builder:
         """One element of the result, from one of each input."""
         name = equation.primitive.name
         if function := _spelled_out(equation):
-            return self.call(function, [jax.ShapeDtypeStruct((), var.aval.dtype) for var in equation.invars], *inputs)[0]
+            return self.call(function, [jax.ShapeDtypeStruct((), var.aval.dtype) for var in equation.invars], *inputs)[
+                0
+            ]
         if name not in (*_RENAMED, *_MIRRORED, "select_n", "round", "convert_element_type"):
             raise Unsupported(f"`{name}`")
 

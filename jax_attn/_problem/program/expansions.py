@@ -8,9 +8,38 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 # Least-squares fits at Chebyshev nodes, lowest power first.
-_ERF_NEAR_ZERO = (1.12837917, -0.376126269, 0.112835975, -0.0268543288, 0.00518931194, -0.000801885498, 7.88249708e-05)  # erf(x) / x in x**2, up to 1.
-_ERFC_EXPONENT = (-1.26546876, 0.999060409, 0.382924553, 0.0525327007, -0.051861519, 0.0203504936, -0.818536595, 1.24898503, -0.720157549, 0.152171283)  # log(erfc(x) / t) + x**2 in t = 1 / (1 + x / 2).
-_ATAN = (0.999999984, -0.333330668, 0.199924836, -0.142025705, 0.106367541, -0.0749544544, 0.0425876074, -0.0160050305, 0.00283406429)  # atan(x) / x in x**2, up to 1.
+_ERF_NEAR_ZERO = (
+    1.12837917,
+    -0.376126269,
+    0.112835975,
+    -0.0268543288,
+    0.00518931194,
+    -0.000801885498,
+    7.88249708e-05,
+)  # erf(x) / x in x**2, up to 1.
+_ERFC_EXPONENT = (
+    -1.26546876,
+    0.999060409,
+    0.382924553,
+    0.0525327007,
+    -0.051861519,
+    0.0203504936,
+    -0.818536595,
+    1.24898503,
+    -0.720157549,
+    0.152171283,
+)  # log(erfc(x) / t) + x**2 in t = 1 / (1 + x / 2).
+_ATAN = (
+    0.999999984,
+    -0.333330668,
+    0.199924836,
+    -0.142025705,
+    0.106367541,
+    -0.0749544544,
+    0.0425876074,
+    -0.0160050305,
+    0.00283406429,
+)  # atan(x) / x in x**2, up to 1.
 
 
 def _polynomial(x: Array, coefficients: tuple[float, ...]) -> Any:
@@ -30,7 +59,9 @@ def _sign(x: Array) -> Array:
 def _log1p(x: Array) -> Array:
     """Near 0, twice the atanh of x / (2 + x)."""
     ratio = x / (2 + x)
-    return jnp.where(abs(x) < 0.5, ratio * _polynomial(ratio * ratio, tuple(2 / n for n in range(1, 15, 2))), lax.log(1 + x))
+    return jnp.where(
+        abs(x) < 0.5, ratio * _polynomial(ratio * ratio, tuple(2 / n for n in range(1, 15, 2))), lax.log(1 + x)
+    )
 
 
 def _expm1(x: Array) -> Array:
@@ -77,8 +108,6 @@ def _acosh(x: Array) -> Array:
 
 
 EXPANSIONS: dict[str, Callable[..., Array]] = {
-    "stop_gradient": lambda x: x,
-    "with_slope": lambda value, x, slope: value,
     "not": lambda x: x ^ jnp.array(-1).astype(x.dtype),
     "sign": _sign,
     "ceil": lambda x: -lax.floor(-x),

@@ -12,8 +12,14 @@ from jax_attn._problem.program.steps import LEAVES, Kind, Program, apply, dtype_
 
 
 class _KernelBuilder(Builder):
+    def __init__(self, expands: bool = True) -> None:
+        super().__init__()
+        self._expands = expands
+
     def emit(self, operation: str, kind: Kind, *inputs: int, detail: str = "") -> int:
-        if operation in EXPANSIONS:
+        if operation in ("stop_gradient", "with_slope"):
+            return inputs[0]
+        if operation in EXPANSIONS and self._expands:
             return self.call(EXPANSIONS[operation], self._types(inputs), *inputs)[0]
         return super().emit(operation, kind, *inputs[: 1 if operation == "entry" else None], detail=detail)
 
@@ -41,6 +47,12 @@ class _KernelBuilder(Builder):
 
     def _types(self, numbers: tuple[int, ...]) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct((), dtype_of(self.steps[each].kind)) for each in numbers]
+
+
+def value_of(program: Program) -> Program:
+    """Without what only derivatives and bounds need."""
+    builder = _KernelBuilder(expands=False)
+    return builder.program(builder.copy(program)[program.results[0]])
 
 
 @functools.lru_cache(256)

@@ -1,7 +1,8 @@
 """One thing to time: its sizes, which keys each query sees, and how much work that is."""
 
+import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,9 +10,11 @@ import numpy as np
 DTYPES = ("bfloat16", "float16", "float32")
 PARTS = 16  # A window, and a packed document, is this part of the length.
 LAYERS, VOCABULARY, EXPANSION = 2, 256, 4  # Of the model that is trained.
+RADIUS = 3  # Of a neighbourhood in a square image.
+BUCKETS = 32  # Of a relative bias.
 
 Task = Literal["forward", "forward+backward", "training step"]
-Mask = Literal["padding", "window", "packed", "packed-dense", "part-filled"]
+Mask = Literal["padding", "window", "packed", "packed-dense", "part-filled", "prefix", "neighbourhood"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +36,10 @@ class Case:
     data_shards: int = 1
     model_shards: int = 1
     soft_cap: int | None = None
+    as_function: bool = (
+        False  # Whether the mask is a `mask_mod`, and a dense one for the peers that have no such thing.
+    )
+    relative_bias: bool = False  # T5's, with the gradient of its table.
 
     def words(self) -> list[str]:
         """A description, in parts that tables can leave out where all their cases agree."""
@@ -49,6 +56,8 @@ class Case:
             "causal": self.causal,
             str(self.mask): self.mask is not None,
             "soft-cap": self.soft_cap is not None,
+            "as-function": self.as_function,
+            "relative-bias": self.relative_bias,
             "time-major": self.time_major,
             f"mesh={self.data_shards}x{self.model_shards}": self.task == "training step",
         }
@@ -72,18 +81,53 @@ class Case:
             return np.maximum(end - self.span, 0), end
         if self.mask in ("packed", "packed-dense"):
             return rows - rows % self.span, end
+        if self.mask == "prefix":
+            return np.zeros_like(rows), np.maximum(rows + 1, self.keys // 4)
         return np.zeros_like(rows), end
 
     def visible(self, example: int = 0, rows: np.ndarray | None = None) -> np.ndarray:
         """Boolean [rows, S]; by default for all queries."""
-        first, end = self.key_range(example, np.arange(self.queries) if rows is None else rows)
-        keys = np.arange(self.keys)
+        rows, keys = np.arange(self.queries) if rows is None else rows, np.arange(self.keys)
+        if self.mask == "neighbourhood":
+            return self.mask_mod(None, example, 0, rows[:, None], keys)
+        first, end = self.key_range(example, rows)
         return (first[:, None] <= keys) & (keys < end[:, None])
+
+    def documents(self) -> np.ndarray:
+        """[B,T]."""
+        return np.tile(np.arange(self.queries, dtype=np.int32) // self.span, (self.batch, 1))
+
+    def mask_mod(self, documents: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
+        """In what JAX, PyTorch and NumPy have in common."""
+        match self.mask:
+            case "window":
+                return (key <= query) & (query - key < self.span)
+            case "packed":
+                return (key <= query) & (documents[batch, query] == documents[batch, key])
+            case "prefix":
+                return (key <= query) | (key < self.keys // 4)
+            case "neighbourhood":
+                side = math.isqrt(self.keys)
+                down, across = (part.clip(RADIUS, side - 1 - RADIUS) for part in (query // side, query % side))
+                return (abs(down - key // side) <= RADIUS) & (abs(across - key % side) <= RADIUS)
+        return key <= query
+
+    def buckets(self) -> np.ndarray:
+        """T5's, for each key - query from 1 - T on."""
+        distances = np.arange(1 - self.queries, self.keys)
+        far = np.minimum(8 + 2 * np.log2(np.maximum(abs(distances), 8) / 8), 15)
+        return (np.minimum(abs(distances), far) + 16 * (distances > 0)).astype(np.int32)
+
+    def relative_biases(self, table: Any, buckets: Any, head: Any, query: Any, key: Any) -> Any:
+        """From a table of [heads, buckets]."""
+        return table[head, buckets[key - query + (self.queries - 1)]]
 
     def flop(self) -> int:
         """Of the matrix products, for visible pairs alone: two products forward and five backward."""
         ranges = (self.key_range(example, np.arange(length)) for example, length in enumerate(self.lengths()[0]))
         pairs = self.heads * sum(int((end - first).sum()) for first, end in ranges)
+        if self.mask == "neighbourhood":
+            pairs = self.batch * self.heads * self.queries * (2 * RADIUS + 1) ** 2
         forward = 2 * pairs * (self.head_dim + self.value_head_dim)
         if self.task == "forward":
             return forward

@@ -11,7 +11,7 @@ from jax_attn._tools.bench.inputs import Inputs
 from jax_attn._tools.bench.report import OURS
 from jax_attn._tools.bench.trial import Framework, Trial
 
-PEERS = ("jax.nn-xla", "jax.nn-cudnn", "torch-flash", "torch-cudnn", "torch-efficient", "tokamax")
+PEERS = ("jax.nn-xla", "jax.nn-cudnn", "torch-flash", "torch-cudnn", "torch-efficient", "torch-flex", "tokamax")
 _NEED_CUDA = ("jax.nn-cudnn", "torch-cudnn", "torch-efficient")
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_attn._tools import mismatch
-from jax_attn._tools.bench.case import Case
+from jax_attn._tools.bench.case import BUCKETS, Case
 
 _POOL = 1_000_003  # A prime, so that a long array does not repeat its rows.
 _CHECKED_ROWS = 48
@@ -24,6 +24,11 @@ def noise(seed: int, shape: Sequence[int], dtype: str) -> np.ndarray:
 @functools.cache
 def _pool(seed: int, dtype: str) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(_POOL, np.float32).astype(jnp.dtype(dtype))
+
+
+def relative_bias_of(case: Case) -> dict[str, np.ndarray]:
+    """The first two arguments of `Case.relative_biases`."""
+    return {"table": noise(4, (case.heads, BUCKETS), "float32"), "buckets": case.buckets()}
 
 
 class Inputs:
@@ -63,7 +68,7 @@ class Inputs:
 
     def error_of(self, results: Sequence[np.ndarray]) -> float:
         """Of the output, or of it and the three gradients for `probe`, in the case's layout."""
-        results = [x.swapaxes(0, 1) if self.case.time_major else x for x in results]
+        results = [x.swapaxes(0, 1) if self.case.time_major else x for x in results[:4]]
         return max(
             mismatch.relative_error(got[example, positions, heads], expected)
             for example, parts in self._expected
@@ -84,20 +89,24 @@ class Inputs:
             of_queries, of_keys = (rows, slice(key_head * group, (key_head + 1) * group)), (keys, key_head)
             places: tuple[Any, ...] = (of_queries, of_keys, of_keys, of_queries)
             parts = [x[example][place].astype(np.float64) for x, place in zip(arrays, places, strict=True)]
-            results = _attend(case.visible(example, rows)[:, keys], case.soft_cap, *parts)
+            bias = np.where(case.visible(example, rows)[:, None, keys], 0, -np.inf)
+            if case.relative_bias:
+                query, head, key = np.ix_(rows, np.arange(case.heads)[of_queries[1]], np.arange(case.keys)[keys])
+                bias = bias + case.relative_biases(**relative_bias_of(case), head=head, query=query, key=key)
+            results = _attend(bias, case.soft_cap, *parts)
             places = (of_queries, of_queries, of_keys, of_keys)
             found.append((example, [(*place, x) for place, x in zip(places, results, strict=True)]))
         return found
 
 
-def _attend(visible: np.ndarray, cap: int | None, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+def _attend(bias: np.ndarray, cap: int | None, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
     """The output and three gradients of one key head. Queries are [rows, group, D], and keys [S, D]."""
     query, key, value, d_output = arrays
     scale = query.shape[-1] ** -0.5
     scores, slope = scale * np.tensordot(query, key, (2, 1)), 1
     if cap:
         scores, slope = cap * np.tanh(scores / cap), np.cosh(scores / cap) ** -2
-    scores = np.where(visible[:, None], scores, -np.inf)
+    scores += bias
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
     weights /= weights.sum(axis=-1, keepdims=True)
     output = np.tensordot(weights, value, 1)

@@ -44,6 +44,8 @@ class Runner:
     def measure(self, suite: str, group: Group) -> None:
         """Adds a row for each case."""
         names = list(self.field.contenders) if group.with_peers else [OURS]
+        if suite != "functions":  # FlexAttention takes long to compile, and is not how PyTorch runs the other cases.
+            names = [name for name in names if name != "torch-flex"]
         if not group.timed or group.cases[0].task == "training step":
             names = list(filter(is_jax, names))
         inputs = {case: Inputs(case) for case in group.cases}

@@ -1,5 +1,6 @@
 """The cases of each suite, for a CPU and for an accelerator, in a quick and a full size."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -85,6 +86,31 @@ def _masks(breadth: Breadth) -> Iterator[Group]:
             yield Group([replace(causal, mask=mask) for mask in masks], with_peers=not breadth.on_cpu or length < 8192)
 
 
+def _functions(breadth: Breadth) -> Iterator[Group]:
+    """Each mask as a function beside the option for it; and beside plain attention, those that have no option."""
+    masks: tuple[Mask | None, ...] = (None, "window", "packed")
+    dim = 64 if breadth.on_cpu else 128
+    for dtype in breadth.few_dtypes:
+        for task in _tasks(breadth):
+            for length in breadth.lengths or breadth.pick(cpu=((1024,), (4096,)), gpu=((4096,), (4096, 16384))):
+                plain = breadth.case(task, dtype, length, dim)
+                for mask in masks:
+                    built_in = replace(plain, causal=True, mask=mask)
+                    yield Group([built_in, replace(built_in, as_function=True)])
+                own: tuple[Mask, ...] = ("prefix", "neighbourhood")[: 1 + (math.isqrt(length) ** 2 == length >= 64)]
+                functions = (replace(plain, mask=mask, as_function=True) for mask in own)
+                yield Group([plain, *functions, replace(plain, relative_bias=True)])
+
+
+def _long_functions(breadth: Breadth) -> Iterator[Group]:
+    """The attention of T5-small at 16,384 tokens, and a 256 x 256 image."""
+    for dtype in breadth.few_dtypes:
+        text = replace(breadth.case("forward+backward", dtype, 16384, 64), batch=1, heads=8, key_heads=8)
+        yield Group([text, replace(text, relative_bias=True)], with_peers=False)
+        image = replace(text, queries=65536, keys=65536, heads=1, key_heads=1)
+        yield Group([image, replace(image, mask="neighbourhood", as_function=True)], with_peers=False)
+
+
 def _tasks(breadth: Breadth) -> tuple[Task, ...]:
     return ("forward", "forward+backward") if breadth.full else ("forward+backward",)
 
@@ -151,6 +177,8 @@ SUITES: dict[str, Callable[[Breadth], Iterator[Group]]] = {
     "backward": _backward,
     "decode": _decode,
     "masks": _masks,
+    "functions": _functions,
+    "long-functions": _long_functions,
     "head-dims": _head_dims,
     "time-major": _time_major,
     "models": _models,

@@ -18,7 +18,7 @@ from jax_attn._api.explain import explain
 from jax_attn._tools import mismatch
 from jax_attn._tools.bench import training
 from jax_attn._tools.bench.case import Case
-from jax_attn._tools.bench.inputs import Inputs, noise
+from jax_attn._tools.bench.inputs import Inputs, noise, relative_bias_of
 from jax_attn._tools.bench.timing import Work
 from jax_attn._tools.bench.trial import Trial
 
@@ -29,17 +29,27 @@ class Ours:
 
     def masking(self, case: Case) -> dict[str, Any]:
         """The arguments that state the case's mask in the contender's best way. Arrays among them are traced."""
+        if case.as_function:
+            return {"documents": case.documents()}
         if case.mask == "packed":
-            ids = np.arange(case.queries, dtype=np.int32) // case.span
-            return {"is_causal": True, "query_segment_ids": np.tile(ids, (case.batch, 1))}
+            return {"is_causal": True, "query_segment_ids": case.documents()}
         return _masking_of_jax_nn(case) | ({"is_causal": False} if case.mask == "packed-dense" else {})
 
     def attend(self, case: Case, *arrays: Array, **masking: Any) -> Array:
-        return dot_product_attention(*arrays, time_major=case.time_major, implementation=self.implementation, **masking)
+        return dot_product_attention(*arrays, **self._options(case, **masking))
 
     def note(self, case: Case, *arrays: Any, **masking: Any) -> str:
-        answer = explain(*arrays, time_major=case.time_major, implementation=self.implementation, **masking)
-        return answer.implementation or ""
+        return explain(*arrays, **self._options(case, **masking)).implementation or ""
+
+    def _options(
+        self, case: Case, documents: Any = None, table: Any = None, buckets: Any = None, **options: Any
+    ) -> Any:
+        if case.as_function:
+            options["mask_mod"] = functools.partial(case.mask_mod, jnp.asarray(documents))
+        if case.relative_bias:
+            biases = functools.partial(case.relative_biases, jnp.asarray(table), jnp.asarray(buckets))
+            options["score_mod"] = lambda score, batch, *places: score + biases(*places)
+        return options | {"time_major": case.time_major, "implementation": self.implementation}
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,11 @@ class Peer:
         return _masking_of_jax_nn(case)
 
     def attend(self, case: Case, *arrays: Array, **masking: Any) -> Array:
+        if case.relative_bias:
+            places = jnp.indices((1, case.heads, case.queries, case.keys), sparse=True)[1:]
+            masking["bias"] = case.relative_biases(masking.pop("table"), masking.pop("buckets"), *places).astype(
+                case.dtype
+            )
         if self.takes_sharding and case.task == "training step":
             masking["q_sharding"] = training.head_sharding(case)
         if case.time_major:
@@ -77,6 +92,10 @@ def tokamax() -> Peer:
 def _masking_of_jax_nn(case: Case) -> dict[str, Any]:
     queries, keys = case.lengths()
     masking: dict[str, Any] = {"is_causal": case.causal} | ({"logits_soft_cap": case.soft_cap} if case.soft_cap else {})
+    if case.relative_bias:
+        masking |= relative_bias_of(case)
+    if case.as_function:
+        return masking | {"is_causal": False, "mask": case.visible()[None, None]}
     match case.mask:
         case "padding":
             masking |= {"query_seq_lengths": queries, "key_value_seq_lengths": keys}
@@ -114,8 +133,9 @@ def _compile_attention(
     def passes(traced: dict[str, Array], query: Array, key: Array, value: Array, *d_output: Array) -> list[Array]:
         if not d_output:
             return [attend(traced, query, key, value)]
-        output, pull_back = jax.vjp(functools.partial(attend, traced), query, key, value)
-        return [output, *pull_back(*d_output)]
+        learned = {name: x for name, x in traced.items() if name == "table"}
+        output, pull_back = jax.vjp(lambda *arrays: attend(traced | arrays[3], *arrays[:3]), query, key, value, learned)
+        return jax.tree.leaves([output, pull_back(*d_output)])
 
     count = 3 if inputs.case.task == "forward" else 4
     compiled = jax.jit(passes).lower(traced, *types[:count]).compile()

@@ -1,5 +1,7 @@
 """The contenders that are PyTorch's fused kernels. Importing this module imports PyTorch."""
 
+import contextlib
+import functools
 import itertools
 import os
 import warnings
@@ -12,8 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from jax_attn._tools.bench.inputs import Inputs, noise
+from jax_attn._tools.bench.case import Case
+from jax_attn._tools.bench.inputs import Inputs, noise, relative_bias_of
 from jax_attn._tools.bench.timing import Work
 from jax_attn._tools.bench.trial import Trial
 
@@ -39,7 +43,8 @@ def prepare(backend: str, inputs: Inputs) -> Trial:
     """PyTorch compiles nothing ahead, so all happens in `check`."""
 
     def check() -> tuple[float, Work]:
-        passes, wait = _passes(inputs), _waiter()
+        passes, wait = _passes(inputs.case, _flex if backend == "flex" else _fused), _waiter()
+        context = contextlib.nullcontext if backend == "flex" else functools.partial(sdpa_kernel, BACKENDS[backend])
 
         def arguments(cotangent: str, copy: int = 0) -> list[Tensor]:
             names = ("query", "key", "value", cotangent)[: 3 if inputs.case.task == "forward" else 4]
@@ -47,7 +52,7 @@ def prepare(backend: str, inputs: Inputs) -> Trial:
 
         probing = arguments("probe")
         # The reason for a refusal comes as warnings, before an error that gives none.
-        with warnings.catch_warnings(record=True) as caught, sdpa_kernel(BACKENDS[backend]):
+        with warnings.catch_warnings(record=True) as caught, context():
             warnings.simplefilter("always")
             try:
                 results, peak = _with_peak_memory(lambda: passes(*probing))
@@ -59,24 +64,46 @@ def prepare(backend: str, inputs: Inputs) -> Trial:
         trial.result_bytes = sum(x.nbytes for x in results)
         trial.temporary_bytes = max(0, peak - trial.result_bytes)
         turns = itertools.cycle([arguments("d_output", copy) for copy in range(inputs.copies)])
-        work = Work(lambda: passes(*next(turns)), wait, lambda: sdpa_kernel(BACKENDS[backend]))
+        work = Work(lambda: passes(*next(turns)), wait, context)
         return inputs.error_of([_to_numpy(x) for x in results]), work
 
     trial = Trial(check)
     return trial
 
 
-def _passes(inputs: Inputs) -> Callable[..., list[Tensor]]:
-    """It reads the same memory layout as the others, through views, which is how models call it."""
-    case = inputs.case
-    if case.soft_cap:
-        raise NotImplementedError("it has no soft cap")
+def _fused(case: Case) -> Callable[..., Tensor]:
+    if case.soft_cap or case.relative_bias:
+        raise NotImplementedError(f"it has no {'soft cap' if case.soft_cap else 'relative bias'}")
     options: dict[str, Any] = {"is_causal": case.causal, "enable_gqa": case.key_heads != case.heads}
     # Causal attention over padded examples needs no mask, and a part-filled cache is sliced.
-    if case.mask in ("window", "packed", "packed-dense"):
+    if case.as_function or case.mask in ("window", "packed", "packed-dense"):
         hidden = ~torch.from_numpy(case.visible()).to(device())
         zeros = torch.zeros(hidden.shape, dtype=getattr(torch, case.dtype), device=device())
         options |= {"is_causal": False, "attn_mask": zeros.masked_fill_(hidden, -torch.inf)[None, None]}
+    return functools.partial(torch.nn.functional.scaled_dot_product_attention, **options)
+
+
+def _flex(case: Case) -> Callable[..., Tensor]:
+    """Its block mask is built beforehand, and not timed."""
+    if case.task != "forward" and device().type == "cpu":
+        raise NotImplementedError("it has no backward pass on a CPU")
+    options: dict[str, Any] = {"enable_gqa": case.key_heads != case.heads}
+    if case.causal or case.mask:
+        documents = _place(case.documents())
+        sizes = (case.batch if case.mask == "packed" else None, None, case.queries, case.keys)
+        options["block_mask"] = create_block_mask(
+            lambda b, h, q, k: case.mask_mod(documents, b, h, q, k), *sizes, device()
+        )
+    if case.relative_bias:
+        table, buckets = map(_place, relative_bias_of(case).values())
+        options["score_mod"] = lambda score, b, h, q, k: score + case.relative_biases(table, buckets, h, q, k)
+    torch._dynamo.config.recompile_limit = 1024  # After that many cases it would run unfused.
+    return functools.partial(torch.compile(flex_attention, dynamic=False), **options)
+
+
+def _passes(case: Case, attention_for: Callable[[Case], Callable[..., Tensor]]) -> Callable[..., list[Tensor]]:
+    """It reads the same memory layout as the others, through views, which is how models call it."""
+    attend = attention_for(case)
     filled = int(case.lengths()[1].max())
     to_heads_first, back = ((1, 2, 0, 3), (2, 0, 1, 3)) if case.time_major else ((0, 2, 1, 3), (0, 2, 1, 3))
 
@@ -85,7 +112,7 @@ def _passes(inputs: Inputs) -> Callable[..., list[Tensor]]:
         query, key, value = (x.permute(to_heads_first) for x in leaves)
         if filled < case.keys:
             key, value = key[:, :, :filled], value[:, :, :filled]
-        output = torch.nn.functional.scaled_dot_product_attention(query, key, value, **options).permute(back)
+        output = attend(query, key, value).permute(back)
         return [output.detach(), *torch.autograd.grad(output, leaves, arrays[3])] if arrays[3:] else [output]
 
     return passes

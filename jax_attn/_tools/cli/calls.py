@@ -25,6 +25,8 @@ class SampleCall:
     value_head_dim: int | None = None
     dtype: str = "bfloat16"
     options: tuple[str, ...] = ()  # Keys of `OPTIONS`.
+    score_mod: Callable[..., Any] | None = None
+    mask_mod: Callable[..., Any] | None = None
 
     def __str__(self) -> str:
         sizes = (
@@ -47,7 +49,7 @@ class SampleCall:
         }
         for name in self.options:
             arguments |= OPTIONS[name].arguments(self)
-        return arguments
+        return arguments | {name: own for name in ("score_mod", "mask_mod") if (own := getattr(self, name))}
 
     def rows(self, seed: int, length: int, heads: int, dim: int) -> Array:
         return self.laid_out(_noise(seed, self.batch, length, heads, dim).astype(self.dtype))
@@ -97,6 +99,19 @@ def _shared_keys(call: SampleCall) -> dict[str, Any]:
     return {"key": one["key"], "value": one["value"]}
 
 
+def _relative_bias(call: SampleCall) -> dict[str, Any]:
+    table = _noise(7, call.heads, 33)
+    return {
+        "score_mod": lambda score, _, head, query, key: (
+            score + table[head, (key - query).clip(-16, 16) + 16].astype(score.dtype)
+        )
+    }
+
+
+def _prefix_mask(call: SampleCall) -> dict[str, Any]:
+    return {"mask_mod": lambda batch, _, query, key: (key <= query) | (key < call.keys // (batch + 2))}
+
+
 OPTIONS = {
     "causal": OptionFlag("is_causal", lambda call: {"is_causal": True}),
     "window": OptionFlag("local_window_size", lambda call: {"local_window_size": call.keys // 3}),
@@ -118,6 +133,8 @@ OPTIONS = {
     "sinks": OptionFlag("sinks", lambda call: {"sinks": _noise(5, call.heads)}),
     "traced-scale": OptionFlag("a scale that is an array", lambda call: {"scale": jnp.float32(0.1)}),
     "dropout": OptionFlag("dropout", lambda call: {"dropout_rate": 0.1, "dropout_rng": jax.random.PRNGKey(6)}),
+    "relative-bias": OptionFlag("a score_mod that adds a learned bias for each distance", _relative_bias),
+    "prefix-mask": OptionFlag("the mask_mod of a prefix language model", _prefix_mask),
     "max-logit": OptionFlag("return_max_logit", lambda call: {"return_max_logit": True}),
     "precise-gradients": OptionFlag("precise_gradients", lambda call: {"precise_gradients": True}),
     "reproducible": OptionFlag("reproducible", lambda call: {"reproducible": True}),

@@ -1,13 +1,18 @@
-"""Compile a call's CUDA kernels, with or without a GPU, and print their registers, spills and shared memory."""
+"""Compile a call's CUDA kernels, with or without a GPU, and print their registers, spills and shared memory.
+
+The C++ that a score_mod or a mask_mod becomes is printed too.
+"""
 
 import argparse
 import time
 from pathlib import Path
 
-from jax_attn._backends.cuda import nvrtc
+from jax_attn._backends.cuda import nvrtc, programs
+from jax_attn._backends.functions import learned as learned_by
+from jax_attn._problem.functions import Function
 from jax_attn._tools.cli import flags as shared
 from jax_attn._tools.cli.calls import reasons_in
-from jax_attn._tools.cli.kernels import launches_of
+from jax_attn._tools.cli.kernels import launches_of, problem_of
 from jax_attn._tools.text_table import text_table
 
 
@@ -36,11 +41,19 @@ def run(flags: argparse.Namespace) -> int:
         launches = launches_of(call, flags.arch, flags.implementation)
     except NotImplementedError as error:
         raise shared.CommandError(reasons_in(error)) from None
+    except TypeError as error:  # Of a user's function.
+        raise shared.CommandError("\n".join([str(error), *getattr(error, "__notes__", ())])) from None
     except OverflowError:
         raise shared.CommandError(shared.TOO_LARGE) from None
     except RuntimeError as error:
         raise shared.CommandError(str(error)) from None
     seconds = time.perf_counter() - start
+
+    problem = problem_of(call, flags.arch)
+    if functions := problem.config.every(Function):
+        print(programs.source(problem), end="\n\n")
+        if learned := learned_by(problem, tuple(f"d_{name}" for name in functions[0].program.reads())):
+            print(programs.gradient_source(problem, learned), end="\n\n")
 
     header = ("kernel", "arch", "threads", "registers", "spill bytes", "stack bytes", "shared memory bytes")
     rows = []

@@ -2,6 +2,9 @@
 
 import argparse
 import dataclasses
+import pkgutil
+from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -52,6 +55,13 @@ def architecture(text: str) -> str:
     return text
 
 
+def function(text: str) -> Callable[..., Any]:
+    try:
+        return pkgutil.resolve_name(text)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"needs a function as MODULE:NAME, such as model:my_mask; {error}") from None
+
+
 def add_call(parser: argparse.ArgumentParser) -> None:
     sizes = parser.add_argument_group("sizes of the call")
     for name, meaning in _SIZES.items():
@@ -62,6 +72,9 @@ def add_call(parser: argparse.ArgumentParser) -> None:
     options = parser.add_argument_group("options of the call")
     for name, option in OPTIONS.items():
         options.add_argument(f"--{name}", dest="options", action="append_const", const=name, help=f"with {option.help}")
+    for name in ("score_mod", "mask_mod"):
+        text = f"with your own {name}, which is imported"
+        options.add_argument(f"--{name.replace('_', '-')}", type=function, metavar="MODULE:NAME", help=text)
     parser.set_defaults(options=[])
 
 
@@ -70,5 +83,8 @@ def call_from(flags: argparse.Namespace) -> SampleCall:
         raise CommandError(f"--heads must be a multiple of --key-heads, got {flags.heads} and {flags.key_heads}.")
     if {"positions", "offset"} <= set(flags.options):
         raise CommandError("--positions and --offset both place the queries. Pass one of them.")
+    for name, sample in (("score_mod", "relative-bias"), ("mask_mod", "prefix-mask")):
+        if getattr(flags, name) and sample in flags.options:
+            raise CommandError(f"--{sample} and --{name.replace('_', '-')} both give a {name}. Pass one of them.")
     fields = {field.name: getattr(flags, field.name) for field in dataclasses.fields(SampleCall)}
     return dataclasses.replace(SampleCall(**fields), options=tuple(flags.options))

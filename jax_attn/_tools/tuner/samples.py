@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_attn._problem.functions import Function
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.scores import Scale
@@ -44,6 +45,8 @@ _TYPICAL: dict[str, Callable[[Problem, tuple[int, ...]], Any]] = {
     "mask": lambda call, shape: (
         _along(shape) <= (_along(shape, -2) + _lag(call) if shape[-2] > 1 else shape[-1] * 7 // 8)
     ),
+    "score_mod_origin": lambda call, shape: call.query_length - 1,
+    "mask_mod_origin": lambda call, shape: call.query_length - 1,
     "scales": lambda call, shape: call.head_dim**-0.5,
     "slopes": lambda call, shape: jnp.exp2(-8 * (_along(shape) + 1).astype(np.float32) / shape[-1]),
 }
@@ -52,11 +55,14 @@ _TYPICAL: dict[str, Callable[[Problem, tuple[int, ...]], Any]] = {
 def arrays_for(call: Problem) -> Arrays:
     """The operands, and `d_output`. Under a large scale the queries are small, as they are in a model."""
     types = call.shapes | {"d_output": jax.ShapeDtypeStruct(call.config.full_shape("output", call.shapes), call.dtype)}
+    of_functions = {name for function in call.config.every(Function) for name in function.program.reads()}
 
     def one(seed: int, name: str) -> Array:
         shape, dtype, key = types[name].shape, types[name].dtype, jax.random.key(seed, impl="rbg")
         if name in _TYPICAL:
             return jnp.broadcast_to(jnp.asarray(_TYPICAL[name](call, shape), dtype), shape)
+        if name in of_functions:  # Ones make most masks hide nothing, and keep most logarithms and quotients finite.
+            return jax.random.uniform(key, shape, dtype, 0.5, 1) if dtype == np.float32 else jnp.ones(shape, dtype)
         if dtype == np.uint32:
             return jax.random.bits(key, shape, dtype)
         scale = call.config.find(Scale) if name == "query" else None

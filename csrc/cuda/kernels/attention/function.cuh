@@ -40,7 +40,8 @@ struct At {
   }
   template <bool kPerHead, class Operand>
   DEVICE auto per_diagonal(const Operand& operand) const {
-    const auto* origin = row<kPerHead>(operand) + (int(operand.main_diagonal) + place.key_origin() - place.query_origin());
+    const auto* origin =
+        row<kPerHead>(operand) + (int(operand.main_diagonal) + place.key_origin() - place.query_origin());
     return __ldg(origin + (P::key_step(k) - place.query_step(q)));
   }
   template <bool kPerHead, class Operand>

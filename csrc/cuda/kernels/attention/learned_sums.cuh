@@ -15,7 +15,9 @@ template <class Gradient>
 DEVICE void add_to_entry(const Gradient& gradient, int example, int head, unsigned entry, float amount) {
   if (amount == 0) return;
   const unsigned copies = gradient.copies, copy = (blockIdx.x * Tiles::kThreads + threadIdx.x) & (copies - 1);
-  auto at = [&](int bin) { return example * gradient.batch + head * gradient.head + (int64(entry) * kBins + bin) * copies + copy; };
+  auto at = [&](int bin) {
+    return example * gradient.batch + head * gradient.head + (int64(entry) * kBins + bin) * copies + copy;
+  };
   if constexpr (Options::kReproducible) {
     const unsigned bits = __float_as_uint(amount), exponent = bits >> 23 & 255;
     const int64 size = exponent == 0 ? 0 : int64(bits & 0x7FFFFF | 0x800000) << exponent % 8;
@@ -59,7 +61,8 @@ class LearnedSums {
 
   template <class Gradient, class Term>
   DEVICE void add_per_query(const Gradient& gradient, Term term) {
-    add_lines<Tiles::kQueries, Tiles::kKeys>(gradient, first_query, term, [](int line, int i) { return int2{line, i}; });
+    add_lines<Tiles::kQueries, Tiles::kKeys>(gradient, first_query, term,
+                                             [](int line, int i) { return int2{line, i}; });
   }
 
   template <class Gradient, class Term>

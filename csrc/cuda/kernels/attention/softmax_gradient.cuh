@@ -26,7 +26,8 @@ enum class GradientOf { kFunctionResults, kBias, kProducts };
 template <class P, GradientOf kOf = GradientOf::kProducts>
 class SoftmaxGradient {
   using Scores = typename P::Scores;
-  static constexpr bool kHasSlope = kOf == GradientOf::kProducts ? Options::kHasDerivative : kOf == GradientOf::kBias && Options::kScoreMod;
+  static constexpr bool kHasSlope =
+      kOf == GradientOf::kProducts ? Options::kHasDerivative : kOf == GradientOf::kBias && Options::kScoreMod;
 
  public:
   DEVICE SoftmaxGradient(const Score& score, const ScoreTile<P>& tile) : score_(score), tile_(tile) {}

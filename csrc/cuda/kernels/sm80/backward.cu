@@ -81,11 +81,11 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
 
     if (score_part.active) {
       score_gradient<GradientOf::kProducts>(p, example, step.head, step, first_key, mask, score,
-                                               {queries, keys, d_outputs, values}, score_part,
-                                               [&](const Scores& weight, const Scores& gradient, const Scores&) {
-                                                 store_operand(weights, weight, score_part.row, score_part.column);
-                                                 store_operand(d_scores, gradient, score_part.row, score_part.column);
-                                               });
+                                            {queries, keys, d_outputs, values}, score_part,
+                                            [&](const Scores& weight, const Scores& gradient, const Scores&) {
+                                              store_operand(weights, weight, score_part.row, score_part.column);
+                                              store_operand(d_scores, gradient, score_part.row, score_part.column);
+                                            });
     }
     __syncthreads();
 

@@ -44,11 +44,11 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
         start_copy<Options::kValueDim>(values, p.value, value_example(p, example), key_head, first_key,
                                        mask.key_length);
         finish_copies(queries, keys, d_outputs, values);
-        score_gradient<GradientOf::kBias>(
-            p, example, head, visit, first_key, mask, score, {queries, keys, d_outputs, values}, part,
-            [&](const Scores&, const Scores& gradient, const Scores&) {
-              Scores::for_each([&](int r, int c) { sum.at(r, c) += gradient.at(r, c); });
-            });
+        score_gradient<GradientOf::kBias>(p, example, head, visit, first_key, mask, score,
+                                          {queries, keys, d_outputs, values}, part,
+                                          [&](const Scores&, const Scores& gradient, const Scores&) {
+                                            Scores::for_each([&](int r, int c) { sum.at(r, c) += gradient.at(r, c); });
+                                          });
         __syncthreads();
       }
     }

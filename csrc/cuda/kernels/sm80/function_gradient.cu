@@ -1,7 +1,7 @@
 // The gradients of the arrays that a `score_mod` reads, for both kernel families.
 //
-// A block keeps a tile of K and V, and walks along one head's queries. That repeats two of the backward pass's products,
-// but leaves that kernel its registers, and runs only where such a gradient is wanted.
+// A block keeps a tile of K and V, and walks along one head's queries. That repeats two of the backward pass's
+// products, but leaves that kernel its registers, and runs only where such a gradient is wanted.
 #include "attention/learned_sums.cuh"
 #include "sm80/copy.cuh"
 #include "sm80/score_gradient.cuh"
