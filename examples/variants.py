@@ -83,8 +83,8 @@ def block_diffusion(length: int, size: int) -> Function:
 
     def mask_mod(batch: Array, head: Array, query: Array, key: Array) -> Array:
         own, other = query % length // size, key % length // size
-        is_own_copy = (query < length) == (key < length)
-        return ((other == own) & is_own_copy) | ((other < own) & (key >= length))
+        last_clean = jnp.where(query < length, own - 1, own)
+        return jnp.where(key < length, (query < length) & (other == own), other <= last_clean)
 
     return mask_mod
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from reference import attention, round_to_tf32
 
-FEW_SUMS = ("d_scale", "d_sinks")
+FEW_SUMS = ("d_scale", "d_sinks", "d_learned")
 
 
 class Errors(NamedTuple):

@@ -1,6 +1,7 @@
 """Runs the public function and its gradient on one backend, and holds the results to the reference."""
 
 import contextlib
+import functools
 import sys
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ from jax_attn._backends.cuda import nvrtc
 from jax_attn._problem import dropout
 from jax_attn._tools.cli.calls import OPTIONS
 
-DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale")
+DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale", "learned")
 RESULTS = ("output", "log_sum_exp", "max_logit")
 PER_TOKEN = ("query_segment_ids", "key_value_segment_ids", "query_positions", "key_value_positions")
 TIME_MAJOR = ("query", "key", "value", "d_output", "d_log_sum_exp", *PER_TOKEN)
@@ -100,7 +101,21 @@ def poison_beyond_lengths(inputs):
     return inputs
 
 
-def run(inputs, *, time_major=False, function=jax_attn.dot_product_attention):
+def taking_learned(function):
+    """`function` with one more argument, `learned`: an array, which its `score_mod` takes first."""
+
+    def call(*positional, learned=None, **options):
+        if learned is not None:
+            options["score_mod"] = functools.partial(options["score_mod"], jnp.asarray(learned))
+        return function(*positional, **options)
+
+    return call
+
+
+attention = taking_learned(jax_attn.dot_product_attention)
+
+
+def run(inputs, *, time_major=False, function=attention):
     """Every result and every gradient, under `jit`. Inputs and results are batch-major either way.
 
     Arrays among the options are traced.
@@ -130,7 +145,8 @@ def run(inputs, *, time_major=False, function=jax_attn.dot_product_attention):
 
 def details(inputs):
     """What `explain` says of how they would run."""
-    return "\n".join(jax_attn.explain(**{name: x for name, x in inputs.items() if name != "d_output"}).details)
+    arguments = {name: x for name, x in inputs.items() if name != "d_output"}
+    return "\n".join(taking_learned(jax_attn.explain)(**arguments).details)
 
 
 def dropout_pattern(inputs):

@@ -4,10 +4,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import dense
 from harness import make_inputs
 from reference import visibility
 
 DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
+
+
+def by_distance(table, score, batch, head, query, key):
+    return score + table[head, (key - query).clip(-8, 7) + 8]
+
+
+def by_both_tokens(table, score, batch, head, query, key):
+    gate = jax.nn.sigmoid(table[head, (query + batch) % 16]) * jax.nn.sigmoid(table[0, key % 16])
+    return jnp.where((query + key) % 11 == 0, -jnp.inf, gate * score + table[head, query % 4 * 4 + key % 4])
+
+
+SCORE_MODS = (by_distance, by_both_tokens)
+MASK_MODS = (
+    lambda batch, head, query, key: (key <= query + 8 * head) | (key < 5 + batch),
+    lambda batch, head, query, key: abs(query // 24 - key // 24) <= 1,
+)
 
 
 def random_case(seed, *, longest=200, multiple=1, dims=(8, 19, 32, 40, 64, 80, 96, 128, 192, 256), dtypes=DTYPES):
@@ -21,7 +38,9 @@ def random_case(seed, *, longest=200, multiple=1, dims=(8, 19, 32, 40, 64, 80, 9
 
 def visible_scores(inputs):
     """Broadcastable to [B,N,T,S]."""
-    visible = visibility(*inputs["query"].shape[:2], inputs["key"].shape[1], inputs)[0]
+    visible, places, *_ = visibility(*inputs["query"].shape[:2], inputs["key"].shape[1], inputs)
+    if "mask_mod" in inputs:
+        visible = visible & dense.mask(inputs["mask_mod"], inputs["query"].shape[2], *places)
     return visible & inputs.get("mask", True) & (np.asarray(inputs.get("bias", 0), float) > -np.inf)
 
 
@@ -100,4 +119,8 @@ def _draw(rng, seed, longest, multiple, dims, dtypes):
     for name in pick((), (), ("key", "value"), (pick("key", "value"),)):
         inputs[name] = inputs[name][:1]
     inputs.update(return_max_logit=sometimes(0.5), precise_gradients=sometimes())
+    if sometimes():
+        inputs.update(score_mod=pick(*SCORE_MODS), learned=rng.standard_normal((heads, 16), np.float32))
+    if sometimes():
+        inputs["mask_mod"] = pick(*MASK_MODS)
     return inputs, time_major

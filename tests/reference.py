@@ -1,11 +1,15 @@
 """Attention and its gradients in NumPy, written from the documented definition and sharing no code with the library.
 
+Users' functions are JAX's, and tests/dense.py has JAX run them at every score.
+
 In float64 it is the truth. In a narrower dtype it is the naive computation whose error sets the tolerance.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
+
+import dense
 
 
 @dataclass
@@ -24,7 +28,7 @@ def round_to_tf32(x):
 
 
 def visibility(batch, queries, keys, options):
-    """[B,1,T,S] visibility and distance |p - j|, from every option but `mask` and `bias`; and the lengths."""
+    """[B,1,T,S] visibility, from every option but the masks and the bias; p and j; and the lengths."""
 
     def per_example(name, default):
         value = options.get(name)
@@ -56,7 +60,8 @@ def visibility(batch, queries, keys, options):
     if (ids := options.get("query_segment_ids")) is not None:
         key_ids = options.get("key_value_segment_ids")
         visible &= np.asarray(ids)[:, :, None] == np.asarray(ids if key_ids is None else key_ids)[:, None, :]
-    return visible[:, None], np.abs(p - j)[:, None], q_length, kv_length
+    places = (np.broadcast_to(x, visible.shape)[:, None] for x in (p, j))
+    return visible[:, None], tuple(places), q_length, kv_length
 
 
 def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dtype=np.float64, tf32=False, **options):
@@ -89,7 +94,7 @@ def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dty
     batch, queries, heads, head_dim = query.shape
     _, keys, key_heads, _ = key.shape
     group = heads // key_heads
-    visible, distance, q_length, kv_length = visibility(batch, queries, keys, options)
+    visible, (p, j), q_length, kv_length = visibility(batch, queries, keys, options)
     q, k, v = by_head(query, q_length), by_head(key, kv_length, group), by_head(value, kv_length, group)
     do = by_head(d_output, q_length)
     scale, bias, cap = option("scale", head_dim**-0.5), option("bias", 0), options.get("logits_soft_cap")
@@ -101,10 +106,14 @@ def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dty
     if cap is not None:
         squashed = rounded(np.tanh(scores / cap))
         scores, slope_of_cap = rounded(cap * squashed), 1 - squashed**2
-    capped, alibi = scores, option("alibi_slopes", 0)[..., None, None] * distance.astype(work)
+    capped, alibi = scores, option("alibi_slopes", 0)[..., None, None] * np.abs(p - j).astype(work)
     scores = capped + bias - alibi
     if options.get("mask") is not None:
         visible = visible & options["mask"]
+    if options.get("mask_mod"):
+        visible = visible & dense.mask(options["mask_mod"], heads, p, j)
+    changed = dense.Changed(options.get("score_mod"), options.get("learned"), scores, visible, p, j)
+    scores = changed.scores.astype(work)
     scores = np.concatenate([np.where(visible, scores, -np.inf), sinks], axis=-1)
 
     largest = scores.max(axis=-1, keepdims=True)
@@ -121,7 +130,8 @@ def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dty
     mean = (weights * d_weights).sum(axis=-1, keepdims=True)
     d_total = 0 if d_log_sum_exp is None else np.asarray(d_log_sum_exp, work).swapaxes(1, 2)[..., None]
     d_scores = rounded(weights * (d_weights - mean + d_total))
-    d_scaled = rounded(d_scores[..., :-1] * slope_of_cap)
+    d_biased = d_scores[..., :-1] * changed.slopes.astype(work)
+    d_scaled = rounded(d_biased * slope_of_cap)
     d_logits = rounded(d_scaled * scale)
 
     def sum_to(x, shape):
@@ -135,7 +145,8 @@ def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dty
         "d_query": product(d_logits, k).swapaxes(1, 2),
         "d_key": rounded(like(key, product(d_logits.mT, q))),
         "d_value": rounded(like(value, product(dropped.mT, do))),
-        "d_bias": sum_to(d_scores[..., :-1], bias.shape),
+        "d_bias": sum_to(d_biased, bias.shape),
+        "d_learned": changed.d_learned(d_scores[..., :-1]),
         "d_sinks": sum_to(d_scores[..., -1].sum(axis=-1), np.shape(options.get("sinks"))),
         "d_scale": (d_scaled * logits).sum(),
     }
@@ -147,6 +158,8 @@ def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dty
     spread = np.concatenate([(do**2 @ v.mT**2) * dropout**2, np.zeros_like(sinks)], axis=-1)
     spread = spread + ((do * output) ** 2).sum(-1, keepdims=True) + d_total**2
     terms = weights**2 * spread
+    learned_terms = changed.d_learned_squares(terms[..., :-1])
+    terms[..., :-1] *= changed.slopes**2
     squared_logits = q**2 @ k.mT**2
     squares = {
         "output": (dropped**2 @ v**2).swapaxes(1, 2),
@@ -156,6 +169,7 @@ def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dty
         "d_key": scale**2 * like(key, terms[..., :-1].mT @ q**2),
         "d_value": like(value, dropped.mT**2 @ do**2),
         "d_bias": sum_to(terms[..., :-1], bias.shape),
+        "d_learned": learned_terms,
         "d_sinks": sum_to(terms[..., -1].sum(axis=-1), np.shape(options.get("sinks"))),
         "d_scale": (terms[..., :-1] * squared_logits).sum(),
     }
@@ -167,5 +181,6 @@ def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dty
         return (weights[..., :-1] * np.where(weights[..., :-1] > 0, per_score, 0)).sum(axis=-1).swapaxes(1, 2)
 
     summed = abs(scale) * (abs(q) @ abs(k.mT)) + abs(bias) + abs(alibi)
+    summed = changed.terms(summed)
     largest_terms = summed.max(axis=(2, 3), initial=0, where=scores[..., :-1] > -np.inf)
     return Result(values, sizes, mean_of(summed), mean_of(abs(capped)), largest_terms)

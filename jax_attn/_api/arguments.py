@@ -53,7 +53,7 @@ class Prepared(NamedTuple):
 def prepare(given: Mapping[str, Any], ring: tuple[Any, ...] = (), places: Places | None = None) -> Prepared:
     """Checks every argument of `dot_product_attention`.
 
-    `ring` names the mesh axes that the sequence is spread over, and `places` then says where a shard's tokens lie in it.
+    `ring` names the mesh axes that the sequence is spread over, and `places` then says where a shard's tokens lie.
     """
     time_major = checks.flag("time_major", given["time_major"])
     inputs = {name: checks.array(name, given[name]) for name in ("query", "key", "value")}

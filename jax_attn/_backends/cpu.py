@@ -129,8 +129,8 @@ def _with_programs(problem: Problem, arrays: Arrays, learned: tuple[str, ...] | 
     """With each function as instructions, and the operands that they read. A backward pass says which are `learned`."""
     config = problem.config
     programs = {function.name: lowering.forward(function.program) for function in config.every(Function)}
-    if learned is not None:
-        programs |= {"score_mod_backward": lowering.backward(each.program, learned) for each in config.every(ScoreMod)}
+    if learned is not None and (score_mod := config.find(ScoreMod)):
+        programs["score_mod_backward"] = lowering.backward(score_mod.program, learned)
     inputs = config.keeping(lambda option: not isinstance(option, Function)).own(arrays)
     inputs |= {name: cpu_programs.assembled(program) for name, program in programs.items()}
     inputs |= functions.operands(problem, programs.values(), arrays)

@@ -7,9 +7,16 @@ import numpy as np
 from jax import Array
 
 from jax_attn._extension import native
-from jax_attn._problem.program.steps import Program
+from jax_attn._problem.program.steps import Program, Step
 
 _TYPES = {"float": 0, "int": 1, "bool": 1, "uint": 2}
+
+
+def _detail(step: Step) -> int:
+    """A literal's bits, or an operand's number."""
+    if step.operation != "literal":
+        return int(step.detail.rpartition("_")[2] or 0)
+    return int(np.float32(step.value).view(np.int32) if step.kind == "float" else np.int64(step.value).astype(np.int32))
 
 
 def assembled(program: Program) -> Array:
@@ -25,14 +32,9 @@ def assembled(program: Program) -> Array:
         source, operation = steps[step.inputs[0]].kind if step.inputs else step.kind, step.operation
         if operation == "convert":
             operation = f"to_{step.kind}"
-        if operation == "literal":
-            detail = np.array(step.value, np.float32 if step.kind == "float" else np.int64)
-            detail = detail.view(np.int32) if step.kind == "float" else detail.astype(np.int32)
-        else:
-            detail = step.detail.rpartition("_")[2] or 0
         inputs = [*(registers[each] for each in step.inputs), 0, 0, 0][:3]
         instructions.append(
-            [native.cpu.OPERATIONS.index(operation), _TYPES[source], registers[-1], *inputs, int(detail)]
+            [native.cpu.OPERATIONS.index(operation), _TYPES[source], registers[-1], *inputs, _detail(step)]
         )
     instructions.append([native.cpu.OPERATIONS.index("result"), 0, 0, registers[result], 0, 0, 0])
     return jnp.asarray(np.array([[instructions]], np.int32))

@@ -73,9 +73,11 @@ def coverage(problem: Problem, arrays: Arrays, tile: tuple[int, int]) -> Array:
         return x.take(jnp.arange(counts[side] * tile[side], dtype=np.int32), axis=2, mode="clip")
 
     own = {operand.name: in_whole_tiles(operand.name, operand.axes) for operand in mask.operands}
-    firsts = (step * jnp.arange(count, dtype=np.int32) for count, step in zip(counts, tile, strict=True))
+    first_queries, first_keys = (
+        step * jnp.arange(count, dtype=np.int32) for count, step in zip(counts, tile, strict=True)
+    )
     # XLA would fold a constant mask's tiles while it compiles, which takes it a thousand times as long.
     own = lax.optimization_barrier(own)
-    always, ever = mask.span(config.grid(arrays | own, *firsts, tile))  # type: ignore[arg-type]
+    always, ever = mask.span(config.grid(arrays | own, first_queries, first_keys, tile))
     codes = ever.astype(np.uint8) + 2 * (~always).astype(np.uint8)
     return jnp.broadcast_to(codes, jnp.broadcast_shapes(codes.shape, (1, 1, *counts)))

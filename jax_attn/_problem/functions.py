@@ -1,7 +1,7 @@
 """Users' own functions, as options: a program, and the operands that XLA has computed for it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import jax
@@ -24,7 +24,7 @@ class Function(Option):
     """
 
     name: ClassVar[str]
-    program: Program = Program()
+    program: Program = field(default_factory=Program)
     operands: tuple[Operand, ...] = ()  # type: ignore[misc]
     bakes_positions = True
 

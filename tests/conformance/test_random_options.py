@@ -1,8 +1,10 @@
 """Random combinations of every option against float64, with NaN beyond the lengths."""
 
+import numpy as np
 import pytest
 
-from harness import check
+from functions.random_programs import LEARNED, random_mask_with_keys, random_score_mod
+from harness import check, make_inputs
 from random_cases import random_case
 
 
@@ -11,3 +13,12 @@ from random_cases import random_case
 def test_random_combination(backend, seed):
     inputs, time_major = random_case(seed, dtypes=backend.dtypes)
     check(backend, inputs, time_major=time_major)
+
+
+@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(2, 24))])
+@pytest.mark.sweep_if_simulated
+def test_random_functions(backend, seed):
+    inputs = make_inputs(2, 140, 197, dim=16, dtype=backend.dtypes[0 if backend.is_cuda else -1], seed=seed)
+    inputs["learned"] = np.random.default_rng(seed).standard_normal((2, LEARNED), np.float32)
+    functions = {"score_mod": random_score_mod(seed, 2, 200), "mask_mod": random_mask_with_keys(seed, 2, 200)}
+    check(backend, inputs | functions | {"query_offset": np.array([-7, 40]), "reproducible": seed % 2 == 0})

@@ -11,7 +11,6 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import harness
-import jax_attn
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 KINDS = {"auto": AUTO, "explicit": EXPLICIT}
@@ -167,7 +166,7 @@ def _shapes(text):
     return [tuple(map(int, filter(None, dims.split(",")))) for dims in re.findall(r"\w\[([\d,]*)\]", text)]
 
 
-def run_sharded(inputs, mesh, split, *, time_major=False, function=jax_attn.dot_product_attention):
+def run_sharded(inputs, mesh, split, *, time_major=False, function=harness.attention):
     """The results, batch-major, and the program. Each gradient is asked for in its argument's sharding."""
 
     def turned(name, x):

@@ -24,7 +24,7 @@ def run_ring(inputs, mesh=None, split=RING, *, manual=None, zigzag=False, chunk_
         }
 
     ring = functools.partial(jax_attn.ring_attention, axis_name=split["t"], zigzag=zigzag, chunk_size=chunk_size)
-    function = mapped(ring, mesh, manual or mesh.axis_names, split)
+    function = mapped(harness.taking_learned(ring), mesh, manual or mesh.axis_names, split)
     inputs = reordered(jax_attn.to_zigzag, harness.poison_beyond_lengths(inputs))
     got, program = run_sharded(inputs, mesh, split, time_major=time_major, function=function)
     return reordered(jax_attn.from_zigzag, got), program

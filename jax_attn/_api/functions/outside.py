@@ -120,7 +120,10 @@ class Frame:
         mapped = [axis for axis in range(self.rank) if any(own[axis] for own in varies)]
         for axis in reversed(mapped):
             function = jax.vmap(function, [0 if own[axis] else None for own in varies])
-        bare = (x.squeeze(np.flatnonzero(np.logical_not(own))) for x, own in zip(arrays, varies, strict=True))
+        bare = (
+            x.squeeze([axis for axis in range(self.rank) if not own[axis]])
+            for x, own in zip(arrays, varies, strict=True)
+        )
         return jnp.expand_dims(function(*bare), [axis for axis in range(self.rank) if axis not in mapped])
 
     def _where_finite(self, function: Callable[..., Array], inputs: tuple[Outside, ...], *arrays: Array) -> Array:

@@ -98,7 +98,7 @@ def _new_score(splitter: Splitter, jaxpr: Any, frame: Frame, found: Options) -> 
     score = splitter.emit("score", "float")
     has_bias = Bias() in found
     if has_bias and found[Bias()][0].shape[-1] == 1:
-        # Kernels take the gradient of such a bias from the rows' statistics, which know nothing of the function's slope.
+        # Kernels take the gradient of such a bias from the rows' statistics, which lack the function's slope.
         bias = meshes.replicated(found.pop(Bias())[0][..., 0])
         per_query = Outside((), bias.dtype, lambda: bias, reads=frozenset({"query"}), shift=None)
         score = splitter.emit("add", "float", score, splitter.as_step(per_query))

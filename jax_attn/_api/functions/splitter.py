@@ -24,7 +24,7 @@ from jax.extend import core, source_info_util
 from jax_attn._api.functions import vectors
 from jax_attn._api.functions.outside import POSITIONS, Frame, Outside, clamped
 from jax_attn._api.functions.views import View, indexed
-from jax_attn._problem.program.builder import CALLS, IDENTITIES, WITH_RULES, Builder, Unsupported, kind_of
+from jax_attn._problem.program.builder import CALLS, IDENTITIES, WITH_RULES, Builder, Equation, Unsupported, kind_of
 from jax_attn._problem.program.steps import dtype_of
 from jax_attn._sharding import meshes
 
@@ -53,7 +53,7 @@ class Splitter(Builder):
         assert value.side
         return self.emit(value.side, kind_of(value.dtype), detail=self._operand(value))
 
-    def equation(self, equation: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
+    def equation(self, equation: Equation, inputs: list[Any]) -> list[Any]:
         name = equation.primitive.name
         if not self._is_in_library:
             self.line = source_info_util.summarize(equation.source_info)
@@ -107,7 +107,7 @@ class Splitter(Builder):
 
     # What XLA computes.
 
-    def _left_outside(self, equation: core.JaxprEqn, inputs: list[Any]) -> list[Any] | None:
+    def _left_outside(self, equation: Equation, inputs: list[Any]) -> list[Any] | None:
         """The equation's results, if they do not mix queries and keys."""
         if not all(isinstance(each, Outside) for value in inputs for each in np.ravel(np.array(value, object))):
             return None
@@ -174,7 +174,7 @@ class Splitter(Builder):
                 return value
         return self.call(function, list(map(_scalar, kinds)), *map(self.as_step, inputs))[0]
 
-    def _with_its_rule(self, equation: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
+    def _with_its_rule(self, equation: Equation, inputs: list[Any]) -> list[Any]:
         """A function that has its own derivative keeps it, as slopes beside its value."""
         results = self._within(equation.params["call_jaxpr"], *inputs)
         types = [var.aval for var in equation.invars]
@@ -230,7 +230,7 @@ class Splitter(Builder):
             self._apply(functools.partial(jnp.multiply, stride), np.int32, each)
             for stride, each in zip(strides, within, strict=True)
         ]
-        flat = functools.reduce(lambda a, b: self._apply(lax.add, np.int32, a, b), terms) if axes else None
+        flat: Any = functools.reduce(lambda a, b: self._apply(lax.add, np.int32, a, b), terms) if axes else None
 
         if not isinstance(flat, int):
             found = self._frame.at(table, axes, flat) if axes else table
@@ -280,7 +280,7 @@ def _or_else(fill: Any, condition: Array, x: Array) -> Array:
     return jnp.where(condition, x, jnp.asarray(fill, x.dtype))
 
 
-def _bound(equation: core.JaxprEqn, number: int, *arrays: Array) -> Array:
+def _bound(equation: Equation, number: int, *arrays: Array) -> Array:
     """One result of the equation."""
     variables = [core.Var(var.aval) for var in equation.invars]
     result = equation.outvars[number]

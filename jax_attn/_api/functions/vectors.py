@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 from jax import lax
-from jax.extend import core
+
+from jax_attn._problem.program.builder import Equation
 
 LONGEST = 8
 
@@ -38,7 +39,7 @@ def each(function: Callable[..., Any], inputs: Sequence[np.ndarray]) -> Any:
     return of((function(*elements) for elements in together), together.shape)
 
 
-def reduced(equation: core.JaxprEqn, elements: np.ndarray, apply: Callable[..., Any]) -> Any:
+def reduced(equation: Equation, elements: np.ndarray, apply: Callable[..., Any]) -> Any:
     """`apply` takes a JAX function, and two elements for it."""
     axes, shape = equation.params["axes"], equation.outvars[0].aval.shape
     rows = np.moveaxis(elements, axes, range(-len(axes), 0)).reshape(math.prod(shape), -1)
@@ -46,7 +47,7 @@ def reduced(equation: core.JaxprEqn, elements: np.ndarray, apply: Callable[..., 
     return of((functools.reduce(combine, row) for row in rows), shape)
 
 
-def rearranged(equation: core.JaxprEqn, inputs: Sequence[np.ndarray]) -> list[Any]:
+def rearranged(equation: Equation, inputs: Sequence[np.ndarray]) -> list[Any]:
     params, x, shape = equation.params, inputs[0], equation.outvars[0].aval.shape
     match equation.primitive.name:
         case "broadcast_in_dim":
@@ -60,7 +61,7 @@ def rearranged(equation: core.JaxprEqn, inputs: Sequence[np.ndarray]) -> list[An
             return [of(np.ravel(np.array(part, object)), shape) for part in np.moveaxis(x, params["axis"], 0)]
         case "slice":
             strides = params["strides"] or [1] * x.ndim
-            x = x[(*map(slice, params["start_indices"], params["limit_indices"], strides), ...)]
+            x = x[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]
         case "transpose" | "reshape" if order := params.get("permutation") or params.get("dimensions"):
             x = x.transpose(order)
     return [of(x.flat, shape)]

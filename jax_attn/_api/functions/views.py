@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from jax_attn._api.functions.outside import Outside
+from jax_attn._problem.program.builder import Equation
 
 
 @dataclass
@@ -25,7 +25,7 @@ class View:
 
 
 def indexed(
-    equation: core.JaxprEqn, inputs: list[Any], elements_of: Callable[[Any], np.ndarray], constant: Callable[..., Any]
+    equation: Equation, inputs: list[Any], elements_of: Callable[[Any], np.ndarray], constant: Callable[..., Any]
 ) -> View | None:
     """The equation's result, if it takes one index along some axes of a table and all of the others."""
     view, params = inputs[0] if inputs else None, equation.params

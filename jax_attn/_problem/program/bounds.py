@@ -155,9 +155,9 @@ def of_entries(table: Array, flat: Span, indices: Sequence[Span]) -> Span:
     sums = functools.reduce(lambda x, axis: x.cumsum(axis, np.int32), range(rank, table.ndim), table)
     sums = jnp.pad(sums, [(0, 0)] * rank + [(1, 0)] * len(indices))
     sides = [(each.greatest + 1, each.least) for each in indices]
-    count = 0
+    count = jnp.zeros((), np.int32)
     for corner in itertools.product((0, 1), repeat=len(indices)):
-        at = 0
+        at = jnp.zeros((), np.int32)
         for side, is_near, size in zip(sides, corner, sums.shape[rank:], strict=True):
             at = at * size + side[is_near]
         count += (-1) ** sum(corner) * take(sums.reshape(*table.shape[:rank], -1), at)

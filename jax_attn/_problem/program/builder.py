@@ -11,6 +11,8 @@ from jax.extend import core
 
 from jax_attn._problem.program.steps import AS_IN_LAX, Kind, Program, Step
 
+Equation = Any  # Of a jaxpr. JAX's annotations give its variables no shape or dtype.
+
 CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr"}  # With the parameter to run.
 WITH_RULES = ("custom_jvp_call", "custom_vjp_call")
 IDENTITIES = ("copy", "name", "pvary")
@@ -55,7 +57,7 @@ def _half_away_from_zero(x: Any) -> Any:
     return jnp.where(abs(x - nearest) == 0.5, x + 0.5 * jnp.sign(x), nearest)
 
 
-def _spelled_out(equation: core.JaxprEqn) -> Callable[..., Any] | None:
+def _spelled_out(equation: Equation) -> Callable[..., Any] | None:
     """The same in simpler operations, for those that have no step of their own."""
     params, dtypes = equation.params, [var.aval.dtype for var in equation.invars]
     match equation.primitive.name:
@@ -114,7 +116,8 @@ class Builder:
         values.update(zip(jaxpr.invars, inputs, strict=True))
 
         def read(var: Any) -> Any:
-            return self.constant(np.asarray(var.val, var.aval.dtype)) if isinstance(var, core.Literal) else values[var]
+            dtype = var.aval.dtype
+            return self.constant(np.asarray(var.val, dtype)) if isinstance(var, core.Literal) else values[var]
 
         for equation in jaxpr.eqns:
             values.update(zip(equation.outvars, self.equation(equation, list(map(read, equation.invars))), strict=True))
@@ -123,7 +126,7 @@ class Builder:
     def constant(self, value: Any) -> Any:
         return self.literal(value, kind_of(value.dtype))
 
-    def equation(self, equation: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
+    def equation(self, equation: Equation, inputs: list[Any]) -> list[Any]:
         name = equation.primitive.name
         if name in IDENTITIES:
             return inputs
@@ -134,7 +137,7 @@ class Builder:
     def as_step(self, value: Any) -> int:
         return value
 
-    def elementwise(self, equation: core.JaxprEqn, inputs: list[Any]) -> Any:
+    def elementwise(self, equation: Equation, inputs: list[Any]) -> Any:
         """One element of the result, from one of each input."""
         name = equation.primitive.name
         if function := _spelled_out(equation):

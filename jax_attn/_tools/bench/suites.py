@@ -1,6 +1,5 @@
 """The cases of each suite, for a CPU and for an accelerator, in a quick and a full size."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -92,12 +91,12 @@ def _functions(breadth: Breadth) -> Iterator[Group]:
     dim = 64 if breadth.on_cpu else 128
     for dtype in breadth.few_dtypes:
         for task in _tasks(breadth):
-            for length in breadth.lengths or breadth.pick(cpu=((1024,), (4096,)), gpu=((4096,), (4096, 16384))):
+            for length in breadth.pick(cpu=((1024,), (4096,)), gpu=((4096,), (4096, 16384))):
                 plain = breadth.case(task, dtype, length, dim)
                 for mask in masks:
                     built_in = replace(plain, causal=True, mask=mask)
                     yield Group([built_in, replace(built_in, as_function=True)])
-                own: tuple[Mask, ...] = ("prefix", "neighbourhood")[: 1 + (math.isqrt(length) ** 2 == length >= 64)]
+                own: tuple[Mask, ...] = ("prefix", "neighbourhood")
                 functions = (replace(plain, mask=mask, as_function=True) for mask in own)
                 yield Group([plain, *functions, replace(plain, relative_bias=True)])
 

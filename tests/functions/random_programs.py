@@ -1,0 +1,138 @@
+"""Seeded random functions: trees of operations over the arguments and some arrays."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import dense
+
+LEARNED = 24  # Entries for each head.
+
+
+class Trees:
+    """Each method draws a function of `x`, which holds the arguments by name.
+
+    A mask's floats are multiples of 1/8 or go through few roundings, and its thresholds are odd numbers, so that float32
+    and float64 agree on every comparison. Scores go only through what is smooth and of moderate slope.
+    """
+
+    def __init__(self, seed, batch, tokens):
+        self.rng = rng = np.random.default_rng(seed)
+        self.runs = jnp.asarray(np.sort(rng.integers(-3, 4, (batch, tokens))), np.int32)
+        self.noise = jnp.asarray(rng.integers(-9, 10, tokens), np.int32)
+        self.ramp = jnp.asarray(np.cumsum(rng.integers(3, size=tokens)) / 8 - 10, np.float32)
+        self.blocks = jnp.asarray(rng.random((7, 5)) < 0.6)
+
+    def pick(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def integer(self, depth):
+        n, token = int(self.rng.integers(2, 90)) * self.pick(1, 1, -1), self.pick("query", "key")
+        if depth == 0:
+            return self.pick(
+                *[lambda x: x[token]] * 5,
+                lambda x: x["key"] - x["query"],
+                lambda x: x["key"] + x["query"],
+                lambda x: self.runs[x["batch"], x[token]],
+                lambda x: self.noise[x[token]],
+                lambda x: n + 9 * x["head"],
+            )
+        a, b, shift = self.integer(depth - 1), self.integer(self.rng.integers(depth)), abs(n) % 7
+        c, y = self.truth(depth - 1), self.real(depth - 1)
+        return self.pick(
+            *[lambda x: a(x) - b(x)] * 3,
+            *[lambda x: a(x) // n] * 2,
+            lambda x: a(x) + b(x),
+            lambda x: a(x) * b(x),
+            lambda x: a(x) * n - b(x),
+            lambda x: a(x) * 2**24 + b(x) + 2**30,  # It wraps around.
+            lambda x: a(x) % n,
+            lambda x: lax.rem(a(x), b(x)),
+            lambda x: lax.div(a(x), b(x)),
+            lambda x: abs(a(x) - b(x)),
+            lambda x: -a(x),
+            lambda x: jnp.maximum(a(x), b(x)),
+            lambda x: a(x).clip(-abs(n), abs(n)),
+            lambda x: (a(x) - b(x)) >> shift,
+            lambda x: lax.shift_right_logical(a(x) - b(x), np.int32(shift)),
+            lambda x: a(x) << shift,
+            lambda x: a(x) & b(x),
+            lambda x: a(x) ^ b(x),
+            lambda x: jnp.where(c(x), a(x), b(x)),
+            lambda x: self.noise[a(x) - b(x)],
+            lambda x: y(x).astype(np.int32),
+            lambda x: (a(x) - b(x)).astype(np.int8).astype(np.int32),
+            lambda x: ((a(x) - b(x)).astype(np.uint32) // 64).astype(np.int32),
+        )
+
+    def real(self, depth):
+        token = self.pick("query", "key")
+        if depth == 0:
+            return self.pick(lambda x: self.ramp[x[token]], lambda x: x[token].astype(np.float32) / 8)
+        a, b, c = self.real(depth - 1), self.real(0), self.truth(depth - 1)
+        return self.pick(
+            *[lambda x: a(x) - b(x)] * 2,
+            lambda x: a(x) + b(x),
+            lambda x: jnp.floor(a(x) - b(x)),
+            lambda x: abs(a(x) - b(x)),
+            lambda x: jnp.minimum(a(x), b(x)),
+            lambda x: jnp.where(c(x), a(x), -jnp.inf),
+        )
+
+    def truth(self, depth):
+        a, b, n = self.integer(depth), self.integer(0), int(self.rng.integers(-40, 150))
+        y, z, threshold = self.real(depth), self.real(0), float(self.rng.standard_normal())
+        function = self.pick(jnp.log, jnp.sqrt, jnp.tanh, jnp.exp, jnp.square, jnp.reciprocal, jnp.cos)
+        simple = (
+            *[lambda x: a(x) <= b(x)] * 2,
+            lambda x: a(x) == b(x),
+            lambda x: a(x) - b(x) != n,
+            lambda x: a(x) + b(x) > n,
+            lambda x: y(x) < z(x),
+            lambda x: function(y(x) - z(x)) > threshold,
+            lambda x: y(x) * z(x) <= 30 * threshold,
+            lambda x: self.blocks[a(x) // 40, b(x) // 50],
+        )
+        if depth == 0:
+            return self.pick(*simple)
+        c, d = self.truth(depth - 1), self.truth(depth - 1)
+        return self.pick(*simple, lambda x: c(x) & d(x), lambda x: c(x) | d(x), lambda x: c(x) ^ d(x), lambda x: ~c(x))
+
+    def smooth(self, depth):
+        index, row = self.integer(self.rng.integers(2)), self.pick(lambda x: x["head"], lambda x: 0)
+        if depth == 0:
+            return self.pick(lambda x: x["score"], *[lambda x: x["learned"][row(x), index(x) % LEARNED]] * 2)
+        a, b, c = self.smooth(depth - 1), self.smooth(depth - 1), self.truth(0)
+        function = self.pick(jnp.sin, jax.nn.softplus, jax.nn.sigmoid, jax.nn.silu, lax.erf, jnp.arctan, jnp.arcsinh)
+        return self.pick(
+            lambda x: a(x) - b(x),
+            lambda x: a(x) * jnp.cos(b(x)),
+            lambda x: a(x) / (2 + b(x) ** 2),
+            lambda x: function(a(x)) + b(x),
+            lambda x: jnp.logaddexp(a(x), b(x)),
+            lambda x: jnp.where(c(x), a(x), b(x)),
+        )
+
+
+ARGUMENTS = ("batch", "head", "query", "key")
+
+
+def random_mask(seed, batch, tokens):
+    tree = Trees(seed, batch, tokens).truth(1 + seed % 2)
+    return lambda *arguments: tree(dict(zip(ARGUMENTS, arguments, strict=True)))
+
+
+def random_mask_with_keys(seed, batch, tokens):
+    """One that hides nearly all is drawn again."""
+    p, j = np.broadcast_to(np.indices((tokens, tokens))[:, None, None], (2, batch, 1, tokens, tokens))
+    masks = (random_mask(each, batch, tokens) for each in itertools.count(seed, 1000))
+    return next(mask for mask in masks if dense.mask(mask, 2, p, j).mean() > 0.05)
+
+
+def random_score_mod(seed, batch, tokens):
+    """It takes the learned array first."""
+    tree = Trees(seed, batch, tokens).smooth(2)
+    return lambda *all: all[1] + tree(dict(zip(("learned", "score", *ARGUMENTS), all, strict=True))) / 2

@@ -1,0 +1,164 @@
+"""From a function to its program: what is left to XLA, what is refused, and when nothing is compiled again."""
+
+import functools
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import harness
+import jax_attn
+from harness import Backend, check, make_inputs
+
+pytestmark = pytest.mark.interface
+X = jnp.asarray(make_inputs(2, 20, dim=8, dtype=np.float32)["query"])
+POINTS = jnp.asarray(np.random.default_rng(0).standard_normal((20, 16)), np.float32)
+attend = functools.partial(jax_attn.dot_product_attention, X, X, X)
+
+
+def steps_of(**options):
+    """The operations that `explain` lists."""
+    lines = jax_attn.explain(X, X, X, **options).details
+    return [line.split(" = ")[1].partition("(")[0] for line in lines if line.startswith("  v")]
+
+
+@pytest.mark.parametrize(
+    ("mask_mod", "expected"),
+    [
+        (lambda b, h, q, k: k <= q, ["per_diagonal"]),
+        (lambda b, h, q, k: (abs(2 * k + h - 2 * q) % 3 == 0) & (k > q), ["per_diagonal"]),
+        (lambda b, h, q, k: jnp.sort(POINTS[k])[b] > 0, ["per_key"]),
+        (lambda b, h, q, k: jnp.cumsum(POINTS[q]).argmax() == k // 3, ["per_query", "per_key", "eq"]),
+        (lambda b, h, q, k: k <= q + 5, ["per_key", "per_query", "le"]),
+        (lambda b, h, q, k: h < b, ["per_head"]),
+        (lambda b, h, q, k: True, []),
+    ],
+)
+def test_only_what_mixes_queries_and_keys_is_left_to_the_kernel(mask_mod, expected):
+    assert steps_of(mask_mod=mask_mod) == expected
+    check(Backend("cpu"), make_inputs(2, 20, dim=8, dtype=np.float32) | {"mask_mod": mask_mod})
+
+
+def test_with_arrays_of_positions_there_are_no_diagonals():
+    assert steps_of(mask_mod=lambda b, h, q, k: k <= q, query_positions=np.arange(20)) == ["per_key", "per_query", "le"]
+
+
+@jax.custom_jvp
+def straight_through(x):
+    return jnp.tanh(x)
+
+
+straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[0] / 2))
+
+
+@jax.custom_vjp
+def doubling(x, y):
+    return x + y
+
+
+doubling.defvjp(lambda x, y: (x + y, None), lambda _, cotangent: (2 * cotangent, -cotangent))
+
+
+def mlp(w, score, batch, head, query, key):
+    offsets = jnp.stack([key - query, abs(key - query)]).astype(np.float32)
+    return score + jnp.tanh(offsets @ w[:2] / 8) @ w[2 + head]
+
+
+WAYS = {
+    "a network on the distance": mlp,
+    "short vectors": lambda w, s, b, h, q, k: s - ((w[q, :3] - w[k, :3]) ** 2).sum() + (w[q, 4:6] * w[k, 6:8]).max(),
+    "a row of a table": lambda w, s, b, h, q, k: (
+        s + jnp.take(w, (q * k) % 20, axis=0)[h] + w[:, :2][(q + k) % 20].sum()
+    ),
+    "cond": lambda w, s, b, h, q, k: lax.cond(q * k > 40, lambda: s * w[0, h], lambda: s + w[q, 1]),
+    "jit and checkpoint": lambda w, s, b, h, q, k: jax.jit(jax.checkpoint(lambda s: jnp.sin(s) * w[k, h]))(s),
+    "custom_jvp": lambda w, s, b, h, q, k: straight_through(s + w[q, h]) + jax.nn.softplus(0 * s + w[0, 0] - w[0, 0]),
+    "custom_vjp": lambda w, s, b, h, q, k: doubling(s, w[k, h]),
+    "stop_gradient": lambda w, s, b, h, q, k: s * lax.stop_gradient(w[k, h]) + jnp.floor(w[q, 0] * w[k, 0]),
+    "no score": lambda w, s, b, h, q, k: w[q, h] * w[k, b],
+    "an integer": lambda w, s, b, h, q, k: (q + k) % 3,
+}
+
+
+@pytest.mark.parametrize("name", WAYS)
+@pytest.mark.parametrize("implementation", ["cpu", pytest.param("xla", marks=pytest.mark.slow)])
+def test_ways_to_write_one(name, implementation):
+    inputs = make_inputs(2, 20, dim=8, dtype=np.float32) | {"score_mod": WAYS[name], "learned": np.asarray(POINTS) / 2}
+    check(Backend(implementation), inputs | {"implementation": implementation})
+
+
+def refused_by_name(batch, head, query, key):
+    similar = jnp.dot(POINTS[query], POINTS[key])
+    return similar > 0
+
+
+def refused_within_jax(batch, head, query, key):
+    return jnp.bitwise_count(query ^ key) < 2
+
+
+@pytest.mark.parametrize(
+    ("function", "operation"), [(refused_by_name, "dot_general"), (refused_within_jax, "population_count")]
+)
+def test_what_kernels_cannot_compute_is_named_with_its_line(function, operation):
+    jnp.bitwise_count(jnp.int32(1))  # JAX keeps the trace of this call.
+    line = inspect.getsourcelines(function)[1] + 1
+    with pytest.raises(NotImplementedError, match=rf"`mask_mod`.*`{operation}`.*test_tracing.py:{line}\b"):
+        attend(mask_mod=function)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"mask_mod": lambda q, k: k <= q}, TypeError, r"function of \(batch, head, query, key\)"),
+        ({"score_mod": X}, TypeError, r"function of \(score, batch, head, query, key\)"),
+        ({"mask_mod": lambda b, h, q, k: q - k}, TypeError, "one boolean, got int32.*`score_mod`"),
+        ({"score_mod": lambda s, b, h, q, k: k <= q}, TypeError, "one real number, got bool.*`mask_mod`"),
+        ({"score_mod": lambda s, b, h, q, k: s + POINTS[q]}, TypeError, "single score"),
+        ({"score_mod": lambda s, b, h, q, k: None}, TypeError, "got NoneType"),
+        ({"mask_mod": lambda b, h, q, k: k <= q and k > 2}, TypeError, "in place of `and`"),
+        ({"mask_mod": lambda b, h, q, k: np.ones(20, bool)[q]}, TypeError, "jnp.asarray"),
+        ({"score_mod": lambda s, *_: lax.fori_loop(0, 3, lambda _, x: x / 2, s)}, NotImplementedError, "`scan`"),
+        ({"score_mod": lambda s, *_: jax.debug.print("{}", s) or s}, NotImplementedError, "side effect"),
+        ({"score_mod": lambda s, b, h, q, k: s + POINTS[q * k].sum()}, NotImplementedError, "index all its axes"),
+        ({"mask_mod": lambda b, h, q, k: k <= q, "implementation": "cudnn"}, NotImplementedError, "`mask_mod`"),
+    ],
+)
+def test_errors(options, error, message):
+    with pytest.raises(error, match=message):
+        attend(**options)
+
+
+def test_64_bit_integers_may_index_but_not_mix():
+    with jax.enable_x64():
+        ids, table = jnp.arange(20, dtype=np.int64) // 7, jnp.eye(3, dtype=np.float64)
+        got = attend(mask_mod=lambda b, h, q, k: table[ids[q], ids[k]] > 0)
+        np.testing.assert_allclose(got, attend(query_segment_ids=ids), atol=1e-6)
+        with pytest.raises(NotImplementedError, match="int64 values; cast them to int32"):
+            attend(mask_mod=lambda b, h, q, k: ids[q] == ids[k])
+
+
+def test_float64_stays_float64():
+    with jax.enable_x64():
+        inputs = make_inputs(2, 20, dim=8, dtype=np.float64) | {"score_mod": mlp, "learned": np.asarray(POINTS, float)}
+        with jax.numpy_dtype_promotion("standard"):
+            got = harness.run(inputs | {"implementation": "xla"})
+    expected = harness.reference.attention(**inputs).values
+    for name, x in got.items():
+        np.testing.assert_allclose(x, expected[name], rtol=0, atol=1e-12)
+
+
+def test_other_values_compile_nothing_again(caplog):
+    def gradient(number, array):
+        def loss(array):
+            mask_mod = lambda b, h, q, k: array[q, 0] * array[k, 0] < number  # noqa: E731
+            return attend(score_mod=lambda s, b, h, q, k: number * s + array[q - k, h], mask_mod=mask_mod).sum()
+
+        return jax.grad(loss)(array)
+
+    first, other = gradient(0.7, POINTS), POINTS + 1
+    with jax.log_compiles():
+        second = gradient(1.9, other)
+    assert "Compiling" not in caplog.text and not np.allclose(first, second)
