@@ -1,22 +1,28 @@
-"""Draws the pictures of docs/masks.md. Each shows the variable of its name, as the page's own code leaves it."""
+"""Draws the pictures of masks in the docs.
+
+Each in masks.md shows the variable of its name, as the page's own code leaves it. Those of variants.md are the recipes.
+"""
 
 import re
+import runpy
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 PAGE = Path(__file__).parents[1] / "docs" / "masks.md"
-CELL = 14  # Pixels.
+RECIPES = Path(__file__).parents[1] / "examples" / "variants.py"
 
 
-def picture(visible: np.ndarray) -> str:
+def picture(visible: np.ndarray, pixels: int = 14) -> str:
+    """With so many `pixels` to a cell."""
+
     def cells(where: np.ndarray, colour: str) -> str:
         squares = (f"M{column}.08 {row}.08h.84v.84h-.84z" for row, column in np.argwhere(where))
         return f'<path fill="{colour}" d="{"".join(squares)}"/>'
 
     rows, columns = visible.shape
-    size = f'width="{CELL * columns}" height="{CELL * rows}" viewBox="0 0 {columns} {rows}"'
+    size = f'width="{pixels * columns}" height="{pixels * rows}" viewBox="0 0 {columns} {rows}"'
     shapes = cells(visible, "#0072b2") + cells(~visible, "#8884")
     return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>{shapes}</svg>\n'
 
@@ -26,7 +32,11 @@ def pictures() -> dict[Path, str]:
     variables: dict[str, Any] = {}
     exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), variables)
     paths = (PAGE.parent / link for link in re.findall(r"\((masks/\w+\.svg)\)", text))
-    return {path: picture(variables[path.stem]) for path in paths}
+    recipes = runpy.run_path(str(RECIPES))
+    return {path: picture(variables[path.stem]) for path in paths} | {
+        PAGE.parent / "masks" / f"{name}.svg": picture(recipes["visible"](mask_mod, 36), pixels=6)
+        for name, mask_mod in recipes["masks"](6).items()
+    }
 
 
 if __name__ == "__main__":

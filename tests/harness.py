@@ -2,8 +2,11 @@
 
 import contextlib
 import functools
+import runpy
 import sys
+import types
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +26,7 @@ RESULTS = ("output", "log_sum_exp", "max_logit")
 PER_TOKEN = ("query_segment_ids", "key_value_segment_ids", "query_positions", "key_value_positions")
 TIME_MAJOR = ("query", "key", "value", "d_output", "d_log_sum_exp", *PER_TOKEN)
 ALL_AT_ONCE = tuple(name for name in OPTIONS if name != "offset")  # Positions take its place.
+recipes = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples/variants.py")))
 
 
 @dataclass(frozen=True)

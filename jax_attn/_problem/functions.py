@@ -24,6 +24,7 @@ class Function(Option):
     """
 
     name: ClassVar[str]
+    reads_at_once: ClassVar[int] = 1  # How many operands of a token cost as many registers as one.
     program: Program = field(default_factory=Program)
     operands: tuple[Operand, ...] = ()  # type: ignore[misc]
     bakes_positions = True
@@ -35,9 +36,12 @@ class Function(Option):
 
     @property
     def registers_per_score(self) -> float:  # type: ignore[override]
-        reads = [operation for operation in self.program.reads().values() if operation != "per_head"]
-        along_one_axis = max(reads.count("per_query"), reads.count("per_key")) + reads.count("per_diagonal")
-        return min(0.5 * along_one_axis + 0.5 * reads.count("entry"), 1)
+        steps = self.program.steps
+        words = {
+            read: sum(0.5 if step.kind == "bool" else 1 for step in steps if step.operation == read) for read in READS
+        }
+        along_one_axis = max(words["per_query"], words["per_key"]) + words["per_diagonal"]
+        return 0.5 * math.ceil(along_one_axis / self.reads_at_once) + math.ceil(words["entry"]) + len(steps) // 32
 
     def at_block(self, arrays: Arrays, block: Block) -> Arrays:
         if self.origin not in arrays:
@@ -99,6 +103,7 @@ class ScoreMod(Function, ScoreChange):
 class MaskMod(Function, Mask):
     name = "mask_mod"
     argument = "`mask_mod`"
+    reads_at_once = 2  # Each soon becomes one bit.
 
     def visible(self, grid: Grid) -> Array:
         return self._evaluate(grid) if grid.tile == (1, 1) else self.span(grid).greatest

@@ -20,14 +20,14 @@ MASKS = [None, "padding", "window", "packed", "packed-dense"]
 TINY = "bench --suites forward --lengths 16 --head-dims 8 --dtypes float32 --seconds 0.001 --peers"
 
 
-def measure(case, peers=("jax.nn-xla",), memory_limit=2**30, **functions):
+def measure(case, peers=("jax.nn-xla",), memory_limit=2**30, suite="test", **functions):
     field = contenders.find("cpu", None, peers)
     assert not field.absent
     for name, function in functions.items():
         field.contenders[name] = lambda inputs, function=function: with_jax.prepare(with_jax.Peer(function), inputs)
     runner = Runner(report.Report("", "", "cpu", "", {}), field, seconds=1e-3, memory_limit=memory_limit)
     runner._ceilings = lambda *_: (0, [])
-    runner.measure("test", Group([case]))
+    runner.measure(suite, Group([case]))
     return runner.report.rows[0].results
 
 
@@ -35,6 +35,11 @@ CASES = [
     *(replace(CASE, mask=mask) for mask in MASKS),
     replace(CASE, time_major=True, dtype="bfloat16"),
     replace(CASE, task="forward", queries=1, causal=False, mask="part-filled"),
+]
+FUNCTIONS = [
+    *(replace(CASE, mask=mask, as_function=True) for mask in (None, "window", "packed")),
+    *(replace(CASE, mask=mask, as_function=True, causal=False) for mask in ("prefix", "neighbourhood")),
+    replace(CASE, causal=False, relative_bias=True),
 ]
 
 
@@ -44,6 +49,15 @@ CASES = [
 def test_every_contender_computes_the_same_case(case, peer, others_may_promote):
     for name, result in measure(case, [peer]).items():
         assert (result.status, len(result.seconds) >= 3) == ("ok", True), (name, result)
+
+
+@pytest.mark.parametrize("peer", ["jax.nn-xla", pytest.param("torch-flex", marks=pytest.mark.peers)])
+@pytest.mark.parametrize("case", FUNCTIONS, ids=lambda case: " ".join(case.words()[-2:]))
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+def test_and_the_same_functions(case, peer, others_may_promote):
+    results = measure(replace(case, task="forward") if peer == "torch-flex" else case, [peer], suite="functions")
+    assert [result.status for result in results.values()] == ["ok", "ok"], results
 
 
 @pytest.mark.sweep

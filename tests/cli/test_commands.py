@@ -126,3 +126,24 @@ def test_asking_jax_for_a_gpu_that_is_not_there_ends_with_a_message():
     command, environment = [sys.executable, "-m", "jax_attn", "info"], os.environ | {"JAX_PLATFORMS": "cuda"}
     ended = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert ended.returncode == 2 and "JAX cannot start on cuda" in ended.stderr
+
+
+@needs_nvrtc
+@pytest.mark.slow
+def test_compile_shows_a_users_functions(tmp_path, monkeypatch, capsys):
+    text = "shift = lambda s, b, h, q, k: s + 0.5 * (q - k)\nodd = lambda b, h, q, k: (q ^ k) > 3\n"
+    (tmp_path / "own_functions.py").write_text(text.replace("(q - k)", "(q - k).astype('float32')"))
+    monkeypatch.syspath_prepend(tmp_path)
+    command = ["compile", "--arch", "sm_80", "--head-dim", "16", "--score-mod", "own_functions:shift"]
+    assert main([*command, "--mask-mod", "own_functions:odd"]) == 0
+    assert re.search(
+        r"(?s)Changed score_mod.*per_diagonal.*bool mask_mod.* \^ .*function_gradient", capsys.readouterr().out
+    )
+    for flags, message in [
+        (["--mask-mod", "own_functions:shift"], "must be a function of"),
+        (["--mask-mod", "own_functions:x"], "MODULE:NAME"),
+        (["--relative-bias"], "Pass one of them"),
+    ]:
+        with pytest.raises(SystemExit):
+            main([*command, *flags])
+        assert message in capsys.readouterr().err

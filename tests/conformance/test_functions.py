@@ -1,8 +1,5 @@
 """`score_mod` and `mask_mod` on every backend, against JAX running the same functions at every score."""
 
-import runpy
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,11 +7,10 @@ import pytest
 from jax import lax
 
 import jax_attn
-from harness import check, make_inputs, run
+from harness import check, make_inputs, recipes, run
 from random_cases import by_both_tokens, by_distance
 
-RECIPES = runpy.run_path(str(Path(__file__).parents[2] / "examples/variants.py"))
-MASKS = RECIPES["masks"](18)
+MASKS = recipes.masks(18)
 rng = np.random.default_rng(0)
 KINDS = jnp.asarray(rng.integers(5, size=(2, 400), dtype=np.int32))
 
@@ -40,7 +36,7 @@ def test_the_recipes_for_masks(backend, name):
 def test_t5(backend):
     def score_mod(table, *arguments):
         # Here no distance lies on a bucket's edge, where float32's logarithm could put it on either side.
-        return RECIPES["t5_bias"](table, farthest=101)(*arguments)
+        return recipes.t5_bias(table, farthest=101)(*arguments)
 
     check(backend, inputs_for(backend, 2, 150, 210, learned=(32, 2), score_mod=score_mod))
 
@@ -48,7 +44,7 @@ def test_t5(backend):
 @pytest.mark.sweep_if_simulated
 def test_a_pair_bias(backend):
     def score_mod(table, *arguments):
-        return RECIPES["pair_bias"](table, KINDS)(*arguments)
+        return recipes.pair_bias(table, KINDS)(*arguments)
 
     check(backend, inputs_for(backend, 2, 150, 70, learned=(2, 5, 5), score_mod=score_mod))
 

@@ -71,6 +71,15 @@ def test_the_reference_has_every_argument_with_its_default():
     assert rows == expected
 
 
+def test_the_recipes_are_those_of_the_example():
+    example, blocks = (
+        (ROOT / "examples/variants.py").read_text(),
+        re.findall(r"```py\n(.*?)```", TEXT["variants.md"], re.DOTALL),
+    )
+    assert len(blocks) == 10 and [block for block in blocks if block not in example] == []
+
+
+@pytest.mark.slow
 def test_the_pictures_of_masks_are_current():
     pictures = runpy.run_path(str(ROOT / "scripts/draw_masks.py"))["pictures"]()
     assert {path: path.read_text() for path in (ROOT / "docs/masks").iterdir()} == pictures

@@ -37,9 +37,16 @@ def test_latent_attention_trains_fused(run, others_may_promote):
     assert 0 < float(output.split()[-1]) < 2e-2
 
 
+@pytest.mark.sweep
+def test_the_variants_are_drawn_and_timed(run):
+    output = run("variants.py", "--side", "8")
+    assert output.count("times as long") == 10 and output.count("█") > 8 * 18
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
+        ("variants.py --side 5", "--side must be even"),
         ("time_major_encoder.py --steps 0", "--steps must be at least 1"),
         ("latent_attention.py --length -1", "--length must be at least 2"),
         ("latent_attention.py --length 1", "--length must be at least 2"),

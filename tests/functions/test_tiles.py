@@ -1,8 +1,5 @@
 """How tiles are classed: never wrongly, and for the recipes exactly."""
 
-import runpy
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,12 +7,12 @@ import pytest
 
 import dense
 from functions.random_programs import random_mask
+from harness import recipes
 from jax_attn._api.arguments import prepare
 from jax_attn._api.attention import with_defaults
 from jax_attn._backends import functions
 from jax_attn._problem.problem import Problem, Target
 
-RECIPES = runpy.run_path(str(Path(__file__).parents[2] / "examples/variants.py"))
 TRUE, FALSE = 1, 2
 
 
@@ -45,9 +42,9 @@ def test_random_masks_are_classed_soundly(seed):
     assert not (held & ~possible).any()
 
 
-@pytest.mark.parametrize("name", RECIPES["masks"](6))
+@pytest.mark.parametrize("name", recipes.masks(6))
 def test_the_recipes_are_classed_exactly(name):
-    possible, held = classes(RECIPES["masks"](32)[name], 1, 1, 1024, 1024, (32, 16))
+    possible, held = classes(recipes.masks(32)[name], 1, 1, 1024, 1024, (32, 16))
     assert FALSE in held
     np.testing.assert_array_equal(possible, held)
 

@@ -3,8 +3,10 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 import pytest
 
+from harness import recipes
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._backends.cuda.sm80 import Sm80
 from jax_attn._backends.cuda.sm90 import Sm90
@@ -27,7 +29,7 @@ def cases(quick, *every):
 
 def assert_clean(call, arch):
     launches = launches_of(call, arch)
-    assert len(launches) == 2 + ("bias" in call.options)
+    assert len(launches) == 2 + any([{"bias", "relative-bias"} & set(call.options), call.score_mod])
     for launch in launches:
         kernel = launch.kernel
         assert (kernel.spill_bytes, kernel.stack_bytes, kernel.advisories) == (0, 0, ()), kernel.name
@@ -52,6 +54,33 @@ def test_head_dims(arch, dims, causal):
 @pytest.mark.parametrize(("arch", "dim"), [*itertools.product(["sm_80", "sm_90a"], [64, 128]), ("sm_90a", 256)])
 def test_each_option(arch, dim, option):
     assert_clean(SampleCall(head_dim=dim, options=(option,)), arch)
+
+
+RECIPES = {name: {"mask_mod": mask_mod} for name, mask_mod in recipes.masks(64).items()} | {
+    "t5_bias": {"score_mod": recipes.t5_bias(jnp.zeros((32, 16)))},
+    "pair_bias": {"score_mod": recipes.pair_bias(jnp.zeros((16, 8, 8)), jnp.zeros((4, 4096), int))},
+}
+
+
+@pytest.mark.parametrize(
+    ("arch", "dim", "name"),
+    cases([("sm_90a", 128, "t5_bias")], *itertools.product(["sm_80", "sm_90a"], [64, 128], RECIPES)),
+)
+def test_the_recipes(arch, dim, name):
+    assert_clean(SampleCall(head_dim=dim, **RECIPES[name]), arch)
+
+
+def test_a_functions_numbers_and_arrays_do_not_change_its_kernels():
+    def kernels(factor, entries, length):
+        def score_mod(score, batch, head, query, key):
+            return factor * score + jnp.ones((entries, entries))[query // entries, key % entries]
+
+        return [
+            launch.kernel
+            for launch in launches_of(SampleCall(head_dim=16, query_length=length, score_mod=score_mod), "sm_80")
+        ]
+
+    assert kernels(0.5, 7, 4096) == kernels(3.0, 20, 3001)
 
 
 @pytest.mark.sweep
@@ -81,6 +110,11 @@ def test_every_pair_of_head_dims_has_tiles_that_fit(capability):
         }
         problem = Problem(Config((Scale(), *[SoftCap(cap)] * bool(cap))), Target("cuda", capability), types)
         for family in [Sm80()] + [Sm90()] * (capability == 90 and dtype != "float32"):
-            kernels = (family.forward_kernel, family.backward_kernel, family.bias_gradient_kernel)
+            kernels = (
+                family.forward_kernel,
+                family.backward_kernel,
+                family.bias_gradient_kernel,
+                family.function_gradient_kernel,
+            )
             needed = max(kernel.tiles_for(problem).shared_bytes for kernel in kernels)
             assert needed <= SHARED_KIB[f"sm_{capability}"] * 1024, problem

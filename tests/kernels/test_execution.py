@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from harness import SM80, SM90, Backend, check, check_equal_huge_scores, make_inputs, run
+import jax_attn
+from harness import SM80, SM90, Backend, check, check_equal_huge_scores, make_inputs, recipes, run
 from simulator import SimulatorError
 
 BF16 = jnp.bfloat16
@@ -102,6 +103,42 @@ def test_work_follows_the_visible_area(family):
     ]:
         counts = matrix_instructions(family, **options)
         assert (counts * least_saving <= causal).all(), options
+
+
+@sweep
+@both_families
+def test_a_function_skips_what_the_option_for_it_skips(family):
+    ids = np.arange(2048, dtype=np.int32)[None] // 300
+    for options, mask_mod in [
+        ({}, lambda batch, head, query, key: key <= query),
+        ({"local_window_size": (200, 0)}, lambda batch, head, query, key: (key <= query) & (query - key <= 200)),
+        ({"query_segment_ids": ids}, recipes.documents(jnp.asarray(ids), jnp.zeros(ids.shape, bool))),
+    ]:
+        assert (
+            matrix_instructions(family, is_causal=False, mask_mod=mask_mod)
+            <= 1.1 * matrix_instructions(family, **options)
+        ).all()
+
+
+@both_families
+@pytest.mark.slow
+def test_a_mask_function_runs_only_on_partial_tiles(family):
+    def counts(limit):
+        """Of the matrix instructions, and the loads of operands, where the keys before a traced `limit` are visible."""
+
+        def attend(limit, **arguments):
+            return jax_attn.dot_product_attention(**arguments, mask_mod=lambda batch, head, query, key: key < limit)
+
+        with family.active() as launches:
+            run(make_inputs(1, 384, heads=1, dtype=BF16) | {"limit": np.array(limit, np.int32)}, function=attend)
+        found = [(opcode, count) for _, report in launches for opcode, count in report.instructions.items()]
+        return [
+            sum(count for opcode, count in found if re.search(pattern, opcode)) for pattern in (_SHAPE, r"nc\.[bus]32")
+        ]
+
+    (products, loads), (some_products, more_loads), (no_products, _) = counts(384), counts(100), counts(0)
+    assert no_products == 0 < some_products <= products / 3
+    assert loads == 0 < more_loads
 
 
 @both_families

@@ -9,6 +9,7 @@ from jax_attn._problem.problem import Problem
 from jax_attn._problem.tuning import Settings
 
 _MOST_SPLITS = 128
+_MOST_REGISTERS_PER_SCORE = 1.5  # Beyond that, some head dims would have no tile. A long function may then spill.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,4 +118,4 @@ def registers_per_score(problem: Problem) -> float:
     if bias := problem.shapes.get("bias"):
         queries, keys = bias.shape[-2:]
         needed += 0.5 if 1 in (queries, keys) or (bias.dtype.itemsize == 2 and keys % 2 == 0) else 1
-    return needed
+    return min(needed, _MOST_REGISTERS_PER_SCORE)
