@@ -164,6 +164,24 @@ def test_rounding_is_not_taken_for_a_fault(monkeypatch, capsys, function):
     assert "WRONG" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
+def test_a_call_with_functions(file, monkeypatch, capsys):
+    """The kernel takes a logarithm of made-up data, and the learned array's gradient is checked too."""
+    monkeypatch.setattr(cpu, "_BLOCK_KIB", cpu._BLOCK_KIB[:1])
+
+    def loss(x, weights, ids):
+        return attend(
+            *(x, x, x),
+            score_mod=lambda score, b, h, q, k: score + jnp.log(weights[q] + weights[k]),
+            mask_mod=lambda b, h, q, k: ids[q] == ids[k],
+        ).sum()
+
+    jax_attn.tune(jax.grad(loss, (0, 1)), X, X.update(shape=(96,)), X.update(shape=(96,), dtype=jnp.int32))
+    assert "WRONG" not in capsys.readouterr().out
+    (label,) = stored(file)
+    assert "score-mod" in label and "mask-mod" in label
+
+
 @pytest.mark.parametrize(
     "placed", [{"causal_alignment": "bottom_right"}, {"query_positions": [5], "key_value_positions": np.arange(8192)}]
 )
