@@ -31,7 +31,7 @@ def _mask(mask_mod, *arguments):
 
 
 class Changed:
-    """What `score_mod` makes of [B,N,T,S] scores, in their precision. It takes `learned` first, if there is such an array.
+    """What `score_mod` makes of [B,N,T,S] scores, in their precision. It takes any `learned` array first.
 
     It never sees a hidden score: one that is visible stands in for those.
     """

@@ -95,6 +95,9 @@ HIDDEN_NAN = {
         score + w[h] * jnp.sqrt((query - key + 1).astype(np.float32) + 0 * score)
     ),
     "on diagonals": lambda w, score, b, h, query, key: score + w[h] * jnp.log((query - key + 1).astype(np.float32)),
+    "with no slope": lambda w, score, b, h, query, key: (
+        score - jnp.sqrt(w[h] ** 2 * (query - key + 1).astype(np.float32))
+    ),
     "beyond lengths": lambda w, score, b, h, query, key: (
         score * jnp.tanh(w[h] / (query < 60).astype(np.float32) * (key < 60).astype(np.float32))
     ),

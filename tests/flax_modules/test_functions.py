@@ -133,6 +133,5 @@ def test_t5_small_and_the_gradient_of_its_bias_are_those_of_transformers():
     with jax.default_matmul_precision("highest"):
         got, d_table = map(np.asarray, ours(weights))
     wanted = theirs.get_parameter(name).grad.numpy()
-    print("T5", abs(got - expected.detach().numpy())[is_token].max(), abs(d_table - wanted).max() / abs(wanted).max())
     np.testing.assert_allclose(got[is_token], expected.detach().numpy()[is_token], rtol=0, atol=2e-5)
     np.testing.assert_allclose(d_table, wanted, rtol=0, atol=1e-4 * abs(wanted).max())

@@ -15,8 +15,8 @@ LEARNED = 24  # Entries for each head.
 class Trees:
     """Each method draws a function of `x`, which holds the arguments by name.
 
-    A mask's floats are multiples of 1/8 or go through few roundings, and its thresholds are odd numbers, so that float32
-    and float64 agree on every comparison. Scores go only through what is smooth and of moderate slope.
+    A mask's floats are multiples of 1/8 or go through few roundings, and its thresholds are odd numbers, so that
+    float32 and float64 agree on every comparison. Scores go only through what is smooth and of moderate slope.
     """
 
     def __init__(self, seed, batch, tokens):

@@ -70,10 +70,18 @@ def mlp(w, score, batch, head, query, key):
 WAYS = {
     "a network on the distance": mlp,
     "short vectors": lambda w, s, b, h, q, k: s - ((w[q, :3] - w[k, :3]) ** 2).sum() + (w[q, 4:6] * w[k, 6:8]).max(),
+    "a dot product": lambda w, s, b, h, q, k: s + w[q, :3] @ w[k, 3:6],
+    "short tables": lambda w, s, b, h, q, k: s * jnp.stack([w[0, h], w[1, 0]])[q * k % 2] + jnp.ones((1, 1))[q, k],
     "a row of a table": lambda w, s, b, h, q, k: (
         s + jnp.take(w, (q * k) % 20, axis=0)[h] + w[:, :2][(q + k) % 20].sum()
     ),
     "cond": lambda w, s, b, h, q, k: lax.cond(q * k > 40, lambda: s * w[0, h], lambda: s + w[q, 1]),
+    "NaN in a branch that is not taken": lambda w, s, b, h, q, k: lax.cond(
+        q // 3 > k // 3, lambda: s * w[0, h] * jnp.sqrt((q // 3 - k // 3).astype(s.dtype)), lambda: s
+    ),
+    "-inf in a learned row": lambda w, s, b, h, q, k: (
+        s + jax.nn.log_softmax(jnp.where(w[0] > 0, w[h], -jnp.inf))[k % 16]
+    ),
     "jit and checkpoint": lambda w, s, b, h, q, k: jax.jit(jax.checkpoint(lambda s: jnp.sin(s) * w[k, h]))(s),
     "custom_jvp": lambda w, s, b, h, q, k: straight_through(s + w[q, h]) + jax.nn.softplus(0 * s + w[0, 0] - w[0, 0]),
     "custom_vjp": lambda w, s, b, h, q, k: doubling(s, w[k, h]),
@@ -131,13 +139,44 @@ def test_errors(options, error, message):
         attend(**options)
 
 
-def test_64_bit_integers_may_index_but_not_mix():
+def test_64_bit_integers_may_index_and_be_compared():
     with jax.enable_x64():
         ids, table = jnp.arange(20, dtype=np.int64) // 7, jnp.eye(3, dtype=np.float64)
         got = attend(mask_mod=lambda b, h, q, k: table[ids[q], ids[k]] > 0)
         np.testing.assert_allclose(got, attend(query_segment_ids=ids), atol=1e-6)
+        wide = jnp.array([-(2**63), -(2**32), -(2**31) - 1, -1, 0, 1, 2**31, 2**32 - 1, 2**32, 2**63 - 1] * 2)
+        for compare in (jnp.equal, jnp.not_equal, jnp.less, jnp.greater_equal):
+            got = attend(mask_mod=lambda b, h, q, k, compare=compare: compare(wide[q], wide[k]))
+            np.testing.assert_allclose(got, attend(mask=compare(wide[:, None], wide[None])), atol=1e-6)
         with pytest.raises(NotImplementedError, match="int64 values; cast them to int32"):
-            attend(mask_mod=lambda b, h, q, k: ids[q] == ids[k])
+            attend(mask_mod=lambda b, h, q, k: ids[q] + ids[k] == 2)
+
+
+def test_padding_reaches_no_learned_gradient():
+    """Zeros have a norm with no finite slope."""
+
+    def loss(w, padding):
+        x = POINTS.at[12:].set(padding)
+
+        def score_mod(s, b, h, q, k):
+            return s - jnp.linalg.norm(x[k] @ w) + (w[0, 0] * x[:, 0])[k]
+
+        return attend(score_mod=score_mod, key_value_seq_lengths=12).sum()
+
+    expected, *others = (jax.jit(jax.grad(loss))(POINTS[:16, :4] / 4, padding) for padding in (1.0, 0.0, np.nan))
+    for got in others:
+        np.testing.assert_allclose(got, expected, rtol=1e-6, equal_nan=False)
+
+
+def test_the_gradient_of_a_16_bit_table_is_summed_in_float32():
+    x = jnp.tile(X, (1, 60, 1, 1))
+
+    def loss(table):
+        score_mod = lambda s, b, h, q, k: s + table[k // 600].astype(s.dtype)  # noqa: E731
+        return (jax_attn.dot_product_attention(x[:, :1], 0 * x, 1 + jnp.sort(x, axis=1), score_mod=score_mod)).sum()
+
+    narrow, wide = (jax.grad(loss)(jnp.zeros(2, dtype)).astype(np.float32) for dtype in (jnp.bfloat16, np.float32))
+    np.testing.assert_allclose(narrow, wide, rtol=2**-7)
 
 
 def test_float64_stays_float64():

@@ -36,8 +36,18 @@ def test_format_1_is_in_force(file):
 
 def test_every_option_keeps_its_label():
     assert " ".join(kind().label for kind in KINDS).split() == [
-        *("alibi", "dropout", "key-lengths", "left", "4294967295", "max-logit", "offsets"),
-        *("positions", "precise-gradients", "query-lengths", "right", "4294967295", "segments", "sinks", "soft-cap"),
+        *("alibi", "dropout", "key-lengths", "left", "4294967295", "mask-mod", "max-logit", "offsets"),
+        *(
+            "positions",
+            "precise-gradients",
+            "query-lengths",
+            "right",
+            "4294967295",
+            "score-mod",
+            "segments",
+            "sinks",
+            "soft-cap",
+        ),
         *("traced-left", "traced-right", "traced-scale"),
     ]
 

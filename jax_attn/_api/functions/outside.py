@@ -75,10 +75,7 @@ class Frame:
 
     def each(self, function: Callable[..., Array], result: Any, inputs: Iterable[Outside], **known: Any) -> Outside:
         """`function` of each example's, head's and position's own values. `result` has its shape and dtype."""
-        value = _following(result, functools.partial(self._mapped, function), *inputs, **known)
-        if value.may_be_learned and value.reads:
-            value.compute = functools.partial(self._where_finite, function, value.inputs)
-        return value
+        return _following(result, functools.partial(self._mapped, function), *inputs, **known)
 
     def along(self, table: Outside, axis: int, index: Outside) -> Outside:
         """`table` at an index of one axis, which is clamped."""
@@ -108,6 +105,8 @@ class Frame:
         return _following(jax.ShapeDtypeStruct(own, table.dtype), compute, table, flat)
 
     def _rows(self, table: Array, index: Array) -> Array:
+        if _is_float(table) and table.dtype.itemsize < 4:  # Its gradient would be summed in 16 bits.
+            return self._rows(table.astype(np.float32), index).astype(table.dtype)
         if not (self._reproducible and _is_float(table) and index.size):
             return self._mapped(lambda table, index: table.at[index].get(mode="clip"), table, index)
         *frame, entries = table.shape[: self.rank + 1]
@@ -125,17 +124,6 @@ class Frame:
             for x, own in zip(arrays, varies, strict=True)
         )
         return jnp.expand_dims(function(*bare), [axis for axis in range(self.rank) if axis not in mapped])
-
-    def _where_finite(self, function: Callable[..., Array], inputs: tuple[Outside, ...], *arrays: Array) -> Array:
-        """Only hidden scores can bear a value that is not finite, and their gradient of 0 must not meet its NaN."""
-        plain = jax.lax.stop_gradient(self._mapped(function, *arrays))
-        is_finite = jnp.isfinite(plain).all(range(self.rank, plain.ndim))
-
-        def where(x: Array, otherwise: Any) -> Array:
-            return jnp.where(jnp.expand_dims(is_finite, range(self.rank, x.ndim)), x, otherwise)
-
-        tame = (where(x, 1) if each.reads and _is_float(x) else x for each, x in zip(inputs, arrays, strict=True))
-        return where(self._mapped(function, *tame), plain)
 
 
 def clamped(size: int, index: Array) -> Array:

@@ -22,6 +22,7 @@ from jax import Array, lax
 from jax.extend import core, source_info_util
 
 from jax_attn._api.functions import vectors
+from jax_attn._api.functions.guards import guarded
 from jax_attn._api.functions.outside import POSITIONS, Frame, Outside, clamped
 from jax_attn._api.functions.views import View, indexed
 from jax_attn._problem.program.builder import CALLS, IDENTITIES, WITH_RULES, Builder, Equation, Unsupported, kind_of
@@ -40,11 +41,20 @@ class Splitter(Builder):
         self.operands: dict[Outside, str] = {}
         self.line = ""  # In the user's code, of the equation at hand.
         self._is_in_library = self._is_in_rule = False
+        self._taken: list[int] = []  # For each `cond` around the equation at hand, whether its branch is the one.
 
     def constant(self, value: Any) -> Outside:
         return self._frame.constant(value)
 
     def as_step(self, value: Any) -> int:
+        """In a branch of a `cond`, a gradient passes only where that is taken."""
+        step = self._read(value)
+        if self.steps[step].kind == "float" and self.steps[step].operation != "literal" and self._name == "score_mod":
+            for is_taken in self._taken:
+                step = self.emit("select", "float", is_taken, step, self.emit("stop_gradient", "float", step))
+        return step
+
+    def _read(self, value: Any) -> int:
         value = self._resolved(value)
         if not isinstance(value, Outside):
             return value
@@ -63,6 +73,9 @@ class Splitter(Builder):
             return self._within(equation.params[CALLS[name]], *inputs)
         if equation.effects:
             raise Unsupported(f"`{name}`, which has a side effect")
+        is_short_table = name in ("dynamic_slice", "gather") and isinstance(inputs[0], np.ndarray)
+        if is_short_table and all(isinstance(each, Outside) for each in inputs[0].flat):
+            inputs = [self._packed(inputs[0], equation.invars[0].aval), *inputs[1:]]
         if view := indexed(equation, inputs, self._elements, self.constant):
             return [view]
 
@@ -76,20 +89,41 @@ class Splitter(Builder):
         if name in WITH_RULES:
             return self._with_its_rule(equation, inputs)
         if name == "cond":
-            branches = [self._within(branch, *inputs[1:]) for branch in equation.params["branches"]]
-            types = [[_scalar(np.int32), *[var.aval] * len(branches)] for var in equation.outvars]
-            return [
-                self.call(lax.select_n, own, inputs[0], *cases)[0] for own, *cases in zip(types, *branches, strict=True)
-            ]
+            return self._one_branch(equation, *inputs)
+        if name in _COMPARISONS and all(isinstance(x, Outside) and x.dtype == np.int64 and not x.shape for x in inputs):
+            return [self._compared_by_words(name, *inputs)]
         if not vectors.are_short([*equation.invars, *equation.outvars]):
             raise Unsupported(f"`{name}` of arrays with more than {vectors.LONGEST} elements")
-        elements = list(map(self._elements, inputs))
+        elements, dtype = list(map(self._elements, inputs)), equation.outvars[0].aval.dtype
         if name in vectors.REARRANGING:
             return vectors.rearranged(equation, elements)
+        if name == "dot_general" and all(each.ndim == 1 for each in elements) and not equation.outvars[0].aval.shape:
+            return self.call(
+                lambda a, b: (a.astype(dtype) * b.astype(dtype)).sum(), [var.aval for var in equation.invars], *elements
+            )
         if name in vectors.REDUCTIONS:
-            dtype = equation.invars[0].aval.dtype
             return [vectors.reduced(equation, elements[0], lambda combine, *two: self._apply(combine, dtype, *two))]
         return [vectors.each(lambda *each: self.elementwise(equation, list(each)), elements)]
+
+    def _one_branch(self, equation: Equation, index: Any, *inputs: Any) -> list[Any]:
+        """All are computed."""
+        branches = []
+        for number, branch in enumerate(equation.params["branches"]):
+            self._taken.append(self.emit("eq", "bool", self._read(index), self.literal(number, "int")))
+            branches.append(self._within(branch, *inputs))
+            self._taken.pop()
+        types = [[_scalar(np.int32), *[var.aval] * len(branches)] for var in equation.outvars]
+        return [self.call(lax.select_n, own, index, *cases)[0] for own, *cases in zip(types, *branches, strict=True)]
+
+    def _compared_by_words(self, name: str, a: Outside, b: Outside) -> Any:
+        """Kernels have no 64-bit integers, but under `enable_x64` that is what ids are."""
+        halves = (lambda x: (x >> 32).astype(np.int32), lambda x: (x - 2**31).astype(np.int32))
+        words = [self._frame.each(half, _scalar(np.int32), [x]) for x in (a, b) for half in halves]
+
+        def compare(a_high: Array, a_low: Array, b_high: Array, b_low: Array) -> Array:
+            return lax.select(a_high == b_high, getattr(lax, name)(a_low, b_low), getattr(lax, name)(a_high, b_high))
+
+        return self.call(compare, [_scalar(np.int32)] * 4, *words)[0]
 
     def _within(self, jaxpr: Any, *inputs: Any) -> list[Any]:
         """JAX's own functions were traced for some earlier caller, whose line they keep."""
@@ -124,8 +158,11 @@ class Splitter(Builder):
             return inputs
 
         known = {} if (shift := self._shift_of(name, inputs)) is None else {"shift": shift}
+        is_learned = [each.may_be_learned for each in inputs]
         results = [
-            frame.each(functools.partial(_bound, equation, number), var.aval, inputs, **known)
+            frame.each(
+                guarded(equation, functools.partial(_bound, equation, number), is_learned), var.aval, inputs, **known
+            )
             for number, var in enumerate(equation.outvars)
         ]
         return results if all(map(self._is_separable, results)) else None

@@ -15,7 +15,11 @@ FORMATS = tuple(FigureCanvasBase.get_supported_filetypes())
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = dict(
-    zip((OURS, *PEERS), ("#0072b2", "#999999", "#009e73", "#e69f00", "#d55e00", "#f0e442", "#cc79a7"), strict=True)
+    zip(
+        (OURS, *PEERS),
+        ("#0072b2", "#999999", "#009e73", "#e69f00", "#d55e00", "#f0e442", "#cc79a7", "#56b4e9"),
+        strict=True,
+    )
 )
 
 
