@@ -19,7 +19,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-TESTS = {"cuda": ["tests/conformance", "tests/kernels/test_execution.py"], "cpu": ["tests/conformance", "tests/cpu"]}
+TESTS = {
+    "cuda": ["tests/conformance", "tests/cuda_kernels/test_execution.py"],
+    "cpu": ["tests/conformance", "tests/cpu"],
+}
 HANG_SECONDS = 300
 _NO_TESTS = 5  # pytest's exit status.
 _CHANGE = re.compile("«(.*)→(.*)»", re.DOTALL)

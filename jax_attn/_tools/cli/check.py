@@ -27,6 +27,7 @@ CALLS = (
     _call(head_dim=64, key_length=410, heads=4, dtype="float16", options=("mask", "bias", "soft-cap", "sinks")),
     _call(head_dim=40, dtype="float32", options=("window", "segments", "alibi", "dropout", "traced-scale")),
     _call(head_dim=64, options=("positions", "traced-window", "max-logit", "precise-gradients", "shared-keys")),
+    _call(head_dim=64, options=("relative-bias", "prefix-mask")),
     _call(query_length=1, key_length=2500, heads=4, key_heads=1, options=("causal", "offset")),
 )
 _NAMES = (*choice.BACKENDS, "cudnn")

@@ -5,11 +5,11 @@ import re
 
 import pytest
 
+from cuda_kernels import sass
 from harness import ALL_AT_ONCE
 from jax_attn._backends.cuda import nvrtc, sm90_tiles
 from jax_attn._tools.cli.calls import OPTIONS, SampleCall
 from jax_attn._tools.cli.kernels import launches_of
-from kernels import sass
 
 pytestmark = pytest.mark.skipif(
     nvrtc.unavailable() is not None or sass.nvdisasm() is None, reason="needs NVRTC and nvdisasm"

@@ -4,7 +4,7 @@ import collections
 import itertools
 from dataclasses import dataclass
 
-from kernels import sass
+from cuda_kernels import sass
 
 
 @dataclass(frozen=True)

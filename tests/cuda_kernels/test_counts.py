@@ -5,14 +5,14 @@ import functools
 import jax.numpy as jnp
 import pytest
 
+from cuda_kernels import sass
+from cuda_kernels.steps import Step, count
 from harness import SM80, SM90, make_inputs, run
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._backends.cuda.sm80 import Sm80
 from jax_attn._backends.cuda.sm90 import Sm90
 from jax_attn._tools.cli.calls import SampleCall
 from jax_attn._tools.cli.kernels import launches_of, problem_of
-from kernels import sass
-from kernels.steps import Step, count
 
 pytestmark = pytest.mark.skipif(
     nvrtc.unavailable() is not None or sass.nvdisasm() is None, reason="needs NVRTC and nvdisasm"
