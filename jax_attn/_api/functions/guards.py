@@ -1,0 +1,48 @@
+"""Keeps hidden scores out of the gradients of what XLA computes outside the kernel.
+
+XLA computes a value for every token and diagonal, also where the function has no meaning. The gradient there is 0, and
+would become NaN where it met a slope that is not finite.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_attn._problem.program.builder import WITH_RULES, Equation
+from jax_attn._problem.program.steps import AS_IN_LAX
+
+Operation = Callable[..., Array]
+
+_WITH_BOUNDED_SLOPES = {"add", "sub", "neg", "abs", "sign", "min", "max", "floor", "ceil", "stop_gradient"}
+_ELEMENTWISE = (AS_IN_LAX - _WITH_BOUNDED_SLOPES) | {"integer_pow", "square", "lgamma", "digamma", "erf_inv"}
+
+
+def guarded(equation: Equation, operation: Operation, is_learned: Sequence[bool]) -> Operation:
+    """`operation` gives one result of the equation. Of each input, `is_learned` says whether it may be."""
+    name, variables = equation.primitive.name, (*equation.invars, *equation.outvars)
+    if not any(is_learned) or not all(jnp.issubdtype(var.aval.dtype, jnp.floating) for var in equation.outvars):
+        return operation
+    if name in _ELEMENTWISE or (name in WITH_RULES and not any(var.aval.shape for var in variables)):
+        return functools.partial(_where_smooth, operation, is_learned)
+    return functools.partial(_of_finite_factors, operation) if name == "dot_general" else operation
+
+
+def _where_smooth(operation: Operation, is_learned: Sequence[bool], *arrays: Array) -> Array:
+    """An element passes no gradient on if its value or its slope is not finite."""
+    arrays = tuple(jnp.broadcast_arrays(*arrays))
+    fixed = jax.lax.stop_gradient(arrays)
+    learned = {at: x for at, x in enumerate(fixed) if is_learned[at]}
+    plain, pull_back = jax.vjp(lambda learned: operation(*(learned.get(at, x) for at, x in enumerate(fixed))), learned)
+    is_smooth = functools.reduce(
+        jnp.logical_and, map(jnp.isfinite, jax.tree.leaves((plain, pull_back(jnp.ones_like(plain)))))
+    )
+    tame = (jnp.where(is_smooth, x, jnp.ones_like(x)) for x in arrays)
+    return jnp.where(is_smooth, operation(*tame), plain)
+
+
+def _of_finite_factors(product: Operation, *factors: Array) -> Array:
+    plain = product(*jax.lax.stop_gradient(factors))
+    return jnp.where(jnp.isfinite(plain), product(*(jnp.where(jnp.isfinite(x), x, 0) for x in factors)), plain)
