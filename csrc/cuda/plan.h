@@ -15,7 +15,7 @@
 
 namespace jax_attn::cuda {
 
-inline constexpr size_t kMaxParameterBytes = 4096;
+inline constexpr size_t kMaxParameterBytes = 32764;  // Above 4,096, it takes a driver of CUDA 12.1.
 inline constexpr size_t kMaxTensorMapRank = 5;
 
 struct Buffer {

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jax_attn
-from harness import check, make_inputs, recipes, run
+from harness import BACKENDS, check, make_inputs, recipes, run
 from random_cases import by_both_tokens, by_distance
 
 MASKS = recipes.masks(18)
@@ -121,6 +121,12 @@ def test_nan_in_a_visible_score_reaches_the_learned_array(backend, reproducible)
     assert np.isnan(run(inputs)["d_learned"][1, 3])
 
 
+def of_operations(test):
+    """Both CUDA families have one code for them, and a long program takes minutes to compile for Hopper's tiles."""
+    backends = [each for each in BACKENDS if each.implementation != "cuda_sm90"]
+    return pytest.mark.sweep_if_simulated(pytest.mark.parametrize("backend", backends, ids=str, indirect=True)(test))
+
+
 def scores_of(function, *columns):
     """`function` of each row of the columns, computed by the kernel. It returns a list, and a head takes each."""
     columns = list(map(jnp.asarray, columns))
@@ -186,7 +192,7 @@ SHIFTS = (lax.shift_left, lax.shift_right_arithmetic, lax.shift_right_logical)
 
 
 @pytest.mark.parametrize("dtype", ["int32", "uint32", "int8", "uint16"])
-@pytest.mark.sweep_if_simulated
+@of_operations
 def test_integer_operations(backend, dtype):
     def function(a, b):
         divisions = [a // b, a % b, lax.div(a, b), lax.rem(a, b)]
@@ -196,7 +202,7 @@ def test_integer_operations(backend, dtype):
     assert_as_in_jax(function, *[INTEGERS.astype(dtype)] * 2)
 
 
-@pytest.mark.sweep_if_simulated
+@of_operations
 def test_exact_operations_on_floats(backend):
     def function(a, b):
         roundings = [jnp.floor(a), jnp.ceil(a), jnp.round(a), lax.round(a), jnp.sign(a), abs(a), jnp.isfinite(a)]
@@ -207,7 +213,7 @@ def test_exact_operations_on_floats(backend):
     assert_as_in_jax(function, FLOATS, FLOATS)
 
 
-@pytest.mark.sweep_if_simulated
+@of_operations
 def test_quotients_and_roots_are_exact_where_they_can_be(backend):
     n = np.arange(1, 200, dtype=np.float32)
     np.testing.assert_array_equal(scores_of(lambda a, b: [a / b, jnp.sqrt(a)], n * n, n), np.stack([n, n], axis=1))
@@ -221,7 +227,7 @@ ELEMENTARY = {
 
 
 @pytest.mark.parametrize("group", ELEMENTARY)
-@pytest.mark.sweep_if_simulated
+@of_operations
 def test_elementary_functions(backend, group):
     values = np.concatenate([FLOATS, 3 * rng.standard_normal(200, np.float32)])
     values = values[~(abs(values) > 1e5) | np.isinf(values)] if group == "trigonometric" else values
@@ -229,7 +235,7 @@ def test_elementary_functions(backend, group):
     assert_as_in_jax(lambda x: [getattr(lax, name)(x) for name in ELEMENTARY[group]], values, tolerance=2.0**-17)
 
 
-@pytest.mark.sweep_if_simulated
+@of_operations
 def test_functions_of_two_floats(backend):
     assert_as_in_jax(lambda a, b: [a / b, a**b, jnp.arctan2(a, b), a**-2], *[FLOATS[2:-4]] * 2, tolerance=2.0**-16)
 

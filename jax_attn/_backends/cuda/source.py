@@ -12,6 +12,7 @@ import numpy as np
 from jax_attn._backends.cuda import binding, gpus, nvrtc, programs
 from jax_attn._backends.cuda.parameters import Parameters, declare
 from jax_attn._backends.cuda.tiles import Tiles, round_up
+from jax_attn._problem.functions import Function
 from jax_attn._problem.problem import Problem
 
 _ELEMENTS = {np.dtype(jnp.bfloat16): "BFloat16", np.dtype(jnp.float16): "Float16", np.dtype(jnp.float32): "float"}
@@ -20,6 +21,7 @@ _ELEMENTS = {np.dtype(jnp.bfloat16): "BFloat16", np.dtype(jnp.float16): "Float16
 # kernel that spills is compiled again with each of these options in turn.
 _RESTRAINED, _FRUGAL = "--ptxas-options=--register-usage-level=2", "--define-macro=FRUGAL"
 _ECONOMIES = ((), (_FRUGAL,), (_FRUGAL, _RESTRAINED), (_RESTRAINED,))
+_LONG_PROGRAM = 48  # With more steps, each attempt takes a minute, and saves next to nothing beside their own cost.
 
 # A row's maximum up to which the kernels fuse its subtraction with the scale. A weight is then off by under 2**-13.
 LARGEST_FUSED_SHIFT = 512
@@ -65,7 +67,8 @@ def specialise(source: Source, problem: Problem, tiles: Tiles, parameters: Param
     ]
     arch = source.arch or f"sm_{problem.target.capability}"
     kernels = []
-    for economies in _ECONOMIES:
+    steps = sum(len(function.program.steps) for function in problem.config.every(Function))
+    for economies in _ECONOMIES[: 1 if steps > _LONG_PROGRAM else None]:
         kernels.append(nvrtc.compile_kernel("\n".join(text), name, arch, *economies))
         if not kernels[-1].spill_bytes:
             break
