@@ -224,7 +224,7 @@ def call_with(path, value):
         ("launches.0.blocks", 2**32 + 1, "blocks is 4294967297"),
         ("launches.0.shared_bytes", -1, "shared_bytes is -1"),
         ("launches.0.cubin", b"", "the cubin is not an ELF file"),
-        ("launches.0.parameters", b"x" * 4097, "the parameters' size is 4097"),
+        ("launches.0.parameters", b"x" * 32765, "the parameters' size is 32765"),
         ("launches.0.pointer_offsets", [8, 185], "an offset into the parameters is 185, but must be from 0 to 184"),
         ("launches.0.pointer_buffers", [0, 4], "a buffer's number is 4"),
         ("launches.0.pointer_buffers", [0], "pointer_buffers has 1 items, not 2"),
