@@ -8,7 +8,7 @@ import pytest
 import jax_attn
 from harness import Backend, assert_matches_reference, check, make_inputs, run
 from jax_attn._extension import native
-from random_cases import random_case
+from random_cases import by_both_tokens, random_case
 
 CPU = Backend("cpu")
 sweep = pytest.mark.sweep
@@ -63,6 +63,17 @@ def test_no_bit_depends_on_the_number_of_threads(queries, keys, dtype):
     for other in results[1:]:
         for name, x in other.items():
             assert x.tobytes() == results[0][name].tobytes(), name
+
+
+def test_nor_does_one_of_a_learned_gradient():
+    inputs = make_inputs(1, 700, heads=2, dim=32, dtype=np.float32) | {"score_mod": by_both_tokens}
+    inputs["learned"] = np.random.default_rng(0).standard_normal((2, 16), np.float32)
+    inputs["mask_mod"] = lambda batch, head, query, key: (key < 128) | (query < 64)  # Later blocks finish first.
+    results = set()
+    for threads in (1, 2, 7, 64):
+        native.cpu.assume_threads(threads)
+        results.add(run(inputs)["d_learned"].tobytes())
+    assert len(results) == 1
 
 
 def test_hostile_integers_stay_in_bounds(variant):

@@ -106,6 +106,7 @@ ALWAYS_INLINE void with_type(Type type, Body body) {
 }
 
 // Hands an elementwise instruction to `map`, as a function of vectors and a vector of its inputs' type.
+// The lambdas have a capture: without one, GCC adds a plain function for each, and leaves out the instruction set.
 template <typename Map>
 ALWAYS_INLINE void dispatch(const Instruction& instruction, Map map) {
   const auto of_any = [&](auto function) { with_type(instruction.type, [&](auto type) { map(function, type); }); };
@@ -115,43 +116,43 @@ ALWAYS_INLINE void dispatch(const Instruction& instruction, Map map) {
   // clang-format off
   switch (instruction.operation) {
     using enum Operation;
-    case kAdd: return of_any([](auto a, auto b) { return wrapping(a) + wrapping(b); });
-    case kSub: return of_any([](auto a, auto b) { return wrapping(a) - wrapping(b); });
-    case kMul: return of_any([](auto a, auto b) { return wrapping(a) * wrapping(b); });
-    case kDiv: return of_any([](auto a, auto b) { return quotient(a, b); });
-    case kRem: return of_any([](auto a, auto b) { return remainder(a, b); });
-    case kNeg: return of_any([](auto x) { return -wrapping(x); });
-    case kAbs: return of_any([](auto x) { return magnitude(x); });
-    case kMin: return of_any([](auto a, auto b) { return least(a, b); });
-    case kMax: return of_any([](auto a, auto b) { return greatest(a, b); });
+    case kAdd: return of_any([=](auto a, auto b) { return wrapping(a) + wrapping(b); });
+    case kSub: return of_any([=](auto a, auto b) { return wrapping(a) - wrapping(b); });
+    case kMul: return of_any([=](auto a, auto b) { return wrapping(a) * wrapping(b); });
+    case kDiv: return of_any([=](auto a, auto b) { return quotient(a, b); });
+    case kRem: return of_any([=](auto a, auto b) { return remainder(a, b); });
+    case kNeg: return of_any([=](auto x) { return -wrapping(x); });
+    case kAbs: return of_any([=](auto x) { return magnitude(x); });
+    case kMin: return of_any([=](auto a, auto b) { return least(a, b); });
+    case kMax: return of_any([=](auto a, auto b) { return greatest(a, b); });
 
-    case kEq: return of_any([](auto a, auto b) { return (a == b) & 1; });
-    case kNe: return of_any([](auto a, auto b) { return (a != b) & 1; });
-    case kLt: return of_any([](auto a, auto b) { return (a < b) & 1; });
-    case kLe: return of_any([](auto a, auto b) { return (a <= b) & 1; });
-    case kSelect: return of_words([](Words condition, Words a, Words b) { return condition != 0 ? a : b; });
+    case kEq: return of_any([=](auto a, auto b) { return (a == b) & 1; });
+    case kNe: return of_any([=](auto a, auto b) { return (a != b) & 1; });
+    case kLt: return of_any([=](auto a, auto b) { return (a < b) & 1; });
+    case kLe: return of_any([=](auto a, auto b) { return (a <= b) & 1; });
+    case kSelect: return of_words([=](Words condition, Words a, Words b) { return condition != 0 ? a : b; });
 
-    case kAnd: return of_words([](Words a, Words b) { return a & b; });
-    case kOr: return of_words([](Words a, Words b) { return a | b; });
-    case kXor: return of_words([](Words a, Words b) { return a ^ b; });
-    case kShiftLeft: return of_words([](Words a, Words by) { return by < 32 ? a << (by & 31) : Words{}; });
-    case kShiftRightLogical: return of_words([](Words a, Words by) { return by < 32 ? a >> (by & 31) : Words{}; });
-    case kShiftRightArithmetic: return of_words([](Words a, Words by) { return Ints(a) >> Ints(least(by, Words{} + 31)); });
+    case kAnd: return of_words([=](Words a, Words b) { return a & b; });
+    case kOr: return of_words([=](Words a, Words b) { return a | b; });
+    case kXor: return of_words([=](Words a, Words b) { return a ^ b; });
+    case kShiftLeft: return of_words([=](Words a, Words by) { return by < 32 ? a << (by & 31) : Words{}; });
+    case kShiftRightLogical: return of_words([=](Words a, Words by) { return by < 32 ? a >> (by & 31) : Words{}; });
+    case kShiftRightArithmetic: return of_words([=](Words a, Words by) { return Ints(a) >> Ints(least(by, Words{} + 31)); });
 
-    case kToFloat: return of_any([](auto x) { return __builtin_convertvector(x, Vec); });
-    case kToInt: return of_any([](auto x) { return to_integers<Ints>(x); });
-    case kToUInt: return of_any([](auto x) { return to_integers<Words>(x); });
-    case kToBFloat16: return of_floats([](Vec x) { return widen(narrow(x, BFloat16{}), BFloat16{}); });
-    case kToFloat16: return of_floats([](Vec x) { return widen(narrow(x, Float16{}), Float16{}); });
+    case kToFloat: return of_any([=](auto x) { return __builtin_convertvector(x, Vec); });
+    case kToInt: return of_any([=](auto x) { return to_integers<Ints>(x); });
+    case kToUInt: return of_any([=](auto x) { return to_integers<Words>(x); });
+    case kToBFloat16: return of_floats([=](Vec x) { return widen(narrow(x, BFloat16{}), BFloat16{}); });
+    case kToFloat16: return of_floats([=](Vec x) { return widen(narrow(x, Float16{}), Float16{}); });
 
-    case kFloor: return of_floats([](Vec x) { return floor(x); });
-    case kRound: return of_floats([](Vec x) { return round(x); });
-    case kSqrt: return of_floats([](Vec x) { return square_root(x); });
-    case kExp: return of_floats([](Vec x) { return exp_of_any(x); });
-    case kLog: return of_floats([](Vec x) { return log(x); });
-    case kTanh: return of_floats([](Vec x) { return tanh(x); });
-    case kSin: return of_floats([](Vec x) { return sine(x, 0); });
-    case kCos: return of_floats([](Vec x) { return sine(x, 1); });
+    case kFloor: return of_floats([=](Vec x) { return floor(x); });
+    case kRound: return of_floats([=](Vec x) { return round(x); });
+    case kSqrt: return of_floats([=](Vec x) { return square_root(x); });
+    case kExp: return of_floats([=](Vec x) { return exp_of_any(x); });
+    case kLog: return of_floats([=](Vec x) { return log(x); });
+    case kTanh: return of_floats([=](Vec x) { return tanh(x); });
+    case kSin: return of_floats([=](Vec x) { return sine(x, 0); });
+    case kCos: return of_floats([=](Vec x) { return sine(x, 1); });
     default: return;
   }
   // clang-format on
