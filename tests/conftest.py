@@ -50,6 +50,8 @@ def is_left_to_the_sweeps(item, simulated):
     """Compiling kernels is most of CI's time. The families share their options' code, so most tests take only one."""
     if item.get_closest_marker("sweep_if_simulated"):
         return True
+    if item.get_closest_marker("quick_on"):
+        return False
     is_about_tiles = item.path.name in ("test_long_inputs.py", "test_edges.py")
     return not is_about_tiles and simulated != (SM80, SM90)[zlib.crc32(item.originalname.encode()) % 2]
 
@@ -61,7 +63,7 @@ def pytest_collection_modifyitems(config, items):
         quick = [name for marker in item.iter_markers("quick_on") for name in marker.args]
         if (backend := backend_of(item)) in (Backend("xla"), SM80, SM90) and backend.implementation not in quick:
             item.add_marker(pytest.mark.slow)
-        if backend in (SM80, SM90) and not quick and is_left_to_the_sweeps(item, backend):
+        if backend in (SM80, SM90) and is_left_to_the_sweeps(item, backend):
             item.add_marker(pytest.mark.sweep)
     if wanted := config.getoption("backend"):
         items[:] = [item for item in items if str(backend_of(item)) == wanted]

@@ -92,7 +92,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("name", WAYS)
-@pytest.mark.parametrize("implementation", ["cpu", pytest.param("xla", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("implementation", ["cpu", pytest.param("xla", marks=pytest.mark.sweep)])
 def test_ways_to_write_one(name, implementation):
     inputs = make_inputs(2, 20, dim=8, dtype=np.float32) | {"score_mod": WAYS[name], "learned": np.asarray(POINTS) / 2}
     check(Backend(implementation), inputs | {"implementation": implementation})
