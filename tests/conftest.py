@@ -63,6 +63,8 @@ def pytest_collection_modifyitems(config, items):
         quick = [name for marker in item.iter_markers("quick_on") for name in marker.args]
         if (backend := backend_of(item)) in (Backend("xla"), SM80, SM90) and backend.implementation not in quick:
             item.add_marker(pytest.mark.slow)
+        if backend == Backend("xla") and not quick and item.get_closest_marker("sweep_if_simulated"):
+            item.add_marker(pytest.mark.sweep)
         if backend in (SM80, SM90) and is_left_to_the_sweeps(item, backend):
             item.add_marker(pytest.mark.sweep)
     if wanted := config.getoption("backend"):
