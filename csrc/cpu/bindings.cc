@@ -9,11 +9,13 @@ namespace jax_attn::cpu {
 
 void bind(pybind11::module_ module) {
   module.attr("forward") = pybind11::capsule(reinterpret_cast<void*>(forward_handler));
+  module.attr("tangent") = pybind11::capsule(reinterpret_cast<void*>(tangent_handler));
   module.attr("backward") = pybind11::capsule(reinterpret_cast<void*>(backward_handler));
   module.attr("SHORT_QUERY") = Call::kShortQuery;
   module.attr("RESIDENT_BYTES") = Call::kResidentBytes;
   module.attr("TILE") = kTile;
   module.attr("OPERATIONS") = kOperationNames;
+  module.attr("TILES") = kTileNames;
   module.attr("VARIANTS") = kVariantNames;
   module.def("runnable_variants", runnable_variants);
   module.def("chosen_variant", [](bool is_bfloat16, bool is_short, int wish) {

@@ -90,6 +90,7 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
 }  // namespace
 
 XLA_FFI_Error* forward_handler(XLA_FFI_CallFrame* frame) { return handle<&Variant::forward>(frame); }
+XLA_FFI_Error* tangent_handler(XLA_FFI_CallFrame* frame) { return handle<&Variant::tangent>(frame); }
 XLA_FFI_Error* backward_handler(XLA_FFI_CallFrame* frame) { return handle<&Variant::backward>(frame); }
 
 void assume_threads(Index threads) { assumed_threads = threads; }

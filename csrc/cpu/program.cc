@@ -38,18 +38,19 @@ Program::Program(const Call& call, const char* name, Use use) : queries(call.que
     }
     check(target >= 0 && target < kMostNumbers);
     registers = std::max<Index>(registers, target + 1);
-    reads_scores |= operation == Operation::kScore;
+    if (operation == Operation::kScore || operation == Operation::kStore) {
+      check(std::size_t(detail) < kTileNames.size() && use.tiles >> detail & 1);
+      tiles_read |= unsigned(operation == Operation::kScore) << detail;
+    }
 
     const bool adds = operation >= Operation::kAddPerHead && operation <= Operation::kAddEntry;
     has_additions |= adds;
-    check((use != Use::kMask || !reads_scores) &&
-          (use == Use::kGradients || (!adds && operation != Operation::kCotangent)));
-    if (!adds && operation != Operation::kResult) is_written[target] = true;
+    check(use.may_add || !adds);
+    if (!adds && operation != Operation::kResult && operation != Operation::kStore) is_written[target] = true;
     if (operation < Operation::kPerHead || operation > Operation::kAddEntry) continue;
 
     check(detail >= 0 && detail < kMostNumbers);
-    const std::string operand = (use == Use::kMask ? "mask_mod_" : "score_mod_") + std::to_string(detail),
-                      own = adds ? "d_" + operand : operand;
+    const std::string operand = "operand_" + std::to_string(detail), own = adds ? "d_" + operand : operand;
     call.require_present(operand.c_str());
     call.require_present(own.c_str());
     const Table table = call.table(own.c_str());

@@ -12,7 +12,7 @@ namespace jax_attn::cpu {
 // Each with the number of its inputs. Exported programs hold their places in this list, so new ones go at its end.
 // clang-format off
 #define JAX_ATTN_OPERATIONS(X)                                                                                       \
-  X(Result, "result", 1) X(Literal, "literal", 0) X(Score, "score", 0) X(Cotangent, "cotangent", 0)                  \
+  X(Result, "result", 1) X(Literal, "literal", 0) X(Score, "score", 0) X(Store, "store", 1)                          \
   X(PerHead, "per_head", 0) X(PerQuery, "per_query", 0) X(PerKey, "per_key", 0) X(PerDiagonal, "per_diagonal", 0)    \
   X(Entry, "entry", 1)                                                                                               \
   X(AddPerHead, "add_per_head", 1) X(AddPerQuery, "add_per_query", 1) X(AddPerKey, "add_per_key", 1)                 \
@@ -35,6 +35,23 @@ inline constexpr std::array kOperationNames = {JAX_ATTN_OPERATIONS(AS_NAME)};
 #undef AS_ENUMERATOR
 #undef AS_NAME
 
+// The tiles that a "score" reads and a "store" writes. Those with tangents lie as `Directions` numbers them.
+// clang-format off
+inline constexpr std::array kTileNames = {
+    "score",    "t1_score",    "t2_score",   "t2_t1_score",
+    "product",  "t1_product",  "t2_product", "t2_t1_product",
+    "addend",   "t1_addend",   "t2_addend",
+    "gradient", "t1_gradient", "d_product",  "t1_d_product", "t1_d_addend"};
+// clang-format on
+enum TileNumber {
+  kScoreTile = 0,
+  kProductTile = 4,
+  kAddendTile = 8,
+  kGradientTile = 11,
+  kProductGradientTile = 13,
+  kAddendGradientTile = 15
+};
+
 // Booleans are the integers 0 and 1.
 enum class Type : std::int32_t { kFloat, kInt, kUInt };
 
@@ -42,23 +59,29 @@ struct Instruction {
   Operation operation;
   Type type;                       // Of its first input.
   std::int32_t target, inputs[3];  // Registers.
-  std::int32_t detail;             // A literal's bits, or an operand's number.
+  std::int32_t detail;             // A literal's bits, a tile's number, or an operand's.
 };
 
-// Checked, so that it can touch no memory but its registers and operands.
+// Checked, so that it can touch no memory but its registers, tiles and operands.
 struct Program {
-  // What it is for, which decides what it may read.
-  enum class Use { kMask, kScores, kGradients };
+  // What a kernel gives it: a bit for each tile, and whether it may add to gradients.
+  struct Use {
+    unsigned tiles = 0;
+    bool may_add = false;
+  };
 
-  // Operand n is the argument mask_mod_n or score_mod_n. A call without the argument `name` gives an empty program.
+  // Operand n is the argument operand_n. A call without the argument `name` gives an empty program.
   Program(const Call& call, const char* name, Use use);
 
   explicit operator bool() const { return !instructions.empty(); }
 
+  bool reads(int tile) const { return tiles_read >> tile & 1; }
+
   std::span<const Instruction> instructions;
   std::vector<Table> operands, gradients;  // Null where no instruction names them.
   Index queries, registers = 0;
-  bool reads_scores = false, has_additions = false;
+  unsigned tiles_read = 0;
+  bool has_additions = false;
 };
 
 }  // namespace jax_attn::cpu

@@ -15,7 +15,7 @@ using Pass = void (*)(const Call&, const Workers&);
 
 struct Variant {
   const char* name;
-  Pass forward, backward;
+  Pass forward, tangent, backward;
 };
 
 // Each is defined by one compilation of kernels/variant.cc.
@@ -27,7 +27,7 @@ inline constexpr std::array<std::string_view, 4> kVariantNames = {"portable", "a
 // The names of those that this processor can run, fastest first.
 std::vector<std::string> runnable_variants();
 
-// `is_short` is that of `Call`. Both passes of a call get the same variant, so they see the same scores.
+// `is_short` is that of `Call`. All passes of a call get the same variant, so they see the same scores.
 // A tuned call has a `wish`, which indexes `kVariantNames`. On a processor that cannot run it, it gets the usual one.
 const Variant& choose_variant(DType dtype, bool is_short, double wish);
 

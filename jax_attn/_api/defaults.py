@@ -9,7 +9,7 @@ import jax
 from jax_attn._api import checks
 from jax_attn._backends.cuda.gpus import capability_of
 
-Name = Literal["cuda", "cuda_sm80", "cuda_sm90", "cpu", "xla", "cudnn"]
+Name = Literal["cuda", "cuda_sm80", "cuda_sm90", "cpu", "blockwise", "xla", "cudnn"]
 NAMES = (None, *get_args(Name))
 
 

@@ -1,5 +1,7 @@
 """What the core asks of an implementation."""
 
+import math
+
 from jax import Array
 
 from jax_attn._problem.operands import Arrays
@@ -21,6 +23,8 @@ class Backend:
     group: str | None = None  # Another value of `implementation` that may choose it.
     # The settings on which a call's two passes must agree, to find the very same scores.
     common_settings: tuple[str, ...] = ()
+    # Of the derivatives that it has. A tangent pass's is its count of directions, and a backward pass's one more.
+    highest_order: float = math.inf
 
     def refusals(self, problem: Problem) -> list[str]:
         """Every reason for which it cannot serve the problem, forward and backward."""
@@ -40,6 +44,10 @@ class Backend:
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
         """Each of `Config.results`, in its `Config.result_dtype`."""
+        raise NotImplementedError
+
+    def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
+        """Each of `TANGENT_RESULTS` in at least float32, for a pass that has no `output`."""
         raise NotImplementedError
 
     def sums_shared_keys(self, problem: Problem) -> bool:

@@ -10,18 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct
 
-from jax_attn._backends import cpu_programs, functions
+from jax_attn._backends import functions
 from jax_attn._backends.backend import Backend, through_the_scale
+from jax_attn._backends.cpu_programs import Programs
 from jax_attn._extension import native
-from jax_attn._problem.functions import Function, MaskMod, ScoreMod
-from jax_attn._problem.operands import Arrays
+from jax_attn._problem.operands import TANGENT_RESULTS, Arrays
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.program import lowering
 from jax_attn._problem.scores import TracedScale
+from jax_attn._problem.tangents import primal_of
 from jax_attn._problem.tuning import Direction, Settings
 
-FORWARD, BACKWARD = "jax_attn_cpu_forward", "jax_attn_cpu_backward"
+FORWARD, TANGENT, BACKWARD = "jax_attn_cpu_forward", "jax_attn_cpu_tangent", "jax_attn_cpu_backward"
 jax.ffi.register_ffi_target(FORWARD, native.cpu.forward, platform="cpu")
+jax.ffi.register_ffi_target(TANGENT, native.cpu.tangent, platform="cpu")
 jax.ffi.register_ffi_target(BACKWARD, native.cpu.backward, platform="cpu")
 
 _LONGEST_AXIS = 2**31 - 1  # Lengths and example numbers are int32.
@@ -43,6 +44,7 @@ def processor() -> str:
 class Cpu(Backend):
     name = platform = "cpu"
     common_settings = ("instruction_set",)
+    highest_order = 2
 
     def refusals(self, problem: Problem) -> list[str]:
         reasons = []
@@ -89,15 +91,19 @@ class Cpu(Backend):
             name: ShapeDtypeStruct(config.full_shape(name, arrays), config.result_dtype(name, problem.dtype))
             for name, *_ in config.results
         }
-        return _call(FORWARD, problem, _with_programs(problem, arrays), results)
+        return _call(FORWARD, problem, Programs(problem), arrays, results)
+
+    def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
+        shapes = {name: problem.config.full_shape(name, arrays) for name, *_ in TANGENT_RESULTS}
+        results = {name: ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
+        return _call(TANGENT, problem, Programs(problem), arrays, results)
 
     def sums_shared_keys(self, problem: Problem) -> bool:
-        return problem.batch_shape("key") == problem.batch_shape("value")
+        return len({problem.batch_shape(name) for name in problem.shapes if primal_of(name) in ("key", "value")}) == 1
 
     def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
         config, batch, heads = problem.config, problem.batch, problem.heads
-        learned = functions.learned(problem, wanted)
-        inputs = _with_programs(problem, arrays, learned)
+        programs, inputs = Programs(problem, wanted), dict(arrays)
         results = {
             name: ShapeDtypeStruct(config.full_shape(name, arrays), problem.dtype)
             for name in ("d_query", "d_key", "d_value")
@@ -105,7 +111,7 @@ class Cpu(Backend):
         if problem.is_shared("key") and self.sums_shared_keys(problem):
             results |= {f"d_{name}": ShapeDtypeStruct(arrays[name].shape, problem.dtype) for name in ("key", "value")}
             inputs |= {f"d_{name}_examples": problem.examples_of(name) for name in ("key", "value")}
-        if config.find(TracedScale):
+        if config.find(TracedScale) and not config.directions:
             results["d_scaled_query"] = results.pop("d_query").update(dtype=np.float32)
         elif problem.dtype != np.float32:
             results["workspace"] = ShapeDtypeStruct((batch, heads, problem.query_length, problem.head_dim), np.float32)
@@ -116,27 +122,13 @@ class Cpu(Backend):
             elif problem.is_shared("bias"):
                 inputs["d_bias_examples"] = problem.examples_of("bias")
             results["d_bias"] = ShapeDtypeStruct(shape, np.float32)
-        results |= {f"d_{name}": ShapeDtypeStruct(inputs[name].shape, np.float32) for name in learned}
 
-        gradients = _call(BACKWARD, problem, inputs, results)
-        gradients |= functions.gradients(problem, arrays, wanted, {name: gradients[f"d_{name}"] for name in learned})
+        gradients = _call(BACKWARD, problem, programs, inputs, results)
+        sums = {name: gradients[f"d_{programs.argument(name)}"] for name in programs.learned}
+        gradients |= functions.gradients(problem, arrays, wanted, sums)
         if "d_scaled_query" in gradients:
             gradients |= through_the_scale(problem, arrays, gradients["d_scaled_query"])
         return gradients
-
-
-def _with_programs(problem: Problem, arrays: Arrays, learned: tuple[str, ...] | None = None) -> Arrays:
-    """With each function as instructions, and the operands that they read. A backward pass says which are `learned`."""
-    config = problem.config
-    programs = {function.name: lowering.forward(function.program) for function in config.every(Function)}
-    if learned is not None and (score_mod := config.find(ScoreMod)):
-        programs["score_mod_backward"] = lowering.backward(score_mod.program, learned)
-    inputs = config.keeping(lambda option: not isinstance(option, Function)).own(arrays)
-    inputs |= {name: cpu_programs.assembled(program) for name, program in programs.items()}
-    inputs |= functions.operands(problem, programs.values(), arrays)
-    if config.find(MaskMod):
-        inputs["mask_mod_tiles"] = functions.coverage(problem, arrays, (native.cpu.TILE,) * 2)
-    return inputs
 
 
 def _instruction_set(problem: Problem, wish: str | None) -> str:
@@ -145,16 +137,22 @@ def _instruction_set(problem: Problem, wish: str | None) -> str:
     return native.cpu.chosen_variant(problem.dtype == jnp.bfloat16, is_short, number)
 
 
-def _call(target: str, problem: Problem, arrays: Arrays, results: dict[str, ShapeDtypeStruct]) -> Arrays:
+def _call(
+    target: str, problem: Problem, programs: Programs, arrays: Arrays, results: dict[str, ShapeDtypeStruct]
+) -> Arrays:
     config = problem.config
     shared = (operand.name for operand in config.operands if operand.is_large and problem.is_shared(operand.name))
-    inputs = arrays | {f"{name}_examples": problem.examples_of(name) for name in shared}
+    inputs = programs.inputs(arrays) | {f"{name}_examples": problem.examples_of(name) for name in shared}
+    learned = map(programs.argument, programs.learned)
+    results = results | {f"d_{name}": ShapeDtypeStruct(inputs[name].shape, np.float32) for name in learned}
     work = problem.batch * problem.heads * problem.query_length * problem.key_length * problem.head_dim
     if not isinstance(work, int) or work >= _WORTH_DISPATCHING:
         # XLA runs a program of under 1,000 FLOP on the calling thread, where Ctrl-C must wait for it, and cannot be
         # told what a custom call costs. Making this operand counts as more.
         inputs["ballast"] = jax.lax.iota(np.int32, 2048) + 1
     constants: dict[str, np.generic] = {"time_major": np.bool_(config.time_major)}
+    if config.directions:
+        constants |= {"directions": np.int32(config.directions), "programs_have_scale": np.bool_(programs.has_scale)}
     settings = dict(problem.settings)
     if "instruction_set" in settings:
         constants["variant"] = np.int32(native.cpu.VARIANTS.index(settings["instruction_set"]))

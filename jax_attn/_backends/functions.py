@@ -11,8 +11,8 @@ from jax import Array, lax
 from jax_attn._problem.functions import Function, MaskMod, ScoreMod
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.program import lowering
-from jax_attn._problem.program.steps import ADDITIONS, Program
+from jax_attn._problem.program.steps import Program
+from jax_attn._problem.tangents import primal_of
 
 Padding = tuple[int, int]  # So many queries and keys beyond the call's, which kernels may then read.
 
@@ -24,10 +24,12 @@ def operands(problem: Problem, programs: Iterable[Program], arrays: Arrays, padd
 
 
 def _laid_out(problem: Problem, arrays: Arrays, padding: Padding, name: str, x: Array) -> Array:
-    """Diagonals are cut to the call's own: its last query and first key read the first."""
-    function = next(each for each in problem.config.every(Function) if name in each.program.reads())
-    x, read = problem.for_each_example(name, x), function.program.reads()[name]
-    if read == "per_diagonal":
+    """An operand or its tangent. Diagonals are cut to the call's own: its last query and first key read the first."""
+    primal, x = primal_of(name), problem.for_each_example(name, x)
+    function = next((each for each in problem.config.every(Function) if primal in each.program.reads()), None)
+    if function is None:
+        return x[:, None, None]  # A traced scale.
+    if (read := function.program.reads()[primal]) == "per_diagonal":
         first = arrays[function.origin][0] - (problem.query_length - 1)
         x = lax.dynamic_slice_in_dim(x, first, problem.query_length + problem.key_length - 1, axis=2)
     x = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
@@ -35,17 +37,10 @@ def _laid_out(problem: Problem, arrays: Arrays, padding: Padding, name: str, x: 
     return jnp.pad(x, ((0, 0), (0, 0), ends))
 
 
-def learned(problem: Problem, wanted: tuple[str, ...]) -> tuple[str, ...]:
-    """The operands of `score_mod` whose gradients are among the `wanted` ones, and not simply 0."""
-    own = tuple(name.removeprefix("d_") for name in wanted)
-    programs = (lowering.backward(function.program, own) for function in problem.config.every(ScoreMod))
-    return tuple(dict.fromkeys(step.detail for each in programs for step in each.steps if step.operation in ADDITIONS))
-
-
 def gradients(
     problem: Problem, arrays: Arrays, wanted: tuple[str, ...], sums: Arrays, padding: Padding = (0, 0)
 ) -> Arrays:
-    """All the `wanted` ones of `score_mod`, from the `sums` of those that are `learned`, laid out as `operands` are."""
+    """All the `wanted` ones of `score_mod`, from the `sums` of those that are not 0, laid out as `operands` are."""
 
     def one(name: str) -> Array:
         if name not in sums:
@@ -54,7 +49,7 @@ def gradients(
         return jax.vjp(lambda x: _laid_out(problem, arrays, padding, name, x), own)[1](sums[name])[0]
 
     names = (name for function in problem.config.every(ScoreMod) for name in function.program.reads())
-    return {f"d_{name}": one(name) for name in names if f"d_{name}" in wanted}
+    return {f"d_{name}": one(name) for name in (*names, *sums) if f"d_{name}" in wanted}
 
 
 def coverage(problem: Problem, arrays: Arrays, tile: tuple[int, int]) -> Array:

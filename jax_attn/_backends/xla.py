@@ -1,5 +1,6 @@
 """Attention in plain JAX: the readable definition. It serves every platform and dtype, in quadratic memory."""
 
+import functools
 from dataclasses import replace
 
 import jax
@@ -15,6 +16,7 @@ from jax_attn._problem.option import ScoreChange
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.rows import Rows
 from jax_attn._problem.softmax import PreciseGradients
+from jax_attn._problem.tangents import along_all
 from jax_attn._problem.tuning import Direction
 
 
@@ -87,8 +89,36 @@ def zero_beyond(x: Array, lengths: Array | None) -> Array:
     return jnp.where(positions < lengths[..., None, None, None], x, 0)
 
 
+def _row_sums(config: Config, arrays: Arrays) -> Arrays:
+    """With the statistics held fixed, each row's sums over the keys: of its weighted values, and of its weights."""
+    # As in the kernels, d_output . value stays float32 until `delta` has been subtracted from it.
+    config = replace(config, options=(*config.options, PreciseGradients()))
+    rows = Rows(arrays, config.time_major)
+    weights = jnp.exp(_scores(config, arrays) - rows.row_max[..., None] - rows.log_sum[..., None])
+    return {"t_output": _mix_values(config, arrays, weights), "t_log_sum_exp": weights.sum(axis=-1)}
+
+
+def tangent(config: Config, arrays: Arrays) -> Arrays:
+    """The tangent pass of any order, without `output`."""
+    return along_all(functools.partial(_row_sums, config), config.directions)(arrays)
+
+
+def backward(config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
+    """The backward pass of any order."""
+
+    def loss(arrays: Arrays) -> Array:
+        found = _row_sums(config, arrays)
+        cotangents = {"t_output": arrays["d_output"], "t_log_sum_exp": -Rows(arrays, config.time_major).delta}
+        return jnp.add(*((x * cotangents[name].astype(x.dtype)).sum() for name, x in found.items()))
+
+    def of_wanted(varied: Arrays) -> Array:
+        return along_all(loss, config.directions)(arrays | {name.removeprefix("d_"): x for name, x in varied.items()})
+
+    return jax.grad(of_wanted)({name: arrays[name.removeprefix("d_")] for name in wanted})
+
+
 class Xla(Backend):
-    """Lets the definition stand in for a kernel, where the automatic choice finds none."""
+    """Lets the definition stand in for a kernel, in the blocks of a ring."""
 
     name = "xla"
 
@@ -99,24 +129,17 @@ class Xla(Backend):
         return ["plain JAX, which holds every score in memory"]
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
-        return attend(problem.config, _with_own_examples(problem, arrays))
+        return attend(problem.config, with_own_examples(problem, arrays))
+
+    def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
+        return tangent(problem.config, with_own_examples(problem, arrays))
 
     def sums_shared_keys(self, problem: Problem) -> bool:
         return True
 
     def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
-        # As in the kernels, d_output . value stays float32 until `delta` has been subtracted from it.
-        config = replace(problem.config, options=(*problem.config.options, PreciseGradients()))
-        rows, d_output = Rows(arrays, config.time_major), arrays["d_output"].astype(accumulation_dtype(problem.dtype))
-
-        def with_fixed_statistics(varied: Arrays) -> tuple[Array, Array]:
-            operands = _with_own_examples(problem, arrays | {name.removeprefix("d_"): x for name, x in varied.items()})
-            weights = jnp.exp(_scores(config, operands) - rows.row_max[..., None] - rows.log_sum[..., None])
-            return _mix_values(config, operands, weights), weights.sum(axis=-1)
-
-        _, pull_back = jax.vjp(with_fixed_statistics, {name: arrays[name.removeprefix("d_")] for name in wanted})
-        return pull_back((d_output, -rows.delta))[0]
+        return backward(problem.config, with_own_examples(problem, arrays), wanted)
 
 
-def _with_own_examples(problem: Problem, arrays: Arrays) -> Arrays:
+def with_own_examples(problem: Problem, arrays: Arrays) -> Arrays:
     return arrays | {name: problem.for_each_example(name, arrays[name]) for name in problem.shapes}

@@ -1,4 +1,8 @@
-"""Ties the backward pass to the forward pass, and names what is worth keeping between them."""
+"""The primitive's rules of derivation, and what is worth keeping between its passes.
+
+The forward pass's derivative is the tangent pass. Reverse mode transposes that one, and so arrives at the `custom_vjp`
+rule and the backward pass. terms.py has the rules for all that lies beyond.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -11,10 +15,15 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.interpreters import ad
 
-from jax_attn._core import primitives
+from jax_attn._backends.xla import zero_beyond
+from jax_attn._core import primitives, terms
+from jax_attn._core.terms import TANGENTS, Term
+from jax_attn._problem import rows
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import RESULTS, Arrays
-from jax_attn._problem.signature import Pass, Signature, forward, is_forward
+from jax_attn._problem.signature import Pass, Signature, is_forward, is_tangent
+from jax_attn._problem.tangents import tangent_of
+from jax_attn._sharding.meshes import by_propagation
 
 _SAVED = "jax_attn"
 _save_only_attention = jax.checkpoint_policies.save_only_these_names(_SAVED)
@@ -30,52 +39,107 @@ def remat_policy(primitive: Any, *args: Any, **params: Any) -> bool:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _differentiable(run: Pass, config: Config, arrays: Arrays) -> Arrays:
-    """The forward pass of `run`, with its backward pass as the derivative. Only `output` and `row_sum` have one."""
-    return forward(run, config, arrays)
+def _attention(run: Pass, config: Config, arrays: Arrays) -> Arrays:
+    """The output and the log-sum-exp as functions of the operands. The forward pass has left its results beside those."""
+    return {"output": arrays["output"], "log_sum_exp": rows.log_sum_exp(arrays["row_max"], arrays["row_sum"])}
 
 
 def _forward_rule(run: Pass, config: Config, primals: dict[str, CustomVJPPrimal]) -> tuple[Arrays, Any]:
     arrays = {name: primal.value for name, primal in primals.items()}
-    results = {name: checkpoint_name(x, _SAVED) for name, x in forward(run, config, arrays).items()}
     # Residuals must be arrays, so the names travel as the keys of a dictionary with no leaves.
-    wanted = {f"d_{name}": None for name, x in primals.items() if x.perturbed and config.operand(name).has_gradient}
-    return results, (arrays, {name: results[name] for name, *_ in RESULTS}, wanted)
+    wanted = {f"d_{name}": None for name, x in primals.items() if x.perturbed}
+    return _attention(run, config, arrays), (arrays, wanted)
 
 
 def _backward_rule(run: Pass, config: Config, residuals: Any, cotangents: Any) -> tuple[dict[str, Array | None]]:
-    arrays, results, wanted = residuals
-    d_output, d_row_sum = cotangents["output"], cotangents["row_sum"]
-    if isinstance(d_output, SymbolicZero):
-        d_output = jnp.zeros_like(results["output"])
-    upstream = {"d_output": d_output.astype(arrays["query"].dtype)}
-    if not isinstance(d_row_sum, SymbolicZero):
-        upstream["d_log_sum_exp"] = d_row_sum * results["row_sum"]
-    gradients = run(config, arrays | results | upstream, tuple(wanted))
+    arrays, wanted = residuals
+    upstream = {f"d_{name}": x for name, x in cotangents.items() if not isinstance(x, SymbolicZero)}
+    d_output = upstream["d_output"] if "d_output" in upstream else jnp.zeros_like(arrays["output"])
+    gradients = run(config, arrays | upstream | {"d_output": d_output.astype(arrays["query"].dtype)}, tuple(wanted))
     return ({name: gradients.get(f"d_{name}") for name in arrays},)
 
 
-_differentiable.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
+_attention.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, signature: Signature) -> tuple[list[Array], list[Any]]:
-    """Enters the `custom_vjp` only now, when any `vmap` inside the derivative has already batched the primitive.
-
-    JAX batches a `custom_vjp` by giving each example its own gradient of what they share, and adding those up later.
-    """
-    if not is_forward(signature.outputs):
-        raise NotImplementedError(
-            "The fused kernels have first derivatives in reverse mode only. "
-            "For second or forward-mode derivatives, pass `implementation='xla'`."
-        )
     arrays = dict(zip(signature.inputs, primals, strict=True))
     moving = {name: x for name, x in zip(signature.inputs, tangents, strict=True) if not isinstance(x, ad.Zero)}
-    results, d_results = jax.jvp(
-        lambda varied: _differentiable(signature.composite or primitives.run, signature.config, arrays | varied),
-        ({name: arrays[name] for name in moving},),
-        (moving,),
+    if is_forward(signature.outputs):
+        results, found = _of_the_forward_pass(signature, arrays, moving)
+    elif is_tangent(signature.outputs) and "output" in arrays:
+        results, found = _through_the_output(signature, arrays, moving)
+    else:
+        results = _run_of(signature)(signature.config, arrays, signature.outputs)
+        term, moved = (Term.of(_run_of(signature), signature.config, each) for each in (arrays, moving))
+        found = terms.tangent(term, moved, results, functools.partial(_within_lengths, signature, arrays))
+    zeros = {name: ad.Zero(jax.typeof(x).to_tangent_aval()) for name, x in results.items()}
+    return [results[name] for name in signature.outputs], [(zeros | found)[name] for name in signature.outputs]
+
+
+def _of_the_forward_pass(signature: Signature, arrays: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
+    """Only `output` and `row_sum` have a derivative."""
+    run, config = _run_of(signature), signature.config
+    results = {name: checkpoint_name(x, _SAVED) for name, x in run(config, arrays, signature.outputs).items()}
+    direction = {name: x for name, x in moving.items() if config.operand(name).has_gradient}
+    found = Term(run, config, arrays | {name: results[name] for name, *_ in RESULTS}, (direction,)).evaluate(TANGENTS)
+    return results, found and {"output": found["t_output"], "row_sum": found["t_log_sum_exp"] * results["row_sum"]}
+
+
+def _through_the_output(signature: Signature, arrays: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
+    def spelled_out(varied: Arrays) -> Arrays:
+        given = arrays | varied
+        output = given.pop("output")
+        sums = _run_of(signature)(signature.config, given, TANGENTS)
+        return rows.normalised_tangents(sums, output, signature.config.time_major)
+
+    return jax.jvp(spelled_out, ({name: arrays[name] for name in moving},), (moving,))
+
+
+def _transpose(cotangents: Sequence[Any], *inputs: Any, signature: Signature) -> list[Array | None]:
+    """It comes after any `vmap` has batched the primitive.
+
+    JAX would batch a `custom_vjp` by giving each example its own gradient of what they share, and adding those later.
+    """
+    given = {name: x for name, x in zip(signature.outputs, cotangents, strict=True) if not isinstance(x, ad.Zero)}
+    arrays = dict(zip(signature.inputs, inputs, strict=True))
+    types = {name: arrays.pop(name).aval for name in signature.inputs if ad.is_undefined_primal(arrays[name])}
+    term, linear = (Term.of(_run_of(signature), signature.config, each) for each in (arrays, types))
+    if not given:
+        found = {}
+    elif is_tangent(signature.outputs) and "output" in arrays:
+        found = _pulled_back(term, linear.directions[0], given)
+    else:
+        found = terms.transposed(term, linear, given)
+    return [found.get(name) for name in signature.inputs]
+
+
+def _pulled_back(term: Term, types: Any, cotangents: Arrays) -> Arrays:
+    def tangents_of(varied: Arrays) -> Arrays:
+        results = _attention(term.run, term.config, term.point | varied)
+        return {name: results[name.removeprefix("t_")] for name in cotangents}
+
+    (gradients,) = jax.vjp(tangents_of, terms.as_shared_as(term.point, types))[1](cotangents)
+    return {tangent_of(name): terms.as_cotangent(x, types[name]) for name, x in gradients.items()}
+
+
+def _run_of(signature: Signature) -> Pass:
+    return primitives.wrapping(signature.composite) if signature.composite else primitives.run
+
+
+def _within_lengths(signature: Signature, arrays: Arrays, d_output: Array) -> Array:
+    if "query_lengths" not in arrays:
+        return d_output
+    lengths = (
+        signature.composite.own_lengths(arrays["query_lengths"]) if signature.composite else arrays["query_lengths"]
     )
-    return [results[name] for name in signature.outputs], [d_results[name] for name in signature.outputs]
+    spec = jax.typeof(d_output).sharding.spec
+    return by_propagation(_zero_beyond, spec, d_output, lengths, static=(signature.config.time_major,))
+
+
+def _zero_beyond(time_major: bool, x: Array, lengths: Array) -> Array:
+    return jnp.moveaxis(zero_beyond(jnp.moveaxis(x, 0, -3), lengths), -3, 0) if time_major else zero_beyond(x, lengths)
 
 
 ad.primitive_jvps[primitives.attention_p] = _jvp
+ad.primitive_transposes[primitives.attention_p] = _transpose

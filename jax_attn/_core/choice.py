@@ -8,6 +8,7 @@ import jax
 
 from jax_attn._backends import cudnn_passes
 from jax_attn._backends.backend import Backend
+from jax_attn._backends.blockwise import Blockwise
 from jax_attn._backends.cpu import Cpu, processor
 from jax_attn._backends.cuda.gpus import capability_of
 from jax_attn._backends.cuda.sm80 import Sm80
@@ -16,8 +17,9 @@ from jax_attn._backends.xla import Xla
 from jax_attn._problem.config import Config
 from jax_attn._problem.problem import Problem, Target
 
+BLOCKWISE = Blockwise()
 # In order of preference, among those with no drawback.
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Sm90(), Sm80(), Cpu(), Xla())}
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Sm90(), Sm80(), Cpu(), BLOCKWISE, Xla())}
 CUDNN = cudnn_passes.Cudnn()  # Never preferred, but it may win a measurement.
 _DATA_CENTRE_BLACKWELL = (100, 103)
 
@@ -70,14 +72,22 @@ def choose(problem: Problem) -> Backend:
     backend, refused = consider(problem)
     if backend is None:
         raise unserved(problem.config, refused)
-    if isinstance(backend, Xla) and problem.config.implementation is None:
+    if backend is BLOCKWISE and problem.config.implementation is None:
         local = {name: why for name, why in refused.items() if BACKENDS[name].platform == problem.target.platform}
         reasons = _listed(local) or f"\n  there are kernels for CUDA and CPU, not for {problem.target}"
         warn_once(
-            f"jax_attn falls back to `xla`, which is slower and needs quadratic memory:{reasons}\n"
-            "Pass `implementation='xla'` to accept that without this warning."
+            f"jax_attn falls back to `blockwise`, which is plain JAX and slower than its kernels:{reasons}\n"
+            "Pass `implementation='blockwise'` to accept that without this warning."
         )
     return backend
+
+
+def beyond_the_kernels(backend: Backend) -> str:
+    return (
+        f"jax_attn runs derivatives above order {backend.highest_order} on `blockwise`, since `{backend.name}` has no "
+        "kernel for them. That is plain JAX in linear memory, and the lower orders stay fused. Filter this warning to "
+        "accept that."
+    )
 
 
 def doubt(problem: Problem, is_tuned: bool = False) -> str | None:

@@ -1,12 +1,13 @@
 """A pass on one device: all that the implementations have in common.
 
-It flattens the batch axes, settles empty inputs, and computes the gradients that follow from per-row quantities alone.
+It flattens the batch axes, settles empty inputs, and computes the derivatives that follow from per-row quantities alone.
 """
 
 import functools
 import math
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -16,51 +17,75 @@ from jax_attn._core.tuned import Way
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays, sum_to
 from jax_attn._problem.problem import Problem, Target
-from jax_attn._problem.rows import Rows
-from jax_attn._problem.signature import Pass, is_forward
+from jax_attn._problem.rows import Rows, normalised_tangents
+from jax_attn._problem.signature import Pass, is_forward, is_tangent
+from jax_attn._problem.softmax import Sinks
+from jax_attn._problem.tangents import Tangents, along_all
 from jax_attn._problem.tuning import Direction
 
 
 def on(target: Target) -> Pass:
     def run(config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
-        if 0 in config.sizes(arrays).values():
-            return _without_scores(config, arrays, outputs)
-        way = _way_of(Problem.of(config, target, arrays), outputs)
-        return shared_keys.run_packed(functools.partial(_by_backend, way, target), config, arrays, outputs)
+        if is_tangent(outputs) and "output" in arrays:
+            sums = run(config, {name: x for name, x in arrays.items() if name != "output"}, outputs)
+            return normalised_tangents(sums, arrays["output"], config.time_major)
+        if is_forward(outputs):
+            return _with_scores(target, config, arrays, outputs) or xla.attend(config, arrays)
+
+        found = _from_rows(config, arrays, outputs)
+        wanted = outputs if is_tangent(outputs) else tuple(name for name in outputs if name not in found)
+        of_keys = _with_scores(target, config, arrays, wanted) or {
+            name: _zeros(config, arrays, name) for name in wanted
+        }
+        return found | {name: x + found[name] if name in found else x for name, x in of_keys.items()}
 
     return run
 
 
+def _with_scores(target: Target, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
+    """Empty if there are none, or if some direction moves none of them."""
+    needed = config.keeping(lambda option: is_forward(outputs) or not option.is_forward_only)
+    if 0 in config.sizes(arrays).values() or not outputs or not all(each.operands for each in needed.every(Tangents)):
+        return {}
+    way = _way_of(Problem.of(config, target, arrays), outputs)
+    by_backend = functools.partial(_by_backend, way, target)
+    return shared_keys.run_packed(by_backend, needed, needed.own(arrays), outputs)
+
+
 def _way_of(call: Problem, outputs: tuple[str, ...]) -> Way:
     direction: Direction = "forward" if is_forward(outputs) else "backward"
-    way = tuned.way_of(call, direction, choice.choose(tuned.as_given_to_a_backend(call, direction)))
-    if call.config.watcher:
+    plain = replace(
+        Problem.of(call.config.without_tangents(), call.target, call.shapes), has_row_gradient=call.has_row_gradient
+    )
+    default = choice.choose(tuned.as_given_to_a_backend(plain, direction))
+    if call.config.directions:
+        way = tuned.way_of_derivative(plain, call.config.directions + (not is_tangent(outputs)), default)
+    else:
+        way = tuned.way_of(call, direction, default)
+    if call.config.watcher and not call.config.directions:
         call.config.watcher(call, outputs)
     elif way.warning:
         choice.warn_once(way.warning)
     return way
 
 
-def _without_scores(config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
-    if is_forward(outputs):
-        return xla.attend(config, arrays)
-    zeros = {name: jnp.zeros_like(arrays[name.removeprefix("d_")]) for name in outputs}
-    return zeros | _from_rows(config, arrays, outputs)
-
-
 def _by_backend(way: Way, target: Target, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
     problem = replace(Problem.of(config, target, arrays), settings=way.settings)
-    if is_forward(outputs):
-        results = way.backend.forward(problem, _flattened(config, arrays))
+    if is_forward(outputs) or is_tangent(outputs):
+        results = (way.backend.forward if is_forward(outputs) else way.backend.tangent)(
+            problem, _flattened(config, arrays)
+        )
         return {name: results[name].reshape(config.full_shape(name, arrays)) for name in outputs}
 
-    gradients = _from_rows(config, arrays, outputs)
+    # No kernel has the gradients that the first order takes from the rows.
+    gradients = {}
+    if of_rows := tuple(name for name in outputs if name in config.gradients_from_rows(arrays)):
+        gradients = _backward_kernel(Way(choice.BLOCKWISE), target, config, arrays, of_rows)
     if wanted := tuple(name for name in outputs if name not in gradients):
         run: Pass = functools.partial(_backward_kernel, way, target)
         if not way.backend.sums_shared_keys(problem):
             run = functools.partial(shared_keys.run_in_groups, run)
-        needed = config.keeping(lambda option: not option.is_forward_only)
-        gradients |= run(needed, needed.own(arrays), wanted)
+        gradients |= run(config, arrays, wanted)
     return gradients
 
 
@@ -71,12 +96,26 @@ def _backward_kernel(way: Way, target: Target, config: Config, arrays: Arrays, w
 
 
 def _from_rows(config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
-    rows = Rows(arrays, config.time_major)
-    return {
-        name: _like(gradient_from(rows), arrays[name.removeprefix("d_")])
-        for name, gradient_from in config.gradients_from_rows(arrays).items()
-        if name in wanted
-    }
+    """What takes no look at the keys: whole gradients, and the sink's part of a tangent."""
+    if "output" in arrays:
+        rows = Rows(arrays, config.time_major)
+        return {
+            name: _like(gradient_from(rows), arrays[name.removeprefix("d_")])
+            for name, gradient_from in config.gradients_from_rows(arrays).items()
+            if name in wanted
+        }
+    if is_tangent(wanted) and config.find(Sinks):
+        return {"t_log_sum_exp": along_all(Sinks.weights, config.directions)(arrays)}
+    if "d_sinks" not in wanted:
+        return {}
+    loss = along_all(lambda arrays: (Sinks.weights(arrays) * arrays["d_log_sum_exp"]).sum(), config.directions)
+    return {"d_sinks": jax.grad(lambda sinks: loss(arrays | {"sinks": sinks}))(arrays["sinks"])}
+
+
+def _zeros(config: Config, arrays: Arrays, name: str) -> Array:
+    if name.startswith("d_"):
+        return jnp.zeros_like(arrays[name.removeprefix("d_")])
+    return jnp.zeros(config.full_shape(name, arrays), arrays["row_sum"].dtype)
 
 
 def _like(gradient: Array, operand: Array) -> Array:

@@ -1,6 +1,6 @@
 """Attention as JAX primitives, with their batching and lowering rules.
 
-`attention_p` stands for a whole pass, forward or backward. It lowers to `per_device_p` on each device's shard, and that
+`attention_p` stands for a whole pass: forward, tangent or backward. It lowers to `per_device_p` on each device's shard, and that
 lowers to an implementation. A `Signature` names the arrays that go in and come out and says what their axes mean, so no
 rule here knows any option.
 """
@@ -17,7 +17,7 @@ from jax.interpreters import batching, mlir, xla
 from jax_attn._core import choice, passes
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays
-from jax_attn._problem.signature import Pass, Signature, is_forward
+from jax_attn._problem.signature import Composite, Pass, Signature, is_forward, is_tangent
 from jax_attn._sharding import explicit, jax_internals, meshes, partitioning
 
 
@@ -26,13 +26,13 @@ def run(config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
     return _bind(attention_p, config, arrays, outputs)
 
 
-def wrapping(composite: Pass) -> Pass:
+def wrapping(composite: Composite) -> Pass:
     """Makes one primitive of a pass that is built from `run`, so that it gets the same rules."""
     return functools.partial(_bind, attention_p, composite=composite)
 
 
 def _bind(
-    primitive: Primitive, config: Config, arrays: Arrays, outputs: tuple[str, ...], composite: Pass | None = None
+    primitive: Primitive, config: Config, arrays: Arrays, outputs: tuple[str, ...], composite: Composite | None = None
 ) -> Arrays:
     results = primitive.bind(*arrays.values(), signature=Signature(config, tuple(arrays), outputs, composite))
     return dict(zip(outputs, results, strict=True))
@@ -42,6 +42,11 @@ def _result_types(*avals: Any, signature: Signature) -> list[Any]:
     types = dict(zip(signature.inputs, avals, strict=True))
     if is_forward(signature.outputs):
         results = explicit.forward_types(signature.config, types)
+        return [results[name] for name in signature.outputs]
+    if is_tangent(signature.outputs):
+        results = explicit.forward_types(signature.config, types)
+        dtype = types.get("output", types["row_sum"]).dtype
+        results = {"t_output": results["output"].update(dtype=dtype), "t_log_sum_exp": results["row_sum"]}
         return [results[name] for name in signature.outputs]
     return [types[name.removeprefix("d_")].update(weak_type=False) for name in signature.outputs]
 
@@ -86,7 +91,7 @@ def lowering_for(platform: str | None) -> Callable[..., Any]:
     return rule
 
 
-# Its derivative rule is in autodiff.py.
+# Its rules of derivation are in autodiff.py.
 attention_p = Primitive("jax_attn")
 attention_p.multiple_results = True
 attention_p.def_abstract_eval(_result_types)

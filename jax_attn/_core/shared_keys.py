@@ -50,7 +50,8 @@ class Packing:
     @classmethod
     def of(cls, config: Config, types: Types, is_forward: bool) -> "Packing":
         sizes = config.sizes(types)
-        others = {operand: config.sizes_in(operand.name, types[operand.name].shape) for operand in config.operands[1:]}
+        beside_queries = (operand for operand in config.operands if not operand.axes.startswith("btn"))
+        others = {operand: config.sizes_in(operand.name, types[operand.name].shape) for operand in beside_queries}
         # A small operand with heads is rearranged as the query is. The others must stay as they are.
         fixed = [own for operand, own in others.items() if operand.is_large or operand.is_table or "n" not in own]
         is_long = isinstance(sizes["t"], int) and sizes["t"] > _SHORT

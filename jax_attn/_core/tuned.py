@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax
 
 from jax_attn._backends.backend import Backend
-from jax_attn._backends.xla import Xla
 from jax_attn._core import choice
 from jax_attn._core.shared_keys import Packing
 from jax_attn._problem.problem import Problem
@@ -63,10 +62,18 @@ def way_of(call: Problem, direction: Direction, default: Backend) -> Way:
     return way._replace(settings=Settings.of(**dict(way.settings) | dict(common)))
 
 
+def way_of_derivative(call: Problem, order: int, default: Backend) -> Way:
+    """For a pass that has directions, which is never tuned. It must find the scores that the forward pass found."""
+    if order > default.highest_order:
+        return Way(choice.BLOCKWISE, warning=choice.beyond_the_kernels(default))
+    forward = _as_stored(call, "forward", default)
+    return Way(default, common_part(default, forward.settings) if forward.backend is default else Settings())
+
+
 def _as_stored(call: Problem, direction: Direction, default: Backend) -> Way:
     winner = stored_for(call).get(direction)
     if winner is None:
-        return Way(default, warning=None if isinstance(default, Xla) else choice.doubt(call))
+        return Way(default, warning=choice.doubt(call) if default.platform else None)
 
     name, settings = winner
     problem, backend = as_given_to_a_backend(call, direction), backends_for(call).get(name)

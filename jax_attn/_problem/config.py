@@ -11,11 +11,21 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_attn._problem.grid import Grid
-from jax_attn._problem.operands import INPUTS, LOG_SUM_EXP, RESULTS, Arrays, Operand, Types, accumulation_dtype
+from jax_attn._problem.operands import (
+    INPUTS,
+    LOG_SUM_EXP,
+    RESULTS,
+    TANGENT_RESULTS,
+    Arrays,
+    Operand,
+    Types,
+    accumulation_dtype,
+)
 from jax_attn._problem.option import Block, Mask, Option
 from jax_attn._problem.positions import Offsets, Placement
 from jax_attn._problem.rows import Rows
 from jax_attn._problem.softmax import PreciseGradients
+from jax_attn._problem.tangents import Tangents, primal_of
 from jax_attn._problem.tuning import Winner
 
 Kind = TypeVar("Kind", bound=Option)
@@ -40,7 +50,21 @@ class Config:
         return next(iter(self.every(kind)), None)
 
     def keeping(self, is_kept: Callable[[Option], bool]) -> "Config":
-        return replace(self, options=tuple(filter(is_kept, self.options)))
+        """The tangents of an option's operands go with it."""
+        lost = {operand.name for option in self.options if not is_kept(option) for operand in option.operands}
+
+        def pruned(option: Option) -> Option:
+            kept = tuple(operand for operand in option.operands if primal_of(operand.name) not in lost)
+            return replace(option, operands=kept) if isinstance(option, Tangents) else option
+
+        return replace(self, options=tuple(pruned(option) for option in self.options if is_kept(option)))
+
+    def without_tangents(self) -> "Config":
+        return self.keeping(lambda option: not isinstance(option, Tangents))
+
+    @property
+    def directions(self) -> int:
+        return len(self.every(Tangents))
 
     @property
     def needs_positions(self) -> bool:
@@ -68,7 +92,7 @@ class Config:
 
     @functools.cached_property
     def _by_name(self) -> dict[str, Operand]:
-        return {operand.name: operand for operand in (*self.operands, *self.results, LOG_SUM_EXP)}
+        return {operand.name: operand for operand in (*self.operands, *self.results, *TANGENT_RESULTS, LOG_SUM_EXP)}
 
     def own(self, arrays: Arrays) -> Arrays:
         """Without those of options that this call lacks."""
@@ -114,7 +138,9 @@ class Config:
             missing = [at for at, letter in enumerate("nts", -3) if letter not in operand.axes]
             return jnp.expand_dims(arrays[operand.name], () if operand.is_table else missing)
 
-        operands = {operand.name: laid_out(operand) for option in self.options for operand in option.operands}
+        operands = {
+            operand.name: laid_out(operand) for option in self.without_tangents().options for operand in option.operands
+        }
         first_queries = jnp.expand_dims(first_queries, (*range(rank - 2), -1))
         first_keys = jnp.expand_dims(first_keys, range(rank - 1))
         return Grid(operands, first_queries, first_keys, accumulation_dtype(arrays["query"].dtype), tile)

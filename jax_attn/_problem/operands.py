@@ -45,6 +45,10 @@ INPUTS = (
 RESULTS = (Operand("output", "btnv"), Operand("row_max", "bnt", np.float32), Operand("row_sum", "bnt", np.float32))
 LOG_SUM_EXP = Operand("log_sum_exp", "bnt", np.float32)  # No pass returns it, but a backward one takes its gradient.
 
+# What a backward pass pulls back, and what a tangent pass returns.
+COTANGENTS = ("d_output", "d_log_sum_exp")
+TANGENT_RESULTS = (Operand("t_output", "btnv"), Operand("t_log_sum_exp", "bnt", np.float32))
+
 
 def accumulation_dtype(dtype: Any) -> np.dtype:
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)

@@ -63,6 +63,23 @@ def merge_two(first: Arrays, second: Arrays, time_major: bool) -> Arrays:
     return merge_stacked({name: stacked(name) for name in first}, time_major)
 
 
+def without_output(arrays: Arrays, time_major: bool) -> Arrays:
+    """The arrays of a backward pass, in which the output matters only through one number a row."""
+    if "output" not in arrays:
+        return arrays
+    alignment = row_dots(arrays["d_output"], arrays["output"], time_major)
+    rest = {name: x for name, x in arrays.items() if name != "output"}
+    return rest | {"d_log_sum_exp": arrays.get("d_log_sum_exp", 0) - alignment}
+
+
+def normalised_tangents(sums: Arrays, output: Array | None, time_major: bool) -> Arrays:
+    """The results of a tangent pass with this `output`, from those of the pass without it."""
+    if output is None:
+        return sums
+    growth = by_position(sums["t_log_sum_exp"], time_major)[..., None]
+    return sums | {"t_output": (sums["t_output"] - growth * output.astype(growth.dtype)).astype(output.dtype)}
+
+
 @dataclass(frozen=True)
 class Rows:
     """What follows from the arrays of a backward pass, each as [*B,N,T]. XLA computes only what is asked for.

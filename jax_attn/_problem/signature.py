@@ -2,20 +2,37 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from jax import Array
 
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays
 
-# From a call's arrays to the results that are named. A forward pass takes the operands and gives `Config.results`. A
-# backward pass takes the operands, `output`, `row_max`, `row_sum`, `d_output` and perhaps `d_log_sum_exp`, and gives
-# gradients. A caller that makes many passes for the same rows leaves `output` out, and puts its part in the last.
+# From a call's arrays to the results that are named. A forward pass takes the operands and gives `Config.results`.
+#
+# The others also take `output`, `row_max` and `row_sum`. A tangent pass has `Tangents` among its options, and gives
+# `TANGENT_RESULTS`. A backward pass takes `d_output` and perhaps `d_log_sum_exp`, and gives gradients. Where `output`
+# is left out its part is the caller's, and what remains is a plain sum over the keys, with any number of `Tangents`.
 Pass = Callable[[Config, Arrays, tuple[str, ...]], Arrays]
+
+
+class Composite(Protocol):
+    """A `Pass` over one shard of the sequence, which is built from other passes: a ring."""
+
+    def __call__(self, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays: ...
+
+    def own_lengths(self, query_lengths: Array) -> Array:
+        """How many of this shard's queries lie within the whole sequence's lengths. They are its first."""
+        ...
 
 
 def is_forward(outputs: tuple[str, ...]) -> bool:
     return "output" in outputs
+
+
+def is_tangent(outputs: tuple[str, ...]) -> bool:
+    return "t_output" in outputs
 
 
 def forward(run: Pass, config: Config, arrays: Arrays) -> Arrays:
@@ -29,7 +46,7 @@ class Signature:
     config: Config
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    composite: Pass | None = None  # What runs in place of one implementation: a ring.
+    composite: Composite | None = None  # What runs in place of one implementation.
 
     def positional(self, run: Pass) -> Callable[..., list[Array]]:
         """`run` as a function of the inputs in order, which gives the outputs in order."""

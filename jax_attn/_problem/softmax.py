@@ -27,6 +27,14 @@ class Sinks(Option):
     def gradients_from_rows(self, types: Types) -> dict[str, Callable[[Rows], Array]]:
         return {"d_sinks": lambda rows: rows.d_sink.sum(axis=-1)}
 
+    @staticmethod
+    def weights(arrays: Arrays) -> Array:
+        """[*B,N,T]: what the sink adds to each row's sum of weights, with the statistics held fixed."""
+        sinks, row_sum = arrays["sinks"][..., None], arrays["row_sum"]
+        return jnp.exp(jnp.where(row_sum == 0, -jnp.inf, sinks - arrays["row_max"])) / jnp.where(
+            row_sum == 0, 1, row_sum
+        )
+
 
 @dataclass(frozen=True)
 class MaxLogit(Option):

@@ -124,7 +124,7 @@ class MeshLayout:
         results = run(config, arrays, outputs)
 
         if not is_forward(outputs):
-            for name in config.gradients_from_rows(arrays).keys() & outputs if keys else ():
+            for name in config.gradients_from_rows(arrays).keys() & outputs if keys and "output" in arrays else ():
                 results[name] = jnp.where(lax.axis_index(keys) == 0, results[name], 0)  # It already counts every key.
             return {name: self._summed(name, results[name], shape) for name, shape in result_shapes.items()}
         if not keys:

@@ -12,64 +12,52 @@ namespace {
 
 class ForwardItem {
  public:
-  // A key head's query tiles are numbered by position first, then by head of the group. `tiles` is a range of those.
-  ForwardItem(const Call& call, const Options& options, const Epilogue& epilogue, Index example, Index key_head,
-              Range tiles, Scratch& scratch)
+  ForwardItem(const Call& call, const Options& options, const Epilogue& epilogue, const QueryBlock& block,
+              Scratch& scratch)
       : call_(call),
         options_(options),
         epilogue_(epilogue),
-        band_(options.masks.band_of(example)),
-        example_(example),
-        key_head_(key_head),
-        tiles_(tiles),
-        queries_(Panel::take(scratch, tiles.size() * kTile, words_for(call.query.width))),
-        softmax_(Softmax::take(scratch, tiles.size() * kTile, call.value.width)),
+        band_(options.masks.band_of(block.example)),
+        example_(block.example),
+        key_head_(block.key_head),
+        block_(block),
+        queries_(Panel::take(scratch, block.rows(), words_for(call.query.width))),
+        softmax_(Softmax::take(scratch, block.rows(), call.value.width)),
         keys_(Panel::take_tile(scratch, transposed_rows(call.key.width))),
         values_(Panel::take(scratch, words_for(kTile), call.value.width)),
         scores_(Panel::take_tile(scratch)),
         spare_(Panel::take_tile(scratch)),
-        rounded_totals_(kPerWord > 1 && epilogue.output.dtype == DType::kFloat32 ? scratch.take(tiles.size() * kTile)
+        rounded_totals_(kPerWord > 1 && epilogue.output.dtype == DType::kFloat32 ? scratch.take(block.rows())
                                                                                  : nullptr) {}
 
   void run() {
-    const Range seen = band_.keys_of({tile_at(0).queries.begin, tile_at(tiles_.size() - 1).queries.end});
+    const Range seen = band_.keys_of(block_.queries());
     const Range key_tiles = pieces_of(seen, kTile);
     for (Index number = key_tiles.begin; number < key_tiles.end; ++number) {
       attend_to(piece(number, kTile) & band_.keys, piece(number + 1, kTile) & seen);
     }
-    finish_below(tiles_.size());
+    finish_below(block_.size());
   }
 
  private:
-  struct Tile {
-    Index head;
-    Range queries;
-  };
-
-  // Counting from the block's first. Tile n has the nth piece of the rows of the block's panels.
-  Tile tile_at(Index number) const {
-    const Index among_all = tiles_.begin + number, group = call_.group();
-    return {key_head_ * group + among_all % group, piece(among_all / group, kTile) & Range{0, call_.queries}};
-  }
-
   // Tiles are started as late and finished as early as possible, so that their memory traffic overlaps with products.
   void start_below(Index end) {
     if (started_ >= end) return;
     for (; started_ < end; ++started_) {
-      const Tile tile = tile_at(started_);
+      const auto tile = block_[started_];
       const Index row = started_ * kTile;
       pack_by_features(queries_.from(row), call_.query.from(example_, tile.head, tile.queries.begin),
                        (tile.queries & band_.queries).size());
       softmax_.from(row).reset(tile.queries.size());
       if (rounded_totals_) std::fill_n(rounded_totals_ + row, kTile, 0.0f);
     }
-    if (end < tiles_.size()) lookahead_.expect(call_.query, example_, tile_at(end).head, tile_at(end).queries);
+    if (end < block_.size()) lookahead_.expect(call_.query, example_, block_[end].head, block_[end].queries);
   }
 
   void finish_below(Index end) {
     start_below(end);
     for (; finished_ < end; ++finished_) {
-      const Tile tile = tile_at(finished_);
+      const auto tile = block_[finished_];
       const Index row = finished_ * kTile;
       epilogue_.write(softmax_.from(row), example_, tile.head, tile.queries,
                       rounded_totals_ ? rounded_totals_ + row : nullptr);
@@ -78,8 +66,8 @@ class ForwardItem {
 
   void attend_to(Range keys, Range next_keys) {
     bool is_packed = false;
-    for (Index number = finished_; number < tiles_.size(); ++number) {
-      const Tile tile = tile_at(number);
+    for (Index number = finished_; number < block_.size(); ++number) {
+      const auto tile = block_[number];
       const Range queries = tile.queries & band_.queries, seen = band_.keys_of(queries);
       const bool is_last = !seen.empty() && seen.end <= keys.end;
       if (is_last) lookahead_.expect(epilogue_.output, example_, tile.head, tile.queries);
@@ -118,7 +106,7 @@ class ForwardItem {
   const Epilogue& epilogue_;
   const Band band_;
   const Index example_, key_head_;
-  const Range tiles_;
+  const QueryBlock block_;
   const Panel queries_;
   const Softmax softmax_;
   const Panel keys_, values_, scores_, spare_;
@@ -130,17 +118,10 @@ class ForwardItem {
 void run_forward(const Call& call, const Workers& workers) {
   const Options options(call, workers);
   const Epilogue epilogue(call);
-  const Index jobs = call.batch * call.key_heads, tiles = ceil_div(call.queries, kTile) * call.group();
-  const Index tile_bytes = kTile * 4 * (words_for(call.query.width) + call.value.width);
   const double cost = cost_of(call, call.batch, call.keys, options.masks.widest(), 1);
-  const Blocks blocks(tiles, call.resident_bytes / tile_bytes, jobs, workers.threads_for(cost));
-
-  // Under a causal mask the last queries have the most to do, so they go first.
-  workers.run(blocks.count * jobs, cost, [&](Index item, Scratch& scratch) {
-    const Index block = blocks.count - 1 - item / jobs, job = item % jobs;
-    const Range own = piece(block, blocks.size) & Range{0, tiles};
-    ForwardItem(call, options, epilogue, job / call.key_heads, job % call.key_heads, own, scratch).run();
-  });
+  for_each_query_block(
+      call, workers, words_for(call.query.width) + call.value.width, cost,
+      [&](const QueryBlock& block, Scratch& scratch) { ForwardItem(call, options, epilogue, block, scratch).run(); });
 }
 
 }  // namespace

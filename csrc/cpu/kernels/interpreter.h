@@ -50,16 +50,21 @@ class LearnedSums {
   std::map<float*, Sums> rows_;
 };
 
-// What a program finds beside its operands. The panels begin at the rectangle's corner.
+// What a program finds beside its operands. The tiles are those of `kTileNames`, and begin at the rectangle's corner.
 struct Context {
-  Panel scores = {}, cotangents = {};
+  float* tiles[kTileNames.size()] = {};
   LearnedSums* sums = nullptr;
 };
 
 class StripInterpreter {
  public:
-  StripInterpreter(const Program& program, const Rectangle& strip, const Context& context)
-      : program_(program), strip_(strip), context_(context), rows_(strip.queries.size()), columns_(strip.keys.size()) {
+  StripInterpreter(const Program& program, const Rectangle& strip, const Context& context, Index first_row)
+      : program_(program),
+        strip_(strip),
+        context_(context),
+        first_row_(first_row),
+        rows_(strip.queries.size()),
+        columns_(strip.keys.size()) {
     thread_local std::vector<Slot> slots;
     if (std::ssize(slots) < program.registers) slots.resize(program.registers);
     slots_ = slots.data();
@@ -70,7 +75,9 @@ class StripInterpreter {
     for (const Instruction& instruction : program_.instructions) {
       const Operation operation = instruction.operation;
       if (operation == Operation::kResult) return input(instruction, 0);
-      if (operation <= Operation::kEntry) {
+      if (operation == Operation::kStore) {
+        write_to(tile(instruction), input(instruction, 0));
+      } else if (operation <= Operation::kEntry) {
         slots_[instruction.target].value = read(instruction, slots_[instruction.target].memory);
       } else if (operation <= Operation::kAddEntry) {
         add(instruction);
@@ -88,6 +95,15 @@ class StripInterpreter {
   };
 
   Register input(const Instruction& instruction, int number) const { return slots_[instruction.inputs[number]].value; }
+
+  float* tile(const Instruction& instruction) const { return context_.tiles[instruction.detail] + first_row_ * kTile; }
+
+  void write_to(float* to, Register values) const {
+    if (values.data == to) return;
+    for (Index j = 0, rows = rows_, columns = columns_; j < columns; j += kLanes) {
+      for (Index i = 0; i < rows; ++i) store(to + i * kTile + j, values.at<Vec>(i, j));
+    }
+  }
 
   // The strip's last query and its first key lie on this diagonal.
   Index first_diagonal() const { return strip_.keys.begin + program_.queries - strip_.queries.end; }
@@ -112,9 +128,7 @@ class StripInterpreter {
   }
 
   Register read(const Instruction& instruction, float* to) {
-    if (instruction.operation == Operation::kScore) return {context_.scores.data, context_.scores.stride, 1};
-    if (instruction.operation == Operation::kCotangent)
-      return {context_.cotangents.data, context_.cotangents.stride, 1};
+    if (instruction.operation == Operation::kScore) return {tile(instruction), kTile, 1};
     if (instruction.operation == Operation::kLiteral) return store(to, Ints{} + instruction.detail), Register{to, 0, 0};
 
     const Table& table = program_.operands[instruction.detail];
@@ -212,8 +226,8 @@ class StripInterpreter {
 
   const Program& program_;
   const Rectangle strip_;
-  const Context context_;
-  const Index rows_, columns_;
+  const Context& context_;
+  const Index first_row_, rows_, columns_;
   Slot* slots_;
 };
 
@@ -222,18 +236,14 @@ template <typename Use>
 void interpret(const Program& program, const Rectangle& where, const Context& context, Use use) {
   for (Index first = 0; first < where.queries.size(); first += kStrip) {
     const Range queries = Range{where.queries.begin + first, where.queries.begin + first + kStrip} & where.queries;
-    const Context own = {context.scores.from(first), context.cotangents.from(first), context.sums};
-    use(first, queries.size(), StripInterpreter(program, {where.example, where.head, queries, where.keys}, own).run());
+    use(first, queries.size(),
+        StripInterpreter(program, {where.example, where.head, queries, where.keys}, context, first).run());
   }
 }
 
-void replace_by_result(const Program& program, const Rectangle& where, const Context& context, Panel values) {
-  interpret(program, where, context, [=, columns = where.keys.size()](Index first, Index rows, Register result) {
-    if (result.data == values[first]) return;
-    for (Index j = 0; j < columns; j += kLanes) {
-      for (Index i = 0; i < rows; ++i) store(values[first + i] + j, result.at<Vec>(i, j));
-    }
-  });
+// For a program that stores its results.
+void interpret(const Program& program, const Rectangle& where, const Context& context) {
+  interpret(program, where, context, [](Index, Index, Register) {});
 }
 
 }  // namespace

@@ -118,9 +118,7 @@ class TokenMask {
 class FunctionMask {
  public:
   explicit FunctionMask(const Call& call)
-      : program_(call, "mask_mod", Program::Use::kMask),
-        tiles_(call.table("mask_mod_tiles")),
-        across_(ceil_div(call.keys, kTile)) {
+      : program_(call, "mask_mod", {}), tiles_(call.table("mask_mod_tiles")), across_(ceil_div(call.keys, kTile)) {
     const bool has_tiles = tiles_.dtype == DType::kUInt8 && tiles_.entries == ceil_div(call.queries, kTile) * across_;
     require(program_ ? has_tiles : !tiles_, "mask_mod_tiles", "does not fit `mask_mod`");
   }

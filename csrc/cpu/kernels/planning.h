@@ -30,5 +30,40 @@ struct Blocks {
   }
 };
 
+// Some query tiles of one key head. Those are numbered by position first, then by head of the group.
+struct QueryBlock {
+  const Call& call;
+  Index example, key_head;
+  Range tiles;
+
+  struct Tile {
+    Index head;
+    Range queries;
+  };
+
+  Index size() const { return tiles.size(); }
+  Index rows() const { return size() * kTile; }
+  Range queries() const { return {(*this)[0].queries.begin, (*this)[size() - 1].queries.end}; }
+
+  // Counting from the block's first. Tile n has the nth piece of the rows of a work item's panels.
+  Tile operator[](Index number) const {
+    const Index among_all = tiles.begin + number, group = call.group();
+    return {key_head * group + among_all % group, piece(among_all / group, kTile) & Range{0, call.queries}};
+  }
+};
+
+// Calls `work(block, scratch)` in parallel, with blocks for which a work item can keep `row_words` of each query.
+template <typename Work>
+void for_each_query_block(const Call& call, const Workers& workers, Index row_words, double cost, Work work) {
+  const Index jobs = call.batch * call.key_heads, tiles = ceil_div(call.queries, kTile) * call.group();
+  const Blocks blocks(tiles, call.resident_bytes / (kTile * 4 * row_words), jobs, workers.threads_for(cost));
+
+  // Under a causal mask the last queries have the most to do, so they go first.
+  workers.run(blocks.count * jobs, cost, [&](Index item, Scratch& scratch) {
+    const Index block = blocks.count - 1 - item / jobs, job = item % jobs;
+    work({call, job / call.key_heads, job % call.key_heads, piece(block, blocks.size) & Range{0, tiles}}, scratch);
+  });
+}
+
 }  // namespace
 }  // namespace jax_attn::cpu

@@ -1,4 +1,4 @@
-// Every change to a patch of scores or weights, written once for all three kernels. Each option is a pass of its own
+// Every change to a patch of scores or weights, written once for all the kernels. Each option is a pass of its own
 // over the patch, which is in the L1 cache, so an unused one costs one branch a patch.
 #pragma once
 
@@ -51,7 +51,7 @@ class ScoreChanges {
         offsets_(call.array<std::int32_t>("offsets", "b")),
         query_positions_(call.array<std::int32_t>("query_positions", "bt")),
         key_positions_(call.array<std::int32_t>("key_positions", "bs")),
-        function_(call, "score_mod", Program::Use::kScores) {}
+        function_(call, "score_mod", {.tiles = 1 << kScoreTile}) {}
 
   // Kernels apply it themselves, as part of a product.
   float scale_of(Index example) const { return scales_ ? scales_[example] : scale_; }
@@ -62,11 +62,15 @@ class ScoreChanges {
   // From scale * q.k on. That derivative, and the function's inputs, are kept if there are panels for them.
   void finish(const Patch& patch, Panel scores, Panel derivative = {}, Panel inputs = {}) const {
     if (cap_ != 0) apply_soft_cap(patch, scores, derivative);
+    add_terms(patch, scores);
+    if (inputs.data) std::copy(scores[0], scores[patch.queries.size()], inputs.data);
+    if (function_) interpret(function_, patch, {{scores.data}});
+    if (patch.visible) hide_invisible(patch, scores);
+  }
+
+  void add_terms(const Patch& patch, Panel scores) const {
     if (bias_) add_bias(bias_, patch, scores);
     if (slopes_) add_alibi(patch, scores);
-    if (inputs.data) std::copy(scores[0], scores[patch.queries.size()], inputs.data);
-    if (function_) replace_by_result(function_, patch, {.scores = scores}, scores);
-    if (patch.visible) hide_invisible(patch, scores);
   }
 
  private:
@@ -136,7 +140,7 @@ class Dropout {
   const float survivor_scale_;
 };
 
-// What all three kernels do to a tile of scores.
+// What all the kernels do to a tile of scores.
 struct Options {
   const Masks masks;
   const ScoreChanges changes;

@@ -1,8 +1,7 @@
-// The backward kernel's softmax: weights from the statistics that the forward pass saved, and the scores' gradients.
+// The backward kernels' softmax: from the weights' gradients to the scores'.
 #pragma once
 
-#include "cpu/kernels/functions.h"
-#include "cpu/kernels/panels.h"
+#include "cpu/kernels/recomputed.h"
 
 namespace jax_attn::cpu {
 namespace {
@@ -10,24 +9,24 @@ namespace {
 // What the forward pass and the caller say of each row. `Rows` of jax_attn/_problem/rows.py defines what follows.
 struct RowSources {
   const Sequence output, d_output;  // An output without data counts as zeros.
-  const float *const row_max, *const row_sum, *const d_log_sum_exp;
+  const float* const d_log_sum_exp;
 
   explicit RowSources(const Call& call)
       : output(call.sequence("output", "btnv")),
         d_output(call.sequence("d_output", "btnv")),
-        row_max(call.array<float>("row_max", "bnt")),
-        row_sum(call.array<float>("row_sum", "bnt")),
         d_log_sum_exp(call.array<float>("d_log_sum_exp", "bnt")) {
-    for (const char* name : {"d_output", "row_max", "row_sum"}) call.require_present(name);
-    require(d_output.dtype == call.query.dtype, "d_output", "has the wrong dtype");
+    require(d_output.data && d_output.dtype == call.query.dtype, "d_output", "is missing, or has the wrong dtype");
   }
 };
 
-// For one tile of queries. A weight is exp(score - largest) / row_sum, and its score's gradient is
-// weight * (d_weight - delta).
+// For one tile of queries. A score's gradient is weight * (d_weight - delta).
 class SoftmaxGradient {
  public:
-  void start(const Call& call, const RowSources& rows, Index example, Index head, Range queries) {
+  Weights weights;
+
+  void start(const Call& call, const Statistics& statistics, const RowSources& rows, Index example, Index head,
+             Range queries) {
+    weights.start(call, statistics, example, head, queries);
     // A row's sum of weight * d_weight is d_output . output.
     if (rows.output.data) {
       dot_pairs(delta_, rows.d_output.from(example, head, queries.begin),
@@ -37,33 +36,17 @@ class SoftmaxGradient {
     }
     const Index first = call.head_index(example, head) * call.queries + queries.begin;
     for (Index i = 0; i < round_up(queries.size(), kChains); ++i) {
-      const bool is_empty = i >= queries.size() || rows.row_sum[first + i] == 0;
-      largest_[i] = is_empty ? kInfinity : rows.row_max[first + i];
-      inverse_sum_[i] = is_empty ? 0 : 1 / rows.row_sum[first + i];
-      delta_[i] = is_empty ? 0 : delta_[i] - (rows.d_log_sum_exp ? rows.d_log_sum_exp[first + i] : 0);
+      delta_[i] = weights.is_empty(i) ? 0 : delta_[i] - (rows.d_log_sum_exp ? rows.d_log_sum_exp[first + i] : 0);
     }
   }
 
-  // In place, for tiles that start at the first of `rows`: from scores to weights, and from the weights' gradients to
-  // the scores'. It spoils their rows up to the next multiple of kChains.
+  float delta(Index row) const { return delta_[row]; }
+
+  // In place, as `Weights::recompute` is: from scores to weights, and from the weights' gradients to the scores'.
   void differentiate(float* scores, float* gradients, Range rows, Index keys) const {
-    for (Index row = rows.begin; row < rows.end; row += kChains) {
-      Vec largest[kChains], inverse_sum[kChains], delta[kChains], weights[kChains];
-      UNROLLED for (int i = 0; i < kChains; ++i) {
-        largest[i] = splat(largest_[row + i]), delta[i] = splat(delta_[row + i]);
-        inverse_sum[i] = splat(inverse_sum_[row + i]);
-      }
-      for (Index j = 0; j < keys; j += kLanes) {
-        UNROLLED for (int i = 0; i < kChains; ++i) weights[i] = load(scores + i * kTile + j) - largest[i];
-        exp_each(weights);
-        UNROLLED for (int i = 0; i < kChains; ++i) {
-          weights[i] *= inverse_sum[i];
-          store(scores + i * kTile + j, weights[i]);
-          store(gradients + i * kTile + j, weights[i] * (load(gradients + i * kTile + j) - delta[i]));
-        }
-      }
-      scores += kChains * kTile, gradients += kChains * kTile;
-    }
+    weights.recompute(scores, rows, keys, [=, delta = delta_ + rows.begin](Vec weight, Index i, Index j) {
+      store(gradients + i * kTile + j, weight * (load(gradients + i * kTile + j) - delta[i]));
+    });
   }
 
  private:
@@ -87,7 +70,7 @@ class SoftmaxGradient {
     });
   }
 
-  float largest_[kTile], inverse_sum_[kTile], delta_[kTile];
+  float delta_[kTile];
 };
 
 }  // namespace

@@ -13,6 +13,7 @@
 #include <map>
 #include <memory>
 #include <numeric>
+#include <string>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -49,8 +50,10 @@ PRAGMA(GCC target(FEATURES))
 #endif
 
 #include "cpu/kernels/backward.h"
+#include "cpu/kernels/backward_tangent.h"
 #include "cpu/kernels/decode.h"
 #include "cpu/kernels/forward.h"
+#include "cpu/kernels/tangent.h"
 
 namespace jax_attn::cpu {
 namespace {
@@ -62,9 +65,13 @@ void forward(const Call& call, const Workers& workers) {
   run_forward(call, workers);
 }
 
+void backward(const Call& call, const Workers& workers) {
+  (call.number("directions", 0) ? run_backward_tangent : run_backward)(call, workers);
+}
+
 }  // namespace
 
-constinit const Variant VARIANT = {EXPANDED_AND_QUOTED(VARIANT), forward, run_backward};
+constinit const Variant VARIANT = {EXPANDED_AND_QUOTED(VARIANT), forward, run_tangent, backward};
 
 }  // namespace jax_attn::cpu
 

@@ -1,6 +1,6 @@
-"""The forward and backward passes of a ring. Queries stay; keys and values go round, with their gradients behind them.
+"""The passes of a ring. Queries stay; keys and values go round, with their tangents, and their gradients behind them.
 
-Both passes are three loops: over the chunks of this device's keys, each of which makes a trip of its own; over the
+Each pass is three loops: over the chunks of this device's keys, each of which makes a trip of its own; over the
 steps of that trip; and over the chunks of this device's queries. So only one chunk is ever in flight.
 
 The innermost loop skips the blocks that have no work, but not on CUDA, where the host would have to wait to learn what
@@ -16,14 +16,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_attn._api.ring import chunks, schedule
+from jax_attn._api.ring import schedule, transfers
 from jax_attn._api.ring.schedule import Part, Shard
 from jax_attn._core import primitives
-from jax_attn._problem import rows
+from jax_attn._problem import blocks, rows
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays, accumulation_dtype
 from jax_attn._problem.option import Mask
-from jax_attn._problem.signature import is_forward
+from jax_attn._problem.signature import is_forward, is_tangent
 from jax_attn._problem.softmax import Sinks
 
 # From a block's call and the totals so far, cut to that block, to the new totals.
@@ -40,7 +40,15 @@ class Ring:
     on_cuda: bool
 
     def __call__(self, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
-        return (self._forward if is_forward(outputs) else self._backward)(config, arrays, outputs)
+        if is_forward(outputs):
+            return self._forward(config, arrays, outputs)
+        return (self._tangent if is_tangent(outputs) else self._backward)(config, arrays, outputs)
+
+    def own_lengths(self, query_lengths: Array) -> Array:
+        """This device's positions rise, so those within a length come first."""
+        own = self.queries.position(lax.axis_index(self.axes), jnp.arange(self.queries.length, dtype=jnp.int32))
+        is_within = jnp.expand_dims(own, range(query_lengths.ndim)) < query_lengths[..., None]
+        return is_within.sum(axis=-1, dtype=jnp.int32)
 
     def _forward(self, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
         def accumulate(config: Config, block: Arrays, totals: Arrays) -> Arrays:
@@ -52,20 +60,19 @@ class Ring:
         results = self._all_trips(config, arrays, accumulate, wide)
         return {name: results[name].astype(x.dtype) for name, x in start.items()}
 
+    def _tangent(self, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
+        arrays = dict(arrays)
+        output = arrays.pop("output", None)
+        of_sinks = primitives.run(config, self._without_keys(config, arrays), outputs)
+        return rows.normalised_tangents(
+            self._all_trips(config, arrays, _add_block, of_sinks), output, config.time_major
+        )
+
     def _backward(self, config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
         wide = accumulation_dtype(arrays["query"].dtype)
         gradients = {}
         if from_rows := tuple(name for name in wanted if name in config.gradients_from_rows(arrays)):
             gradients = primitives.run(config, self._without_keys(config, arrays), from_rows)
-
-        # The output matters only through one number a row, so it need not be kept.
-        arrays = dict(arrays)
-        alignment = rows.row_dots(arrays["d_output"], arrays.pop("output"), config.time_major)
-        arrays["d_log_sum_exp"] = arrays.get("d_log_sum_exp", 0) - alignment
-
-        def accumulate(config: Config, block: Arrays, totals: Arrays) -> Arrays:
-            parts = primitives.run(config, block, tuple(totals))
-            return {name: total + parts[name].astype(wide) for name, total in totals.items()}
 
         # A key's gradient is whole after its one trip, so it is wide only on the way.
         start = {
@@ -74,28 +81,25 @@ class Ring:
             if name not in gradients
         }
         if start:
-            gradients |= self._all_trips(config, arrays, accumulate, start)
+            gradients |= self._all_trips(config, rows.without_output(arrays, config.time_major), _add_block, start)
         return {name: x.astype(arrays[name.removeprefix("d_")].dtype) for name, x in gradients.items()}
 
     def _without_keys(self, config: Config, arrays: Arrays) -> Arrays:
-        """This device's queries, with no keys. Its positions rise, so those within a length come first."""
-        block = chunks.cut(config, arrays, "s", 0, 0)
+        """This device's queries, with no keys."""
+        block = blocks.cut(config, arrays, "s", 0, 0)
         if "query_lengths" in block:
-            own = self.queries.position(lax.axis_index(self.axes), jnp.arange(self.queries.length, dtype=jnp.int32))
-            lengths = block["query_lengths"]
-            is_within = jnp.expand_dims(own, range(lengths.ndim)) < lengths[..., None]
-            block["query_lengths"] = is_within.sum(axis=-1, dtype=jnp.int32)
+            block["query_lengths"] = self.own_lengths(block["query_lengths"])
         return block
 
     def _all_trips(self, config: Config, arrays: Arrays, accumulate: Accumulate, totals: Arrays) -> Arrays:
         """`totals` after `accumulate` has seen every block of the score matrix that they have a part in."""
         config = config.keeping(lambda option: not isinstance(option, Sinks))
-        own_keys, staying = chunks.partition(config, config.own(arrays), "s")
+        own_keys, staying = blocks.partition(config, config.own(arrays), "s")
         trips = schedule.trips(config, self.queries, self.keys)
 
         def one_chunk(chunk: Array, totals: Arrays) -> Arrays:
             place = chunk * self.keys.chunk
-            of_keys, of_queries = chunks.partition(config, totals, "s")
+            of_keys, of_queries = blocks.partition(config, totals, "s")
 
             @functools.partial(jax.jit, static_argnums=0)  # To be traced once for the first, the middle and last steps.
             def visit(part: Part, distance: Array, keys: Arrays, of_queries: Arrays) -> tuple[Arrays, Arrays]:
@@ -103,14 +107,14 @@ class Ring:
                 owed = {name: jnp.zeros_like(keys[name.removeprefix("d_")], wide) for name in of_keys}
                 first_key = self.keys.position((lax.axis_index(self.axes) - distance) % self.keys.devices, place)
                 found = self._visit(config, staying | keys, part, first_key, accumulate, owed | of_queries)
-                return chunks.partition(config, found, "s")
+                return blocks.partition(config, found, "s")
 
-            keys = chunks.cut(config, own_keys, "s", place, self.keys.chunk)
+            keys = blocks.cut(config, own_keys, "s", place, self.keys.chunk)
             owed: Arrays = {}
             for trip, at_home in zip(trips, self._at_home(trips, bool(of_keys)), strict=True):
                 more, of_queries = self._travel(trip, at_home, visit, keys, of_queries)
                 owed = _added(owed, more)
-            return chunks.paste(config, of_keys, "s", place, owed) | of_queries
+            return blocks.paste(config, of_keys, "s", place, owed) | of_queries
 
         return _loop(range(self.keys.chunks), one_chunk, totals)
 
@@ -134,12 +138,12 @@ class Ring:
             """Neither needs anything of the other, so the transfer can be under way while the kernels run."""
             distance = jnp.asarray(distance, jnp.int32)
             if not self.on_cuda:
-                return chunks.send(self.axes, sent, by), *visit(part, distance, keys, totals)
+                return transfers.send(self.axes, sent, by), *visit(part, distance, keys, totals)
             # Without the barriers, XLA would put two visits under one transfer, and none under the next.
-            sent, parted = chunks.joined(sent)
+            sent, parted = transfers.joined(sent)
             sent, keys, totals = lax.optimization_barrier((sent, keys, totals))
             arrived, found = lax.optimization_barrier(
-                (chunks.send(self.axes, sent, by), visit(part, distance, keys, totals))
+                (transfers.send(self.axes, sent, by), visit(part, distance, keys, totals))
             )
             return parted(arrived), *found
 
@@ -155,7 +159,7 @@ class Ring:
             state = step(trip[-1], _loop(trip[1:-1], step, state), onward=False)
         _, owed, totals = state
         if not returning.chunks:
-            return chunks.send(self.axes, owed, -trip[-1]), totals
+            return transfers.send(self.axes, owed, -trip[-1]), totals
         arrived, more, totals = send_and_visit(owed, -trip[-1], returning, 0, keys, totals)
         return _added(arrived, more), totals
 
@@ -168,24 +172,22 @@ class Ring:
 
         def meet(chunk: Array, totals: Arrays) -> Arrays:
             place = chunk * size
-            block = config.at_block(chunks.cut(config, arrays, "t", place, size), first_queries[chunk], first_key)
-            found = accumulate(*block, chunks.cut(config, totals, "t", place, size))
-            return chunks.paste(config, totals, "t", place, found)
+            block = config.at_block(blocks.cut(config, arrays, "t", place, size), first_queries[chunk], first_key)
+            found = accumulate(*block, blocks.cut(config, totals, "t", place, size))
+            return blocks.paste(config, totals, "t", place, found)
 
         if self.on_cuda or not config.find(Mask) or not part.chunks:
             return _loop(part.chunks, meet, totals)
         visible = config.visible(config.grid(arrays, first_queries, first_key[None], (size, self.keys.chunk)))
         visible = visible[..., 0].any(axis=range(visible.ndim - 2))  # To any example.
 
-        def first_from(chunk: Array | int) -> Array:
-            return jnp.where(visible & (indices >= chunk), indices, part.chunks.stop).min()
+        is_own = (indices >= part.chunks.start) & (indices < part.chunks.stop)
+        return blocks.for_each_wanted(visible & is_own, meet, totals)
 
-        # A loop that skips, where a conditional would have XLA copy the totals.
-        return lax.while_loop(
-            lambda state: state[0] < part.chunks.stop,
-            lambda state: (first_from(state[0] + 1), meet(*state)),
-            (first_from(part.chunks.start), totals),
-        )[1]
+
+def _add_block(config: Config, block: Arrays, totals: Arrays) -> Arrays:
+    parts = primitives.run(config, block, tuple(totals))
+    return {name: total + parts[name].astype(total.dtype) for name, total in totals.items()}
 
 
 def _added(earlier: Arrays, more: Arrays) -> Arrays:

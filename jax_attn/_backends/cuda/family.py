@@ -50,8 +50,10 @@ class KernelSpec(Generic[T]):
 
 class Family(Backend):
     platform = group = "cuda"
+    highest_order = 1
     forward_kernel: KernelSpec[Any]
     backward_kernel: KernelSpec[Any]
+    tangent_kernel: KernelSpec[Any]
     bias_gradient_kernel: KernelSpec[Any]
     function_gradient_kernel: KernelSpec[Any]
 
@@ -82,6 +84,9 @@ class Family(Backend):
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
         config = replace(problem.config, reproducible=False)  # It always is, so both settings get one kernel.
         return self.forward_kernel.run(replace(problem, config=config), arrays)
+
+    def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
+        return self.tangent_kernel.run(replace(problem, config=replace(problem.config, reproducible=False)), arrays)
 
     def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
         gradients = self.backward_kernel.run(problem, arrays)

@@ -172,8 +172,8 @@ class ForwardLaunch(LaunchBuilder):
         return results | {"output": results["output"][..., : self.problem.value_dim]}
 
 
-class GradientLaunch(LaunchBuilder):
-    """With what softmax_gradient.cuh needs."""
+class DerivativeLaunch(LaunchBuilder):
+    """With what weights.cuh needs."""
 
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *more: Program) -> None:
         super().__init__(problem, arrays, tiles, *more)
@@ -181,11 +181,18 @@ class GradientLaunch(LaunchBuilder):
         is_shifted = binding.is_additive(problem) | (abs(row.row_max) > source.LARGEST_FUSED_SHIFT)
         shift = jnp.where(is_shifted, row.row_max, 0)
         self.parameters |= {
-            "d_output": self.rows(arrays["d_output"]),
             "shift": self.input(shift),
             "log2_sum": self.input((row.row_max - shift + row.log_sum) * math.log2(math.e)),
-            "delta": self.input(row.delta),
         }
+
+
+class GradientLaunch(DerivativeLaunch):
+    """With what softmax_gradient.cuh needs."""
+
+    def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *more: Program) -> None:
+        super().__init__(problem, arrays, tiles, *more)
+        delta = rows.Rows(arrays, problem.config.time_major).delta
+        self.parameters |= {"d_output": self.rows(arrays["d_output"]), "delta": self.input(delta)}
 
 
 class BackwardLaunch(GradientLaunch):

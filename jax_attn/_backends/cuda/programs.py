@@ -12,7 +12,7 @@ from jax import Array
 from jax_attn._backends import functions
 from jax_attn._backends.cuda.parameters import Absent, Buffer, Parameter, Strided
 from jax_attn._backends.cuda.tiles import Tiles, round_up
-from jax_attn._problem.functions import Function, MaskMod, ScoreMod
+from jax_attn._problem.functions import Function, MaskMod
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.program import lowering
@@ -45,19 +45,23 @@ def source(problem: Problem) -> str:
     return "\n".join(text)
 
 
-def gradient_source(problem: Problem, learned: tuple[str, ...]) -> str:
-    """What sm80/function_gradient.cu calls for each tile."""
-    (function,) = problem.config.every(ScoreMod)
-    program = lowering.backward(function.program, learned)
+def gradient_source(problem: Problem, program: Program) -> str:
+    """What sm80/function_gradient.cu calls for each tile, from a backward program."""
     text = ['#include "attention/learned_sums.cuh"', "template <class P>"]
     text.append("DEVICE void add_score_mod_gradients(const Parameters& p, LearnedSums<P>& sums) {")
     for step in (step for step in program.steps if step.operation in ADDITIONS):
         returns = "Addition" if len(step.inputs) > 1 else "float"
         text.append(
-            f"  sums.{step.operation}(p.d_{step.detail}, [&](At<P> at, float score, float cotangent) -> {returns} {{"
+            f"  sums.{step.operation}(p.d_{step.detail}, [&](At<P> at, float score, float gradient) -> {returns} {{"
         )
         text += [*_body(problem, program.of(step.inputs), "    "), "  });"]
     return "\n".join([*text, "}"])
+
+
+def tangent_source(problem: Problem, program: Program) -> str:
+    """What attention/score_tangent.cuh calls for each score."""
+    head = "DEVICE float score_mod_tangent(const Parameters& p, At<P> at, float score, float t1_score) {"
+    return "\n".join(["template <class P>", head, *_body(problem, program, "  "), "}"])
 
 
 def _program_of(function: Function) -> Program:
@@ -87,7 +91,7 @@ def _expression(problem: Problem, step: Step) -> str:
         return "{} ? {} : {}".format(*inputs)
     if operation == "convert":
         return inputs[0] if step.kind == "float" else f"op::to_{step.kind}({inputs[0]})"
-    return f"op::{operation}({', '.join(inputs)})" if inputs else operation
+    return f"op::{operation}({', '.join(inputs)})" if inputs else step.detail or operation
 
 
 def padding(problem: Problem, tiles: Tiles) -> functions.Padding:

@@ -6,22 +6,52 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_attn._backends import functions
-from jax_attn._backends.cuda import programs, sm80_tiles
+from jax_attn._backends.cuda import programs, schedule, sm80_tiles, source
 from jax_attn._backends.cuda.binding import strided
 from jax_attn._backends.cuda.family import Family, KernelSpec
-from jax_attn._backends.cuda.launches import BackwardLaunch, ForwardLaunch, GradientLaunch
+from jax_attn._backends.cuda.launches import BackwardLaunch, DerivativeLaunch, ForwardLaunch, GradientLaunch
+from jax_attn._backends.cuda.parameters import Absent, Strided
 from jax_attn._backends.cuda.source import Source
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div
 from jax_attn._problem.functions import ScoreMod
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.program import lowering
+from jax_attn._problem.program import derivatives, lowering
+from jax_attn._problem.tangents import Tangents, tangent_of
 
 
 def _forward(problem: Problem, arrays: Arrays, tiles: Tiles) -> Arrays:
     launch = ForwardLaunch(problem, arrays, tiles)
     merging = min(ceil_div(launch.merging_warps, tiles.threads // 32), launch.jobs)
     return launch.finish(Source("sm80", "forward"), launch.jobs + merging)
+
+
+def _tangent(problem: Problem, arrays: Arrays, tiles: Tiles) -> Arrays:
+    (direction,) = problem.config.every(Tangents)
+    moving = {name: name in direction.moving for name in ("query", "key", "value", "bias", "scales")}
+    of_functions = [
+        derivatives.tangents(derivatives.of_function(function), ((*direction.moving, "score"),))
+        for function in problem.config.every(ScoreMod)
+    ]
+    launch = DerivativeLaunch(problem, arrays, tiles, *of_functions)
+    for name in ("query", "key", "value", "bias"):
+        own, primal = tangent_of(name), launch.parameters[name]
+        if moving[name]:
+            tangent = strided(launch.input(arrays[own])) if name == "bias" else launch.rows(arrays[own])
+            launch.parameters |= {own: tangent, f"{own}_examples": launch.small(problem.examples_of(own))}
+        else:
+            absent = Strided(Absent(primal.data.dtype), **primal.strides)
+            launch.parameters |= {own: absent, f"{own}_examples": Absent(np.int32)}
+    batch, heads, queries = problem.batch, problem.heads, problem.query_length
+    launch.parameters |= {
+        "t1_scales": launch.small(arrays["t1_scales"]) if moving["scales"] else Absent(np.float32),
+        "t_output": launch.output_rows(batch, queries, heads, problem.value_dim, np.float32),
+        "t_log_sum_exp": launch.output((batch, heads, queries)),
+    }
+    prelude = [source.constants("moving", moving), *(programs.tangent_source(problem, each) for each in of_functions)]
+    blocks = launch.schedule(heads, tiles.query_tiles(problem), schedule.forward(problem, tiles))
+    found = launch.run(Source("sm80", "tangent", prelude=lambda _: "\n".join(prelude)), blocks)
+    return found | {"t_output": found["t_output"][..., : problem.value_dim]}
 
 
 def _backward(problem: Problem, arrays: Arrays, tiles: Tiles) -> Arrays:
@@ -52,13 +82,13 @@ def _bias_gradient(problem: Problem, arrays: Arrays, tiles: sm80_tiles.ScoreGrad
 
 def _function_gradient(problem: Problem, arrays: Arrays, tiles: Tiles, wanted: tuple[str, ...]) -> Arrays:
     sums = {}
-    if learned := functions.learned(problem, wanted):
-        (function,) = problem.config.every(ScoreMod)
-        launch = GradientLaunch(problem, arrays, tiles, lowering.backward(function.program, learned))
+    function, names = problem.config.find(ScoreMod), tuple(name.removeprefix("d_") for name in wanted)
+    if function and (learned := (program := lowering.backward(function.program, names)).additions()):
+        launch = GradientLaunch(problem, arrays, tiles, program)
         for name in learned:
             launch.parameters[f"d_{name}"] = programs.sums_for(problem, tiles, launch.parameters[name], launch.output)
-        source = Source("sm80", "function_gradient", prelude=lambda _: programs.gradient_source(problem, learned))
-        found = launch.run(source, problem.batch * problem.heads * tiles.key_tiles(problem))
+        file = Source("sm80", "function_gradient", prelude=lambda _: programs.gradient_source(problem, program))
+        found = launch.run(file, problem.batch * problem.heads * tiles.key_tiles(problem))
         sums = {name: programs.total_of(found[f"d_{name}"]) for name in learned}
     return functions.gradients(problem, arrays, wanted, sums, programs.padding(problem, tiles))
 
@@ -69,5 +99,6 @@ class Sm80(Family):
     backward_kernel = KernelSpec(
         "mma.sync", _backward, sm80_tiles.backward, sm80_tiles.backward_fits, divides_groups=True
     )
+    tangent_kernel = KernelSpec("mma.sync", _tangent, sm80_tiles.tangent, sm80_tiles.tangent_fits)
     bias_gradient_kernel = KernelSpec("mma.sync", _bias_gradient, sm80_tiles.bias_gradient)
     function_gradient_kernel = KernelSpec("mma.sync", _function_gradient, sm80_tiles.function_gradient)

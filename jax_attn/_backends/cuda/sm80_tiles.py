@@ -22,6 +22,7 @@ from jax_attn._backends.cuda.tiles import (
     sum_rows,
 )
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.tangents import tangent_of
 
 # (queries, keys, warps)
 FORWARD = (
@@ -29,6 +30,8 @@ FORWARD = (
     *((128, keys, 8) for keys in (64, 32)),
     *((64, keys, 4) for keys in (64, 32, 16)),
 )
+# (queries, keys), with a warp for every 16 queries
+TANGENT = (*itertools.product((128, 64), (64, 32)), (64, 16), (32, 32), (32, 16), (16, 32), (16, 16))
 # (queries, keys), always with eight warps
 BACKWARD = ((128, 128), (64, 128), (64, 64), (32, 64), (16, 64), (32, 32), (16, 32), (16, 16))
 # (queries, keys, warps)
@@ -100,6 +103,27 @@ def forward(problem: Problem) -> Iterator[Tiles]:
 def forward_fits(problem: Problem, tiles: Tiles) -> bool:
     per_row = tiles.value_dim + tiles.keys * (1 + registers_per_score(problem))
     return tiles.queries * per_row <= tiles.threads * min(_budget(problem), 168)
+
+
+def tangent(problem: Problem) -> Iterator[Tiles]:
+    head_dim, value_dim = (round_up(dim, 8 * problem.dtype.itemsize) for dim in (problem.head_dim, problem.value_dim))
+    copies = {name: 1 + (tangent_of(name) in problem.shapes) for name in ("query", "key", "value")}
+    for queries, keys in _least_padded_first(problem, TANGENT):
+        elements = (copies["query"] * queries + copies["key"] * keys) * head_dim + copies["value"] * keys * value_dim
+        yield Tiles(
+            queries=queries,
+            keys=keys,
+            head_dim=head_dim,
+            value_dim=value_dim,
+            threads=2 * queries,
+            shared_bytes=elements * problem.dtype.itemsize,
+        )
+
+
+def tangent_fits(problem: Problem, tiles: Tiles) -> bool:
+    """The options' operands may have tangents too. The narrowest tile serves even if it spills."""
+    per_row = tiles.value_dim + tiles.keys * 2 * (1 + registers_per_score(problem))
+    return tiles.keys == 16 or tiles.queries * per_row <= tiles.threads * min(_budget(problem), 168)
 
 
 def backward(problem: Problem) -> Iterator[MmaBackwardTiles]:

@@ -54,6 +54,7 @@ class Sm90(Family):
     name = "cuda_sm90"
     forward_kernel = KernelSpec("wgmma", _forward, sm90_tiles.forward, sm90_tiles.forward_fits)
     backward_kernel = KernelSpec("wgmma", _backward, sm90_tiles.backward, sm90_tiles.backward_fits, divides_groups=True)
+    tangent_kernel = Sm80.tangent_kernel
     bias_gradient_kernel = Sm80.bias_gradient_kernel
     function_gradient_kernel = Sm80.function_gradient_kernel
 

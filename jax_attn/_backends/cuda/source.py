@@ -58,8 +58,8 @@ def specialise(source: Source, problem: Problem, tiles: Tiles, parameters: Param
     text = [
         declare(parameters),
         f"using Element = {_ELEMENTS[problem.dtype]};",
-        _constants("options", options),
-        _constants("tiles", tiles.constants()),
+        constants("options", options),
+        constants("tiles", tiles.constants()),
         programs.source(problem),
         source.prelude(problem.dtype),
         f"#define KERNEL_NAME {name}",
@@ -75,10 +75,10 @@ def specialise(source: Source, problem: Problem, tiles: Tiles, parameters: Param
     return min(kernels, key=lambda kernel: (len(kernel.advisories), kernel.spill_bytes))
 
 
-def _constants(name: str, value: Any) -> str:
+def constants(name: str, value: Any) -> str:
     """A struct for a dictionary or named tuple, and otherwise a constant; named in the kernels' style."""
     title = "".join(word[0].upper() + word[1:] for word in name.split("_"))
     if isinstance(value, int):
         return f"static constexpr {type(value).__name__} k{title} = {str(value).lower()};"
     members = value if isinstance(value, dict) else value._asdict()
-    return "\n".join([f"struct {title} {{", *(_constants(*member) for member in members.items()), "};"])
+    return "\n".join([f"struct {title} {{", *(constants(*member) for member in members.items()), "};"])

@@ -106,6 +106,18 @@ class Builder:
     def literal(self, value: Any, kind: Kind) -> int:
         return self.emit("literal", kind, detail=repr(float(value) if kind == "float" else int(value)))
 
+    def inline(self, program: Program, score: int) -> int:
+        """The result of a user's function for this score."""
+
+        def copied(_: int, step: Step, inputs: list[int]) -> int:
+            return (
+                score
+                if step.operation == "score"
+                else self.emit(step.operation, step.kind, *inputs, detail=step.detail)
+            )
+
+        return program.run(copied)[0]
+
     def call(self, function: Callable[..., Any], types: Sequence[Any], *inputs: Any) -> list[Any]:
         """The results of a JAX function, whose arguments have these `types`."""
         return self.run(jax.make_jaxpr(function)(*types), *inputs)

@@ -11,7 +11,9 @@ from jax_attn._problem.program.expansions import EXPANSIONS
 from jax_attn._problem.program.steps import LEAVES, Kind, Program, apply, dtype_of
 
 
-class _KernelBuilder(Builder):
+class KernelBuilder(Builder):
+    """It writes only the operations that kernels have."""
+
     def __init__(self, expands: bool = True) -> None:
         super().__init__()
         self._expands = expands
@@ -20,7 +22,7 @@ class _KernelBuilder(Builder):
         if operation in ("stop_gradient", "with_slope"):
             return inputs[0]
         if operation in EXPANSIONS and self._expands:
-            return self.call(EXPANSIONS[operation], self._types(inputs), *inputs)[0]
+            return self.call(EXPANSIONS[operation], self.types(inputs), *inputs)[0]
         return super().emit(operation, kind, *inputs[: 1 if operation == "entry" else None], detail=detail)
 
     def copy(self, program: Program) -> list[int]:
@@ -42,29 +44,29 @@ class _KernelBuilder(Builder):
             return list(jax.vjp(result, *(values[leaves.index(at)] for at in floats))[1](cotangent))
 
         inputs = (cotangent, *(numbers[at] for at in leaves))
-        found = self.call(gradients, self._types(inputs), *inputs)
+        found = self.call(gradients, self.types(inputs), *inputs)
         return {numbers[at]: gradient for at, gradient in zip(floats, found, strict=True)}
 
-    def _types(self, numbers: tuple[int, ...]) -> list[jax.ShapeDtypeStruct]:
+    def types(self, numbers: tuple[int, ...]) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct((), dtype_of(self.steps[each].kind)) for each in numbers]
 
 
 def value_of(program: Program) -> Program:
     """Without what only derivatives and bounds need."""
-    builder = _KernelBuilder(expands=False)
+    builder = KernelBuilder(expands=False)
     return builder.program(builder.copy(program)[program.results[0]])
 
 
 @functools.lru_cache(256)
 def forward(program: Program) -> Program:
-    builder = _KernelBuilder()
+    builder = KernelBuilder()
     return builder.program(builder.copy(program)[program.results[0]])
 
 
 @functools.lru_cache(256)
 def with_slope(program: Program) -> Program:
     """Its results are the new score, and its derivative by the old one. That may be anything at a hidden score."""
-    builder = _KernelBuilder()
+    builder = KernelBuilder()
     slopes = builder.pull_back(program, builder.literal(1, "float"))
     slope = slopes.get(builder.emit("score", "float"), builder.literal(0, "float"))
     return builder.program(builder.copy(program)[program.results[0]], slope)
@@ -77,13 +79,13 @@ def has_slope_one(program: Program) -> bool:
 
 @functools.lru_cache(256)
 def backward(program: Program, wanted: tuple[str, ...]) -> Program:
-    """From the new score's `cotangent`, to the gradients of the `wanted` operands and then of the old score.
+    """From the new score's "gradient", to the gradients of the `wanted` operands and then of the old score.
 
     For each step that reads such an operand, say "per_key", there is a result "add_per_key" that adds its first input
     to the gradient of the element which was read. "add_entry" has the flat index as its second.
     """
-    builder = _KernelBuilder()
-    cotangent, zero = builder.emit("cotangent", "float"), builder.literal(0, "float")
+    builder = KernelBuilder()
+    cotangent, zero = builder.emit("score", "float", detail="gradient"), builder.literal(0, "float")
     is_hidden = builder.emit("eq", "bool", cotangent, zero)
     gradients = {
         leaf: gradient if gradient == cotangent else builder.emit("select", "float", is_hidden, zero, gradient)

@@ -14,14 +14,14 @@ Kind = Literal["bool", "int", "uint", "float"]  # The integers have 32 bits. Flo
 # The steps that read an operand, whose name is their `detail`. An entry's first input counts through its flat table.
 READS = ("per_head", "per_query", "per_key", "per_diagonal", "entry")
 ADDITIONS = tuple(f"add_{read}" for read in READS)  # In a backward program: to the gradient of what that would read.
-LEAVES = ("literal", "score", "cotangent", *READS)
+LEAVES = ("literal", "score", *READS)
 
 
 class Step(NamedTuple):
     operation: str  # One of `LEAVES` or of `OPERATIONS`, or "convert".
     kind: Kind  # Of its result.
     inputs: tuple[int, ...] = ()  # The numbers of earlier steps.
-    detail: str = ""  # An operand's name, or a literal as text: that tells 0.0 from -0.0, and makes NaN equal itself.
+    detail: str = ""  # A name, or a literal as text: that tells 0.0 from -0.0, and makes NaN equal itself.
 
     @property
     def value(self) -> float | int | bool:
@@ -37,6 +37,10 @@ class Program(NamedTuple):
         """The name of each operand that it reads, or whose gradient it adds to, with the operation that reads it."""
         steps = (step for step in self.steps if step.operation in (*READS, *ADDITIONS))
         return {step.detail: step.operation.removeprefix("add_") for step in steps}
+
+    def additions(self) -> tuple[str, ...]:
+        """The names of the operands whose gradients it adds to."""
+        return tuple(dict.fromkeys(step.detail for step in self.steps if step.operation in ADDITIONS))
 
     def of(self, results: Sequence[int]) -> "Program":
         """With these results, and only the steps that they need."""

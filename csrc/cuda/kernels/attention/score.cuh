@@ -14,9 +14,9 @@ struct ScoreTile {
   DEVICE ScoreTile(Visit visit, const P& place) : visit(visit), place(place) {}
 };
 
-// What backward kernels need to know of how one score came about.
+// What the kernels of derivatives need to know of how one score came about.
 struct ScoreHistory {
-  float cap_slope = 1, function_input = 0, function_slope = 1;
+  float product, cap_slope = 1, function_input = 0, function_slope = 1;
 };
 
 // The score changes of one example.
@@ -86,7 +86,7 @@ class Score {
 
     P::for_each([&](int q, int k) {
       float score = P::at(scores, q, k);
-      ScoreHistory history;
+      ScoreHistory history{score};
       if constexpr (Options::kSoftCap) {
         score = fast_tanh(score * inner_scale);
         history.cap_slope = 1 - score * score;

@@ -2,13 +2,10 @@
 #pragma once
 
 #include "attention/dropout.cuh"
-#include "attention/score.cuh"
+#include "attention/weights.cuh"
 
-// What the forward pass and the output's gradient say of one query. Beyond the array they make its weights vanish.
-// A weight is exp2((score - shift) * log2(e) - log2_sum).
-struct RowStatistics {
-  float shift;     // The row's maximum; or 0, where that is small enough to be part of `log2_sum`.
-  float log2_sum;  // +inf in a row with nothing to attend to.
+// With what the output's gradient says of the query.
+struct RowStatistics : RowWeights {
   float delta;
 
   static DEVICE RowStatistics load(const Parameters& p, int example, int head, int query) {
@@ -40,16 +37,7 @@ class SoftmaxGradient {
       if constexpr (kOf == GradientOf::kBias) P::at(kept_, q, k) = history.function_slope;
       if constexpr (kOf == GradientOf::kProducts) P::at(kept_, q, k) = history.function_slope * history.cap_slope;
     });
-
-    auto exponentiate = [&](auto exponent) {
-      P::for_each([&](int q, int k) { P::at(scores, q, k) = fast_exp2(exponent(P::at(scores, q, k), statistics(q))); });
-    };
-    if (Options::kAdditive || shifted) {
-      exponentiate(
-          [&](float x, RowStatistics row) { return fmaf(score_.natural(x) - row.shift, kLog2E, -row.log2_sum); });
-    } else {
-      exponentiate([&](float x, RowStatistics row) { return fmaf(x, score_.unit() * kLog2E, -row.log2_sum); });
-    }
+    ::recompute_weights<P>(scores, score_, statistics, shifted);
   }
 
   // `gradient`: from dO.v to the one that kOf names. `weights`: dropped out.

@@ -1,0 +1,158 @@
+"""The definition in plain JAX, a block of scores at a time: any pass, on any platform and dtype, in linear memory.
+
+No array is padded. The last block of an axis is moved back to fit, and what it then repeats is masked.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_attn._backends import xla
+from jax_attn._backends.backend import Backend
+from jax_attn._problem import blocks, rows
+from jax_attn._problem.config import Config
+from jax_attn._problem.grid import Grid
+from jax_attn._problem.operands import Arrays, Operand, accumulation_dtype
+from jax_attn._problem.option import Mask
+from jax_attn._problem.problem import Problem
+from jax_attn._problem.softmax import Sinks
+from jax_attn._problem.tuning import Direction
+
+# A block's side. On a CPU a few heads' scores then stay in the cache. The other is an estimate, never measured.
+_SIDE_ON_CPU, _SIDE_ELSEWHERE = 256, 512
+
+# From a block's call and the totals so far, cut to that block, to the new totals.
+Accumulate = Callable[[Config, Arrays, Arrays], Arrays]
+
+
+@dataclass(frozen=True)
+class _Repeats(Mask):
+    """So many of a block's first queries and keys belong to the block before."""
+
+    operands = (Operand("repeated_queries", "b", np.int32), Operand("repeated_keys", "b", np.int32))
+
+    def visible(self, grid: Grid) -> Array:
+        return (grid.queries.least >= grid["repeated_queries"]) & (grid.keys.least >= grid["repeated_keys"])
+
+
+class _Axis(NamedTuple):
+    """The queries or the keys, in blocks."""
+
+    letter: str
+    length: int
+    size: int
+    count: int
+
+    @classmethod
+    def of(cls, letter: str, length: int, most: int) -> "_Axis":
+        return cls(letter, length, jax.core.min_dim(length, most), (length + most - 1) // most)
+
+    def first(self, number: Array) -> Array:
+        return jnp.minimum(number * self.size, self.length - self.size)
+
+    def repeated(self, number: Array) -> Array:
+        return (number * self.size - self.first(number))[None]
+
+    def firsts(self) -> Array:
+        return self.first(jnp.arange(self.count, dtype=np.int32))
+
+
+class Blockwise(Backend):
+    name = "blockwise"
+
+    def drawbacks(self, problem: Problem) -> list[str]:
+        return ["it is slower than the kernels"]
+
+    def describe(self, problem: Problem, direction: Direction) -> list[str]:
+        queries, keys = _axes(problem)
+        return [f"plain JAX, over blocks of {queries.size} queries x {keys.size} keys"]
+
+    def sums_shared_keys(self, problem: Problem) -> bool:
+        return True
+
+    def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
+        config, arrays = problem.config, xla.with_own_examples(problem, arrays)
+
+        def merge(config: Config, block: Arrays, totals: Arrays) -> Arrays:
+            return rows.merge_two(totals, xla.attend(config, block), config.time_major)
+
+        # Attention to no keys is where the totals start: it counts the sinks, once.
+        start = xla.attend(config, _widened(blocks.cut(config, arrays, "s", 0, 0)))
+        problem = replace(problem, config=config.keeping(lambda option: not isinstance(option, Sinks)))
+        results = _over_blocks(problem, problem.config.own(arrays), merge, start)
+        return {name: x.astype(config.result_dtype(name, problem.dtype)) for name, x in results.items()}
+
+    def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
+        return _summed(problem, arrays, xla.tangent)
+
+    def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
+        arrays = rows.without_output(arrays, problem.config.time_major)
+        return _summed(problem, arrays, functools.partial(xla.backward, wanted=wanted))
+
+
+def _axes(problem: Problem) -> tuple[_Axis, _Axis]:
+    """A few queries take more keys."""
+    side = _SIDE_ON_CPU if problem.target.platform == "cpu" else _SIDE_ELSEWHERE
+    queries = _Axis.of("t", problem.query_length, side)
+    stretch = min(side // queries.size, 8) if isinstance(queries.size, int) else 1
+    return queries, _Axis.of("s", problem.key_length, side * stretch)
+
+
+def _summed(problem: Problem, arrays: Arrays, part: Callable[[Config, Arrays], Arrays]) -> Arrays:
+    def add(config: Config, block: Arrays, totals: Arrays) -> Arrays:
+        return jax.tree.map(jnp.add, totals, part(config, block))
+
+    arrays = xla.with_own_examples(problem, arrays)
+    types = jax.eval_shape(lambda arrays: part(problem.config, _widened(arrays)), arrays)
+    return _over_blocks(problem, arrays, add, jax.tree.map(jnp.zeros_like, types))
+
+
+def _over_blocks(problem: Problem, arrays: Arrays, accumulate: Accumulate, totals: Arrays) -> Arrays:
+    """`totals` after `accumulate` has seen every block that may have a visible score."""
+    config, (queries, keys) = problem.config, _axes(problem)
+    is_wanted = _may_be_visible(config, arrays, queries, keys)
+
+    def within(axis: _Axis, number: Array, arrays: Arrays, totals: Arrays, body: Callable[..., Arrays]) -> Arrays:
+        first = axis.first(number)
+        found = body(*(blocks.cut(config, each, axis.letter, first, axis.size) for each in (arrays, totals)))
+        return blocks.paste(config, totals, axis.letter, first, found)
+
+    def one_row(row: Array, arrays: Arrays, totals: Arrays) -> Arrays:
+        def one_block(column: Array, arrays: Arrays, totals: Arrays) -> Arrays:
+            own, block = config.at_block(_widened(arrays), queries.first(row), keys.first(column))
+            repeats = {"repeated_queries": queries.repeated(row), "repeated_keys": keys.repeated(column)}
+            return accumulate(replace(own, options=(*own.options, _Repeats())), block | repeats, totals)
+
+        def step(column: Array, totals: Arrays) -> Arrays:
+            return within(keys, column, arrays, totals, functools.partial(one_block, column))
+
+        return blocks.for_each_wanted(is_wanted[row], step, totals)
+
+    def step(row: Array, totals: Arrays) -> Arrays:
+        return within(queries, row, arrays, totals, functools.partial(one_row, row))
+
+    return blocks.for_each_wanted(is_wanted.any(axis=1), step, totals)
+
+
+def _may_be_visible(config: Config, arrays: Arrays, queries: _Axis, keys: _Axis) -> Array:
+    """[blocks of queries, blocks of keys], for any example and head. A dense mask has no say."""
+    config = config.keeping(lambda option: not any(operand.is_large for operand in option.operands))
+    arrays = dict(arrays)
+    for operand in (operand for mask in config.options for operand in mask.operands):
+        for axis in (axis for axis in (queries, keys) if operand.axes[-1] == axis.letter):
+            tokens = axis.firsts()[:, None] + jnp.arange(axis.size, dtype=np.int32)[None]
+            arrays[operand.name] = arrays[operand.name].take(tokens.reshape(-1), axis=-1, mode="clip")
+    visible = config.visible(config.grid(arrays, queries.firsts(), keys.firsts(), (queries.size, keys.size)))
+    return jnp.broadcast_to(visible.any(axis=(0, 1)), (queries.count, keys.count))
+
+
+def _widened(arrays: Arrays) -> Arrays:
+    """So that no block's part of a sum is rounded to 16 bits."""
+    wide = accumulation_dtype(arrays["query"].dtype)
+    return {name: x.astype(wide) if jnp.issubdtype(x.dtype, jnp.floating) else x for name, x in arrays.items()}

@@ -1,0 +1,135 @@
+"""Programs for the tangents of scores, and for those of their gradients. JAX finds them.
+
+Such a program has several inputs for each score, which are "score" steps with a name as their `detail`. The tangent of
+an input or of an operand has that one's name with the prefix of its direction.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jax_attn._problem.config import Config
+from jax_attn._problem.functions import ScoreMod
+from jax_attn._problem.operands import Arrays
+from jax_attn._problem.program.builder import Builder
+from jax_attn._problem.program.lowering import KernelBuilder
+from jax_attn._problem.program.steps import LEAVES, READS, Program, apply
+from jax_attn._problem.scores import SoftCap, TracedScale
+from jax_attn._problem.tangents import along, tangent_of
+
+Moving = tuple[tuple[str, ...], ...]  # For each direction, the inputs and operands that have a tangent.
+
+_SCALAR = jax.ShapeDtypeStruct((), np.float32)
+
+
+def of_score_changes(config: Config, with_scale: bool) -> Program:
+    """The score, from the "product" of a query and a key, and the "addend" that the bias and ALiBi make.
+
+    The product already has the scale, unless the program is one `with_scale`, which must be traced.
+    """
+    builder = Builder()
+    score = builder.emit("score", "float", detail="product")
+    if with_scale:
+        score = builder.emit(
+            "mul", "float", score, builder.emit("per_head", "float", detail=TracedScale.operands[0].name)
+        )
+    if cap := config.find(SoftCap):
+        (score,) = builder.call(functools.partial(cap.apply, grid=None), [_SCALAR], score)
+    score = builder.emit("add", "float", score, builder.emit("score", "float", detail="addend"))
+    function = config.find(ScoreMod)
+    return builder.program(builder.inline(function.program, score) if function else score)
+
+
+def of_function(function: ScoreMod) -> Program:
+    """The new score, from the old "score"."""
+    builder = Builder()
+    return builder.program(builder.inline(function.program, builder.emit("score", "float", detail="score")))
+
+
+@functools.lru_cache(256)
+def tangents(program: Program, moving: Moving) -> Program:
+    """Its results are the derivatives along the first direction; and if there is a second, along that and along both.
+
+    They may be anything at a hidden score.
+    """
+    leaves = _Leaves(program, moving)
+    function: Callable[[Arrays], Any] = leaves.evaluate
+    for number in range(1, len(moving) + 1):
+        function = along(function, number)
+    return leaves.builder.program(*leaves.traced(function)[1:])
+
+
+@functools.lru_cache(256)
+def gradient_tangents(program: Program, moving: tuple[str, ...], wanted: tuple[str, ...]) -> Program:
+    """From a score's "gradient" and the tangent of that, back through the program.
+
+    Its results add to the tangents of the `wanted` operands' gradients, as those of `lowering.backward` do to the
+    gradients. The last three are the product's gradient, the tangent of that, and the tangent of the addend's.
+    """
+    leaves = _Leaves(program, ((*moving, "gradient"),), "gradient")
+    builder, floats = (
+        leaves.builder,
+        [name for name, at in leaves.own.items() if leaves.builder.steps[at].kind == "float"],
+    )
+
+    def gradients(values: Arrays) -> list[Array]:
+        _, pull_back = jax.vjp(
+            lambda *varied: leaves.evaluate(values | dict(zip(floats, varied, strict=True))), *map(values.get, floats)
+        )
+        return list(pull_back(values["gradient"]))
+
+    zero = builder.literal(0, "float")
+    are_zero = (builder.emit("eq", "bool", leaves.all[name], zero) for name in ("gradient", tangent_of("gradient")))
+    is_hidden = builder.emit("and", "bool", *are_zero)
+    found = [builder.emit("select", "float", is_hidden, zero, each) for each in leaves.traced(along(gradients, 1))]
+    plain, moved = (dict(zip(floats, half, strict=True)) for half in (found[: len(floats)], found[len(floats) :]))
+    reads = ((builder.steps[leaves.own[name]], amount) for name, amount in moved.items() if amount != zero)
+    additions = [
+        builder.emit(f"add_{read.operation}", "float", amount, *read.inputs, detail=read.detail)
+        for read, amount in reads
+        if read.detail in wanted
+    ]
+    return builder.program(
+        *additions, plain.get("product", zero), moved.get("product", zero), moved.get("addend", zero)
+    )
+
+
+class _Leaves:
+    """A program's leaves and their tangents, as steps of a new program, by the names that `along` goes by."""
+
+    def __init__(self, program: Program, moving: Sequence[Sequence[str]], *more_inputs: str) -> None:
+        self._program, self.builder = program, KernelBuilder()
+        numbers = self.builder.copy(program)
+        # An operand may be read at several indices.
+        self._names = {
+            at: f"{step.detail} {at}" if step.operation in READS else step.detail
+            for at, step in enumerate(program.steps)
+            if step.operation in LEAVES[1:]
+        }
+        self.own = {name: numbers[at] for at, name in self._names.items()}
+        self.all = self.own | {name: self.builder.emit("score", "float", detail=name) for name in more_inputs}
+        for number, names in enumerate(moving, 1):
+            for name, step in [(name, self.builder.steps[at]) for name, at in self.all.items()]:
+                if step.detail in names:
+                    detail = tangent_of(step.detail, number)
+                    self.all[tangent_of(name, number)] = self.builder.emit(
+                        step.operation, "float", *step.inputs, detail=detail
+                    )
+
+    def evaluate(self, values: Arrays) -> Array:
+        return self._program.run(
+            lambda at, step, inputs: values[self._names[at]] if at in self._names else apply(step, inputs)
+        )[0]
+
+    def traced(self, function: Callable[[Arrays], Any]) -> list[int]:
+        """The steps that give the leaves of its result."""
+        numbers = tuple(self.all.values())
+
+        def flat(*values: Array) -> list[Array]:
+            return jax.tree.leaves(function(dict(zip(self.all, values, strict=True))))
+
+        return self.builder.call(flat, self.builder.types(numbers), *numbers)
