@@ -14,7 +14,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 pytest.register_assert_rewrite("accuracy", "harness")
 
-from harness import BACKENDS, HARDWARE, SM80, SM90, Backend  # noqa: E402
+from harness import BACKENDS, BLOCKWISE, HARDWARE, SM80, SM90, XLA  # noqa: E402
 from jax_attn._core import primitives  # noqa: E402
 from simulator import build  # noqa: E402
 
@@ -24,6 +24,10 @@ jax.config.update("jax_disable_most_optimizations", not HARDWARE)
 if not HARDWARE:  # Workers and later runs share what is compiled.
     jax.config.update("jax_compilation_cache_dir", str(build.CACHE / "programs"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+# Within a block, `blockwise` is `xla`. So its other conformance tests are left to the sweeps.
+ABOUT_BLOCKS = ("test_random_options.py", "test_long_inputs.py")
 
 
 def lower_as_cuda_if_an_arch_is_named(context, *values, signature):
@@ -58,12 +62,14 @@ def is_left_to_the_sweeps(item, simulated):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Three backends are slow to compile for, so the quick set has them only where a test says `quick_on` that one."""
+    """Most backends are slow to compile for, so the quick set has them only where a test says `quick_on` that one."""
     for item in items:
         quick = [name for marker in item.iter_markers("quick_on") for name in marker.args]
-        if (backend := backend_of(item)) in (Backend("xla"), SM80, SM90) and backend.implementation not in quick:
+        if (backend := backend_of(item)) in (XLA, BLOCKWISE, SM80, SM90) and backend.implementation not in quick:
             item.add_marker(pytest.mark.slow)
-        if backend == Backend("xla") and not quick and item.get_closest_marker("sweep_if_simulated"):
+        if backend == XLA and not quick and item.get_closest_marker("sweep_if_simulated"):
+            item.add_marker(pytest.mark.sweep)
+        if backend == BLOCKWISE and not quick and item.path.name not in ABOUT_BLOCKS:
             item.add_marker(pytest.mark.sweep)
         if backend in (SM80, SM90) and is_left_to_the_sweeps(item, backend):
             item.add_marker(pytest.mark.sweep)

@@ -25,6 +25,7 @@ DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale", "learned")
 RESULTS = ("output", "log_sum_exp", "max_logit")
 PER_TOKEN = ("query_segment_ids", "key_value_segment_ids", "query_positions", "key_value_positions")
 TIME_MAJOR = ("query", "key", "value", "d_output", "d_log_sum_exp", *PER_TOKEN)
+PER_POSITION = (*TIME_MAJOR, "output", "log_sum_exp", "d_query", "d_key", "d_value")
 ALL_AT_ONCE = tuple(name for name in OPTIONS if name != "offset")  # Positions take its place.
 recipes = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples/variants.py")))
 
@@ -68,10 +69,11 @@ def hardware_backends():
     return [Backend(family, "cuda") for family in families]
 
 
+XLA, BLOCKWISE = Backend("xla"), Backend("blockwise")
 SM80 = Backend("cuda_sm80", arch="sm_80")
 SM90 = Backend("cuda_sm90", arch="sm_90")
 HARDWARE = hardware_backends()
-BACKENDS = [Backend("xla"), Backend("cpu"), SM80, SM90, *HARDWARE]
+BACKENDS = [XLA, BLOCKWISE, Backend("cpu"), SM80, SM90, *HARDWARE]
 
 
 def make_inputs(batch=1, queries=16, keys=None, heads=2, key_heads=None, dim=64, value_dim=None, *, dtype, seed=0):
@@ -143,8 +145,7 @@ def run(inputs, *, time_major=False, function=attention):
         assert all(gradients[name].dtype == x.dtype for name, x in varied.items())
         return results | {f"d_{name}": x for name, x in gradients.items()}
 
-    per_position = ("output", "log_sum_exp", "d_query", "d_key", "d_value")
-    return {name: swap(x) if name in per_position else np.asarray(x) for name, x in both_passes(arrays).items()}
+    return {name: swap(x) if name in PER_POSITION else np.asarray(x) for name, x in both_passes(arrays).items()}
 
 
 def details(inputs):

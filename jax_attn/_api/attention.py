@@ -120,7 +120,7 @@ def dot_product_attention(
         output  = dropout(softmax over the visible keys and the sink) @ value
 
     Unlike in `jax.nn`, a row with no visible key gives zeros; nothing beyond a length, not even NaN, reaches a result;
-    the log-sum-exp is float32 and differentiable; and forward-mode or second derivatives need `implementation="xla"`.
+    and the log-sum-exp is float32 and differentiable. Derivatives of any order, in either mode, take linear memory.
 
     Args:
         query: [B,T,N,D].
@@ -134,8 +134,8 @@ def dot_product_attention(
         key_value_seq_lengths: [B] or a scalar, clamped to S.
         local_window_size: how many keys a query sees on the (left, right) of its position, or one number for both.
             None leaves a side unlimited. A side may be traced, and is then unlimited if it is negative.
-        implementation: "cuda", "cuda_sm80", "cuda_sm90", "cpu", "xla" or "cudnn". None takes fused kernels where
-            any can serve the call, and else "xla" with a warning. See `explain` and `use_implementation`.
+        implementation: "cuda", "cuda_sm80", "cuda_sm90", "cpu", "blockwise", "xla" or "cudnn". None takes fused kernels
+            where any can serve the call, and else "blockwise" with a warning. See `explain` and `use_implementation`.
         return_residual: whether to return the log-sum-exp too.
         time_major: whether query, key, value, segment ids, positions, the output and the log-sum-exp have the length
             axis first, as [T,B,N,D].

@@ -1,5 +1,6 @@
 """What a call would run, and why."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from jax_attn._api import arguments
 from jax_attn._api.attention import with_defaults
 from jax_attn._backends import cudnn
+from jax_attn._backends.backend import Backend
 from jax_attn._core import choice, shared_keys, tuned, tuning_file
 from jax_attn._core.tuned import Way
 from jax_attn._problem.config import Config
@@ -110,11 +112,20 @@ def _explain(whole: Problem) -> Explanation:
     return Explanation(chosen, str(problem.target), tuple(details), passed_over)
 
 
+def _of_other_derivatives(call: Problem, backend: Backend) -> list[str]:
+    backend = backend if backend.highest_order else choice.consider(call).backend or backend
+    if backend.highest_order == math.inf:
+        return []
+    beyond = f"derivatives above order {backend.highest_order}, if wanted: `blockwise`"
+    return [f"tangents, if wanted: {backend.describe_tangents(call)}", beyond]
+
+
 def _details(call: Problem, ways: dict[Direction, Way]) -> list[str]:
     lines = []
     for direction, way in ways.items():
         problem = replace(tuned.as_given_to_a_backend(call, direction), settings=way.settings)
         lines += way.backend.describe(problem, direction)
+    lines += _of_other_derivatives(call, ways["forward"].backend)
     lines += shared_keys.describe(call.config, call.shapes)
     if winners := [f"{direction} on {way.backend.name}" for direction, way in ways.items() if way.is_tuned]:
         lines.append(f"tuned for {call.target.kind}, in {tuning_file.path()}: {', '.join(winners)}")

@@ -42,6 +42,10 @@ class Backend:
         """How it would run a pass, in a few lines for people."""
         raise NotImplementedError
 
+    def describe_tangents(self, problem: Problem) -> str:
+        """Likewise, along a direction that moves the query, the key and the value. Only kernels are asked."""
+        raise NotImplementedError
+
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
         """Each of `Config.results`, in its `Config.result_dtype`."""
         raise NotImplementedError

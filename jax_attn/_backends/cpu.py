@@ -85,6 +85,9 @@ class Cpu(Backend):
             f"{direction}: {work}",
         ]
 
+    def describe_tangents(self, problem: Problem) -> str:
+        return "kernels for the forward pass's, to second order, and for the backward pass's"
+
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
         config = problem.config
         results = {

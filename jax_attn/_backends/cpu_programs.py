@@ -1,4 +1,4 @@
-"""The programs of a CPU pass, as the instructions that csrc/cpu/program.h describes, with the operands that they read."""
+"""The programs of a CPU pass, as the instructions that csrc/cpu/program.h describes, and their operands."""
 
 import itertools
 from collections.abc import Mapping, Sequence

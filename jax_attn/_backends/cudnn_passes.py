@@ -43,6 +43,7 @@ def differences(problem: Problem) -> list[str]:
 
 class Cudnn(Backend):
     name, platform = "cudnn", "cuda"
+    highest_order = 0  # It has no tangent pass.
 
     def refusals(self, problem: Problem) -> list[str]:
         reasons = limits(problem) + differences(problem)

@@ -40,7 +40,7 @@ def remat_policy(primitive: Any, *args: Any, **params: Any) -> bool:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attention(run: Pass, config: Config, arrays: Arrays) -> Arrays:
-    """The output and the log-sum-exp as functions of the operands. The forward pass has left its results beside those."""
+    """The output and the log-sum-exp as functions of the operands. The forward pass's results are given too."""
     return {"output": arrays["output"], "log_sum_exp": rows.log_sum_exp(arrays["row_max"], arrays["row_sum"])}
 
 
@@ -91,7 +91,8 @@ def _through_the_output(signature: Signature, arrays: Arrays, moving: Arrays) ->
         given = arrays | varied
         output = given.pop("output")
         sums = _run_of(signature)(signature.config, given, TANGENTS)
-        return rows.normalised_tangents(sums, output, signature.config.time_major)
+        found = rows.normalised_tangents(sums, output, signature.config.time_major)
+        return found | {"t_output": _within_lengths(signature, arrays, found["t_output"])}  # For its cotangent's sake.
 
     return jax.jvp(spelled_out, ({name: arrays[name] for name in moving},), (moving,))
 
@@ -128,6 +129,7 @@ def _run_of(signature: Signature) -> Pass:
 
 
 def _within_lengths(signature: Signature, arrays: Arrays, d_output: Array) -> Array:
+    """With zeros beyond them, where a cotangent may hold anything."""
     if "query_lengths" not in arrays:
         return d_output
     lengths = (

@@ -1,6 +1,6 @@
 """A pass on one device: all that the implementations have in common.
 
-It flattens the batch axes, settles empty inputs, and computes the derivatives that follow from per-row quantities alone.
+It flattens the batch axes, settles empty inputs, and computes what follows from per-row quantities alone.
 """
 
 import functools

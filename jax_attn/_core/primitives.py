@@ -1,8 +1,8 @@
 """Attention as JAX primitives, with their batching and lowering rules.
 
-`attention_p` stands for a whole pass: forward, tangent or backward. It lowers to `per_device_p` on each device's shard, and that
-lowers to an implementation. A `Signature` names the arrays that go in and come out and says what their axes mean, so no
-rule here knows any option.
+`attention_p` stands for a whole pass: forward, tangent or backward. It lowers to `per_device_p` on each device's shard,
+and that lowers to an implementation. A `Signature` names the arrays that go in and come out and says what their axes
+mean, so no rule here knows any option.
 """
 
 import functools

@@ -79,7 +79,7 @@ class Term:
         arrays, options = dict(self.point), list(self.config.options)
         for number, direction in enumerate(self.directions, 1):
             operands = (self.config.operand(name)._replace(name=tangent_of(name, number)) for name in direction)
-            options.append(Tangents(number, tuple(operands)))
+            options.append(Tangents(number=number, operands=tuple(operands)))
             arrays |= {tangent_of(name, number): x for name, x in direction.items()}
         return self.run(replace(self.config, options=tuple(options)), arrays, outputs)
 

@@ -20,8 +20,8 @@ class Tangents(Option):
     A call's directions are numbered from 1. Along the second, the tangent of `key` is called `t2_key`.
     """
 
-    number: int
-    operands: tuple[Operand, ...]  # type: ignore[misc]
+    number: int = 1
+    operands: tuple[Operand, ...] = ()  # type: ignore[misc]
     label = ""
 
     @property

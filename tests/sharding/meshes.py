@@ -11,6 +11,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import harness
+from harness import PER_POSITION
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 KINDS = {"auto": AUTO, "explicit": EXPLICIT}
@@ -46,7 +47,6 @@ AXES = {
     "alibi_slopes": "n",
     "sinks": "n",
 }
-PER_POSITION = (*harness.TIME_MAJOR, "output", "log_sum_exp", "d_query", "d_key", "d_value")
 
 
 def make_mesh(kinds, **sizes):
@@ -166,11 +166,14 @@ def _shapes(text):
     return [tuple(map(int, filter(None, dims.split(",")))) for dims in re.findall(r"\w\[([\d,]*)\]", text)]
 
 
-def run_sharded(inputs, mesh, split, *, time_major=False, function=harness.attention):
-    """The results, batch-major, and the program. Each gradient is asked for in its argument's sharding."""
+def run_sharded(inputs, mesh, split, *, time_major=False, function=harness.attention, step=None):
+    """The results, batch-major, and the program. Each gradient is asked for in its argument's sharding.
+
+    A `step` takes the place of `both_passes`. The last word of each of its results' names says what that is like.
+    """
 
     def turned(name, x):
-        return x.swapaxes(0, 1) if time_major and name in PER_POSITION else x
+        return x.swapaxes(0, 1) if time_major and name.split()[-1] in PER_POSITION else x
 
     def sharding(name, x):
         return NamedSharding(mesh, spec_of(name, x.shape, split, time_major))
@@ -180,9 +183,14 @@ def run_sharded(inputs, mesh, split, *, time_major=False, function=harness.atten
     arrays = {name: jax.device_put(x, sharding(name, x)) for name, x in arrays.items()}
     wanted = {f"d_{name}": arrays[name].sharding for name in harness.DIFFERENTIABLE if name in arrays}
     with jax.set_mesh(mesh):
-        step = functools.partial(both_passes, function, static)
         free = dict.fromkeys(harness.RESULTS[: 2 + inputs.get("return_max_logit", False)])
-        compiled = jax.jit(step, out_shardings=wanted | free).lower(arrays).compile()
+        compiled = (
+            jax.jit(
+                functools.partial(step or both_passes, function, static), out_shardings=None if step else wanted | free
+            )
+            .lower(arrays)
+            .compile()
+        )
         results = compiled(arrays)
     return {name: turned(name, np.asarray(x)) for name, x in results.items()}, Program(compiled.as_text())
 

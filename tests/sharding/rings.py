@@ -8,25 +8,27 @@ from jax.extend.core import jaxprs_in_params
 
 import harness
 import jax_attn
-from sharding.meshes import EXPLICIT, PER_POSITION, assert_same, make_mesh, mapped, run_sharded
+from harness import PER_POSITION
+from sharding.meshes import EXPLICIT, assert_same, make_mesh, mapped, run_sharded
 
 RING = {"t": "ring", "s": "ring"}
 
 
-def run_ring(inputs, mesh=None, split=RING, *, manual=None, zigzag=False, chunk_size=None, time_major=False):
+def run_ring(inputs, mesh=None, split=RING, *, manual=None, zigzag=False, chunk_size=None, **how):
     """The results, batch-major and in natural order, and the program. The ring's axes are `split["t"]`."""
     mesh = mesh or make_mesh(EXPLICIT, ring=4)
     shards = math.prod(mesh.shape[axis] for axis in np.atleast_1d(split["t"]))
 
     def reordered(reorder, arrays):
         return {
-            name: reorder(x, shards, axis=1) if zigzag and name in PER_POSITION else x for name, x in arrays.items()
+            name: reorder(x, shards, axis=1) if zigzag and name.split()[-1] in PER_POSITION else x
+            for name, x in arrays.items()
         }
 
     ring = functools.partial(jax_attn.ring_attention, axis_name=split["t"], zigzag=zigzag, chunk_size=chunk_size)
     function = mapped(harness.taking_learned(ring), mesh, manual or mesh.axis_names, split)
     inputs = reordered(jax_attn.to_zigzag, harness.poison_beyond_lengths(inputs))
-    got, program = run_sharded(inputs, mesh, split, time_major=time_major, function=function)
+    got, program = run_sharded(inputs, mesh, split, function=function, **how)
     return reordered(jax_attn.from_zigzag, got), program
 
 

@@ -75,8 +75,8 @@ def ring_attention(
     """`dot_product_attention` over a sequence that is sharded along a mesh axis. Call it inside `jax.shard_map`.
 
     Keys and values pass from device to device while the kernels run, so a device's memory is proportional to its shard.
-    Blocks of scores that are masked whole are skipped, and partial results are summed in float32. It has first
-    derivatives in reverse mode.
+    Blocks of scores that are masked whole are skipped, and partial results are summed in float32. It has every
+    derivative.
 
     Args:
         query, key, value: this device's shards, laid out as for `dot_product_attention`.

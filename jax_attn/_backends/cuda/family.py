@@ -10,8 +10,9 @@ from jax_attn._backends.backend import Backend
 from jax_attn._backends.cuda import binding, gpus, schedule
 from jax_attn._backends.cuda.tiles import Tiles
 from jax_attn._problem.functions import ScoreMod
-from jax_attn._problem.operands import Arrays
+from jax_attn._problem.operands import INPUTS, Arrays
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.tangents import tangent_of
 from jax_attn._problem.tuning import Direction, Settings
 
 T = TypeVar("T", bound=Tiles)
@@ -80,6 +81,10 @@ class Family(Backend):
         if problem.dtype == jnp.float32:
             lines.append("float32 products run in TF32")
         return lines
+
+    def describe_tangents(self, problem: Problem) -> str:
+        tangents = {tangent_of(name): problem.shapes[name] for name, *_ in INPUTS}
+        return self.tangent_kernel.describe(replace(problem, shapes=problem.shapes | tangents))
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
         config = replace(problem.config, reproducible=False)  # It always is, so both settings get one kernel.

@@ -7,13 +7,25 @@ from typing import Any, Literal
 import jax.numpy as jnp
 import numpy as np
 
+from jax_attn._tools.bench.derivatives import DERIVATIVES
+
 DTYPES = ("bfloat16", "float16", "float32")
 PARTS = 16  # A window, and a packed document, is this part of the length.
 LAYERS, VOCABULARY, EXPANSION = 2, 256, 4  # Of the model that is trained.
 RADIUS = 3  # Of a neighbourhood in a square image.
 BUCKETS = 32  # Of a relative bias.
 
-Task = Literal["forward", "forward+backward", "training step"]
+Task = Literal[
+    "forward",
+    "forward+backward",
+    "training step",
+    "jvp",
+    "jvp-of-jvp",
+    "jvp-of-grad",
+    "grad-of-grad",
+    "grad-of-jvp",
+    "jvp-of-jvp-of-grad",
+]
 Mask = Literal["padding", "window", "packed", "packed-dense", "part-filled", "prefix", "neighbourhood"]
 
 
@@ -36,9 +48,7 @@ class Case:
     data_shards: int = 1
     model_shards: int = 1
     soft_cap: int | None = None
-    as_function: bool = (
-        False  # Whether the mask is a `mask_mod`, and a dense one for the peers that have no such thing.
-    )
+    as_function: bool = False  # Whether the mask is a `mask_mod`, and dense for the peers that have no such thing.
     relative_bias: bool = False  # T5's, with the gradient of its table.
 
     def words(self) -> list[str]:
@@ -131,6 +141,8 @@ class Case:
         forward = 2 * pairs * (self.head_dim + self.value_head_dim)
         if self.task == "forward":
             return forward
+        if self.task in DERIVATIVES:
+            return forward * DERIVATIVES[self.task].products // 2
         both = forward + 2 * pairs * (3 * self.head_dim + 2 * self.value_head_dim)
         if self.task == "forward+backward":
             return both

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_attn._tools import mismatch
+from jax_attn._tools.bench import derivatives
 from jax_attn._tools.bench.case import BUCKETS, Case
 
 _POOL = 1_000_003  # A prime, so that a long array does not repeat its rows.
@@ -46,6 +47,8 @@ class Inputs:
             "value": (case.batch, case.keys, case.key_heads, case.value_head_dim),
             "d_output": (case.batch, case.queries, case.heads, case.value_head_dim),
         }
+        if case.task in derivatives.DERIVATIVES:
+            self.shapes |= {f"t_{name}": self.shapes[name] for name in ("query", "key", "value")}
         # Where bandwidth is the limit, calls take turns with several copies, so that no cache holds their inputs.
         self.copies = min(16, -(-_BEYOND_CACHES // case.forward_bytes())) if case.queries == 1 else 1
         self._placed: dict[Any, Any] = {}
@@ -67,7 +70,7 @@ class Inputs:
         return self._placed[place, name, copy]
 
     def error_of(self, results: Sequence[np.ndarray]) -> float:
-        """Of the output, or of it and the three gradients for `probe`, in the case's layout."""
+        """Of the output, or of it and the three gradients for `probe`, or of a highest derivative; in the case's layout."""
         results = [x.swapaxes(0, 1) if self.case.time_major else x for x in results[:4]]
         return max(
             mismatch.relative_error(got[example, positions, heads], expected)
@@ -87,14 +90,19 @@ class Inputs:
         for example, key_head in {(0, 0), (case.batch - 1, case.key_heads - 1)}:
             rows, keys = self._rows(example), slice(case.lengths()[1][example])
             of_queries, of_keys = (rows, slice(key_head * group, (key_head + 1) * group)), (keys, key_head)
-            places: tuple[Any, ...] = (of_queries, of_keys, of_keys, of_queries)
+            places: tuple[Any, ...] = (of_queries, of_keys, of_keys, of_queries, of_queries, of_keys, of_keys)[
+                : len(arrays)
+            ]
             parts = [x[example][place].astype(np.float64) for x, place in zip(arrays, places, strict=True)]
             bias = np.where(case.visible(example, rows)[:, None, keys], 0, -np.inf)
             if case.relative_bias:
                 query, head, key = np.ix_(rows, np.arange(case.heads)[of_queries[1]], np.arange(case.keys)[keys])
                 bias = bias + case.relative_biases(**relative_bias_of(case), head=head, query=query, key=key)
-            results = _attend(bias, case.soft_cap, *parts)
-            places = (of_queries, of_queries, of_keys, of_keys)
+            if derivative := derivatives.DERIVATIVES.get(case.task):
+                places = places[: 1 if derivative.is_like_output else 3]
+                results = tuple(derivatives.in_float64(case.task, bias, *parts)[: len(places)])
+            else:
+                places, results = (of_queries, *places[:3]), _attend(bias, case.soft_cap, *parts)
             found.append((example, [(*place, x) for place, x in zip(places, results, strict=True)]))
         return found
 

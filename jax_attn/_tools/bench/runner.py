@@ -46,7 +46,7 @@ class Runner:
         names = list(self.field.contenders) if group.with_peers else [OURS]
         if suite != "functions":  # FlexAttention takes long to compile, and is not how PyTorch runs the other cases.
             names = [name for name in names if name != "torch-flex"]
-        if not group.timed or group.cases[0].task == "training step":
+        if not group.timed or group.cases[0].task == "training step" or suite == "derivatives":
             names = list(filter(is_jax, names))
         inputs = {case: Inputs(case) for case in group.cases}
         with ThreadPoolExecutor(machine.cores()) as pool:

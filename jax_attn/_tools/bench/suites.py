@@ -110,6 +110,19 @@ def _long_functions(breadth: Breadth) -> Iterator[Group]:
         yield Group([image, replace(image, mask="neighbourhood", as_function=True)], with_peers=False)
 
 
+def _derivatives(breadth: Breadth) -> Iterator[Group]:
+    """Each beside the pass that it differentiates. No kernel has the third order."""
+    for dtype in breadth.few_dtypes:
+        for length in breadth.lengths or breadth.pick(cpu=((1024,), (8192,)), gpu=((4096,), (8192,))):
+            case = breadth.case("forward", dtype, length, 64)
+            case = replace(case, batch=1, heads=4, key_heads=4) if breadth.on_cpu else case
+            groups: tuple[tuple[Task, ...], ...] = (
+                ("forward", "jvp", "jvp-of-jvp"),
+                ("forward+backward", "jvp-of-grad", "grad-of-grad", "grad-of-jvp", "jvp-of-jvp-of-grad"),
+            )
+            yield from (Group([replace(case, task=task) for task in tasks]) for tasks in groups)
+
+
 def _tasks(breadth: Breadth) -> tuple[Task, ...]:
     return ("forward", "forward+backward") if breadth.full else ("forward+backward",)
 
@@ -182,6 +195,7 @@ SUITES: dict[str, Callable[[Breadth], Iterator[Group]]] = {
     "training": _training,
     "functions": _functions,
     "long-functions": _long_functions,
+    "derivatives": _derivatives,
     "short": _short,
     "scaling": _scaling,
     "memory": _memory,

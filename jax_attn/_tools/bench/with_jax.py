@@ -16,7 +16,7 @@ from jax_attn._api.attention import dot_product_attention
 from jax_attn._api.defaults import Name
 from jax_attn._api.explain import explain
 from jax_attn._tools import mismatch
-from jax_attn._tools.bench import training
+from jax_attn._tools.bench import derivatives, training
 from jax_attn._tools.bench.case import Case
 from jax_attn._tools.bench.inputs import Inputs, noise, relative_bias_of
 from jax_attn._tools.bench.timing import Work
@@ -130,21 +130,25 @@ def prepare(contender: Ours | Peer, inputs: Inputs) -> Trial:
 def _compile_attention(
     inputs: Inputs, attend: Callable[..., Array], traced: dict[str, Any], types: list[jax.ShapeDtypeStruct]
 ) -> tuple[Any, Callable[[], tuple[float, Work]]]:
-    def passes(traced: dict[str, Array], query: Array, key: Array, value: Array, *d_output: Array) -> list[Array]:
+    def passes(traced: dict[str, Array], query: Array, key: Array, value: Array, *more: Any) -> list[Array]:
+        d_output, direction = more[:1], more[1:]
+        if direction:
+            function = functools.partial(attend, traced)
+            return derivatives.results_of(inputs.case.task, function, (query, key, value), direction, *d_output)
         if not d_output:
             return [attend(traced, query, key, value)]
         learned = {name: x for name, x in traced.items() if name == "table"}
         output, pull_back = jax.vjp(lambda *arrays: attend(traced | arrays[3], *arrays[:3]), query, key, value, learned)
         return jax.tree.leaves([output, pull_back(*d_output)])
 
-    count = 3 if inputs.case.task == "forward" else 4
+    count = 3 if inputs.case.task == "forward" else len(types)
     compiled = jax.jit(passes).lower(traced, *types[:count]).compile()
 
     def check() -> tuple[float, Work]:
         on_device = jax.device_put(traced)
 
         def arguments(cotangent: str, copy: int = 0) -> list[Any]:
-            names = ("query", "key", "value", cotangent)[:count]
+            names = [cotangent if name == "d_output" else name for name in inputs.shapes][:count]
             return [on_device, *(inputs.placed(_place, name, copy) for name in names)]
 
         error = max(map(inputs.error_of, mismatch.results_to_check(lambda: compiled(*arguments("probe")))))

@@ -30,6 +30,7 @@ CALLS = (
     _call(head_dim=64, options=("relative-bias", "prefix-mask")),
     _call(query_length=1, key_length=2500, heads=4, key_heads=1, options=("causal", "offset")),
 )
+_WITH_TANGENTS = CALLS[2:4]
 _NAMES = (*choice.BACKENDS, "cudnn")
 
 
@@ -96,7 +97,7 @@ def _compare(
             errors = {
                 part + when: mismatch.relative_error(got[part], expected[part])
                 for got, when in zip(runs, ("", " of a graph's replay"), strict=False)
-                for part in expected
+                for part in got
             }
             where, error_size = max(errors.items(), key=operator.itemgetter(1))
             verdict = "ok" if error_size <= allowed else "MISMATCH"
@@ -124,6 +125,8 @@ def _both_passes(call: SampleCall, implementation: str, inputs: Arrays) -> Array
         return (found[0], {"max_logit": found[1]}) if isinstance(found, tuple) else (found, {})
 
     output, pull_back, more = jax.vjp(attend, varied, has_aux=True)
+    if call in _WITH_TANGENTS and implementation != "cudnn":
+        more["the output's tangent"] = jax.jvp(attend, (varied,), (jax.tree.map(jnp.flip, varied),), has_aux=True)[1]
     return {"output": output} | more | {f"d_{name}": x for name, x in pull_back(d_output)[0].items()}
 
 

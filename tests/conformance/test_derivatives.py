@@ -1,0 +1,95 @@
+"""Each order of derivative against plain JAX in float64, with empty rows and with NaN beyond the lengths."""
+
+import jax
+import numpy as np
+import pytest
+
+from derivatives import FIRST, SECOND, THIRD, check
+from functions.random_programs import LEARNED, random_score_mod
+from harness import make_inputs
+from random_cases import by_both_tokens, random_case
+
+sweep = pytest.mark.sweep
+beyond_the_kernels = pytest.mark.filterwarnings("ignore:jax_attn runs derivatives above")
+
+
+def with_lengths(dtype, queries=150, keys=200, **options):
+    """Several tiles, and rows that see nothing: beyond a length, before the first key, and for want of any key."""
+    return (
+        make_inputs(3, queries, keys, heads=2, key_heads=1, dim=32, value_dim=24, dtype=dtype)
+        | {"is_causal": True, "query_offset": np.array([keys - queries, -3, 0], np.int32)}
+        | {"query_seq_lengths": np.array([queries, queries * 2 // 3, queries], np.int32)}
+        | {"key_value_seq_lengths": np.array([keys - 5, keys // 3, 0], np.int32)}
+        | options
+    )
+
+
+def with_all_that_is_learned(dtype, queries=70, keys=90):
+    rng = np.random.default_rng(0)
+    return with_lengths(dtype, queries, keys) | {
+        "bias": rng.standard_normal((3, 1, queries, keys), np.float32),
+        "scale": np.array(0.2, np.float32),
+        "sinks": np.array([0.5, -1], np.float32),
+        "logits_soft_cap": 2.0,
+        "alibi_slopes": np.array([0.01, 0.1], np.float32),
+        "dropout_rate": 0.25,
+        "dropout_rng": jax.random.key(0),
+        "score_mod": by_both_tokens,
+        "learned": rng.standard_normal((2, 16), np.float32),
+    }
+
+
+def most_exact(backend):
+    return backend.dtypes[-1]
+
+
+@pytest.mark.quick_on("cuda_sm80")
+def test_forward_mode(backend):
+    check(backend, with_lengths(most_exact(backend)), FIRST)
+
+
+def test_forward_mode_with_all_that_is_learned(backend):
+    check(backend, with_all_that_is_learned(most_exact(backend)), FIRST)
+
+
+@beyond_the_kernels
+@pytest.mark.sweep_if_simulated
+def test_second_derivatives(backend):
+    check(backend, with_lengths(most_exact(backend)), SECOND)
+
+
+@pytest.mark.slow
+@beyond_the_kernels
+def test_second_derivatives_with_all_that_is_learned(backend):
+    check(backend, with_all_that_is_learned(most_exact(backend)), SECOND)
+
+
+@pytest.mark.slow
+@beyond_the_kernels
+@pytest.mark.sweep_if_simulated
+def test_third_derivatives(backend):
+    check(backend, with_lengths(most_exact(backend), 20, 30, sinks=np.array([0.5, -1], np.float32)), THIRD)
+
+
+@sweep
+@beyond_the_kernels
+def test_third_derivatives_with_all_that_is_learned(backend):
+    check(backend, with_all_that_is_learned(most_exact(backend), 20, 30), THIRD)
+
+
+@pytest.mark.slow
+@beyond_the_kernels
+@pytest.mark.sweep_if_simulated
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=sweep) for seed in range(1, 24))])
+def test_random_combination(backend, seed):
+    inputs, time_major = random_case(100 + seed, dtypes=backend.dtypes)
+    check(backend, inputs, ("jvp", SECOND[seed % len(SECOND)]), time_major=time_major)
+
+
+@sweep
+@beyond_the_kernels
+@pytest.mark.parametrize("seed", range(8))
+def test_random_functions(backend, seed):
+    inputs = make_inputs(2, 70, 90, dim=16, dtype=most_exact(backend), seed=seed)
+    inputs["learned"] = np.random.default_rng(seed).standard_normal((2, LEARNED), np.float32)
+    check(backend, inputs | {"score_mod": random_score_mod(seed, 2, 200)}, ("jvp", SECOND[seed % len(SECOND)]))
