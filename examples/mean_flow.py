@@ -1,8 +1,8 @@
 """Trains a transformer to draw handwritten digits in one step, by MeanFlow (Geng et al., 2025).
 
 The network learns the mean velocity between two times of a flow from images to noise. Its target holds its own
-derivative along that flow, which is `jax.jvp` through attention. The images are UCI's 8 x 8 digits (Alpaydin and Kaynak,
-1998), which scikit-learn ships.
+derivative along that flow, which is `jax.jvp` through attention. The images are UCI's 8 x 8 digits (Alpaydin and
+Kaynak, 1998), which scikit-learn ships.
 """
 
 import argparse

@@ -11,6 +11,7 @@ from jax_attn.__main__ import _main as main
 from jax_attn._tools import machine
 from jax_attn._tools.bench import contenders, report, suites, timing, with_jax
 from jax_attn._tools.bench.case import Case
+from jax_attn._tools.bench.derivatives import DERIVATIVES
 from jax_attn._tools.bench.runner import Runner
 from jax_attn._tools.bench.suites import Group
 
@@ -58,6 +59,19 @@ def test_every_contender_computes_the_same_case(case, peer, others_may_promote):
 def test_and_the_same_functions(case, peer, others_may_promote):
     results = measure(replace(case, task="forward") if peer == "torch-flex" else case, [peer], suite="functions")
     assert [result.status for result in results.values()] == ["ok", "ok"], results
+
+
+@pytest.mark.parametrize(
+    "task", [task if task == "jvp-of-grad" else pytest.param(task, marks=pytest.mark.sweep) for task in DERIVATIVES]
+)
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:jax_attn runs derivatives above")
+def test_derivatives_are_checked_too(task, others_may_promote):
+    def without_the_keys_derivative(query, key, *arrays, **options):
+        return jax.nn.dot_product_attention(query, jax.lax.stop_gradient(key), *arrays, **options)
+
+    results = measure(replace(CASE, task=task), suite="derivatives", wrong=without_the_keys_derivative)
+    assert [result.status for result in results.values()] == ["ok", "ok", "wrong"], results
 
 
 @pytest.mark.sweep

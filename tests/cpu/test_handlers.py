@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+import derivatives
 from harness import make_inputs, run
 from jax_attn._backends import cpu
 
@@ -36,7 +37,12 @@ def calls():
 
     def recording(target, results):
         def call(*inputs, **attributes):
-            found[target] = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs], results, attributes
+            is_second = target == cpu.BACKWARD and "directions" in attributes["names"]
+            found["second" if is_second else target] = (
+                [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs],
+                results,
+                attributes,
+            )
             return ffi_call(target, results)(*inputs, **attributes)
 
         return call
@@ -44,11 +50,13 @@ def calls():
     with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices("cpu")[0]):
         patch.setattr(jax.ffi, "ffi_call", recording)
         run(INPUTS)
+        derivatives.run(INPUTS | {"scale": 0.5}, ["jvp-of-vjp"])
     return found
 
 
 def invoke(target, inputs, results, attributes):
     arrays = [np.zeros(x.shape, x.dtype) for x in inputs]
+    target = cpu.BACKWARD if target == "second" else target
     return jax.block_until_ready(jax.ffi.ffi_call(target, results)(*arrays, **attributes))
 
 
@@ -68,7 +76,7 @@ CHANGES = {
 @pytest.mark.parametrize(
     "change", ["size", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("rank", "dtype"))]
 )
-@pytest.mark.parametrize("target", [cpu.FORWARD, cpu.BACKWARD])
+@pytest.mark.parametrize("target", [cpu.FORWARD, cpu.TANGENT, cpu.BACKWARD, "second"])
 def test_each_wrong_buffer_is_refused(calls, target, change):
     inputs, results, attributes = calls[target]
     invoke(target, inputs, results, attributes)
@@ -79,7 +87,7 @@ def test_each_wrong_buffer_is_refused(calls, target, change):
             invoke(target, wrong[: len(inputs)], wrong[len(inputs) :], attributes)
 
 
-@pytest.mark.parametrize("target", [cpu.FORWARD, cpu.BACKWARD])
+@pytest.mark.parametrize("target", [cpu.FORWARD, cpu.TANGENT, cpu.BACKWARD, "second"])
 def test_anything_missing_is_named(calls, target):
     inputs, results, attributes = calls[target]
     for name in ("value", "key_segments", "key_positions", "key_noise", "row_sum"):

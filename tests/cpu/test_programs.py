@@ -1,5 +1,7 @@
 """The CPU kernels check a function's instructions and operands, whatever Python sends them."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from jax_attn._extension import native
 from jax_attn._problem.problem import Problem, Target
 from random_cases import MASK_MODS, by_both_tokens, by_distance
 
-NAMES = ("score_mod", "mask_mod", "score_mod_backward")
+NAMES = ("score_mod", "mask_mod", "change_gradients")
 
 
 def refused():
@@ -30,13 +32,25 @@ def backward():
     }
     arguments["score_mod"] = lambda *rest: by_both_tokens(table, by_distance(table, *rest), *rest[1:])
     config, arrays, _ = prepare(with_defaults(**arguments, mask_mod=MASK_MODS[1]))
-    problem = Problem.of(config, Target("cpu"), arrays)
-    learned = tuple(operand.name for operand in config.operands[3:] if operand.has_gradient)
-    inputs = jax.tree.map(np.array, cpu._with_programs(problem, arrays | rows, learned))
-    results = {
-        f"d_{name}": jax.ShapeDtypeStruct(inputs[name].shape, "f4") for name in ("query", "key", "value", *learned)
-    }
-    call = jax.jit(lambda inputs: cpu._call(cpu.BACKWARD, problem, inputs, results))
+    wanted = tuple(f"d_{operand.name}" for operand in config.operands if operand.has_gradient)
+    recorded, ffi_call = {}, jax.ffi.ffi_call
+
+    def recording(target, results):
+        def call(*inputs, **attributes):
+            recorded.update(inputs=dict(zip(attributes["names"].split(), map(np.array, inputs), strict=False)))
+            recorded.update(call=functools.partial(ffi_call(target, results), **attributes))
+            return [np.zeros(x.shape, x.dtype) for x in results]
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax.ffi, "ffi_call", recording)
+        cpu.Cpu().backward(Problem.of(config, Target("cpu"), arrays), arrays | rows, wanted)
+    inputs, kernel = recorded["inputs"], jax.jit(recorded["call"])
+
+    def call(inputs):
+        return kernel(*inputs.values())
+
     with jax.default_device(jax.devices("cpu")[0]):
         call(inputs)
         yield inputs, lambda changes: jax.block_until_ready(call(inputs | changes))
@@ -65,7 +79,7 @@ def test_a_program_must_end_and_read_only_what_it_has(backward):
     for changes in [
         {"score_mod": inputs["score_mod"][:, :, :-1]},
         {"score_mod": inputs["score_mod"][:, :, 1:]},
-        {"score_mod": inputs["score_mod_backward"]},
+        {"score_mod": inputs["change_gradients"]},
     ]:
         with refused():
             run(changes)
@@ -73,7 +87,7 @@ def test_a_program_must_end_and_read_only_what_it_has(backward):
 
 def test_operands_that_are_too_short_are_refused(backward):
     inputs, run = backward
-    short = [name for name, x in inputs.items() if "_mod_" in name and x.shape[-1] in (20, 24, 43)]
+    short = [name for name, x in inputs.items() if name.startswith("operand_") and x.shape[-1] in (20, 24, 43)]
     assert {inputs[name].shape[-1] for name in short} == {20, 24, 43}
     for changes in [
         *({name: inputs[name][..., 1:]} for name in short),
@@ -86,7 +100,7 @@ def test_operands_that_are_too_short_are_refused(backward):
 def test_no_index_reaches_beyond_its_table(backward):
     inputs, run = backward
     indices = (
-        name for name, x in inputs.items() if name.startswith("score_mod_") and x.dtype == np.int32 and x.ndim == 3
+        name for name, x in inputs.items() if name.startswith("operand_") and x.dtype == np.int32 and x.ndim == 3
     )
     results = run({name: np.full_like(inputs[name], 2**29 + 1) for name in indices})
-    assert all(np.isfinite(x).all() for x in results.values())
+    assert all(np.isfinite(x).all() for x in results)

@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import derivatives
 import jax_attn
+from conformance.test_derivatives import with_all_that_is_learned, with_lengths
 from harness import Backend, assert_matches_reference, check, make_inputs, run
 from jax_attn._extension import native
 from random_cases import by_both_tokens, random_case
@@ -74,6 +76,27 @@ def test_nor_does_one_of_a_learned_gradient():
         native.cpu.assume_threads(threads)
         results.add(run(inputs)["d_learned"].tobytes())
     assert len(results) == 1
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        with_lengths(jnp.bfloat16, 131, 700),
+        pytest.param(with_lengths(np.float16, 2, 700), marks=sweep),
+        pytest.param(with_all_that_is_learned(jnp.bfloat16, 131, 300), marks=sweep),
+    ],
+    ids=["plain", "short", "all that is learned"],
+)
+@pytest.mark.slow
+def test_tangents_in_every_build_and_on_any_threads(inputs):
+    orders = ("jvp", "jvp-of-vjp", "jvp-of-jvp")
+    for variant in native.cpu.runnable_variants():
+        native.cpu.prefer_variant(variant)
+        native.cpu.assume_threads(1)
+        alone = derivatives.check(CPU, inputs, orders)
+    native.cpu.assume_threads(7)
+    for name, x in derivatives.run(inputs, orders).items():
+        assert x.tobytes() == alone[name].tobytes(), name
 
 
 def test_hostile_integers_stay_in_bounds(variant):

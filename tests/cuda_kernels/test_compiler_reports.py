@@ -56,6 +56,21 @@ def test_each_option(arch, dim, option):
     assert_clean(SampleCall(head_dim=dim, options=(option,)), arch)
 
 
+@pytest.mark.parametrize(
+    ("arch", "dim", "option"),
+    cases(
+        [("sm_90a", 128, "causal")],
+        *itertools.product(["sm_80", "sm_86", "sm_90a"], [64, 128, 256], ["causal"]),
+        *itertools.product(["sm_80"], [128], ["bias", "dropout", "soft-cap", "segments", "relative-bias"]),
+    ),
+)
+def test_the_tangent_kernel(arch, dim, option):
+    _, tangent = launches_of(SampleCall(head_dim=dim, options=(option,)), arch, forward_mode=True)
+    kernel = tangent.kernel
+    assert "tangent" in kernel.name and (kernel.spill_bytes, kernel.stack_bytes) == (0, 0)
+    assert tangent.shared_bytes <= SHARED_KIB[arch] * 1024
+
+
 RECIPES = {name: {"mask_mod": mask_mod} for name, mask_mod in recipes.masks(64).items()} | {
     "t5_bias": {"score_mod": recipes.t5_bias(jnp.zeros((32, 16)))},
     "pair_bias": {"score_mod": recipes.pair_bias(jnp.zeros((16, 8, 8)), jnp.zeros((4, 4096), int))},
@@ -108,11 +123,13 @@ def test_every_pair_of_head_dims_has_tiles_that_fit(capability):
             name: jax.ShapeDtypeStruct(shape, dtype)
             for name, shape in zip(("query", "key", "value"), shapes, strict=True)
         }
+        types |= {f"t1_{name}": x for name, x in types.items()}
         problem = Problem(Config((Scale(), *[SoftCap(cap)] * bool(cap))), Target("cuda", capability), types)
         for family in [Sm80()] + [Sm90()] * (capability == 90 and dtype != "float32"):
             kernels = (
                 family.forward_kernel,
                 family.backward_kernel,
+                family.tangent_kernel,
                 family.bias_gradient_kernel,
                 family.function_gradient_kernel,
             )

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import derivatives
 import jax_attn
 from harness import SM80, SM90, Backend, check, check_equal_huge_scores, make_inputs, recipes, run
 from simulator import SimulatorError
@@ -68,7 +69,7 @@ def test_huge_scores_survive_what_ptxas_may_fuse(family):
         check_equal_huge_scores(scale=0.3)
 
 
-def matrix_instructions(family, **options):
+def matrix_instructions(family, run=run, **options):
     """Of the forward and the backward kernel, in units of 16 x 8 x 16, so that tile sizes do not matter."""
     with family.active() as launches:
         run(make_inputs(1, 2048, heads=1, dtype=BF16) | {"is_causal": True} | options)
@@ -103,6 +104,18 @@ def test_work_follows_the_visible_area(family):
     ]:
         counts = matrix_instructions(family, **options)
         assert (counts * least_saving <= causal).all(), options
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"local_window_size": (64, 0)}, {"query_segment_ids": np.arange(2048)[None] // 128}],
+    ids=["causal", "window", "segments"],
+)
+@sweep
+def test_the_tangent_kernel_skips_what_the_forward_kernel_skips(options):
+    """It has five products to that one's two."""
+    forward, tangent = matrix_instructions(SM80, lambda inputs: derivatives.run(inputs, ["jvp"]), **options)
+    assert forward <= tangent <= 2.5 * 1.1 * forward
 
 
 @sweep

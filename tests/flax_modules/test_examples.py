@@ -31,6 +31,14 @@ def test_the_time_major_encoder_learns_to_ignore_padding(run, others_may_promote
 
 
 @pytest.mark.sweep
+def test_mean_flow_draws_legible_digits_in_one_step(run, others_may_promote, tmp_path):
+    with jax.numpy_rank_promotion("allow"):
+        output = run("mean_flow.py", "--steps", "400", "--out", str(tmp_path / "digits.png"))
+    assert int(re.search(r"reads (\d+)%", output)[1]) > 60  # By chance it would be 10.
+    assert (tmp_path / "digits.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.sweep
 def test_latent_attention_trains_fused(run, others_may_promote):
     output = run("latent_attention.py", "--length", "200", "--heads", "2")
     assert not output.startswith("xla")

@@ -71,7 +71,7 @@ def test_a_named_implementation_that_cannot_serve_raises():
 
 def test_a_fallback_warns_once_with_the_reason():
     with jax_attn.use_implementation(None, arch="sm_75"):
-        with pytest.warns(UserWarning, match=r"(?s)falls back to `xla`.*need Ampere"):
+        with pytest.warns(UserWarning, match=r"(?s)falls back to `blockwise`.*need Ampere"):
             assert "custom_call" not in lowered(attend, abstract(), "cuda")
         with warnings.catch_warnings(action="error"):
             lowered(attend, abstract(length=512), "cuda")
@@ -121,7 +121,7 @@ def test_use_implementation_checks_its_arguments(name, arch, message):
 @pytest.mark.filterwarnings("ignore:jax_attn falls back")
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_float64_is_computed_in_float64(implementation):
-    """Without a name, this is the definition standing in for a kernel, with a backward pass of its own."""
+    """Without a name, this is `blockwise`."""
     rng = np.random.default_rng(1)
     inputs = make_inputs(2, 9, 11, 4, 2, 8, dtype=np.float64) | {
         "bias": rng.standard_normal((4, 9, 11)),
@@ -137,18 +137,3 @@ def test_float64_is_computed_in_float64(implementation):
     expected = reference.attention(**inputs).values
     for name, actual in got.items():
         np.testing.assert_allclose(actual, expected[name], atol=1e-13, strict=True, err_msg=name)
-
-
-@pytest.mark.parametrize("transform", [jax.jacfwd, jax.hessian, lambda f: jax.jacrev(jax.grad(f))])
-@pytest.mark.slow
-def test_other_derivatives_need_xla(transform):
-    x = jnp.linspace(-1, 1, 12).reshape(3, 1, 4)
-
-    def derivative(function, **options):
-        return jax.jit(transform(lambda x: (function(x, x, x, **options) ** 2).sum()))(x)
-
-    # JAX itself refuses the forward mode of a `custom_vjp`.
-    with pytest.raises((NotImplementedError, TypeError), match=r"implementation='xla'|forward-mode"):
-        derivative(attend)
-    expected = derivative(jax.nn.dot_product_attention)
-    np.testing.assert_allclose(derivative(attend, implementation="xla"), expected, atol=1e-5)

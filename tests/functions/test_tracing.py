@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+import derivatives
 import harness
 import jax_attn
 from harness import Backend, check, make_inputs
@@ -96,6 +97,20 @@ WAYS = {
 def test_ways_to_write_one(name, implementation):
     inputs = make_inputs(2, 20, dim=8, dtype=np.float32) | {"score_mod": WAYS[name], "learned": np.asarray(POINTS) / 2}
     check(Backend(implementation), inputs | {"implementation": implementation})
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name == "custom_jvp" else pytest.param(name, marks=pytest.mark.sweep)
+        for name in WAYS
+        if name != "custom_vjp"
+    ],
+)
+@pytest.mark.slow
+def test_their_second_derivatives(name):
+    inputs = make_inputs(2, 20, dim=8, dtype=np.float32) | {"score_mod": WAYS[name], "learned": np.asarray(POINTS) / 2}
+    derivatives.check(Backend("cpu"), inputs | {"implementation": "cpu"}, ("jvp", "jvp-of-vjp", "jvp-of-jvp"))
 
 
 def refused_by_name(batch, head, query, key):

@@ -83,10 +83,13 @@ def test_scan_and_checkpoint():
 
 
 @pytest.mark.slow
-def test_xla_has_forward_mode_and_second_derivatives():
+@pytest.mark.parametrize("implementation", ["xla", pytest.param("blockwise", marks=pytest.mark.sweep)])
+def test_second_derivatives_match_differences(implementation):
     def smooth(table):
         score_mod = lambda s, b, h, q, k: jax.nn.softplus(s * table[h, q % 16]) + table[h, abs(q - k) % 16]  # noqa: E731
-        return jnp.sin(jax_attn.dot_product_attention(x, x, x, score_mod=score_mod, implementation="xla")).sum()
+        return jnp.sin(
+            jax_attn.dot_product_attention(x, x, x, score_mod=score_mod, implementation=implementation)
+        ).sum()
 
     with jax.enable_x64():
         x, (table, direction, _) = X[0].astype(float), TABLES.astype(float)

@@ -70,7 +70,7 @@ class Inputs:
         return self._placed[place, name, copy]
 
     def error_of(self, results: Sequence[np.ndarray]) -> float:
-        """Of the output, or of it and the three gradients for `probe`, or of a highest derivative; in the case's layout."""
+        """In the case's layout: of the output, of it and three gradients for `probe`, or of a highest derivative."""
         results = [x.swapaxes(0, 1) if self.case.time_major else x for x in results[:4]]
         return max(
             mismatch.relative_error(got[example, positions, heads], expected)

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from jax_attn._backends.cuda import nvrtc, programs
-from jax_attn._backends.functions import learned as learned_by
-from jax_attn._problem.functions import Function
+from jax_attn._problem.functions import Function, ScoreMod
+from jax_attn._problem.program import lowering
 from jax_attn._tools.cli import flags as shared
 from jax_attn._tools.cli.calls import reasons_in
 from jax_attn._tools.cli.kernels import launches_of, problem_of
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("cuda", "cuda_sm80", "cuda_sm90"),
         help="overrides the family; cuda is whichever would run on that GPU",
     )
+    parser.add_argument("--forward-mode", action="store_true", help="the tangent kernel, in place of the backward ones")
     parser.add_argument("--out", type=Path, metavar="DIR", help="where to write each kernel's .ptx and .cubin")
     shared.add_call(parser)
 
@@ -38,7 +39,7 @@ def run(flags: argparse.Namespace) -> int:
         raise shared.CommandError(reason)
     start = time.perf_counter()
     try:
-        launches = launches_of(call, flags.arch, flags.implementation)
+        launches = launches_of(call, flags.arch, flags.implementation, flags.forward_mode)
     except NotImplementedError as error:
         raise shared.CommandError(reasons_in(error)) from None
     except TypeError as error:  # Of a user's function.
@@ -50,10 +51,11 @@ def run(flags: argparse.Namespace) -> int:
     seconds = time.perf_counter() - start
 
     problem = problem_of(call, flags.arch)
-    if functions := problem.config.every(Function):
+    if problem.config.find(Function):
         print(programs.source(problem), end="\n\n")
-        if learned := learned_by(problem, tuple(f"d_{name}" for name in functions[0].program.reads())):
-            print(programs.gradient_source(problem, learned), end="\n\n")
+    for function in problem.config.every(ScoreMod):
+        if (backward := lowering.backward(function.program, tuple(function.program.reads()))).additions():
+            print(programs.gradient_source(problem, backward), end="\n\n")
 
     header = ("kernel", "arch", "threads", "registers", "spill bytes", "stack bytes", "shared memory bytes")
     rows = []

@@ -7,6 +7,7 @@ from jax_attn._api.attention import with_defaults
 from jax_attn._backends.cuda.gpus import capability_of
 from jax_attn._backends.cuda.plan import Launch, find_launches
 from jax_attn._core import passes
+from jax_attn._core.terms import TANGENTS, Term
 from jax_attn._problem.operands import RESULTS, Arrays
 from jax_attn._problem.problem import Problem, Target
 from jax_attn._problem.signature import forward
@@ -29,8 +30,10 @@ def problem_of(call: SampleCall, arch: str) -> Problem:
     return problems[0]
 
 
-def launches_of(call: SampleCall, arch: str, implementation: str | None = None) -> list[Launch]:
-    """Every launch of the forward and the backward pass, in order, each with its compiled `kernel`.
+def launches_of(
+    call: SampleCall, arch: str, implementation: str | None = None, forward_mode: bool = False
+) -> list[Launch]:
+    """Every launch of the forward pass, and of the backward or the tangent pass. Each has its compiled `kernel`.
 
     For example `launches_of(SampleCall(head_dim=192, value_head_dim=128, options=("causal",)), "sm_86")`.
     The implementation is by default `family_of(arch)`; NotImplementedError says why it cannot serve.
@@ -39,9 +42,12 @@ def launches_of(call: SampleCall, arch: str, implementation: str | None = None) 
 
     def both_passes() -> Arrays:
         config, arrays, _ = prepare(with_defaults(**call.arguments(), implementation=implementation or family_of(arch)))
-        wanted = tuple(f"d_{operand.name}" for operand in config.operands if operand.has_gradient)
+        varied = {operand.name: arrays[operand.name] for operand in config.operands if operand.has_gradient}
         results = forward(run, config, arrays)
         arrays |= {name: results[name] for name, *_ in RESULTS}
+        if forward_mode:
+            return Term(run, config, arrays, (varied,)).evaluate(TANGENTS)
+        wanted = tuple(f"d_{name}" for name in varied)
         return results | run(config, arrays | {"d_output": results["output"].astype(call.dtype)}, wanted)
 
     return find_launches(jax.make_jaxpr(both_passes)())
