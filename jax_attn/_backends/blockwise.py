@@ -6,7 +6,6 @@ No array is padded. The last block of an axis is moved back to fit, and what it 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +40,8 @@ class _Repeats(Mask):
         return (grid.queries.least >= grid["repeated_queries"]) & (grid.keys.least >= grid["repeated_keys"])
 
 
-class _Axis(NamedTuple):
+@dataclass(frozen=True)
+class _Axis:
     """The queries or the keys, in blocks."""
 
     letter: str

@@ -22,7 +22,7 @@ from jax_attn._problem import rows
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import RESULTS, Arrays
 from jax_attn._problem.signature import Pass, Signature, is_forward, is_tangent
-from jax_attn._problem.tangents import tangent_of
+from jax_attn._problem.tangents import primal_of, tangent_of
 from jax_attn._sharding.meshes import by_propagation
 
 _SAVED = "jax_attn"
@@ -48,7 +48,7 @@ def _forward_rule(run: Pass, config: Config, primals: dict[str, CustomVJPPrimal]
     arrays = {name: primal.value for name, primal in primals.items()}
     # Residuals must be arrays, so the names travel as the keys of a dictionary with no leaves.
     wanted = {f"d_{name}": None for name, x in primals.items() if x.perturbed}
-    return _attention(run, config, arrays), (arrays, wanted)
+    return _attention.fun(run, config, arrays), (arrays, wanted)
 
 
 def _backward_rule(run: Pass, config: Config, residuals: Any, cotangents: Any) -> tuple[dict[str, Array | None]]:
@@ -71,8 +71,8 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, signature: Signat
         results, found = _through_the_output(signature, arrays, moving)
     else:
         results = _run_of(signature)(signature.config, arrays, signature.outputs)
-        term, moved = (Term.of(_run_of(signature), signature.config, each) for each in (arrays, moving))
-        found = terms.tangent(term, moved, results, functools.partial(_within_lengths, signature, arrays))
+        term, moved = (_term_within_lengths(signature, arrays, each) for each in (arrays, moving))
+        found = terms.tangent(term, moved, results)
     zeros = {name: ad.Zero(jax.typeof(x).to_tangent_aval()) for name, x in results.items()}
     return [results[name] for name in signature.outputs], [(zeros | found)[name] for name in signature.outputs]
 
@@ -126,6 +126,11 @@ def _pulled_back(term: Term, types: Any, cotangents: Arrays) -> Arrays:
 
 def _run_of(signature: Signature) -> Pass:
     return primitives.wrapping(signature.composite) if signature.composite else primitives.run
+
+
+def _term_within_lengths(signature: Signature, arrays: Arrays, own: Arrays) -> Term:
+    cleared = {name: _within_lengths(signature, arrays, x) for name, x in own.items() if primal_of(name) == "d_output"}
+    return Term.of(_run_of(signature), signature.config, own | cleared)
 
 
 def _within_lengths(signature: Signature, arrays: Arrays, d_output: Array) -> Array:

@@ -9,7 +9,7 @@ A tangent pass gives the mixed derivative of R along its directions. A backward 
 tangent of either is the same pass with one more direction, and a transpose only exchanges one direction for another.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import jax
@@ -84,47 +84,40 @@ class Term:
         return self.run(replace(self.config, options=tuple(options)), arrays, outputs)
 
 
-def tangent(term: Term, moved: Term, results: Arrays, within_lengths: Callable[[Array], Array]) -> Arrays:
+def tangent(term: Term, moved: Term, results: Arrays) -> Arrays:
     """Of a term's `results`, where they have one. `moved` has the tangents of the term's arrays that are not 0.
 
-    Only a backward pass may have an `output` here. `within_lengths` clears the rows of a cotangent that lie beyond.
+    Only a backward pass may have an `output` here, and its cotangents must be finite.
     """
-    time_major, is_backward = term.config.time_major, "d_output" in term.point
-    held = [dict(each) for each in (term.point, *term.directions)]
-    changes = [dict(each) for each in (moved.point, *moved.directions)]
-    for arrays in (*held, *changes):
-        arrays |= {name: within_lengths(x) for name, x in _only(arrays, ["d_output"]).items()}
+    point, *directions = changes = [dict(each) for each in (moved.point, *moved.directions)]
+    point.pop("row_max", None)
 
-    # All weights shrink as the log-sum-exp grows. That needs no kernel: it scales what the pass is linear in.
+    # All weights shrink as the log-sum-exp grows. That takes no kernel: it scales the results, or the cotangents.
     parts = []
-    changes[0].pop("row_max", None)
-    if "row_sum" in changes[0]:
+    if "row_sum" in point:
         row_sum = term.point["row_sum"]
-        growth = changes[0].pop("row_sum") / jnp.where(row_sum == 0, 1, row_sum)
-        if is_backward:
-            for arrays, change in zip(held, changes, strict=True):
-                shrinking = _times_rows(term.config, -growth, _only(arrays, COTANGENTS))
-                change |= {
-                    name: x.astype(arrays[name].dtype)
-                    for name, x in _sum([shrinking, change]).items()
-                    if name in shrinking
-                }
-        else:
-            parts.append(_times_rows(term.config, -growth, results))
+        shrinking = -point.pop("row_sum") / jnp.where(row_sum == 0, 1, row_sum)
+        parts = [_times_rows(term.config, shrinking, results)] if "t_output" in results else []
+        for arrays, change in zip((term.point, *term.directions), changes, strict=True):
+            scaled = _times_rows(term.config, shrinking, _only(arrays, COTANGENTS))
+            change |= _like(arrays, _sum([scaled, _only(change, scaled)]))
 
     if "output" in term.point:
-        names = ("output", *COTANGENTS)
-        given, moving = _only(held[0], names), _only(changes[0], names)
-        found = jax.jvp(
-            lambda varied: rows.without_output(given | varied, time_major), (_only(given, moving),), (moving,)
-        )
-        held[0] = _except(held[0], names) | found[0]
-        changes[0] = _except(changes[0], names) | _only(found[1], {*moving, "d_log_sum_exp"} if moving else ())
+        term, point = _without_output(term, point)
+    terms = [term.along(point), *(term.without(at).along(each) for at, each in enumerate(directions))]
+    return _like(results, _sum([*parts, *(each.evaluate(tuple(results)) for each in terms)]))
 
-    term = replace(term, point=held[0], directions=tuple(held[1:]))
-    terms = [term.along(changes[0]), *(term.without(at).along(each) for at, each in enumerate(changes[1:]))]
-    total = _sum([*parts, *(each.evaluate(tuple(results)) for each in terms)])
-    return {name: x.astype(results[name].dtype) for name, x in total.items()}
+
+def _without_output(term: Term, change: Arrays) -> tuple[Term, Arrays]:
+    """A backward pass and the tangents of its point, with the output's part in the log-sum-exp's cotangent."""
+    names = ("output", *COTANGENTS)
+    given, moving = _only(term.point, names), _only(change, names)
+    cotangents, tangents = jax.jvp(
+        lambda varied: rows.without_output(given | varied, term.config.time_major), (_only(given, moving),), (moving,)
+    )
+    not_zero = (*moving, "d_log_sum_exp") if moving else ()
+    term = replace(term, point=_except(term.point, names) | cotangents)
+    return term, _except(change, names) | _only(tangents, not_zero)
 
 
 def transposed(term: Term, linear: Term, cotangents: Arrays) -> Arrays:
@@ -132,28 +125,29 @@ def transposed(term: Term, linear: Term, cotangents: Arrays) -> Arrays:
 
     `linear` has the types of the arrays that the term is linear in, and the term has only the others.
     """
-    found: Arrays = {}
-    upstream = {
-        name.removeprefix("d_") if name not in TANGENTS else "d" + name[1:]: x for name, x in cotangents.items()
-    }
 
-    def of_cotangents(rest: Term, types: Types, name_of: Callable[[str], str]) -> None:
-        if wanted := _only(types, COTANGENTS):
-            pushed = rest.pushing().along(upstream).evaluate(TANGENTS)
-            found.update(
-                {name_of(name): as_cotangent(pushed["t" + name[1:]], wanted[name]) for name in wanted if pushed}
-            )
+    def through(rest: Term, types: Types) -> Arrays:
+        """For the point or one direction, where `rest` is the term without that."""
+        if cotangents.keys() <= set(TANGENTS):
+            return _gradients(rest.pulling(_renamed(cotangents, TANGENTS, COTANGENTS)), types)
+        direction = {name.removeprefix("d_"): x for name, x in cotangents.items()}
+        pushed = rest.pushing().along(direction).evaluate(TANGENTS if _only(types, COTANGENTS) else ())
+        found = _only(_renamed(pushed, TANGENTS, COTANGENTS), types)
+        of_cotangents = {name: as_cotangent(x, types[name]) for name, x in found.items()}
+        return of_cotangents | _gradients(rest.along(direction), _except(types, COTANGENTS))
 
-    of_cotangents(term, linear.point, str)
+    found = through(term, linear.point)
     for at, types in enumerate(linear.directions):
-        rest = term.without(at)
-        of_cotangents(rest, types, lambda name, number=at + 1: tangent_of(name, number))
-        if wanted := _except(types, COTANGENTS):
-            rest = rest.pulling(upstream) if cotangents.keys() <= set(TANGENTS) else rest.along(upstream)
-            rest = replace(rest, point=rest.point | as_shared_as(rest.point, wanted))
-            gradients = rest.evaluate(tuple(f"d_{name}" for name in wanted))
-            found |= {tangent_of(name[2:], at + 1): as_cotangent(x, wanted[name[2:]]) for name, x in gradients.items()}
+        found |= {tangent_of(name, at + 1): x for name, x in through(term.without(at), types).items()}
     return found
+
+
+def _gradients(term: Term, types: Types) -> Arrays:
+    """Of a backward pass, as the cotangents of tangents that have these types."""
+    found = replace(term, point=term.point | as_shared_as(term.point, types)).evaluate(
+        tuple(f"d_{name}" for name in types)
+    )
+    return {name: as_cotangent(found[f"d_{name}"], aval) for name, aval in types.items() if found}
 
 
 def as_shared_as(arrays: Arrays, tangents: Types) -> Arrays:
@@ -209,3 +203,11 @@ def _only(arrays: Types, names: Iterable[str]) -> Arrays:
 
 def _except(arrays: Types, names: Iterable[str]) -> Arrays:
     return {name: x for name, x in arrays.items() if name not in names}
+
+
+def _like(arrays: Arrays, found: Arrays) -> Arrays:
+    return {name: x.astype(arrays[name].dtype) for name, x in found.items()}
+
+
+def _renamed(arrays: Arrays, old: Iterable[str], new: Iterable[str]) -> Arrays:
+    return {after: arrays[before] for before, after in zip(old, new, strict=True) if before in arrays}

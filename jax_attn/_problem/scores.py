@@ -50,6 +50,9 @@ class SoftCap(ScoreChange):
         return {"soft_cap": np.float32(self.cap), "inverse_soft_cap": np.float32(1 / self.cap)}
 
     def apply(self, scores: Array, grid: Grid) -> Array:
+        return self.squash(scores)
+
+    def squash(self, scores: Array) -> Array:
         return self.cap * jnp.tanh(scores / self.cap)
 
 

@@ -38,7 +38,7 @@ def of_score_changes(config: Config, with_scale: bool) -> Program:
             "mul", "float", score, builder.emit("per_head", "float", detail=TracedScale.operands[0].name)
         )
     if cap := config.find(SoftCap):
-        (score,) = builder.call(functools.partial(cap.apply, grid=None), [_SCALAR], score)
+        (score,) = builder.call(cap.squash, [_SCALAR], score)
     score = builder.emit("add", "float", score, builder.emit("score", "float", detail="addend"))
     function = config.find(ScoreMod)
     return builder.program(builder.inline(function.program, score) if function else score)
