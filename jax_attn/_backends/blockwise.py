@@ -4,6 +4,7 @@ No array is padded. The last block of an axis is moved back to fit, and what it 
 """
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -70,7 +71,7 @@ class Blockwise(Backend):
         return ["it is slower than the kernels"]
 
     def describe(self, problem: Problem, direction: Direction) -> list[str]:
-        queries, keys = _axes(problem)
+        queries, keys = _axes(problem, {})
         return [f"plain JAX, over blocks of {queries.size} queries x {keys.size} keys"]
 
     def sums_shared_keys(self, problem: Problem) -> bool:
@@ -96,9 +97,12 @@ class Blockwise(Backend):
         return _summed(problem, arrays, functools.partial(xla.backward, wanted=wanted))
 
 
-def _axes(problem: Problem) -> tuple[_Axis, _Axis]:
-    """A few queries take more keys."""
+def _axes(problem: Problem, totals: Arrays) -> tuple[_Axis, _Axis]:
+    """A few queries take more keys. Each block rewrites a learned table's whole gradient, so it has as many scores."""
     side = _SIDE_ON_CPU if problem.target.platform == "cpu" else _SIDE_ELSEWHERE
+    tables = (x for name, x in totals.items() if not set("ts") & set(problem.config.axes_of(name)))
+    areas = (table.size // (problem.batch * problem.heads) for table in tables)
+    side = max([side, *(math.isqrt(area) for area in areas if isinstance(area, int))])
     queries = _Axis.of("t", problem.query_length, side)
     stretch = min(side // queries.size, 8) if isinstance(queries.size, int) else 1
     return queries, _Axis.of("s", problem.key_length, side * stretch)
@@ -115,7 +119,7 @@ def _summed(problem: Problem, arrays: Arrays, part: Callable[[Config, Arrays], A
 
 def _over_blocks(problem: Problem, arrays: Arrays, accumulate: Accumulate, totals: Arrays) -> Arrays:
     """`totals` after `accumulate` has seen every block that may have a visible score."""
-    config, (queries, keys) = problem.config, _axes(problem)
+    config, (queries, keys) = problem.config, _axes(problem, totals)
     is_wanted = _may_be_visible(config, arrays, queries, keys)
 
     def within(axis: _Axis, number: Array, arrays: Arrays, totals: Arrays, body: Callable[..., Arrays]) -> Arrays:

@@ -30,10 +30,8 @@ class Programs:
             function.name: (lowering.forward(function.program), ("score",) * isinstance(function, ScoreMod))
             for function in config.every(Function)
         }
-        names, moving = (
-            tuple(name.removeprefix("d_") for name in wanted),
-            [each.moving for each in config.every(Tangents)],
-        )
+        names = tuple(name.removeprefix("d_") for name in wanted)
+        moving = [each.moving for each in config.every(Tangents)]
         self.has_scale = bool(moving) and "scales" in itertools.chain(names, *moving)
         function = config.find(ScoreMod)
         if function and wanted and not moving:
@@ -49,8 +47,9 @@ class Programs:
         results = ("t1_score", "t2_score", "t2_t1_score")[: 2 ** len(moving) - 1]
         self._programs["change_tangents"] = (derivatives.tangents(changes, inputs), results)
         if wanted:
-            results = ("d_product", "t1_d_product", "t1_d_addend")
-            self._programs["change_gradients"] = (derivatives.gradient_tangents(changes, inputs[0], wanted), results)
+            (direction,) = self._problem.config.every(Tangents)
+            program = derivatives.gradient_tangents(changes, inputs[0], wanted, direction.is_inner)
+            self._programs["change_gradients"] = (program, ("d_product", "t1_d_product", "t1_d_addend"))
 
     def argument(self, name: str) -> str:
         return f"operand_{self._operands.index(name)}"

@@ -16,7 +16,7 @@ from jax_attn._problem.option import ScoreChange
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.rows import Rows
 from jax_attn._problem.softmax import PreciseGradients
-from jax_attn._problem.tangents import along_all
+from jax_attn._problem.tangents import Tangents, along_all
 from jax_attn._problem.tuning import Direction
 
 
@@ -100,7 +100,7 @@ def _row_sums(config: Config, arrays: Arrays) -> Arrays:
 
 def tangent(config: Config, arrays: Arrays) -> Arrays:
     """The tangent pass of any order, without `output`."""
-    return along_all(functools.partial(_row_sums, config), config.directions)(arrays)
+    return along_all(functools.partial(_row_sums, config), config.every(Tangents))(arrays)
 
 
 def backward(config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
@@ -111,10 +111,15 @@ def backward(config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
         cotangents = {"t_output": arrays["d_output"], "t_log_sum_exp": -Rows(arrays, config.time_major).delta}
         return jnp.add(*((x * cotangents[name].astype(x.dtype)).sum() for name, x in found.items()))
 
-    def of_wanted(varied: Arrays) -> Array:
-        return along_all(loss, config.directions)(arrays | {name.removeprefix("d_"): x for name, x in varied.items()})
+    inner, outer = ([each for each in config.every(Tangents) if each.is_inner is side] for side in (True, False))
 
-    return jax.grad(of_wanted)({name: arrays[name.removeprefix("d_")] for name in wanted})
+    def gradients(arrays: Arrays) -> Arrays:
+        def of_wanted(varied: Arrays) -> Array:
+            return along_all(loss, inner)(arrays | {name.removeprefix("d_"): x for name, x in varied.items()})
+
+        return jax.grad(of_wanted)({name: arrays[name.removeprefix("d_")] for name in wanted})
+
+    return along_all(gradients, outer)(arrays)
 
 
 class Xla(Backend):

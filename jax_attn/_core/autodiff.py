@@ -6,6 +6,7 @@ rule and the backward pass. terms.py has the rules for all that lies beyond.
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ from jax_attn._core import primitives, terms
 from jax_attn._core.terms import TANGENTS, Term
 from jax_attn._problem import rows
 from jax_attn._problem.config import Config
-from jax_attn._problem.operands import RESULTS, Arrays
+from jax_attn._problem.operands import RESULTS, Arrays, Types
 from jax_attn._problem.signature import Pass, Signature, is_forward, is_tangent
 from jax_attn._problem.tangents import primal_of, tangent_of
 from jax_attn._sharding.meshes import by_propagation
@@ -83,7 +84,9 @@ def _of_the_forward_pass(signature: Signature, arrays: Arrays, moving: Arrays) -
     results = {name: checkpoint_name(x, _SAVED) for name, x in run(config, arrays, signature.outputs).items()}
     direction = {name: x for name, x in moving.items() if config.operand(name).has_gradient}
     found = Term(run, config, arrays | {name: results[name] for name, *_ in RESULTS}, (direction,)).evaluate(TANGENTS)
-    return results, found and {"output": found["t_output"], "row_sum": found["t_log_sum_exp"] * results["row_sum"]}
+    if not found:
+        return results, {}
+    return results, {"output": found["t_output"], "row_sum": found["t_log_sum_exp"] * results["row_sum"]}
 
 
 def _through_the_output(signature: Signature, arrays: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
@@ -108,20 +111,34 @@ def _transpose(cotangents: Sequence[Any], *inputs: Any, signature: Signature) ->
     term, linear = (Term.of(_run_of(signature), signature.config, each) for each in (arrays, types))
     if not given:
         found = {}
+    elif is_forward(signature.outputs):
+        found = _through_the_value(term, types, given)
     elif is_tangent(signature.outputs) and "output" in arrays:
-        found = _pulled_back(term, linear.directions[0], given)
+        gradients = _pulled_back(term, linear.directions[0], {name.removeprefix("t_"): x for name, x in given.items()})
+        found = {tangent_of(name): x for name, x in gradients.items()}
     else:
         found = terms.transposed(term, linear, given)
     return [found.get(name) for name in signature.inputs]
 
 
-def _pulled_back(term: Term, types: Any, cotangents: Arrays) -> Arrays:
-    def tangents_of(varied: Arrays) -> Arrays:
-        results = _attention(term.run, term.config, term.point | varied)
-        return {name: results[name.removeprefix("t_")] for name in cotangents}
+def _through_the_value(term: Term, types: Types, cotangents: Arrays) -> Arrays:
+    """For `jax.linear_transpose` of attention itself."""
+    if types.keys() != {"value"} or cotangents.keys() != {"output"}:
+        raise NotImplementedError("Only attention's output is linear, and only in `value`. Use `jax.vjp` for the rest.")
+    point = term.point | {"value": ad.zeros_like_aval(types["value"])}
+    results = term.run(term.config, point, tuple(result.name for result in RESULTS))
+    return _pulled_back(replace(term, point=point | results), types, cotangents)
 
-    (gradients,) = jax.vjp(tangents_of, terms.as_shared_as(term.point, types))[1](cotangents)
-    return {tangent_of(name): terms.as_cotangent(x, types[name]) for name, x in gradients.items()}
+
+def _pulled_back(term: Term, types: Types, cotangents: Arrays) -> Arrays:
+    """By the `custom_vjp` rule, from cotangents of the output and the log-sum-exp to those of the operands in `types`."""
+
+    def attend(varied: Arrays) -> Arrays:
+        results = _attention(term.run, term.config, term.point | varied)
+        return {name: results[name] for name in cotangents}
+
+    (gradients,) = jax.vjp(attend, terms.as_shared_as(term.point, types))[1](cotangents)
+    return {name: terms.as_cotangent(x, types[name]) for name, x in gradients.items()}
 
 
 def _run_of(signature: Signature) -> Pass:

@@ -105,10 +105,10 @@ def _from_rows(config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Array
             if name in wanted
         }
     if is_tangent(wanted) and config.find(Sinks):
-        return {"t_log_sum_exp": along_all(Sinks.weights, config.directions)(arrays)}
+        return {"t_log_sum_exp": along_all(Sinks.weights, config.every(Tangents))(arrays)}
     if "d_sinks" not in wanted:
         return {}
-    loss = along_all(lambda arrays: (Sinks.weights(arrays) * arrays["d_log_sum_exp"]).sum(), config.directions)
+    loss = along_all(lambda arrays: (Sinks.weights(arrays) * arrays["d_log_sum_exp"]).sum(), config.every(Tangents))
     return {"d_sinks": jax.grad(lambda sinks: loss(arrays | {"sinks": sinks}))(arrays["sinks"])}
 
 

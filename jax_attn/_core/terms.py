@@ -5,8 +5,8 @@ With its statistics held fixed, a row is a sum over its keys:
     R = (sum of dropout(weight) * value, sum of weight)
 
 A tangent pass gives the mixed derivative of R along its directions. A backward pass multiplies that by the cotangents
-(`d_output`, `d_log_sum_exp`) and gives the gradient. Both are linear in each direction, and symmetric in them. So the
-tangent of either is the same pass with one more direction, and a transpose only exchanges one direction for another.
+(`d_output`, `d_log_sum_exp`) and gives the gradient. Both are linear in each direction. So the tangent of either is the
+same pass with one more direction, and a transpose only exchanges a direction for the gradient.
 """
 
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ from jax import Array
 from jax_attn._problem import rows
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import COTANGENTS, TANGENT_RESULTS, Arrays, Types, sum_to
-from jax_attn._problem.signature import Pass
+from jax_attn._problem.signature import Pass, is_tangent
 from jax_attn._problem.tangents import Tangents, primal_of, tangent_of
 from jax_attn._sharding.meshes import by_propagation
 
@@ -37,6 +37,7 @@ class Term:
     config: Config  # Without the directions.
     point: Arrays
     directions: tuple[Arrays, ...] = ()
+    inner: int = 0  # A backward pass takes its gradient after so many of the directions.
 
     @classmethod
     def of(cls, run: Pass, config: Config, arrays: Arrays) -> "Term":
@@ -45,13 +46,26 @@ class Term:
             {name: arrays[own] for name in each.moving if (own := tangent_of(name, each.number)) in arrays}
             for each in config.every(Tangents)
         )
-        return cls(run, config.without_tangents(), point, directions)
+        inner = sum(each.is_inner for each in config.every(Tangents))
+        return cls(run, config.without_tangents(), point, directions, inner)
 
     def along(self, direction: Arrays) -> "Term":
         return replace(self, directions=(*self.directions, direction))
 
     def without(self, index: int) -> "Term":
-        return replace(self, directions=self.directions[:index] + self.directions[index + 1 :])
+        directions = self.directions[:index] + self.directions[index + 1 :]
+        return replace(self, directions=directions, inner=self.inner - (index < self.inner))
+
+    def instead_of(self, index: int, direction: Arrays) -> "Term":
+        return replace(self, directions=(*self.directions[:index], direction, *self.directions[index + 1 :]))
+
+    def with_gradient_for(self, index: int) -> "Term":
+        return replace(self.without(index), inner=index)
+
+    def for_gradient(self, direction: Arrays) -> "Term":
+        """With `direction` in the gradient's place."""
+        directions = (*self.directions[: self.inner], direction, *self.directions[self.inner :])
+        return replace(self, directions=directions, inner=0)
 
     def pulling(self, cotangents: Arrays) -> "Term":
         """The backward pass of these cotangents alone."""
@@ -79,7 +93,8 @@ class Term:
         arrays, options = dict(self.point), list(self.config.options)
         for number, direction in enumerate(self.directions, 1):
             operands = (self.config.operand(name)._replace(name=tangent_of(name, number)) for name in direction)
-            options.append(Tangents(number=number, operands=tuple(operands)))
+            is_inner = number <= self.inner and not is_tangent(outputs)
+            options.append(Tangents(number=number, is_inner=is_inner, operands=tuple(operands)))
             arrays |= {tangent_of(name, number): x for name, x in direction.items()}
         return self.run(replace(self.config, options=tuple(options)), arrays, outputs)
 
@@ -89,22 +104,24 @@ def tangent(term: Term, moved: Term, results: Arrays) -> Arrays:
 
     Only a backward pass may have an `output` here, and its cotangents must be finite.
     """
-    point, *directions = changes = [dict(each) for each in (moved.point, *moved.directions)]
-    point.pop("row_max", None)
+    point, directions = _except(moved.point, ("row_max", "row_sum")), list(moved.directions)
 
     # All weights shrink as the log-sum-exp grows. That takes no kernel: it scales the results, or the cotangents.
     parts = []
-    if "row_sum" in point:
+    if "row_sum" in moved.point:
         row_sum = term.point["row_sum"]
-        shrinking = -point.pop("row_sum") / jnp.where(row_sum == 0, 1, row_sum)
+        shrinking = -moved.point["row_sum"] / jnp.where(row_sum == 0, 1, row_sum)
         parts = [_times_rows(term.config, shrinking, results)] if "t_output" in results else []
-        for arrays, change in zip((term.point, *term.directions), changes, strict=True):
+
+        def with_shrinking(arrays: Arrays, change: Arrays) -> Arrays:
             scaled = _times_rows(term.config, shrinking, _only(arrays, COTANGENTS))
-            change |= _like(arrays, _sum([scaled, _only(change, scaled)]))
+            return change | _like(arrays, _sum([scaled, _only(change, scaled)]))
+
+        point, *directions = map(with_shrinking, (term.point, *term.directions), (point, *directions))
 
     if "output" in term.point:
         term, point = _without_output(term, point)
-    terms = [term.along(point), *(term.without(at).along(each) for at, each in enumerate(directions))]
+    terms = [term.along(point), *(term.instead_of(at, each) for at, each in enumerate(directions))]
     return _like(results, _sum([*parts, *(each.evaluate(tuple(results)) for each in terms)]))
 
 
@@ -125,28 +142,36 @@ def transposed(term: Term, linear: Term, cotangents: Arrays) -> Arrays:
 
     `linear` has the types of the arrays that the term is linear in, and the term has only the others.
     """
+    found = {}
+    if cotangents.keys() <= set(TANGENTS):
+        pulling = term.pulling(_renamed(cotangents, TANGENTS, COTANGENTS))
+        for at, types in enumerate(linear.directions):
+            found |= _of_direction(at, _gradients(pulling.with_gradient_for(at), types))
+        return found
 
-    def through(rest: Term, types: Types) -> Arrays:
-        """For the point or one direction, where `rest` is the term without that."""
-        if cotangents.keys() <= set(TANGENTS):
-            return _gradients(rest.pulling(_renamed(cotangents, TANGENTS, COTANGENTS)), types)
-        direction = {name.removeprefix("d_"): x for name, x in cotangents.items()}
-        pushed = rest.pushing().along(direction).evaluate(TANGENTS if _only(types, COTANGENTS) else ())
-        found = _only(_renamed(pushed, TANGENTS, COTANGENTS), types)
-        of_cotangents = {name: as_cotangent(x, types[name]) for name, x in found.items()}
-        return of_cotangents | _gradients(rest.along(direction), _except(types, COTANGENTS))
-
-    found = through(term, linear.point)
+    direction = {name.removeprefix("d_"): x for name, x in cotangents.items()}
     for at, types in enumerate(linear.directions):
-        found |= {tangent_of(name, at + 1): x for name, x in through(term.without(at), types).items()}
-    return found
+        backward = term.for_gradient(direction).with_gradient_for(at + (at >= term.inner))
+        found |= _of_direction(at, _pushed(term.without(at).for_gradient(direction), types))
+        found |= _of_direction(at, _gradients(backward, _except(types, COTANGENTS)))
+    return found | _pushed(term.for_gradient(direction), linear.point)
+
+
+def _of_direction(index: int, arrays: Arrays) -> Arrays:
+    return {tangent_of(name, index + 1): x for name, x in arrays.items()}
+
+
+def _pushed(term: Term, types: Types) -> Arrays:
+    """The cotangents of a backward pass's cotangents, where those are among the `types`."""
+    pushed = term.pushing().evaluate(TANGENTS if _only(types, COTANGENTS) else ())
+    found = _only(_renamed(pushed, TANGENTS, COTANGENTS), types)
+    return {name: as_cotangent(x, types[name]) for name, x in found.items()}
 
 
 def _gradients(term: Term, types: Types) -> Arrays:
     """Of a backward pass, as the cotangents of tangents that have these types."""
-    found = replace(term, point=term.point | as_shared_as(term.point, types)).evaluate(
-        tuple(f"d_{name}" for name in types)
-    )
+    term = replace(term, point=term.point | as_shared_as(term.point, types))
+    found = term.evaluate(tuple(f"d_{name}" for name in types))
     return {name: as_cotangent(found[f"d_{name}"], aval) for name, aval in types.items() if found}
 
 

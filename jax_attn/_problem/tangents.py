@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +18,12 @@ class Tangents(Option):
     """One direction. Its operands are the tangents that are not 0, and examples may share them in their own ways.
 
     A call's directions are numbered from 1. Along the second, the tangent of `key` is called `t2_key`.
+    They are taken in that order, and a backward pass takes its gradient after those that are `inner`. The order matters
+    only where a `score_mod` has its own rule of derivation, which need not be any function's derivative.
     """
 
     number: int = 1
+    is_inner: bool = False
     operands: tuple[Operand, ...] = ()  # type: ignore[misc]
     label = ""
 
@@ -51,10 +54,10 @@ def along(function: Callable[[Arrays], Any], number: int) -> Callable[[Arrays], 
     return with_tangents
 
 
-def along_all(function: Callable[[Arrays], Any], count: int) -> Callable[[Arrays], Any]:
-    """The mixed derivative of `function` along so many directions."""
+def along_all(function: Callable[[Arrays], Any], directions: Iterable[Tangents]) -> Callable[[Arrays], Any]:
+    """The mixed derivative of `function` along the `directions`, in turn."""
 
-    def derivative(inner: Callable[[Arrays], Any], number: int) -> Callable[[Arrays], Any]:
-        return lambda arrays: along(inner, number)(arrays)[1]
+    def derivative(inner: Callable[[Arrays], Any], direction: Tangents) -> Callable[[Arrays], Any]:
+        return lambda arrays: along(inner, direction.number)(arrays)[1]
 
-    return functools.reduce(derivative, range(1, count + 1), function)
+    return functools.reduce(derivative, directions, function)

@@ -65,6 +65,17 @@ def test_float64_is_exact_to_any_order():
     ids=str,
 )
 def test_every_pass_skips_the_empty_blocks(monkeypatch, options, blocks):
+    assert blocks_of_both_passes(monkeypatch, options) == 2 * blocks
+
+
+def test_blocks_grow_with_a_learned_table(monkeypatch):
+    """Each block costs as much as the table's gradient is large."""
+    table = jnp.ones((64, 64))
+    options = {"score_mod": lambda score, batch, head, query, key: score * table[query * key % 64, key % 64]}
+    assert blocks_of_both_passes(monkeypatch, options) == 64 + 4
+
+
+def blocks_of_both_passes(monkeypatch, options):
     """It runs the passes themselves: a callback is an effect, which the primitive does not declare."""
     visits, scores = [], xla._scores
 
@@ -78,9 +89,10 @@ def test_every_pass_skips_the_empty_blocks(monkeypatch, options, blocks):
     config, arrays, _ = prepare(with_defaults(x, x, x, **options))
     run = jax.jit(passes.on(Target("cpu")), static_argnums=(0, 2))
     results = run(config, arrays, ("output", "row_max", "row_sum"))
-    jax.block_until_ready(run(config, arrays | results | {"d_output": x}, ("d_key",)))
+    wanted = tuple(f"d_{name}" for name in arrays if config.operand(name).has_gradient)
+    jax.block_until_ready(run(config, arrays | results | {"d_output": x}, wanted))
     jax.effects_barrier()
-    assert len(visits) == 2 * blocks
+    return len(visits)
 
 
 @sweep

@@ -131,6 +131,51 @@ def test_a_bias_that_all_keys_share():
     assert_close(*(jax.jit(jax.hessian(functools.partial(loss, each)))(BIAS[..., :1]) for each in (None, "xla")))
 
 
+@jax.custom_jvp
+def quantised(score, step):
+    return jnp.round(score / step) * step
+
+
+@quantised.defjvp
+def surrogate(primals, tangents):
+    """No function has these slopes, so mixed derivatives depend on their order."""
+    score, step = primals
+    return quantised(score, step), tangents[0] * jnp.cos(score * step) + tangents[1] * score**2
+
+
+@pytest.mark.parametrize(
+    ("modes", "implementation"),
+    [pytest.param("rr", None, marks=slow)]
+    + [pytest.param(modes, each, marks=sweep) for modes in ("fr", "rf", "ff") for each in (None, "blockwise")]
+    + [pytest.param(modes, None, marks=sweep) for modes in ("rrr", "rfr", "rrf", "frf", "rff")],
+)
+def test_a_rule_of_the_users_keeps_the_order_of_derivatives(modes, implementation):
+    def loss(implementation, x):
+        options = {"score_mod": lambda score, *_: quantised(score, x[1]), "implementation": implementation}
+        return jnp.sin(jax_attn.dot_product_attention(QUERY * x[0], KEY, VALUE, **options)).sum()
+
+    def derivative(implementation):
+        function = functools.partial(loss, implementation)
+        for mode in reversed(modes):
+            function = (jax.jacfwd if mode == "f" else jax.jacrev)(function)
+        return jax.jit(function)(X[::2])
+
+    expected = derivative("xla")
+    assert abs(expected - expected.T).max() > 0.1
+    assert_close(derivative(implementation), expected)
+
+
+@slow
+def test_attention_itself_transposes_in_the_value():
+    def transposed(implementation, name="value"):
+        given = {"query": QUERY, "key": KEY, "value": VALUE, "implementation": implementation}
+        return jax.linear_transpose(lambda x: jax_attn.dot_product_attention(**given | {name: x}), given[name])(QUERY)
+
+    assert_close(transposed(None), transposed("xla"))
+    with pytest.raises(NotImplementedError, match="only in `value`"):
+        transposed(None, "key")
+
+
 def kernels_of(function):
     """The CPU kernels that are left once XLA has compiled it, and whether any product is left to plain JAX."""
     with jax.default_device(jax.devices("cpu")[0]):

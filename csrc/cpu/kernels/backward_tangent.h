@@ -1,7 +1,7 @@
 // The tangent of the backward kernel, with the statistics held fixed. Each of its five products becomes two by the
 // product rule, and two are needed as they were: twelve for each tile, and fewer where tangents are 0.
 //
-// The Hessian is symmetric, so this also serves reverse mode over either mode.
+// This also serves reverse mode over either mode: only a user's function can tell the two orders apart.
 #pragma once
 
 #include "cpu/kernels/key_block.h"

@@ -64,28 +64,33 @@ def tangents(program: Program, moving: Moving) -> Program:
 
 
 @functools.lru_cache(256)
-def gradient_tangents(program: Program, moving: tuple[str, ...], wanted: tuple[str, ...]) -> Program:
+def gradient_tangents(program: Program, moving: tuple[str, ...], wanted: tuple[str, ...], is_inner: bool) -> Program:
     """From a score's "gradient" and the tangent of that, back through the program.
 
     Its results add to the tangents of the `wanted` operands' gradients, as those of `lowering.backward` do to the
     gradients. The last three are the product's gradient, the tangent of that, and the tangent of the addend's.
+    `is_inner` is the direction's.
     """
     leaves = _Leaves(program, ((*moving, "gradient"),), "gradient")
-    builder, floats = (
-        leaves.builder,
-        [name for name, at in leaves.own.items() if leaves.builder.steps[at].kind == "float"],
-    )
+    builder = leaves.builder
+    floats = [name for name, at in leaves.own.items() if builder.steps[at].kind == "float"]
 
-    def gradients(values: Arrays) -> list[Array]:
-        _, pull_back = jax.vjp(
-            lambda *varied: leaves.evaluate(values | dict(zip(floats, varied, strict=True))), *map(values.get, floats)
-        )
-        return list(pull_back(values["gradient"]))
+    def pulled_back(function: Callable[[Arrays], Any], values: Arrays, cotangent: Any) -> tuple[Array, ...]:
+        primals = (values[name] for name in floats)
+        return jax.vjp(lambda *each: function(values | dict(zip(floats, each, strict=True))), *primals)[1](cotangent)
+
+    def gradients(values: Arrays) -> tuple[Array, ...]:
+        return pulled_back(leaves.evaluate, values, values["gradient"])
+
+    def tangent_first(values: Arrays) -> tuple[tuple[Array, ...], ...]:
+        cotangents = (values[tangent_of("gradient")], values["gradient"])
+        return gradients(values), pulled_back(along(leaves.evaluate, 1), values, cotangents)
 
     zero = builder.literal(0, "float")
     are_zero = (builder.emit("eq", "bool", leaves.all[name], zero) for name in ("gradient", tangent_of("gradient")))
     is_hidden = builder.emit("and", "bool", *are_zero)
-    found = [builder.emit("select", "float", is_hidden, zero, each) for each in leaves.traced(along(gradients, 1))]
+    steps = leaves.traced(tangent_first if is_inner else along(gradients, 1))
+    found = [builder.emit("select", "float", is_hidden, zero, each) for each in steps]
     plain, moved = (dict(zip(floats, half, strict=True)) for half in (found[: len(floats)], found[len(floats) :]))
     reads = ((builder.steps[leaves.own[name]], amount) for name, amount in moved.items() if amount != zero)
     additions = [
