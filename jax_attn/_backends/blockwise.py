@@ -42,7 +42,7 @@ class _Repeats(Mask):
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _Tiling:
     """The queries or the keys, in blocks."""
 
     letter: str
@@ -51,7 +51,7 @@ class _Axis:
     count: int
 
     @classmethod
-    def of(cls, letter: str, length: int, most: int) -> "_Axis":
+    def of(cls, letter: str, length: int, most: int) -> "_Tiling":
         return cls(letter, length, jax.core.min_dim(length, most), (length + most - 1) // most)
 
     def first(self, number: Array) -> Array:
@@ -93,19 +93,23 @@ class Blockwise(Backend):
         return _summed(problem, arrays, xla.tangent)
 
     def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
-        arrays = rows.without_output(arrays, problem.config.time_major)
+        if "output" in arrays:
+            # `delta` takes a sweep of its own. From the output, its rounding errors would not cancel the scores'.
+            arrays = {name: x for name, x in arrays.items() if name != "output"}
+            found = _summed(problem, arrays, xla.through_the_output)
+            arrays["d_log_sum_exp"] = arrays.get("d_log_sum_exp", 0) + found["d_log_sum_exp"]
         return _summed(problem, arrays, functools.partial(xla.backward, wanted=wanted))
 
 
-def _axes(problem: Problem, totals: Arrays) -> tuple[_Axis, _Axis]:
+def _axes(problem: Problem, totals: Arrays) -> tuple[_Tiling, _Tiling]:
     """A few queries take more keys. Each block rewrites a learned table's whole gradient, so it has as many scores."""
     side = _SIDE_ON_CPU if problem.target.platform == "cpu" else _SIDE_ELSEWHERE
     tables = (x for name, x in totals.items() if not set("ts") & set(problem.config.axes_of(name)))
     areas = (table.size // (problem.batch * problem.heads) for table in tables)
     side = max([side, *(math.isqrt(area) for area in areas if isinstance(area, int))])
-    queries = _Axis.of("t", problem.query_length, side)
+    queries = _Tiling.of("t", problem.query_length, side)
     stretch = min(side // queries.size, 8) if isinstance(queries.size, int) else 1
-    return queries, _Axis.of("s", problem.key_length, side * stretch)
+    return queries, _Tiling.of("s", problem.key_length, side * stretch)
 
 
 def _summed(problem: Problem, arrays: Arrays, part: Callable[[Config, Arrays], Arrays]) -> Arrays:
@@ -122,7 +126,7 @@ def _over_blocks(problem: Problem, arrays: Arrays, accumulate: Accumulate, total
     config, (queries, keys) = problem.config, _axes(problem, totals)
     is_wanted = _may_be_visible(config, arrays, queries, keys)
 
-    def within(axis: _Axis, number: Array, arrays: Arrays, totals: Arrays, body: Callable[..., Arrays]) -> Arrays:
+    def within(axis: _Tiling, number: Array, arrays: Arrays, totals: Arrays, body: Callable[..., Arrays]) -> Arrays:
         first = axis.first(number)
         found = body(*(blocks.cut(config, each, axis.letter, first, axis.size) for each in (arrays, totals)))
         return blocks.paste(config, totals, axis.letter, first, found)
@@ -144,7 +148,7 @@ def _over_blocks(problem: Problem, arrays: Arrays, accumulate: Accumulate, total
     return blocks.for_each_wanted(is_wanted.any(axis=1), step, totals)
 
 
-def _may_be_visible(config: Config, arrays: Arrays, queries: _Axis, keys: _Axis) -> Array:
+def _may_be_visible(config: Config, arrays: Arrays, queries: _Tiling, keys: _Tiling) -> Array:
     """[blocks of queries, blocks of keys], for any example and head. A dense mask has no say."""
     config = config.keeping(lambda option: not any(operand.is_large for operand in option.operands))
     arrays = dict(arrays)

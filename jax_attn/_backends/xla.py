@@ -89,13 +89,28 @@ def zero_beyond(x: Array, lengths: Array | None) -> Array:
     return jnp.where(positions < lengths[..., None, None, None], x, 0)
 
 
+def _weights_again(config: Config, arrays: Arrays) -> Array:
+    """From the forward pass's statistics."""
+    rows = Rows(arrays, config.time_major)
+    return jnp.exp(_scores(config, arrays) - rows.row_max[..., None] - rows.log_sum[..., None])
+
+
+def _mix_precisely(config: Config, arrays: Arrays, weights: Array) -> Array:
+    """As in the kernels, d_output . value then stays float32 until `delta` has been subtracted from it."""
+    return _mix_values(replace(config, options=(*config.options, PreciseGradients())), arrays, weights)
+
+
 def _row_sums(config: Config, arrays: Arrays) -> Arrays:
     """With the statistics held fixed, each row's sums over the keys: of its weighted values, and of its weights."""
-    # As in the kernels, d_output . value stays float32 until `delta` has been subtracted from it.
-    config = replace(config, options=(*config.options, PreciseGradients()))
-    rows = Rows(arrays, config.time_major)
-    weights = jnp.exp(_scores(config, arrays) - rows.row_max[..., None] - rows.log_sum[..., None])
-    return {"t_output": _mix_values(config, arrays, weights), "t_log_sum_exp": weights.sum(axis=-1)}
+    weights = _weights_again(config, arrays)
+    return {"t_output": _mix_precisely(config, arrays, weights), "t_log_sum_exp": weights.sum(axis=-1)}
+
+
+def through_the_output(config: Config, arrays: Arrays) -> Arrays:
+    """What `d_output` adds to the log-sum-exp's cotangent: minus each row's sum of weight * d_weight."""
+    weights = _weights_again(config, arrays)
+    (d_weights,) = jax.vjp(functools.partial(_mix_precisely, config, arrays), weights)[1](arrays["d_output"])
+    return {"d_log_sum_exp": -(weights * d_weights).sum(axis=-1)}
 
 
 def tangent(config: Config, arrays: Arrays) -> Arrays:

@@ -41,8 +41,8 @@ def remat_policy(primitive: Any, *args: Any, **params: Any) -> bool:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attention(run: Pass, config: Config, arrays: Arrays) -> Arrays:
-    """The output and the log-sum-exp as functions of the operands. The forward pass's results are given too."""
-    return {"output": arrays["output"], "log_sum_exp": rows.log_sum_exp(arrays["row_max"], arrays["row_sum"])}
+    """It stands for the output and the log-sum-exp, of which only types are needed: the forward pass has run."""
+    return {"output": arrays["output"], "log_sum_exp": arrays["row_max"]}
 
 
 def _forward_rule(run: Pass, config: Config, primals: dict[str, CustomVJPPrimal]) -> tuple[Arrays, Any]:
@@ -131,7 +131,7 @@ def _through_the_value(term: Term, types: Types, cotangents: Arrays) -> Arrays:
 
 
 def _pulled_back(term: Term, types: Types, cotangents: Arrays) -> Arrays:
-    """By the `custom_vjp` rule, from cotangents of the output and the log-sum-exp to those of the operands in `types`."""
+    """By the `custom_vjp` rule, from the cotangents of its results to those of the operands in `types`."""
 
     def attend(varied: Arrays) -> Arrays:
         results = _attention(term.run, term.config, term.point | varied)

@@ -142,7 +142,7 @@ def transposed(term: Term, linear: Term, cotangents: Arrays) -> Arrays:
 
     `linear` has the types of the arrays that the term is linear in, and the term has only the others.
     """
-    found = {}
+    found: Arrays = {}
     if cotangents.keys() <= set(TANGENTS):
         pulling = term.pulling(_renamed(cotangents, TANGENTS, COTANGENTS))
         for at, types in enumerate(linear.directions):

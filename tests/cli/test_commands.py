@@ -39,7 +39,7 @@ def test_info_without_nvrtc_gives_the_remedy(monkeypatch, capsys):
     monkeypatch.setattr(nvrtc, "version", lambda: (12, 1))
     monkeypatch.setattr(nvrtc, "path", lambda: "libnvrtc.so.12")
     assert main(["info", "--arch", "sm_80"]) == 0
-    assert re.search(r"nvrtc +.*too old.*pip install(?s:.*)xla would run", capsys.readouterr().out)
+    assert re.search(r"nvrtc +.*too old.*pip install(?s:.*)blockwise would run", capsys.readouterr().out)
 
 
 @pytest.mark.sweep

@@ -65,14 +65,14 @@ def test_float64_is_exact_to_any_order():
     ids=str,
 )
 def test_every_pass_skips_the_empty_blocks(monkeypatch, options, blocks):
-    assert blocks_of_both_passes(monkeypatch, options) == 2 * blocks
+    assert blocks_of_both_passes(monkeypatch, options) == 3 * blocks, "the backward pass has two sweeps"
 
 
 def test_blocks_grow_with_a_learned_table(monkeypatch):
     """Each block costs as much as the table's gradient is large."""
     table = jnp.ones((64, 64))
     options = {"score_mod": lambda score, batch, head, query, key: score * table[query * key % 64, key % 64]}
-    assert blocks_of_both_passes(monkeypatch, options) == 64 + 4
+    assert blocks_of_both_passes(monkeypatch, options) == 64 + 64 + 4
 
 
 def blocks_of_both_passes(monkeypatch, options):

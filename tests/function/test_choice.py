@@ -40,10 +40,10 @@ def nothing_has_warned():
         ("sm_90", abstract(queries=1), "cuda_sm80", "cuda_sm90", "packs heads"),
         ("sm_86", abstract(), "cuda_sm80", "cuda_sm90", "only on Hopper"),
         ("sm_120", abstract(), "cuda_sm80", "cpu", "needs a CPU device"),
-        ("sm_75", abstract(), "xla", "cuda_sm80", "need Ampere"),
-        ("sm_990", abstract(), "xla", "cuda_sm80", "does not know sm_990.*pip install"),
-        ("sm_90", abstract(dim=264), "xla", "cuda_sm90", "head dims go up to 256"),
-        ("sm_80", abstract(length=2**30), "xla", "cuda_sm80", r"below 2\*\*30"),
+        ("sm_75", abstract(), "blockwise", "cuda_sm80", "need Ampere"),
+        ("sm_990", abstract(), "blockwise", "cuda_sm80", "does not know sm_990.*pip install"),
+        ("sm_90", abstract(dim=264), "blockwise", "cuda_sm90", "head dims go up to 256"),
+        ("sm_80", abstract(length=2**30), "blockwise", "cuda_sm80", r"below 2\*\*30"),
     ],
 )
 def test_explain_for_an_absent_gpu(arch, arrays, chosen, passed_over, reason):

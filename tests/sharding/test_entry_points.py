@@ -74,10 +74,10 @@ def test_explain_answers_for_one_shard(kind, monkeypatch):
     mesh = make_mesh(kind, data=2, model=4)
     query = jax.device_put(np.zeros((4, 16, 8, 8), np.float32), NamedSharding(mesh, SPEC))
     key = jax.ShapeDtypeStruct((4, 32, 2, 8), jnp.float32, sharding=NamedSharding(mesh, jax.P("data")))
-    assert jax_attn.explain(query, key, key, sinks=np.zeros(8)).details == ("(2, 16, 2, 8) (2, 32, 1, 8)",)
+    assert jax_attn.explain(query, key, key, sinks=np.zeros(8)).details[0] == "(2, 16, 2, 8) (2, 32, 1, 8)"
 
     unbatched = jax.ShapeDtypeStruct((16, 8, 8), jnp.float32, sharding=NamedSharding(mesh, jax.P("data", "model")))
-    assert jax_attn.explain(unbatched, unbatched, unbatched).details == ("(1, 8, 2, 8) (1, 16, 2, 8)",)
+    assert jax_attn.explain(unbatched, unbatched, unbatched).details[0] == "(1, 8, 2, 8) (1, 16, 2, 8)"
 
 
 @on_both_kinds

@@ -10,6 +10,7 @@ import pytest
 from jax.extend.core import Literal
 
 import jax_attn
+from jax_attn._api.ring.passes import Ring
 from jax_attn._api.ring.schedule import Shard
 from jax_attn._core import primitives
 from jax_attn._problem.masks import Left, Right
@@ -135,13 +136,20 @@ def test_masked_blocks_are_skipped(blocks, options, scores):
         assert sum(counts) == scores
 
 
-def test_transfers_and_kernels_do_not_wait_for_each_other():
+def test_transfers_and_kernels_do_not_wait_for_each_other(monkeypatch):
     """In the loop over the steps of either pass, neither takes what the other makes."""
+    passes, run = {}, Ring.__call__
+
+    def recorded(ring, config, arrays, outputs):
+        passes[outputs] = jax.make_jaxpr(lambda arrays: run(ring, config, arrays, outputs))(arrays)
+        return run(ring, config, arrays, outputs)
+
+    monkeypatch.setattr(Ring, "__call__", recorded)
     x = sharded_like((1, 64, 1, 8), jnp.float32, 8)
     with jax.set_mesh(make_mesh(EXPLICIT, ring=8)):
-        program = jax.make_jaxpr(training_step(ring_of(8, is_causal=True)))(x, x, x)
+        jax.jit(training_step(ring_of(8, is_causal=True))).lower(x, x, x)
     transfers = []
-    for loop in equations(program.jaxpr, "scan"):
+    for loop in (loop for each in passes.values() for loop in equations(each.jaxpr, "scan")):
         follows = defaultdict(set)
         for equation in loop.params["jaxpr"].jaxpr.eqns:
             inner = equation.params.get("jaxpr")
