@@ -62,7 +62,7 @@ def test_float64_is_exact_to_any_order():
         pytest.param({"query_segment_ids": np.arange(128)[None] // 32}, 16, marks=sweep),
         pytest.param({"mask_mod": lambda batch, head, query, key: key < 40, "query_seq_lengths": 17}, 6, marks=sweep),
     ],
-    ids=str,
+    ids=lambda x: " ".join(x) if isinstance(x, dict) else None,
 )
 def test_every_pass_skips_the_empty_blocks(monkeypatch, options, blocks):
     assert blocks_of_both_passes(monkeypatch, options) == 3 * blocks, "the backward pass has two sweeps"
