@@ -1,6 +1,7 @@
 #include "cpu/workers.h"
 
 #include <chrono>
+#include <cstring>
 #include <exception>
 #include <memory>
 #include <new>
@@ -96,6 +97,9 @@ void* Scratch::take_bytes(std::size_t bytes) {
     block.data.reset(::operator new(bytes, kCacheLine));
     block.bytes = bytes;
   }
+#ifdef __SANITIZE_ADDRESS__
+  std::memset(block.data.get(), 0xFF, bytes);  // NaN, so that tests see where stale scratch reaches a result.
+#endif
   return block.data.get();
 }
 

@@ -80,13 +80,11 @@ class Blockwise(Backend):
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
         config, arrays = problem.config, xla.with_own_examples(problem, arrays)
 
-        def merge(config: Config, block: Arrays, totals: Arrays) -> Arrays:
-            return rows.merge_two(totals, xla.attend(config, block), config.time_major)
-
         # Attention to no keys is where the totals start: it counts the sinks, once.
         start = xla.attend(config, _widened(blocks.cut(config, arrays, "s", 0, 0)))
         problem = replace(problem, config=config.keeping(lambda option: not isinstance(option, Sinks)))
-        results = _over_blocks(problem, problem.config.own(arrays), merge, start)
+        results = _over_blocks(problem, problem.config.own(arrays), _absorb, start)
+        results["output"] /= _over_features(config, jnp.where(results["row_sum"] == 0, 1, results["row_sum"]))
         return {name: x.astype(config.result_dtype(name, problem.dtype)) for name, x in results.items()}
 
     def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
@@ -110,6 +108,22 @@ def _axes(problem: Problem, totals: Arrays) -> tuple[_Tiling, _Tiling]:
     queries = _Tiling.of("t", problem.query_length, side)
     stretch = min(side // queries.size, 8) if isinstance(queries.size, int) else 1
     return queries, _Tiling.of("s", problem.key_length, side * stretch)
+
+
+def _absorb(config: Config, block: Arrays, totals: Arrays) -> Arrays:
+    """The totals' output is not yet divided by their row sums, which would round it once more for each block."""
+    part = xla.attend(config, block)
+    old_max, new_max = (jnp.where(each["row_sum"] == 0, -jnp.inf, each["row_max"]) for each in (totals, part))
+    row_max = jnp.maximum(old_max, new_max)
+    row_max = jnp.where(row_max == -jnp.inf, 0, row_max)
+    decay, weight = jnp.exp(old_max - row_max), jnp.exp(new_max - row_max) * part["row_sum"]
+    output = totals["output"] * _over_features(config, decay) + part["output"] * _over_features(config, weight)
+    merged = {"output": output, "row_max": row_max, "row_sum": totals["row_sum"] * decay + weight}
+    return merged | {name: jnp.maximum(x, part[name]) for name, x in totals.items() if name not in merged}
+
+
+def _over_features(config: Config, per_row: Array) -> Array:
+    return rows.by_position(per_row, config.time_major)[..., None]
 
 
 def _summed(problem: Problem, arrays: Arrays, part: Callable[[Config, Arrays], Arrays]) -> Arrays:

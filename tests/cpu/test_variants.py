@@ -99,6 +99,15 @@ def test_tangents_in_every_build_and_on_any_threads(inputs):
         assert x.tobytes() == alone[name].tobytes(), name
 
 
+@pytest.mark.slow
+def test_no_tangent_beyond_a_length_comes_from_the_call_before():
+    inputs = make_inputs(1, 16, heads=1, dim=8, dtype=np.float32)
+    native.cpu.assume_threads(1)
+    derivatives.run(inputs | {"query": inputs["query"] * np.nan}, ["jvp"])
+    found = derivatives.run(inputs | {"query_seq_lengths": np.array([13]), "sinks": np.zeros(1, np.float32)}, ["jvp"])
+    assert np.isfinite(found["jvp log_sum_exp"]).all()
+
+
 def test_hostile_integers_stay_in_bounds(variant):
     """Under the sanitizers, any stray access ends the run."""
     extremes = np.array([-(2**31), -(2**31) + 1, -1, 0, 1, 70, 2**31 - 2, 2**31 - 1], np.int32)

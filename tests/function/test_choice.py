@@ -51,7 +51,7 @@ def test_explain_for_an_absent_gpu(arch, arrays, chosen, passed_over, reason):
     assert answer.implementation == chosen
     assert re.search(reason, answer.passed_over[passed_over])
     assert str(answer).startswith(f"{chosen} would run on cuda ({arch})")
-    assert chosen == "xla" or "bytes of shared memory" in str(answer)
+    assert chosen == "blockwise" or "bytes of shared memory" in str(answer)
 
 
 @pytest.mark.parametrize("implementation", [None, "cuda", "cuda_sm80", "cuda_sm90"])

@@ -119,7 +119,10 @@ class TangentItem {
   // From the scores' jet to the weights', whose highest derivative is added to the rows' `totals`.
   void weigh(const Weights& weights, Range rows, Index keys, Panel totals) const {
     const auto [scores, first, second, mixed] = jet_.scores;
-    const auto add_to_total = [totals](Index i, Vec x) { return store(totals[i], load(totals[i]) + x), x; };
+    const auto add_to_total = [totals, count = rows.size()](Index i, Vec x) {
+      if (i < count) store(totals[i], load(totals[i]) + x);  // Later rows hold whatever was there before.
+      return x;
+    };
     if (!second.data) {
       return weights.recompute(scores.data, rows, keys, [=, first = first.data](Vec weight, Index i, Index j) {
         const Index at = i * kTile + j;
