@@ -91,7 +91,7 @@ class Blockwise(Backend):
         return _summed(problem, arrays, xla.tangent)
 
     def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
-        if "output" in arrays:
+        if "output" in arrays and problem.config.has_all_keys:
             # `delta` takes a sweep of its own. From the output, its rounding errors would not cancel the scores'.
             arrays = {name: x for name, x in arrays.items() if name != "output"}
             found = _summed(problem, arrays, xla.through_the_output)

@@ -36,6 +36,7 @@ class Config:
     options: tuple[Option, ...] = ()
     time_major: bool = False
     reproducible: bool = False
+    has_all_keys: bool = True  # Otherwise other devices have some of a row's, and the output counts those too.
     precision: str | None = None  # `jax.default_matmul_precision` where the call was traced.
     implementation: str | None = None
     arch: str | None = None  # The GPU to compile for, when it is not the one present.

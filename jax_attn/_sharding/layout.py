@@ -9,7 +9,7 @@ import functools
 import math
 import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -119,6 +119,7 @@ class MeshLayout:
         config, outputs, keys = self.config, tuple(result_shapes), self.splits["s"]
         if self.splits["t"] or keys:
             config, arrays = config.at_block(arrays, self._first("t"), self._first("s"))
+            config = replace(config, has_all_keys=config.has_all_keys and not keys)
         if self.splits["k"] != self.splits["n"]:
             run = functools.partial(self._with_own_key_heads, run)
         results = run(config, arrays, outputs)

@@ -73,6 +73,13 @@ def test_one_side_sharded(kind, split, queries, keys):
     program.assert_kernels_get((2, queries, 4, 8), (2, keys, 4, 8))
 
 
+@on_both_kinds
+@pytest.mark.parametrize("implementation", ["blockwise", pytest.param("xla", marks=sweep)])
+def test_the_plain_implementations_with_a_part_of_each_rows_keys(kind, implementation):
+    inputs = plain(2, 16, 24, sinks=np.ones(4, np.float32), implementation=implementation)
+    check_sharded(inputs, make_mesh(kind, context=4), {"s": "context"})
+
+
 @sweep
 @on_both_kinds
 def test_axes_in_another_order_than_the_meshs(kind):
