@@ -11,17 +11,21 @@ from jax_attn._api.explain import explain
 from jax_attn._api.merge import merge_attention
 from jax_attn._api.ring.attention import ring_attention
 from jax_attn._api.ring.zigzag import from_zigzag, to_zigzag
+from jax_attn._api.serving.append import append_to_pages
+from jax_attn._api.serving.paged import paged_attention
 from jax_attn._core.autodiff import remat_policy
 from jax_attn._flax.attention_fn import flax_attention_fn
 from jax_attn._tools.tuner.tune import tune
 
 __all__ = [
     "alibi_slopes",
+    "append_to_pages",
     "dot_product_attention",
     "explain",
     "flax_attention_fn",
     "from_zigzag",
     "merge_attention",
+    "paged_attention",
     "remat_policy",
     "ring_attention",
     "to_zigzag",

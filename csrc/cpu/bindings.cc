@@ -19,7 +19,7 @@ void bind(pybind11::module_ module) {
   module.attr("VARIANTS") = kVariantNames;
   module.def("runnable_variants", runnable_variants);
   module.def("chosen_variant", [](bool is_bfloat16, bool is_short, int wish) {
-    return choose_variant(is_bfloat16 ? DType::kBFloat16 : DType::kFloat32, is_short, wish).name;
+    return choose_variant(is_bfloat16, is_short, wish).name;
   });
   module.def("prefer_variant", prefer_variant);
   module.def("assume_threads", assume_threads);

@@ -12,9 +12,18 @@ namespace {
 
 bool is_float(DType dtype) { return dtype == DType::kFloat32 || dtype == DType::kBFloat16 || dtype == DType::kFloat16; }
 
-void require_rank_4(const Argument& argument) {
+void require_rank(const Argument& argument, std::size_t rank) {
   const auto& shape = argument.shape;
-  require(shape.size() == 4 && *std::min_element(shape.begin(), shape.end()) > 0, argument.name, "has the wrong shape");
+  require(shape.size() == rank && *std::min_element(shape.begin(), shape.end()) > 0, argument.name,
+          "has the wrong shape");
+}
+
+// The origins of a ragged batch's examples in one of its arrays.
+const Index* at_first_rows(const Call& call, const Sequence& rows, std::vector<Index>& origins) {
+  for (Index example = 0; example < call.batch; ++example) {
+    origins.push_back(call.first_row_of(example) * rows.position_stride);
+  }
+  return origins.data();
 }
 
 }  // namespace
@@ -23,23 +32,110 @@ void require(bool condition, std::string_view name, const char* complaint) {
   if (!condition) throw std::invalid_argument("`" + std::string(name) + "` " + complaint);
 }
 
+void Pages::find(Index example, Range keys, std::int32_t* slots) const {
+  if (!table) return std::iota(slots, slots + keys.size(), keys.begin);
+  const Range numbers = pieces_of(keys, size);
+  for (Index number = numbers.begin; number < numbers.end; ++number) {
+    const Range own = piece(number, size) & keys;
+    const Index page = std::clamp<Index>(table[example * entries + number], 0, count - 1);
+    std::iota(slots + (own.begin - keys.begin), slots + (own.end - keys.begin), (page - number) * size + own.begin);
+  }
+}
+
 Call::Call(std::vector<Argument> arguments) : arguments_(std::move(arguments)), time_major_(number("time_major", 0)) {
+  is_stored = number("is_stored", 0);
+  const std::size_t has_layers = is_stored && find("layers");
   for (const char* name : {"query", "key", "value"}) {
     require_present(name);
-    require_rank_4(*find(name));
-    require(is_float(find(name)->dtype) && find(name)->dtype == find("query")->dtype, name, "has the wrong dtype");
+    require_rank(*find(name), 4 + (*name != 'q' && has_layers));
   }
-  const auto query_shape = find("query")->shape, key_shape = find("key")->shape;
+  const auto query_shape = find("query")->shape, key_shape = find("key")->shape.subspan(has_layers);
   batch = query_shape[time_major_], queries = query_shape[!time_major_], heads = query_shape[2];
   keys = key_shape[!time_major_], key_heads = key_shape[2];
   require(heads % key_heads == 0, "key", "has heads that do not divide the query's");
-
-  query.dtype = find("query")->dtype, query.width = query_shape[3], value.width = find("value")->shape[3];
+  require(is_float(find("query")->dtype), "query", "has the wrong dtype");
+  query.dtype = find("query")->dtype, query.width = query_shape[3], value.width = find("value")->shape.back();
+  read_ragged_rows();
   query = sequence("query", "btnd");
-  key = sequence("key", "bskd");
-  value = sequence("value", "bskv");
+  if (is_ragged) query.origins = at_first_rows(*this, query, query_origins_);
+
+  if (is_stored) {
+    read_stored(key_shape[!time_major_]);
+  } else {
+    for (const char* name : {"key", "value"}) require(find(name)->dtype == query.dtype, name, "has the wrong dtype");
+    key = sequence("key", "bskd");
+    value = sequence("value", "bskv");
+  }
   resident_bytes = Index(std::fmin(std::fmax(number("resident_bytes", kResidentBytes), 0), 1 << 30));
   find("ballast");  // It is there for XLA's sake.
+}
+
+void Call::read_ragged_rows() {
+  const Argument* found = is_stored ? find("query_starts") : nullptr;
+  if (!(is_ragged = found)) return;
+  require_rank(*found, 1);
+  require_present("query_lengths");
+  batch = found->shape[0];
+  const auto *starts = array<std::int32_t>("query_starts", "b"), *lengths = array<std::int32_t>("query_lengths", "b");
+  for (Index example = 0; example < batch; ++example) {
+    const Index start = std::clamp<Index>(starts[example], 0, queries);
+    ragged_rows_.push_back(Range{start, start + lengths[example]} & Range{0, queries});
+  }
+}
+
+void Call::read_stored(Index slots) {
+  if (const Argument* table = find("page_table")) {
+    require_rank(*table, 2);
+    require(table->dtype == DType::kInt32 && table->shape[0] == batch, "page_table", "has the wrong type");
+    const double size = number("page_size", 0);
+    require(size >= 1 && size <= slots && slots <= INT32_MAX, "page_size", "is out of range");
+    pages = {reinterpret_cast<const std::int32_t*>(table->data), table->shape[1], Index(size), slots / Index(size)};
+    keys = pages.entries * pages.size;
+  }
+  const double latent_width = number("latent_width", value.width);
+  require(latent_width >= 1 && latent_width <= value.width, "latent_width", "is out of range");
+  key = stored("key", slots, query.width, stored_origins_[0]);
+  value = stored("value", slots, value.width, stored_origins_[1]);
+  value.width = latent_width;
+  key_scales = stored("key_scales", slots, 0, stored_origins_[2]);
+  value_scales = stored("value_scales", slots, 0, stored_origins_[3]);
+}
+
+// With a `width` of 0 it holds scales, which its slots and its layers may share.
+Sequence Call::stored(const char* name, Index slots, Index width, std::vector<Index>& origins) const {
+  const Argument* found = find(name);
+  if (!found) return {};
+  const auto* layers = array<std::int32_t>("layers", "b");
+  require_rank(*found, 4 + bool(layers));
+  const auto shape = found->shape.last(4);
+  const DType dtype = found->dtype;
+  const bool is_shared = width == 0 && shape[!time_major_] == 1;
+  require((is_shared || shape[!time_major_] == slots) && shape[2] == key_heads && shape[3] == std::max<Index>(width, 1),
+          name, "has the wrong shape");
+  require(width ? is_float(dtype) || dtype == DType::kInt8 || dtype == DType::kFloat8 : dtype == DType::kFloat32, name,
+          "has the wrong dtype");
+  Sequence result = view_of(*found, shape);
+  if (is_shared) result.position_stride = 0;
+  if (!layers) return result;
+  const Index layer_bytes = shape[0] * shape[1] * shape[2] * result.head_stride;
+  for (Index example = 0; example < batch; ++example) {
+    origins.push_back(std::clamp<Index>(layers[example], 0, found->shape[0] - 1) * layer_bytes);
+  }
+  result.origins = origins.data();
+  return result;
+}
+
+bool Call::is_all_bfloat16() const {
+  const auto is_bfloat16 = [](const Sequence& each) { return each.dtype == DType::kBFloat16; };
+  return is_bfloat16(query) && is_bfloat16(key) && is_bfloat16(value) && !key_scales.data && !value_scales.data;
+}
+
+Sequence Call::output(std::vector<Index>& origins) const {
+  require_present("output");
+  Sequence result = sequence("output", "btnv");
+  require(result.examples.count == query.examples.count, "output", "has the wrong shape");
+  if (is_ragged) result.origins = at_first_rows(*this, result, origins);
+  return result;
 }
 
 double Call::number(const char* name, double otherwise) const {
@@ -51,25 +147,29 @@ Sequence Call::sequence(const char* name, std::string_view axes) const {
   const Argument* found = find(name);
   if (!found) return {};
   require(found->dtype == query.dtype || found->dtype == DType::kFloat32, name, "has the wrong dtype");
-  require_rank_4(*found);
+  require_rank(*found, 4);
   const auto shape = found->shape;
   require(shape[!time_major_] == size_of(axes[1]) && shape[2] == size_of(axes[2]) && shape[3] == size_of(axes[3]), name,
           "has the wrong shape");
-  const Index head = shape[3] * bytes_of(found->dtype), inner = shape[2] * head, outer = shape[1] * inner;
-  return {.data = found->data,
-          .dtype = found->dtype,
+  return view_of(*found, shape);
+}
+
+Sequence Call::view_of(const Argument& argument, std::span<const Index> shape) const {
+  const Index head = shape[3] * bytes_of(argument.dtype), inner = shape[2] * head, outer = shape[1] * inner;
+  return {.data = argument.data,
+          .dtype = argument.dtype,
           .width = shape[3],
           .example_stride = time_major_ ? inner : outer,
           .position_stride = time_major_ ? outer : inner,
           .head_stride = head,
-          .examples = examples_of(name, shape[time_major_])};
+          .examples = examples_of(std::string(argument.name).c_str(), shape[time_major_])};
 }
 
 PerScore Call::per_score(const char* name, bool is_mask) const {
   const Argument* found = find(name);
   if (!found) return {};
   require(is_mask ? found->dtype == DType::kBool : is_float(found->dtype), name, "has the wrong dtype");
-  require_rank_4(*found);
+  require_rank(*found, 4);
   const auto shape = found->shape;
   for (int axis = 1; axis < 4; ++axis) {
     require(shape[axis] == 1 || shape[axis] == size_of("bnts"[axis]), name, "has the wrong shape");
@@ -102,8 +202,8 @@ const Argument* Call::find(std::string_view name) const {
 }
 
 Index Call::size_of(char axis) const {
-  const Index sizes[] = {batch, queries, keys, heads, key_heads, query.width, value.width};
-  return sizes[std::string_view("btsnkdv").find(axis)];
+  const Index sizes[] = {batch, queries, keys, heads, key_heads, query.width, value.width, query.examples.count};
+  return sizes[std::string_view("btsnkdvq").find(axis)];
 }
 
 std::byte* Call::data(const char* name, std::string_view axes, DType dtype) const {

@@ -39,12 +39,11 @@ inline Range pieces_of(Range range, Index size) {
   return range.empty() ? Range{} : Range{range.begin / size, ceil_div(range.end, size)};
 }
 
-enum class DType { kFloat32, kBFloat16, kFloat16, kBool, kUInt8, kInt32, kUInt32, kOther };
+enum class DType { kFloat32, kBFloat16, kFloat16, kBool, kUInt8, kInt8, kFloat8, kInt32, kUInt32, kOther };
 
 constexpr Index bytes_of(DType dtype) {
-  return dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2
-         : dtype == DType::kBool || dtype == DType::kUInt8     ? 1
-                                                               : 4;
+  if (dtype == DType::kBFloat16 || dtype == DType::kFloat16) return 2;
+  return dtype >= DType::kBool && dtype <= DType::kFloat8 ? 1 : 4;
 }
 
 // Which of an array's examples serves each of the call's. Several may share one.
@@ -62,11 +61,12 @@ struct Rows {
   std::byte* data;
   DType dtype;
   Index width;
-  Index stride;  // In bytes, as are all strides in this file.
+  Index stride;                         // In bytes, as are all strides in this file.
+  const std::int32_t* slots = nullptr;  // Where each row lies, unless they follow one another.
 
   template <typename Element>
   Element* row(Index i) const {
-    return reinterpret_cast<Element*>(data + i * stride);
+    return reinterpret_cast<Element*>(data + (slots ? slots[i] : i) * stride);
   }
 };
 
@@ -76,11 +76,28 @@ struct Sequence {
   DType dtype = DType::kFloat32;
   Index width = 0, example_stride = 0, position_stride = 0, head_stride = 0;
   Examples examples = {};
+  const Index* origins =
+      nullptr;  // [B]: how many bytes on each example begins, in a stack of layers or a ragged batch.
 
   Rows from(Index example, Index head, Index position) const {
-    return {data + examples[example] * example_stride + head * head_stride + position * position_stride, dtype, width,
-            position_stride};
+    std::byte* first = data + examples[example] * example_stride + (origins ? origins[example] : 0);
+    return {first + head * head_stride + position * position_stride, dtype, width, position_stride};
   }
+
+  Rows at(Index example, Index head, const std::int32_t* slots) const {
+    Rows rows = from(example, head, 0);
+    rows.slots = slots;
+    return rows;
+  }
+};
+
+// Where a cache keeps each key: in a page of a pool, or else in the slot of its own number.
+struct Pages {
+  const std::int32_t* table = nullptr;  // [B, entries]
+  Index entries = 0, size = 1, count = 0;
+
+  // Writes a slot for each of these keys. Whatever the table holds, they lie within the pool.
+  void find(Index example, Range keys, std::int32_t* slots) const;
 };
 
 // A bias, a mask or a bias's gradient: [B,N,T,S], where any axis may have size 1 instead.
@@ -134,14 +151,28 @@ struct Argument {
 // Throws std::invalid_argument.
 void require(bool condition, std::string_view name, const char* complaint);
 
-// The arguments have the names that jax_attn/_problem gives them, and `axes` are in its letters. Each view checks what
-// it is made from, and is null or empty if the call has no such argument. Kernels ask before they start any thread.
+// The arguments have the names that jax_attn/_problem gives them, and `axes` are in its letters, with q for the query's
+// own examples. Each view checks what it is made from, and is null or empty if the call has no such argument. Kernels
+// ask before they start any thread.
 class Call {
  public:
   explicit Call(std::vector<Argument> arguments);
+  Call(const Call&) = delete;  // Its views point into it.
 
   Index batch, queries, keys, heads, key_heads;
   Sequence query, key, value;
+
+  // How a cache is stored: see jax_attn/_problem/storage.py. Only the forward kernels read these.
+  bool is_stored, is_ragged;
+  Pages pages;
+  Sequence key_scales, value_scales;  // float32, of width 1.
+
+  // Whether the keys and values are the bfloat16 that they seem, as the query is.
+  bool is_all_bfloat16() const;
+
+  // An example's rows in the query and in the results: all, unless the batch is ragged. They are numbered from 0.
+  Index rows_of(Index example) const { return is_ragged ? ragged_rows_[example].size() : queries; }
+  Index first_row_of(Index example) const { return is_ragged ? ragged_rows_[example].begin : 0; }
 
   // What a work item may keep while the other side streams past, unless the call has been tuned. Measured on Zen 4:
   // overflowing the L2 cache a little costs less than packing the other side more often.
@@ -154,6 +185,7 @@ class Call {
   // Up to this many queries, a pass over the keys is bound by memory, and the decode kernel serves.
   static constexpr Index kShortQuery = 16;
   bool is_short() const { return queries <= kShortQuery; }
+  bool is_short(Index example) const { return rows_of(example) <= kShortQuery; }
 
   double number(const char* name, double otherwise) const;
 
@@ -174,6 +206,9 @@ class Call {
 
   Table table(const char* name) const;
 
+  // The output, with what makes its rows the query's. `origins` is the memory for that.
+  Sequence output(std::vector<Index>& origins) const;
+
   void require_present(const char* name) const;
 
   // So that no option is ever ignored.
@@ -184,9 +219,15 @@ class Call {
   Index size_of(char axis) const;
   std::byte* data(const char* name, std::string_view axes, DType dtype) const;
   Examples examples_of(const char* name, Index count) const;
+  void read_ragged_rows();
+  void read_stored(Index slots);
+  Sequence stored(const char* name, Index slots, Index width, std::vector<Index>& origins) const;
+  Sequence view_of(const Argument& argument, std::span<const Index> shape) const;
 
   const std::vector<Argument> arguments_;
   const bool time_major_;
+  std::vector<Range> ragged_rows_;
+  std::vector<Index> query_origins_, stored_origins_[4];
 };
 
 }  // namespace jax_attn::cpu

@@ -22,10 +22,10 @@ T value_of(ffi::ErrorOr<T> found, const char* name) {
 }
 
 DType dtype_of(ffi::DataType type) {
-  constexpr std::pair<ffi::DataType, DType> kKnown[] = {{ffi::F32, DType::kFloat32}, {ffi::BF16, DType::kBFloat16},
-                                                        {ffi::F16, DType::kFloat16}, {ffi::PRED, DType::kBool},
-                                                        {ffi::S32, DType::kInt32},   {ffi::U32, DType::kUInt32},
-                                                        {ffi::U8, DType::kUInt8}};
+  constexpr std::pair<ffi::DataType, DType> kKnown[] = {
+      {ffi::F32, DType::kFloat32}, {ffi::BF16, DType::kBFloat16}, {ffi::F16, DType::kFloat16},
+      {ffi::PRED, DType::kBool},   {ffi::S32, DType::kInt32},     {ffi::U32, DType::kUInt32},
+      {ffi::U8, DType::kUInt8},    {ffi::S8, DType::kInt8},       {ffi::F8E4M3FN, DType::kFloat8}};
   for (const auto& [theirs, ours] : kKnown) {
     if (type == theirs) return ours;
   }
@@ -57,7 +57,23 @@ std::vector<Argument> named(ffi::RemainingArgs inputs, ffi::RemainingRets result
   return arguments;
 }
 
+const Variant& variant_for(const Call& call, bool is_short) {
+  return choose_variant(call.is_all_bfloat16(), is_short, call.number("variant", -1));
+}
+
+// A ragged batch takes both kernels.
+void forward(const Call& call, const Workers& workers) {
+  if (!call.is_short()) variant_for(call, false).forward(call, workers);
+  if (call.is_short() || call.is_ragged) variant_for(call, true).decode(call, workers);
+}
+
 template <Pass Variant::* kPass>
+void derivative(const Call& call, const Workers& workers) {
+  require(!call.is_stored, "is_stored", "is for the forward pass alone");
+  (variant_for(call, call.is_short()).*kPass)(call, workers);
+}
+
+template <Pass kPass>
 ffi::Error guarded(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
                    ffi::Dictionary attributes) {
   const auto failure = [](ffi::ErrorCode code, const char* what) {
@@ -68,7 +84,7 @@ ffi::Error guarded(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Remaini
     const Index assumed = assumed_threads;
     const Workers workers(assumed > 0 ? assumed : pool.num_threads(),
                           [&](std::function<void()> task) { pool.Schedule(std::move(task)); });
-    (choose_variant(call.query.dtype, call.is_short(), call.number("variant", -1)).*kPass)(call, workers);
+    kPass(call, workers);
     call.require_all_read();
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {
@@ -80,7 +96,7 @@ ffi::Error guarded(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Remaini
   }
 }
 
-template <Pass Variant::* kPass>
+template <Pass kPass>
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
   static auto* const handler =
       ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs().To(guarded<kPass>).release();
@@ -89,9 +105,9 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
 
 }  // namespace
 
-XLA_FFI_Error* forward_handler(XLA_FFI_CallFrame* frame) { return handle<&Variant::forward>(frame); }
-XLA_FFI_Error* tangent_handler(XLA_FFI_CallFrame* frame) { return handle<&Variant::tangent>(frame); }
-XLA_FFI_Error* backward_handler(XLA_FFI_CallFrame* frame) { return handle<&Variant::backward>(frame); }
+XLA_FFI_Error* forward_handler(XLA_FFI_CallFrame* frame) { return handle<forward>(frame); }
+XLA_FFI_Error* tangent_handler(XLA_FFI_CallFrame* frame) { return handle<derivative<&Variant::tangent>>(frame); }
+XLA_FFI_Error* backward_handler(XLA_FFI_CallFrame* frame) { return handle<derivative<&Variant::backward>>(frame); }
 
 void assume_threads(Index threads) { assumed_threads = threads; }
 

@@ -42,12 +42,12 @@ std::vector<std::string> runnable_variants() {
   return names;
 }
 
-const Variant& choose_variant([[maybe_unused]] DType dtype, [[maybe_unused]] bool is_short, double wish) {
+const Variant& choose_variant([[maybe_unused]] bool is_all_bfloat16, [[maybe_unused]] bool is_short, double wish) {
   const Variant* variant = preferred;
   if (!variant && wish >= 0 && wish < kVariantNames.size()) variant = find_runnable(kVariantNames[std::size_t(wish)]);
   if (!variant) variant = runnable().front();
 #ifdef JAX_ATTN_X86
-  if (variant == &avx512_bf16 && (dtype != DType::kBFloat16 || is_short)) return avx512;
+  if (variant == &avx512_bf16 && (!is_all_bfloat16 || is_short)) return avx512;
 #endif
   return *variant;
 }

@@ -15,7 +15,7 @@ using Pass = void (*)(const Call&, const Workers&);
 
 struct Variant {
   const char* name;
-  Pass forward, tangent, backward;
+  Pass forward, decode, tangent, backward;  // The bfloat16 variant has no `decode`.
 };
 
 // Each is defined by one compilation of kernels/variant.cc.
@@ -27,9 +27,9 @@ inline constexpr std::array<std::string_view, 4> kVariantNames = {"portable", "a
 // The names of those that this processor can run, fastest first.
 std::vector<std::string> runnable_variants();
 
-// `is_short` is that of `Call`. All passes of a call get the same variant, so they see the same scores.
+// The flags are those of `Call`. All passes of a call get the same variant, so they see the same scores.
 // A tuned call has a `wish`, which indexes `kVariantNames`. On a processor that cannot run it, it gets the usual one.
-const Variant& choose_variant(DType dtype, bool is_short, double wish);
+const Variant& choose_variant(bool is_all_bfloat16, bool is_short, double wish);
 
 // For tests: makes this variant the first choice of the whole process. An empty name undoes that.
 void prefer_variant(const std::string& name);

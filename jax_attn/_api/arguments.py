@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +22,7 @@ from jax_attn._problem.operands import Arrays, Operand
 from jax_attn._problem.option import Mask, Option
 from jax_attn._problem.positions import Placement
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.storage import Storage
 from jax_attn._problem.tuning import Winner
 
 
@@ -58,9 +59,19 @@ def prepare(given: Mapping[str, Any], ring: tuple[Any, ...] = (), places: Places
     time_major = checks.flag("time_major", given["time_major"])
     inputs = {name: checks.array(name, given[name]) for name in ("query", "key", "value")}
     arrays = checked_inputs(inputs, time_major)
-    sizes = Sizes.of(arrays, time_major, ring)
+    prepared = with_options(given, arrays, Sizes.of(arrays, time_major, ring), {}, places)
+    return prepared._replace(returns=replace(prepared.returns, added_axes=arrays["query"].ndim - inputs["query"].ndim))
 
-    found: dict[Option, tuple[Array, ...]] = {}
+
+def with_options(
+    given: Mapping[str, Any],
+    arrays: Arrays,
+    sizes: Sizes,
+    found: dict[Option, tuple[Array, ...]],
+    places: Places | None = None,
+) -> Prepared:
+    """For `arrays` that are already checked, with the options that were `found` along with them."""
+    arrays, found, time_major = dict(arrays), dict(found), sizes.time_major
     for read in options.READERS:
         found.update(read(given, sizes))
     found = with_functions(given, sizes, found, places)
@@ -82,8 +93,7 @@ def prepare(given: Mapping[str, Any], ring: tuple[Any, ...] = (), places: Places
         winners=_winners_for(arrays["query"]),
         watcher=ambient.watcher,
     )
-    added_axes = arrays["query"].ndim - inputs["query"].ndim
-    returns = Returns(time_major, added_axes, checks.flag("return_residual", given["return_residual"]))
+    returns = Returns(time_major, 0, checks.flag("return_residual", given["return_residual"]))
     return Prepared(config, arrays, returns)
 
 
@@ -95,7 +105,7 @@ def _winners_for(query: Array) -> tuple[Winner, ...]:
 def _as_declared(option: Option, operand: Operand, x: Array, sizes: Sizes) -> Array:
     """Kernels trust an operand's dtype, and every implementation must agree on whether it has a gradient."""
     assert operand.dtype is None or x.dtype == (sizes.wide if operand.dtype is np.float32 else operand.dtype), operand
-    if operand.has_gradient or not jnp.issubdtype(x.dtype, jnp.floating):
+    if operand.has_gradient or isinstance(option, Storage) or not jnp.issubdtype(x.dtype, jnp.floating):
         return x
     return jax.lax.stop_gradient(x) if isinstance(option, Mask) else _constant(option.argument, x)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_attn._api import arguments
 from jax_attn._api.attention import with_defaults
+from jax_attn._api.serving import paged
 from jax_attn._backends import cudnn
 from jax_attn._backends.backend import Backend
 from jax_attn._core import choice, shared_keys, tuned, tuning_file
@@ -17,6 +18,7 @@ from jax_attn._problem.config import Config
 from jax_attn._problem.functions import Function
 from jax_attn._problem.operands import Arrays, Types
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.storage import Storage
 from jax_attn._problem.tuning import DIRECTIONS, Direction
 from jax_attn._sharding.layout import MeshLayout, Splits, leaders, splits_in
 
@@ -43,8 +45,9 @@ def explain(query: Any, key: Any, value: Any, *args: Any, arch: str | None = Non
     """Says which implementation `dot_product_attention` would use, how, and why not the others. Nothing is compiled.
 
     Args:
-        query, key, value, *args, **options: those of `dot_product_attention`. Any array may be a
-            `jax.ShapeDtypeStruct`. If they are sharded, the answer is for one device's shard.
+        query, key, value, *args, **options: those of `dot_product_attention`; or with a `page_table`, of
+            `paged_attention`. Any array may be a `jax.ShapeDtypeStruct`. If they are sharded, the answer is for one
+            device's shard.
         arch: a GPU to ask about, such as "sm_86", present or not. By default, JAX's default device.
     """
     leaves, tree = jax.tree.flatten(((query, key, value, *args), options))
@@ -53,10 +56,15 @@ def explain(query: Any, key: Any, value: Any, *args: Any, arch: str | None = Non
 
     def trace(tracers: dict[int, jax.Array]) -> None:
         positional, named = jax.tree.unflatten(tree, [tracers.get(at, leaf) for at, leaf in enumerate(leaves)])
-        config, arrays, _ = arguments.prepare(with_defaults(*positional, **named))
+        if "page_table" in options:
+            config, arrays, _ = paged.prepare(paged.bound(*positional, **named))[0]
+            given = {"query": query, "key": key, "value": key if value is None else value}
+        else:
+            config, arrays, _ = arguments.prepare(with_defaults(*positional, **named))
+            given = with_defaults(query, key, value, *args, **options)
         config = replace(config, arch=arch or config.arch)
         target = choice.target_of("cuda" if config.arch else _default_platform(), config)
-        config, shard = _one_shard(config, arrays, with_defaults(query, key, value, *args, **options))
+        config, shard = _one_shard(config, arrays, given)
         answers.append(_explain(Problem.of(config, target, shard)))
 
     jax.eval_shape(trace, abstract)
@@ -88,8 +96,8 @@ def _default_platform() -> str:
 def _explain(whole: Problem) -> Explanation:
     config, asked = whole.config, whole.config.implementation
     problem = tuned.as_given_to_a_backend(whole, "forward")
-    default = choice.consider(problem).backend
-    ways = {direction: tuned.way_of(whole, direction, default) for direction in DIRECTIONS} if default else {}
+    default, directions = choice.consider(problem).backend, DIRECTIONS[: 1 if config.find(Storage) else None]
+    ways = {direction: tuned.way_of(whole, direction, default) for direction in directions} if default else {}
     chosen, details = (ways["forward"].backend.name, _details(whole, ways)) if default else (None, [])
 
     is_tuned = any(way.is_tuned for way in ways.values())
@@ -114,7 +122,7 @@ def _explain(whole: Problem) -> Explanation:
 
 def _of_other_derivatives(call: Problem, backend: Backend) -> list[str]:
     backend = backend if backend.highest_order else choice.consider(call).backend or backend
-    if backend.highest_order == math.inf:
+    if backend.highest_order == math.inf or call.config.find(Storage):
         return []
     beyond = f"derivatives above order {backend.highest_order}, if wanted: `blockwise`"
     return [f"tangents, if wanted: {backend.describe_tangents(call)}", beyond]

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._backends import xla
+from jax_attn._backends import unpacked, xla
 from jax_attn._backends.backend import Backend
 from jax_attn._problem import blocks, rows
 from jax_attn._problem.config import Config
@@ -22,6 +22,7 @@ from jax_attn._problem.operands import Arrays, Operand, accumulation_dtype
 from jax_attn._problem.option import Mask
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.softmax import Sinks
+from jax_attn._problem.storage import Storage
 from jax_attn._problem.tuning import Direction
 
 # A block's side. On a CPU a few heads' scores then stay in the cache. The other is an estimate, never measured.
@@ -78,6 +79,8 @@ class Blockwise(Backend):
         return True
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
+        if problem.config.find(Storage):
+            return unpacked.forward(self.forward, problem, arrays)
         config, arrays = problem.config, xla.with_own_examples(problem, arrays)
 
         # Attention to no keys is where the totals start: it counts the sinks, once.

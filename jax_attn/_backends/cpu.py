@@ -14,9 +14,10 @@ from jax_attn._backends import functions
 from jax_attn._backends.backend import Backend, through_the_scale
 from jax_attn._backends.cpu_programs import Programs
 from jax_attn._extension import native
-from jax_attn._problem.operands import TANGENT_RESULTS, Arrays
+from jax_attn._problem.operands import INPUTS, TANGENT_RESULTS, Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.scores import TracedScale
+from jax_attn._problem.storage import STORED_DTYPES, KeyScales, Ragged, ValueScales
 from jax_attn._problem.tangents import primal_of
 from jax_attn._problem.tuning import Direction, Settings
 
@@ -50,6 +51,8 @@ class Cpu(Backend):
         reasons = []
         if problem.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
             reasons.append(f"it takes float32, bfloat16 and float16, not {problem.dtype}")
+        elif any(problem.shapes[name].dtype not in STORED_DTYPES for name in ("key", "value")):
+            reasons.append("it reads no float64 cache")
         limits = {
             "batch size": (problem.batch, _LONGEST_AXIS),
             "query length": (problem.query_length, _LONGEST_AXIS),
@@ -80,6 +83,9 @@ class Cpu(Backend):
             work = "the decode kernel, which splits the keys across threads"
         else:
             work = f"blocks of queries{size} across threads"
+            work += f", and the decode kernel for sequences of up to {native.cpu.SHORT_QUERY}" * bool(
+                problem.config.find(Ragged)
+            )
         return [
             f"instruction set: {_instruction_set(problem, settings.get('instruction_set'))}",
             f"{direction}: {work}",
@@ -89,12 +95,9 @@ class Cpu(Backend):
         return "kernels for the forward pass's, to second order, and for the backward pass's"
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
-        config = problem.config
-        results = {
-            name: ShapeDtypeStruct(config.full_shape(name, arrays), config.result_dtype(name, problem.dtype))
-            for name, *_ in config.results
-        }
-        return _call(FORWARD, problem, Programs(problem), arrays, results)
+        if problem.is_shared("query"):
+            arrays = arrays | {"output_examples": problem.examples_of("query")}
+        return _call(FORWARD, problem, Programs(problem), arrays, problem.results())
 
     def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
         shapes = {name: problem.config.full_shape(name, arrays) for name, *_ in TANGENT_RESULTS}
@@ -137,7 +140,9 @@ class Cpu(Backend):
 def _instruction_set(problem: Problem, wish: str | None) -> str:
     is_short = problem.query_length <= native.cpu.SHORT_QUERY
     number = native.cpu.VARIANTS.index(wish) if wish else -1
-    return native.cpu.chosen_variant(problem.dtype == jnp.bfloat16, is_short, number)
+    is_scaled = problem.config.find(KeyScales) or problem.config.find(ValueScales)
+    is_bfloat16 = not is_scaled and all(problem.shapes[name].dtype == jnp.bfloat16 for name, *_ in INPUTS)
+    return native.cpu.chosen_variant(is_bfloat16, is_short, number)
 
 
 def _call(

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_attn._backends import unpacked
 from jax_attn._backends.backend import Backend
 from jax_attn._problem.config import Config
 from jax_attn._problem.dropout import Dropout
@@ -16,6 +17,7 @@ from jax_attn._problem.option import ScoreChange
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.rows import Rows
 from jax_attn._problem.softmax import PreciseGradients
+from jax_attn._problem.storage import Storage
 from jax_attn._problem.tangents import Tangents, along_all
 from jax_attn._problem.tuning import Direction
 
@@ -138,7 +140,7 @@ def backward(config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
 
 
 class Xla(Backend):
-    """Lets the definition stand in for a kernel, in the blocks of a ring."""
+    """Lets the definition stand in for a kernel, in the blocks of a ring and for a stored cache."""
 
     name = "xla"
 
@@ -149,6 +151,8 @@ class Xla(Backend):
         return ["plain JAX, which holds every score in memory"]
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
+        if problem.config.find(Storage):
+            return unpacked.forward(self.forward, problem, arrays)
         return attend(problem.config, with_own_examples(problem, arrays))
 
     def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:

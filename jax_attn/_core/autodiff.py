@@ -23,6 +23,7 @@ from jax_attn._problem import rows
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import RESULTS, Arrays, Types
 from jax_attn._problem.signature import Pass, Signature, is_forward, is_tangent
+from jax_attn._problem.storage import Storage
 from jax_attn._problem.tangents import primal_of, tangent_of
 from jax_attn._sharding.meshes import by_propagation
 
@@ -66,6 +67,11 @@ _attention.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, signature: Signature) -> tuple[list[Array], list[Any]]:
     arrays = dict(zip(signature.inputs, primals, strict=True))
     moving = {name: x for name, x in zip(signature.inputs, tangents, strict=True) if not isinstance(x, ad.Zero)}
+    if signature.config.find(Storage):
+        raise NotImplementedError(
+            "`paged_attention` and the modules' paged, quantised and stacked caches are for inference, and have no "
+            "derivative. Train with `dot_product_attention`, or put `jax.lax.stop_gradient` around the inputs."
+        )
     if is_forward(signature.outputs):
         results, found = _of_the_forward_pass(signature, arrays, moving)
     elif is_tangent(signature.outputs) and "output" in arrays:

@@ -20,6 +20,7 @@ from jax_attn._problem.problem import Problem, Target
 from jax_attn._problem.rows import Rows, normalised_tangents
 from jax_attn._problem.signature import Pass, is_forward, is_tangent
 from jax_attn._problem.softmax import Sinks
+from jax_attn._problem.storage import Storage
 from jax_attn._problem.tangents import Tangents, along_all
 from jax_attn._problem.tuning import Direction
 
@@ -30,7 +31,7 @@ def on(target: Target) -> Pass:
             sums = run(config, {name: x for name, x in arrays.items() if name != "output"}, outputs)
             return normalised_tangents(sums, arrays["output"], config.time_major)
         if is_forward(outputs):
-            return _with_scores(target, config, arrays, outputs) or xla.attend(config, arrays)
+            return _with_scores(target, config, arrays, outputs) or _without_keys(config, arrays)
 
         found = _from_rows(config, arrays, outputs)
         wanted = outputs if is_tangent(outputs) else tuple(name for name in outputs if name not in found)
@@ -50,6 +51,16 @@ def _with_scores(target: Target, config: Config, arrays: Arrays, outputs: tuple[
     way = _way_of(Problem.of(config, target, arrays), outputs)
     by_backend = functools.partial(_by_backend, way, target)
     return shared_keys.run_packed(by_backend, needed, needed.own(arrays), outputs)
+
+
+def _without_keys(config: Config, arrays: Arrays) -> Arrays:
+    """The forward pass of a call that has no scores."""
+    if config.find(Storage):  # It always has slots, so it has no queries.
+        return {
+            name: jnp.zeros(config.full_shape(name, arrays), config.result_dtype(name, arrays["query"].dtype))
+            for name, *_ in config.results
+        }
+    return xla.attend(config, arrays)
 
 
 def _way_of(call: Problem, outputs: tuple[str, ...]) -> Way:
@@ -139,5 +150,5 @@ def _flattened(config: Config, arrays: Arrays) -> Arrays:
 def _unflattened(problem: Problem, name: str, gradient: Array) -> Array:
     """It has either the call's examples, or its operand's."""
     first = problem.config.axis_of(name, "b")
-    batch = problem.batch_shape("query" if gradient.shape[first] == problem.batch else name.removeprefix("d_"))
+    batch = problem.batch_shape(None if gradient.shape[first] == problem.batch else name.removeprefix("d_"))
     return gradient.reshape(*gradient.shape[:first], *batch, *gradient.shape[first + 1 :])

@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays, Types, accumulation_dtype, sum_to
 from jax_attn._problem.signature import Pass, is_forward
+from jax_attn._problem.storage import Storage
 
 _SHORT = 64  # With more queries than this, a forward kernel's tiles are full, and packing would be a needless copy.
 _SMALL = 2**21  # So many elements of per-example gradients are never worth a loop.
@@ -30,7 +31,9 @@ def run_packed(inner: Pass, config: Config, arrays: Arrays, outputs: tuple[str, 
 
 def describe(config: Config, types: Types) -> list[str]:
     sizes, packed = config.sizes(types), Packing.of(config, types, is_forward=False).labels
-    lines = []
+    lines: list[str] = []
+    if config.find(Storage):
+        return lines
     if packed:
         examples = math.prod(sizes[label] for label in packed)
         lines.append(f"{examples} examples share keys and values, and count as more query heads")
@@ -55,7 +58,7 @@ class Packing:
         # A small operand with heads is rearranged as the query is. The others must stay as they are.
         fixed = [own for operand, own in others.items() if operand.is_large or operand.is_table or "n" not in own]
         is_long = isinstance(sizes["t"], int) and sizes["t"] > _SHORT
-        if (is_forward and is_long) or any(own.get("n", 1) != 1 for own in fixed):
+        if (is_forward and is_long) or config.find(Storage) or any(own.get("n", 1) != 1 for own in fixed):
             return cls(config, sizes, ())
         labels = (label for label in _batch_labels(sizes) if all(own[label] == 1 for own in fixed))
         return cls(config, sizes, tuple(labels))

@@ -25,6 +25,7 @@ from jax_attn._problem.option import Block, Mask, Option
 from jax_attn._problem.positions import Offsets, Placement
 from jax_attn._problem.rows import Rows
 from jax_attn._problem.softmax import PreciseGradients
+from jax_attn._problem.storage import Ragged, Storage
 from jax_attn._problem.tangents import Tangents, primal_of
 from jax_attn._problem.tuning import Winner
 
@@ -102,7 +103,10 @@ class Config:
     def axes_of(self, name: str) -> str:
         """Only the arrays that have a head dim are ever time-major."""
         axes = self.operand(name).axes
-        return axes[1] + "b" + axes[2:] if self.time_major and axes[-1] in "dv" else axes
+        axes = axes[1] + "b" + axes[2:] if self.time_major and axes[-1] in "dvu" else axes
+        for option in self.every(Storage) if "k" in axes else ():
+            axes = option.stored_axes(axes)
+        return axes
 
     def labels_of(self, name: str, ndim: int) -> tuple[str, ...]:
         """One label an axis: the letters of `axes_of`, with the batch axes spelled out as "b0", "b1" and so on."""
@@ -121,11 +125,13 @@ class Config:
     def sizes(self, types: Types) -> dict[str, int]:
         """The call's size along each label."""
         value, key, query = (self.sizes_in(name, types[name].shape) for name in ("value", "key", "query"))
-        return value | key | query
+        return functools.reduce(dict.__or__, (each.sizes(types) for each in self.every(Storage)), value | key | query)
 
     def full_shape(self, name: str, types: Types) -> tuple[int, ...]:
         """That of the array `name` where nothing is shared."""
         sizes = self.sizes(types)
+        if self.find(Ragged) and self.operand(name) in self.results:
+            sizes |= self.sizes_in("query", types["query"].shape)
         if self.operand(name).is_table:
             sizes = self.sizes_in(name, types[name].shape) | sizes
         ndim = types["query"].ndim + len(self.axes_of(name)) - 4

@@ -1,7 +1,8 @@
-"""Every class of option that a call can have."""
+"""Every class of option that changes what attention means. Those of storage.py only move its arrays."""
 
 from jax_attn._problem import dropout, functions, masks, positions, scores, softmax  # noqa: F401  They define them.
 from jax_attn._problem.option import Option
+from jax_attn._problem.storage import Storage
 
 
 def _below(base: type[Option]) -> list[type[Option]]:
@@ -9,7 +10,7 @@ def _below(base: type[Option]) -> list[type[Option]]:
     return own + [kind for subclass in base.__subclasses__() for kind in _below(subclass)]
 
 
-KINDS = sorted(set(_below(Option)), key=lambda kind: kind.__name__)
+KINDS = sorted(set(_below(Option)) - set(_below(Storage)), key=lambda kind: kind.__name__)
 
 
 def needs_positions(argument: str) -> bool:

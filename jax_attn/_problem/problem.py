@@ -1,5 +1,6 @@
 """What an implementation is asked to serve."""
 
+import functools
 import math
 from dataclasses import dataclass, field
 
@@ -70,31 +71,42 @@ class Problem:
 
     @property
     def query_length(self) -> int:
-        return self._size("query", "t")
+        return self._sizes["t"]
 
     @property
     def key_length(self) -> int:
-        return self._size("key", "s")
+        return self._sizes["s"]
 
     @property
     def heads(self) -> int:
-        return self._size("query", "n")
+        return self._sizes["n"]
 
     @property
     def key_heads(self) -> int:
-        return self._size("key", "k")
+        return self._sizes["k"]
 
     @property
     def head_dim(self) -> int:
-        return self._size("query", "d")
+        return self._sizes["d"]
 
     @property
     def value_dim(self) -> int:
-        return self._size("value", "v")
+        return self._sizes["v"]
 
-    def batch_shape(self, name: str = "query") -> tuple[int, ...]:
-        first = self.config.axis_of(name, "b")
-        return self.shapes[name].shape[first : first + self.shapes["query"].ndim - 3]
+    def batch_shape(self, name: str | None = None) -> tuple[int, ...]:
+        """An operand's, or the call's."""
+        sizes = self.config.sizes_in(name, self.shapes[name].shape) if name else self._sizes
+        return tuple(size for label, size in sizes.items() if label.startswith("b"))
+
+    def results(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """Of the forward pass, with one batch axis."""
+        config, examples = self.config, math.prod(self.batch_shape("query"))
+
+        def one(name: str) -> jax.ShapeDtypeStruct:
+            shape = tuple(examples if axis == "b" else self._sizes[axis] for axis in config.axes_of(name))
+            return jax.ShapeDtypeStruct(shape, config.result_dtype(name, self.dtype))
+
+        return {name: one(name) for name, *_ in config.results}
 
     def is_shared(self, name: str) -> bool:
         """Whether an operand has fewer examples than the call."""
@@ -114,5 +126,6 @@ class Problem:
         axis = self.config.axis_of(name, "b")
         return x if x.shape[axis] in (1, self.batch) else x.take(self.examples_of(name), axis, mode="clip")
 
-    def _size(self, name: str, letter: str) -> int:
-        return self.shapes[name].shape[self.config.axis_of(name, letter)]
+    @functools.cached_property
+    def _sizes(self) -> dict[str, int]:
+        return self.config.sizes(self.shapes)

@@ -20,6 +20,7 @@ from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays, Types, accumulation_dtype
 from jax_attn._problem.rows import merge_parts
 from jax_attn._problem.signature import Pass, is_forward
+from jax_attn._problem.storage import Storage
 from jax_attn._sharding.meshes import NO_MESH
 
 MeshAxes = tuple[Any, ...]
@@ -37,7 +38,7 @@ def splits_in(spec: Iterable[Any], name: str, config: Config, ndim: int) -> Spli
 
 def leaders(config: Config, types: Types) -> list[str]:
     """The operands whose shardings a layout follows, the dearest to move first."""
-    names = [operand.name for operand in config.operands if operand.is_large]
+    names = [operand.name for operand in config.operands if operand.is_large and "u" not in operand.axes]
     sizes = {name: math.prod(types[name].shape) for name in names}
     if any(map(jax.export.is_symbolic_dim, sizes.values())):
         return ["query", "key"]
@@ -69,9 +70,10 @@ class MeshLayout:
 
         # Each leader keeps those of its mesh axes that no earlier one has put to another use.
         splits: Splits = {label: () for label in sizes if label not in "kdv"}
+        whole = set().union(*(option.whole_axes for option in config.every(Storage)))
         for name, offered in arriving.items():
             for label, size in config.sizes_in(name, types[name].shape).items():
-                if (target := "n" if label == "k" else label) in splits and size == sizes[label]:
+                if (target := "n" if label == "k" else label) in splits.keys() - whole and size == sizes[label]:
                     taken = {axis for axes in splits.values() for axis in axes}
                     free = tuple(axis for axis in offered[label] if axis not in taken)
                     splits[target] = dividing(sizes[target], splits[target] + free)
@@ -82,7 +84,7 @@ class MeshLayout:
         key = arriving["key"]
         enough = sizes["k"] % shards(splits["n"]) == 0
         splits["k"] = splits["n"] if enough else dividing(math.gcd(sizes["k"], shards(key["k"])), splits["n"])
-        is_gathered = key["s"] == splits["t"] == dividing(sizes["s"], splits["t"]) and not splits["s"]
+        is_gathered = key.get("s") == splits["t"] == dividing(sizes["s"], splits["t"]) and not splits["s"]
         return cls(config, sizes, splits, splits["t"] if is_gathered else (), mesh)
 
     def spec(self, name: str, shape: tuple[int, ...]) -> jax.P:
@@ -140,6 +142,8 @@ class MeshLayout:
     def _with_own_key_heads(self, run: Pass, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
         """Picks, from the key heads that several devices hold, those that this one's query heads read."""
         heads, group = arrays["query"].shape[-2], self.sizes["n"] // self.sizes["k"]
+        if arrays["key"].shape[-2] == 1:
+            return run(config, arrays, outputs)
         first = heads * lax.axis_index(self.splits["n"][len(self.splits["k"]) :])
         own = (first + jnp.arange(0, heads, math.gcd(heads, group), dtype=jnp.int32)) // group
 

@@ -10,6 +10,7 @@
 #include "cpu/kernels/products.h"
 #include "cpu/kernels/scores.h"
 #include "cpu/kernels/softmax.h"
+#include "cpu/kernels/stored.h"
 #include "cpu/kernels/thin_products.h"
 
 namespace jax_attn::cpu {
@@ -17,11 +18,11 @@ namespace {
 
 constexpr Index kSplit = 8 * kTile;
 
-// Neighbouring heads lie side by side in memory. Going through them this many keys at a time, and not a whole tile,
-// makes few enough sequential streams for the processor's prefetcher to follow.
-constexpr Index kStream = 16;
+// Neighbouring heads lie side by side in memory, and are fetched together. So many bytes of each key are a long enough
+// run for the memory, and two tiles of them fit the L2 cache.
+constexpr Index kLongestRun = 2048;
 
-// Row (head - heads.begin) * T + i of the tile belongs to query i of a head.
+// Row (head - heads.begin) * T + i of the tile belongs to query i of a head, where T is the example's own.
 class DecodeItem {
  public:
   DecodeItem(const Call& call, const Options& options, Index example, Range heads, Scratch& scratch)
@@ -29,28 +30,34 @@ class DecodeItem {
         options_(options),
         band_(options.masks.band_of(example)),
         example_(example),
+        length_(call.rows_of(example)),
         heads_(heads),
+        key_heads_(pieces_of(heads, call.group())),
+        is_thin_(is_thin(call, length_)),
         queries_(Panel::take(scratch, kTile, call.query.width)),
         keys_(Panel::take_tile(scratch, transposed_rows(call.key.width))),
         values_(Panel::take(scratch, kTile, call.value.width)),
-        scores_(Panel::take_tile(scratch)) {}
+        scores_(Panel::take_tile(scratch)),
+        stored_(call, example) {}
 
   void run(Range split, const Softmax& softmax) {
     softmax.reset(rows());
     for (Index head = heads_.begin; head < heads_.end; ++head) {
       const Panel own = queries_.from(row_of(head));
       read_rows(own, call_.query.from(example_, head, 0), band_.queries.end);
-      clear(own.from(band_.queries.end), call_.queries - band_.queries.end);
+      clear(own.from(band_.queries.end), length_ - band_.queries.end);
     }
-    const Range tiles = pieces_of(band_.keys_of(band_.queries) & split, kTile);
-    for (Index tile = tiles.begin; tile < tiles.end; ++tile) attend_to(piece(tile, kTile) & band_.keys, softmax);
+    const Range seen = band_.keys_of(band_.queries) & split, tiles = pieces_of(seen, kTile);
+    for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
+      attend_to(piece(tile, kTile) & band_.keys, piece(tile + 1, kTile) & split & band_.keys, softmax);
+    }
   }
 
  private:
-  Index row_of(Index head) const { return (head - heads_.begin) * call_.queries; }
+  Index row_of(Index head) const { return (head - heads_.begin) * length_; }
   Index rows() const { return row_of(heads_.end); }
 
-  void attend_to(Range tile, const Softmax& softmax) {
+  void attend_to(Range tile, Range next_tile, const Softmax& softmax) {
     Bits visible[kTile] = {}, seen = 0;
     bool is_full[kTile];
     for (Index head = heads_.begin; head < heads_.end; ++head) {
@@ -65,13 +72,14 @@ class DecodeItem {
       return Patch{{example_, head, band_.queries, keys}, is_full[row_of(head)] ? nullptr : visible + row_of(head)};
     };
 
+    stored_.move_to(keys, next_tile);
     multiply_by_keys(keys);
     for (Index head = heads_.begin; head < heads_.end; ++head) {
       const Patch patch = patch_of(head);
       const Panel own = scores_.from(row_of(head));
       apply_scale(options_.changes.scale_of(example_), patch, own);
       options_.changes.finish(patch, own);
-      std::fill(own[band_.queries.end], own[call_.queries], -kInfinity);
+      std::fill(own[band_.queries.end], own[length_], -kInfinity);
     }
 
     float decay[kTile];
@@ -82,115 +90,151 @@ class DecodeItem {
     multiply_by_values(keys, softmax.mixed, decay);
   }
 
-  // `visit` gets the tile's rows that a key head serves, and the range and the rows of some of that head's keys or
-  // values.
+  // `visit` gets each key head, with the tile's rows that it serves.
   template <typename Visit>
-  void stream(const Sequence& source, Range keys, Visit visit) {
-    const Index step = is_thin(call_) ? kStream : kTile;
-    const Range key_heads = pieces_of(heads_, call_.group());
-    for (Index first = keys.begin; first < keys.end; first += step) {
-      for (Index key_head = key_heads.begin; key_head < key_heads.end; ++key_head) {
-        const Range heads = piece(key_head, call_.group()) & heads_;
-        if (step == kTile) lookahead_.expect(source, example_, key_head, piece(first / kTile + 1, kTile) & band_.keys);
-        visit(Range{row_of(heads.begin), row_of(heads.end)}, Range{first, first + step} & keys,
-              source.from(example_, key_head, first));
-      }
+  void for_each_key_head(Visit visit) const {
+    for (Index key_head = key_heads_.begin; key_head < key_heads_.end; ++key_head) {
+      const Range heads = piece(key_head, call_.group()) & heads_;
+      visit(key_head, Range{row_of(heads.begin), row_of(heads.end)});
     }
   }
 
+  // Meanwhile the tile's values are fetched.
   void multiply_by_keys(Range keys) {
-    stream(call_.key, keys, [&](Range rows, Range some, Rows source) {
-      const Panel result = scores_.from(rows.begin, some.begin - keys.begin), queries = queries_.from(rows.begin);
-      if (is_thin(call_)) return dot_rows(result, queries, rows.size(), source, some.size(), kStream * source.stride);
-      pack_transposed(keys_, source, some.size());
-      multiply(result, as_is(queries), keys_, {rows.size(), some.size(), source.width}, assign(), lookahead_);
+    const StoredTile& tile = stored_.now();
+    const bool is_latent = call_.value.data == call_.key.data;
+    stream_ = is_latent ? stored_.next().stream(call_.key, key_heads_) : tile.stream(call_.value, key_heads_);
+    for (const Sequence* scales : {&call_.key_scales, &call_.value_scales})
+      stored_.next().stream(*scales, key_heads_).fetch_all();
+
+    for_each_key_head([&](Index key_head, Range rows) {
+      const Panel result = scores_.from(rows.begin), queries = queries_.from(rows.begin);
+      const Rows source = tile.rows(call_.key, key_head, keys.begin);
+      if (is_thin_) {
+        dot_rows(result, queries, rows.size(), source, keys.size(), stream_);
+      } else {
+        stored_.next().announce(call_.key, key_head, lookahead_);
+        pack_transposed(keys_, source, keys.size());
+        multiply(result, as_is(queries), keys_, {rows.size(), keys.size(), source.width}, assign(), lookahead_);
+      }
+      tile.scale_columns(call_.key_scales, key_head, result, rows.size());
     });
   }
 
-  void multiply_by_values(Range keys, Panel mixed, float* decay) {
-    stream(call_.value, keys, [&](Range rows, Range some, Rows source) {
-      const Panel result = mixed.from(rows.begin), weights = scores_.from(rows.begin, some.begin - keys.begin);
-      if (is_thin(call_)) {
-        mix_rows(result, decay + rows.begin, weights, rows.size(), source, some.size(), kStream * source.stride);
-        std::fill(decay + rows.begin, decay + rows.end, 1.0f);
-      } else {
-        read_rows(values_, source, some.size());
-        multiply(result, as_is(weights), values_, {rows.size(), source.width, some.size()},
-                 rescale_and_add(decay + rows.begin), lookahead_);
-      }
+  // Meanwhile the next tile's keys are fetched.
+  void multiply_by_values(Range keys, Panel mixed, const float* decay) {
+    const StoredTile& tile = stored_.now();
+    const bool is_latent = call_.value.data == call_.key.data;
+    if (!is_latent) stream_ = stored_.next().stream(call_.key, key_heads_);
+
+    for_each_key_head([&](Index key_head, Range rows) {
+      const Panel result = mixed.from(rows.begin), weights = scores_.from(rows.begin);
+      const Rows source = tile.rows(call_.value, key_head, keys.begin);
+      tile.scale_columns(call_.value_scales, key_head, weights, rows.size());
+      if (is_thin_) return mix_rows(result, decay + rows.begin, weights, rows.size(), source, keys.size(), stream_);
+      if (!is_latent) stored_.next().announce(call_.value, key_head, lookahead_);
+      read_rows(values_, source, keys.size());
+      multiply(result, as_is(weights), values_, {rows.size(), source.width, keys.size()},
+               rescale_and_add(decay + rows.begin), lookahead_);
     });
   }
 
   const Call& call_;
   const Options& options_;
   const Band band_;
-  const Index example_;
-  const Range heads_;
+  const Index example_, length_;
+  const Range heads_, key_heads_;
+  const bool is_thin_;
   const Panel queries_, keys_, values_, scores_;
-  Lookahead lookahead_{2};
+  StoredTiles stored_;
+  Stream stream_;           // For thin products.
+  Lookahead lookahead_{2};  // For the others.
 };
 
-// The splits of all examples, in order. Each example has at least one.
-struct Splits {
-  struct Split {
+// The work items of a call, in order. A stack is the heads that share a tile, and it has an item for each split.
+struct DecodePlan {
+  struct Item {
     Index example;
-    Range keys;
+    Range heads, keys;
+    Index stack;
+    Range siblings;  // The stack's items, among those that must wait to be merged. Empty if it has only one.
+    Index place;     // Its own among those.
   };
-  std::vector<Split> all;
-  std::vector<Range> of_example;
+  std::vector<Item> items;
+  Index stacks = 0, waiting = 0, most_rows = 0;
+  double cost = 0;
 
-  Splits(const Call& call, const Masks& masks) {
+  DecodePlan(const Call& call, const Masks& masks, const Workers& workers) {
+    std::vector<Range> splits(call.batch);
+    Index all_splits = 0;
     for (Index example = 0; example < call.batch; ++example) {
+      if (!call.is_short(example) || call.rows_of(example) == 0) continue;
       const Band band = masks.band_of(example);
-      const Range seen = band.keys_of(band.queries), numbers = seen.empty() ? Range{0, 1} : pieces_of(seen, kSplit);
-      of_example.push_back({std::ssize(all), std::ssize(all) + numbers.size()});
-      for (Index number = numbers.begin; number < numbers.end; ++number)
-        all.push_back({example, piece(number, kSplit)});
+      const Range seen = band.keys_of(band.queries);
+      splits[example] = seen.empty() ? Range{0, 1} : pieces_of(seen, kSplit);
+      all_splits += splits[example].size();
+      cost += cost_of(call, 1, call.rows_of(example), seen.size(), seen.size(), 1);
     }
+    for (Index example = 0; example < call.batch; ++example) {
+      if (!splits[example].empty()) add(call, example, splits[example], all_splits, workers.threads_for(cost));
+    }
+  }
+
+ private:
+  void add(const Call& call, Index example, Range splits, Index all_splits, Index threads) {
+    // A stack holds whole groups of heads if one fits.
+    const Index length = call.rows_of(example), fitting = kTile / length, unit = std::min(call.group(), fitting);
+    const Index most_units = std::min(fitting / unit, kLongestRun / call.key.head_stride);
+    const Blocks blocks(ceil_div(call.heads, unit), most_units, all_splits, threads);
+    const Index stack_heads = blocks.size * unit, merged = splits.size() > 1 ? splits.size() : 0;
+    most_rows = std::max(most_rows, round_up(stack_heads * length, kLanes));
+    for (Index split = splits.begin; split < splits.end; ++split) {
+      for (Index number = 0; number < blocks.count; ++number) {
+        const Index first = waiting + number * merged;
+        items.push_back({example,
+                         piece(number, stack_heads) & Range{0, call.heads},
+                         piece(split, kSplit),
+                         stacks + number,
+                         {first, first + merged},
+                         first + split - splits.begin});
+      }
+    }
+    stacks += blocks.count, waiting += blocks.count * merged;
   }
 };
 
-[[maybe_unused]] void run_decode(const Call& call, const Workers& workers) {
+void run_decode(const Call& call, const Workers& workers) {
   const Options options(call, workers);
   const Epilogue epilogue(call);
-  const Splits splits(call, options.masks);
-  const Index split_count = std::ssize(splits.all), value_dim = call.value.width;
-  const double cost = cost_of(call, split_count, std::min(call.keys, kSplit), options.masks.widest(), 1);
+  const DecodePlan plan(call, options.masks, workers);
 
-  // A stack holds whole groups of heads if one fits.
-  const Index fitting = kTile / call.queries, unit = call.group() <= fitting ? call.group() : fitting;
-  const Blocks stacks(ceil_div(call.heads, unit), fitting / unit, split_count, workers.threads_for(cost));
-  const Index stack_heads = stacks.size * unit, stack_rows = round_up(stack_heads * call.queries, kLanes);
-
-  // Where an example has several splits, their states wait here for the last one to finish.
-  const Index waiting = split_count > call.batch ? split_count * stacks.count : 0,
-              stride = Panel::stride_for(value_dim);
-  const std::unique_ptr<float[]> states(new float[waiting * stack_rows * (2 + stride)]);
-  std::vector<std::atomic<Index>> finished(waiting ? call.batch * stacks.count : 0);
-  const auto state_of = [&](Index split, Index stack) {
-    float* first = &states[(split * stacks.count + stack) * stack_rows * (2 + stride)];
-    return Softmax{first, first + stack_rows, {first + 2 * stack_rows, stride}};
+  // Where a stack has several splits, their states wait here for the last one to finish.
+  const Index value_dim = call.value.width, stride = Panel::stride_for(value_dim),
+              state = plan.most_rows * (2 + stride);
+  const std::unique_ptr<float[]> states(new float[plan.waiting * state]);
+  std::vector<std::atomic<Index>> finished(plan.waiting ? plan.stacks : 0);
+  const auto state_at = [&](Index place) {
+    float* first = &states[place * state];
+    return Softmax{first, first + plan.most_rows, {first + 2 * plan.most_rows, stride}};
   };
 
-  workers.run(split_count * stacks.count, cost, [&](Index item, Scratch& scratch) {
-    const Index split = item / stacks.count, stack = item % stacks.count, example = splits.all[split].example;
-    const Range heads = piece(stack, stack_heads) & Range{0, call.heads}, siblings = splits.of_example[example];
-    const Index rows = heads.size() * call.queries;
+  workers.run(std::ssize(plan.items), plan.cost, [&](Index number, Scratch& scratch) {
+    const auto [example, heads, keys, stack, siblings, place] = plan.items[number];
+    const Index length = call.rows_of(example), rows = heads.size() * length;
     const Softmax softmax = Softmax::take(scratch, kTile, value_dim);
-    DecodeItem(call, options, example, heads, scratch).run(splits.all[split].keys, softmax);
+    DecodeItem(call, options, example, heads, scratch).run(keys, softmax);
 
-    if (siblings.size() > 1) {
-      state_of(split, stack).copy(softmax, rows);
-      if (++finished[example * stacks.count + stack] < siblings.size()) return;
+    if (!siblings.empty()) {
+      state_at(place).copy(softmax, rows);
+      if (++finished[stack] < siblings.size()) return;
       softmax.reset(rows);
-      for (Index each = siblings.begin; each < siblings.end; ++each)
-        softmax.merge(state_of(each, stack), rows, value_dim);
+      for (Index each = siblings.begin; each < siblings.end; ++each) softmax.merge(state_at(each), rows, value_dim);
     }
     for (Index head = heads.begin; head < heads.end; ++head) {
-      const Softmax own = softmax.from((head - heads.begin) * call.queries);
-      const Index length = options.masks.band_of(example).queries.end;
-      clear(own.mixed.from(length), call.queries - length);  // They shared the product with the rows that see values.
-      epilogue.write(own, example, head, {0, call.queries});
+      const Softmax own = softmax.from((head - heads.begin) * length);
+      const Index within = options.masks.band_of(example).queries.end;
+      clear(own.mixed.from(within), length - within);  // They shared the product with the rows that see values.
+      epilogue.write(own, example, head, {0, length});
     }
   });
 }

@@ -1,4 +1,4 @@
-// Reads the three element types as float32 vectors, and writes them back, rounding to nearest even.
+// Reads elements as float32 vectors, and writes them back, rounding to nearest even. Those of 8 bits are only read.
 #pragma once
 
 #include "cpu/kernels/simd.h"
@@ -8,8 +8,10 @@ namespace {
 
 enum class BFloat16 : std::uint16_t {};
 enum class Float16 : std::uint16_t {};
+enum class Float8 : std::uint8_t {};  // e4m3fn
 
 using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
 
 // Calls `body` with a value of the dtype's element type.
 template <typename Body>
@@ -17,6 +19,14 @@ ALWAYS_INLINE void with_element(DType dtype, Body body) {
   if (dtype == DType::kBFloat16) return body(BFloat16{});
   if (dtype == DType::kFloat16) return body(Float16{});
   body(float{});
+}
+
+// The same for what a cache may hold.
+template <typename Body>
+ALWAYS_INLINE void with_stored_element(DType dtype, Body body) {
+  if (dtype == DType::kInt8) return body(std::int8_t{});
+  if (dtype == DType::kFloat8) return body(Float8{});
+  with_element(dtype, body);
 }
 
 // GCC would split these conversions in two, hence the intrinsics.
@@ -65,11 +75,35 @@ ALWAYS_INLINE Halves narrow(Vec x, Float16) {
 }
 #endif
 
+ALWAYS_INLINE Vec widen(Bytes x, std::int8_t) {
+#if defined(JAX_ATTN_AVX512)
+  const Ints wide = Ints(_mm512_maskz_cvtepi8_epi32(0xFFFF, __m128i(x)));
+#elif defined(JAX_ATTN_AVX2)
+  const Ints wide = Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<std::int64_t>(&x))));
+#else
+  const Ints wide = __builtin_convertvector(x, Ints);
+#endif
+  return __builtin_convertvector(wide, Vec);
+}
+
+// Moved into a float16, it is a 256th of itself. The exponent's top bit then repeats the sign, and must be set for NaN
+// alone, whose seven ones carry into it.
+ALWAYS_INLINE Vec widen(Bytes x, Float8) {
+#if defined(JAX_ATTN_AVX512)
+  const Halves bits = Halves(_mm256_cvtepi8_epi16(__m128i(x))) << 7;
+#else
+  const Halves bits = __builtin_convertvector(x, Halves) << 7;
+#endif
+  return widen(bits ^ ((bits + 0x80) & 0x4000), Float16{}) * 256;
+}
+
 // The next vector of a row that has `left` elements left; zeros beyond them.
 template <typename Element>
 ALWAYS_INLINE Vec read(const Element* from, Index left) {
   if constexpr (std::is_same_v<Element, float>) {
     return load_up_to(from, left * 4);
+  } else if constexpr (sizeof(Element) == 1) {
+    return widen(load_up_to<Bytes>(from, left), Element{});
   } else {
     return widen(load_up_to<Halves>(from, left * 2), Element{});
   }

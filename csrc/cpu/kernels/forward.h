@@ -6,6 +6,7 @@
 #include "cpu/kernels/products.h"
 #include "cpu/kernels/scores.h"
 #include "cpu/kernels/softmax.h"
+#include "cpu/kernels/stored.h"
 
 namespace jax_attn::cpu {
 namespace {
@@ -21,6 +22,7 @@ class ForwardItem {
         example_(block.example),
         key_head_(block.key_head),
         block_(block),
+        stored_(call, block.example),
         queries_(Panel::take(scratch, block.rows(), words_for(call.query.width))),
         softmax_(Softmax::take(scratch, block.rows(), call.value.width)),
         keys_(Panel::take_tile(scratch, transposed_rows(call.key.width))),
@@ -81,10 +83,13 @@ class ForwardItem {
   }
 
   void pack_keys(Range keys, Range next) {
-    pack_transposed(keys_, call_.key.from(example_, key_head_, keys.begin), keys.size());
-    pack_by_rows(values_, call_.value.from(example_, key_head_, keys.begin), keys.size());
-    lookahead_.expect(call_.value, example_, key_head_, next);
-    lookahead_.expect(call_.key, example_, key_head_, next);
+    stored_.move_to(keys, next);
+    const StoredTile& tile = stored_.now();
+    pack_transposed(keys_, tile.rows(call_.key, key_head_, keys.begin), keys.size());
+    pack_by_rows(values_, tile.rows(call_.value, key_head_, keys.begin), keys.size());
+    tile.scale_columns(call_.key_scales, key_head_, keys_, call_.key.width);
+    tile.scale_rows(call_.value_scales, key_head_, values_, call_.value.width);
+    for (const Sequence* each : {&call_.value, &call_.key}) stored_.next().announce(*each, key_head_, lookahead_);
   }
 
   void attend(const Patch& patch, Index row) {
@@ -107,6 +112,7 @@ class ForwardItem {
   const Band band_;
   const Index example_, key_head_;
   const QueryBlock block_;
+  StoredTiles stored_;
   const Panel queries_;
   const Softmax softmax_;
   const Panel keys_, values_, scores_, spare_;
@@ -118,7 +124,7 @@ class ForwardItem {
 void run_forward(const Call& call, const Workers& workers) {
   const Options options(call, workers);
   const Epilogue epilogue(call);
-  const double cost = cost_of(call, call.batch, call.keys, options.masks.widest(), 1);
+  const double cost = cost_of(call, call.query.examples.count, call.queries, call.keys, options.masks.widest(), 1);
   for_each_query_block(
       call, workers, words_for(call.query.width) + call.value.width, cost,
       [&](const QueryBlock& block, Scratch& scratch) { ForwardItem(call, options, epilogue, block, scratch).run(); });

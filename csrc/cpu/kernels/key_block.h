@@ -162,7 +162,9 @@ class KeyBlockItem {
   virtual void differentiate(const Patch& patch, Index key) = 0;
 
   // For a kernel that reads more than the call's own arrays.
-  virtual void pack_keys(Range keys, Index row) { inputs_.pack(example_, key_head_, keys, row, !is_thin(call_)); }
+  virtual void pack_keys(Range keys, Index row) {
+    inputs_.pack(example_, key_head_, keys, row, !is_thin(call_, call_.queries));
+  }
   virtual void pack_queries(Index head, Range queries) {
     queries_.pack(call_.query.from(example_, head, queries.begin), queries.size());
     d_outputs_.pack(rows_.d_output.from(example_, head, queries.begin), queries.size());
@@ -313,7 +315,7 @@ void for_each_key_block(const BackwardCall& whole, const Workers& workers, Index
   const Index jobs = gradients.d_key.examples.count * call.key_heads, dim = call.query.width,
               value_dim = call.value.width;
   const Index tile_bytes = kTile * 4 * (copies * words_for(2 * dim + value_dim) + dim + value_dim);
-  const double cost = cost_of(call, call.batch, call.keys, whole.options.masks.widest(), products / 2.0);
+  const double cost = cost_of(call, call.batch, call.queries, call.keys, whole.options.masks.widest(), products / 2.0);
   constexpr Index kNominalThreads = 8;
   const bool learns = gradients.through_changes.has_additions;
   const Index threads = learns ? kNominalThreads : workers.threads_for(cost);

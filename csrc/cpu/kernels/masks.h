@@ -173,7 +173,7 @@ class Masks {
     };
     const Window window = positions_ ? Window{} : window_of(example);
     const Index offset = offsets_ ? offsets_[example] : 0;
-    return {within(query_lengths_, call_.queries), within(key_lengths_, call_.keys), offset - window.left,
+    return {within(query_lengths_, call_.rows_of(example)), within(key_lengths_, call_.keys), offset - window.left,
             offset + window.right};
   }
 

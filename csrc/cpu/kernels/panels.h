@@ -45,7 +45,7 @@ void clear(Rows to, Index rows) {
 
 // As float32, with zeros up to a whole vector.
 void read_rows(Panel to, Rows from, Index rows) {
-  with_element(from.dtype, [=]<typename Element>(Element) {
+  with_stored_element(from.dtype, [=]<typename Element>(Element) {
     for (Index i = 0; i < rows; ++i) {
       for (Index d = 0; d < from.width; d += kLanes) store(to[i] + d, read(from.row<Element>(i) + d, from.width - d));
     }
@@ -74,7 +74,7 @@ ALWAYS_INLINE Vec read_words(const Element* row, Index word, Index width) {
 // [words of features][rows], with zeros up to a whole vector of rows: the right operand of a sum over features.
 void pack_transposed(Panel to, Rows from, Index rows) {
   const Index words = words_for(from.width);
-  with_element(from.dtype, [=]<typename Element>(Element) {
+  with_stored_element(from.dtype, [=]<typename Element>(Element) {
     for (Index row = 0; row < rows; row += kLanes) {
       for (Index word = 0; word < words; word += kLanes) {
         Vec block[kLanes];

@@ -7,10 +7,10 @@ namespace jax_attn::cpu {
 namespace {
 
 // Roughly, in multiply-adds: `products` pairs of them for each score, and the traffic of the rows.
-double cost_of(const Call& call, Index examples, Index keys, Index keys_per_query, double products) {
+double cost_of(const Call& call, Index examples, Index queries, Index keys, Index keys_per_query, double products) {
   constexpr double kCostOfMoving = 12;
-  const double scores = double(call.heads) * call.queries * std::min(keys, keys_per_query);
-  const double rows = double(call.heads) * call.queries + double(call.key_heads) * keys;
+  const double scores = double(call.heads) * queries * std::min(keys, keys_per_query);
+  const double rows = double(call.heads) * queries + double(call.key_heads) * keys;
   return products * examples * (call.query.width + call.value.width) * (scores + kCostOfMoving * rows);
 }
 
@@ -48,20 +48,31 @@ struct QueryBlock {
   // Counting from the block's first. Tile n has the nth piece of the rows of a work item's panels.
   Tile operator[](Index number) const {
     const Index among_all = tiles.begin + number, group = call.group();
-    return {key_head * group + among_all % group, piece(among_all / group, kTile) & Range{0, call.queries}};
+    return {key_head * group + among_all % group, piece(among_all / group, kTile) & Range{0, call.rows_of(example)}};
   }
 };
 
 // Calls `work(block, scratch)` in parallel, with blocks for which a work item can keep `row_words` of each query.
 template <typename Work>
 void for_each_query_block(const Call& call, const Workers& workers, Index row_words, double cost, Work work) {
-  const Index jobs = call.batch * call.key_heads, tiles = ceil_div(call.queries, kTile) * call.group();
-  const Blocks blocks(tiles, call.resident_bytes / (kTile * 4 * row_words), jobs, workers.threads_for(cost));
+  // In a ragged batch, the short examples are left to the decode kernel.
+  const auto tiles_of = [&](Index example) { return ceil_div(call.rows_of(example), kTile) * call.group(); };
+  std::vector<Index> examples;
+  Index most_tiles = 0;
+  for (Index example = 0; example < call.batch; ++example) {
+    if (call.is_ragged && call.is_short(example)) continue;
+    examples.push_back(example);
+    most_tiles = std::max(most_tiles, tiles_of(example));
+  }
+  if (examples.empty()) return;
+  const Index jobs = std::ssize(examples) * call.key_heads;
+  const Blocks blocks(most_tiles, call.resident_bytes / (kTile * 4 * row_words), jobs, workers.threads_for(cost));
 
   // Under a causal mask the last queries have the most to do, so they go first.
   workers.run(blocks.count * jobs, cost, [&](Index item, Scratch& scratch) {
-    const Index block = blocks.count - 1 - item / jobs, job = item % jobs;
-    work({call, job / call.key_heads, job % call.key_heads, piece(block, blocks.size) & Range{0, tiles}}, scratch);
+    const Index block = blocks.count - 1 - item / jobs, job = item % jobs, example = examples[job / call.key_heads];
+    const Range tiles = piece(block, blocks.size) & Range{0, tiles_of(example)};
+    if (!tiles.empty()) work({call, example, job % call.key_heads, tiles}, scratch);
   });
 }
 

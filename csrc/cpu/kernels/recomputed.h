@@ -12,8 +12,10 @@ namespace {
 void recompute_products(const Call& call, const Patch& patch, float scale, Panel queries, Panel transposed_keys,
                         Panel products, Lookahead& lookahead) {
   const Index rows = patch.queries.size(), keys = patch.keys.size();
-  if (is_thin(call)) {
-    dot_rows(products, queries, rows, call.key.from(patch.example, patch.head / call.group(), patch.keys.begin), keys);
+  if (is_thin(call, call.queries)) {
+    Stream nothing;
+    dot_rows(products, queries, rows, call.key.from(patch.example, patch.head / call.group(), patch.keys.begin), keys,
+             nothing);
   } else {
     multiply(products, as_is(queries), transposed_keys, {rows, keys, call.query.width},
              assign(call.is_short() ? 1 : scale), lookahead);

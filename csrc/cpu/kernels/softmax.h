@@ -105,23 +105,26 @@ void add_rounded(float* totals, const float* decay, Panel weights, Index rows, I
 
 // The end of a row: its sink, its statistics and its output.
 class Epilogue {
+  std::vector<Index> output_origins_;
+
  public:
   const Sequence output;
 
   explicit Epilogue(const Call& call)
-      : output(call.sequence("output", "btnv")),
+      : output(call.output(output_origins_)),
         call_(call),
         sinks_(call.array<float>("sinks", "bn")),
-        row_max_(call.array<float>("row_max", "bnt")),
-        row_sum_(call.array<float>("row_sum", "bnt")),
-        max_logit_(call.array<float>("max_logit", "bnt")) {
-    for (const char* name : {"output", "row_max", "row_sum"}) call.require_present(name);
+        row_max_(call.array<float>("row_max", "qnt")),
+        row_sum_(call.array<float>("row_sum", "qnt")),
+        max_logit_(call.array<float>("max_logit", "qnt")) {
+    for (const char* name : {"row_max", "row_sum"}) call.require_present(name);
   }
 
   // For up to a tile of one head's queries. With `rounded_totals`, those are what the values' weights added up to.
   void write(const Softmax& softmax, Index example, Index head, Range queries,
              const float* rounded_totals = nullptr) const {
-    const Index first = call_.head_index(example, head) * call_.queries + queries.begin;
+    const Index first =
+        call_.head_index(output.examples[example], head) * call_.queries + call_.first_row_of(example) + queries.begin;
     const float sink = sinks_ ? sinks_[call_.head_index(example, head)] : -kInfinity;
     float factors[kTile];
     for (Index i = 0; i < queries.size(); ++i) {

@@ -155,7 +155,8 @@ void run_tangent(const Call& call, const Workers& workers) {
   const TangentCall whole(call, workers);
   const Index directions = std::popcount(unsigned(whole.tangents.all));
   const Index row_words = (1 + directions) * words_for(call.query.width) + call.value.width + kLanes;
-  const double cost = cost_of(call, call.batch, call.keys, whole.options.masks.widest(), 2.5 * directions);
+  const double cost =
+      cost_of(call, call.batch, call.queries, call.keys, whole.options.masks.widest(), 2.5 * directions);
   for_each_query_block(call, workers, row_words, cost,
                        [&](const QueryBlock& block, Scratch& scratch) { TangentItem(whole, block, scratch).run(); });
 }

@@ -1,5 +1,5 @@
 // Products for a handful of query rows. Packing the keys and values would cost more than using them, so they are read
-// where they lie, and each load also prefetches the address `ahead` bytes on.
+// where they lie, while as many bytes of the `stream` are fetched.
 #pragma once
 
 #include "cpu/kernels/lookahead.h"
@@ -10,8 +10,14 @@ namespace {
 
 // Whether they serve a call. They sum in another order than `multiply`, so both passes must agree on it: weights are
 // only as good as the scores are repeatable. Summing across the lanes costs as much as a few vectors of features do.
-bool is_thin(const Call& call) {
-  return kPerWord == 1 && call.queries * call.group() <= std::clamp<Index>(call.query.width / 8, 4, Call::kShortQuery);
+bool is_thin(const Call& call, Index queries) {
+  return kPerWord == 1 && queries * call.group() <= std::clamp<Index>(call.query.width / 8, 4, Call::kShortQuery);
+}
+
+// How many cache lines so many vectors of elements fill.
+template <typename Element>
+constexpr int lines_of(int vectors) {
+  return ceil_div(vectors * kLanes * sizeof(Element), kLine);
 }
 
 // Calls `body` for groups of 4, 2 and 1 rows, with the first row and a constant for the size.
@@ -24,15 +30,16 @@ ALWAYS_INLINE void in_row_groups(Index rows, Body body) {
 }
 
 template <int kRows, typename Element>
-void dot_group(Panel scores, Panel queries, Rows keys, Index count, Index ahead) {
+void dot_group(Panel scores, Panel queries, Rows keys, Index count, Stream& shared) {
   constexpr int kKeys = std::min(kLanes / kRows, 8);
+  Stream stream = shared;  // So that it can be in registers.
   for (Index first = 0; first < count; first += kKeys) {
     const Element* key[kKeys];
     UNROLLED for (int k = 0; k < kKeys; ++k) key[k] = keys.row<Element>(std::min(first + k, count - 1));
     Vec sums[kLanes] = {};
     const auto add_features = [&](Index d, Index left) __attribute__((always_inline)) {
+      stream.fetch<lines_of<Element>(kKeys)>();
       UNROLLED for (int k = 0; k < kKeys; ++k) {
-        prefetch(key[k] + d, ahead);
         const Vec part = read(key[k] + d, left);
         UNROLLED for (int r = 0; r < kRows; ++r) sums[r * kKeys + k] += load(queries[r] + d) * part;
       }
@@ -45,27 +52,29 @@ void dot_group(Panel scores, Panel queries, Rows keys, Index count, Index ahead)
     store(dots, reduce_each<Reduction::kSum>(sums));
     UNROLLED for (int r = 0; r < kRows; ++r) std::memcpy(scores[r] + first, dots + r * kKeys, sizeof(float) * kKeys);
   }
+  shared = stream;
 }
 
 // scores[i][j] = queries[i] . keys[j]. The queries have zeros up to a whole vector.
-void dot_rows(Panel scores, Panel queries, Index rows, Rows keys, Index count, Index ahead = 0) {
-  with_element(keys.dtype, [&]<typename Element>(Element) {
+void dot_rows(Panel scores, Panel queries, Index rows, Rows keys, Index count, Stream& stream) {
+  with_stored_element(keys.dtype, [&]<typename Element>(Element) {
     in_row_groups(rows, [&](Index row, auto size) {
-      dot_group<size, Element>(scores.from(row), queries.from(row), keys, count, ahead);
+      dot_group<size, Element>(scores.from(row), queries.from(row), keys, count, stream);
     });
   });
 }
 
 // For the kVectors vectors of features from `d` on. Only a single one may be partial.
 template <int kRows, int kVectors, typename Element>
-void mix_group(Panel mixed, const float* decay, Panel weights, Rows values, Index d, Index count, Index ahead) {
+void mix_group(Panel mixed, const float* decay, Panel weights, Rows values, Index d, Index count, Stream& shared) {
+  Stream stream = shared;
   const Index left = kVectors > 1 ? kLanes : values.width - d;
   Vec sums[kRows][kVectors] = {};
   for (Index j = 0; j < count; ++j) {
+    stream.fetch<lines_of<Element>(kVectors)>();
+    const Element* from = values.row<Element>(j) + d;
     UNROLLED for (int v = 0; v < kVectors; ++v) {
-      const Element* from = values.row<Element>(j) + d + v * kLanes;
-      prefetch(from, ahead);
-      const Vec part = read(from, left);
+      const Vec part = read(from + v * kLanes, left);
       UNROLLED for (int r = 0; r < kRows; ++r) sums[r][v] += weights[r][j] * part;
     }
   }
@@ -74,18 +83,18 @@ void mix_group(Panel mixed, const float* decay, Panel weights, Rows values, Inde
     const float factor = decay[r];
     UNROLLED for (int v = 0; v < kVectors; ++v) store(to + v * kLanes, load(to + v * kLanes) * factor + sums[r][v]);
   }
+  shared = stream;
 }
 
 // mixed[i] = decay[i] mixed[i] + the sum over j of weights[i][j] values[j].
-[[maybe_unused]] void mix_rows(Panel mixed, const float* decay, Panel weights, Index rows, Rows values, Index count,
-                               Index ahead) {
+void mix_rows(Panel mixed, const float* decay, Panel weights, Index rows, Rows values, Index count, Stream& stream) {
   constexpr int kVectors = kRegisters / 8;
-  with_element(values.dtype, [&]<typename Element>(Element) {
+  with_stored_element(values.dtype, [&]<typename Element>(Element) {
     in_row_groups(rows, [&](Index row, auto size) {
       for (Index d = 0; d < values.width;) {
         const bool is_wide = d + kVectors * kLanes <= values.width;
         auto* mix = is_wide ? mix_group<size, kVectors, Element> : mix_group<size, 1, Element>;
-        mix(mixed.from(row), decay + row, weights.from(row), values, d, count, ahead);
+        mix(mixed.from(row), decay + row, weights.from(row), values, d, count, stream);
         d += is_wide ? kVectors * kLanes : kLanes;
       }
     });

@@ -58,20 +58,14 @@ PRAGMA(GCC target(FEATURES))
 namespace jax_attn::cpu {
 namespace {
 
-void forward(const Call& call, const Workers& workers) {
-  if constexpr (kPerWord == 1) {
-    if (call.is_short()) return run_decode(call, workers);
-  }
-  run_forward(call, workers);
-}
-
 void backward(const Call& call, const Workers& workers) {
   (call.number("directions", 0) ? run_backward_tangent : run_backward)(call, workers);
 }
 
 }  // namespace
 
-constinit const Variant VARIANT = {EXPANDED_AND_QUOTED(VARIANT), forward, run_tangent, backward};
+constinit const Variant VARIANT = {EXPANDED_AND_QUOTED(VARIANT), run_forward, kPerWord == 1 ? run_decode : nullptr,
+                                   run_tangent, backward};
 
 }  // namespace jax_attn::cpu
 

@@ -1,0 +1,219 @@
+"""The public function for paged caches."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_attn._api import arguments, checks
+from jax_attn._api.arguments import Prepared, Returns
+from jax_attn._api.attention import with_defaults
+from jax_attn._api.defaults import Name
+from jax_attn._api.keywords import Integers, MaskFunction, ScoreFunction, Window
+from jax_attn._api.serving import stores
+from jax_attn._api.serving.places import Places, Pool, checked_layer
+from jax_attn._api.serving.stores import Store
+from jax_attn._problem.config import Config
+from jax_attn._problem.operands import Arrays
+from jax_attn._problem.storage import STORED_DTYPES
+from jax_attn._sharding import meshes
+
+
+class PagedOptions(TypedDict, total=False):
+    scale: ArrayLike | None
+    local_window_size: Window | None
+    alibi_slopes: ArrayLike | Sequence[float] | None
+    logits_soft_cap: float | None
+    sinks: ArrayLike | Sequence[float] | None
+    score_mod: ScoreFunction | None
+    mask_mod: MaskFunction | None
+    query_seq_lengths: Integers | None
+    return_residual: bool
+    implementation: Name | None
+
+
+def paged_attention(
+    query: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike | None,
+    *,
+    page_table: Integers,
+    key_value_seq_lengths: Integers,
+    query_starts: Integers | None = None,
+    key_scales: ArrayLike | None = None,
+    value_scales: ArrayLike | None = None,
+    layer: ArrayLike | None = None,
+    value_head_dim: int | None = None,
+    is_causal: bool = True,
+    **options: Unpack[PagedOptions],
+) -> Any:
+    """Attention to a cache in pages, which are read in place. It is for inference, and has no derivative.
+
+    Token j of sequence b lies at `pages[page_table[b, j // Z], j % Z]`, and a sequence's queries are its last tokens.
+    So append their keys and values first, as with `append_to_pages`.
+
+    Args:
+        query: [B,T,N,D], or [tokens,N,D] with `query_starts`.
+        key_pages: [P,Z,K,D], for any page size Z. A float dtype, int8 or float8_e4m3fn, whatever the query's is.
+        value_pages: [P,Z,K,Dv], likewise; or None with `value_head_dim`.
+        page_table: [B, pages]. Sequences may share pages. Entries beyond a length are never read. A sequence with a bad
+            one within its length, or with too few, gives NaN.
+        key_value_seq_lengths: [B], with this call's tokens.
+        query_starts: [B+1]: where each sequence's queries begin, and where the last one's end. Later rows give zeros.
+        key_scales, value_scales: a scalar, [K] or [P,Z,K]: what the stored values are multiplied by.
+        layer: a scalar, which may be traced. The pages, and scales of their shape, then have a leading layer axis.
+        value_head_dim: with `value_pages=None`, the values are so many leading features of the keys.
+        is_causal: whether a query sees only the keys up to its own position.
+        **options: `scale`, `local_window_size`, `alibi_slopes`, `logits_soft_cap`, `sinks`, `score_mod`, `mask_mod`,
+            `return_residual` and `implementation`, as for `dot_product_attention`; and for [B,T,N,D],
+            `query_seq_lengths`.
+
+    Returns:
+        The output, laid out as the query is. With `return_residual`, that and the float32 log-sum-exp.
+    """
+    prepared, places, are_sound = prepare(locals())
+    return _attend(prepared.config, prepared.returns, prepared.arrays, places, are_sound)
+
+
+def bound(*positional: Any, **named: Any) -> dict[str, Any]:
+    """Every argument of a call of `paged_attention`, by name."""
+    found = inspect.signature(paged_attention).bind(*positional, **named)
+    found.apply_defaults()
+    return found.arguments
+
+
+def prepare(given: Mapping[str, Any]) -> tuple[Prepared, Places, Array]:
+    """Checks every argument. The last result says of each sequence whether its pages are there."""
+    options = dict(given["options"])
+    if unknown := options.keys() - PagedOptions.__annotations__.keys():
+        raise TypeError(
+            f"`paged_attention` takes no `{min(unknown)}`. Its options are {', '.join(PagedOptions.__annotations__)}."
+        )
+    query, key = checks.array("query", given["query"]), checked_pages("key_pages", given["key_pages"])
+    if not jnp.issubdtype(query.dtype, jnp.floating):
+        raise TypeError(f"`query` must have a floating-point dtype, got {query.dtype}. Cast it, say to float32.")
+    pool = Pool.of("key_pages", key, given["layer"] is not None)
+    places = Places.of(
+        "query",
+        query,
+        given["page_table"],
+        given["key_value_seq_lengths"],
+        given["query_starts"],
+        options.get("query_seq_lengths"),
+    )
+    if query.shape[-1] != key.shape[-1] or query.shape[-2] % key.shape[-2] or not query.shape[-2]:
+        raise ValueError(
+            f"`query` must have the head dim of `key_pages`, and a multiple of its heads; got {query.shape} and {key.shape}."
+        )
+
+    layer = None if pool.layers is None else checked_layer("layer", given["layer"], pool.layers)
+    are_sound, lengths = meshes.by_propagation(
+        _sound_lengths, (jax.typeof(places.lengths).sharding.spec,) * 2, places, layer, static=(pool,)
+    )
+    value, value_scales = _values(given, key)
+    store = Store(
+        _as_slots(key),
+        value if isinstance(value, int) else _as_slots(value),
+        checked_scales("key_scales", given["key_scales"], key),
+        checked_scales("value_scales", value_scales, key),
+        layer,
+        places.page_table,
+        pool.page_size,
+        places.starts,
+    )
+    query = query if places.starts is None else query[None]
+    options |= {"key_value_seq_lengths": lengths, "query_seq_lengths": places.rows}
+    rest = with_defaults(query, None, None, is_causal=given["is_causal"], causal_alignment="bottom_right", **options)
+    return stores.prepare(query, store, rest), places, are_sound
+
+
+def _sound_lengths(pool: Pool, places: Places, layer: Array | None) -> tuple[Array, Array]:
+    are_sound = places.are_sound(pool)
+    if layer is not None and pool.layers:
+        are_sound &= (layer >= 0) & (layer < pool.layers)
+    return are_sound, jnp.where(are_sound, places.lengths, 0)
+
+
+def _values(given: Mapping[str, Any], key: Array) -> tuple[Array | int, Any]:
+    """The pages or the latent width, and their scales."""
+    width = given["value_head_dim"]
+    if (given["value_pages"] is None) == (width is None):
+        raise ValueError("Pass `value_pages`; or None for it, and `value_head_dim` to take the values from the keys.")
+    if width is None:
+        value = checked_pages("value_pages", given["value_pages"])
+        if value.shape[:-1] != key.shape[:-1] or not value.shape[-1]:
+            raise ValueError(
+                f"`value_pages` must have the shape of `key_pages` but for its head dim; got {value.shape} and {key.shape}."
+            )
+        return value, given["value_scales"]
+    if not 0 < (width := checks.integer("value_head_dim", width)) <= key.shape[-1]:
+        raise ValueError(f"`value_head_dim` must be from 1 to the keys' head dim, {key.shape[-1]}; got {width}.")
+    if given["value_scales"] is not None:
+        raise ValueError("Values that are part of the keys have `key_scales`. Leave `value_scales` out.")
+    return width, given["key_scales"]
+
+
+def checked_pages(name: str, pages: Any) -> Array:
+    pages = checks.array(name, pages)
+    if pages.dtype not in (*STORED_DTYPES, np.float64):
+        raise TypeError(f"`{name}` must be float64, {', '.join(map(str, STORED_DTYPES))}; got {pages.dtype}. Cast it.")
+    return pages
+
+
+def checked_scales(name: str, scales: Any, pages: Array) -> Array | None:
+    """As a `Store` has them."""
+    if scales is None:
+        return None
+    scales, each_token = checks.real_array(name, scales), pages.shape[:-1]
+    if scales.shape not in ((), each_token[-1:], each_token):
+        raise ValueError(
+            f"`{name}` must be a scalar, one for each head, {each_token[-1:]}, or one for each token and head, "
+            f"{each_token}; got {scales.shape}."
+        )
+    if scales.shape != each_token:
+        scales = jnp.broadcast_to(scales, (1,) * (len(each_token) - 1) + each_token[-1:])
+    return _as_slots(scales[..., None])
+
+
+def _as_slots(x: Array) -> Array:
+    """[*L, 1, slots, K, D], from [*L, P, Z, K, D]."""
+    *layers, pages, page_size, heads, dim = x.shape
+    *of_layers, _, _, of_heads, of_dim = spec = tuple(jax.typeof(x).sharding.spec)
+    sharding = (
+        jax.typeof(x).sharding.update(spec=jax.P(*of_layers, None, None, of_heads, of_dim)) if any(spec) else None
+    )
+    return jax.lax.reshape(x, (*layers, 1, pages * page_size, heads, dim), out_sharding=sharding)
+
+
+@arguments.as_one_program(static_arguments=2)
+def _attend(config: Config, returns: Returns, arrays: Arrays, places: Places, are_sound: Array) -> Any:
+    results = jax.tree.leaves(stores.attend(config, returns, arrays))
+    if places.starts is not None:
+        results = [x[0] for x in results]
+    specs = tuple(jax.typeof(x).sharding.spec for x in results)
+    finished = meshes.by_propagation(_settled, specs, results, places, are_sound)
+    return finished if returns.log_sum_exp else finished[0]
+
+
+def _settled(results: list[Array], places: Places, are_sound: Array) -> tuple[Array, ...]:
+    """With NaN in the rows of a bad sequence, and of bad starts. A row that is meant for no sequence is empty."""
+    shape = results[0].shape[:-2]
+    sequence, _, is_owned = places.of_rows(shape)
+    is_meant = is_owned
+    if places.span is not None:
+        row = jnp.arange(shape[0], dtype=np.int32)
+        is_meant |= (row >= places.span[0]) & (row < places.span[1])
+    is_sound = are_sound[:, None] if places.starts is None else are_sound[sequence]
+
+    def one(x: Array, empty: float) -> Array:
+        is_right, is_wrong = (
+            jnp.expand_dims(each, range(len(shape), x.ndim)) for each in (is_owned & is_sound, is_meant)
+        )
+        return jnp.where(is_right, x, jnp.where(is_wrong, jnp.nan, empty).astype(x.dtype))
+
+    return tuple(map(one, results, (0.0, -np.inf)))

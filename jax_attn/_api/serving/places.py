@@ -1,0 +1,124 @@
+"""Where a paged call's tokens lie: in the rows of the call, in their sequences, and in the pool.
+
+None of the integers can be checked under `jit`. Here they become ones that are safe, with flags for what was wrong.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_attn._api import checks, integers
+from jax_attn._sharding import meshes
+
+
+class Pool(NamedTuple):
+    """The leading sizes of an array of pages."""
+
+    layers: int | None
+    pages: int
+    page_size: int
+
+    @classmethod
+    def of(cls, name: str, x: Array, has_layers: bool) -> "Pool":
+        if x.ndim != 4 + has_layers or 0 in x.shape:
+            axes = f"[{'layers, ' * has_layers}pages, page size, heads, head dim]"
+            raise ValueError(
+                f"{'With' if has_layers else 'Without'} `layer`, `{name}` must have the shape {axes}, with no empty "
+                f"axis; got {x.shape}."
+            )
+        pool = cls(x.shape[0] if has_layers else None, *x.shape[-4:-2])
+        if isinstance(slots := pool.pages * pool.page_size, int) and slots > integers.INT32.max:
+            raise ValueError(f"`{name}` has {slots:,} slots in a layer, and int32 must count them. Use several pools.")
+        return pool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(size for size in self if size is not None)
+
+
+def checked_layer(name: str, layer: Any, layers: int) -> Array:
+    """An int32 scalar, which lies within the stack if it is known."""
+    layer = integers.as_integers(name, layer)
+    if layer.ndim:
+        raise ValueError(f"`{name}` must be one integer, got shape {layer.shape}.")
+    if isinstance(layer, np.ndarray) and not 0 <= layer < layers:
+        raise ValueError(f"`{name}` is {layer}, but the cache has {layers} layers. Count them from 0.")
+    return integers.clamp(layer)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Places:
+    page_table: Array  # [B, pages], as it was given.
+    lengths: Array  # [B], from 0 on. Each includes the sequence's rows in this call, which are its last tokens.
+    rows: Array  # [B]: how many those are.
+    starts: Array | None  # [B]: where they begin in a ragged call. No two sequences have a row in common.
+    span: Array | None  # [2]: the rows of a ragged call that were meant for some sequence.
+
+    @classmethod
+    def of(cls, name: str, x: Array, page_table: Any, lengths: Any, query_starts: Any, query_lengths: Any) -> "Places":
+        """`x` is the array `name`, which has the call's rows."""
+        table = integers.clamp(integers.as_integers("page_table", page_table))
+        if table.ndim != 2 or table.shape[1] == 0:
+            raise ValueError(f"`page_table` must have the shape [sequences, pages], with a page; got {table.shape}.")
+        batch = table.shape[:1]
+
+        def per_sequence(name: str, values: Any, highest: int = integers.INT32.max) -> Array:
+            values = integers.as_integers(name, values)
+            checks.broadcastable(name, values.shape, batch, "[sequences]")
+            return jnp.broadcast_to(integers.clamp(values, 0, highest), batch)
+
+        lengths = per_sequence("key_value_seq_lengths", lengths)
+        if query_starts is None:
+            if x.ndim != 4 or x.shape[:1] != batch:
+                raise ValueError(
+                    f"`{name}` must have the shape [sequences, tokens, heads, head dim], with the {batch[0]} sequences "
+                    f"of `page_table`; got {x.shape}. For [tokens, heads, head dim], pass `query_starts`."
+                )
+            rows = x.shape[1] if query_lengths is None else query_lengths
+            return cls(table, lengths, per_sequence("query_seq_lengths", rows, x.shape[1]), None, None)
+
+        bounds = integers.clamp(integers.as_integers("query_starts", query_starts))
+        if query_lengths is not None:
+            raise ValueError(
+                "`query_starts` already says how many rows each sequence has. Leave `query_seq_lengths` out."
+            )
+        if x.ndim != 3 or bounds.shape != (batch[0] + 1,):
+            raise ValueError(
+                f"With `query_starts`, `{name}` must have the shape [tokens, heads, head dim], and `query_starts` one "
+                f"entry more than the {batch[0]} sequences of `page_table`; got {x.shape} and {bounds.shape}."
+            )
+        bounds = meshes.replicated(bounds)
+        starts, ends = bounds[:-1], bounds[1:]
+        ends = jnp.where((starts >= 0) & (starts <= ends) & (ends <= len(x)), ends, 0)
+        # A sequence yields the rows that an earlier one has. Its others keep their positions, counted from its end.
+        starts = jnp.maximum(starts.clip(0, ends), jax.lax.cummax(jnp.pad(ends, (1, 0))[:-1]))
+        return cls(
+            meshes.replicated(table),
+            meshes.replicated(lengths),
+            (ends - starts).clip(0),
+            starts,
+            bounds[:: max(batch[0], 1)][np.array([0, -1])],
+        )
+
+    def are_sound(self, pool: Pool) -> Array:
+        """[B]: whether the table has a page of the pool for each of the sequence's tokens."""
+        firsts = pool.page_size * jnp.arange(self.page_table.shape[1], dtype=np.int32)[None]
+        is_bad = (firsts < self.lengths[:, None]) & ((self.page_table < 0) | (self.page_table >= pool.pages))
+        return ~is_bad.any(axis=1) & (self.lengths <= firsts.size * pool.page_size)
+
+    def of_rows(self, shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
+        """For each row of the call, [tokens] or [B,T]: its sequence, its position there, and whether it has one."""
+        row = jax.lax.broadcasted_iota(np.int32, shape, len(shape) - 1)
+        if self.starts is None:
+            sequence = jax.lax.broadcasted_iota(np.int32, shape, 0)
+            return sequence, (self.lengths - self.rows)[:, None] + row, row < self.rows[:, None]
+        # The starts rise, and a sequence with no rows has the start of the next.
+        is_after = self.starts[None] <= row[:, None]
+        sequence = (is_after.sum(axis=1, dtype=np.int32) - 1).clip(0)
+        row, rows = row - self.starts[sequence], self.rows[sequence]
+        return sequence, self.lengths[sequence] - rows + row, (row >= 0) & (row < rows)

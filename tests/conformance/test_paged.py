@@ -1,0 +1,166 @@
+"""`paged_attention` against float64, with NaN in every slot that no token has."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_attn
+from pools import FLOAT8, INT8, Pool, jitted, run
+from random_cases import MASK_MODS, SCORE_MODS
+
+sweep = pytest.mark.sweep
+BF16 = jnp.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def only_where_pages_are_read(backend):
+    if backend.implementation == "cuda_sm90":
+        pytest.skip("on Hopper too, cuda_sm80 reads stored caches")
+
+
+@pytest.mark.quick_on("xla", "cuda_sm80")
+def test_prefill_and_decode_in_one_call(backend):
+    Pool([700, 90, 5, 0, 300, 41], [1, 90, 0, 0, 20, 3], dtype=BF16).check(backend, ragged=True)
+
+
+@pytest.mark.parametrize("page_size", [16, *(pytest.param(size, marks=sweep) for size in (1, 5, 64, 256, 1000))])
+@pytest.mark.parametrize("rows", [[1, 1, 1], pytest.param([70, 3, 0], marks=sweep)], ids=["decode", "prefill"])
+def test_page_sizes(backend, page_size, rows):
+    Pool([1100, 17, 129], rows, page_size=page_size, dtype=BF16).check(backend, ragged=False)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stored", "scales"),
+    [
+        (BF16, INT8, "tokens"),
+        (np.float16, FLOAT8, "heads"),
+        *(
+            pytest.param(*case, marks=sweep)
+            for case in [
+                (np.float32, INT8, "one"),
+                (np.float32, FLOAT8, "tokens"),
+                (BF16, FLOAT8, None),
+                (BF16, np.float32, None),
+                (BF16, np.float16, None),
+                (BF16, BF16, "tokens"),
+                (np.float32, BF16, None),
+                (np.float16, INT8, "tokens"),
+            ]
+        ),
+    ],
+    ids=lambda x: getattr(x, "__name__", str(x)),
+)
+def test_stored_dtypes_in_a_stack_of_layers(backend, dtype, stored, scales):
+    pool = Pool([600, 70, 33], [1, 40, 9], dtype=dtype, stored=stored, scales=scales, layers=3, dim=40, value_dim=72)
+    pool.check(backend, ragged=True)
+
+
+@pytest.mark.parametrize("stored", [INT8, FLOAT8], ids=str)
+@pytest.mark.sweep_if_simulated
+def test_every_stored_number_is_read_exactly(backend, stored):
+    """With one key, the output is the value."""
+    pages = np.arange(256, dtype=np.uint8).view(stored).reshape(4, 1, 1, 64)
+    arguments = {"key_pages": np.zeros_like(pages), "value_pages": pages, "page_table": np.arange(4)[:, None]}
+    output, _ = run(arguments | {"query": np.zeros((4, 1, 1, 64), BF16), "key_value_seq_lengths": 1})
+    np.testing.assert_array_equal(output.astype(float), pages.astype(float))
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"heads": 16},
+        pytest.param({"heads": 128, "stored": FLOAT8, "scales": "tokens"}, marks=sweep),
+        pytest.param({"heads": 2, "dim": 72, "value_dim": 40, "page_size": 3}, marks=sweep),
+    ],
+    ids=str,
+)
+def test_latent_attention(backend, more):
+    sizes = {"dim": 576, "value_dim": 512, "key_heads": 1, "latent": True} | more
+    Pool([200, 45], [1, 2], dtype=BF16, **sizes).check(backend, ragged=False, scale=0.06)
+
+
+def random_call(seed, dtypes):
+    rng = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    lengths = rng.integers(pick(80, 700), size=pick(1, 3, 5)) + 8
+    rows = [min(length + 2, pick(0, 1, 1, 4, 17, 100)) for length in lengths]
+    rows[0] = max(rows[0], 1)
+    stored, key_heads, latent = pick(None, None, INT8, FLOAT8), pick(1, 2, 3), pick(False, False, True)
+    heads, dim = key_heads * pick(1, 2, 5, 8), pick(16, 64, 104, 128)
+    pool = Pool(
+        lengths,
+        rows,
+        dtype=pick(*dtypes),
+        page_size=pick(1, 7, 16, 48, 128),
+        heads=heads,
+        key_heads=key_heads,
+        dim=dim,
+        value_dim=pick(8, dim),
+        stored=stored,
+        scales=pick("one", "heads", "tokens") if stored is INT8 else pick(None, "tokens"),
+        layers=pick(None, 2),
+        latent=latent,
+        seed=seed,
+    )
+    options = {
+        "is_causal": False,
+        "local_window_size": pick((30, 0), (100, 2), np.array([65, 0])),
+        "alibi_slopes": rng.random(heads, np.float32) / 16,
+        "logits_soft_cap": 3.0,
+        "sinks": rng.standard_normal(heads, np.float32),
+        "scale": np.array(-0.1, np.float32),
+        "score_mod": pick(*SCORE_MODS),
+        "mask_mod": pick(*MASK_MODS),
+    }
+    options = {name: x for name, x in options.items() if rng.random() < 0.3}
+    learned = {"learned": rng.standard_normal((heads, 16), np.float32)} if "score_mod" in options else {}
+    return pool, options | learned | {"ragged": pick(True, True, False)}
+
+
+@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=sweep) for seed in range(2, 40))])
+def test_random_combination(backend, seed):
+    pool, options = random_call(seed, backend.dtypes)
+    pool.check(backend, **options)
+
+
+def test_nothing_bad_spoils_another_sequence(backend):
+    """The simulator and the sanitizers see that nothing is read or written out of bounds."""
+    pool = Pool([100, 40, 300, 50], [1, 30, 2, 4], dtype=BF16, layers=3, stored=INT8, scales="tokens")
+    function, arrays = jitted(jax_attn.paged_attention, pool.ragged())
+    good, owners = np.asarray(function(arrays)), np.repeat([0, 1, 2, 3, 4], [*pool.rows, 3])
+
+    def assert_spoils(spoiled, name, index, value):
+        changed = arrays[name].copy()
+        changed[index] = value
+        got, is_spoiled = np.asarray(function(arrays | {name: changed})), np.isin(owners, spoiled)
+        np.testing.assert_allclose(
+            got[~is_spoiled].astype(float), good[~is_spoiled].astype(float), atol=2**-7, equal_nan=False
+        )
+        assert np.isnan(got[is_spoiled].astype(float)).all(), (name, value)
+
+    for value in (-1, len(arrays["key_pages"][0]), 2**31 - 1, -(2**31)):
+        assert_spoils([2], "page_table", (2, 18), value)
+        assert_spoils([0, 1, 2, 3], "layer", (), value)
+    for value in (321, 2**31 - 1):
+        assert_spoils([2], "key_value_seq_lengths", 2, value)
+    for value in (-1, 1000, 2**31 - 1, -(2**31)):
+        assert_spoils([1, 2], "query_starts", 2, value)
+
+
+@sweep
+def test_sequences_share_pages_and_vmap_adds_an_axis(backend):
+    pool = Pool([64, 64], [1, 3], dtype=BF16, layers=3)
+    pool.arguments["page_table"][1] = pool.arguments["page_table"][0]
+    pool.dense |= {name: pool.dense[name][[0, 0]] for name in ("key", "value")}
+    arguments = pool.ragged()
+
+    def attend(query, layer):
+        return jax_attn.paged_attention(**arguments | {"query": query, "layer": layer})
+
+    outputs = np.asarray(jax.jit(jax.vmap(attend))(np.stack([arguments["query"]] * 2), np.array([0, 1])))
+    assert np.isnan(outputs[0, :4].astype(float)).all()
+    pool.assert_right(backend, {"output": pool.as_padded(outputs[1], 0)})
