@@ -89,10 +89,10 @@ class Pool:
         query = np.concatenate([*parts, np.full((spare_rows, *parts[0].shape[1:]), np.nan, parts[0].dtype)])
         return self.arguments | {"query": query, "query_starts": self.starts}
 
-    def as_padded(self, x, empty):
+    def as_padded(self, x, empty, padding=None):
         """From a ragged result, whose spare rows must be `empty`."""
         assert (x[self.starts[-1] :] == empty).all()
-        padded = np.full((*self.dense["query"].shape[:2], *x.shape[1:]), empty, x.dtype)
+        padded = np.full((*self.dense["query"].shape[:2], *x.shape[1:]), empty if padding is None else padding, x.dtype)
         for example, (start, count) in enumerate(zip(self.starts, self.rows, strict=False)):
             padded[example, :count] = x[start : start + count]
         return padded
@@ -100,7 +100,7 @@ class Pool:
     def check(self, backend, *, ragged, **options):
         output, log_sum_exp = run((self.ragged() if ragged else self.padded()) | options)
         if ragged:
-            output, log_sum_exp = self.as_padded(output, 0), self.as_padded(log_sum_exp, -np.inf)
+            output, log_sum_exp = self.as_padded(output, 0), self.as_padded(log_sum_exp, -np.inf, options.get("sinks"))
         self.assert_right(backend, {"output": output, "log_sum_exp": log_sum_exp}, **options)
 
     def assert_right(self, backend, got, **options):

@@ -97,8 +97,11 @@ def _explain(whole: Problem) -> Explanation:
     config, asked = whole.config, whole.config.implementation
     problem = tuned.as_given_to_a_backend(whole, "forward")
     default, directions = choice.consider(problem).backend, DIRECTIONS[: 1 if config.find(Storage) else None]
-    ways = {direction: tuned.way_of(whole, direction, default) for direction in directions} if default else {}
+    choices = {direction: choice.consider(problem, direction) for direction in directions}
+    ways = {direction: tuned.way_of(whole, direction, able) for direction, (able, _) in choices.items() if able}
     chosen, details = (ways["forward"].backend.name, _details(whole, ways)) if default else (None, [])
+    if default and (reason := choice.refusal(default, problem, directions[-1])):
+        details.append(f"{default.name} has no backward pass here: {reason}")
 
     is_tuned = any(way.is_tuned for way in ways.values())
     not_preferred = f"`implementation={asked!r}` was asked for" if asked else f"{chosen} is preferred"
@@ -125,7 +128,11 @@ def _of_other_derivatives(call: Problem, backend: Backend) -> list[str]:
     if backend.highest_order == math.inf or call.config.find(Storage):
         return []
     beyond = f"derivatives above order {backend.highest_order}, if wanted: `blockwise`"
-    return [f"tangents, if wanted: {backend.describe_tangents(call)}", beyond]
+    reason = choice.refusal(backend, call, "tangent")
+    return [
+        f"tangents, if wanted: {f'not on {backend.name}; {reason}' if reason else backend.describe_tangents(call)}",
+        beyond,
+    ]
 
 
 def _details(call: Problem, ways: dict[Direction, Way]) -> list[str]:

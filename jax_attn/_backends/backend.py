@@ -27,7 +27,11 @@ class Backend:
     highest_order: float = math.inf
 
     def refusals(self, problem: Problem) -> list[str]:
-        """Every reason for which it cannot serve the problem, forward and backward."""
+        """Every reason for which it cannot serve the problem's forward pass, nor so any other."""
+        return []
+
+    def derivative_refusals(self, problem: Problem, is_tangent: bool) -> list[str]:
+        """Every further one for its tangent or its backward pass."""
         return []
 
     def drawbacks(self, problem: Problem) -> list[str]:

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 
@@ -16,6 +16,8 @@ from jax_attn._backends.cuda.sm90 import Sm90
 from jax_attn._backends.xla import Xla
 from jax_attn._problem.config import Config
 from jax_attn._problem.problem import Problem, Target
+
+Kind = Literal["forward", "tangent", "backward"]  # Of a pass.
 
 BLOCKWISE = Blockwise()
 # In order of preference, among those with no drawback.
@@ -52,24 +54,27 @@ def platform_of(implementation: str | None) -> str | None:
     return next(named).platform if implementation else None
 
 
-def refusal(backend: Backend, problem: Problem) -> str:
+def refusal(backend: Backend, problem: Problem, kind: Kind = "forward") -> str:
     """Why `backend` cannot serve; empty when it can."""
     if backend.platform and backend.platform != problem.target.platform:
         return f"it needs a {backend.platform.upper()} device, and the call is compiled for {problem.target}"
-    return "; ".join(backend.refusals(problem))
+    reasons = backend.refusals(problem)
+    return "; ".join(
+        reasons if reasons or kind == "forward" else backend.derivative_refusals(problem, kind == "tangent")
+    )
 
 
-def consider(problem: Problem) -> Choice:
+def consider(problem: Problem, kind: Kind = "forward") -> Choice:
     asked = problem.config.implementation
     candidates = [backend for backend in BACKENDS.values() if asked in (None, backend.name, backend.group)]
-    refused = {backend.name: reason for backend in candidates if (reason := refusal(backend, problem))}
+    refused = {backend.name: reason for backend in candidates if (reason := refusal(backend, problem, kind))}
     able = (backend for backend in candidates if backend.name not in refused)
     return Choice(min(able, key=lambda backend: bool(backend.drawbacks(problem)), default=None), refused)
 
 
-def choose(problem: Problem) -> Backend:
+def choose(problem: Problem, kind: Kind) -> Backend:
     """Raises if a named implementation cannot serve, and warns if the automatic choice is not fused."""
-    backend, refused = consider(problem)
+    backend, refused = consider(problem, kind)
     if backend is None:
         raise unserved(problem.config, refused)
     if backend is BLOCKWISE and problem.config.implementation is None:

@@ -68,7 +68,9 @@ def _way_of(call: Problem, outputs: tuple[str, ...]) -> Way:
     plain = replace(
         Problem.of(call.config.without_tangents(), call.target, call.shapes), has_row_gradient=call.has_row_gradient
     )
-    default = choice.choose(tuned.as_given_to_a_backend(plain, direction))
+    default = choice.choose(
+        tuned.as_given_to_a_backend(plain, direction), "tangent" if is_tangent(outputs) else direction
+    )
     if call.config.directions:
         way = tuned.way_of_derivative(plain, call.config.directions + (not is_tangent(outputs)), default)
     else:

@@ -43,8 +43,10 @@ def backends_for(call: Problem) -> dict[str, Backend]:
 def candidates(call: Problem, direction: Direction) -> tuple[list[Candidate], dict[str, str]]:
     """Those that are valid, with the untuned choice first; and why each implementation that has none cannot serve."""
     problem = as_given_to_a_backend(call, direction)
-    default, backends = choice.consider(problem).backend, backends_for(call)
-    refused = {name: reason for name, backend in backends.items() if (reason := choice.refusal(backend, problem))}
+    default, backends = choice.consider(problem, direction).backend, backends_for(call)
+    refused = {
+        name: reason for name, backend in backends.items() if (reason := choice.refusal(backend, problem, direction))
+    }
     able = sorted((backends[name] for name in backends if name not in refused), key=lambda each: each is not default)
     return [
         Candidate(each.name, settings) for each in able for settings in each.candidates(problem, direction)
@@ -79,7 +81,7 @@ def _as_stored(call: Problem, direction: Direction, default: Backend) -> Way:
     problem, backend = as_given_to_a_backend(call, direction), backends_for(call).get(name)
     if backend is choice.CUDNN and call.has_row_gradient:
         return Way(default)  # It won for a use of the same call that had no such gradient.
-    reason = choice.refusal(backend, problem) if backend else "there is no such implementation here"
+    reason = choice.refusal(backend, problem, direction) if backend else "there is no such implementation here"
     if backend and not reason and settings in backend.candidates(problem, direction):
         return Way(backend, settings, is_tuned=True, warning=choice.doubt(call, is_tuned=True))
     return Way(

@@ -203,17 +203,17 @@ def _attend(config: Config, returns: Returns, arrays: Arrays, places: Places, ar
 def _settled(results: list[Array], places: Places, are_sound: Array) -> tuple[Array, ...]:
     """With NaN in the rows of a bad sequence, and of bad starts. A row that is meant for no sequence is empty."""
     shape = results[0].shape[:-2]
-    sequence, _, is_owned = places.of_rows(shape)
-    is_meant = is_owned
-    if places.span is not None:
-        row = jnp.arange(shape[0], dtype=np.int32)
-        is_meant |= (row >= places.span[0]) & (row < places.span[1])
-    is_sound = are_sound[:, None] if places.starts is None else are_sound[sequence]
+    if places.span is None:
+        is_right, is_meant = are_sound[:, None], ~are_sound[:, None]
+    else:
+        (sequence, _, is_owned), row = places.of_rows(shape), jnp.arange(shape[0], dtype=np.int32)
+        is_right, is_meant = (
+            is_owned & are_sound[sequence],
+            is_owned | ((row >= places.span[0]) & (row < places.span[1])),
+        )
 
     def one(x: Array, empty: float) -> Array:
-        is_right, is_wrong = (
-            jnp.expand_dims(each, range(len(shape), x.ndim)) for each in (is_owned & is_sound, is_meant)
-        )
-        return jnp.where(is_right, x, jnp.where(is_wrong, jnp.nan, empty).astype(x.dtype))
+        keeps, spoils = (jnp.expand_dims(each, range(len(shape), x.ndim)) for each in (is_right, is_meant))
+        return jnp.where(keeps, x, jnp.where(spoils, jnp.nan, empty).astype(x.dtype))
 
     return tuple(map(one, results, (0.0, -np.inf)))

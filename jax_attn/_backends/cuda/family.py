@@ -7,11 +7,12 @@ from typing import Any, Generic, TypeVar
 import jax.numpy as jnp
 
 from jax_attn._backends.backend import Backend
-from jax_attn._backends.cuda import binding, gpus, schedule
+from jax_attn._backends.cuda import binding, gpus, schedule, stored
 from jax_attn._backends.cuda.tiles import Tiles
 from jax_attn._problem.functions import ScoreMod
 from jax_attn._problem.operands import INPUTS, Arrays
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.storage import Storage
 from jax_attn._problem.tangents import tangent_of
 from jax_attn._problem.tuning import Direction, Settings
 
@@ -52,6 +53,7 @@ class KernelSpec(Generic[T]):
 class Family(Backend):
     platform = group = "cuda"
     highest_order = 1
+    widest: tuple[int, int]  # D and Dv. The backward pass takes no D above that Dv.
     forward_kernel: KernelSpec[Any]
     backward_kernel: KernelSpec[Any]
     tangent_kernel: KernelSpec[Any]
@@ -59,8 +61,26 @@ class Family(Backend):
     function_gradient_kernel: KernelSpec[Any]
 
     def refusals(self, problem: Problem) -> list[str]:
-        unknown = (option for option in problem.config.options if not binding.is_read(type(option)))
-        return gpus.refusals(problem) + [f"the kernels do not apply {option.argument}" for option in unknown]
+        meant = (option for option in problem.config.options if not isinstance(option, Storage))
+        unknown = [f"the kernels do not apply {each.argument}" for each in meant if not binding.is_read(type(each))]
+        reasons = gpus.refusals(problem)
+        return unknown + (
+            reasons or stored.refusals(problem) + self._too_wide(problem, self.widest, self.forward_kernel)
+        )
+
+    def derivative_refusals(self, problem: Problem, is_tangent: bool) -> list[str]:
+        if is_tangent:
+            return self._too_wide(_with_tangents(problem), self.widest, self.tangent_kernel)
+        kernels = [self.backward_kernel, *[self.function_gradient_kernel] * binding.is_additive(problem)]
+        return self._too_wide(problem, (self.widest[1],) * 2, *kernels)
+
+    def _too_wide(self, problem: Problem, widest: tuple[int, int], *kernels: KernelSpec[Any]) -> list[str]:
+        dims = f"{problem.head_dim} and {problem.value_dim}"
+        if problem.head_dim > widest[0] or problem.value_dim > widest[1]:
+            return [f"for this pass, head dims go up to {widest[0]} and {widest[1]}, and these are {dims}"]
+        if all(any(each.is_valid(problem, tiles) for tiles in each.candidates(problem)) for each in kernels):
+            return []
+        return [f"for this pass, no tile of head dims {dims} in {problem.dtype} fits this GPU's shared memory"]
 
     def candidates(self, problem: Problem, direction: Direction) -> list[Settings]:
         kernel = self.forward_kernel if direction == "forward" else self.backward_kernel
@@ -83,8 +103,7 @@ class Family(Backend):
         return lines
 
     def describe_tangents(self, problem: Problem) -> str:
-        tangents = {tangent_of(name): problem.shapes[name] for name, *_ in INPUTS}
-        return self.tangent_kernel.describe(replace(problem, shapes=problem.shapes | tangents))
+        return self.tangent_kernel.describe(_with_tangents(problem))
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
         config = replace(problem.config, reproducible=False)  # It always is, so both settings get one kernel.
@@ -98,6 +117,10 @@ class Family(Backend):
         if "d_bias" in wanted:
             gradients |= self.bias_gradient_kernel.run(_untuned(problem), arrays)
         return gradients | self.function_gradient_kernel.run(_untuned(problem), arrays, wanted)
+
+
+def _with_tangents(problem: Problem) -> Problem:
+    return replace(problem, shapes=problem.shapes | {tangent_of(name): problem.shapes[name] for name, *_ in INPUTS})
 
 
 def _untuned(problem: Problem) -> Problem:

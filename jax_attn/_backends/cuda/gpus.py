@@ -1,5 +1,6 @@
 """What tile choices need to know of each architecture, and what no CUDA kernel can do."""
 
+import math
 import re
 from typing import Any, NamedTuple
 
@@ -8,8 +9,8 @@ import jax.numpy as jnp
 
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.storage import Storage
 
-WIDEST_HEAD = 256
 _LONGEST = 2**30 - 1  # Kernels add two positions in 32 bits.
 _MOST_ROWS = 2**31 - 1  # And they number blocks, of at least one row each, in 31.
 
@@ -74,9 +75,8 @@ def refusals(problem: Problem) -> list[str]:
             f"float32 products run in TF32, which is less than `jax.default_matmul_precision` asks "
             f"({problem.config.precision!r})"
         )
-    if max(problem.head_dim, problem.value_dim) > WIDEST_HEAD:
-        reasons.append(f"head dims go up to {WIDEST_HEAD}, and these are {problem.head_dim} and {problem.value_dim}")
     longest = max(problem.query_length, problem.key_length)
-    if longest > _LONGEST or problem.batch * problem.heads * longest > _MOST_ROWS:
+    rows = math.prod(problem.batch_shape("query")) * (problem.query_length if problem.config.find(Storage) else longest)
+    if longest > _LONGEST or problem.heads * rows > _MOST_ROWS:
         reasons.append("a length must be below 2**30, and batch * heads * length below 2**31")
     return reasons

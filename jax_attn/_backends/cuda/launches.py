@@ -9,15 +9,16 @@ import numpy as np
 from jax import Array
 
 from jax_attn._backends.backend import through_the_scale
-from jax_attn._backends.cuda import binding, gpus, programs, schedule, source
+from jax_attn._backends.cuda import binding, gpus, programs, schedule, source, stored
 from jax_attn._backends.cuda.parameters import Absent, Buffer, Strided, TensorMap, Within
 from jax_attn._backends.cuda.plan import Plan
 from jax_attn._backends.cuda.source import Source
-from jax_attn._backends.cuda.tiles import Tiles, ceil_div, sum_rows
+from jax_attn._backends.cuda.tiles import Tiles, ceil_div, lists_jobs, sum_rows
 from jax_attn._problem import rows
 from jax_attn._problem.operands import RESULTS, Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.program.steps import Program
+from jax_attn._problem.storage import Storage
 
 _SPLITS_PER_LANE = 8  # As in splits.cuh.
 
@@ -37,8 +38,8 @@ class LaunchBuilder:
         self.problem, self.arrays, self.tiles, self._plan = problem, arrays, tiles, Plan()
         self.parameters: dict[str, Any] = {
             "query": self.rows(arrays["query"]),
-            "key": self.rows(arrays["key"]),
-            "value": self.rows(arrays["value"]),
+            "key": self._stored("key"),
+            "value": self._stored("value"),
             "examples": np.int32(problem.batch),
             "heads": np.int32(problem.heads),
             "group": np.int32(problem.heads // problem.key_heads),
@@ -69,6 +70,12 @@ class LaunchBuilder:
         """A query-like or key-like input. An odd head dim costs a padded copy."""
         missing = source.stored_dim(array.shape[-1]) - array.shape[-1]
         return self._by_row(self._plan.input(jnp.pad(array, [(0, 0)] * 3 + [(0, missing)]) if missing else array))
+
+    def _stored(self, name: str) -> Strided:
+        if self.problem.config.find(Storage):
+            return stored.array(self.problem, name, self.arrays[name], self)
+        rows = self.rows(self.arrays[name])
+        return Strided(rows.data, **rows.strides, layer=0)
 
     def output_rows(self, batch: int, length: int, heads: int, dim: int, dtype: Any) -> Strided:
         leading = (length, batch) if self.problem.config.time_major else (batch, length)
@@ -140,15 +147,23 @@ class ForwardLaunch(LaunchBuilder):
         super().__init__(problem, arrays, tiles)
         is_split = tiles.splits > 1
         dtype = problem.config.result_dtype("output", problem.dtype)
-        self._add_results("", tiles.splits * problem.batch, np.float32 if is_split else dtype)
-        self._add_results("merged_", is_split * problem.batch, dtype)
+        examples, heads = math.prod(problem.batch_shape("query")), problem.heads // tiles.packed_heads
+        self._add_results("", tiles.splits * examples, np.float32 if is_split else dtype)
+        self._add_results("merged_", is_split * examples, dtype)
 
-        order = schedule.forward(problem, tiles)
-        self.jobs = tiles.splits * self.schedule(problem.heads // tiles.packed_heads, tiles.query_tiles(problem), order)
+        if lists_jobs(problem):
+            self.schedule(heads, 0, schedule.Order(1, 1))
+            self.jobs = heads * stored.most_jobs(problem, tiles)
+        else:
+            self.jobs = tiles.splits * self.schedule(
+                heads, tiles.query_tiles(problem), schedule.forward(problem, tiles)
+            )
         pieces_per_warp = 32 >> (ceil_div(tiles.splits, _SPLITS_PER_LANE) - 1).bit_length()
-        pieces = problem.batch * problem.heads * problem.query_length * source.stored_dim(problem.value_dim) // 4
+        pieces = examples * problem.heads * problem.query_length * source.stored_dim(problem.value_dim) // 4
         self.merging_warps = is_split * ceil_div(pieces, pieces_per_warp)  # As many as could be busy.
         self.parameters |= {
+            **stored.parameters(problem, arrays, tiles, self),
+            "result_examples": np.int32(examples),
             "jobs": np.uint32(self.jobs),
             "splits": np.int32(tiles.splits),
             "pieces_per_warp": np.uint32(pieces_per_warp),

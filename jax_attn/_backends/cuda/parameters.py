@@ -20,12 +20,14 @@ _CPP_TYPES = {
     np.dtype(np.uint32): "unsigned",
     np.dtype(np.int64): "long long",
     np.dtype(np.uint64): "unsigned long long",
+    np.dtype(jnp.float8_e4m3fn): "Float8",
     np.dtype(jnp.bfloat16): "BFloat16",
     np.dtype(np.float16): "Float16",
     np.dtype(np.float32): "float",
     np.dtype(np.float64): "double",
 }
 _PRELUDE = """\
+struct Float8 { unsigned char bits; };
 struct BFloat16 { unsigned short bits; };
 struct Float16 { unsigned short bits; };
 struct alignas(64) TensorMap { unsigned long long opaque[16]; };

@@ -95,6 +95,7 @@ def _function_gradient(problem: Problem, arrays: Arrays, tiles: Tiles, wanted: t
 
 class Sm80(Family):
     name = "cuda_sm80"
+    widest = (576, 512)
     forward_kernel = KernelSpec("mma.sync", _forward, sm80_tiles.forward, sm80_tiles.forward_fits)
     backward_kernel = KernelSpec(
         "mma.sync", _backward, sm80_tiles.backward, sm80_tiles.backward_fits, divides_groups=True

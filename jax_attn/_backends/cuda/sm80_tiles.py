@@ -22,6 +22,7 @@ from jax_attn._backends.cuda.tiles import (
     sum_rows,
 )
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.storage import Latent, Ragged, Storage
 from jax_attn._problem.tangents import tangent_of
 
 # (queries, keys, warps)
@@ -30,6 +31,7 @@ FORWARD = (
     *((128, keys, 8) for keys in (64, 32)),
     *((64, keys, 4) for keys in (64, 32, 16)),
 )
+WIDE = ((64, 32, 4), (64, 16, 4), (32, 32, 2), (32, 16, 2), (16, 16, 1))  # For head dims above 256.
 # (queries, keys), with a warp for every 16 queries
 TANGENT = (*itertools.product((128, 64), (64, 32)), (64, 16), (32, 32), (32, 16), (16, 32), (16, 16))
 # (queries, keys), always with eight warps
@@ -66,69 +68,82 @@ class MmaBackwardTiles(Tiles):
 
 
 def forward(problem: Problem) -> Iterator[Tiles]:
-    gpu, itemsize = gpu_of(problem), problem.dtype.itemsize
-    head_dim, value_dim = (round_up(dim, 8 * itemsize) for dim in (problem.head_dim, problem.value_dim))
-    is_short, shapes = problem.query_length <= SHORT, FORWARD
-    if is_short:
-        all_in_one = largest_divisor(problem.heads // problem.key_heads, SHORT // problem.query_length)
-        rows = max(16, _power_of_two_above(problem.query_length * all_in_one))
-        shapes = tuple((rows, keys, rows // 16) for keys in (64, 32, 16) if keys * itemsize >= 64)
+    gpu, itemsize, group = gpu_of(problem), problem.dtype.itemsize, problem.heads // problem.key_heads
+    head_dim, value_dim, value_warps = _forward_dims(problem)
+    held_value_dim = head_dim if problem.config.find(Latent) else value_dim
+    # A ragged batch is tiled for its average sequence, but a long one goes on in further tiles.
+    is_ragged = problem.config.find(Ragged) is not None
+    length = min(problem.query_length // problem.batch_shape()[-1] or 1, SHORT) if is_ragged else problem.query_length
+    shapes = FORWARD if max(head_dim, value_dim) <= 256 else WIDE
+    if length <= SHORT:
+        wanted = length * (group if problem.config.find(Storage) else largest_divisor(group, SHORT // length))
+        rows = min(max(16, _power_of_two_above(wanted)), SHORT)
+        heights = (rows,) if shapes is FORWARD else [each for each in (64, 32, 16) if each <= rows]
+        shapes = tuple((rows, keys, rows // 16) for rows in heights for keys in (64, 32, 16) if keys * itemsize >= 64)
+
+    def packed_heads(queries: int) -> int:
+        if length > SHORT:
+            return heads_to_pack(problem, queries)
+        # Each byte of a stored cache is read once for all its heads, even if they then leave a tile's last rows over.
+        return largest_divisor(group, queries if problem.config.find(Storage) else queries // length)
 
     def shared_bytes(queries: int, keys: int) -> int:
-        return itemsize * (queries * head_dim + keys * (head_dim + value_dim))
+        return itemsize * (queries * head_dim + keys * (head_dim + held_value_dim))
 
     def useful_warps(queries: int, keys: int, warps: int) -> int:
         """Eight warps on a multiprocessor hide each other's latencies; failing that, as many as can be had."""
-        return min(8, warps * gpu.blocks_per_multiprocessor(shared_bytes(queries, keys)))
+        return min(8, warps * value_warps * gpu.blocks_per_multiprocessor(shared_bytes(queries, keys)))
 
     def candidate(queries: int, keys: int, warps: int) -> Tiles:
-        packed_heads = all_in_one if is_short else heads_to_pack(problem, queries)
-        room = gpu.multiprocessors * useful_warps(queries, keys, warps) // warps
+        room = gpu.multiprocessors * useful_warps(queries, keys, warps) // (warps * value_warps)
         return Tiles(
             queries=queries,
             keys=keys,
             head_dim=head_dim,
             value_dim=value_dim,
-            threads=32 * warps,
+            threads=32 * warps * value_warps,
             shared_bytes=shared_bytes(queries, keys),
-            packed_heads=packed_heads,
-            splits=key_splits(problem, room, queries, packed_heads),
+            packed_heads=packed_heads(queries),
+            splits=key_splits(problem, room, queries, packed_heads(queries)),
+            value_warps=value_warps,
         )
 
     ranked = [candidate(*shape) for shape in sorted(shapes, key=lambda shape: -useful_warps(*shape))]
+    ranked.sort(key=lambda tiles: -tiles.packed_heads * (length <= SHORT))
     yield from ranked
     yield from (replace(tiles, splits=splits) for tiles in ranked[:2] for splits in other_splits(tiles.splits))
 
 
 def forward_fits(problem: Problem, tiles: Tiles) -> bool:
-    per_row = tiles.value_dim + tiles.keys * (1 + registers_per_score(problem))
+    per_row = tiles.value_dim + tiles.value_warps * tiles.keys * (1 + registers_per_score(problem))
     return tiles.queries * per_row <= tiles.threads * min(_budget(problem), 168)
 
 
 def tangent(problem: Problem) -> Iterator[Tiles]:
-    head_dim, value_dim = (round_up(dim, 8 * problem.dtype.itemsize) for dim in (problem.head_dim, problem.value_dim))
+    head_dim, value_dim, value_warps = _forward_dims(problem)
     copies = {name: 1 + (tangent_of(name) in problem.shapes) for name in ("query", "key", "value")}
-    for queries, keys in _least_padded_first(problem, TANGENT):
+    for queries, keys in _least_padded_first(problem, TANGENT[2 * (value_warps > 1) :]):
         elements = (copies["query"] * queries + copies["key"] * keys) * head_dim + copies["value"] * keys * value_dim
         yield Tiles(
             queries=queries,
             keys=keys,
             head_dim=head_dim,
             value_dim=value_dim,
-            threads=2 * queries,
+            threads=2 * queries * value_warps,
             shared_bytes=elements * problem.dtype.itemsize,
+            value_warps=value_warps,
         )
 
 
 def tangent_fits(problem: Problem, tiles: Tiles) -> bool:
     """The options' operands may have tangents too. The narrowest tile serves even if it spills."""
-    per_row = tiles.value_dim + tiles.keys * 2 * (1 + registers_per_score(problem))
+    per_row = tiles.value_dim + tiles.value_warps * tiles.keys * 2 * (1 + registers_per_score(problem))
     return tiles.keys == 16 or tiles.queries * per_row <= tiles.threads * min(_budget(problem), 168)
 
 
 def backward(problem: Problem) -> Iterator[MmaBackwardTiles]:
     head_dim, value_dim = _backward_dims(problem)
-    warps, d_query_columns = 8, 128 if head_dim == 256 else head_dim
+    warps, d_query_columns = 8, 128 if head_dim >= 256 else head_dim
     for (queries, keys), stages in itertools.product(_least_padded_first(problem, BACKWARD), (2, 1)):
         elements = (keys + stages * queries) * (head_dim + value_dim) + 2 * queries * keys
         yield MmaBackwardTiles(
@@ -186,9 +201,20 @@ def _budget(problem: Problem) -> int:
     return 160 if problem.dtype.itemsize == 4 else 196
 
 
+def _forward_dims(problem: Problem) -> tuple[int, int, int]:
+    """As they are held in shared memory, and how many warps divide a row of the output."""
+    head_dim, value_dim = (round_up(dim, 8 * problem.dtype.itemsize) for dim in (problem.head_dim, problem.value_dim))
+    if value_dim <= 256:
+        return head_dim, value_dim, 1
+    value_dim = round_up(value_dim, 128)
+    return max(round_up(head_dim, 64), value_dim) if problem.config.find(Latent) else head_dim, value_dim, 2
+
+
 def _backward_dims(problem: Problem) -> tuple[int, int]:
     """Padded so that two or four warps can divide the columns."""
-    head_dim, value_dim = (round_up(dim, 32 if dim <= 128 else 64) for dim in (problem.head_dim, problem.value_dim))
+    head_dim, value_dim = (
+        round_up(dim, 32 if dim <= 128 else 64 if dim <= 256 else 128) for dim in (problem.head_dim, problem.value_dim)
+    )
     return head_dim, value_dim
 
 

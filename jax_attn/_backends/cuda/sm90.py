@@ -12,6 +12,7 @@ from jax_attn._backends.cuda.sm80 import Sm80
 from jax_attn._backends.cuda.source import Source
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.storage import Storage
 
 
 def _source(stem: str) -> Source:
@@ -52,6 +53,7 @@ def _backward(problem: Problem, arrays: Arrays, tiles: sm90_tiles.BackwardTiles)
 
 class Sm90(Family):
     name = "cuda_sm90"
+    widest = (256, 256)
     forward_kernel = KernelSpec("wgmma", _forward, sm90_tiles.forward, sm90_tiles.forward_fits)
     backward_kernel = KernelSpec("wgmma", _backward, sm90_tiles.backward, sm90_tiles.backward_fits, divides_groups=True)
     tangent_kernel = Sm80.tangent_kernel
@@ -61,10 +63,11 @@ class Sm90(Family):
     def refusals(self, problem: Problem) -> list[str]:
         if problem.target.capability != 90:
             return [f"wgmma exists only on Hopper (sm_90), and this is sm_{problem.target.capability}"]
-        reasons = super().refusals(problem)
         if problem.dtype == jnp.float32:
-            reasons.append("wgmma cannot transpose 32-bit operands, so these kernels take only bfloat16 and float16")
-        return reasons
+            return ["wgmma cannot transpose 32-bit operands, so these kernels take only bfloat16 and float16"]
+        if problem.config.find(Storage):
+            return ["only cuda_sm80 reads paged, quantised and stacked caches"]
+        return super().refusals(problem)
 
     def drawbacks(self, problem: Problem) -> list[str]:
         if problem.query_length > sm80_tiles.SHORT:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jax_attn._backends.cuda import binding, gpus, nvrtc, programs
+from jax_attn._backends.cuda import binding, gpus, nvrtc, programs, stored
 from jax_attn._backends.cuda.parameters import Parameters, declare
 from jax_attn._backends.cuda.tiles import Tiles, round_up
 from jax_attn._problem.functions import Function
@@ -47,6 +47,7 @@ def specialise(source: Source, problem: Problem, tiles: Tiles, parameters: Param
     dims = "_".join(str(stored_dim(dim)) for dim in dict.fromkeys((problem.head_dim, problem.value_dim)))
     name = f"jax_attn_{source.folder}_{source.stem}_{problem.dtype.name}_d{dims}"
     options = binding.flags(problem) | {
+        "storage": stored.flags(problem),
         "head_dim": head_dim,
         "value_dim": value_dim,
         "shared_key": problem.is_shared("key"),

@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 
 from jax_attn._backends.cuda.gpus import Gpu
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.storage import Pages
 from jax_attn._problem.tuning import Settings
 
-_MOST_SPLITS = 128
+_MOST_SPLITS, _MOST_PARTIAL_BYTES = 128, 128 << 20
 _MOST_REGISTERS_PER_SCORE = 1.5  # Beyond that, some head dims would have no tile. A long function may then spill.
 
 
@@ -21,7 +22,8 @@ class Tiles:
     threads: int
     shared_bytes: int
     packed_heads: int = 1  # Pack-GQA: how many query heads of one key head have their rows in a tile.
-    splits: int = 1  # Split-KV: between how many blocks each row of tiles is divided.
+    splits: int = 1  # Split-KV: between how many blocks each row of tiles is divided, at most.
+    value_warps: int = 1  # On mma.sync, between how many warps each row of the output is divided.
     heads_per_block: int = 0  # How many heads of a group a backward block sums over. 0 leaves it to the schedule.
 
     # The fields that tell a pass's candidates apart. The tuning file stores them by these names.
@@ -32,6 +34,7 @@ class Tiles:
             f"tiles of {self.queries} queries x {self.keys} keys, {self.threads} threads, "
             f"{self.shared_bytes:,} bytes of shared memory"
             + f", {self.packed_heads} heads in a tile" * (self.packed_heads > 1)
+            + f", {self.value_warps} warps for each row" * (self.value_warps > 1)
             + f", keys split {self.splits} ways" * (self.splits > 1)
             + f", {self.heads_per_block} of a group's heads in a block" * (self.heads_per_block > 0)
         )
@@ -100,8 +103,22 @@ def key_splits(problem: Problem, room: int, rows: int, packed_heads: int) -> int
 
     Only to occupy idle multiprocessors, and so that each block has enough keys to outweigh its partial result.
     """
-    blocks = problem.batch * problem.heads // packed_heads * ceil_div(problem.query_length * packed_heads, rows)
-    return max(1, min(room // max(blocks, 1), problem.key_length // max(4 * rows, 128), _MOST_SPLITS))
+    blocks = problem.heads // packed_heads
+    most = min(problem.key_length // shortest_split(rows), _MOST_SPLITS)
+    if lists_jobs(problem):  # One sequence may have nearly all the keys.
+        most = min(most, _MOST_PARTIAL_BYTES // max(4 * problem.results()["output"].size, 1))
+    else:
+        blocks *= problem.batch * ceil_div(problem.query_length * packed_heads, rows)
+    return max(1, min(room // max(blocks, 1), most))
+
+
+def shortest_split(rows: int) -> int:
+    return max(4 * rows, 128)
+
+
+def lists_jobs(problem: Problem) -> bool:
+    """Whether the forward pass divides its work by the sequences' real lengths."""
+    return problem.config.find(Pages) is not None
 
 
 def other_splits(splits: int) -> list[int]:

@@ -3,6 +3,9 @@
 
 #include "ptx/warp.cuh"
 
+template <class T>
+T element_of(const T*);
+
 // Row `row` of one head of a query-like or key-like array, in either layout.
 template <class Tensor>
 DEVICE auto* row_of(const Tensor& tensor, int example, int head, int row) {

@@ -7,8 +7,6 @@
 #include "attention/place.cuh"
 
 // Whatever the query's type is.
-template <class T>
-T element_of(const T*);
 using BiasElement = decltype(element_of(Parameters{}.bias.data));
 
 template <class P>

@@ -2,10 +2,8 @@
 #pragma once
 
 #include "attention/dropout.cuh"
+#include "attention/rows.cuh"
 #include "attention/score.cuh"
-
-// The example whose place a result takes in the forward pass's arrays.
-DEVICE int slot_of(const Parameters& p, int example, int split) { return split * p.examples + example; }
 
 // The running maximum and sum of each of a thread's rows. P is the `Place` of a tile's scores.
 template <class P>
@@ -47,9 +45,9 @@ class Softmax {
   // The epilogue: normalises the output and writes the rows' statistics. With split-KV each split has a slot of its
   // own, and the first counts the sink.
   template <class Output>
-  DEVICE void finish(const Parameters& p, int example, int split, const Mask& mask, const P& place,
-                     Output& output) const {
-    const int slot = slot_of(p, example, split);
+  DEVICE void finish(const Parameters& p, int example, int split, const Mask& mask, const P& place, Output& output,
+                     OwnRows own, bool writes_statistics = true) const {
+    const int slot = slot_of(p, own.example, split);
     UNROLLED_FOR (int r = 0; r < kRows; ++r) {
       const int head = place.head(r), query = place.query(r);
       const float sum = quad_sum(sum_[r]);
@@ -66,8 +64,8 @@ class Softmax {
         }
       }
 
-      if (query < p.queries && lane_column() == 0) {
-        const int64 row = head_start(p, slot, head, p.queries) + query;
+      if (writes_statistics && query < own.end && lane_column() == 0) {
+        const int64 row = head_start(p, slot, head, p.queries) + own.first + query;
         p.row_max[row] = row_max;
         p.row_sum[row] = total;
         if constexpr (Options::kMaxLogit) p.max_logit[row] = key_max;
@@ -120,9 +118,11 @@ class Softmax {
 
 // Writes finished rows straight from the registers.
 template <class P, class Output>
-DEVICE void write_output(const Parameters& p, int slot, const P& place, const Output& output) {
+DEVICE void write_output(const Parameters& p, OwnRows own, int split, const P& place, const Output& output,
+                         int first_column = 0) {
   UNROLLED_FOR (int r = 0; r < P::kQueries; ++r) {
     const int query = place.query(r);
-    write_row<Options::kValueDim>(row_of(p.output, slot, place.head(r), query), query < p.queries, output, r, 0);
+    auto* row = row_of(p.output, slot_of(p, own.example, split), place.head(r), own.first + query);
+    write_row<Options::kValueDim>(row, query < own.end, output, r, first_column);
   }
 }

@@ -31,10 +31,11 @@ DEVICE float over_splits(float x, int apart, Combine combine) {
 DEVICE void merge_piece(const Parameters& p, unsigned row, int column, int apart, bool writes) {
   const int query = row % p.queries, head = row / p.queries % p.heads, example = row / p.queries / p.heads;
 
+  const int splits = Options::Storage::kListsJobs ? p.row_splits[example * p.queries + query] : p.splits;
   Piece pieces[kSplitsPerLane];
   UNROLLED_FOR (int i = 0; i < kSplitsPerLane; ++i) {
     const int split = (32 * i + lane_index()) / apart;
-    if (split >= p.splits) continue;
+    if (split >= splits) continue;
     const int slot = slot_of(p, example, split);
     const int64 index = head_start(p, slot, head, p.queries) + query;
     const auto [x, y, z, w] = *reinterpret_cast<const float4*>(row_of(p.output, slot, head, query) + column);
@@ -78,7 +79,7 @@ DEVICE void merge_piece(const Parameters& p, unsigned row, int column, int apart
 template <int kWarpsPerJob>
 DEVICE void merge_splits(const Parameters& p, unsigned warp, unsigned warps) {
   constexpr unsigned kPiecesPerRow = Options::kValueDim / 4;
-  const unsigned pieces = p.examples * p.heads * p.queries * kPiecesPerRow, at_once = p.pieces_per_warp;
+  const unsigned pieces = p.result_examples * p.heads * p.queries * kPiecesPerRow, at_once = p.pieces_per_warp;
   if (warp * at_once >= pieces) return;
   while (!__all_sync(kAllLanes, load_acquire(p.splits_written) == p.jobs * kWarpsPerJob)) {
   }

@@ -12,9 +12,11 @@ struct Visit {
   DEVICE explicit operator bool() const { return exists; }
 };
 
+// How many of a head's queries a tile holds. Where packed heads leave some of its rows over, those hold one more.
+constexpr int kTilePositions = Tiles::kQueries / Tiles::kPackedHeads;
+
 DEVICE Range query_tile_range(int tile) {
-  constexpr int kSize = ceil_div(Tiles::kQueries, Tiles::kPackedHeads);
-  return {tile * kSize, (tile + 1) * kSize};
+  return {tile * kTilePositions, tile * kTilePositions + ceil_div(Tiles::kQueries, Tiles::kPackedHeads)};
 }
 DEVICE Range key_tile_range(int tile) { return {tile * Tiles::kKeys, (tile + 1) * Tiles::kKeys}; }
 

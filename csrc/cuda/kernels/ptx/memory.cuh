@@ -73,12 +73,20 @@ DEVICE void store_shared(unsigned address, uint4 words) {
                : "memory");
 }
 
-DEVICE uint4 load_shared_16_bytes(unsigned address) {
-  uint4 words;
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "r"(address)
-               : "memory");
+// The first kBytes of the result.
+template <int kBytes>
+DEVICE uint4 load_shared_bytes(unsigned address) {
+  uint4 words = {};
+  if constexpr (kBytes == 4) {
+    words.x = load_shared(address);
+  } else if constexpr (kBytes == 8) {
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(words.x), "=r"(words.y) : "r"(address) : "memory");
+  } else {
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(address)
+                 : "memory");
+  }
   return words;
 }
 
@@ -101,8 +109,15 @@ DEVICE void store_matrices(unsigned address, const unsigned (&words)[4]) {
                : "memory");
 }
 
-// Starts to copy 16 bytes to shared memory. Unless they are `wanted`, nothing is read, and zeros arrive.
+// Starts to copy 4, 8 or 16 bytes to shared memory. Unless they are `wanted`, nothing is read, and zeros arrive.
+template <int kBytes>
 DEVICE void copy_async(unsigned to, const void* from, bool wanted) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0) : "memory");
+#define COPY(cache)                                                                                      \
+  asm volatile("cp.async." cache ".shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes), \
+               "r"(wanted ? kBytes : 0)                                                                  \
+               : "memory")
+  if constexpr (kBytes == 16) COPY("cg");
+  if constexpr (kBytes != 16) COPY("ca");
+#undef COPY
 }
 DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

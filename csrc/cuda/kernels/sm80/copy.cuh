@@ -9,12 +9,12 @@
 template <class Tile>
 struct OwnChunks {
   static constexpr int kChunk = 16 / sizeof(Element), kThreadsPerRow = Tile::kSpan / 16;
+  static constexpr int kRowsPerPass = Tiles::kThreads / kThreadsPerRow;
   const Tile tile;
   const int row = thread_index() / kThreadsPerRow, column = thread_index() % kThreadsPerRow * kChunk;
 
   template <class Visit>
   DEVICE void for_each(Visit visit) const {
-    constexpr int kRowsPerPass = Tiles::kThreads / kThreadsPerRow;
     const unsigned first = tile.address(row, column);
     UNROLLED_FOR (int down = 0; down < Tile::kRows; down += kRowsPerPass) {
       if (down + kRowsPerPass > Tile::kRows && down + row >= Tile::kRows) break;
@@ -35,7 +35,7 @@ DEVICE void start_copy(Tile tile, int rows, Source source) {
   static_assert(kWidth % own.kChunk == 0);
   own.for_each([&](unsigned to, int down, int across) {
     const bool in_width = across + Tile::kPanelColumns <= kWidth || across + own.column < kWidth;
-    copy_async(to, source(own.row + down) + own.column + across, in_width && down < rows - own.row);
+    copy_async<16>(to, source(own.row + down) + own.column + across, in_width && down < rows - own.row);
   });
 }
 
@@ -53,7 +53,7 @@ DEVICE void round_copies(Tile... tiles) {
   if constexpr (kSame<Element, float>) {
     wait_for_own_copies();
     auto round = [](unsigned address, int, int) {
-      const uint4 words = load_shared_16_bytes(address);
+      const uint4 words = load_shared_bytes<16>(address);
       store_shared(address,
                    {round_to_tf32(words.x), round_to_tf32(words.y), round_to_tf32(words.z), round_to_tf32(words.w)});
     };

@@ -12,7 +12,8 @@
 #include "sm80/copy.cuh"
 #include "sm80/mma.cuh"
 
-constexpr int kWarpRows = Tiles::kQueries / (Tiles::kThreads / 32);
+constexpr int kRowWarps = Tiles::kThreads / 32 / Tiles::kValueWarps;
+constexpr int kWarpRows = Tiles::kQueries / kRowWarps, kWarpColumns = Tiles::kValueDim / Tiles::kValueWarps;
 
 // A tile of an input, and after it one of its tangent if that is `kMoving`. Rows have kWidth elements in global memory.
 template <int kRows, int kColumns, int kWidth, bool kMoving>
@@ -48,7 +49,8 @@ using ScorePlace = Place<RowsAre::kQueries, Scores>;
 extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const __grid_constant__ Parameters p) {
   const Work work = locate</*kLastTileFirst=*/Options::kRight>(p, blockIdx.x);
   const int example = work.example, head = work.head, key_head = unsigned(head) / p.group;
-  const int first_row = work.tile * Tiles::kQueries, warp_row = warp_index() * kWarpRows;
+  const int first_row = work.tile * Tiles::kQueries, warp_row = warp_index() % kRowWarps * kWarpRows;
+  const int warp_column = Tiles::kValueWarps == 1 ? 0 : warp_index() / kRowWarps * kWarpColumns;
 
   const Mask mask(p, example);
   const Score score(p, example);
@@ -78,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
     shifted |= statistics[q].shift != 0;
   }
   shifted = any_lane(shifted);
-  Fragment<kWarpRows, Tiles::kValueDim> output;
+  Fragment<kWarpRows, kWarpColumns> output;
   output.clear();
 
   while (visit) {
@@ -112,9 +114,9 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
       totals[q] += tangent;
       if (!noise.survives(q, k)) weight = tangent = 0;
     });
-    multiply_add(output, RegisterOperand<Scores>{tangents}, right<SumOver::kRows>(values.value, 0));
+    multiply_add(output, RegisterOperand<Scores>{tangents}, right<SumOver::kRows>(values.value, warp_column));
     if constexpr (Moving::kValue) {
-      multiply_add(output, RegisterOperand<Scores>{weights}, right<SumOver::kRows>(values.tangent, 0));
+      multiply_add(output, RegisterOperand<Scores>{weights}, right<SumOver::kRows>(values.tangent, warp_column));
     }
   }
 
@@ -125,8 +127,8 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
   UNROLLED_FOR (int q = 0; q < ScorePlace::kQueries; ++q) {
     const int query = rows.query(q);
     const float total = quad_sum(totals[q]);
-    write_row<Options::kValueDim>(row_of(p.t_output, example, head, query), query < p.queries, output, q, 0);
-    if (query < p.queries && lane_column() == 0)
+    write_row<Options::kValueDim>(row_of(p.t_output, example, head, query), query < p.queries, output, q, warp_column);
+    if (query < p.queries && warp_column + lane_column() == 0)
       p.t_log_sum_exp[head_start(p, example, head, p.queries) + query] = total;
   }
 }

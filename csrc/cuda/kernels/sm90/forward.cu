@@ -201,12 +201,13 @@ DEVICE void consume(const Parameters& p, Shared& shared, int warp) {
     }
 
     // The epilogue.
-    softmax.finish(p, job.example, job.split, mask, place_at(0), output);
+    const OwnRows own = OwnRows::of(p, job.example);
+    softmax.finish(p, job.example, job.split, mask, place_at(0), output, own);
     if constexpr (Tiles::kStagesOutput) {
       finish_reading();
       send_fragment(p.output_map, query_corner(job), shared.outputs[0], output, 16 * warp);
     } else {
-      write_output(p, slot_of(p, job.example, job.split), place_at(0), output);
+      write_output(p, own, job.split, place_at(0), output);
     }
     if constexpr (Tiles::kSplitKeys) report_split(p);
   }
