@@ -15,9 +15,11 @@ from jax_attn._api.serving.append import append_to_pages
 from jax_attn._api.serving.paged import paged_attention
 from jax_attn._core.autodiff import remat_policy
 from jax_attn._flax.attention_fn import flax_attention_fn
+from jax_attn._flax.cache_spec import CacheSpec
 from jax_attn._tools.tuner.tune import tune
 
 __all__ = [
+    "CacheSpec",
     "alibi_slopes",
     "append_to_pages",
     "dot_product_attention",

@@ -34,6 +34,9 @@ class Returns:
     added_axes: int  # How many the query lacked.
     log_sum_exp: bool
 
+    def with_added_axes(self, count: int) -> "Returns":
+        return replace(self, added_axes=count)
+
     def of(self, results: Arrays) -> Any:
         """From `output` and, where they were asked for, `log_sum_exp` and each head's `max_logit`."""
         added = range(self.time_major, self.time_major + self.added_axes)
@@ -60,7 +63,7 @@ def prepare(given: Mapping[str, Any], ring: tuple[Any, ...] = (), places: Places
     inputs = {name: checks.array(name, given[name]) for name in ("query", "key", "value")}
     arrays = checked_inputs(inputs, time_major)
     prepared = with_options(given, arrays, Sizes.of(arrays, time_major, ring), {}, places)
-    return prepared._replace(returns=replace(prepared.returns, added_axes=arrays["query"].ndim - inputs["query"].ndim))
+    return prepared._replace(returns=prepared.returns.with_added_axes(arrays["query"].ndim - inputs["query"].ndim))
 
 
 def with_options(

@@ -1,63 +1,180 @@
-"""The key/value cache. Its names, shapes and meaning are a stored format: see docs/generation.md."""
+"""The key/value caches. Their variables' names, shapes and meanings are stored formats: see docs/generation.md."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, Sharding
+from jax.typing import DTypeLike
 
-from jax_attn._flax.cache_write import write
+from jax_attn._api import integers
+from jax_attn._api.serving.places import checked_layer
+from jax_attn._api.serving.stores import quantised
+from jax_attn._api.serving.writing import put_rows
+from jax_attn._flax import cache_write
+from jax_attn._flax.cache_spec import CacheSpec, checked_dtype
 from jax_attn._flax.layout import Layout
+from jax_attn._problem.operands import Arrays
+from jax_attn._problem.storage import QUANTISED_DTYPES
+
+SCALES = ("key_scales", "value_scales")
+_ROLLING = ("slot_tokens", "slot_positions", "kept_from")
+VARIABLES = ("cached_key", "cached_value", "key_pages", "value_pages", "cache_index", *SCALES, *_ROLLING)
+_PAGE_SIZE = 16
 
 
-class Cache(NamedTuple):
-    """The fields are named as the modules' variables are, and as Flax's."""
-
-    cached_key: Array  # [*B,capacity,K,D] or [capacity,*B,K,D], after normalisation and rotary embedding.
-    cached_value: Array
-    cache_index: Array  # [*B] int32: how many tokens each example has been given. Flax's one scalar works too.
+def checked_spec(spec: Any) -> CacheSpec:
+    if not isinstance(spec, CacheSpec | None):
+        raise TypeError(f"`cache_spec` must be a `jax_attn.CacheSpec`, got {spec!r}.")
+    return spec or CacheSpec()
 
 
-def empty(key: Array, value: Array, time_major: bool) -> Cache:
-    """Around two buffers, whose length is its capacity. The index is sharded as their batch is."""
-    if not jnp.issubdtype(key.dtype, jnp.floating) or key.dtype.itemsize < 2:
-        raise TypeError(
-            f"Attention runs in the cache's `dtype`, so that cannot be {key.dtype}. Use bfloat16, float16 or float32."
+def buffers_of(spec: CacheSpec) -> tuple[str, str]:
+    """The names of the keys and the values. The dense ones are Flax's."""
+    return ("key_pages", "value_pages") if spec.kind == "paged" else ("cached_key", "cached_value")
+
+
+def empty(
+    spec: CacheSpec, shapes: Sequence[Sequence[int]], dtype: DTypeLike, time_major: bool, sharding: Sharding | None
+) -> Arrays:
+    """For keys and values of these `shapes`. The other variables are sharded as those are."""
+    dtype, layout = checked_dtype(dtype), Layout.of(tuple(shapes[0]), time_major)
+    length = shapes[0][layout.length_axis]
+    if spec.kind == "paged":
+        size = spec.page_size or _PAGE_SIZE
+        pages = -(-spec.slots // size) if spec.slots else math.prod(layout.batch) * -(-length // size)
+        leading, batch_axes = (pages, size), [None] * len(layout.batch)
+    else:
+        leading = layout.per_token(spec.slots or length)
+        batch_axes = list(range(time_major, time_major + len(layout.batch)))
+
+    def zeros(shape: Sequence[int], dtype: DTypeLike, axes: Sequence[int | None]) -> Array:
+        """`axes` says which of the buffers' each one is."""
+        if not isinstance(sharding, NamedSharding):
+            return jnp.zeros(shape, dtype, device=sharding if len(shape) == len(leading) + 2 else None)
+        spec = (*sharding.spec, *[None] * (len(leading) + 2))
+        return jnp.zeros(
+            shape, dtype, device=sharding.update(spec=jax.P(*(None if at is None else spec[at] for at in axes)))
         )
-    index = jnp.zeros(Layout.of(key.shape, time_major).batch, jnp.int32)
-    sharding = jax.typeof(key).sharding if isinstance(key, jax.core.Tracer) else key.sharding
-    if isinstance(sharding, NamedSharding) and any(sharding.spec):
-        spec = (*sharding.spec, *[None] * key.ndim)[time_major:][: index.ndim]
-        index = jax.device_put(index, sharding.update(spec=jax.P(*spec)))
-    return Cache(key, value, index)
+
+    variables = {"cache_index": zeros(layout.batch, jnp.int32, batch_axes)}
+    for name, scales, (*_, heads, dim) in zip(buffers_of(spec), SCALES, shapes, strict=True):
+        variables[name] = zeros((*leading, heads, dim), dtype, range(len(leading) + 2))
+        if dtype in QUANTISED_DTYPES:
+            variables[scales] = zeros((*leading, heads), jnp.float32, range(len(leading) + 1))
+    if spec.kind == "rolling":
+        variables |= {name: zeros(leading, jnp.int32, range(len(leading))) for name in _ROLLING[:2]}
+        variables["kept_from"] = zeros(layout.batch, jnp.int32, batch_axes)
+    return variables
 
 
-def append(cache: Cache, key: Array, value: Array, lengths: Array | int, layout: Layout) -> Cache:
-    """Writes each example's first `lengths` tokens after its last. What does not fit is counted, but not written."""
-    for name, buffer, new in (("keys", cache.cached_key, key), ("values", cache.cached_value, value)):
-        if buffer.ndim != new.ndim or buffer.shape != (*layout.per_token(layout.length(buffer)), *new.shape[-2:]):
+@dataclass(frozen=True)
+class Cache:
+    """A module's variables, with what a call says of them."""
+
+    spec: CacheSpec
+    variables: Arrays
+    layer: Array | None  # Which entry of their leading axis is this call's, if they are those of a stack of layers.
+    page_table: Array | None
+
+    @classmethod
+    def of(cls, spec: CacheSpec, find: Callable[[str], Any], layer: Any, page_table: Any) -> "Cache":
+        """`find` gives a variable's value, or None."""
+        variables = {name: jnp.asarray(x) for name in VARIABLES if (x := find(name)) is not None}
+        key = variables.get(buffers_of(spec)[0])
+        expected = {*buffers_of(spec), "cache_index", *_ROLLING * (spec.kind == "rolling")}
+        if variables.keys() != expected | set(SCALES * (key is not None and key.dtype in QUANTISED_DTYPES)):
             raise ValueError(
-                f"The cache holds {name} of shape {buffer.shape} and cannot take new ones of shape {new.shape}: with "
-                f"`time_major={layout.time_major}`, only axis {layout.length_axis} may differ. "
-                "Initialise the cache for this batch."
+                f"The cache has the variables {', '.join(variables)}, which are not those of the layer's `cache_spec`, "
+                f"{spec}. Initialise it again."
             )
-    filled = cache.cache_index + lengths
-    _require_room(filled, lengths, layout.length(cache.cached_key))
-    return Cache(
-        write(cache.cached_key, key, cache.cache_index, lengths, layout),
-        write(cache.cached_value, value, cache.cache_index, lengths, layout),
-        filled,
-    )
+        if (page_table is None) == (spec.kind == "paged"):
+            raise ValueError("A paged cache needs a `page_table` with each call, and no other `cache_spec` takes one.")
+        if layer is not None:
+            if len(sizes := {x.shape[:1] for x in variables.values()}) > 1 or sizes == {()}:
+                raise ValueError(
+                    "With `cache_layer`, each of the cache's variables must have a leading axis of layers."
+                )
+            layer = checked_layer("cache_layer", layer, *sizes.pop())
+        if page_table is not None:
+            page_table = integers.clamp(integers.as_integers("page_table", page_table))
+        return cls(spec, variables, layer, page_table)
+
+    @property
+    def buffers(self) -> tuple[Array, Array]:
+        key, value = (self.variables[name] for name in buffers_of(self.spec))
+        return key, value
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its buffers are simply keys and values, which any `attention_fn` can take."""
+        return self.layer is None and self.page_table is None and SCALES[0] not in self.variables
+
+    @property
+    def index(self) -> Array:
+        """[*B]: how many tokens each example has been given. Flax's one scalar works too."""
+        return self.own("cache_index")
+
+    def own(self, name: str) -> Array:
+        """This layer's part of a small variable."""
+        x = self.variables[name]
+        return x if self.layer is None else jax.lax.dynamic_index_in_dim(x, self.layer, keepdims=False)
+
+    def with_own(self, **changed: Array) -> "Cache":
+        if self.layer is not None:
+            changed = {name: put_rows(self.variables[name], (self.layer,), x) for name, x in changed.items()}
+        return replace(self, variables=self.variables | changed)
+
+    def capacity(self, layout: Layout) -> int:
+        """For each example."""
+        if self.page_table is not None:
+            return self.page_table.shape[-1] * self.buffers[0].shape[-3]
+        return self.buffers[0].shape[layout.length_axis + (self.layer is not None)]
+
+    def require_fit(self, key: Array, value: Array, layout: Layout) -> None:
+        for name, buffer, new in zip(("keys", "values"), self.buffers, (key, value), strict=True):
+            own = buffer.shape[self.layer is not None :]
+            leading = (
+                own[:2] if self.page_table is not None else layout.per_token(own[min(layout.length_axis, len(own) - 1)])
+            )
+            if own != (*leading, *new.shape[-2:]):
+                raise ValueError(
+                    f"The cache holds {name} of shape {buffer.shape} and cannot take new ones of shape {new.shape}: with "
+                    f"`time_major={layout.time_major}`, only axis {layout.length_axis} may differ. "
+                    "Initialise the cache for this batch. For a stack of layers' caches, pass `cache_layer`."
+                )
+
+    def written(self, key: Array, value: Array, places: Sequence[Array]) -> "Cache":
+        """With each token at its index along the leading axes of this layer's buffers, unless that is out of range."""
+        layer = () if self.layer is None else (jnp.broadcast_to(self.layer, places[0].shape),)
+        rows = dict(zip(buffers_of(self.spec), (key, value), strict=True))
+        for name, scales in zip(tuple(rows), SCALES, strict=True):
+            if scales in self.variables:
+                rows[name], own = quantised(rows[name], self.variables[name].dtype)
+                rows[scales] = own[..., 0]
+        by_example = self.page_table is None
+        changed = {name: put_rows(self.variables[name], (*layer, *places), x, by_example) for name, x in rows.items()}
+        return replace(self, variables=self.variables | changed)
+
+    def appended(self, key: Array, value: Array, lengths: Array | int, layout: Layout) -> "Cache":
+        """With each example's first `lengths` tokens after its last. What does not fit is counted, but not written."""
+        filled = self.index + lengths
+        require_room(filled, lengths, self.capacity(layout))
+        if self.is_plain:  # This way has a derivative.
+            pairs = zip(buffers_of(self.spec), (key, value), strict=True)
+            written = {
+                name: cache_write.write(self.variables[name], x, self.index, lengths, layout) for name, x in pairs
+            }
+            return self.with_own(**written, cache_index=filled)
+        slots = layout.count_from(self.index, layout.length(key))
+        return self.written(key, value, layout.places(slots, lengths)).with_own(cache_index=filled)
 
 
-def spoil_overflowed(cache: Cache, capacity: int, x: Array, layout: Layout) -> Array:
-    """NaN for the examples that have outgrown the cache: under `jit` nothing can be raised."""
-    overflowed = layout.over_tokens(cache.cache_index > capacity)
-    return jnp.where(jnp.expand_dims(overflowed, range(overflowed.ndim, x.ndim)), jnp.nan, x)
-
-
-def _require_room(filled: Array, lengths: Array | int, capacity: int) -> None:
+def require_room(filled: Array, lengths: Array | int, capacity: int) -> None:
     """Under `jit` all that is known is the size of a chunk without padding."""
     if isinstance(filled, jax.core.Tracer):
         most = lengths if isinstance(lengths, int) else 0

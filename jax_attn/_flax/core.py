@@ -5,15 +5,17 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._api import checks
-from jax_attn._api.keywords import Alignment, CommonOptions
-from jax_attn._flax import cache as caching
-from jax_attn._flax import delegate, placement, rotary
+from jax_attn._api.keywords import Alignment, CommonOptions, Integers
+from jax_attn._flax import decoding, delegate, placement, rotary, stored_attention
 from jax_attn._flax.attention_fn import boolean, matmul_precision, promote
-from jax_attn._flax.cache import Cache
+from jax_attn._flax.cache import Cache, checked_spec
+from jax_attn._flax.cache_spec import CacheSpec
 from jax_attn._flax.layout import Layout
 
 # Of every module's constructor.
@@ -38,6 +40,13 @@ class CallOptions(CommonOptions, total=False):
     return_max_logit: bool
 
 
+class LayerOptions(CallOptions, total=False):
+    """With those that say where a decoding call's cache is."""
+
+    page_table: Integers | None
+    cache_layer: ArrayLike | None
+
+
 class LayerCall(NamedTuple):
     """The arguments that the calls of all the attention modules share."""
 
@@ -45,7 +54,17 @@ class LayerCall(NamedTuple):
     is_causal: bool | None
     input_positions: ArrayLike | None
     sow_weights: bool
-    options: CallOptions
+    options: LayerOptions
+
+    def cache_of(self, layer: "Layer", find: Callable[[str], Any]) -> Cache:
+        """`find` gives the value of one of the layer's cache variables, or None."""
+        return Cache.of(
+            checked_spec(layer.cache_spec), find, self.options.get("cache_layer"), self.options.get("page_table")
+        )
+
+
+# The query, key and value. A call that reads a cross cache has only the first.
+Inputs = tuple[Array, Array, Array] | tuple[Array]
 
 
 class Layer(Protocol):
@@ -60,6 +79,7 @@ class Layer(Protocol):
     rope_dim: int | None
     rope_frequencies: Sequence[float] | None
     rope_interleaved: bool
+    cache_spec: CacheSpec | None
 
     @property
     def attention_fn(self) -> Callable[..., Any]: ...
@@ -82,6 +102,23 @@ def default_inputs(inputs_q: Array, inputs_k: Array | None, inputs_v: Array | No
     return inputs_q, inputs_k, inputs_k if inputs_v is None else inputs_v
 
 
+def reads_cross_cache(layer: Layer, decode: Any, inputs_k: Array | None) -> bool:
+    """Whether a call takes its keys and values from the cache alone, and projects none."""
+    return bool(decode) and inputs_k is None and checked_spec(layer.cache_spec).kind == "cross"
+
+
+def without_cross(spec: CacheSpec | None) -> CacheSpec | None:
+    if checked_spec(spec).kind == "cross":
+        raise ValueError("A cross `cache_spec` saves projections, and `DotProductAttention` has none. Leave it out.")
+    return spec
+
+
+def require_no_cache(call: LayerCall) -> None:
+    for name in ("page_table", "cache_layer"):
+        if call.options.get(name) is not None:
+            raise ValueError(f"`{name}` says where the cache is, but this call does not decode. Leave it out.")
+
+
 def positive(name: str, size: int) -> int:
     if (size := checks.integer(name, size)) < 1:
         raise ValueError(f"`{name}` must be at least 1, got {size}.")
@@ -100,7 +137,7 @@ def rotary_of(layer: Layer, head_dim: int) -> rotary.Rotary | None:
 
 def attend(
     layer: Layer,
-    inputs: tuple[Array, Array, Array],
+    inputs: Inputs,
     call: LayerCall,
     dropout_rng: Array | None,
     cache: Cache | None,
@@ -113,10 +150,10 @@ def attend(
     With a `cache`, the keys and values join it first. `hooks` are further keywords that `attention_fn` must take, and
     `always_passed` names those that it finds in its `**kwargs` even when they ask for nothing.
     """
-    query, key, value = promote(*inputs, dtype=layer.dtype)
+    query, key, value = promote(*_with_keys(inputs, cache, layer.time_major), dtype=layer.dtype)
     layout = _layout(query, key, value, checks.flag("time_major", layer.time_major), cache is not None)
     dtype = query.dtype
-    needed = _requested(layer, call, cache is not None)
+    needed = _requested(layer, call, cache is not None and cache.spec.kind != "cross")
     needed |= {name: x for name, x in {"mask": boolean(call.mask), **(hooks or {})}.items() if x is not None}
     if call.sow_weights:
         needed["module"] = layer
@@ -134,30 +171,64 @@ def attend(
     elif call.input_positions is not None:
         needed["input_positions"] = call.input_positions
 
-    if cache is not None:
+    if cache is None:
+        results = _results(layer, (query, key, value), needed, dropout_rng, always_passed)
+        return Attended(results[0].astype(dtype), results[1:], None)
+
+    if cache.spec.kind != "cross":
         _warn_of_cross_attention(layer, call, needed, layout.length(query), layout.length(key))
-        cache = caching.append(cache, key, value, place.new_keys, layout)
-        # Casting the query costs next to nothing; casting the cache would cost its whole capacity.
-        query, key, value = query.astype(cache.cached_key.dtype), cache.cached_key, cache.cached_value
-        needed = placement.over_cache(layer.attention_fn, needed, query, cache, place, layout)
+    tokens = decoding.Tokens(query, key, value, place, layout)
+    cache, needed, is_spoiled = decoding.step(layer.attention_fn, cache, tokens, needed)
+    # Casting the query costs next to nothing; casting the cache would cost its whole capacity.
+    query = query.astype(cache.buffers[0].dtype if cache.buffers[0].dtype.itemsize > 1 else dtype)
+    if cache.is_plain:
+        results = _results(layer, (query, *cache.buffers), needed, dropout_rng, always_passed)
+    else:
+        with matmul_precision(layer.precision):
+            results = jax.tree.leaves(stored_attention.attend(layer.attention_fn, query, cache, needed, layout))
+    layouts = [layout] * len(results)
+    if needed.get("return_max_logit"):
+        layouts[-1] = layout._replace(time_major=False)  # Its batch axes come first.
+    output, *more = map(functools.partial(_spoiled, is_spoiled), results, layouts)
+    return Attended(output.astype(dtype), more, cache)
 
-    offered = _offered(layer, query, dropout_rng)
+
+def _results(
+    layer: Layer,
+    inputs: tuple[Array, Array, Array],
+    needed: dict[str, Any],
+    dropout_rng: Array | None,
+    always_passed: Collection[str],
+) -> Sequence[Array]:
     with matmul_precision(layer.precision):
-        result = delegate.call(layer.attention_fn, (query, key, value), needed, offered, always_passed)
-    results = result if isinstance(result, tuple) else (result,)
-    if cache is not None:
-        capacity, layouts = layout.length(key), [layout] * len(results)
-        if needed.get("return_max_logit"):
-            layouts[-1] = layout._replace(time_major=False)  # Its batch axes come first.
-        results = tuple(map(functools.partial(caching.spoil_overflowed, cache, capacity), results, layouts))
-    return Attended(results[0].astype(dtype), results[1:], cache)
+        result = delegate.call(
+            layer.attention_fn, inputs, needed, _offered(layer, inputs[0], dropout_rng), always_passed
+        )
+    return result if isinstance(result, tuple) else (result,)
 
 
-def _layout(query: Array, key: Array, value: Array, time_major: bool, decoding: bool) -> Layout:
+def _spoiled(is_spoiled: Array, x: Array, layout: Layout) -> Array:
+    """With NaN for those examples: under `jit` nothing can be raised."""
+    is_spoiled = layout.over_tokens(is_spoiled)
+    return jnp.where(jnp.expand_dims(is_spoiled, range(is_spoiled.ndim, x.ndim)), jnp.nan, x)
+
+
+def _with_keys(inputs: Inputs, cache: Cache | None, time_major: bool) -> tuple[Array, Array, Array]:
+    """A call that has none gets empty ones."""
+    if len(inputs) == 3:
+        return inputs
+    if cache is None:
+        raise ValueError("There is no cross cache yet. The call that makes it needs `inputs_k`.")
+    (query,), no_tokens = inputs, Layout.of(inputs[0].shape, time_major).per_token(0)
+    key, value = (jnp.zeros((*no_tokens, *x.shape[-2:]), query.dtype) for x in cache.buffers)
+    return query, key, value
+
+
+def _layout(query: Array, key: Array, value: Array, time_major: bool, has_cache: bool) -> Layout:
     layout, *others = (Layout.of(x.shape, time_major) for x in (query, key, value))
 
     def fits(other: Layout) -> bool:
-        if decoding or len(other.batch) != len(layout.batch):
+        if has_cache or len(other.batch) != len(layout.batch):
             return other == layout
         return all(own in (1, full) for own, full in zip(other.batch, layout.batch, strict=True))
 
@@ -175,19 +246,19 @@ def _layout(query: Array, key: Array, value: Array, time_major: bool, decoding: 
     return layout
 
 
-def _requested(layer: Layer, call: LayerCall, decoding: bool) -> dict[str, Any]:
+def _requested(layer: Layer, call: LayerCall, is_causal: bool) -> dict[str, Any]:
     """The options that ask for something: the call's, or else those that `functools.partial` binds to the function."""
     for name in call.options:
         if name in Layer.__annotations__:
             raise TypeError(f"`{name}` is an argument of the layer's constructor, not of its call.")
-        if name not in CallOptions.__annotations__:
-            raise TypeError(f"Unknown argument `{name}`. Beyond Flax's: {', '.join(CallOptions.__annotations__)}.")
+        if name not in LayerOptions.__annotations__:
+            raise TypeError(f"Unknown argument `{name}`. Beyond Flax's: {', '.join(LayerOptions.__annotations__)}.")
     bound = delegate.bound(layer.attention_fn)
     if bound.get("time_major", layer.time_major) != layer.time_major:
         raise ValueError("`attention_fn` binds a `time_major` that is not the layer's. Set it on the layer alone.")
 
     called = {**call.options, "is_causal": call.is_causal}
-    requested: dict[str, Any] = {"is_causal": decoding, "time_major": layer.time_major}
+    requested: dict[str, Any] = {"is_causal": is_causal, "time_major": layer.time_major}
     for source in (bound, called):
         requested |= {
             name: x for name in ("is_causal", *CallOptions.__annotations__) if (x := source.get(name)) is not None
@@ -202,8 +273,9 @@ def _warn_of_cross_attention(layer: Layer, call: LayerCall, options: dict[str, A
     if queries != keys and not says_causality and not {"query_seq_lengths", "key_value_seq_lengths"} & options.keys():
         warnings.warn(
             f"A decoding layer got {queries} queries but {keys} keys, which looks like cross-attention. The keys will "
-            "be appended to the cache at every call, and masked causally. For cross-attention, turn `decode` off: in "
-            "NNX pass `decode=False` to this call. If the keys are meant to join the cache, pass `is_causal`.",
+            "be appended to the cache at every call, and masked causally. For cross-attention, give the layer "
+            "`cache_spec=CacheSpec('cross')`, or in NNX pass `decode=False` to this call. If the keys are meant to "
+            "join the cache, pass `is_causal`.",
             stacklevel=1,
         )
 

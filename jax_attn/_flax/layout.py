@@ -40,6 +40,13 @@ class Layout(NamedTuple):
         steps = jnp.arange(length, dtype=jnp.int32)
         return self.over_tokens(first) + steps.reshape(Layout((1,) * len(self.batch), self.time_major).per_token(-1))
 
+    def places(self, slots: Array, lengths: Array | int) -> tuple[Array, ...]:
+        """For each token, an index along every leading axis of a buffer. Padding gets the slot -1."""
+        shape = self.per_token(self.length(slots))
+        indices = [jax.lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(len(shape))]
+        indices[self.length_axis] = jnp.where(indices[self.length_axis] < self.over_tokens(lengths), slots, -1)
+        return tuple(indices)
+
     def per_example(self, name: str, values: Any, *bounds: int) -> Array:
         """Checked int32 values that broadcast to the batch, clamped as `dot_product_attention` clamps them."""
         values = integers.as_integers(name, values)

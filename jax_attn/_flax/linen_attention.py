@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 import jax
-import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
 from jax.lax import PrecisionLike
@@ -16,7 +15,9 @@ from jax_attn._flax import cache as caching
 from jax_attn._flax import core
 from jax_attn._flax.attention_fn import flax_attention_fn, promote
 from jax_attn._flax.cache import Cache
+from jax_attn._flax.cache_spec import CacheSpec
 from jax_attn._flax.layout import sharding_after_contracting
+from jax_attn._problem.operands import Arrays
 
 
 class MultiHeadAttention(nn.MultiHeadAttention):
@@ -33,6 +34,7 @@ class MultiHeadAttention(nn.MultiHeadAttention):
         rope_dim: how many of a head's leading features turn; by default all.
         rope_frequencies: one frequency for each pair that turns, in place of `rope_theta` and `rope_dim`.
         rope_interleaved: whether neighbouring features form the pairs, not the two halves.
+        cache_spec: which cache it keeps while decoding; by default a dense one.
     """
 
     attention_fn: Callable[..., Any] = flax_attention_fn
@@ -43,6 +45,7 @@ class MultiHeadAttention(nn.MultiHeadAttention):
     rope_dim: int | None = None
     rope_frequencies: Sequence[float] | None = None
     rope_interleaved: bool = False
+    cache_spec: CacheSpec | None = None
 
     @nn.compact
     def __call__(
@@ -58,7 +61,7 @@ class MultiHeadAttention(nn.MultiHeadAttention):
         sow_weights: bool = False,
         is_causal: bool | None = None,
         input_positions: ArrayLike | None = None,
-        **options: Unpack[core.CallOptions],
+        **options: Unpack[core.LayerOptions],
     ) -> Any:
         """Attends from `inputs_q` to `inputs_k`, each [*batch, length, features]. The first arguments are Flax's.
 
@@ -66,7 +69,8 @@ class MultiHeadAttention(nn.MultiHeadAttention):
             mask: broadcastable to [*batch, heads, queries, keys] in either layout. Nonzero keeps.
             is_causal: by default, true when decoding and false otherwise.
             input_positions: [*batch, length] rotary positions, in place of the tokens' places in their sequence.
-            **options: as in `jax_attn.dot_product_attention`. When decoding, lengths count this call's tokens.
+            **options: as in `jax_attn.dot_product_attention`. When decoding, lengths count this call's tokens, a paged
+                cache takes a `page_table`, and a stack of layers' caches the `cache_layer`.
 
         Returns:
             [*batch, length, out_features]; in a tuple with whatever `return_residual` and `return_max_logit` ask for.
@@ -76,7 +80,8 @@ class MultiHeadAttention(nn.MultiHeadAttention):
                 raise ValueError("`inputs_kv` stands for both `inputs_k` and `inputs_v`. Pass those alone.")
             warnings.warn("Flax deprecates `inputs_kv`. Pass it as `inputs_k`.", DeprecationWarning, stacklevel=1)
             inputs_k = inputs_kv
-        inputs = _project(self, *core.default_inputs(inputs_q, inputs_k, inputs_v))
+        given = core.default_inputs(inputs_q, inputs_k, inputs_v)
+        inputs = _project(self, given[:1] if core.reads_cross_cache(self, self.decode, inputs_k) else given)
         einsums = {
             "qk_attn_weights_einsum": self.qk_attn_weights_einsum_cls,
             "attn_weights_value_einsum": self.attn_weights_value_einsum_cls,
@@ -119,6 +124,7 @@ class DotProductAttention(nn.Module):
     rope_dim: int | None = None
     rope_frequencies: Sequence[float] | None = None
     rope_interleaved: bool = False
+    cache_spec: CacheSpec | None = None
 
     @nn.compact
     def __call__(
@@ -133,9 +139,10 @@ class DotProductAttention(nn.Module):
         sow_weights: bool = False,
         is_causal: bool | None = None,
         input_positions: ArrayLike | None = None,
-        **options: Unpack[core.CallOptions],
+        **options: Unpack[core.LayerOptions],
     ) -> Any:
         """Takes and returns the arrays of `jax_attn.dot_product_attention`, with `MultiHeadAttention`'s keywords."""
+        core.without_cross(self.cache_spec)
         call = core.LayerCall(mask, is_causal, input_positions, sow_weights, options)
         return _attend(self, (query, key, value), call, deterministic, dropout_rng).result()
 
@@ -152,12 +159,10 @@ def _dense_settings(layer: MultiHeadAttention) -> dict[str, Any]:
     return {name: getattr(layer, name) for name in ("use_bias", "dtype", "param_dtype", "precision")}
 
 
-def _project(
-    layer: MultiHeadAttention, inputs_q: Array, inputs_k: Array, inputs_v: Array
-) -> tuple[Array, Array, Array]:
+def _project(layer: MultiHeadAttention, inputs: tuple[Array, ...]) -> core.Inputs:
     heads = core.positive("num_heads", layer.num_heads)
     key_heads = heads if layer.num_kv_heads is None else core.positive("num_kv_heads", layer.num_kv_heads)
-    features = layer.qkv_features or inputs_q.shape[-1]
+    features = layer.qkv_features or inputs[0].shape[-1]
     if features % heads:
         raise ValueError(f"`qkv_features`, by default the input's, is {features}: no multiple of `num_heads`, {heads}.")
     if heads % key_heads:
@@ -173,18 +178,25 @@ def _project(
         dot_general_cls=layer.qkv_dot_general_cls,
         **_dense_settings(layer),
     )
-    query = dense(features=(heads, dim), name="query")(inputs_q)
-    key = dense(features=(key_heads, dim), name="key")(inputs_k)
-    value = dense(features=(key_heads, value_dim), name="value")(inputs_v)
-    if layer.normalize_qk:
+
+    def normalised(name: str, heads: int, x: Array) -> Array:
+        x = dense(features=(heads, dim), name=name)(x)
         norm = functools.partial(nn.LayerNorm, use_bias=False, dtype=layer.dtype, param_dtype=layer.param_dtype)
-        query, key = norm(name="query_ln")(query), norm(name="key_ln")(key)
-    return query, key, value
+        return norm(name=f"{name}_ln")(x) if layer.normalize_qk else x
+
+    query = normalised("query", heads, inputs[0])
+    if len(inputs) == 1:
+        return (query,)
+    return (
+        query,
+        normalised("key", key_heads, inputs[1]),
+        dense(features=(key_heads, value_dim), name="value")(inputs[2]),
+    )
 
 
 def _attend(
     layer: Layer,
-    inputs: tuple[Array, Array, Array],
+    inputs: core.Inputs,
     call: core.LayerCall,
     deterministic: bool | None,
     dropout_rng: Array | None,
@@ -193,8 +205,8 @@ def _attend(
     """`core.attend` with the layer's dropout stream and cache."""
     core.check_flags(layer, deterministic=deterministic, sow_weights=call.sow_weights)
     dropout_rng = _dropout_key(layer, deterministic, dropout_rng)
-    attended = core.attend(layer, inputs, call, dropout_rng, _read_cache(layer, inputs), hooks=hooks)
-    _write_cache(layer, attended.cache)
+    attended = core.attend(layer, inputs, call, dropout_rng, _read_cache(layer, inputs, call), hooks=hooks)
+    _write_cache(layer, attended.cache.variables if attended.cache else {})
     return attended
 
 
@@ -205,20 +217,28 @@ def _dropout_key(layer: Layer, deterministic: bool | None, key: Array | None) ->
     return layer.make_rng("dropout") if key is None else key
 
 
-def _read_cache(layer: Layer, inputs: tuple[Array, Array, Array]) -> Cache | None:
-    """None when not decoding. That includes the call that makes the cache, as in Flax."""
+def _read_cache(layer: Layer, inputs: core.Inputs, call: core.LayerCall) -> Cache | None:
+    """None when not decoding. That includes the call that makes the cache, as in Flax, unless it is a cross cache."""
     if not layer.decode:
+        core.require_no_cache(call)
         return None
     if not layer.is_mutable_collection("cache"):
         raise ValueError("`decode=True` writes to the cache. Pass `mutable=['cache']` to `apply`.")
-    if layer.has_variable("cache", "cached_key"):
-        return Cache(*(jnp.asarray(layer.get_variable("cache", name)) for name in Cache._fields))
-    _, key, value = promote(*inputs, dtype=layer.dtype)
-    _write_cache(layer, caching.empty(jnp.zeros_like(key), jnp.zeros_like(value), layer.time_major))
-    return None
+    if not layer.has_variable("cache", "cache_index"):
+        if len(inputs) != 3:
+            return None
+        spec, (_, key, value) = caching.checked_spec(layer.cache_spec), promote(*inputs, dtype=layer.dtype)
+        sharding = jax.typeof(key).sharding if isinstance(key, jax.core.Tracer) else key.sharding
+        is_sharded = isinstance(sharding, jax.NamedSharding) and any(sharding.spec)
+        if is_sharded and spec.kind == "paged":
+            sharding = sharding.update(spec=jax.P(None, None, *tuple(sharding.spec)[key.ndim - 2 :]))
+        shapes, dtype = (key.shape, value.shape), key.dtype if spec.dtype is None else spec.dtype
+        _write_cache(layer, caching.empty(spec, shapes, dtype, layer.time_major, sharding if is_sharded else None))
+        if spec.kind != "cross" or call.options.get("cache_layer") is not None:
+            return None
+    return call.cache_of(layer, functools.partial(layer.get_variable, "cache"))
 
 
-def _write_cache(layer: Layer, cache: Cache | None) -> None:
-    if cache is not None:
-        for name, x in cache._asdict().items():
-            layer.put_variable("cache", name, x)
+def _write_cache(layer: Layer, variables: Arrays) -> None:
+    for name, x in variables.items():
+        layer.put_variable("cache", name, x)

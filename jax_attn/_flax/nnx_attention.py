@@ -13,7 +13,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_attn._api import checks
 from jax_attn._flax import core, nnx_state
 from jax_attn._flax.attention_fn import flax_attention_fn
-from jax_attn._flax.cache import Cache
+from jax_attn._flax.cache import checked_spec
+from jax_attn._flax.cache_spec import CacheSpec
 from jax_attn._flax.layout import Layout, sharding_after_contracting
 from jax_attn._flax.nnx_state import Rngs
 
@@ -28,6 +29,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         rope_dim: how many of a head's leading features turn; by default all.
         rope_frequencies: one frequency for each pair that turns, in place of `rope_theta` and `rope_dim`.
         rope_interleaved: whether neighbouring features form the pairs, not the two halves.
+        cache_spec: which cache it keeps while decoding; by default a dense one.
         attention_fn: by default the fused function. Another must take each option that a call uses.
         **flax_arguments: every other keyword of Flax's constructor, such as `dtype`, `dropout_rate` and `decode`.
     """
@@ -47,6 +49,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         rope_dim: int | None = None,
         rope_frequencies: Sequence[float] | None = None,
         rope_interleaved: bool = False,
+        cache_spec: CacheSpec | None = None,
         attention_fn: Callable[..., Any] = flax_attention_fn,
         rngs: nnx.Rngs,
         **flax_arguments: Any,
@@ -72,6 +75,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         self.rope_dim = rope_dim
         self.rope_frequencies = _hashable(rope_frequencies)
         self.rope_interleaved = rope_interleaved
+        self.cache_spec = cache_spec and checked_spec(cache_spec)
         core.rotary_of(self, self.head_dim)  # Raises now rather than at the first call.
 
     def __call__(
@@ -90,7 +94,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         qkv_sharding: Any = None,
         input_positions: ArrayLike | None = None,
         dropout_rng: Array | None = None,
-        **options: Unpack[core.CallOptions],
+        **options: Unpack[core.LayerOptions],
     ) -> Any:
         """Attends from `inputs_q` to `inputs_k`, each [*batch, length, features]. The first arguments are Flax's.
 
@@ -100,27 +104,28 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             is_causal: by default, true when decoding and false otherwise.
             input_positions: [*batch, length] rotary positions, in place of the tokens' places in their sequence.
             dropout_rng: a key to use in place of the next from `rngs`.
-            **options: as in `jax_attn.dot_product_attention`. When decoding, lengths count this call's tokens.
+            **options: as in `jax_attn.dot_product_attention`. When decoding, lengths count this call's tokens, a paged
+                cache takes a `page_table`, and a stack of layers' caches the `cache_layer`.
 
         Returns:
             [*batch, length, out_features]; in a tuple with whatever `return_residual` and `return_max_logit` ask for.
         """
-        inputs_q, inputs_k, inputs_v = core.default_inputs(inputs_q, inputs_k, inputs_v)
-        for name, x, features in (
-            ("inputs_q", inputs_q, self.in_features),
-            ("inputs_k", inputs_k, self.in_kv_features),
-            ("inputs_v", inputs_v, self.in_kv_features),
-        ):
+
+        def project(name: str, x: Array, features: int, dense: Any, norm: Any = None) -> Array:
             if x.shape[-1] != features:
                 raise ValueError(f"`{name}` has shape {x.shape}, but the layer was built for {features} features.")
-        query = self.query(inputs_q, out_sharding=qkv_sharding)
-        key = self.key(inputs_k, out_sharding=qkv_sharding)
-        value = self.value(inputs_v, out_sharding=qkv_sharding)
-        if self.query_ln is not None and self.key_ln is not None:
-            query, key = self.query_ln(query), self.key_ln(key)
+            x = dense(x, out_sharding=qkv_sharding)
+            return x if norm is None else norm(x)
+
+        has_keys = not core.reads_cross_cache(self, self.decode if decode is None else decode, inputs_k)
+        inputs_q, inputs_k, inputs_v = core.default_inputs(inputs_q, inputs_k, inputs_v)
+        inputs: core.Inputs = (project("inputs_q", inputs_q, self.in_features, self.query, self.query_ln),)
+        if has_keys:
+            key = project("inputs_k", inputs_k, self.in_kv_features, self.key, self.key_ln)
+            inputs = (inputs[0], key, project("inputs_v", inputs_v, self.in_kv_features, self.value))
 
         call = core.LayerCall(mask, is_causal, input_positions, sow_weights, options)
-        attended = nnx_state.attend(self, (query, key, value), call, decode, deterministic, rngs, dropout_rng)
+        attended = nnx_state.attend(self, inputs, call, decode, deterministic, rngs, dropout_rng)
         if out_sharding is None:
             out_sharding = sharding_after_contracting(attended.output, 2)
         return attended.result(lambda x: self.out(x, out_sharding=out_sharding))
@@ -132,12 +137,14 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
 
         Args:
             input_shape: that of an input as long as the cache: [*batch, capacity, features], or its time-major form.
-            dtype: of the cache and of attention over it. By default the layer's `dtype`, or else its `param_dtype`.
-            sharding: of the cached keys and values, which are [*batch, capacity, key heads, head dim] or time-major.
+            dtype: of the cache. By default that of `cache_spec`, the layer's `dtype`, or else its `param_dtype`.
+            sharding: of the cached keys and values, which are [*batch, capacity, key heads, head dim], time-major, or
+                [pages, page size, key heads, head dim].
         """
         heads = (*input_shape[:-1], self.num_kv_heads)
-        dtype = next(choice for choice in (dtype, self.dtype, self.param_dtype) if choice is not None)
-        nnx_state.new_cache(self, (*heads, self.head_dim), (*heads, self.value_head_dim), dtype, sharding)
+        nnx_state.new_cache(
+            self, ((*heads, self.head_dim), (*heads, self.value_head_dim)), dtype, self.param_dtype, sharding
+        )
 
     def set_view(
         self,
@@ -183,6 +190,7 @@ class DotProductAttention(nnx.Module):
         rope_dim: int | None = None,
         rope_frequencies: Sequence[float] | None = None,
         rope_interleaved: bool = False,
+        cache_spec: CacheSpec | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> None:
         self.dtype = dtype
@@ -198,7 +206,8 @@ class DotProductAttention(nnx.Module):
         self.rope_frequencies = _hashable(rope_frequencies)
         self.rope_interleaved = rope_interleaved
         self.rngs = rngs.dropout.fork() if rngs is not None and dropout_rate > 0 else None
-        for name in Cache._fields:
+        self.cache_spec = core.without_cross(cache_spec)
+        for name in ("cached_key", "cached_value", "cache_index"):
             setattr(self, name, nnx.data(None))
 
     def __call__(
@@ -215,7 +224,7 @@ class DotProductAttention(nnx.Module):
         is_causal: bool | None = None,
         input_positions: ArrayLike | None = None,
         dropout_rng: Array | None = None,
-        **options: Unpack[core.CallOptions],
+        **options: Unpack[core.LayerOptions],
     ) -> Any:
         """Takes and returns the arrays of `jax_attn.dot_product_attention`, with `MultiHeadAttention`'s keywords."""
         call = core.LayerCall(mask, is_causal, input_positions, sow_weights, options)
@@ -234,8 +243,9 @@ class DotProductAttention(nnx.Module):
 
         `value_shape` defaults to `key_shape`, and `dtype` to the layer's, or else float32.
         """
-        dtype = next(choice for choice in (dtype, self.dtype, jnp.float32) if choice is not None)
-        nnx_state.new_cache(self, key_shape, key_shape if value_shape is None else value_shape, dtype, sharding)
+        nnx_state.new_cache(
+            self, (key_shape, key_shape if value_shape is None else value_shape), dtype, jnp.float32, sharding
+        )
 
     def set_view(self, deterministic: bool | None = None, decode: bool | None = None) -> None:
         """The settings of `nnx.view`.

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.sharding import Sharding
@@ -37,7 +36,7 @@ class StatefulLayer(core.Layer, Protocol):
 
 def attend(
     layer: StatefulLayer,
-    inputs: tuple[Array, Array, Array],
+    inputs: core.Inputs,
     call: core.LayerCall,
     decode: bool | None,
     deterministic: bool | None,
@@ -46,10 +45,10 @@ def attend(
 ) -> core.Attended:
     """`core.attend` with the layer's state. The last four arguments are the call's, and override the layer's own."""
     core.check_flags(layer, decode=decode, deterministic=deterministic, sow_weights=call.sow_weights)
-    cache, dropout_rng = _read_cache(layer, decode), _dropout_key(layer, deterministic, rngs, dropout_rng)
+    cache, dropout_rng = _read_cache(layer, call, decode), _dropout_key(layer, deterministic, rngs, dropout_rng)
     attended = core.attend(layer, inputs, call, dropout_rng, cache, always_passed=_ALWAYS_PASSED)
     if attended.cache is not None:
-        for name, x in attended.cache._asdict().items():
+        for name, x in attended.cache.variables.items():
             getattr(layer, name).set_value(x)
     return attended
 
@@ -62,16 +61,20 @@ def set_modes(layer: StatefulLayer, deterministic: bool | None, decode: bool | N
 
 def new_cache(
     layer: StatefulLayer,
-    key_shape: Sequence[int],
-    value_shape: Sequence[int],
-    dtype: DTypeLike,
+    shapes: Sequence[Sequence[int]],
+    dtype: DTypeLike | None,
+    last_resort: DTypeLike,
     sharding: Sharding | None,
 ) -> None:
-    if len(key_shape) < 3:
-        raise ValueError(f"The cache would hold keys of shape {tuple(key_shape)}. Include the capacity in the shape.")
-    key, value = (jnp.zeros(tuple(shape), dtype, device=sharding) for shape in (key_shape, value_shape))
-    for name, x in caching.empty(key, value, layer.time_major)._asdict().items():
-        setattr(layer, name, nnx.Cache(x))
+    """For keys and values of these `shapes`."""
+    if len(shapes[0]) < 3:
+        raise ValueError(f"The cache would hold keys of shape {tuple(shapes[0])}. Include the capacity in the shape.")
+    spec = caching.checked_spec(layer.cache_spec)
+    dtype = next(choice for choice in (dtype, spec.dtype, layer.dtype, last_resort) if choice is not None)
+    variables = caching.empty(spec, shapes, dtype, layer.time_major, sharding)
+    for name in caching.VARIABLES:
+        if name in variables or getattr(layer, name, None) is not None:
+            setattr(layer, name, nnx.Cache(variables[name]) if name in variables else nnx.data(None))
 
 
 def _dropout_key(
@@ -96,13 +99,19 @@ def _dropout_key(
     return stream.dropout() if isinstance(stream, nnx.Rngs) else stream()
 
 
-def _read_cache(layer: StatefulLayer, decode: bool | None) -> Cache | None:
+def _read_cache(layer: StatefulLayer, call: core.LayerCall, decode: bool | None) -> Cache | None:
     """None when not decoding."""
-    variables = [getattr(layer, name) for name in Cache._fields]
-    has_cache = all(variable is not None for variable in variables)
+
+    def find(name: str) -> Any:
+        variable = getattr(layer, name, None)
+        return None if variable is None else variable[...]
+
+    has_cache = find("cache_index") is not None
     decode = layer.decode if decode is None else decode
     if decode is None and has_cache:
         raise ValueError("The layer has a cache, so it needs `decode`: from the call, the constructor or `nnx.view`.")
     if decode and not has_cache:
         raise ValueError("`decode=True` needs a cache. Call `init_cache` first.")
-    return Cache(*(jnp.asarray(variable[...]) for variable in variables)) if decode else None
+    if not decode:
+        core.require_no_cache(call)
+    return call.cache_of(layer, find) if decode else None

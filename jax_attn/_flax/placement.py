@@ -21,45 +21,57 @@ class TokenPlaces(NamedTuple):
     first_key: Array | int
     queries: Array | int  # Without padding.
     new_keys: Array | int
+    positions_are_of_slots: bool  # Whether `key_value_positions` covers a cache's slots, or else this call's keys.
 
 
 def places_of(query: Array, key: Array, cache: Cache | None, options: dict[str, Any], layout: Layout) -> TokenPlaces:
     query_lengths, key_lengths = options.get("query_seq_lengths"), options.get("key_value_seq_lengths")
     queries = layout.lengths("query_seq_lengths", query_lengths, query)
     keys = layout.lengths("key_value_seq_lengths", key_lengths, key)
+    cache = (
+        cache if cache is not None and cache.spec.kind != "cross" else None
+    )  # Whose keys are a sequence of their own.
     if cache is not None and layout.length(query) == layout.length(key):
         queries, keys = keys if query_lengths is None else queries, queries if key_lengths is None else keys
-    if cache is not None and "query_positions" in options and "key_value_positions" not in options:
+    keeps_no_positions = cache is not None and cache.spec.kind != "rolling"
+    if keeps_no_positions and "query_positions" in options and "key_value_positions" not in options:
         raise ValueError("The cache keeps no positions. Pass `key_value_positions`, one for each of its slots.")
     if cache is not None and options.get("causal_alignment", "bottom_right") != "bottom_right":
         raise ValueError(
             f"`causal_alignment` is {options['causal_alignment']!r}, but a cache aligns bottom-right. Leave it out."
         )
 
-    first_key = 0 if cache is None else cache.cache_index
+    first_key = 0 if cache is None else cache.index
     bottom_right = cache is not None or options.get("causal_alignment") == "bottom_right"
     first_query = first_key + keys - queries if bottom_right else 0
     if "query_offset" in options:
         first_query = first_query + layout.per_example("query_offset", options["query_offset"])
-    return TokenPlaces(first_query, first_key, queries, keys)
+    return TokenPlaces(first_query, first_key, queries, keys, keeps_no_positions)
+
+
+def attention_positions(
+    query: Array, key: Array, place: TokenPlaces, options: dict[str, Any], layout: Layout
+) -> tuple[Array, Array]:
+    """Of the queries and of the new keys."""
+    queries, keys = layout.length(query), layout.length(key)
+    if "query_positions" not in options:
+        return layout.count_from(place.first_query, queries), layout.count_from(place.first_key, keys)
+    of_queries = layout.checked_per_token("query_positions", options["query_positions"], queries)
+    of_keys = options.get("key_value_positions", options["query_positions"])
+    if not place.positions_are_of_slots and keys:
+        return of_queries, layout.checked_per_token("key_value_positions", of_keys, keys)
+    of_slots = layout.checked_per_token("key_value_positions", of_keys, None)
+    slots = layout.count_from(place.first_key, keys)
+    return of_queries, jnp.take_along_axis(of_slots, slots, layout.length_axis, mode="clip")
 
 
 def rotary_positions(
     query: Array, key: Array, place: TokenPlaces, given: ArrayLike | None, options: dict[str, Any], layout: Layout
 ) -> tuple[Array, Array]:
-    """The rotary positions of the queries and of the new keys: `given`, or else those that attention uses."""
+    """Likewise: `given`, or else those that attention uses."""
     queries, keys = layout.length(query), layout.length(key)
-    if given is None and "query_positions" in options:
-        of_queries = layout.checked_per_token("query_positions", options["query_positions"], queries)
-        of_keys = options.get("key_value_positions", options["query_positions"])
-        if isinstance(place.first_key, int):
-            return of_queries, layout.checked_per_token("key_value_positions", of_keys, keys)
-        # With a cache they are those of all its slots.
-        of_slots = layout.checked_per_token("key_value_positions", of_keys, None)
-        slots = layout.count_from(place.first_key, keys)
-        return of_queries, jnp.take_along_axis(of_slots, slots, layout.length_axis, mode="clip")
     if given is None:
-        return layout.count_from(place.first_query, queries), layout.count_from(place.first_key, keys)
+        return attention_positions(query, key, place, options, layout)
     if queries != keys:
         raise ValueError(
             f"`input_positions` serves queries and keys alike, but there are {queries} queries and {keys} keys. "
@@ -73,14 +85,13 @@ def over_cache(
     function: Callable[..., Any],
     options: dict[str, Any],
     query: Array,
-    cache: Cache,
+    filled: Array,
+    capacity: int,
     place: TokenPlaces,
     layout: Layout,
 ) -> dict[str, Any]:
-    """The options for attending over the whole cache, in place of those that described the new tokens."""
-    if "query_segment_ids" in options and "key_value_segment_ids" not in options:
-        raise ValueError("The cache keeps no segment ids. Pass `key_value_segment_ids`, one for each of its slots.")
-    lengths = {"key_value_seq_lengths": cache.cache_index}
+    """The options for attending over a cache whose slots are in order, from those that described the new tokens."""
+    lengths = {"key_value_seq_lengths": filled}
     if isinstance(place.queries, Array):
         lengths["query_seq_lengths"] = place.queries
     if "query_positions" in options:
@@ -89,10 +100,10 @@ def over_cache(
         return options | lengths | {"causal_alignment": "bottom_right"}
 
     # A function that knows nothing of positions gets a mask, as it does from Flax.
-    shape = (*layout.batch, 1, layout.length(query), layout.length(cache.cached_key))
+    shape = (*layout.batch, 1, layout.length(query), capacity)
     rows, slots = (jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) + axis) for axis in (-2, -1))
     filled, first_query = (
-        jnp.broadcast_to(x, layout.batch)[..., None, None, None] for x in (cache.cache_index, place.first_query)
+        jnp.broadcast_to(x, layout.batch)[..., None, None, None] for x in (filled, place.first_query)
     )
     visible = slots < filled
     if options.get("is_causal"):

@@ -51,10 +51,9 @@ def append_to_pages(
     if scales is None and pages.dtype == np.int8:
         raise ValueError("int8 `pages` need `scales`. Pass float32 zeros, of the pages' shape without the head dim.")
 
-    within = () if pool.layers is None else (checked_layer("layer", layer, pool.layers),)
-    indices = meshes.by_propagation(
-        _indices, (jax.P(),) * len(pool.shape), places, within, static=(pool, tokens.shape[:-2])
-    )
+    indices = places_in(pool, places, tokens.shape[:-2])
+    if pool.layers is not None:
+        indices = (jnp.broadcast_to(checked_layer("layer", layer, pool.layers), tokens.shape[:-2]), *indices)
     if scales is None:
         return put_rows(
             pages, indices, tokens if pages.dtype.itemsize > 1 else quantised(tokens, pages.dtype, jnp.ones(()))[0]
@@ -68,9 +67,13 @@ def append_to_pages(
     return put_rows(pages, indices, quantised(tokens, pages.dtype, fixed)[0]), scales
 
 
-def _indices(pool: Pool, shape: tuple[int, ...], places: Places, layer: tuple[Array, ...]) -> tuple[Array, ...]:
-    """Into the leading axes of the pages, for each row. Some index is out of range where the row has no place."""
+def places_in(pool: Pool, places: Places, shape: tuple[int, ...]) -> tuple[Array, ...]:
+    """The page and the slot in it, for each row of a call. The page is out of range where the row has no place."""
+    return meshes.by_propagation(_places_in, (jax.P(), jax.P()), places, static=(pool.page_size, shape))
+
+
+def _places_in(page_size: int, shape: tuple[int, ...], places: Places) -> tuple[Array, ...]:
     sequence, position, is_owned = places.of_rows(shape)
-    entry = places.page_table.at[sequence, position // pool.page_size]
-    page = jnp.where(is_owned, entry.get(mode="fill", fill_value=-1, wrap_negative_indices=False), -1)
-    return (*(jnp.broadcast_to(each, shape) for each in layer), page, position % pool.page_size)
+    entry = places.page_table.at[sequence, position // page_size]
+    page = entry.get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+    return jnp.where(is_owned, page, -1), position % page_size

@@ -112,13 +112,11 @@ def prepare(given: Mapping[str, Any]) -> tuple[Prepared, Places, Array]:
         )
 
     layer = None if pool.layers is None else checked_layer("layer", given["layer"], pool.layers)
-    are_sound, lengths = meshes.by_propagation(
-        _sound_lengths, (jax.typeof(places.lengths).sharding.spec,) * 2, places, layer, static=(pool,)
-    )
+    are_sound, lengths = places.sound_lengths(pool, layer)
     value, value_scales = _values(given, key)
     store = Store(
-        _as_slots(key),
-        value if isinstance(value, int) else _as_slots(value),
+        as_slots(key),
+        value if isinstance(value, int) else as_slots(value),
         checked_scales("key_scales", given["key_scales"], key),
         checked_scales("value_scales", value_scales, key),
         layer,
@@ -130,13 +128,6 @@ def prepare(given: Mapping[str, Any]) -> tuple[Prepared, Places, Array]:
     options |= {"key_value_seq_lengths": lengths, "query_seq_lengths": places.rows}
     rest = with_defaults(query, None, None, is_causal=given["is_causal"], causal_alignment="bottom_right", **options)
     return stores.prepare(query, store, rest), places, are_sound
-
-
-def _sound_lengths(pool: Pool, places: Places, layer: Array | None) -> tuple[Array, Array]:
-    are_sound = places.are_sound(pool)
-    if layer is not None and pool.layers:
-        are_sound &= (layer >= 0) & (layer < pool.layers)
-    return are_sound, jnp.where(are_sound, places.lengths, 0)
 
 
 def _values(given: Mapping[str, Any], key: Array) -> tuple[Array | int, Any]:
@@ -177,10 +168,10 @@ def checked_scales(name: str, scales: Any, pages: Array) -> Array | None:
         )
     if scales.shape != each_token:
         scales = jnp.broadcast_to(scales, (1,) * (len(each_token) - 1) + each_token[-1:])
-    return _as_slots(scales[..., None])
+    return as_slots(scales[..., None])
 
 
-def _as_slots(x: Array) -> Array:
+def as_slots(x: Array) -> Array:
     """[*L, 1, slots, K, D], from [*L, P, Z, K, D]."""
     *layers, pages, page_size, heads, dim = x.shape
     *of_layers, _, _, of_heads, of_dim = spec = tuple(jax.typeof(x).sharding.spec)

@@ -105,11 +105,10 @@ class Places:
             bounds[:: max(batch[0], 1)][np.array([0, -1])],
         )
 
-    def are_sound(self, pool: Pool) -> Array:
-        """[B]: whether the table has a page of the pool for each of the sequence's tokens."""
-        firsts = pool.page_size * jnp.arange(self.page_table.shape[1], dtype=np.int32)[None]
-        is_bad = (firsts < self.lengths[:, None]) & ((self.page_table < 0) | (self.page_table >= pool.pages))
-        return ~is_bad.any(axis=1) & (self.lengths <= firsts.size * pool.page_size)
+    def sound_lengths(self, pool: Pool, layer: Array | None = None) -> tuple[Array, Array]:
+        """[B]: whether the pool has a page for each of a sequence's tokens; and its length if so, or else 0."""
+        spec = jax.P(jax.typeof(self.page_table).sharding.spec[0])
+        return meshes.by_propagation(_sound_lengths, (spec, spec), self, layer, static=(pool,))
 
     def of_rows(self, shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
         """For each row of the call, [tokens] or [B,T]: its sequence, its position there, and whether it has one."""
@@ -122,3 +121,13 @@ class Places:
         sequence = (is_after.sum(axis=1, dtype=np.int32) - 1).clip(0)
         row, rows = row - self.starts[sequence], self.rows[sequence]
         return sequence, self.lengths[sequence] - rows + row, (row >= 0) & (row < rows)
+
+
+def _sound_lengths(pool: Pool, places: Places, layer: Array | None) -> tuple[Array, Array]:
+    table, lengths = places.page_table, places.lengths
+    firsts = pool.page_size * jnp.arange(table.shape[1], dtype=np.int32)[None]
+    is_bad = (firsts < lengths[:, None]) & ((table < 0) | (table >= pool.pages))
+    are_sound = ~is_bad.any(axis=1) & (lengths <= firsts.size * pool.page_size)
+    if layer is not None and pool.layers:
+        are_sound &= (layer >= 0) & (layer < pool.layers)
+    return are_sound, jnp.where(are_sound, lengths, 0)

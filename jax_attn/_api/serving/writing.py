@@ -10,17 +10,19 @@ from jax import Array, lax
 from jax_attn._sharding import meshes
 
 
-def put_rows(buffer: Array, indices: Sequence[Array], rows: Array) -> Array:
-    """`buffer[*indices] = rows`, for indices of one shape. A row with an index out of range is left out."""
-    return meshes.by_propagation(
-        _put, jax.typeof(buffer).sharding.spec, buffer, tuple(indices), rows.astype(buffer.dtype)
-    )
+def put_rows(buffer: Array, indices: Sequence[Array], rows: Array, may_be_split: bool = False) -> Array:
+    """`buffer[*indices] = rows`, for indices of one shape. A row with an index out of range is left out.
+
+    `may_be_split` says whether a mesh may split the axes that are indexed, which a loop over the rows would gather.
+    """
+    aval = jax.typeof(buffer)
+    is_narrow_float = jnp.issubdtype(aval.dtype, jnp.floating) and aval.dtype.itemsize < 4
+    is_split = may_be_split and (any(aval.sharding.spec[: len(indices)]) or meshes.mesh_of(aval).auto_axes)
+    put = _by_platform if is_narrow_float and not is_split and rows.size else _scatter
+    return meshes.by_propagation(put, aval.sharding.spec, buffer, tuple(indices), rows.astype(aval.dtype))
 
 
-def _put(buffer: Array, indices: tuple[Array, ...], rows: Array) -> Array:
-    is_narrow_float = jnp.issubdtype(buffer.dtype, jnp.floating) and buffer.dtype.itemsize < 4
-    if not is_narrow_float or 0 in (buffer.size, rows.size):
-        return _scatter(buffer, indices, rows)
+def _by_platform(buffer: Array, indices: tuple[Array, ...], rows: Array) -> Array:
     return lax.platform_dependent(buffer, indices, rows, cpu=_copy_bits, default=_scatter)
 
 
