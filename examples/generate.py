@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ from flax import nnx
 from huggingface_hub import snapshot_download
 from jax import Array
 from jax.typing import DTypeLike
+from jinja2 import Template
 from jinja2.sandbox import SandboxedEnvironment
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -101,6 +102,35 @@ def load(folder: Path, dtype: DTypeLike = jnp.float32) -> Llama:
     return model
 
 
+class Chat(NamedTuple):
+    model: Llama
+    tokenizer: Tokenizer
+    template: Template
+    end: int  # The token that ends a reply.
+
+    def prompt(self, question: str | None, system: str | None = None) -> list[int]:
+        messages = [
+            {"role": role, "content": x} for role, x in (("system", system), ("user", question)) if x is not None
+        ]
+        text = self.template.render(messages=messages, add_generation_prompt=question is not None)
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def open_chat(parser: argparse.ArgumentParser, name: str, dtype: DTypeLike) -> Chat:
+    try:
+        folder = download(name)
+        model = load(folder, dtype)
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        settings = json.loads((folder / "tokenizer_config.json").read_text())
+        template = SandboxedEnvironment().from_string(settings["chat_template"])
+        return Chat(model, tokenizer, template, tokenizer.token_to_id(settings["eos_token"]))
+    except Exception as error:  # `tokenizers` raises this very class.
+        parser.error(
+            f"--model {name} cannot be loaded ({type(error).__name__}: {error}). "
+            f"Name a chat model like {MODEL}, or a folder that holds its {', '.join(FILES)}."
+        )
+
+
 def generate(model: Llama, prompts: list[list[int]], count: int) -> Iterator[np.ndarray]:
     """Yields `count` times the likeliest next token of each prompt."""
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
@@ -131,22 +161,9 @@ def main() -> None:
     if args.max_tokens < 1:
         parser.error(f"--max-tokens must be at least 1, got {args.max_tokens}")
 
-    try:
-        folder = download(args.model)
-        model = load(folder, jnp.dtype(args.dtype))
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        chat = json.loads((folder / "tokenizer_config.json").read_text())
-        template = SandboxedEnvironment().from_string(chat["chat_template"])
-        end = tokenizer.token_to_id(chat["eos_token"])
-    except Exception as error:  # `tokenizers` raises this very class.
-        parser.error(
-            f"--model {args.model} cannot be loaded ({type(error).__name__}: {error}). "
-            f"Name a chat model like {MODEL}, or a folder that holds its {', '.join(FILES)}."
-        )
-    texts = [
-        template.render(messages=[{"role": "user", "content": x}], add_generation_prompt=True) for x in args.prompts
-    ]
-    prompts = [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
+    chat = open_chat(parser, args.model, jnp.dtype(args.dtype))
+    model, tokenizer, _, end = chat
+    prompts = [chat.prompt(text) for text in args.prompts]
 
     print(f"> {args.prompts[0]}", flush=True)
     stream, steps, times = DecodeStream(skip_special_tokens=True), [], []
