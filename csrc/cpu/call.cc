@@ -49,7 +49,8 @@ Call::Call(std::vector<Argument> arguments) : arguments_(std::move(arguments)), 
     require_present(name);
     require_rank(*find(name), 4 + (*name != 'q' && has_layers));
   }
-  const auto query_shape = find("query")->shape, key_shape = find("key")->shape.subspan(has_layers);
+  const auto query_shape = find("query")->shape;
+  const auto key_shape = stored_shape(*find("key"));
   batch = query_shape[time_major_], queries = query_shape[!time_major_], heads = query_shape[2];
   keys = key_shape[!time_major_], key_heads = key_shape[2];
   require(heads % key_heads == 0, "key", "has heads that do not divide the query's");
@@ -101,13 +102,22 @@ void Call::read_stored(Index slots) {
   value_scales = stored("value_scales", slots, 0, stored_origins_[3]);
 }
 
+// Without its layers. A single pool may come as [pages, page size, K, D].
+std::array<Index, 4> Call::stored_shape(const Argument& argument) const {
+  const auto shape = argument.shape.last(4);
+  if (!is_stored || !number((std::string(argument.name) + "_is_pages").c_str(), 0))
+    return {shape[0], shape[1], shape[2], shape[3]};
+  const Index slots = shape[0] * shape[1];
+  return {time_major_ ? slots : 1, time_major_ ? 1 : slots, shape[2], shape[3]};
+}
+
 // With a `width` of 0 it holds scales, which its slots and its layers may share.
 Sequence Call::stored(const char* name, Index slots, Index width, std::vector<Index>& origins) const {
   const Argument* found = find(name);
   if (!found) return {};
   const auto* layers = array<std::int32_t>("layers", "b");
   require_rank(*found, 4 + bool(layers));
-  const auto shape = found->shape.last(4);
+  const auto shape = stored_shape(*found);
   const DType dtype = found->dtype;
   const bool is_shared = width == 0 && shape[!time_major_] == 1;
   require((is_shared || shape[!time_major_] == slots) && shape[2] == key_heads && shape[3] == std::max<Index>(width, 1),

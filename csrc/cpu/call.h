@@ -4,6 +4,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -220,6 +221,7 @@ class Call {
   std::byte* data(const char* name, std::string_view axes, DType dtype) const;
   Examples examples_of(const char* name, Index count) const;
   void read_ragged_rows();
+  std::array<Index, 4> stored_shape(const Argument& argument) const;
   void read_stored(Index slots);
   Sequence stored(const char* name, Index slots, Index width, std::vector<Index>& origins) const;
   Sequence view_of(const Argument& argument, std::span<const Index> shape) const;

@@ -1,6 +1,7 @@
 """The CPU implementation: each pass is one XLA FFI call into csrc/cpu, which finds every buffer and number by name."""
 
 import functools
+import math
 import platform
 import re
 from pathlib import Path
@@ -17,7 +18,7 @@ from jax_attn._extension import native
 from jax_attn._problem.operands import INPUTS, TANGENT_RESULTS, Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.scores import TracedScale
-from jax_attn._problem.storage import STORED_DTYPES, KeyScales, Ragged, ValueScales
+from jax_attn._problem.storage import STORED_DTYPES, KeyScales, Pages, Ragged, ValueScales
 from jax_attn._problem.tangents import primal_of
 from jax_attn._problem.tuning import Direction, Settings
 
@@ -95,6 +96,7 @@ class Cpu(Backend):
         return "kernels for the forward pass's, to second order, and for the backward pass's"
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
+        arrays = arrays | {name: problem.as_pages(name, arrays[name]) for name in ("key", "value")}
         if problem.is_shared("query"):
             arrays = arrays | {"output_examples": problem.examples_of("query")}
         return _call(FORWARD, problem, Programs(problem), arrays, problem.results())
@@ -159,6 +161,10 @@ def _call(
         # told what a custom call costs. Making this operand counts as more.
         inputs["ballast"] = jax.lax.iota(np.int32, 2048) + 1
     constants: dict[str, np.generic] = {"time_major": np.bool_(config.time_major)}
+    if config.find(Pages):
+        constants |= {
+            f"{name}_is_pages": np.bool_(math.prod(problem.batch_shape(name)) == 1) for name in ("key", "value")
+        }
     if config.directions:
         constants |= {"directions": np.int32(config.directions), "programs_have_scale": np.bool_(programs.has_scale)}
     settings = dict(problem.settings)

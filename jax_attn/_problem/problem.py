@@ -11,6 +11,7 @@ from jax import Array
 
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Types
+from jax_attn._problem.storage import Pages
 from jax_attn._problem.tuning import Settings
 
 
@@ -120,6 +121,16 @@ class Problem:
         shape = self.batch_shape(name)
         own = jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
         return jnp.broadcast_to(own, self.batch_shape()).reshape(-1)
+
+    def as_pages(self, name: str, x: Array) -> Array:
+        """A flattened pool of keys or values, in the shape that the caller has; unless `vmap` has made several.
+
+        The two reshapes then cancel. Otherwise XLA may give the batch axis another layout, and copy the pool for that.
+        """
+        pages = self.config.find(Pages)
+        if pages is None or math.prod(self.batch_shape(name)) != 1:
+            return x
+        return x.reshape(*x.shape[:-4], -1, pages.size, *x.shape[-2:])
 
     def for_each_example(self, name: str, x: Array) -> Array:
         """A flattened operand with one example or all: flattening loses how a partly shared one lines up with them."""

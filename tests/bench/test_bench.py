@@ -74,6 +74,28 @@ def test_derivatives_are_checked_too(task, others_may_promote):
     assert [result.status for result in results.values()] == ["ok", "ok", "wrong"], results
 
 
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"page_size": 8, "cache_dtype": "int8", "mask": "uneven"},
+        {"layers": 2, "scanned": True, "mask": "part-filled"},
+        *(
+            pytest.param(each, marks=pytest.mark.sweep)
+            for each in [
+                {"layers": 2},
+                {"page_size": 8, "latent": True, "value_head_dim": 8},
+                {"page_size": 1, "cache_dtype": "float8_e4m3fn"},
+            ]
+        ),
+    ],
+    ids=str,
+)
+@pytest.mark.slow
+def test_stored_caches_are_checked_too(stored):
+    results = measure(replace(CASE, task="forward", queries=1, keys=64, causal=False, **stored), suite="serving")
+    assert [result.status for result in results.values()] == ["ok", "refused"], results
+
+
 @pytest.mark.sweep
 def test_the_sharded_training_step():
     case = replace(CASE, task="training step", key_heads=4, data_shards=2, model_shards=2)

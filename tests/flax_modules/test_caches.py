@@ -187,7 +187,7 @@ def test_a_cross_cache_is_projected_once(flavour, dtype):
     )
     parameters = layer.parameters(X, encoded)
     expected = jax.jit(layer)(parameters, X, encoded, key_value_seq_lengths=lengths)
-    decode, empty = jax.jit(layer.decode), layer.empty_cache(encoded)
+    decode, empty = jax.jit(layer.decode), layer.empty_cache(*[encoded] * (2 if flavour is Linen else 1))
     first, cache = decode(parameters, empty, X[:, :4], encoded, key_value_seq_lengths=lengths)
     spoiled = parameters | {name: jax.tree.map(lambda x: x * np.nan, parameters[name]) for name in ("key", "value")}
     second, _ = decode(spoiled, cache, X[:, 4:])

@@ -17,6 +17,7 @@ PROMPTS = ["Name three rivers in Europe, and say where each one ends.", "Why is 
 @pytest.fixture
 def run(monkeypatch, capsys):
     def run(name, *arguments):
+        monkeypatch.syspath_prepend(EXAMPLES)
         monkeypatch.setattr(sys, "argv", [name, *arguments])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         return capsys.readouterr().out
@@ -132,3 +133,20 @@ def test_generate_prints_the_replies_that_transformers_gives(run, published):
         for x, reply in zip(PROMPTS, replies, strict=True)
     ]
     assert run("generate.py", *PROMPTS, "--max-tokens", "12") == "\n".join(expected)
+
+
+@pytest.mark.peers
+def test_serve_gives_the_replies_that_transformers_gives(run, published, monkeypatch):
+    """The pool is too small for all at once, and every prompt takes several chunks."""
+    import torch
+
+    monkeypatch.syspath_prepend(EXAMPLES)
+    (tokenizer, theirs, _), serve = published, runpy.run_path(str(EXAMPLES / "serve.py"))
+    output = run("serve.py", "--max-tokens", "20", "--pages", "10", "--chunk", "12")
+    for question in serve["QUESTIONS"]:
+        chat = [{"role": "system", "content": serve["SYSTEM"]}, {"role": "user", "content": question}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        reply = theirs.generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)[0, len(prompt) :]
+        assert f"> {question}\n{tokenizer.decode(reply, skip_special_tokens=True)}\n\n" in output
+    assert re.search(r"\d+ tokens a second.* pool was \d+% full", output)
+    assert "Tokyo" in run("serve.py", "What is the capital of Japan?", "--int8", "--max-tokens", "12")

@@ -73,6 +73,8 @@ def places_in(pool: Pool, places: Places, shape: tuple[int, ...]) -> tuple[Array
 
 
 def _places_in(page_size: int, shape: tuple[int, ...], places: Places) -> tuple[Array, ...]:
+    if not places.page_table.size:
+        return jnp.full(shape, -1, np.int32), jnp.zeros(shape, np.int32)
     sequence, position, is_owned = places.of_rows(shape)
     entry = places.page_table.at[sequence, position // page_size]
     page = entry.get(mode="fill", fill_value=-1, wrap_negative_indices=False)

@@ -199,7 +199,7 @@ def _settled(results: list[Array], places: Places, are_sound: Array) -> tuple[Ar
     else:
         (sequence, _, is_owned), row = places.of_rows(shape), jnp.arange(shape[0], dtype=np.int32)
         is_right, is_meant = (
-            is_owned & are_sound[sequence],
+            is_owned & jnp.append(are_sound, False)[sequence],
             is_owned | ((row >= places.span[0]) & (row < places.span[1])),
         )
 

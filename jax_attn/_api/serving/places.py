@@ -116,6 +116,8 @@ class Places:
         if self.starts is None:
             sequence = jax.lax.broadcasted_iota(np.int32, shape, 0)
             return sequence, (self.lengths - self.rows)[:, None] + row, row < self.rows[:, None]
+        if not self.starts.size:
+            return row, row, row < 0
         # The starts rise, and a sequence with no rows has the start of the next.
         is_after = self.starts[None] <= row[:, None]
         sequence = (is_after.sum(axis=1, dtype=np.int32) - 1).clip(0)

@@ -42,6 +42,7 @@ def array(problem: Problem, name: str, x: Array | None, inputs: Carrier) -> Stri
         return Strided(Absent(np.float32), batch=0, row=0, head=0, layer=0)
     axes = problem.config.axes_of(name).replace("p", "s")
     strides = {axis: math.prod(x.shape[at + 1 :]) * (x.shape[at] > 1) for at, axis in enumerate(axes)}
+    x = problem.as_pages(name, x) if name in ("key", "value") else x
     return Strided(inputs.input(x), batch=strides["b"], row=strides["s"], head=strides["k"], layer=strides.get("l", 0))
 
 

@@ -26,7 +26,7 @@ Task = Literal[
     "grad-of-jvp",
     "jvp-of-jvp-of-grad",
 ]
-Mask = Literal["padding", "window", "packed", "packed-dense", "part-filled", "prefix", "neighbourhood"]
+Mask = Literal["padding", "window", "packed", "packed-dense", "part-filled", "prefix", "neighbourhood", "uneven"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +50,11 @@ class Case:
     soft_cap: int | None = None
     as_function: bool = False  # Whether the mask is a `mask_mod`, and dense for the peers that have no such thing.
     relative_bias: bool = False  # T5's, with the gradient of its table.
+    page_size: int | None = None
+    cache_dtype: str | None = None  # Of quantised pages, which have a scale for each token and head.
+    latent: bool = False  # Whether the values are part of the keys, in pages.
+    layers: int = 0  # A decoding step of so many modules, each with a cache of its own.
+    scanned: bool = False  # Whether those run under a `scan`.
 
     def words(self) -> list[str]:
         """A description, in parts that tables can leave out where all their cases agree."""
@@ -68,6 +73,11 @@ class Case:
             "soft-cap": self.soft_cap is not None,
             "as-function": self.as_function,
             "relative-bias": self.relative_bias,
+            f"pages={self.page_size}": self.page_size is not None,
+            f"{self.cache_dtype}-cache": self.cache_dtype is not None,
+            "latent": self.latent,
+            f"layers={self.layers}": self.layers > 0,
+            "scanned": self.scanned,
             "time-major": self.time_major,
             f"mesh={self.data_shards}x{self.model_shards}": self.task == "training step",
         }
@@ -81,6 +91,10 @@ class Case:
     def lengths(self) -> tuple[np.ndarray, np.ndarray]:
         """Each example's queries and keys. Padded examples have from all their length down to a quarter."""
         shares = np.linspace(1, 0.25, self.batch) if self.mask == "padding" else np.ones(self.batch)
+        if self.mask == "uneven":  # One long cache among short ones.
+            return np.full(self.batch, self.queries, np.int32), np.int32(
+                [self.keys] + [self.keys // 32] * (self.batch - 1)
+            )
         keys = self.keys // 8 if self.mask == "part-filled" else self.keys
         return (shares * self.queries).astype(np.int32), (shares * keys).astype(np.int32)
 
@@ -140,7 +154,7 @@ class Case:
             pairs = self.batch * self.heads * self.queries * (2 * RADIUS + 1) ** 2
         forward = 2 * pairs * (self.head_dim + self.value_head_dim)
         if self.task == "forward":
-            return forward
+            return forward * (self.layers or 1)
         if self.task in DERIVATIVES:
             return forward * DERIVATIVES[self.task].products // 2
         both = forward + 2 * pairs * (3 * self.head_dim + 2 * self.value_head_dim)
@@ -153,8 +167,12 @@ class Case:
     def forward_bytes(self) -> int:
         """The least that a forward pass moves: each input within its length once, and the output."""
         queries, keys = (int(lengths.sum()) for lengths in self.lengths())
-        rows = queries * self.heads + keys * self.key_heads
-        return rows * (self.head_dim + self.value_head_dim) * jnp.dtype(self.dtype).itemsize
+        per_query = (self.head_dim + self.value_head_dim) * jnp.dtype(self.dtype).itemsize
+        stored = (self.head_dim, self.value_head_dim)[: 2 - self.latent]
+        per_key = sum(
+            dim * jnp.dtype(self.cache_dtype or self.dtype).itemsize + 4 * bool(self.cache_dtype) for dim in stored
+        )
+        return (queries * self.heads * per_query + keys * self.key_heads * per_key) * (self.layers or 1)
 
     def query_bytes(self) -> int:
         return self.batch * self.queries * self.heads * self.head_dim * jnp.dtype(self.dtype).itemsize

@@ -14,17 +14,24 @@ from jax_attn._tools.bench.case import BUCKETS, Case
 
 _POOL = 1_000_003  # A prime, so that a long array does not repeat its rows.
 _CHECKED_ROWS = 48
+QUANTUM = 1 / 32  # The scale of a quantised cache.
 _BEYOND_CACHES = 256 << 20
 
 
-def noise(seed: int, shape: Sequence[int], dtype: str) -> np.ndarray:
-    """Standard normal values. Repeating a pool takes a hundredth of the time of drawing them all."""
-    return np.resize(_pool(seed, dtype)[: math.prod(shape)], shape)
+def noise(seed: int, shape: Sequence[int], dtype: str, stored: str | None = None) -> np.ndarray:
+    """Standard normal values. Repeating a pool takes a hundredth of the time of drawing them all.
+
+    They are such that a cache of the dtype `stored` holds them exactly.
+    """
+    return np.resize(_pool(seed, dtype, stored)[: math.prod(shape)], shape)
 
 
 @functools.cache
-def _pool(seed: int, dtype: str) -> np.ndarray:
-    return np.random.default_rng(seed).standard_normal(_POOL, np.float32).astype(jnp.dtype(dtype))
+def _pool(seed: int, dtype: str, stored: str | None) -> np.ndarray:
+    values = np.random.default_rng(seed).standard_normal(_POOL, np.float32)
+    if stored:
+        values = (values / QUANTUM).clip(-127, 127).astype(jnp.dtype(stored)).astype(np.float32) * QUANTUM
+    return values.astype(jnp.dtype(dtype))
 
 
 def relative_bias_of(case: Case) -> dict[str, np.ndarray]:
@@ -54,8 +61,12 @@ class Inputs:
         self._placed: dict[Any, Any] = {}
 
     def array(self, name: str) -> np.ndarray:
+        case = self.case
+        if name == "value" and case.latent:
+            return self.array("key")[..., : case.value_head_dim]
         if name != "probe":
-            return noise(list(self.shapes).index(name), self.shapes[name], self.case.dtype)
+            stored = case.cache_dtype if name in ("key", "value") else None
+            return noise(list(self.shapes).index(name), self.shapes[name], case.dtype, stored)
         d_output = self.array("d_output")
         probe = np.zeros_like(d_output)
         for example in range(self.case.batch):

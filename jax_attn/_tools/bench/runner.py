@@ -61,7 +61,7 @@ class Runner:
             except Exception as error:
                 results[case, name] = _failure(name, error)
 
-        moves_bytes, first = suite == "decode", group.cases[0]
+        moves_bytes, first = suite in ("decode", "serving"), group.cases[0]
         amount, ceilings = self._ceilings(first.dtype, moves_bytes) if works else (0, [])
         works |= {at: (work, min(self.seconds, _CEILING_SECONDS)) for at, work in enumerate(ceilings)}
         failures: dict[Any, Exception] = {}

@@ -76,6 +76,23 @@ def _decode(breadth: Breadth) -> Iterator[Group]:
             yield Group([step, replace(step, mask="part-filled")] if breadth.full and at == 0 else [step])
 
 
+def _serving(breadth: Breadth) -> Iterator[Group]:
+    """Decoding, with each way to store a cache beside the plain one."""
+    batch, keys = breadth.pick(cpu=((2, 8192), (8, 32768)), gpu=((16, 8192), (32, 32768)))
+    for dtype in breadth.all_dtypes:
+        step = replace(breadth.case("forward", dtype, 1, 128), batch=batch, keys=keys, heads=32, key_heads=8)
+        paged = [replace(step, page_size=size) for size in (16, 256)]
+        quantised = [replace(paged[0], cache_dtype=name) for name in ("int8", "float8_e4m3fn") if dtype != "float32"]
+        uneven = replace(paged[0], mask="uneven")
+        yield Group([step, *paged, *quantised, uneven], with_peers=False)
+    for dtype in breadth.few_dtypes:
+        latent = replace(paged[0], dtype=dtype, keys=keys // 4, heads=16, key_heads=1, head_dim=576, value_head_dim=512)
+        yield Group([replace(latent, latent=True)], with_peers=False)
+        for capacity in (1024, keys):
+            unrolled = replace(step, dtype=dtype, batch=1, keys=capacity, key_heads=4, mask="part-filled", layers=8)
+            yield Group([unrolled, replace(unrolled, scanned=True)], with_peers=False)
+
+
 def _masks(breadth: Breadth) -> Iterator[Group]:
     masks: tuple[Mask | None, ...] = (None, "padding", "window", "packed", "packed-dense")
     for dtype in breadth.few_dtypes:
@@ -188,6 +205,7 @@ SUITES: dict[str, Callable[[Breadth], Iterator[Group]]] = {
     "forward": _forward,
     "backward": _backward,
     "decode": _decode,
+    "serving": _serving,
     "masks": _masks,
     "head-dims": _head_dims,
     "time-major": _time_major,

@@ -16,7 +16,7 @@ from jax_attn._api.attention import dot_product_attention
 from jax_attn._api.defaults import Name
 from jax_attn._api.explain import explain
 from jax_attn._tools import mismatch
-from jax_attn._tools.bench import derivatives, training
+from jax_attn._tools.bench import derivatives, serving, training
 from jax_attn._tools.bench.case import Case
 from jax_attn._tools.bench.inputs import Inputs, noise, relative_bias_of
 from jax_attn._tools.bench.timing import Work
@@ -99,7 +99,7 @@ def _masking_of_jax_nn(case: Case) -> dict[str, Any]:
     match case.mask:
         case "padding":
             masking |= {"query_seq_lengths": queries, "key_value_seq_lengths": keys}
-        case "part-filled":
+        case "part-filled" | "uneven":
             masking["key_value_seq_lengths"] = keys
         case "window":
             masking["local_window_size"] = (case.span - 1, 0)
@@ -110,6 +110,10 @@ def _masking_of_jax_nn(case: Case) -> dict[str, Any]:
 
 def prepare(contender: Ours | Peer, inputs: Inputs) -> Trial:
     case = inputs.case
+    if case.page_size or case.layers:
+        if isinstance(contender, Peer):
+            raise NotImplementedError("it has no such cache")
+        return serving.prepare(contender.implementation, inputs)
     masking = contender.masking(case)
     traced = {name: x for name, x in masking.items() if isinstance(x, np.ndarray)}
     shapes = [(b, a, *rest) if case.time_major else (a, b, *rest) for a, b, *rest in inputs.shapes.values()]
