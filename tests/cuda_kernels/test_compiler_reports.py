@@ -41,6 +41,7 @@ def assert_clean(call, arch):
     cases(
         [("sm_86", (192, 128), True), ("sm_90a", (128, 128), True), ("sm_90a", (192, 128), False)],
         *((arch, dims, causal) for arch in SHARED_KIB for dims in DIMS for causal in (False, True)),
+        *((arch, (512, 512), True) for arch in ("sm_80", "sm_86", "sm_90")),
         *(("sm_90a", dims, causal) for dims in [(96, 96), (192, 192)] for causal in (False, True)),
     ),
     ids=str,

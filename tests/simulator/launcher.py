@@ -35,6 +35,7 @@ class Report:
             to the same element. With none, no schedule can change a sum.
         added_bytes, added_sectors: What threads add to floats in global memory, and how many 32-byte sectors each warp
             instruction touches for that.
+        copied_bytes: What `cp.async` reads from global memory.
     """
 
     instructions: collections.Counter[str]
@@ -42,6 +43,7 @@ class Report:
     unordered_additions: int
     added_bytes: int
     added_sectors: int
+    copied_bytes: int
 
 
 class _Request(ctypes.Structure):
@@ -54,7 +56,7 @@ class _Request(ctypes.Structure):
         *((name, ctypes.c_uint64) for name in ("region_count", "parameter_bytes", "table_bytes", "local_bytes")),
         *((name, ctypes.c_uint64) for name in ("shared_start", "shared_end", "dynamic_bytes", "registers")),
         *((name, ctypes.c_uint64) for name in ("seed", "resident_blocks", "shuffles_blocks")),
-        *((name, ctypes.c_uint64) for name in ("unordered_additions", "added_bytes", "added_sectors")),
+        *((name, ctypes.c_uint64) for name in ("unordered_additions", "added_bytes", "added_sectors", "copied_bytes")),
     )
 
 
@@ -108,8 +110,8 @@ def _report(program, counters, request):
         opcode, count, wavefronts = conflicts.get(line, (program.opcodes[program.opcode_indices[index]], 0, 0))
         conflicts[line] = BankConflicts(opcode, count + int(shared_executions[index]), wavefronts + int(excess[index]))
     counts = {opcode: int(total) for opcode, total in zip(program.opcodes, totals, strict=True) if total}
-    additions = request.unordered_additions, request.added_bytes, request.added_sectors
-    return Report(collections.Counter(counts), conflicts, *additions)
+    totals = request.unordered_additions, request.added_bytes, request.added_sectors, request.copied_bytes
+    return Report(collections.Counter(counts), conflicts, *totals)
 
 
 def launch(ptx, entry, *, grid, block, shared_bytes, parameters, memory, seed=0, registers=None):

@@ -19,6 +19,7 @@ void Copy(Step& s) {
     Parcel parcel{addresses[lane] = s.SharedAddress(0, lane), size, time, s.pc, {}};
     Access access{s.warp, 1u << lane, s.pc, Mode::kRead, s.warp.knowledge.Agent(kCopy, lane), time};
     if (read) std::memcpy(parcel.bytes, s.block.global.Touch(access, source, read), read);
+    s.block.global.copied_bytes += read;
     access.mode = Mode::kWrite;
     s.block.shared.Touch(access, parcel.address, size);
     Thread& thread = s.warp.threads[lane];

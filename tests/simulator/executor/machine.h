@@ -20,7 +20,7 @@ struct Request {
   u64 region_count, parameter_bytes, table_bytes, local_bytes;
   u64 shared_start, shared_end, dynamic_bytes, registers;
   u64 seed, resident_blocks, shuffles_blocks;
-  u64 unordered_additions, added_bytes, added_sectors;
+  u64 unordered_additions, added_bytes, added_sectors, copied_bytes;
 };
 
 // In a message, `<@12>` stands for the PTX line and text of instruction 12.

@@ -92,7 +92,7 @@ class GlobalMemory {
   void Fence(Warp& warp, Mask lanes);
   void FenceProxy(Warp& warp, Mask lanes);
 
-  u64 unordered_additions = 0, added_bytes = 0, added_sectors = 0;
+  u64 unordered_additions = 0, added_bytes = 0, added_sectors = 0, copied_bytes = 0;
 
  private:
   struct Record {

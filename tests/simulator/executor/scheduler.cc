@@ -247,6 +247,7 @@ void RunGrid(Request& request) {
   }
   request.unordered_additions = global.unordered_additions;
   request.added_bytes = global.added_bytes, request.added_sectors = global.added_sectors;
+  request.copied_bytes = global.copied_bytes;
 }
 
 }  // namespace
