@@ -44,13 +44,15 @@ def empty(
     """For keys and values of these `shapes`. The other variables are sharded as those are."""
     dtype, layout = checked_dtype(dtype), Layout.of(tuple(shapes[0]), time_major)
     length = shapes[0][layout.length_axis]
+    leading: tuple[int, ...]
+    batch_axes: Sequence[int | None]
     if spec.kind == "paged":
         size = spec.page_size or _PAGE_SIZE
         pages = -(-spec.slots // size) if spec.slots else math.prod(layout.batch) * -(-length // size)
         leading, batch_axes = (pages, size), [None] * len(layout.batch)
     else:
         leading = layout.per_token(spec.slots or length)
-        batch_axes = list(range(time_major, time_major + len(layout.batch)))
+        batch_axes = range(time_major, time_major + len(layout.batch))
 
     def zeros(shape: Sequence[int], dtype: DTypeLike, axes: Sequence[int | None]) -> Array:
         """`axes` says which of the buffers' each one is."""

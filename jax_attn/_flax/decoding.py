@@ -139,7 +139,7 @@ def _taken(axis: int, x: Array, indices: Array) -> Array:
 
 
 def _left_side(options: Options) -> Array:
-    window = options.get("local_window_size")
+    window: Any = options.get("local_window_size")
     left = window[0] if isinstance(window, tuple | list) or np.ndim(window) else window
     if left is None:
         raise ValueError(

@@ -228,7 +228,7 @@ def _read_cache(layer: Layer, inputs: core.Inputs, call: core.LayerCall) -> Cach
         if len(inputs) != 3:
             return None
         spec, (_, key, value) = caching.checked_spec(layer.cache_spec), promote(*inputs, dtype=layer.dtype)
-        sharding = jax.typeof(key).sharding if isinstance(key, jax.core.Tracer) else key.sharding
+        sharding: Any = jax.typeof(key).sharding if isinstance(key, jax.core.Tracer) else key.sharding
         is_sharded = isinstance(sharding, jax.NamedSharding) and any(sharding.spec)
         if is_sharded and spec.kind == "paged":
             sharding = sharding.update(spec=jax.P(None, None, *tuple(sharding.spec)[key.ndim - 2 :]))

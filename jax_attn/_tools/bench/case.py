@@ -92,9 +92,9 @@ class Case:
         """Each example's queries and keys. Padded examples have from all their length down to a quarter."""
         shares = np.linspace(1, 0.25, self.batch) if self.mask == "padding" else np.ones(self.batch)
         if self.mask == "uneven":  # One long cache among short ones.
-            return np.full(self.batch, self.queries, np.int32), np.int32(
-                [self.keys] + [self.keys // 32] * (self.batch - 1)
-            )
+            return np.full(self.batch, self.queries, np.int32), np.where(
+                np.arange(self.batch), self.keys // 32, self.keys
+            ).astype(np.int32)
         keys = self.keys // 8 if self.mask == "part-filled" else self.keys
         return (shares * self.queries).astype(np.int32), (shares * keys).astype(np.int32)
 
