@@ -142,7 +142,7 @@ class Server:
         if not len(tokens):
             return "Too few steps to time."
         return (
-            f"{tokens.sum() / seconds.sum():.0f} tokens a second, of prompts and replies, in {len(self.history)} steps. "
+            f"{tokens.sum() / seconds.sum():.0f} tokens a second, prompts included, in {len(self.history)} steps. "
             f"The pool was {use.mean():.0%} full on average, and {use.max():.0%} at most."
         )
 

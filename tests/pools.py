@@ -61,6 +61,8 @@ class Pool:
             kind, x = np.dtype(stored or dtype), self.dense[name].astype(np.float32)
             x = (x * 40).clip(-128, 127) if kind == INT8 else x if kind == dtype else x.astype(FLOAT8)
             x, factors = x.astype(kind), np.ones((), np.float32)
+            if kind == INT8:
+                self.arguments[f"{name}_scales"] = 1
             if scales:
                 shape = {"one": (), "heads": (key_heads,), "tokens": x.shape[:3]}[scales]
                 factors = np.exp2(rng.integers(-1, 1, shape) - 5 * (kind == INT8)).astype(np.float32)

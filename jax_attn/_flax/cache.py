@@ -20,6 +20,7 @@ from jax_attn._flax.cache_spec import CacheSpec, checked_dtype
 from jax_attn._flax.layout import Layout
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.storage import QUANTISED_DTYPES
+from jax_attn._sharding import meshes
 
 SCALES = ("key_scales", "value_scales")
 _ROLLING = ("slot_tokens", "slot_positions", "kept_from")
@@ -57,11 +58,10 @@ def empty(
     def zeros(shape: Sequence[int], dtype: DTypeLike, axes: Sequence[int | None]) -> Array:
         """`axes` says which of the buffers' each one is."""
         if not isinstance(sharding, NamedSharding):
-            return jnp.zeros(shape, dtype, device=sharding if len(shape) == len(leading) + 2 else None)
-        spec = (*sharding.spec, *[None] * (len(leading) + 2))
-        return jnp.zeros(
-            shape, dtype, device=sharding.update(spec=jax.P(*(None if at is None else spec[at] for at in axes)))
-        )
+            return jnp.zeros(shape, dtype, device=sharding)
+        of_buffers = (*sharding.spec, *[None] * (len(leading) + 2))
+        own = jax.P(*(None if at is None else of_buffers[at] for at in axes))
+        return jnp.zeros(shape, dtype, device=sharding.update(spec=own))
 
     variables = {"cache_index": zeros(layout.batch, jnp.int32, batch_axes)}
     for name, scales, (*_, heads, dim) in zip(buffers_of(spec), SCALES, shapes, strict=True):
@@ -72,6 +72,24 @@ def empty(
         variables |= {name: zeros(leading, jnp.int32, range(len(leading))) for name in _ROLLING[:2]}
         variables["kept_from"] = zeros(layout.batch, jnp.int32, batch_axes)
     return variables
+
+
+def empty_like(spec: CacheSpec, key: Array, value: Array, time_major: bool) -> Arrays:
+    """It lies where the keys do, and inside `shard_map` varies as they and the values do."""
+    sharding: Any
+    if isinstance(key, jax.core.Tracer):
+        sharding = jax.typeof(key).sharding if any(jax.typeof(key).sharding.spec) else None
+    else:
+        sharding = key.sharding if key.committed else None
+    if isinstance(sharding, NamedSharding) and spec.kind == "paged":
+        sharding = sharding.update(spec=jax.P(None, None, *tuple(sharding.spec)[key.ndim - 2 :]))
+    dtype = key.dtype if spec.dtype is None else spec.dtype
+    variables = empty(spec, (key.shape, value.shape), dtype, time_major, sharding)
+    sources = dict(zip((*buffers_of(spec), *SCALES), (key, value, key, value), strict=True))
+    return {
+        name: meshes.varying_as([jax.typeof(sources[name])], x) if name in sources else x
+        for name, x in variables.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -137,6 +155,14 @@ class Cache:
             return self.page_table.shape[-1] * self.buffers[0].shape[-3]
         return self.buffers[0].shape[layout.length_axis + (self.layer is not None)]
 
+    def require_spec(self, layout: Layout) -> None:
+        """A cache that was made under another `cache_spec` would silently keep its own."""
+        key, spec = self.buffers[0], self.spec
+        size = ("page_size", key.shape[-3]) if spec.kind == "paged" else ("slots", self.capacity(layout))
+        for name, found in (("dtype", key.dtype), size):
+            if (wanted := getattr(spec, name)) is not None and found != wanted:
+                raise ValueError(f"The cache has {name}={found}, but `cache_spec` is {spec}. Initialise it to match.")
+
     def require_fit(self, key: Array, value: Array, layout: Layout) -> None:
         for name, buffer, new in zip(("keys", "values"), self.buffers, (key, value), strict=True):
             own = buffer.shape[self.layer is not None :]
@@ -145,8 +171,8 @@ class Cache:
             )
             if own != (*leading, *new.shape[-2:]):
                 raise ValueError(
-                    f"The cache holds {name} of shape {buffer.shape} and cannot take new ones of shape {new.shape}: with "
-                    f"`time_major={layout.time_major}`, only axis {layout.length_axis} may differ. "
+                    f"The cache holds {name} of shape {buffer.shape} and cannot take new ones of shape {new.shape}: "
+                    f"with `time_major={layout.time_major}`, only axis {layout.length_axis} may differ. "
                     "Initialise the cache for this batch. For a stack of layers' caches, pass `cache_layer`."
                 )
 

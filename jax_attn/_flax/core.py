@@ -175,7 +175,9 @@ def attend(
         results = _results(layer, (query, key, value), needed, dropout_rng, always_passed)
         return Attended(results[0].astype(dtype), results[1:], None)
 
-    if cache.spec.kind != "cross":
+    if cache.spec.kind == "cross":
+        placement.require_place_across(needed, embed is not None, has_keys=len(inputs) == 3)
+    else:
         _warn_of_cross_attention(layer, call, needed, layout.length(query), layout.length(key))
     tokens = decoding.Tokens(query, key, value, place, layout)
     cache, needed, is_spoiled = decoding.step(layer.attention_fn, cache, tokens, needed)

@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jax_attn._api import integers
 from jax_attn._api.serving import append
 from jax_attn._api.serving.places import Places, Pool
-from jax_attn._flax import placement
+from jax_attn._flax import delegate, placement, rolling
 from jax_attn._flax.cache import Cache, require_room
 from jax_attn._flax.layout import Layout
 from jax_attn._flax.placement import TokenPlaces
@@ -39,6 +37,7 @@ class Step(NamedTuple):
 def step(function: Callable[..., Any], cache: Cache, tokens: Tokens, options: Options) -> Step:
     """`function` is the layer's `attention_fn`."""
     cache.require_fit(tokens.key, tokens.value, tokens.layout)
+    cache.require_spec(tokens.layout)
     if "query_segment_ids" in options and "key_value_segment_ids" not in options:
         raise ValueError("The cache keeps no segment ids. Pass `key_value_segment_ids`, one for each of its slots.")
     found = _KINDS[cache.spec.kind](function, cache, tokens, options)
@@ -78,75 +77,35 @@ def _cross(function: Callable[..., Any], cache: Cache, tokens: Tokens, options: 
         raise ValueError("A cross cache has its own lengths. Pass `key_value_seq_lengths` only along with `inputs_k`.")
     # With no keys at all, most likely none were ever given.
     is_spoiled = (cache.index > cache.capacity(layout)) | (meshes.replicated(cache.index) == 0).all()
-    return Step(cache, options | {"key_value_seq_lengths": cache.index}, is_spoiled)
+    if delegate.names(function, "causal_alignment"):
+        return Step(cache, options | {"key_value_seq_lengths": cache.index}, is_spoiled)
+    is_filled = layout.by_key(layout.count_from(0, cache.capacity(layout)) < layout.over_tokens(cache.index))
+    kept = {name: x for name, x in options.items() if name != "key_value_seq_lengths"}
+    return Step(cache, kept | {"mask": is_filled & layout.as_mask(options.get("mask", True))}, is_spoiled)
 
 
 def _rolling(function: Callable[..., Any], cache: Cache, tokens: Tokens, options: Options) -> Step:
-    """Token n lies in slot n % capacity. Attention goes by the positions that the slots record."""
+    """Attention goes by the positions that the slots record."""
     query, key, value, place, layout = tokens
-    axis, count, capacity, before = layout.length_axis, layout.length(key), cache.capacity(layout), cache.index
-    if count > capacity:
-        raise ValueError(
-            f"The rolling cache has {capacity} slots, and this call has {count} tokens. Pass fewer at a time."
-        )
+    rolling.require_fit(options, layout.length(key), cache.capacity(layout))
     of_queries, of_keys = (
         integers.clamp(integers.as_integers("query_positions", x))
         for x in placement.attention_positions(query, key, place, options, layout)
     )
-    numbers, filled, slots = layout.count_from(before, count), before + place.new_keys, layout.count_from(0, capacity)
-    cache = cache.written(key, value, layout.places(numbers % capacity, place.new_keys))
-
-    # For each slot, which of this call's tokens it takes. One from beyond a lowered index no longer counts.
-    source = (slots - layout.over_tokens(before)) % capacity
-    is_new, old_tokens, old_positions = (
-        source < layout.over_tokens(place.new_keys),
-        *map(cache.own, ("slot_tokens", "slot_positions")),
-    )
-    was_held = jnp.maximum(slots, old_tokens) < layout.over_tokens(before)
-    lost = jnp.where(is_new & was_held, old_positions + 1, 0).max(axis)
-    kept_from = jnp.maximum(jnp.where(before == 0, 0, cache.own("kept_from")), lost)
-    positions = jnp.where(is_new, _at(of_keys, source, axis), old_positions)
-    slot_tokens = jnp.where(is_new, layout.over_tokens(before) + source, old_tokens)
-    cache = cache.with_own(cache_index=filled, slot_tokens=slot_tokens, slot_positions=positions, kept_from=kept_from)
-
-    def by_key(x: Array) -> Array:
-        return jnp.moveaxis(x, axis, -1)[..., None, None, :]
-
-    mask = options.get("mask", np.ones(1, bool))
-    mask = jnp.expand_dims(mask, range(len(layout.batch) + 3 - jnp.ndim(mask)))
-    if mask.shape[-1] == count and count not in (1, capacity):  # It is among the call's own tokens.
-        mask = _at(mask, by_key(source), -1) | ~by_key(is_new)
+    turn = rolling.Turn.of(cache, place.new_keys, layout)
+    cache = turn.applied(key, value, of_keys)
     placed = {
         "query_positions": of_queries,
-        "key_value_positions": positions,
-        "key_value_seq_lengths": filled,
-        "mask": mask & by_key(slot_tokens < layout.over_tokens(filled)),
+        "key_value_positions": cache.own("slot_positions"),
+        "key_value_seq_lengths": cache.index,
+        "mask": turn.mask_of_slots(cache, options.get("mask", True), layout.length(key)),
     } | ({"query_seq_lengths": place.queries} if isinstance(place.queries, Array) else {})
     kept = {name: x for name, x in options.items() if name not in ("query_offset", "causal_alignment")}
 
     is_query = layout.count_from(0, layout.length(query)) < layout.over_tokens(place.queries)
-    reaches_back = is_query & (of_queries - _left_side(options) < layout.over_tokens(kept_from))
-    return Step(cache, kept | placed, (kept_from > 0) & reaches_back.any(axis))
-
-
-def _at(x: Array, indices: Array, axis: int) -> Array:
-    """Any axis but that one may have size 1 in either."""
-    return meshes.by_propagation(_taken, jax.typeof(indices).sharding.spec, x, indices, static=(axis,))
-
-
-def _taken(axis: int, x: Array, indices: Array) -> Array:
-    return jnp.take_along_axis(x, indices, axis, mode="clip")
-
-
-def _left_side(options: Options) -> Array:
-    window: Any = options.get("local_window_size")
-    left = window[0] if isinstance(window, tuple | list) or np.ndim(window) else window
-    if left is None:
-        raise ValueError(
-            "A rolling cache forgets old tokens, so each call needs a `local_window_size` with a left side."
-        )
-    left = jnp.asarray(left if isinstance(left, Array) else min(left, 2**30))
-    return jnp.where(left < 0, 2**30, left.clip(max=min(2**30, jnp.iinfo(left.dtype).max)).astype(np.int32))
+    reaches_back = of_queries - rolling.left_side(options) < layout.over_tokens(cache.own("kept_from"))
+    is_spoiled = (cache.own("kept_from") > 0) & (is_query & reaches_back).any(layout.length_axis)
+    return Step(cache, kept | placed, is_spoiled)
 
 
 _KINDS = {"dense": _dense, "paged": _paged, "cross": _cross, "rolling": _rolling}

@@ -40,6 +40,14 @@ class Layout(NamedTuple):
         steps = jnp.arange(length, dtype=jnp.int32)
         return self.over_tokens(first) + steps.reshape(Layout((1,) * len(self.batch), self.time_major).per_token(-1))
 
+    def by_key(self, per_token: Array) -> Array:
+        """With the axes of a mask: [*batch, 1, 1, length]."""
+        return jnp.moveaxis(per_token, self.length_axis, -1)[..., None, None, :]
+
+    def as_mask(self, mask: Any) -> Array:
+        """With all the axes of one."""
+        return jnp.expand_dims(mask, range(len(self.batch) + 3 - jnp.ndim(mask)))
+
     def places(self, slots: Array, lengths: Array | int) -> tuple[Array, ...]:
         """For each token, an index along every leading axis of a buffer. Padding gets the slot -1."""
         shape = self.per_token(self.length(slots))

@@ -228,12 +228,7 @@ def _read_cache(layer: Layer, inputs: core.Inputs, call: core.LayerCall) -> Cach
         if len(inputs) != 3:
             return None
         spec, (_, key, value) = caching.checked_spec(layer.cache_spec), promote(*inputs, dtype=layer.dtype)
-        sharding: Any = jax.typeof(key).sharding if isinstance(key, jax.core.Tracer) else key.sharding
-        is_sharded = isinstance(sharding, jax.NamedSharding) and any(sharding.spec)
-        if is_sharded and spec.kind == "paged":
-            sharding = sharding.update(spec=jax.P(None, None, *tuple(sharding.spec)[key.ndim - 2 :]))
-        shapes, dtype = (key.shape, value.shape), key.dtype if spec.dtype is None else spec.dtype
-        _write_cache(layer, caching.empty(spec, shapes, dtype, layer.time_major, sharding if is_sharded else None))
+        _write_cache(layer, caching.empty_like(spec, key, value, layer.time_major))
         if spec.kind != "cross" or call.options.get("cache_layer") is not None:
             return None
     return call.cache_of(layer, functools.partial(layer.get_variable, "cache"))

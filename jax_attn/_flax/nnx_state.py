@@ -73,7 +73,7 @@ def new_cache(
     dtype = next(choice for choice in (dtype, spec.dtype, layer.dtype, last_resort) if choice is not None)
     variables = caching.empty(spec, shapes, dtype, layer.time_major, sharding)
     for name in caching.VARIABLES:
-        if name in variables or getattr(layer, name, None) is not None:
+        if name in variables or isinstance(getattr(layer, name, None), nnx.Cache):
             setattr(layer, name, nnx.Cache(variables[name]) if name in variables else nnx.data(None))
 
 
@@ -104,7 +104,7 @@ def _read_cache(layer: StatefulLayer, call: core.LayerCall, decode: bool | None)
 
     def find(name: str) -> Any:
         variable = getattr(layer, name, None)
-        return None if variable is None else variable[...]
+        return variable[...] if isinstance(variable, nnx.Cache) else None
 
     has_cache = find("cache_index") is not None
     decode = layer.decode if decode is None else decode

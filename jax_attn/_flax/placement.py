@@ -28,9 +28,8 @@ def places_of(query: Array, key: Array, cache: Cache | None, options: dict[str, 
     query_lengths, key_lengths = options.get("query_seq_lengths"), options.get("key_value_seq_lengths")
     queries = layout.lengths("query_seq_lengths", query_lengths, query)
     keys = layout.lengths("key_value_seq_lengths", key_lengths, key)
-    cache = (
-        cache if cache is not None and cache.spec.kind != "cross" else None
-    )  # Whose keys are a sequence of their own.
+    if cache is not None and cache.spec.kind == "cross":
+        return places_of(query, key, None, options, layout)  # Its keys are a sequence of their own.
     if cache is not None and layout.length(query) == layout.length(key):
         queries, keys = keys if query_lengths is None else queries, queries if key_lengths is None else keys
     keeps_no_positions = cache is not None and cache.spec.kind != "rolling"
@@ -47,6 +46,17 @@ def places_of(query: Array, key: Array, cache: Cache | None, options: dict[str, 
     if "query_offset" in options:
         first_query = first_query + layout.per_example("query_offset", options["query_offset"])
     return TokenPlaces(first_query, first_key, queries, keys, keeps_no_positions)
+
+
+def require_place_across(options: dict[str, Any], is_rotary: bool, has_keys: bool) -> None:
+    """A cross cache does not count the queries, so a call that goes by their positions must give those."""
+    if options.get("causal_alignment", "top_left") != "top_left":
+        raise ValueError("A cross cache cannot apply `causal_alignment`. Place the queries with `query_offset`.")
+    goes_by_positions = is_rotary or options.get("is_causal") or any(map(needs_positions, options))
+    if goes_by_positions and not has_keys and not {"query_offset", "query_positions"} & options.keys():
+        raise ValueError(
+            "This call depends on its queries' positions, which a cross cache does not count. Pass `query_offset`."
+        )
 
 
 def attention_positions(

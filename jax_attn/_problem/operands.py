@@ -1,8 +1,8 @@
 """A call's arrays, and what their axes mean.
 
 An array's axes are written as letters: b batch (any number of axes, at least one), t queries, s keys, n query heads,
-k key/value heads, d head dim, v value head dim; and l, p and u as storage.py says. Capitals are their sizes, but for Dv.
-Digits are a table's own axes, which have any size and are never split.
+k key/value heads, d head dim, v value head dim; and l, p and u as storage.py says. Capitals are their sizes, but
+for Dv. Digits are a table's own axes, which have any size and are never split.
 
 Every array but the query may have size 1 on a batch axis, and an option's on its head axis too. It is then shared along
 that axis, and its gradient is summed. The gradient of `name` is called `d_name`, and has the same shape and dtype.

@@ -196,12 +196,67 @@ def test_a_cross_cache_is_projected_once(flavour, dtype):
 
 
 @pytest.mark.parametrize(
+    ("settings", "options"),
+    [({"rope_theta": 1e4}, {"query_offset": 4}), ({"attention_fn": nn.dot_product_attention}, {})],
+)
+@slow
+@pytest.mark.usefixtures("others_may_promote")
+def test_a_cross_cache_with_positions_or_a_function_of_ones_own(settings, options):
+    layer, encoded = Nnx(cache_spec=CacheSpec("cross", slots=9), **settings), normal(3, 6, FEATURES, seed=1)
+    parameters = layer.parameters(X, encoded)
+    _, cache = jax.jit(layer.decode)(parameters, layer.empty_cache(encoded), X[:, :4], encoded)
+    output, _ = jax.jit(layer.decode)(parameters, cache, X[:, 4:], **options)
+    assert_close(output, jax.jit(layer)(parameters, X, encoded)[:, 4:])
+
+
+@pytest.mark.parametrize("name", ["dense", "rolling int8"])
+def test_linen_makes_its_cache_where_its_input_is(name):
+    layer = jax_attn.linen.DotProductAttention(decode=True, cache_spec=CACHES.get(name, [None])[0])
+    attend, x = functools.partial(layer.apply, mutable=["cache"], **PLACED), normal(2, 4, HEADS, 4)
+
+    def generate(x):
+        def step(cache, token):
+            return attend(cache, token, token, token)[::-1]
+
+        return jax.lax.scan(step, attend({}, x, x, x)[1], x.swapaxes(0, 1)[:, :, None])[1]
+
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    mapped = jax.shard_map(generate, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P(None, "data"))
+    assert jax.eval_shape(mapped, x).shape == (4, 2, 1, HEADS, 4)
+    placed = [jax.device_put(x, jax.devices()[1])] * 3
+    assert {device.id for x in jax.tree.leaves(attend({}, *placed)[1]) for device in x.devices()} == {1}
+
+
+def test_a_subclass_keeps_its_own_attributes():
+    layer = jax_attn.nnx.MultiHeadAttention(HEADS, FEATURES, decode=True, rngs=nnx.Rngs(0))
+    layer.key_scales = nnx.Param(jnp.ones(2))
+    layer.init_cache(X.shape)
+    assert nnx.eval_shape(lambda layer: layer(X), layer).shape == X.shape and isinstance(layer.key_scales, nnx.Param)
+
+
+@pytest.mark.parametrize("spec", [CacheSpec(dtype=jnp.bfloat16), CacheSpec(slots=100)])
+def test_a_cache_of_another_spec_is_refused(spec):
+    layer = Linen(cache_spec=spec)
+    with pytest.raises(ValueError, match="Initialise it to match"):
+        jax.eval_shape(lambda: layer.decode(layer.parameters(X), Linen().empty_cache(X), X[:, :3]))
+
+
+ROLLING = {"cache_spec": CacheSpec("rolling", slots=3)}
+
+
+@pytest.mark.parametrize(
     ("settings", "options", "message"),
     [
         ({"cache_spec": CacheSpec("paged")}, {}, "needs a `page_table`"),
         ({}, {"page_table": TABLE}, "no other `cache_spec` takes one"),
         ({"cache_spec": CacheSpec("rolling", slots=4)}, {}, "needs a `local_window_size`"),
         ({"cache_spec": CacheSpec("rolling", slots=2)}, PLACED, "2 slots, and this call has 3"),
+        (ROLLING, {"mask": np.eye(3, dtype=bool)}, "could be of either"),
+        (ROLLING, {"key_value_positions": np.arange(3)}, "needs `query_positions`"),
+        (ROLLING, {"query_positions": np.arange(3), "query_offset": 1}, "Leave `query_offset` out"),
+        ({"cache_spec": CacheSpec("cross"), "rope_theta": 1e4}, {}, "Pass `query_offset`"),
+        ({"cache_spec": CacheSpec("cross")}, {"alibi_slopes": np.ones(HEADS)}, "Pass `query_offset`"),
+        ({"cache_spec": CacheSpec("cross")}, {"causal_alignment": "bottom_right"}, "cannot apply"),
         ({}, {"cache_layer": 3}, "`cache_layer` is 3"),
         ({}, {"cache_layer": 0}, "cannot take new ones"),
         (

@@ -113,6 +113,7 @@ GOOD = Pool([40, 7], [1, 3], dtype=np.float32).ragged()
         ({"value_head_dim": 8}, "or None for it"),
         ({"value_pages": None, "value_head_dim": 33}, "from 1 to"),
         ({"value_pages": None, "value_head_dim": 8, "value_scales": 1.0}, "Leave `value_scales` out"),
+        ({"value_pages": GOOD["value_pages"].astype(INT8)}, "int8 pages need `value_scales`"),
         ({"key_scales": np.ones(3)}, "`key_scales` must be a scalar"),
         ({"layer": 0}, r"With `layer`, `key_pages` must have the shape \[layers"),
         ({"key_pages": GOOD["key_pages"][None], "layer": 1}, "`layer` is 1, but"),
@@ -127,6 +128,13 @@ GOOD = Pool([40, 7], [1, 3], dtype=np.float32).ragged()
 def test_errors(changes, message):
     with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
         jax.eval_shape(lambda: jax_attn.paged_attention(**GOOD | changes))
+
+
+def test_a_fixed_scale_may_be_an_integer_and_a_chosen_one_not():
+    once, twice = (jax_attn.paged_attention(**GOOD, value_scales=scale) for scale in (1.0, 2))
+    np.testing.assert_allclose(twice, 2 * once, rtol=1e-6)
+    with pytest.raises(TypeError, match="must be float32"):
+        append(np.zeros((8, 4, 2, 8), INT8), TOKENS, scales=np.zeros((8, 4, 2), INT8), query_starts=STARTS, **PLACES)
 
 
 @pytest.mark.parametrize("transform", [jax.grad, jax.jacfwd])

@@ -61,6 +61,8 @@ def append_to_pages(
     checked_scales("scales", scales, pages)
     scales = jnp.asarray(scales)
     if scales.ndim > 1:
+        if scales.dtype not in (np.float32, np.float64):
+            raise TypeError(f"`scales` that are chosen for each token must be float32, got {scales.dtype}. Cast them.")
         stored, own = quantised(tokens, pages.dtype)
         return put_rows(pages, indices, stored), put_rows(scales, indices, own[..., 0])
     fixed = jnp.expand_dims(scales, (*range(tokens.ndim - 1 - scales.ndim), -1))

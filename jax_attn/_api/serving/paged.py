@@ -108,7 +108,8 @@ def prepare(given: Mapping[str, Any]) -> tuple[Prepared, Places, Array]:
     )
     if query.shape[-1] != key.shape[-1] or query.shape[-2] % key.shape[-2] or not query.shape[-2]:
         raise ValueError(
-            f"`query` must have the head dim of `key_pages`, and a multiple of its heads; got {query.shape} and {key.shape}."
+            f"`query` must have the head dim of `key_pages`, and a multiple of its heads; "
+            f"got {query.shape} and {key.shape}."
         )
 
     layer = None if pool.layers is None else checked_layer("layer", given["layer"], pool.layers)
@@ -118,7 +119,7 @@ def prepare(given: Mapping[str, Any]) -> tuple[Prepared, Places, Array]:
         as_slots(key),
         value if isinstance(value, int) else as_slots(value),
         checked_scales("key_scales", given["key_scales"], key),
-        checked_scales("value_scales", value_scales, key),
+        checked_scales("value_scales", value_scales, key if isinstance(value, int) else value),
         layer,
         places.page_table,
         pool.page_size,
@@ -139,7 +140,8 @@ def _values(given: Mapping[str, Any], key: Array) -> tuple[Array | int, Any]:
         value = checked_pages("value_pages", given["value_pages"])
         if value.shape[:-1] != key.shape[:-1] or not value.shape[-1]:
             raise ValueError(
-                f"`value_pages` must have the shape of `key_pages` but for its head dim; got {value.shape} and {key.shape}."
+                f"`value_pages` must have the shape of `key_pages` but for its head dim; "
+                f"got {value.shape} and {key.shape}."
             )
         return value, given["value_scales"]
     if not 0 < (width := checks.integer("value_head_dim", width)) <= key.shape[-1]:
@@ -159,6 +161,8 @@ def checked_pages(name: str, pages: Any) -> Array:
 def checked_scales(name: str, scales: Any, pages: Array) -> Array | None:
     """As a `Store` has them."""
     if scales is None:
+        if pages.dtype == np.int8:
+            raise ValueError(f"int8 pages need `{name}`: those that they were filled with.")
         return None
     scales, each_token = checks.real_array(name, scales), pages.shape[:-1]
     if scales.shape not in ((), each_token[-1:], each_token):

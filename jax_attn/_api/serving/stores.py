@@ -34,18 +34,21 @@ class Store(NamedTuple):
     query_starts: Array | None = None  # [B], for a query of [1, tokens, N, D].
 
     def options(self, sizes: Sizes) -> dict[Option, tuple[Array, ...]]:
+        key_scales, value_scales = (
+            x if x is None else x.astype(sizes.wide) for x in (self.key_scales, self.value_scales)
+        )
         found: dict[Option, tuple[Array | None, ...]] = {
             storage.Stored(): (),
             storage.Pages(self.page_size): (self.page_table,),
             storage.Layers(): (None if self.layer is None else sizes.for_all(self.layer),),
-            storage.KeyScales(): (self.key_scales,),
-            storage.ValueScales(): (self.value_scales,),
+            storage.KeyScales(): (key_scales,),
+            storage.ValueScales(): (value_scales,),
             storage.Ragged(): (self.query_starts,),
         }
         if isinstance(self.value, int):
             found[storage.Latent(self.value)] = ()
         return {
-            option: tuple(x.astype(sizes.wide) if x.dtype.kind != "i" else x for x in operands if x is not None)
+            option: tuple(x for x in operands if x is not None)
             for option, operands in found.items()
             if not any(x is None for x in operands)
         }
