@@ -113,7 +113,7 @@ GOOD = Pool([40, 7], [1, 3], dtype=np.float32).ragged()
         ({"value_head_dim": 8}, "or None for it"),
         ({"value_pages": None, "value_head_dim": 33}, "from 1 to"),
         ({"value_pages": None, "value_head_dim": 8, "value_scales": 1.0}, "Leave `value_scales` out"),
-        ({"value_pages": GOOD["value_pages"].astype(INT8)}, "int8 pages need `value_scales`"),
+        ({"value_pages": np.zeros(GOOD["value_pages"].shape, INT8)}, "int8 pages need `value_scales`"),
         ({"key_scales": np.ones(3)}, "`key_scales` must be a scalar"),
         ({"layer": 0}, r"With `layer`, `key_pages` must have the shape \[layers"),
         ({"key_pages": GOOD["key_pages"][None], "layer": 1}, "`layer` is 1, but"),
