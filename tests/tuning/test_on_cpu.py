@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jax_attn
+import pools
 from harness import ALL_AT_ONCE, Backend, check, make_inputs
 from jax_attn.__main__ import _main as main
 from jax_attn._backends import cpu
@@ -67,6 +68,19 @@ def test_the_winners_are_shown_stored_explained_and_used(file, fastest, capsys):
     assert f"tuned for {cpu.processor()}, in {file}" in explanation and "320 KiB" in explanation
     assert "tuned" not in str(jax_attn.explain(X, X, X))
     check(Backend("cpu"), make_inputs(2, 96, dim=16, dtype=np.float32) | {"is_causal": True})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"stored": np.int8, "scales": "tokens", "layers": 3}, pytest.param({"latent": True}, marks=pytest.mark.sweep)],
+    ids=["quantised", "latent"],
+)
+@pytest.mark.slow
+def test_a_paged_call(file, settings, capsys):
+    pool = pools.Pool([40, 90, 7], [1, 50, 2], dtype=np.float32, **settings)
+    jax_attn.tune(*pools.jitted(jax_attn.paged_attention, pool.ragged()))
+    assert not re.search("WRONG|FAILED", capsys.readouterr().out) and "pages of 16" in next(iter(stored(file)))
+    pool.check(Backend("cpu"), ragged=True)
 
 
 def test_a_lead_within_the_noise_changes_nothing():

@@ -1,4 +1,4 @@
-"""Calls of `dot_product_attention` described by sizes and option names, for commands that have no arrays."""
+"""Calls of attention, described by sizes and option names, for commands that have no arrays."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,6 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._api.alibi import alibi_slopes
+from jax_attn._api.serving.append import append_to_pages
+
+_PAGE_SIZE = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +59,26 @@ class SampleCall:
 
     def laid_out(self, x: Array) -> Array:
         return x.swapaxes(0, 1) if "time-major" in self.options else x
+
+
+@dataclass(frozen=True, kw_only=True)
+class PagedCall(SampleCall):
+    """Of `paged_attention`, over int8 pages. The first sequence has a chunk of queries, and each other a single one."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, ragged, int8 pages of {_PAGE_SIZE}"
+
+    def arguments(self) -> dict[str, Any]:
+        dense, pages = super().arguments(), -(-self.keys // _PAGE_SIZE)
+        table = jnp.arange(self.batch * pages)[::-1].reshape(self.batch, pages)
+        places = {"page_table": table, "key_value_seq_lengths": self.keys - 7 * jnp.arange(self.batch)}
+        starts = jnp.array([0, *range(self.query_length - self.batch + 1, self.query_length + 1)])
+        arguments: dict[str, Any] = places | {"query": dense["query"][0], "query_starts": starts}
+        for name in ("key", "value"):
+            empty = jnp.zeros((table.size, _PAGE_SIZE, *dense[name].shape[2:]), jnp.int8)
+            stored = append_to_pages(empty, dense[name], scales=jnp.zeros(empty.shape[:-1], jnp.float32), **places)
+            arguments |= dict(zip((f"{name}_pages", f"{name}_scales"), stored, strict=True))
+        return arguments
 
 
 def reasons_in(refusal: Exception) -> str:

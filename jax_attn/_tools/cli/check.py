@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 
 from jax_attn._api.attention import dot_product_attention
+from jax_attn._api.serving.paged import paged_attention
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._core import choice
 from jax_attn._extension import native
 from jax_attn._problem.operands import Arrays
 from jax_attn._tools import machine, mismatch
-from jax_attn._tools.cli.calls import SampleCall, reasons_in
+from jax_attn._tools.cli.calls import PagedCall, SampleCall, reasons_in
 from jax_attn._tools.cli.flags import CommandError, start_jax
 
 # Lengths span several tiles and end in a ragged one. Each dtype, each option and the decode kernels have a call.
@@ -29,6 +30,7 @@ CALLS = (
     _call(head_dim=64, options=("positions", "traced-window", "max-logit", "precise-gradients", "shared-keys")),
     _call(head_dim=64, options=("relative-bias", "prefix-mask")),
     _call(query_length=1, key_length=2500, heads=4, key_heads=1, options=("causal", "offset")),
+    PagedCall(batch=3, query_length=90, key_length=700, heads=4, key_heads=2),
 )
 _WITH_TANGENTS = CALLS[2:4]
 _NAMES = (*choice.BACKENDS, "cudnn")
@@ -116,6 +118,8 @@ def _inputs(call: SampleCall) -> Arrays:
 def _both_passes(call: SampleCall, implementation: str, inputs: Arrays) -> Arrays:
     fixed: dict[str, Any] = call.arguments() | inputs | {"implementation": implementation}
     d_output = fixed.pop("d_output")
+    if isinstance(call, PagedCall):
+        return {"output": paged_attention(**fixed)}
     # The scale's gradient is one sum that may cancel, so it has no size by which to judge its error.
     varied = {name: fixed.pop(name) for name in ("query", "key", "value", "bias", "sinks") if name in fixed}
 

@@ -9,10 +9,13 @@ import numpy as np
 from jax import Array, lax
 
 from jax_attn._backends import xla
+from jax_attn._core import passes
 from jax_attn._problem import rows
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.signature import forward
+from jax_attn._problem.storage import Stored
 from jax_attn._tools import mismatch
 
 _SCORES_AT_ONCE = 2**25
@@ -22,8 +25,12 @@ _YARDSTICKS = {"d_query": "output", "d_key": "d_value", "d_bias": "output"}
 
 
 def reference(call: Problem, arrays: Arrays, gradients: tuple[str, ...]) -> Arrays:
-    """By `xla` in float32, over a few queries at a time."""
+    """In float32: by `xla`, over a few queries at a time, or for a stored cache by `blockwise`."""
     config = replace(call.config, precision="highest")
+    if config.find(Stored):
+        plain = replace(config, implementation="blockwise", winners=())
+        operands = {name: arrays[name] for name in call.shapes} | {"query": arrays["query"].astype(np.float32)}
+        return _comparable(jax.jit(functools.partial(forward, passes.on(call.target), plain))(operands))
     step = max(1, _SCORES_AT_ONCE // (call.batch * call.heads * call.key_length))
     by_query = {name for name, x in arrays.items() if config.sizes_in(name, x.shape).get("t") == call.query_length}
 

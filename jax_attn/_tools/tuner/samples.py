@@ -12,6 +12,7 @@ from jax_attn._problem.functions import Function
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.scores import Scale
+from jax_attn._problem.storage import Latent, Pages, Ragged
 
 _DOCUMENTS = 4
 
@@ -25,15 +26,40 @@ def _lengths(longest: int, shape: tuple[int, ...]) -> Array:
     return longest - (_along(shape) + 1) * (longest // 16) // shape[-1]
 
 
+def _rows(call: Problem) -> int:
+    """Of an example. Ragged ones get the same number, as far as the rows go."""
+    return -(-call.query_length // call.batch_shape()[-1]) if call.config.find(Ragged) else call.query_length
+
+
+def _starts(call: Problem, shape: tuple[int, ...]) -> Array:
+    return jnp.minimum(_along(shape) * _rows(call), call.query_length)
+
+
+def _query_lengths(call: Problem, shape: tuple[int, ...]) -> Array:
+    if call.config.find(Ragged):
+        return jnp.minimum(call.query_length - _starts(call, shape), _rows(call))
+    return _lengths(call.query_length, shape)
+
+
+def _page_table(call: Problem, shape: tuple[int, ...]) -> Array:
+    """The sequences take pages in turn, as they do while decoding."""
+    (pages,) = call.config.every(Pages)
+    in_pool = call.config.sizes_in("key", call.shapes["key"].shape)["p"] // pages.size
+    return (_along(shape) * shape[-2] + _along(shape, -2)) % in_pool
+
+
 def _lag(call: Problem) -> int:
     """The queries are the last tokens of the shortest example, so that even a narrow window has keys."""
     keys = call.key_length - call.key_length // 16 * ("key_lengths" in call.shapes)
-    return max(keys - call.query_length, 0)
+    return max(keys - _rows(call), 0)
 
 
 # By operand: its values, from the call and its shape. All others are random.
 _TYPICAL: dict[str, Callable[[Problem, tuple[int, ...]], Any]] = {
-    "query_lengths": lambda call, shape: _lengths(call.query_length, shape),
+    "query_lengths": _query_lengths,
+    "query_starts": _starts,
+    "page_table": _page_table,
+    "layers": lambda call, shape: 0,
     "key_lengths": lambda call, shape: _lengths(call.key_length, shape),
     "offsets": lambda call, shape: _lag(call),
     "query_positions": lambda call, shape: _along(shape) + _lag(call),
@@ -61,7 +87,8 @@ def arrays_for(call: Problem) -> Arrays:
         shape, dtype, key = types[name].shape, types[name].dtype, jax.random.key(seed, impl="rbg")
         if name in _TYPICAL:
             return jnp.broadcast_to(jnp.asarray(_TYPICAL[name](call, shape), dtype), shape)
-        if name in of_functions:  # Ones make most masks hide nothing, and keep most logarithms and quotients finite.
+        if name in (*of_functions, "key_scales", "value_scales"):
+            # Ones make most masks hide nothing, and keep most logarithms and quotients finite.
             return jax.random.uniform(key, shape, dtype, 0.5, 1) if dtype == np.float32 else jnp.ones(shape, dtype)
         if dtype == np.uint32:
             return jax.random.bits(key, shape, dtype)
@@ -69,4 +96,7 @@ def arrays_for(call: Problem) -> Arrays:
         size = min(1, call.head_dim**-0.5 / scale.factor) if scale else 1
         return (size * jax.random.normal(key, shape, np.float32)).astype(dtype)
 
-    return jax.jit(lambda: {name: one(seed, name) for seed, name in enumerate(types)})()
+    arrays = jax.jit(lambda: {name: one(seed, name) for seed, name in enumerate(types)})()
+    if call.config.find(Latent):
+        arrays |= {name: arrays[name.replace("value", "key")] for name in arrays if name.startswith("value")}
+    return arrays
