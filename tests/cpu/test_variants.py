@@ -7,6 +7,7 @@ import pytest
 
 import derivatives
 import jax_attn
+import pools
 from conformance.test_derivatives import with_all_that_is_learned, with_lengths
 from harness import Backend, assert_matches_reference, check, make_inputs, run
 from jax_attn._extension import native
@@ -35,6 +36,13 @@ def test_decoding(variant, queries, dtype):
     inputs = make_inputs(2, queries, 1100, heads=6, key_heads=2, dim=40, value_dim=24, dtype=dtype)
     inputs |= {"is_causal": True, "causal_alignment": "bottom_right", "key_value_seq_lengths": np.array([1100, 613])}
     check(CPU, inputs)
+
+
+@pytest.mark.parametrize("stored", [pools.INT8, pytest.param(pools.FLOAT8, marks=sweep)], ids=str)
+def test_a_quantised_cache_with_more_key_heads_than_a_vector_has_lanes(variant, stored):
+    sizes = {"heads": 54, "key_heads": 18, "dim": 40, "value_dim": 8}
+    pool = pools.Pool([601, 1, 78], [1, 1, 20], dtype=jnp.bfloat16, stored=stored, scales="tokens", **sizes)
+    pool.check(CPU, ragged=True)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])

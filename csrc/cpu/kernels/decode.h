@@ -20,7 +20,7 @@ constexpr Index kSplit = 8 * kTile;
 
 // Neighbouring heads lie side by side in memory, and are fetched together. So many bytes of each key are a long enough
 // run for the memory, and two tiles of them fit the L2 cache.
-constexpr Index kLongestRun = 2048;
+constexpr Index kLongestRun = 4096;
 
 // Row (head - heads.begin) * T + i of the tile belongs to query i of a head, where T is the example's own.
 class DecodeItem {
@@ -38,6 +38,7 @@ class DecodeItem {
         keys_(Panel::take_tile(scratch, transposed_rows(call.key.width))),
         values_(Panel::take(scratch, kTile, call.value.width)),
         scores_(Panel::take_tile(scratch)),
+        scales_(Panel::take_tile(scratch)),
         stored_(call, example) {}
 
   void run(Range split, const Softmax& softmax) {
@@ -72,7 +73,12 @@ class DecodeItem {
       return Patch{{example_, head, band_.queries, keys}, is_full[row_of(head)] ? nullptr : visible + row_of(head)};
     };
 
+    const bool is_expected = !stored_.next().keys().empty();
     stored_.move_to(keys, next_tile);
+    if (!is_expected) {
+      stored_.now().fetch(call_.key_scales), stored_.now().fetch(call_.value_scales);
+      stream_of(stored_.now(), call_.key).fetch_all();
+    }
     multiply_by_keys(keys);
     for (Index head = heads_.begin; head < heads_.end; ++head) {
       const Patch patch = patch_of(head);
@@ -99,13 +105,18 @@ class DecodeItem {
     }
   }
 
+  const float* scales_of(Index key_head) const { return scales_[key_head - key_heads_.begin]; }
+
+  // It ends the last one.
+  Stream stream_of(const StoredTile& tile, const Sequence& source) { return tile.stream(source, key_heads_, starts_); }
+
   // Meanwhile the tile's values are fetched.
   void multiply_by_keys(Range keys) {
     const StoredTile& tile = stored_.now();
     const bool is_latent = call_.value.data == call_.key.data;
-    stream_ = is_latent ? stored_.next().stream(call_.key, key_heads_) : tile.stream(call_.value, key_heads_);
-    for (const Sequence* scales : {&call_.key_scales, &call_.value_scales})
-      stored_.next().stream(*scales, key_heads_).fetch_all();
+    stored_.next().fetch(call_.key_scales);
+    tile.read_scales(scales_, call_.key_scales, key_heads_);
+    stream_ = is_latent ? stream_of(stored_.next(), call_.key) : stream_of(tile, call_.value);
 
     for_each_key_head([&](Index key_head, Range rows) {
       const Panel result = scores_.from(rows.begin), queries = queries_.from(rows.begin);
@@ -117,7 +128,7 @@ class DecodeItem {
         pack_transposed(keys_, source, keys.size());
         multiply(result, as_is(queries), keys_, {rows.size(), keys.size(), source.width}, assign(), lookahead_);
       }
-      tile.scale_columns(call_.key_scales, key_head, result, rows.size());
+      if (call_.key_scales.data) scale_columns(result, rows.size(), keys.size(), scales_of(key_head));
     });
   }
 
@@ -125,12 +136,14 @@ class DecodeItem {
   void multiply_by_values(Range keys, Panel mixed, const float* decay) {
     const StoredTile& tile = stored_.now();
     const bool is_latent = call_.value.data == call_.key.data;
-    if (!is_latent) stream_ = stored_.next().stream(call_.key, key_heads_);
+    if (!is_latent) stream_ = stream_of(stored_.next(), call_.key);
+    stored_.next().fetch(call_.value_scales);
+    tile.read_scales(scales_, call_.value_scales, key_heads_);
 
     for_each_key_head([&](Index key_head, Range rows) {
       const Panel result = mixed.from(rows.begin), weights = scores_.from(rows.begin);
       const Rows source = tile.rows(call_.value, key_head, keys.begin);
-      tile.scale_columns(call_.value_scales, key_head, weights, rows.size());
+      if (call_.value_scales.data) scale_columns(weights, rows.size(), keys.size(), scales_of(key_head));
       if (is_thin_) return mix_rows(result, decay + rows.begin, weights, rows.size(), source, keys.size(), stream_);
       if (!is_latent) stored_.next().announce(call_.value, key_head, lookahead_);
       read_rows(values_, source, keys.size());
@@ -145,8 +158,9 @@ class DecodeItem {
   const Index example_, length_;
   const Range heads_, key_heads_;
   const bool is_thin_;
-  const Panel queries_, keys_, values_, scores_;
+  const Panel queries_, keys_, values_, scores_, scales_;
   StoredTiles stored_;
+  Stream::Starts starts_;
   Stream stream_;           // For thin products.
   Lookahead lookahead_{2};  // For the others.
 };

@@ -29,18 +29,18 @@ ALWAYS_INLINE void with_stored_element(DType dtype, Body body) {
   with_element(dtype, body);
 }
 
-// GCC would split these conversions in two, hence the intrinsics.
-ALWAYS_INLINE Words zero_extend(Halves x) {
+// On x86 one permutation moves each to the top of its lane.
+ALWAYS_INLINE Vec widen(Halves x, BFloat16) {
 #if defined(JAX_ATTN_AVX512)
-  return Words(_mm512_maskz_cvtepu16_epi32(0xFFFF, __m256i(x)));
+  const __m512i from = __m512i(lane_numbers() << 16);
+  return Vec(_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, from, _mm512_castsi256_si512(__m256i(x))));
 #elif defined(JAX_ATTN_AVX2)
-  return Words(_mm256_cvtepu16_epi32(__m128i(x)));
+  const __m256i from = __m256i(lane_numbers() * 0x02020000 + 0x01008080);
+  return Vec(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(x)), from));
 #else
-  return __builtin_convertvector(x, Words);
+  return Vec(__builtin_convertvector(x, Words) << 16);
 #endif
 }
-
-ALWAYS_INLINE Vec widen(Halves x, BFloat16) { return Vec(zero_extend(x) << 16); }
 
 ALWAYS_INLINE Halves narrow(Vec x, BFloat16) {
   const Words bits = Words(x), rounded = bits + 0x7FFF + (bits >> 16 & 1);
@@ -60,7 +60,7 @@ constexpr std::uint32_t kExponentGap = (127 - 15) << 23;  // Between the two for
 
 // In float32, 0.5 plus a float16 subnormal has that subnormal's bits as its mantissa.
 ALWAYS_INLINE Vec widen(Halves x, Float16) {
-  const Words bits = zero_extend(x), magnitude = bits & 0x7FFF;
+  const Words bits = __builtin_convertvector(x, Words), magnitude = bits & 0x7FFF;
   const Words subnormal = Words(Vec(magnitude | Words(splat(0.5f))) - 0.5f), normal = (magnitude << 13) + kExponentGap;
   return Vec((magnitude < 0x400 ? subnormal : magnitude < 0x7C00 ? normal : normal | 0x7F800000) | bits >> 15 << 31);
 }

@@ -87,8 +87,14 @@ class ForwardItem {
     const StoredTile& tile = stored_.now();
     pack_transposed(keys_, tile.rows(call_.key, key_head_, keys.begin), keys.size());
     pack_by_rows(values_, tile.rows(call_.value, key_head_, keys.begin), keys.size());
-    tile.scale_columns(call_.key_scales, key_head_, keys_, call_.key.width);
-    tile.scale_rows(call_.value_scales, key_head_, values_, call_.value.width);
+
+    alignas(kLine) float factors[kLanes * kTile];
+    const auto has = [&](const Sequence& scales) {
+      tile.read_scales({factors, kTile}, scales, {key_head_, key_head_ + 1});
+      return scales.data;
+    };
+    if (has(call_.key_scales)) scale_columns(keys_, call_.key.width, tile.keys().size(), factors);
+    if (has(call_.value_scales)) scale_rows(values_, tile.keys().size(), call_.value.width, factors);
     for (const Sequence* each : {&call_.value, &call_.key}) stored_.next().announce(*each, key_head_, lookahead_);
   }
 

@@ -50,38 +50,44 @@ class Lookahead {
   Index waiting_ = 0;
 };
 
-// For a kernel that is bound by memory: it fetches a line for each one that it uses, in the order of their addresses.
+// For a kernel that is bound by memory: it fetches a byte for each one that it uses.
+//
+// The processor runs ahead by itself, but only so far within each page of memory. So a tile is cut into runs of rows,
+// and those are fetched side by side. On Sapphire Rapids, eight runs arrive 1.4 times as fast as one.
 class Stream {
+  static constexpr Index kRuns = 8, kRunRows = kTile / kRuns;
+
  public:
+  // Where the rows begin: the first of each run, then the second, and so on.
+  using Starts = const void* [kRunRows][kRuns];
+
   Stream() = default;
-  // Through so many `bytes` of each of `count` rows.
-  Stream(const Rows& rows, Index bytes, Index count) : rows_(rows), bytes_(bytes), count_(count) { start_row(); }
 
-  // Past the end, it fetches one line again and again.
-  template <int kLines = 1>
-  ALWAYS_INLINE void fetch() {
-    UNROLLED for (int line = 0; line < kLines; ++line) prefetch(row_, at_ + line * kLine);
-    if ((at_ += kLines * kLine) >= bytes_) [[unlikely]]
-      start_row();
-  }
-
-  void fetch_all() {
-    while (bytes_) fetch();
-  }
-
- private:
-  ALWAYS_INLINE void start_row() {
-    at_ = 0;
-    if (started_ < count_) {
-      row_ = rows_.row<std::byte>(started_++);
-    } else {
-      bytes_ = 0;
+  // Through so many `bytes` of each of `count` rows, which are at most a tile.
+  Stream(const Rows& rows, Index bytes, Index count, Starts& starts) : starts_(starts), bytes_(bytes) {
+    rows_left_ = ceil_div(count, kRuns);
+    for (Index run = 0; run < kRuns; ++run) {
+      for (Index i = 0; i < rows_left_; ++i)
+        starts[i][run] = rows.row<std::byte>(std::min(run * rows_left_ + i, count - 1));
     }
   }
 
-  Rows rows_ = {};
-  const void* row_ = &kLine;
-  Index bytes_ = 0, count_ = 0, started_ = 0, at_ = 0;
+  template <Index kBytes>
+  ALWAYS_INLINE void keep_up_with() {
+    static_assert(kBytes <= kRuns * kLine);
+    if ((owed_ += kBytes) < kRuns * kLine || rows_left_ == 0) return;
+    owed_ -= kRuns * kLine;
+    UNROLLED for (const void* row : *starts_) prefetch(row, at_);
+    if ((at_ += kLine) >= bytes_) at_ = 0, ++starts_, --rows_left_;
+  }
+
+  void fetch_all() {
+    while (rows_left_) keep_up_with<kRuns * kLine>();
+  }
+
+ private:
+  const void* (*starts_)[kRuns] = nullptr;
+  Index bytes_ = 0, rows_left_ = 0, at_ = 0, owed_ = 0;
 };
 
 }  // namespace

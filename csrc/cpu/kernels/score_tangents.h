@@ -56,7 +56,7 @@ struct Tangents {
         programs_have_scale(call.number("programs_have_scale", 0)) {
     require(call.number("directions", 0) == std::popcount(unsigned(all)), "directions", "is out of range");
     for (Directions one = 1; one <= all; one *= 2) {
-      const std::string prefix = "t" + std::to_string(one) + "_";
+      const std::string prefix = {'t', char('0' + one), '_'};
       query[one] = like_query(call, prefix + "query", "btnd");
       key[one] = like_query(call, prefix + "key", "bskd");
       value[one] = like_query(call, prefix + "value", "bskv");

@@ -7,6 +7,22 @@
 namespace jax_attn::cpu {
 namespace {
 
+// Multiplies column j of some rows by factors[j].
+void scale_columns(Panel panel, Index rows, Index columns, const float* factors) {
+  for (Index j = 0; j < columns; j += kLanes) {
+    const Vec factor = load(factors + j);
+    for (Index i = 0; i < rows; ++i) store(panel[i] + j, load(panel[i] + j) * factor);
+  }
+}
+
+// The same for row i.
+void scale_rows(Panel panel, Index rows, Index columns, const float* factors) {
+  for (Index i = 0; i < rows; ++i) {
+    const float factor = factors[i];
+    for (Index j = 0; j < columns; j += kLanes) store(panel[i] + j, load(panel[i] + j) * factor);
+  }
+}
+
 class StoredTile {
  public:
   StoredTile(const Call& call, Index example) : call_(call), example_(example) {}
@@ -29,28 +45,25 @@ class StoredTile {
   }
 
   // Through the rows of some heads, which lie side by side.
-  Stream stream(const Sequence& source, Range heads) const {
-    if (!source.data || keys_.empty()) return {};
-    return {rows(source, heads.begin, keys_.begin), heads.size() * source.head_stride, keys_.size()};
+  Stream stream(const Sequence& source, Range heads, Stream::Starts& starts) const {
+    if (keys_.empty()) return {};
+    return {rows(source, heads.begin, keys_.begin), heads.size() * source.head_stride, keys_.size(), starts};
   }
 
-  // Multiplies column j of some rows by the scale of key j, if there are `scales`.
-  void scale_columns(const Sequence& scales, Index head, Panel panel, Index count) const {
+  // Fetches the scales of all heads. Those of a page lie together.
+  void fetch(const Sequence& scales) const {
+    if (!scales.data || keys_.empty()) return;
+    const Rows all = rows(scales, 0, keys_.begin);
+    const Index keys_per_line = std::max<Index>(kLine / std::max<Index>(all.stride, 1), 1);
+    for (Index j = 0; j < keys_.size(); j += keys_per_line) prefetch(all.row<float>(j), 0);
+  }
+
+  // Gives `to` a row for each of these heads, with the scale of key j in column j. It needs whole vectors of rows.
+  void read_scales(Panel to, const Sequence& scales, Range heads) const {
     if (!scales.data) return;
-    float factors[kTile] = {};
-    const Rows own = rows(scales, head, keys_.begin);
-    for (Index j = 0; j < keys_.size(); ++j) factors[j] = *own.row<float>(j);
-    for (Index i = 0; i < count; ++i) {
-      for (Index j = 0; j < keys_.size(); j += kLanes) store(panel[i] + j, load(panel[i] + j) * load(factors + j));
-    }
-  }
-
-  // The same for row j.
-  void scale_rows(const Sequence& scales, Index head, Panel panel, Index width) const {
-    for (Index j = 0; scales.data && j < keys_.size(); ++j) {
-      const float factor = *rows(scales, head, keys_.begin).row<float>(j);
-      for (Index d = 0; d < width; d += kLanes) store(panel[j] + d, load(panel[j] + d) * factor);
-    }
+    Rows own = rows(scales, heads.begin, keys_.begin);
+    own.width = heads.size();
+    pack_transposed(to, own, keys_.size());
   }
 
  private:

@@ -14,12 +14,6 @@ bool is_thin(const Call& call, Index queries) {
   return kPerWord == 1 && queries * call.group() <= std::clamp<Index>(call.query.width / 8, 4, Call::kShortQuery);
 }
 
-// How many cache lines so many vectors of elements fill.
-template <typename Element>
-constexpr int lines_of(int vectors) {
-  return ceil_div(vectors * kLanes * sizeof(Element), kLine);
-}
-
 // Calls `body` for groups of 4, 2 and 1 rows, with the first row and a constant for the size.
 template <typename Body>
 ALWAYS_INLINE void in_row_groups(Index rows, Body body) {
@@ -38,7 +32,7 @@ void dot_group(Panel scores, Panel queries, Rows keys, Index count, Stream& shar
     UNROLLED for (int k = 0; k < kKeys; ++k) key[k] = keys.row<Element>(std::min(first + k, count - 1));
     Vec sums[kLanes] = {};
     const auto add_features = [&](Index d, Index left) __attribute__((always_inline)) {
-      stream.fetch<lines_of<Element>(kKeys)>();
+      stream.keep_up_with<kKeys * kLanes * sizeof(Element)>();
       UNROLLED for (int k = 0; k < kKeys; ++k) {
         const Vec part = read(key[k] + d, left);
         UNROLLED for (int r = 0; r < kRows; ++r) sums[r * kKeys + k] += load(queries[r] + d) * part;
@@ -71,7 +65,7 @@ void mix_group(Panel mixed, const float* decay, Panel weights, Rows values, Inde
   const Index left = kVectors > 1 ? kLanes : values.width - d;
   Vec sums[kRows][kVectors] = {};
   for (Index j = 0; j < count; ++j) {
-    stream.fetch<lines_of<Element>(kVectors)>();
+    stream.keep_up_with<kVectors * kLanes * sizeof(Element)>();
     const Element* from = values.row<Element>(j) + d;
     UNROLLED for (int v = 0; v < kVectors; ++v) {
       const Vec part = read(from + v * kLanes, left);
