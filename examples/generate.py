@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.flax
 from flax import nnx
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from jax import Array
 from jax.typing import DTypeLike
 from jinja2 import Template
@@ -84,7 +84,10 @@ class Llama(nnx.Module):
 
 
 def download(name: str) -> Path:
-    return Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=FILES))
+    if Path(name).is_dir():
+        return Path(name)
+    (folder,) = {Path(hf_hub_download(name, file)).parent for file in FILES}
+    return folder
 
 
 def load(folder: Path, dtype: DTypeLike = jnp.float32) -> Llama:

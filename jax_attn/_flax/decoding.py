@@ -28,13 +28,13 @@ class Tokens(NamedTuple):
     layout: Layout
 
 
-class Step(NamedTuple):
+class DecodingStep(NamedTuple):
     cache: Cache  # With the call's tokens.
     options: Options  # For attending over the whole cache, in place of those that described the new tokens.
     is_spoiled: Array  # [*B]: whether an example needs a token that the cache lacks.
 
 
-def step(function: Callable[..., Any], cache: Cache, tokens: Tokens, options: Options) -> Step:
+def step(function: Callable[..., Any], cache: Cache, tokens: Tokens, options: Options) -> DecodingStep:
     """`function` is the layer's `attention_fn`."""
     cache.require_fit(tokens.key, tokens.value, tokens.layout)
     cache.require_spec(tokens.layout)
@@ -46,14 +46,14 @@ def step(function: Callable[..., Any], cache: Cache, tokens: Tokens, options: Op
     return found._replace(is_spoiled=found.is_spoiled | (cache.layer < 0) | (cache.layer >= len(cache.buffers[0])))
 
 
-def _dense(function: Callable[..., Any], cache: Cache, tokens: Tokens, options: Options) -> Step:
+def _dense(function: Callable[..., Any], cache: Cache, tokens: Tokens, options: Options) -> DecodingStep:
     query, key, value, place, layout = tokens
     cache, capacity = cache.appended(key, value, place.new_keys, layout), cache.capacity(layout)
     options = placement.over_cache(function, options, query, cache.index, capacity, place, layout)
-    return Step(cache, options, cache.index > capacity)
+    return DecodingStep(cache, options, cache.index > capacity)
 
 
-def _paged(function: Callable[..., Any], cache: Cache, tokens: Tokens, options: Options) -> Step:
+def _paged(function: Callable[..., Any], cache: Cache, tokens: Tokens, options: Options) -> DecodingStep:
     query, key, value, place, layout = tokens
     if len(layout.batch) != 1:
         raise ValueError(
@@ -66,10 +66,12 @@ def _paged(function: Callable[..., Any], cache: Cache, tokens: Tokens, options: 
     pool = Pool(None, *cache.buffers[0].shape[-4:-2])
     cache = cache.written(key, value, append.places_in(pool, places, key.shape[:2])).with_own(cache_index=filled)
     are_sound, lengths = places.sound_lengths(pool)
-    return Step(cache, placement.over_cache(function, options, query, lengths, capacity, place, layout), ~are_sound)
+    return DecodingStep(
+        cache, placement.over_cache(function, options, query, lengths, capacity, place, layout), ~are_sound
+    )
 
 
-def _cross(function: Callable[..., Any], cache: Cache, tokens: Tokens, options: Options) -> Step:
+def _cross(function: Callable[..., Any], cache: Cache, tokens: Tokens, options: Options) -> DecodingStep:
     _, key, value, place, layout = tokens
     if layout.length(key):
         cache = cache.with_own(cache_index=jnp.zeros_like(cache.index)).appended(key, value, place.new_keys, layout)
@@ -78,13 +80,13 @@ def _cross(function: Callable[..., Any], cache: Cache, tokens: Tokens, options: 
     # With no keys at all, most likely none were ever given.
     is_spoiled = (cache.index > cache.capacity(layout)) | (meshes.replicated(cache.index) == 0).all()
     if delegate.names(function, "causal_alignment"):
-        return Step(cache, options | {"key_value_seq_lengths": cache.index}, is_spoiled)
+        return DecodingStep(cache, options | {"key_value_seq_lengths": cache.index}, is_spoiled)
     is_filled = layout.by_key(layout.count_from(0, cache.capacity(layout)) < layout.over_tokens(cache.index))
     kept = {name: x for name, x in options.items() if name != "key_value_seq_lengths"}
-    return Step(cache, kept | {"mask": is_filled & layout.as_mask(options.get("mask", True))}, is_spoiled)
+    return DecodingStep(cache, kept | {"mask": is_filled & layout.as_mask(options.get("mask", True))}, is_spoiled)
 
 
-def _rolling(function: Callable[..., Any], cache: Cache, tokens: Tokens, options: Options) -> Step:
+def _rolling(function: Callable[..., Any], cache: Cache, tokens: Tokens, options: Options) -> DecodingStep:
     """Attention goes by the positions that the slots record."""
     query, key, value, place, layout = tokens
     rolling.require_fit(options, layout.length(key), cache.capacity(layout))
@@ -105,7 +107,7 @@ def _rolling(function: Callable[..., Any], cache: Cache, tokens: Tokens, options
     is_query = layout.count_from(0, layout.length(query)) < layout.over_tokens(place.queries)
     reaches_back = of_queries - rolling.left_side(options) < layout.over_tokens(cache.own("kept_from"))
     is_spoiled = (cache.own("kept_from") > 0) & (is_query & reaches_back).any(layout.length_axis)
-    return Step(cache, kept | placed, is_spoiled)
+    return DecodingStep(cache, kept | placed, is_spoiled)
 
 
 _KINDS = {"dense": _dense, "paged": _paged, "cross": _cross, "rolling": _rolling}

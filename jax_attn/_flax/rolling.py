@@ -62,7 +62,7 @@ def require_fit(options: dict[str, Any], tokens: int, slots: int) -> None:
     sizes = f"The rolling cache has {slots} slots, and this call has {tokens} tokens"
     if tokens > slots:
         raise ValueError(f"{sizes}. Pass fewer at a time.")
-    if np.shape(options.get("mask"))[-1:] == (slots,) and tokens == slots != 1:
+    if np.shape(options.get("mask", ()))[-1:] == (slots,) and tokens == slots != 1:
         raise ValueError(f"{sizes}, so `mask` could be of either. Pass fewer at a time.")
     if "key_value_positions" in options and "query_positions" not in options:
         raise ValueError("`key_value_positions` needs `query_positions`. Pass both.")

@@ -53,13 +53,13 @@ def test_forward_mode_with_all_that_is_learned(backend):
 
 
 @beyond_the_kernels
-@pytest.mark.sweep_if_simulated
 def test_second_derivatives(backend):
     check(backend, with_lengths(most_exact(backend)), SECOND)
 
 
 @pytest.mark.slow
 @beyond_the_kernels
+@pytest.mark.sweep_if_simulated
 def test_second_derivatives_with_all_that_is_learned(backend):
     check(backend, with_all_that_is_learned(most_exact(backend)), SECOND)
 

@@ -62,6 +62,7 @@ def test_every_stored_number_is_read_exactly(backend, stored):
     """With one key, the output is the value."""
     pages = np.arange(256, dtype=np.uint8).view(stored).reshape(4, 1, 1, 64)
     arguments = {"key_pages": np.zeros_like(pages), "value_pages": pages, "page_table": np.arange(4)[:, None]}
+    arguments |= {"key_scales": 1.0, "value_scales": 1.0} if stored == INT8 else {}
     output, _ = run(arguments | {"query": np.zeros((4, 1, 1, 64), BF16), "key_value_seq_lengths": 1})
     np.testing.assert_array_equal(output.astype(float), pages.astype(float))
 

@@ -89,7 +89,7 @@ def test_the_pictures_of_masks_are_current():
 @pytest.mark.parametrize("row", table_after("## What is chosen", "implementations.md"), ids=lambda row: row[0])
 def test_the_support_table(row):
     device, *chosen = (quoted(cell)[0] for cell in row)
-    columns = [{}, {"query_length": 64}, {"dtype": "float32"}, {"head_dim": 264}, {"dtype": "float64"}]
+    columns = [{}, {"query_length": 64}, {"dtype": "float32"}, {"head_dim": 584}, {"dtype": "float64"}]
     arch = None if device == "cpu" else device
 
     def check(call, expected):

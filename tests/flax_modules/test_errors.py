@@ -131,8 +131,8 @@ def test_bad_caches():
     layer = jax_attn.nnx.DotProductAttention()
     refused("Call `init_cache` first", layer, HEADS, HEADS, HEADS, decode=True)
     refused("Include the capacity", layer.init_cache, (4, 4))
-    for dtype in (jnp.int32, jnp.float8_e4m3fn):
-        refused("Attention runs in the cache's `dtype`", layer.init_cache, HEADS.shape, dtype=dtype)
+    for dtype in (jnp.int32, jnp.float8_e5m2):
+        refused("A cache's `dtype` cannot be", layer.init_cache, HEADS.shape, dtype=dtype)
     layer.init_cache(HEADS.shape)
     layer.decode = None
     refused("has a cache, so it needs `decode`", layer, HEADS, HEADS, HEADS)

@@ -68,14 +68,13 @@ def test_50_cached_steps_are_those_of_transformers():
         x, changed = Decoder().apply({"params": parameters, "cache": cache}, x, encoded, mutable=["cache"])
         return x @ weights["embed_tokens.weight"].T, changed["cache"]
 
-    tokens, past = np.full((2, 1), theirs.config.decoder_start_token_id), None
+    tokens = text = np.full((2, 1), theirs.config.decoder_start_token_id)
     for position in range(STEPS):
         with torch.no_grad():
-            found = theirs(
-                encoder_outputs=(encoded,), decoder_input_ids=torch.tensor(tokens), past_key_values=past, use_cache=True
-            )
+            expected = theirs(encoder_outputs=(encoded,), decoder_input_ids=torch.tensor(text)).logits[:, -1:].numpy()
         with jax.default_matmul_precision("highest"):
             logits, cache = step(parameters, weights, cache, tokens, position, None if position else encoded.numpy())
-        np.testing.assert_allclose(logits, found.logits.numpy(), rtol=0, atol=1e-3)
-        tokens, past = np.asarray(logits.argmax(axis=-1)), found.past_key_values
-        assert tokens.tolist() == found.logits.argmax(-1).tolist()
+        np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
+        tokens = np.asarray(logits.argmax(axis=-1))
+        text = np.concatenate([text, tokens], axis=1)
+        assert tokens.tolist() == expected.argmax(axis=-1).tolist()

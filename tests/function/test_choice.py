@@ -42,7 +42,8 @@ def nothing_has_warned():
         ("sm_120", abstract(), "cuda_sm80", "cpu", "needs a CPU device"),
         ("sm_75", abstract(), "blockwise", "cuda_sm80", "need Ampere"),
         ("sm_990", abstract(), "blockwise", "cuda_sm80", "does not know sm_990.*pip install"),
-        ("sm_90", abstract(dim=264), "blockwise", "cuda_sm90", "head dims go up to 256"),
+        ("sm_90", abstract(dim=264), "cuda_sm80", "cuda_sm90", "head dims go up to 256"),
+        ("sm_90", abstract(dim=584), "blockwise", "cuda_sm80", "head dims go up to 576"),
         ("sm_80", abstract(length=2**30), "blockwise", "cuda_sm80", r"below 2\*\*30"),
     ],
 )

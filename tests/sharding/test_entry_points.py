@@ -93,9 +93,9 @@ def test_a_named_implementation_that_cannot_serve_says_why(kind):
 def test_lowering_for_cuda_without_a_gpu(monkeypatch):
     seen, choose = set(), choice.choose
 
-    def record(problem):
+    def record(problem, *more):
         seen.add((str(problem.target), problem.shapes["query"].shape))
-        return choose(problem)
+        return choose(problem, *more)
 
     monkeypatch.setattr(choice, "choose", record)
     mesh = jax.sharding.AbstractMesh((2, 4), ("data", "model"), (EXPLICIT,) * 2)

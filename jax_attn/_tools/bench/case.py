@@ -53,7 +53,7 @@ class Case:
     page_size: int | None = None
     cache_dtype: str | None = None  # Of quantised pages, which have a scale for each token and head.
     latent: bool = False  # Whether the values are part of the keys, in pages.
-    layers: int = 0  # A decoding step of so many modules, each with a cache of its own.
+    layers: int | None = None  # A decoding step of so many modules, each with a cache of its own.
     scanned: bool = False  # Whether those run under a `scan`.
 
     def words(self) -> list[str]:
@@ -76,7 +76,7 @@ class Case:
             f"pages={self.page_size}": self.page_size is not None,
             f"{self.cache_dtype}-cache": self.cache_dtype is not None,
             "latent": self.latent,
-            f"layers={self.layers}": self.layers > 0,
+            f"layers={self.layers}": self.layers is not None,
             "scanned": self.scanned,
             "time-major": self.time_major,
             f"mesh={self.data_shards}x{self.model_shards}": self.task == "training step",

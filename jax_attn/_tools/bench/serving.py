@@ -58,7 +58,7 @@ def _through_layers(implementation: Name | None, inputs: Inputs) -> Trial:
 
     from jax_attn._flax.linen_attention import DotProductAttention
 
-    case, lengths = inputs.case, inputs.case.lengths()[1]
+    case, lengths, layers = inputs.case, inputs.case.lengths()[1], inputs.case.layers or 1
 
     class Layer(nn.Module):
         @nn.compact
@@ -77,16 +77,16 @@ def _through_layers(implementation: Name | None, inputs: Inputs) -> Trial:
         total = jnp.zeros(inputs.shapes["d_output"], np.float32)
         if case.scanned:
             stack = nn.scan(Layer, variable_carry="cache", in_axes=(0, nn.broadcast))
-            total, caches = apply(stack(), caches, total, jnp.arange(case.layers))
+            total, caches = apply(stack(), caches, total, jnp.arange(layers))
         else:
             for at, cache in enumerate(caches):
                 total, caches[at] = apply(Layer(), cache, total, None)
-        return total / case.layers, caches
+        return total / layers, caches
 
     def check() -> tuple[float, Work]:
         cache = {"cached_key": inputs.array("key"), "cached_value": inputs.array("value"), "cache_index": lengths}
         last = (cache[name][np.arange(case.batch), lengths - 1, None] for name in ("cached_key", "cached_value"))
-        tokens, each = jax.device_put([inputs.array("query"), *last]), [cache] * case.layers
+        tokens, each = jax.device_put([inputs.array("query"), *last]), [cache] * layers
         held = [None, jax.tree.map(lambda *x: jnp.stack(x), *each) if case.scanned else jax.tree.map(jnp.array, each)]
         compiled = jax.jit(step, donate_argnums=0).lower(held[1], tokens).compile()
         _note_memory(trial, compiled)
