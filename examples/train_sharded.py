@@ -1,6 +1,7 @@
 """Trains a small byte-level language model on real text, sharded over the GPUs present or else four CPU devices.
 
-Only the parameters and the batch are given shardings. Attention follows them by itself, unless a ring is asked for.
+Only the parameters and the batch are given shardings. Attention follows them by itself, unless a --context-method
+other than gathering is asked for.
 """
 
 import argparse
@@ -32,38 +33,38 @@ def sharded(*axes: str | None) -> Callable[..., Any]:
 
 
 class Block(nnx.Module):
-    def __init__(self, options: argparse.Namespace, attention_fn: Callable[..., Array], rngs: nnx.Rngs) -> None:
+    def __init__(self, options: argparse.Namespace, attention: dict[str, Any], rngs: nnx.Rngs) -> None:
         width, common = options.heads * options.head_dim, {"dtype": options.dtype, "use_bias": False, "rngs": rngs}
         self.attention_norm = nnx.RMSNorm(width, rngs=rngs)
         self.attention = jax_attn.nnx.MultiHeadAttention(
             options.heads,
             width,
             rope_theta=1e4,
-            attention_fn=attention_fn,
             kernel_init=sharded(None, "model", None),
             out_kernel_init=sharded("model", None, None),
+            **attention,
             **common,
         )
         self.mlp_norm = nnx.RMSNorm(width, rngs=rngs)
         self.up = nnx.Linear(width, 4 * width, kernel_init=sharded(None, "model"), **common)
         self.down = nnx.Linear(4 * width, width, kernel_init=sharded("model", None), **common)
 
-    def __call__(self, x: Array, positions: Array) -> Array:
-        x += self.attention(self.attention_norm(x), is_causal=True, input_positions=positions).astype(x.dtype)
+    def __call__(self, x: Array) -> Array:
+        x += self.attention(self.attention_norm(x), is_causal=True).astype(x.dtype)
         return x + self.down(nnx.gelu(self.up(self.mlp_norm(x)))).astype(x.dtype)
 
 
 class LanguageModel(nnx.Module):
-    def __init__(self, options: argparse.Namespace, attention_fn: Callable[..., Array], rngs: nnx.Rngs) -> None:
+    def __init__(self, options: argparse.Namespace, attention: dict[str, Any], rngs: nnx.Rngs) -> None:
         width = options.heads * options.head_dim
         self.embed = nnx.Embed(BYTES, width, rngs=rngs)
-        self.blocks = nnx.List(Block(options, attention_fn, rngs) for _ in range(options.layers))
+        self.blocks = nnx.List(Block(options, attention, rngs) for _ in range(options.layers))
         self.norm = nnx.RMSNorm(width, rngs=rngs)
 
-    def __call__(self, tokens: Array, positions: Array) -> Array:
+    def __call__(self, tokens: Array) -> Array:
         x = self.embed(tokens)
         for block in self.blocks:
-            x = block(x, positions)
+            x = block(x)
         return self.embed.attend(self.norm(x))
 
 
@@ -71,32 +72,13 @@ def jax_nn_attention(query: Array, key: Array, value: Array, *, is_causal: bool)
     return jax.nn.dot_product_attention(query, key, value, is_causal=is_causal)
 
 
-def ring_attention(query: Array, key: Array, value: Array, *, is_causal: bool, zigzag: bool) -> Array:
-    ring = functools.partial(jax_attn.ring_attention, axis_name="context", is_causal=is_causal, zigzag=zigzag)
-    return jax.shard_map(ring, in_specs=HEADS, out_specs=HEADS)(query, key, value)
-
-
-class Attention(NamedTuple):
-    function: Callable[..., Array]
-    zigzag: bool = False  # Whether it takes the tokens in zigzag order.
-
-
-ATTENTION = {
-    "gather": Attention(jax_attn.flax_attention_fn),
-    "ring": Attention(functools.partial(ring_attention, zigzag=False)),
-    "zigzag": Attention(functools.partial(ring_attention, zigzag=True), zigzag=True),
-}
-
-
-def batches(text: np.ndarray, options: argparse.Namespace, zigzag: bool) -> Iterator[tuple[Array, ...]]:
-    """Random windows of the text, as tokens, their successors and their positions. Every host draws the same."""
+def batches(text: np.ndarray, options: argparse.Namespace) -> Iterator[tuple[Array, ...]]:
+    """Random windows of the text, as tokens and their successors. Every host draws the same."""
     rng = np.random.default_rng(options.seed)
-    positions = np.tile(np.arange(options.sequence_length, dtype=np.int32), (options.batch_size, 1))
-    if zigzag:
-        positions = jax_attn.to_zigzag(positions, options.context, axis=1)
+    positions = np.arange(options.sequence_length)
     while True:
         places = positions + rng.integers(len(text) - options.sequence_length, size=(options.batch_size, 1))
-        yield jax.device_put((text[places], text[places + 1], positions), TOKENS)
+        yield jax.device_put((text[places], text[places + 1]), TOKENS)
 
 
 class Run(NamedTuple):
@@ -105,14 +87,14 @@ class Run(NamedTuple):
     temporary_bytes: int  # On each device.
 
 
-def train(name: str, attention: Attention, text: np.ndarray, options: argparse.Namespace) -> Run:
-    graph, parameters = nnx.split(nnx.jit(lambda: LanguageModel(options, attention.function, nnx.Rngs(options.seed)))())
+def train(name: str, attention: dict[str, Any], text: np.ndarray, options: argparse.Namespace) -> Run:
+    graph, parameters = nnx.split(nnx.jit(lambda: LanguageModel(options, attention, nnx.Rngs(options.seed)))())
     schedule = optax.warmup_cosine_decay_schedule(0, options.learning_rate, options.steps // 10, options.steps)
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, b2=0.95))
     state = parameters, optimizer.init(parameters)
 
-    def loss_of(parameters: nnx.State, tokens: Array, successors: Array, positions: Array) -> Array:
-        logits = nnx.merge(graph, parameters)(tokens, positions)
+    def loss_of(parameters: nnx.State, tokens: Array, successors: Array) -> Array:
+        logits = nnx.merge(graph, parameters)(tokens)
         return optax.softmax_cross_entropy_with_integer_labels(logits, successors).mean()
 
     @functools.partial(jax.jit, donate_argnums=0, out_shardings=(jax.tree.map(lambda x: x.sharding, state), P()))
@@ -122,7 +104,7 @@ def train(name: str, attention: Attention, text: np.ndarray, options: argparse.N
         updates, moments = optimizer.update(gradients, moments, parameters)
         return (optax.apply_updates(parameters, updates), moments), loss
 
-    data, losses, seconds = batches(text, options, attention.zigzag), [], []
+    data, losses, seconds = batches(text, options), [], []
     compiled = step.lower(state, next(data)).compile()
     with tqdm(range(options.steps), desc=name, unit="step", mininterval=1, disable=jax.process_index() > 0) as progress:
         for _ in progress:
@@ -170,9 +152,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("--context", type=positive, default=1, help="how many devices share each sequence (default: %(default)s)")
     add(
         "--context-method",
-        choices=ATTENTION,
+        choices=("gather", "ring", "zigzag", "ulysses"),
         default="gather",
-        help="gather the keys, pass them round a ring, or do that in zigzag order (default: %(default)s)",
+        help="gather the keys, or the layers' context_parallel (default: %(default)s)",
     )
     add("--implementation", help="of attention, such as cuda, cpu or xla (default: the fastest)")
     add("--compare", action="store_true", help="train again with jax.nn.dot_product_attention, and compare")
@@ -223,14 +205,17 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, Run]:
         parser.error(f"--learning-rate must be finite and not negative, got {options.learning_rate}")
     if not 0 <= options.seed < 2**63:
         parser.error(f"--seed must be from 0 to 2**63 - 1, got {options.seed}")
-    attention = ATTENTION[options.context_method]
+    method = options.context_method
+    attention = {} if method == "gather" else {"context_parallel": method, "context_axis": "context"}
     try:
         text, mesh = read_text(options), make_mesh(options)
         options.batch_size = options.batch_size or 2 * mesh.shape["data"]
         options.dtype = options.dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
         require_multiple("--batch-size", options.batch_size, mesh.shape["data"])
-        require_multiple("--heads", options.heads, mesh.shape["model"])
-        require_multiple("--sequence-length", options.sequence_length, options.context * (1 + attention.zigzag))
+        require_multiple(
+            "--heads", options.heads, mesh.shape["model"] * (options.context if method == "ulysses" else 1)
+        )
+        require_multiple("--sequence-length", options.sequence_length, options.context * (1 + (method == "zigzag")))
         shape = (options.batch_size, options.sequence_length, options.heads, options.head_dim)
         heads = jax.ShapeDtypeStruct(shape, options.dtype, sharding=jax.NamedSharding(mesh, HEADS))
         choice = jax_attn.explain(heads, heads, heads, is_causal=True, implementation=options.implementation)
@@ -242,7 +227,7 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, Run]:
     print(f"Text: {len(text):,} bytes of {options.text or 'documentation that ships with Python'}")
     print(f"Mesh: {dict(mesh.shape)} of {jax.devices()[0].device_kind} devices")
     print(f"Attention: {choice.implementation} on {choice.target}", *choice.details, sep="\n  ", flush=True)
-    contenders = {"jax_attn": attention} | ({"jax.nn": Attention(jax_nn_attention)} if options.compare else {})
+    contenders = {"jax_attn": attention} | ({"jax.nn": {"attention_fn": jax_nn_attention}} if options.compare else {})
     try:
         with jax.set_mesh(mesh), jax_attn.use_implementation(options.implementation):
             runs = {name: train(name, contender, text, options) for name, contender in contenders.items()}

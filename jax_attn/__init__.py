@@ -16,6 +16,7 @@ from jax_attn._api.serving.paged import paged_attention
 from jax_attn._core.autodiff import remat_policy
 from jax_attn._flax.attention_fn import flax_attention_fn
 from jax_attn._flax.cache_spec import CacheSpec
+from jax_attn._patch.patch import patch
 from jax_attn._tools.tuner.tune import tune
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "from_zigzag",
     "merge_attention",
     "paged_attention",
+    "patch",
     "remat_policy",
     "ring_attention",
     "to_zigzag",

@@ -17,7 +17,7 @@ from jax_attn._problem.problem import Problem, Target
 
 ROOT = Path(__file__).parents[1]
 MODULES = {path.relative_to(ROOT / "jax_attn"): path.read_text() for path in (ROOT / "jax_attn").rglob("*.py")}
-LAYERS = ("_tools", "_flax", "_api", "_core", "_sharding", "_backends", "_problem")
+LAYERS = ("_tools", "_patch", "_flax", "_api", "_core", "_sharding", "_backends", "_problem")
 KERNEL_LAYERS = {"ptx": 0, "tile": 1, "attention": 2, "sm80": 3, "sm90": 3}
 
 

@@ -1,5 +1,6 @@
 """`implementation="cudnn"`: the call is handed on to `jax.nn`, for the options that it has."""
 
+import inspect
 from typing import Any
 
 import jax
@@ -36,7 +37,7 @@ def attend(config: Config, arrays: Arrays, return_residual: bool) -> Arrays:
     def lengths(name: str) -> Array | None:
         return jnp.broadcast_to(arrays[name], query.shape[:1]) if name in arrays else None
 
-    function: Any = jax.nn.dot_product_attention  # Its overloads need a literal `return_residual`.
+    function = inspect.unwrap(jax.nn.dot_product_attention)  # `patch` would send the call back here.
     result = function(
         query,
         arrays["key"],

@@ -1,9 +1,10 @@
 """All that lies between a layer's projections: rotary embedding, the cache, and the call of `attention_fn`."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +12,16 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._api import checks
+from jax_attn._api.context.attention import Method, context_of
 from jax_attn._api.keywords import Alignment, CommonOptions, Integers
-from jax_attn._flax import decoding, delegate, placement, rotary, stored_attention
+from jax_attn._api.ring.attention import after_local_rotation
+from jax_attn._flax import decoding, delegate, placement, rotary, split_sequence, stored_attention
 from jax_attn._flax.attention_fn import boolean, matmul_precision, promote
 from jax_attn._flax.cache import Cache, checked_spec
 from jax_attn._flax.cache_spec import CacheSpec
 from jax_attn._flax.layout import Layout
+
+QkNorm = Literal["layer", "rms"]
 
 # Of every module's constructor.
 FLAGS = (
@@ -41,10 +46,13 @@ class CallOptions(CommonOptions, total=False):
 
 
 class LayerOptions(CallOptions, total=False):
-    """With those that say where a decoding call's cache is."""
+    """With those that say where a decoding call's cache is, and those that override the layer's rotary embedding."""
 
     page_table: Integers | None
     cache_layer: ArrayLike | None
+    rope_theta: ArrayLike | None
+    rope_frequencies: ArrayLike | Sequence[float] | None
+    rope_scale: ArrayLike | None
 
 
 class LayerCall(NamedTuple):
@@ -79,7 +87,10 @@ class Layer(Protocol):
     rope_dim: int | None
     rope_frequencies: Sequence[float] | None
     rope_interleaved: bool
+    rope_scale: float | None
     cache_spec: CacheSpec | None
+    context_parallel: Method | None
+    context_axis: Any
 
     @property
     def attention_fn(self) -> Callable[..., Any]: ...
@@ -131,8 +142,22 @@ def check_flags(layer: Any, **of_call: Any) -> None:
     checks.optional_flags(of_call)
 
 
-def rotary_of(layer: Layer, head_dim: int) -> rotary.Rotary | None:
-    return rotary.configured(head_dim, layer.rope_theta, layer.rope_dim, layer.rope_frequencies, layer.rope_interleaved)
+def qk_norm_of(qk_norm: Any, normalize_qk: Any) -> QkNorm | None:
+    if checks.one_of("qk_norm", qk_norm, (None, *get_args(QkNorm))) == "rms" and normalize_qk:
+        raise ValueError("`normalize_qk=True` means `qk_norm='layer'`. Leave it out for `qk_norm='rms'`.")
+    return "layer" if normalize_qk else qk_norm
+
+
+def rotary_of(layer: Layer, head_dim: int, options: LayerOptions) -> rotary.Rotary | None:
+    """A call's base or frequencies replace both of the layer's."""
+    theta, frequencies, scale = options.get("rope_theta"), options.get("rope_frequencies"), options.get("rope_scale")
+    dim = layer.rope_dim if frequencies is None else None
+    if theta is None and frequencies is None:
+        theta, frequencies = layer.rope_theta, layer.rope_frequencies
+    elif frequencies is None and layer.rope_frequencies is not None:
+        dim = 2 * len(layer.rope_frequencies)
+    scale = layer.rope_scale if scale is None else scale
+    return rotary.configured(head_dim, theta, dim, frequencies, layer.rope_interleaved, scale)
 
 
 def attend(
@@ -144,15 +169,18 @@ def attend(
     *,
     hooks: Mapping[str, Any] | None = None,
     always_passed: Collection[str] = (),
+    is_initializing: bool = False,
 ) -> Attended:
     """Attends over the query, key and value in `inputs`, with dropout if there is a `dropout_rng`.
 
     With a `cache`, the keys and values join it first. `hooks` are further keywords that `attention_fn` must take, and
-    `always_passed` names those that it finds in its `**kwargs` even when they ask for nothing.
+    `always_passed` names those that it finds in its `**kwargs` even when they ask for nothing. A call that
+    `is_initializing` may have any length and no mesh, so its sequence is not split.
     """
     query, key, value = promote(*_with_keys(inputs, cache, layer.time_major), dtype=layer.dtype)
     layout = _layout(query, key, value, checks.flag("time_major", layer.time_major), cache is not None)
     dtype = query.dtype
+    results: Sequence[Array]
     needed = _requested(layer, call, cache is not None and cache.spec.kind != "cross")
     needed |= {name: x for name, x in {"mask": boolean(call.mask), **(hooks or {})}.items() if x is not None}
     if call.sow_weights:
@@ -162,19 +190,32 @@ def attend(
             dropout_rng=dropout_rng, dropout_rate=layer.dropout_rate, broadcast_dropout=layer.broadcast_dropout
         )
 
-    embed = rotary_of(layer, query.shape[-1])
+    embed = rotary_of(layer, query.shape[-1], call.options)
+    counts_tokens = embed is not None and call.input_positions is None and "query_positions" not in needed
+    is_ring = split_sequence.is_ring(layer.attention_fn)
     if embed is not None or cache is not None:
         place = placement.places_of(query, key, cache, needed, layout)
     if embed is not None:
-        positions = placement.rotary_positions(query, key, place, call.input_positions, needed, layout)
+        if counts_tokens and is_ring:
+            positions = split_sequence.positions_in_a_ring(layer.attention_fn, query, key, needed, layout)
+        else:
+            positions = placement.rotary_positions(query, key, place, call.input_positions, needed, layout)
         query, key = embed(query, positions[0]), embed(key, positions[1])
     elif call.input_positions is not None:
         needed["input_positions"] = call.input_positions
 
+    context = context_of(layer.context_parallel, layer.context_axis)
+    if cache is None and context and not is_initializing:
+        with matmul_precision(layer.precision):
+            results = jax.tree.leaves(split_sequence.attend(context, layer.attention_fn, (query, key, value), needed))
+        return Attended(results[0].astype(dtype), results[1:], None)
     if cache is None:
-        results = _results(layer, (query, key, value), needed, dropout_rng, always_passed)
+        with after_local_rotation() if counts_tokens and not is_ring else contextlib.nullcontext():
+            results = _results(layer, (query, key, value), needed, dropout_rng, () if is_ring else always_passed)
         return Attended(results[0].astype(dtype), results[1:], None)
 
+    if context:
+        raise ValueError("A decoding call cannot apply `context_parallel`. Leave it out, and shard the cache instead.")
     if cache.spec.kind == "cross":
         placement.require_place_across(needed, embed is not None, has_keys=len(inputs) == 3)
     else:
@@ -251,7 +292,7 @@ def _layout(query: Array, key: Array, value: Array, time_major: bool, has_cache:
 def _requested(layer: Layer, call: LayerCall, is_causal: bool) -> dict[str, Any]:
     """The options that ask for something: the call's, or else those that `functools.partial` binds to the function."""
     for name in call.options:
-        if name in Layer.__annotations__:
+        if name in Layer.__annotations__.keys() - LayerOptions.__annotations__.keys():
             raise TypeError(f"`{name}` is an argument of the layer's constructor, not of its call.")
         if name not in LayerOptions.__annotations__:
             raise TypeError(f"Unknown argument `{name}`. Beyond Flax's: {', '.join(LayerOptions.__annotations__)}.")

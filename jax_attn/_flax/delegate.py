@@ -7,6 +7,9 @@ from typing import Any
 
 from jax import Array
 
+from jax_attn._api.attention import with_defaults
+from jax_attn._flax.attention_fn import flax_attention_fn
+
 
 def names(function: Callable[..., Any], keyword: str) -> bool:
     return keyword in inspect.signature(function).parameters
@@ -15,6 +18,17 @@ def names(function: Callable[..., Any], keyword: str) -> bool:
 def bound(function: Callable[..., Any]) -> dict[str, Any]:
     """The keywords that `functools.partial` has bound."""
     return function.keywords if isinstance(function, functools.partial) else {}
+
+
+def as_own_arguments(what: str, function: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
+    """All of `dot_product_attention`'s, for something that takes the place of `function`. `what` says why it does."""
+    if getattr(function, "func", function) is not flax_attention_fn:
+        raise NotImplementedError(f"{what}, so `attention_fn` cannot be {function!r}. Leave it out.")
+    known, asked = with_defaults(None, None, None), {name for name, x in bound(function).items() if x is not None}
+    if unknown := (options.keys() - known.keys()) | (asked - options.keys()):
+        name = "sow_weights" if "module" in unknown else min(unknown)
+        raise NotImplementedError(f"{what}, which cannot apply `{name}`. Leave it out.")
+    return known | options
 
 
 def call(

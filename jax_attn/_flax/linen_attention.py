@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Unpack
 
 import jax
@@ -11,6 +11,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_attn._api.context.attention import Method
 from jax_attn._flax import cache as caching
 from jax_attn._flax import core
 from jax_attn._flax.attention_fn import flax_attention_fn, promote
@@ -35,6 +36,9 @@ class MultiHeadAttention(nn.MultiHeadAttention):
         rope_frequencies: one frequency for each pair that turns, in place of `rope_theta` and `rope_dim`.
         rope_interleaved: whether neighbouring features form the pairs, not the two halves.
         cache_spec: which cache it keeps while decoding; by default a dense one.
+        rope_scale: what the features that turn are multiplied by, as in YaRN.
+        qk_norm: "layer" or "rms", to normalise each query and key head. `normalize_qk=True` is "layer".
+        context_parallel: "ring", "zigzag" or "ulysses", to split the sequence over the mesh axis `context_axis`.
     """
 
     attention_fn: Callable[..., Any] = flax_attention_fn
@@ -46,6 +50,10 @@ class MultiHeadAttention(nn.MultiHeadAttention):
     rope_frequencies: Sequence[float] | None = None
     rope_interleaved: bool = False
     cache_spec: CacheSpec | None = None
+    rope_scale: float | None = None
+    context_parallel: Method | None = None
+    context_axis: Hashable = None
+    qk_norm: core.QkNorm | None = None
 
     @nn.compact
     def __call__(
@@ -70,7 +78,8 @@ class MultiHeadAttention(nn.MultiHeadAttention):
             is_causal: by default, true when decoding and false otherwise.
             input_positions: [*batch, length] rotary positions, in place of the tokens' places in their sequence.
             **options: as in `jax_attn.dot_product_attention`. When decoding, lengths count this call's tokens, a paged
-                cache takes a `page_table`, and a stack of layers' caches the `cache_layer`.
+                cache takes a `page_table`, and a stack of layers' caches the `cache_layer`. `rope_theta`,
+                `rope_frequencies` and `rope_scale` replace the layer's, and may be traced.
 
         Returns:
             [*batch, length, out_features]; in a tuple with whatever `return_residual` and `return_max_logit` ask for.
@@ -81,6 +90,13 @@ class MultiHeadAttention(nn.MultiHeadAttention):
             warnings.warn("Flax deprecates `inputs_kv`. Pass it as `inputs_k`.", DeprecationWarning, stacklevel=1)
             inputs_k = inputs_kv
         given = core.default_inputs(inputs_q, inputs_k, inputs_v)
+        if inputs_v is not None and inputs_v.shape[-1] == inputs_v.shape[-2]:
+            warnings.warn(
+                f"`inputs_v` has shape {inputs_v.shape}, as a mask might. The third argument was the mask before Flax "
+                "0.7.4. If that is what you mean, pass it as `mask=`.",
+                DeprecationWarning,
+                stacklevel=1,
+            )
         inputs = _project(self, given[:1] if core.reads_cross_cache(self, self.decode, inputs_k) else given)
         einsums = {
             "qk_attn_weights_einsum": self.qk_attn_weights_einsum_cls,
@@ -125,6 +141,9 @@ class DotProductAttention(nn.Module):
     rope_frequencies: Sequence[float] | None = None
     rope_interleaved: bool = False
     cache_spec: CacheSpec | None = None
+    rope_scale: float | None = None
+    context_parallel: Method | None = None
+    context_axis: Hashable = None
 
     @nn.compact
     def __call__(
@@ -181,8 +200,9 @@ def _project(layer: MultiHeadAttention, inputs: tuple[Array, ...]) -> core.Input
 
     def normalised(name: str, heads: int, x: Array) -> Array:
         x = dense(features=(heads, dim), name=name)(x)
-        norm = functools.partial(nn.LayerNorm, use_bias=False, dtype=layer.dtype, param_dtype=layer.param_dtype)
-        return norm(name=f"{name}_ln")(x) if layer.normalize_qk else x
+        kind = core.qk_norm_of(layer.qk_norm, layer.normalize_qk)
+        norm: Any = nn.RMSNorm if kind == "rms" else functools.partial(nn.LayerNorm, use_bias=False)
+        return norm(dtype=layer.dtype, param_dtype=layer.param_dtype, name=f"{name}_ln")(x) if kind else x
 
     query = normalised("query", heads, inputs[0])
     if len(inputs) == 1:
@@ -205,7 +225,10 @@ def _attend(
     """`core.attend` with the layer's dropout stream and cache."""
     core.check_flags(layer, deterministic=deterministic, sow_weights=call.sow_weights)
     dropout_rng = _dropout_key(layer, deterministic, dropout_rng)
-    attended = core.attend(layer, inputs, call, dropout_rng, _read_cache(layer, inputs, call), hooks=hooks)
+    cache = _read_cache(layer, inputs, call)
+    attended = core.attend(
+        layer, inputs, call, dropout_rng, cache, hooks=hooks, is_initializing=layer.is_initializing()
+    )
     _write_cache(layer, attended.cache.variables if attended.cache else {})
     return attended
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
+from jax_attn._api.context.attention import Method
 from jax_attn._flax import core, encoder
 from jax_attn._flax.linen_attention import MultiHeadAttention, dot_general_contracting
 
@@ -34,6 +35,8 @@ class _Settings(nn.Module):
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
     precision: PrecisionLike = None
+    context_parallel: Method | None = None
+    context_axis: Hashable = None
     attention_kwargs: Mapping[str, Any] = FrozenDict()
     mlp_in_kwargs: Mapping[str, Any] = FrozenDict()
     mlp_out_kwargs: Mapping[str, Any] = FrozenDict()
@@ -61,7 +64,8 @@ class TransformerEncoderLayer(_Settings):
         core.check_flags(self, deterministic=deterministic)
         encoder.check_options(options)
         dense = self._pick("use_bias", "dtype", "param_dtype", "precision")
-        settings = {**dense, "dropout_rate": self.dropout_rate, "broadcast_dropout": False, **self.attention_kwargs}
+        passed_on = self._pick("dropout_rate", "context_parallel", "context_axis")
+        settings = {**dense, **passed_on, "broadcast_dropout": False, **self.attention_kwargs}
         attention = MultiHeadAttention(name="attention", **self._pick("num_heads", "time_major", "decode"), **settings)
         drops = self.dropout_rate or attention.dropout_rate
         deterministic = not drops or nn.merge_param("deterministic", self.deterministic, deterministic)

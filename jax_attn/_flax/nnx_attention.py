@@ -1,6 +1,6 @@
 """The attention modules of `jax_attn.nnx`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Unpack
 
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.sharding import Sharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_attn._api import checks
+from jax_attn._api.context.attention import Method, context_of
 from jax_attn._flax import core, nnx_state
 from jax_attn._flax.attention_fn import flax_attention_fn
 from jax_attn._flax.cache import checked_spec
@@ -30,6 +31,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         rope_frequencies: one frequency for each pair that turns, in place of `rope_theta` and `rope_dim`.
         rope_interleaved: whether neighbouring features form the pairs, not the two halves.
         cache_spec: which cache it keeps while decoding; by default a dense one.
+        rope_scale: what the features that turn are multiplied by, as in YaRN.
+        qk_norm: "layer" or "rms", to normalise each query and key head. `normalize_qk=True` is "layer".
+        context_parallel: "ring", "zigzag" or "ulysses", to split the sequence over the mesh axis `context_axis`.
         attention_fn: by default the fused function. Another must take each option that a call uses.
         **flax_arguments: every other keyword of Flax's constructor, such as `dtype`, `dropout_rate` and `decode`.
     """
@@ -49,7 +53,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         rope_dim: int | None = None,
         rope_frequencies: Sequence[float] | None = None,
         rope_interleaved: bool = False,
+        rope_scale: float | None = None,
         cache_spec: CacheSpec | None = None,
+        context_parallel: Method | None = None,
+        context_axis: Hashable = None,
+        qk_norm: core.QkNorm | None = None,
         attention_fn: Callable[..., Any] = flax_attention_fn,
         rngs: nnx.Rngs,
         **flax_arguments: Any,
@@ -63,7 +71,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             rngs=rngs,
         )
         checks.optional_flags({name: flax_arguments.get(name) for name in (*core.FLAGS, "keep_rngs")})
+        self.qk_norm = core.qk_norm_of(qk_norm, flax_arguments.get("normalize_qk"))
+        flax_arguments["normalize_qk"] = self.qk_norm is not None
         super().__init__(qkv_features=qkv_features, attention_fn=attention_fn, **flax_arguments)
+        if self.qk_norm == "rms":
+            self.query_ln, self.key_ln = map(_without_centring, (self.query_ln, self.key_ln))
         self.value_head_dim = self.head_dim
         if value_head_dim not in (None, self.head_dim):
             # Flax's layer at the values' width has these two, with every initialiser and all metadata in place.
@@ -75,8 +87,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         self.rope_dim = rope_dim
         self.rope_frequencies = _hashable(rope_frequencies)
         self.rope_interleaved = rope_interleaved
+        self.rope_scale = rope_scale
+        self.context_parallel = context_parallel
+        self.context_axis = (context := context_of(context_parallel, context_axis)) and context.axes
         self.cache_spec = cache_spec and checked_spec(cache_spec)
-        core.rotary_of(self, self.head_dim)  # Raises now rather than at the first call.
+        core.rotary_of(self, self.head_dim, {})  # Raises now rather than at the first call.
 
     def __call__(
         self,
@@ -105,7 +120,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             input_positions: [*batch, length] rotary positions, in place of the tokens' places in their sequence.
             dropout_rng: a key to use in place of the next from `rngs`.
             **options: as in `jax_attn.dot_product_attention`. When decoding, lengths count this call's tokens, a paged
-                cache takes a `page_table`, and a stack of layers' caches the `cache_layer`.
+                cache takes a `page_table`, and a stack of layers' caches the `cache_layer`. `rope_theta`,
+                `rope_frequencies` and `rope_scale` replace the layer's, and may be traced.
 
         Returns:
             [*batch, length, out_features]; in a tuple with whatever `return_residual` and `return_max_logit` ask for.
@@ -190,7 +206,10 @@ class DotProductAttention(nnx.Module):
         rope_dim: int | None = None,
         rope_frequencies: Sequence[float] | None = None,
         rope_interleaved: bool = False,
+        rope_scale: float | None = None,
         cache_spec: CacheSpec | None = None,
+        context_parallel: Method | None = None,
+        context_axis: Hashable = None,
         rngs: nnx.Rngs | None = None,
     ) -> None:
         self.dtype = dtype
@@ -205,6 +224,9 @@ class DotProductAttention(nnx.Module):
         self.rope_dim = rope_dim
         self.rope_frequencies = _hashable(rope_frequencies)
         self.rope_interleaved = rope_interleaved
+        self.rope_scale = rope_scale
+        self.context_parallel = context_parallel
+        self.context_axis = (context := context_of(context_parallel, context_axis)) and context.axes
         self.rngs = rngs.dropout.fork() if rngs is not None and dropout_rate > 0 else None
         self.cache_spec = core.without_cross(cache_spec)
         for name in ("cached_key", "cached_value", "cache_index"):
@@ -255,6 +277,14 @@ class DotProductAttention(nnx.Module):
           decode: if True, calls use the cache.
         """
         nnx_state.set_modes(self, deterministic, decode)
+
+
+def _without_centring(norm: Any) -> Any:
+    """An RMS norm in the place of Flax's layer norm, whose scale has the layer's metadata."""
+    settings = {name: getattr(norm, name) for name in ("num_features", "dtype", "param_dtype", "promote_dtype")}
+    rms = nnx.RMSNorm(**settings, rngs=nnx.Rngs(0))
+    rms.scale = norm.scale
+    return rms
 
 
 def _hashable(frequencies: Sequence[float] | None) -> Sequence[float] | None:

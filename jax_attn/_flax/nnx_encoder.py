@@ -1,7 +1,7 @@
 """The transformer encoder of `jax_attn.nnx`."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -13,6 +13,7 @@ from jax.lax import PrecisionLike
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
+from jax_attn._api.context.attention import Method
 from jax_attn._flax import core, encoder
 from jax_attn._flax.layout import sharding_after_contracting
 from jax_attn._flax.nnx_attention import MultiHeadAttention
@@ -35,6 +36,7 @@ class TransformerEncoderLayer(nnx.Module):
         epsilon: of the layer norms.
         use_bias: in every projection and layer norm.
         time_major: whether inputs and outputs are [length, *batch, features], not [*batch, length, features].
+        context_parallel, context_axis: how the attention splits the sequence, and over which mesh axis.
         attention_kwargs: further arguments of `MultiHeadAttention`, such as `num_kv_heads` or `rope_theta`.
         mlp_in_kwargs, mlp_out_kwargs: further arguments of the MLP's two `nnx.Linear`s, such as `kernel_metadata`.
     """
@@ -55,6 +57,8 @@ class TransformerEncoderLayer(nnx.Module):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         precision: PrecisionLike = None,
+        context_parallel: Method | None = None,
+        context_axis: Hashable = None,
         attention_kwargs: Mapping[str, Any] = MappingProxyType({}),
         mlp_in_kwargs: Mapping[str, Any] = MappingProxyType({}),
         mlp_out_kwargs: Mapping[str, Any] = MappingProxyType({}),
@@ -63,6 +67,7 @@ class TransformerEncoderLayer(nnx.Module):
         common: dict[str, Any] = {"use_bias": use_bias, "dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
         dense = common | {"precision": precision}
         attention = dense | {"dropout_rate": dropout_rate, "deterministic": deterministic, "broadcast_dropout": False}
+        attention |= {"context_parallel": context_parallel, "context_axis": context_axis}
         self.norm_first = norm_first
         core.check_flags(self)
         self.activation = activation

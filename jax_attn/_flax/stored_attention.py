@@ -6,11 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jax_attn._api.attention import with_defaults
 from jax_attn._api.serving import stores
 from jax_attn._api.serving.paged import as_slots
 from jax_attn._flax import delegate
-from jax_attn._flax.attention_fn import flax_attention_fn
 from jax_attn._flax.cache import SCALES, Cache
 from jax_attn._flax.layout import Layout
 
@@ -18,13 +16,7 @@ from jax_attn._flax.layout import Layout
 def attend(function: Callable[..., Any], query: Array, cache: Cache, options: dict[str, Any], layout: Layout) -> Any:
     """`function` is the layer's `attention_fn`, which must ask for nothing beyond the `options`."""
     what = "A paged, quantised or stacked cache is read by jax_attn's own kernels"
-    if getattr(function, "func", function) is not flax_attention_fn:
-        raise NotImplementedError(f"{what}, so `attention_fn` cannot be {function!r}. Leave it out.")
-    known = with_defaults(None, None, None).keys()
-    bound = {name for name, x in delegate.bound(function).items() if x is not None}
-    if unknown := (options.keys() - known) | (bound - options.keys()):
-        name = "sow_weights" if "module" in unknown else min(unknown)
-        raise NotImplementedError(f"{what}, which cannot apply `{name}` to it. Leave that out, or use a dense cache.")
+    given = delegate.as_own_arguments(what, function, options)
 
     def as_stored(x: Array) -> Array:
         if cache.page_table is not None:
@@ -37,5 +29,5 @@ def attend(function: Callable[..., Any], query: Array, cache: Cache, options: di
         key, value, next(scales), next(scales), cache.layer, cache.page_table, cache.buffers[0].shape[-3]
     )
     query = query if layout.batch else jnp.expand_dims(query, int(layout.time_major))
-    config, arrays, returns = stores.prepare(query, store, with_defaults(query, None, None, **options))
+    config, arrays, returns = stores.prepare(query, store, given)
     return stores.attend(config, returns.with_added_axes(int(not layout.batch)), arrays)

@@ -24,6 +24,7 @@ def main():
         "--mesh 2 2 --context 2",
         "--mesh 2 2 --context 2 --context-method zigzag",
         "--mesh 2 1 --context 4 --context-method ring",
+        "--mesh 2 2 --context 2 --context-method ulysses",
     ],
 )
 def test_the_loss_falls_as_it_does_with_jax_nn(main, flags, capsys, others_may_promote):

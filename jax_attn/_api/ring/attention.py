@@ -1,6 +1,8 @@
 """The public function of the ring."""
 
-from collections.abc import Hashable
+import contextlib
+from collections.abc import Hashable, Iterator
+from contextvars import ContextVar
 from typing import Any, Literal, Unpack, overload
 
 import jax
@@ -21,8 +23,13 @@ from jax_attn._problem.operands import Arrays
 from jax_attn._problem.signature import forward
 from jax_attn._sharding import meshes
 
+# The mesh axes along which a layer has just given each shard rotary positions from 0.
+_rotated_locally: ContextVar[tuple[Any, ...]] = ContextVar("rotated_locally", default=())
+
 
 class RingOptions(Options, total=False):
+    bias: None
+    mask: None
     zigzag: bool
     chunk_size: int | None
 
@@ -66,6 +73,8 @@ def ring_attention(
     value: ArrayLike,
     *,
     axis_name: Hashable,
+    bias: None = None,
+    mask: None = None,
     zigzag: bool = False,
     chunk_size: int | None = None,
     return_residual: bool = False,
@@ -81,21 +90,27 @@ def ring_attention(
     Args:
         query, key, value: this device's shards, laid out as for `dot_product_attention`.
         axis_name: the mesh axis that shards the sequence, or a tuple of them, as in the `PartitionSpec`.
+        bias, mask: only None, as Flax's layers pass it. Their size is not proportional to the shard.
         zigzag: whether the sequence was put in the order of `to_zigzag` before it was sharded, which gives each device
             the same causal work. The results are in that order too.
         chunk_size: about how many tokens travel together, and go to one kernel call. Smaller chunks save memory and
             larger ones time. By default a sixteenth of the shard, but at least 256 on CPU and 8192 elsewhere.
         return_residual: whether to return the log-sum-exp too.
         return_max_logit: whether to return each head's largest visible score too, over the whole sequence.
-        **options: those of `dot_product_attention`, but for `bias` and `mask`. Segment ids and positions are sharded
-            like the tokens. Lengths, offsets, windows and the two functions count in the whole sequence, in its natural
-            order. They, and every other option, must be the same on all devices of the ring.
+        **options: those of `dot_product_attention`. Segment ids and positions are sharded like the tokens. Lengths,
+            offsets, windows and the two functions count in the whole sequence, in its natural order. They, and every
+            other option, must be the same on all devices of the ring.
 
     Returns:
         As `dot_product_attention` does, with this device's shards of the output and the log-sum-exp.
     """
-    _check_names(options)
-    axes = _mesh_axes(axis_name)
+    _check_names([*options, *(name for name, x in {"bias": bias, "mask": mask}.items() if x is not None)])
+    axes = mesh_axes(axis_name)
+    if any(lax.axis_size(axis) > 1 for axis in axes if axis in _rotated_locally.get()):
+        raise ValueError(
+            "The layer's rotary positions start at 0 on every device, since it cannot see that its `attention_fn` "
+            "calls a ring. Pass it `input_positions`, or make that a `functools.partial` of `ring_attention` itself."
+        )
     zigzag = checks.flag("zigzag", zigzag)
     if chunk_size is not None and (chunk_size := checks.integer("chunk_size", chunk_size)) < 1:
         raise ValueError(f"`chunk_size` must be at least 1, got {chunk_size}. None is the default.")
@@ -108,14 +123,32 @@ def ring_attention(
         return shard.position(lax.axis_index(axes), jnp.arange(length, dtype=jnp.int32))
 
     config, arrays, returns = arguments.prepare(given, axes, places)
+    require_ring(config, arrays)
+    return _attend(ring_for(config, arrays, axes, zigzag, chunk_size), config, returns, arrays)
+
+
+@contextlib.contextmanager
+def after_local_rotation() -> Iterator[None]:
+    """Within it, a ring over an axis that is manual by now would be wrong."""
+    token = _rotated_locally.set(jax.sharding.get_abstract_mesh().manual_axes)
+    try:
+        yield
+    finally:
+        _rotated_locally.reset(token)
+
+
+def require_ring(config: Config, arrays: Arrays) -> None:
     if config.implementation == "cudnn":
         raise choice.unserved(config, {"cudnn": "`jax.nn` has no backward pass for one block of a ring"})
-
     if any(jax.export.is_symbolic_dim(size) for x in arrays.values() for size in x.shape):
         raise ValueError(
             "`ring_attention` needs concrete sizes: JAX cannot run a program with a dynamic slice of symbolic size "
             "inside `shard_map`. Export one program for each shape, or call `dot_product_attention`."
         )
+
+
+def ring_for(config: Config, arrays: Arrays, axes: tuple[Any, ...], zigzag: bool, chunk_size: int | None) -> Ring:
+    """For this device's shards."""
     queries, keys = (config.sizes(arrays)[letter] for letter in "ts")
     if zigzag and (queries % 2 or keys % 2):
         raise ValueError(
@@ -124,11 +157,15 @@ def ring_attention(
         )
     shards = (Shard.of(length, chunk_size, lax.axis_size(axes), zigzag) for length in (queries, keys))
     on_cuda = (config.arch is not None or jax.default_backend() == "gpu") and config.implementation != "xla"
-    return _attend(Ring(axes, next(shards), next(shards), on_cuda), config, returns, arrays)
+    return Ring(axes, next(shards), next(shards), on_cuda)
 
 
-def _check_names(options: Options) -> None:
-    for name in options:
+def _check_names(names: list[str]) -> None:
+    for name in names:
+        if name == "deterministic":
+            raise TypeError(
+                "`ring_attention` takes no `deterministic`. As an `attention_fn`, give it to jax_attn's layers."
+            )
         if name in ("bias", "mask"):
             raise TypeError(
                 f"`ring_attention` takes no `{name}`, whose size is not proportional to the shard. Use lengths, "
@@ -138,7 +175,7 @@ def _check_names(options: Options) -> None:
             raise TypeError(f"Unknown argument `{name}`. The options are {', '.join(RingOptions.__annotations__)}.")
 
 
-def _mesh_axes(axis_name: Any) -> tuple[Any, ...]:
+def mesh_axes(axis_name: Any) -> tuple[Any, ...]:
     axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     manual = jax.sharding.get_abstract_mesh().manual_axes
     if not axes or any(axis not in manual for axis in axes) or len(set(axes)) < len(axes):

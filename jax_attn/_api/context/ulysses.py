@@ -1,0 +1,57 @@
+"""Devices trade their tokens of all heads for all tokens of some heads (Jacobs et al., 2023), and trade back after.
+
+They take the key heads in turn. So the leading part of the head axis stays whole, for tensor parallelism to split.
+"""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_attn._api.context.tokens import TokenAxes
+from jax_attn._core import choice, primitives
+from jax_attn._problem.config import Config
+from jax_attn._problem.operands import Arrays
+from jax_attn._problem.signature import forward
+from jax_attn._sharding import meshes
+
+
+def require_fit(what: str, config: Config, heads: int, devices: int) -> None:
+    if heads % devices:
+        raise ValueError(f"{what} needs a multiple of {devices} heads, got {heads}. Use 'zigzag' or 'ring'.")
+    if config.implementation == "cudnn":
+        raise choice.unserved(config, {"cudnn": "`jax.nn` gives no row statistics to trade back"})
+
+
+def attend(axes: tuple[Any, ...], config: Config, token_axes: TokenAxes, arrays: Arrays) -> Arrays:
+    arrays, device = meshes.varying_alike((arrays, lax.axis_index(axes)))
+    devices = lax.axis_size(axes)
+    key_heads = math.lcm(config.sizes(arrays)["k"], devices)  # Too few are repeated.
+
+    def with_own_heads(name: str, x: Array) -> Array:
+        tokens, letter = token_axes[name], next(iter(set("nk") & set(config.axes_of(name))), None)
+        heads = config.axis_of(name, letter) % x.ndim if letter else None
+        if heads is None or (letter == "n" and x.shape[heads] == 1):
+            if tokens is None:
+                return x
+            return lax.all_to_all(jnp.stack([x] * devices), axes, 0, tokens + 1, tiled=True)[0]
+        if letter == "k":
+            x = jnp.repeat(x, key_heads // x.shape[heads], heads)
+        x = lax.reshape(
+            x, (*x.shape[:heads], key_heads // devices, devices, x.shape[heads] // key_heads, *x.shape[heads + 1 :])
+        )
+        if tokens is None:
+            x = lax.dynamic_index_in_dim(x, device, heads + 1)
+        else:
+            x = lax.all_to_all(x, axes, heads + 1, tokens + 2 * (tokens > heads), tiled=True)
+        return lax.collapse(x, heads, heads + 3)
+
+    def with_own_tokens(name: str, x: Array) -> Array:
+        tokens, heads = (config.axis_of(name, letter) % x.ndim for letter in "tn")
+        x = x.reshape(*x.shape[:heads], key_heads // devices, 1, -1, *x.shape[heads + 1 :])
+        x = lax.all_to_all(x, axes, tokens + 2 * (tokens > heads), heads + 1, tiled=True)
+        return lax.collapse(x, heads, heads + 3)
+
+    results = forward(primitives.run, config, {name: with_own_heads(name, x) for name, x in arrays.items()})
+    return {name: with_own_tokens(name, x) for name, x in results.items()}

@@ -1,0 +1,1 @@
+"""Sends other libraries' attention here."""
