@@ -17,7 +17,7 @@ def divert(function: Any, route: Route) -> Callable[[], None]:
     """Returns what undoes it. Meanwhile `inspect.signature` and `inspect.unwrap` still find the original."""
     original = types.FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
     original.__kwdefaults__, attributes = function.__kwdefaults__, dict(vars(function))
-    vars(original).update(attributes)
+    original.__dict__, original.__annotations__ = dict(attributes), function.__annotations__
     function.__kwdefaults__ = {"_jax_attn_route": route, "_jax_attn_original": original}
     function.__code__, function.__wrapped__ = _trampoline.__code__, original
 

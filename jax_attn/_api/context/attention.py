@@ -80,7 +80,9 @@ def _attend(context: Context, mesh: AbstractMesh, config: Config, returns: Retur
         types = explicit.forward_types(config, jax.tree.map(jax.typeof, arrays))
         split = tuple(axis for axis in context.axes if axis in mesh.explicit_axes)
         specs = tuple(_with_tokens_over(split, config, name, aval.sharding.spec) for name, aval in types.items())
-        found = meshes.by_propagation(_on_each_shard, specs, arrays, static=(context, config))
+        output = types["output"]
+        head_shards = output.shape[-2] // output.sharding.shard_shape(output.shape)[-2]
+        found = meshes.by_propagation(_on_each_shard, specs, arrays, static=(context, head_shards, config))
         return returns.of(arguments.finished(dict(zip(types, found, strict=True)), arrays["query"].dtype))
 
 
@@ -93,7 +95,7 @@ def _with_tokens_over(axes: tuple[Any, ...], config: Config, name: str, spec: ja
     return jax.P(*(entry or None for entry in entries))
 
 
-def _on_each_shard(context: Context, config: Config, arrays: Arrays) -> tuple[Array, ...]:
+def _on_each_shard(context: Context, head_shards: int, config: Config, arrays: Arrays) -> tuple[Array, ...]:
     """The batch and the heads are left to the compiler, which knows how they are split."""
 
     def spec(name: str, shape: tuple[int, ...]) -> jax.P:
@@ -102,9 +104,10 @@ def _on_each_shard(context: Context, config: Config, arrays: Arrays) -> tuple[Ar
 
     results = {name: spec(name, config.full_shape(name, arrays)) for name, *_ in config.results}
     axes = {name: token_axis(config, name, x.shape) for name, x in arrays.items()}
-    method = (
-        ulysses.attend if context.method == "ulysses" else functools.partial(rings.attend, context.method == "zigzag")
-    )
+    if context.method == "ulysses":
+        method = functools.partial(ulysses.attend, head_shards)
+    else:
+        method = functools.partial(rings.attend, context.method == "zigzag")
     # With no other axis left, a ring's arrays can travel as one.
     mesh = jax.sharding.get_abstract_mesh()
     idle = (axis for axis in mesh.auto_axes if mesh.shape[axis] == 1)

@@ -24,10 +24,12 @@ def require_fit(what: str, config: Config, heads: int, devices: int) -> None:
         raise choice.unserved(config, {"cudnn": "`jax.nn` gives no row statistics to trade back"})
 
 
-def attend(axes: tuple[Any, ...], config: Config, token_axes: TokenAxes, arrays: Arrays) -> Arrays:
+def attend(head_shards: int, axes: tuple[Any, ...], config: Config, token_axes: TokenAxes, arrays: Arrays) -> Arrays:
+    """`head_shards` is how many ways other mesh axes split the heads, as far as that is known."""
     arrays, device = meshes.varying_alike((arrays, lax.axis_index(axes)))
     devices = lax.axis_size(axes)
-    key_heads = math.lcm(config.sizes(arrays)["k"], devices)  # Too few are repeated.
+    sizes = config.sizes(arrays)
+    key_heads = math.lcm(sizes["k"], math.gcd(sizes["n"], devices * head_shards))  # Too few are repeated.
 
     def with_own_heads(name: str, x: Array) -> Array:
         tokens, letter = token_axes[name], next(iter(set("nk") & set(config.axes_of(name))), None)
