@@ -89,7 +89,7 @@ def test_errors(flavour, settings, options, message):
 def test_a_mask_in_the_place_of_inputs_v_warns_as_in_flax():
     for library in (nn, jax_attn.linen):
         with pytest.warns(DeprecationWarning, match="`inputs_v`"):
-            jax.eval_shape(library.MultiHeadAttention(HEADS).init, jax.random.key(0), X, X, np.ones((2, 12, 12), bool))
+            jax.eval_shape(library.MultiHeadAttention(HEADS).init, jax.random.key(0), X, X, normal(2, 12, 12))
 
 
 YARN = {"rope_type": "yarn", "rope_theta": 150.0, "factor": 8.0, "original_max_position_embeddings": 16}

@@ -1,5 +1,6 @@
 import os
 
+import jax
 import pytest
 
 os.environ["KERAS_BACKEND"] = "jax"
@@ -8,7 +9,5 @@ os.environ["KERAS_BACKEND"] = "jax"
 @pytest.fixture(autouse=True)
 def promoting(others_may_promote):
     """The libraries' own code does."""
-    import jax
-
     with jax.numpy_rank_promotion("allow"):
         yield

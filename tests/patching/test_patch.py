@@ -97,7 +97,7 @@ def test_a_wrong_call_gets_the_librarys_own_error():
 
 
 def test_a_call_that_names_cudnn_here_is_not_sent_back():
-    with jax_attn.patch(report=True) as patch, pytest.raises(Exception, match="(?i)cudnn"):
+    with jax_attn.patch(report=True) as patch, pytest.raises(Exception, match=r"(?i)cudnn"):
         jax.eval_shape(lambda x: jax_attn.dot_product_attention(x, x, x, implementation="cudnn"), X.astype(np.float16))
     assert not patch.calls
 

@@ -62,8 +62,10 @@ CASES = [
 @pytest.mark.parametrize("shape", [(2, 2, 2), pytest.param((2, 4, 1), marks=sweep)], ids=str)
 def test_it_gives_what_one_device_does_and_gathers_nothing(method, kind, flavour, name, shape):
     time_major = shape[1] == 4
-    whole = flavour(time_major=time_major, **SETTINGS)
-    split = flavour(time_major=time_major, context_parallel=method, context_axis="context", **SETTINGS)
+    settings = SETTINGS | {"time_major": time_major}
+    if (method, kind, shape[2]) == ("ulysses", AUTO, 2):
+        settings["num_kv_heads"] = 4  # The layer cannot see that they are split already.
+    whole, split = flavour(**settings), flavour(context_parallel=method, context_axis="context", **settings)
     tokens, spec = (
         ((X.swapaxes(0, 1), DOCUMENTS.T), P("context", "data"))
         if time_major
