@@ -82,7 +82,7 @@ def test_it_gives_what_one_device_does_and_gathers_nothing(method, kind, flavour
         assert_close(*(jax.tree.map(lambda x: np.nan_to_num(x, neginf=0), each) for each in (ours, theirs)))
     collectives = Program(compiled.as_text()).collectives
     assert "all-gather" not in collectives
-    assert ("all-to-all" if method == "ulysses" else "collective-permute") in collectives
+    assert "collective-permute" in collectives
 
 
 @both_flavours

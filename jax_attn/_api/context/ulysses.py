@@ -6,6 +6,7 @@ They take the key heads in turn. So the leading part of the head axis stays whol
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -37,7 +38,7 @@ def attend(head_shards: int, axes: tuple[Any, ...], config: Config, token_axes: 
         if heads is None or (letter == "n" and x.shape[heads] == 1):
             if tokens is None:
                 return x
-            return lax.all_to_all(jnp.stack([x] * devices), axes, 0, tokens + 1, tiled=True)[0]
+            return _all_to_all(axes, jnp.stack([x] * devices), 0, tokens + 1)[0]
         if letter == "k":
             x = jnp.repeat(x, key_heads // x.shape[heads], heads)
         x = lax.reshape(
@@ -46,14 +47,29 @@ def attend(head_shards: int, axes: tuple[Any, ...], config: Config, token_axes: 
         if tokens is None:
             x = lax.dynamic_index_in_dim(x, device, heads + 1)
         else:
-            x = lax.all_to_all(x, axes, heads + 1, tokens + 2 * (tokens > heads), tiled=True)
+            x = _all_to_all(axes, x, heads + 1, tokens + 2 * (tokens > heads))
         return lax.collapse(x, heads, heads + 3)
 
     def with_own_tokens(name: str, x: Array) -> Array:
         tokens, heads = (config.axis_of(name, letter) % x.ndim for letter in "tn")
         x = x.reshape(*x.shape[:heads], key_heads // devices, 1, -1, *x.shape[heads + 1 :])
-        x = lax.all_to_all(x, axes, tokens + 2 * (tokens > heads), heads + 1, tiled=True)
+        x = _all_to_all(axes, x, tokens + 2 * (tokens > heads), heads + 1)
         return lax.collapse(x, heads, heads + 3)
 
     results = forward(primitives.run, config, {name: with_own_heads(name, x) for name, x in arrays.items()})
     return {name: with_own_tokens(name, x) for name, x in results.items()}
+
+
+def _all_to_all(axes: tuple[Any, ...], x: Array, split: int, join: int) -> Array:
+    """Beside axes that are left to it, XLA would gather along those first. It does not for a permutation."""
+    if not jax.sharding.get_abstract_mesh().auto_axes:
+        return lax.all_to_all(x, axes, split, join, tiled=True)
+    device, devices = lax.axis_index(axes), lax.axis_size(axes)
+    size = x.shape[split] // devices
+    joined = jnp.concatenate([jnp.zeros_like(lax.slice_in_dim(x, 0, size, axis=split))] * devices, join)
+    for distance in range(devices):
+        part = lax.dynamic_slice_in_dim(x, (device + distance) % devices * size, size, split)
+        if distance:
+            part = lax.ppermute(part, axes, [(each, (each + distance) % devices) for each in range(devices)])
+        joined = lax.dynamic_update_slice_in_dim(joined, part, (device - distance) % devices * x.shape[join], join)
+    return joined
