@@ -71,7 +71,7 @@ class Cpu(Backend):
         """The portable build is one only where there is no other."""
         names = [None, *(native.cpu.runnable_variants()[:-1] or ["portable"])]
         instruction_sets = dict.fromkeys(_instruction_set(problem, name) for name in names)
-        if direction == "forward" and problem.query_length <= native.cpu.SHORT_QUERY:
+        if direction == "forward" and _is_short(problem):
             return [Settings.of(instruction_set=name) for name in instruction_sets]
         return [Settings.of(instruction_set=name, block_kib=kib) for name in instruction_sets for kib in _BLOCK_KIB]
 
@@ -80,7 +80,7 @@ class Cpu(Backend):
         size = f" of up to {settings['block_kib']} KiB" if "block_kib" in settings else ""
         if direction == "backward":
             work = f"blocks of keys{size} across threads, summed in a fixed order"
-        elif problem.query_length <= native.cpu.SHORT_QUERY:
+        elif _is_short(problem):
             work = "the decode kernel, which splits the keys across threads"
         else:
             work = f"blocks of queries{size} across threads"
@@ -139,8 +139,13 @@ class Cpu(Backend):
         return gradients
 
 
+def _is_short(problem: Problem) -> bool:
+    """A symbolic length is described as a long one."""
+    return not jax.export.is_symbolic_dim(problem.query_length) and problem.query_length <= native.cpu.SHORT_QUERY
+
+
 def _instruction_set(problem: Problem, wish: str | None) -> str:
-    is_short = problem.query_length <= native.cpu.SHORT_QUERY
+    is_short = _is_short(problem)
     number = native.cpu.VARIANTS.index(wish) if wish else -1
     is_scaled = problem.config.find(KeyScales) or problem.config.find(ValueScales)
     is_bfloat16 = not is_scaled and all(problem.shapes[name].dtype == jnp.bfloat16 for name, *_ in INPUTS)

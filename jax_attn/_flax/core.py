@@ -214,8 +214,9 @@ def attend(
             results = _results(layer, (query, key, value), needed, dropout_rng, () if is_ring else always_passed)
         return Attended(results[0].astype(dtype), results[1:], None)
 
-    if context:
-        raise ValueError("A decoding call cannot apply `context_parallel`. Leave it out, and shard the cache instead.")
+    if context or is_ring:
+        what = "`context_parallel`" if context else "a ring as its `attention_fn`"
+        raise ValueError(f"A decoding call cannot apply {what}. Leave it out, and shard the cache instead.")
     if cache.spec.kind == "cross":
         placement.require_place_across(needed, embed is not None, has_keys=len(inputs) == 3)
     else:

@@ -92,8 +92,9 @@ class MultiHeadAttention(nn.MultiHeadAttention):
         given = core.default_inputs(inputs_q, inputs_k, inputs_v)
         if inputs_v is not None and inputs_v.shape[-1] == inputs_v.shape[-2]:
             warnings.warn(
-                f"`inputs_v` has shape {inputs_v.shape}, as a mask might. The third argument was the mask before Flax "
-                "0.7.4. If that is what you mean, pass it as `mask=`.",
+                f"`inputs_v` has shape {inputs_v.shape}, as a mask might. In Flax 0.7.4 the function signature of "
+                "MultiHeadDotProductAttention's `__call__` method has changed, and the third argument is no longer the "
+                "mask. If that is what you mean, pass it as `mask=`.",
                 DeprecationWarning,
                 stacklevel=1,
             )

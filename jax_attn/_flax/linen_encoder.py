@@ -51,6 +51,17 @@ class _Settings(nn.Module):
         return nn.LayerNorm(use_fast_variance=False, name=name, **settings)
 
 
+class _ShardedDropout(nn.Dropout):
+    """With the pattern of Flax's, which on Explicit axes takes no sharded input."""
+
+    def __call__(self, inputs: Array, deterministic: bool | None = None, rng: Array | None = None) -> Array:
+        sharding = jax.typeof(inputs).sharding
+        if self.deterministic or not 0 < self.rate < 1 or not any(sharding.spec):
+            return super().__call__(inputs, deterministic, rng)
+        kept = jax.random.bernoulli(self.make_rng("dropout"), 1 - self.rate, inputs.shape, out_sharding=sharding)
+        return jnp.where(kept, inputs / (1 - self.rate), 0)
+
+
 class TransformerEncoderLayer(_Settings):
     """Self-attention and a two-layer MLP, each with a residual connection and a layer norm.
 
@@ -81,7 +92,7 @@ class TransformerEncoderLayer(_Settings):
             mlp_in=nn.Dense(features=self.mlp_features, name="mlp_in", **{**dense, **self.mlp_in_kwargs}),
             activation=self.activation,
             mlp_out=mlp_out,
-            dropout=nn.Dropout(rate=self.dropout_rate, deterministic=deterministic),
+            dropout=_ShardedDropout(rate=self.dropout_rate, deterministic=deterministic, name="Dropout_0"),
         )
         return encoder.encode(inputs, parts, self.norm_first)
 

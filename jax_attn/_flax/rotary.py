@@ -52,8 +52,8 @@ def configured(
 
 
 def _checked(frequencies: Any, head_dim: int) -> np.ndarray | Array:
-    is_traced = isinstance(frequencies, jax.core.Tracer)
-    table = checks.real_array("rope_frequencies", frequencies) if is_traced else np.asarray(frequencies, np.float64)
+    is_traced = any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(frequencies))
+    table = jnp.asarray(frequencies, float) if is_traced else np.asarray(frequencies, np.float64)
     if table.ndim != 1 or not 0 < table.size <= head_dim // 2 or not (is_traced or np.isfinite(table).all()):
         raise ValueError(
             f"`rope_frequencies` must be 1 to {head_dim // 2} finite numbers, one for each pair of features that "

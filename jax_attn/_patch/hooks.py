@@ -38,6 +38,8 @@ def _jax_nn(implementation: str | None = None, **arguments: Any) -> Translation:
     """Keras names an implementation in every call, so neither of the two is a wish to be left alone."""
     if implementation not in (None, "xla", "cudnn"):
         raise NotImplementedError(f"`implementation={implementation!r}` is unknown here")
+    if any(isinstance(side, Array) for side in jax.tree.leaves(arguments.get("local_window_size"))):
+        raise NotImplementedError("`local_window_size` is an array, where a negative side would mean no limit here")
 
     def finish(result: Any) -> Any:
         if not isinstance(result, tuple):
@@ -116,10 +118,13 @@ def _keras(
         raise NotImplementedError("a fused kernel cannot apply `return_attention_scores`")
     if query.ndim != 4:
         raise NotImplementedError("the layer attends over several axes, or has several batch axes")
-    if not (dropout := self._dropout_layer).rate:
+    if not getattr(dropout := self._dropout_layer, "rate", True):
         return None
-    if not type(self)._masked_softmax.__module__.startswith("keras.src."):
-        raise NotImplementedError(f"{type(self).__name__} has a softmax of its own")
+    if tuple(getattr(self, "_attention_axes", (1,))) != (1,):
+        raise NotImplementedError(f"the layer has dropout and `attention_axes={self._attention_axes}`")
+    parts = (type(self)._compute_attention, type(self)._masked_softmax, type(self._softmax), type(dropout))
+    if not all(part.__module__.startswith("keras.src.") for part in parts) or dropout.noise_shape:
+        raise NotImplementedError(f"{type(self).__name__} has scores, a softmax or a dropout of its own")
 
     arguments = {"query": query, "key": key, "value": value, "is_causal": use_causal_mask}
     arguments["scale"] = getattr(self, "_inverse_sqrt_key_dim", None) or self._inverse_sqrt_head_dim

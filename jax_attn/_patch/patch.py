@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import inspect
 import operator
 import sys
 import threading
+import warnings
 from types import ModuleType
 from typing import Self
 
@@ -91,10 +93,21 @@ def _install() -> None:
 
     def hook_into(module: ModuleType) -> None:
         hook = hooks[module.__name__]
-        function = operator.attrgetter(hook.function)(module)
-        _undo.callback(diversion.divert(function, functools.partial(route, hook, _record)))
+        try:
+            function = inspect.unwrap(operator.attrgetter(hook.function)(module))
+            _undo.callback(diversion.divert(function, functools.partial(route, hook, _record)))
+        except (AttributeError, TypeError) as error:
+            warnings.warn(
+                f"jax_attn.patch cannot reach {hook.module}.{hook.function}, which other code has replaced, or another "
+                f"version has changed ({error}). Those calls stay with {hook.library}.",
+                stacklevel=1,
+            )
 
-    for name in hooks.keys() & sys.modules.keys():
-        hook_into(sys.modules[name])
+    try:
+        for name in hooks.keys() & sys.modules.keys():
+            hook_into(sys.modules[name])
+    except BaseException:  # Such as that warning, where warnings are errors.
+        _undo.close()
+        raise
     sys.meta_path.insert(0, finder := diversion.AfterImport(hooks.keys(), hook_into))
     _undo.callback(sys.meta_path.remove, finder)

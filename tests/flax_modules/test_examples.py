@@ -40,6 +40,12 @@ def test_mean_flow_draws_legible_digits_in_one_step(run, others_may_promote, tmp
 
 
 @pytest.mark.sweep
+def test_the_attention_maps_rows_sum_to_one(run, tmp_path):
+    assert "sum to 1.0000" in run("attention_map.py", "--length", "1024", "--out", str(tmp_path / "map.png"))
+    assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.sweep
 def test_latent_attention_trains_fused(run, others_may_promote):
     output = run("latent_attention.py", "--length", "200", "--heads", "2")
     assert not output.startswith("xla")
@@ -59,6 +65,7 @@ def test_the_variants_are_drawn_and_timed(run):
         ("time_major_encoder.py --steps 0", "--steps must be at least 1"),
         ("latent_attention.py --length -1", "--length must be at least 2"),
         ("latent_attention.py --length 1", "--length must be at least 2"),
+        ("attention_map.py --length 100", "--length must be a multiple of 512"),
         ("latent_attention.py --heads 0", "--heads must be at least 1"),
         pytest.param("generate.py --model . --max-tokens 0", "--max-tokens must be", marks=pytest.mark.peers),
         pytest.param("generate.py --model .", "--model . cannot be loaded", marks=pytest.mark.peers),

@@ -164,3 +164,31 @@ def test_keras_keeps_a_call_that_wants_its_scores():
     layer = keras.layers.MultiHeadAttention(HEADS, 8)
     with jax_attn.patch(), pytest.warns(UserWarning, match="keras's own.*return_attention_scores"):
         assert layer(X, X, return_attention_scores=True)[1].shape == (2, HEADS, 12, 12)
+
+
+class WithItsOwnSoftmax(keras.layers.MultiHeadAttention):
+    class Sharper(keras.layers.Softmax):
+        def call(self, inputs, mask=None):
+            return super().call(4 * inputs, mask)
+
+    def _build_attention(self, rank):
+        super()._build_attention(rank)
+        self._softmax = self.Sharper()
+
+
+class WithItsOwnScores(keras.layers.MultiHeadAttention):
+    def _compute_attention(self, *arguments, **options):
+        output, scores = super()._compute_attention(*arguments, **options)
+        return output * scores.max(), scores
+
+
+@pytest.mark.parametrize(
+    ("kind", "axes"), [(keras.layers.MultiHeadAttention, (0,)), (WithItsOwnSoftmax, None), (WithItsOwnScores, None)]
+)
+def test_a_keras_layer_that_attends_in_its_own_way_is_left_alone(kind, axes):
+    layer, x = kind(2, 4, dropout=0.1, attention_axes=axes), jnp.asarray(X[..., :8])
+    layer.build(x.shape, x.shape)
+    apply = jax.jit(lambda x: layer(x, x))
+    with jax_attn.patch(), pytest.warns(UserWarning, match="leaves a call to keras"):
+        got = apply(x)
+    np.testing.assert_array_equal(got, apply(x))

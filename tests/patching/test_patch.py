@@ -113,3 +113,28 @@ def test_it_imports_no_library_and_reaches_those_that_come_later():
         print(patch)
     """
     assert "flax.linen's attention" in subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
+def test_symbolic_lengths_as_keras_infers_shapes_with():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t, 2, 16"), np.float32)
+    with jax_attn.patch(report=True) as patch:
+        assert jax.eval_shape(attend, x).shape == x.shape
+    assert [call.implementation for call in patch.calls] == ["cpu"]
+
+
+def test_a_negative_side_in_an_array_keeps_its_meaning():
+    earlier = jax.jit(lambda sides: bound_early(X, X, X, local_window_size=tuple(sides)))
+    with jax_attn.patch(), pytest.warns(UserWarning, match="`local_window_size` is an array"):
+        got = earlier(np.array([3, -1]))
+    np.testing.assert_array_equal(got, earlier(np.array([3, -1])))
+
+
+def test_a_function_that_other_code_has_replaced(monkeypatch):
+    monkeypatch.setattr(jax.nn, "dot_product_attention", jax.jit(bound_early))
+    with jax_attn.patch():
+        assert is_fused()
+    monkeypatch.setattr(nn.attention, "dot_product_attention", lambda: monkeypatch)
+    with pytest.raises(UserWarning, match="cannot reach flax"):
+        jax_attn.patch().start()
+    jax.clear_caches()
+    assert not is_fused()

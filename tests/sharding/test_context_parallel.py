@@ -117,15 +117,47 @@ def test_a_rotary_layer_around_a_ring_knows_its_positions(flavour, zigzag):
 
 
 def test_a_ring_that_the_layer_cannot_see_needs_positions():
+    @functools.partial(jax.jit, static_argnames="is_causal")
     def hidden(query, key, value, is_causal):
         return jax_attn.ring_attention(query, key, value, axis_name="ring", mask=None, is_causal=is_causal)
 
     layer = Nnx(rope_theta=100.0, attention_fn=hidden)
+    jax.eval_shape(inside_shard_map(Nnx(attention_fn=hidden)), X)  # What that traces must not hide the error.
     with pytest.raises(ValueError, match="Pass it `input_positions`"):
         jax.eval_shape(inside_shard_map(layer), X)
     assert jax.eval_shape(inside_shard_map(layer, input_positions=np.arange(8)), X).shape == X.shape
     with pytest.raises(ValueError, match="already split by a `shard_map`"):
         jax.eval_shape(inside_shard_map(Nnx(context_parallel="ring", context_axis="ring")), X)
+
+
+@slow
+def test_flaxs_own_linen_layer_around_a_ring_keeps_its_dropout():
+    def apply(attention_fn, x):
+        layer = nn.MultiHeadAttention(2, dropout_rate=0.5, attention_fn=attention_fn, deterministic=False)
+        return layer.apply(parameters, x, dropout_rng=jax.random.key(1))
+
+    parameters = jax.jit(nn.MultiHeadAttention(2).init)(jax.random.key(0), X)
+    ring = functools.partial(apply, functools.partial(jax_attn.ring_attention, axis_name="ring"))
+    split = jax.shard_map(ring, mesh=make_mesh(AUTO, ring=2), in_specs=P(None, "ring"), out_specs=P(None, "ring"))
+    with jax.numpy_rank_promotion("allow"):
+        assert_close(jax.jit(split)(X), jax.jit(functools.partial(apply, jax_attn.flax_attention_fn))(X))
+
+
+@slow
+def test_the_linen_encoder_drops_as_on_one_device():
+    whole = jax_attn.linen.TransformerEncoderLayer(4, 8, dropout_rate=0.3, deterministic=False)
+    rngs = {"params": jax.random.key(0), "dropout": jax.random.key(1)}
+    expected, variables = jax.device_get(jax.jit(whole.init_with_output)(rngs, X))
+    split = whole.clone(context_parallel="ring", context_axis="context")
+    with jax.set_mesh(make_mesh(EXPLICIT, data=2, context=2)):
+        got = jax.jit(split.apply)(variables, jax.device_put(X, P("data", "context")), rngs=rngs)
+    assert_close(got, expected)
+
+
+def test_one_token_on_one_device():
+    layer = Nnx(context_parallel="ring", context_axis="context")
+    with jax.set_mesh(make_mesh(AUTO, context=1)):
+        assert jax.eval_shape(layer, layer.parameters(X), X[:, :1]).shape == (2, 1, FEATURES)
 
 
 @pytest.mark.parametrize(

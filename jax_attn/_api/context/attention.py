@@ -57,6 +57,8 @@ def attend(context: Context, given: Mapping[str, Any]) -> Any:
             f"{what} needs a multiple of {pieces} tokens, got {sizes['t']} queries and {sizes['s']} keys. "
             "Pad the sequence, and pass its true lengths."
         )
+    if devices == 1:
+        return dot_product_attention(**given)
     return _attend(context, mesh, config, returns, arrays)
 
 

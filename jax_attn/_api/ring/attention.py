@@ -1,8 +1,7 @@
 """The public function of the ring."""
 
-import contextlib
-from collections.abc import Hashable, Iterator
-from contextvars import ContextVar
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
 from typing import Any, Literal, Unpack, overload
 
 import jax
@@ -23,13 +22,14 @@ from jax_attn._problem.operands import Arrays
 from jax_attn._problem.signature import forward
 from jax_attn._sharding import meshes
 
-# The mesh axes along which a layer has just given each shard rotary positions from 0.
-_rotated_locally: ContextVar[tuple[Any, ...]] = ContextVar("rotated_locally", default=())
+# The mesh axes along which a layer has just given each shard rotary positions from 0. JAX's caches see it.
+_rotated_locally = jax.make_user_context(())
 
 
 class RingOptions(Options, total=False):
     bias: None
     mask: None
+    deterministic: bool
     zigzag: bool
     chunk_size: int | None
 
@@ -77,9 +77,13 @@ def ring_attention(
     mask: None = None,
     zigzag: bool = False,
     chunk_size: int | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: Array | None = None,
+    broadcast_dropout: bool = False,
+    deterministic: bool = False,
     return_residual: bool = False,
     return_max_logit: bool = False,
-    **options: Unpack[Options],
+    **options: Any,
 ) -> Any:
     """`dot_product_attention` over a sequence that is sharded along a mesh axis. Call it inside `jax.shard_map`.
 
@@ -95,6 +99,9 @@ def ring_attention(
             the same causal work. The results are in that order too.
         chunk_size: about how many tokens travel together, and go to one kernel call. Smaller chunks save memory and
             larger ones time. By default a sixteenth of the shard, but at least 256 on CPU and 8192 elsewhere.
+        dropout_rate, dropout_rng, broadcast_dropout: as for `dot_product_attention`. Flax's linen layers pass only
+            what is named here.
+        deterministic: whether to leave out dropout, as those layers pass it.
         return_residual: whether to return the log-sum-exp too.
         return_max_logit: whether to return each head's largest visible score too, over the whole sequence.
         **options: those of `dot_product_attention`. Segment ids and positions are sharded like the tokens. Lengths,
@@ -106,7 +113,7 @@ def ring_attention(
     """
     _check_names([*options, *(name for name, x in {"bias": bias, "mask": mask}.items() if x is not None)])
     axes = mesh_axes(axis_name)
-    if any(lax.axis_size(axis) > 1 for axis in axes if axis in _rotated_locally.get()):
+    if any(lax.axis_size(axis) > 1 for axis in axes if axis in _rotated_locally.value):
         raise ValueError(
             "The layer's rotary positions start at 0 on every device, since it cannot see that its `attention_fn` "
             "calls a ring. Pass it `input_positions`, or make that a `functools.partial` of `ring_attention` itself."
@@ -114,6 +121,8 @@ def ring_attention(
     zigzag = checks.flag("zigzag", zigzag)
     if chunk_size is not None and (chunk_size := checks.integer("chunk_size", chunk_size)) < 1:
         raise ValueError(f"`chunk_size` must be at least 1, got {chunk_size}. None is the default.")
+    if not checks.flag("deterministic", deterministic):
+        options |= {"dropout_rate": dropout_rate, "dropout_rng": dropout_rng, "broadcast_dropout": broadcast_dropout}
     given = with_defaults(
         query, key, value, return_residual=return_residual, return_max_logit=return_max_logit, **options
     )
@@ -127,14 +136,9 @@ def ring_attention(
     return _attend(ring_for(config, arrays, axes, zigzag, chunk_size), config, returns, arrays)
 
 
-@contextlib.contextmanager
-def after_local_rotation() -> Iterator[None]:
+def after_local_rotation() -> AbstractContextManager[Any]:
     """Within it, a ring over an axis that is manual by now would be wrong."""
-    token = _rotated_locally.set(jax.sharding.get_abstract_mesh().manual_axes)
-    try:
-        yield
-    finally:
-        _rotated_locally.reset(token)
+    return _rotated_locally(tuple(jax.sharding.get_abstract_mesh().manual_axes))
 
 
 def require_ring(config: Config, arrays: Arrays) -> None:
@@ -162,10 +166,8 @@ def ring_for(config: Config, arrays: Arrays, axes: tuple[Any, ...], zigzag: bool
 
 def _check_names(names: list[str]) -> None:
     for name in names:
-        if name == "deterministic":
-            raise TypeError(
-                "`ring_attention` takes no `deterministic`. As an `attention_fn`, give it to jax_attn's layers."
-            )
+        if name == "dtype":
+            raise TypeError("`ring_attention` takes no `dtype`. In NNX, use it in jax_attn's layers, not in Flax's.")
         if name in ("bias", "mask"):
             raise TypeError(
                 f"`ring_attention` takes no `{name}`, whose size is not proportional to the shard. Use lengths, "
