@@ -13,10 +13,9 @@ from flax import linen as nn
 from jax.nn import dot_product_attention as bound_early
 
 import jax_attn
-from flax_modules.layers import assert_close, normal
 
 pytestmark = pytest.mark.interface
-X = normal(2, 8, 2, 16)
+X = np.random.default_rng(0).standard_normal((2, 8, 2, 16), np.float32)
 attend = jax.jit(lambda x: bound_early(x, x, x, implementation="xla"))
 
 
@@ -65,7 +64,9 @@ def test_the_residual_is_as_jax_nn_gives_it():
     with jax_attn.patch():
         got = jax.jit(both)(x)
     assert got[0].dtype == jnp.bfloat16 and not got[1].any()
-    assert_close(got, jax.jit(both)(x), 1e-2)
+    for ours, theirs in zip(got, jax.jit(both)(x), strict=True):
+        np.testing.assert_allclose(ours.astype(np.float32), theirs.astype(np.float32), rtol=1e-2, atol=1e-2)
+        assert ours.dtype == theirs.dtype
 
 
 def sown(x):
