@@ -8,7 +8,9 @@ from harness import check, make_inputs
 from random_cases import random_case
 
 
-@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(5, 16))])
+@pytest.mark.parametrize(
+    "seed", [0, 2, 4, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in (1, 3, *range(5, 16)))]
+)
 @pytest.mark.quick_on("xla")
 def test_random_combination(backend, seed):
     inputs, time_major = random_case(seed, dtypes=backend.dtypes)

@@ -135,6 +135,7 @@ def test_learned_gradients_do_not_depend_on_the_threads():
     assert all((each == results[0]).all() for each in results)
 
 
+@pytest.mark.sweep
 def test_a_reproducible_gradient_scatters_to_no_entry_twice():
     """On a GPU, XLA would add to such an entry in any order."""
 
