@@ -48,11 +48,13 @@ def test_forward_mode(backend):
     check(backend, with_lengths(most_exact(backend)), FIRST)
 
 
+@pytest.mark.sweep_if_simulated
 def test_forward_mode_with_all_that_is_learned(backend):
     check(backend, with_all_that_is_learned(most_exact(backend)), FIRST)
 
 
 @beyond_the_kernels
+@pytest.mark.sweep_if_simulated
 def test_second_derivatives(backend):
     check(backend, with_lengths(most_exact(backend)), SECOND)
 

@@ -55,7 +55,8 @@ def every_kind_of_operand(learned, score, batch, head, query, key):
     return score * jnp.tanh(learned[0, 0]) + by_tokens + learned[head, KINDS[batch, query] * 5 + KINDS[batch, key]]
 
 
-@pytest.mark.parametrize("reproducible", sweep_but([True], [False, True]))
+@pytest.mark.sweep_if_simulated
+@pytest.mark.parametrize("reproducible", [False, True])
 def test_gradients_reach_every_kind_of_operand(backend, reproducible):
     options = {"score_mod": every_kind_of_operand, "reproducible": reproducible, "is_causal": True}
     check(backend, inputs_for(backend, 2, 140, 150, learned=(2, 100), **options, query_seq_lengths=np.array([140, 67])))

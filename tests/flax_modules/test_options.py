@@ -179,7 +179,7 @@ def test_positions_place_the_rotary_embedding_too_and_keys_may_be_shared(flavour
 
 
 @both_flavours
-@pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.parametrize("time_major", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_a_cache_takes_the_positions_of_its_slots(flavour, time_major):
     """Two tokens of a tree, at the same depth."""
     turn = (lambda x: np.swapaxes(x, 0, 1)) if time_major else np.asarray

@@ -98,7 +98,7 @@ def test_second_derivatives_match_differences(implementation):
         assert_close(jax.jvp(gradient, (table,), (direction,))[1], difference)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_eagerly_and_under_the_debuggers():
     expected = one_by_one(X[0], TABLES[0])
     with jax.debug_nans(), jax.checking_leaks():

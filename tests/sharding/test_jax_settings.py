@@ -134,7 +134,7 @@ def step(x):
     return ended
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_hit_of_the_persistent_cache_logs_nothing(tmp_path):
     program = """
 jax.config.update("jax_compilation_cache_dir", sys.argv[1])
