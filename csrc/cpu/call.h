@@ -29,6 +29,11 @@ struct Range {
   bool empty() const { return end <= begin; }
   Index size() const { return std::max<Index>(end - begin, 0); }
   Range operator&(Range other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
+  // The least that holds both.
+  Range operator|(Range other) const {
+    if (empty() || other.empty()) return empty() ? other : *this;
+    return {std::min(begin, other.begin), std::max(end, other.end)};
+  }
   bool operator==(const Range&) const = default;
 };
 
@@ -112,6 +117,7 @@ struct PerScore {
 
   // It has a T x S matrix for each of its examples and heads, and one of them serves each head of the call.
   Index matrices() const { return examples.count * heads; }
+  Index elements() const { return matrices() * queries * keys; }
   Index matrix_of(Index example, Index head) const { return examples[example] * heads + (heads > 1 ? head : 0); }
 
   // One row for each query. Its width is 1 if the keys share one element.
@@ -187,6 +193,13 @@ class Call {
   static constexpr Index kShortQuery = 16;
   bool is_short() const { return queries <= kShortQuery; }
   bool is_short(Index example) const { return rows_of(example) <= kShortQuery; }
+
+  // Up to these sizes a head is too little for a tile, and the kernels for tiny sequences take several at once.
+  static constexpr Index kTinyLength = 32, kTinyWidth = 64, kTinyVolume = 12 << 10;
+  static bool is_tiny(Index queries, Index keys, Index width) {
+    return std::max(queries, keys) <= kTinyLength && width <= kTinyWidth && queries * keys * width <= kTinyVolume;
+  }
+  bool is_tiny() const { return !is_stored && is_tiny(queries, keys, std::max(query.width, value.width)); }
 
   double number(const char* name, double otherwise) const;
 

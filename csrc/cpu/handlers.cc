@@ -58,11 +58,12 @@ std::vector<Argument> named(ffi::RemainingArgs inputs, ffi::RemainingRets result
 }
 
 const Variant& variant_for(const Call& call, bool is_short) {
-  return choose_variant(call.is_all_bfloat16(), is_short, call.number("variant", -1));
+  return choose_variant(call.is_all_bfloat16(), is_short || call.is_tiny(), call.number("variant", -1));
 }
 
 // A ragged batch takes both kernels.
 void forward(const Call& call, const Workers& workers) {
+  if (call.is_tiny()) return variant_for(call, true).forward(call, workers);
   if (!call.is_short()) variant_for(call, false).forward(call, workers);
   if (call.is_short() || call.is_ragged) variant_for(call, true).decode(call, workers);
 }

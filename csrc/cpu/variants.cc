@@ -3,6 +3,12 @@
 #include <atomic>
 #include <stdexcept>
 
+#if defined(JAX_ATTN_ARM) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(JAX_ATTN_ARM)
+#include <sys/auxv.h>
+#endif
+
 namespace jax_attn::cpu {
 namespace {
 
@@ -18,6 +24,17 @@ std::vector<const Variant*> detect() {
   // A bfloat16 dot product does the work of two FMAs. AMD issues them equally fast, but Intel's takes as long as four
   // FMAs (measured on Emerald Rapids), so there it is better to widen the inputs.
   if (__builtin_cpu_supports("avx512bf16")) found.insert(found.begin() + !__builtin_cpu_is("amd"), &avx512_bf16);
+#elif defined(JAX_ATTN_ARM) && defined(__APPLE__)
+  found.insert(found.begin(), &neon);
+  // Apple's cores are reported to issue a bfloat16 dot product at a fraction of an FMA's rate, so it comes second.
+  int has_bfloat16 = 0;
+  std::size_t size = sizeof has_bfloat16;
+  sysctlbyname("hw.optional.arm.FEAT_BF16", &has_bfloat16, &size, nullptr, 0);
+  if (has_bfloat16) found.insert(found.begin() + 1, &neon_bf16);
+#elif defined(JAX_ATTN_ARM)
+  found.insert(found.begin(), &neon);
+  constexpr unsigned long kHasBFloat16 = 1 << 14;  // HWCAP2_BF16, which the headers of manylinux lack.
+  if (getauxval(AT_HWCAP2) & kHasBFloat16) found.insert(found.begin(), &neon_bf16);
 #endif
   return found;
 }
@@ -42,14 +59,13 @@ std::vector<std::string> runnable_variants() {
   return names;
 }
 
-const Variant& choose_variant([[maybe_unused]] bool is_all_bfloat16, [[maybe_unused]] bool is_short, double wish) {
+const Variant& choose_variant(bool is_all_bfloat16, bool is_small, double wish) {
   const Variant* variant = preferred;
   if (!variant && wish >= 0 && wish < kVariantNames.size()) variant = find_runnable(kVariantNames[std::size_t(wish)]);
   if (!variant) variant = runnable().front();
-#ifdef JAX_ATTN_X86
-  if (variant == &avx512_bf16 && (!is_all_bfloat16 || is_short)) return avx512;
-#endif
-  return *variant;
+  const auto serves_all = [](const Variant* each) { return each->decode != nullptr; };
+  return serves_all(variant) || (is_all_bfloat16 && !is_small) ? *variant
+                                                               : **std::ranges::find_if(runnable(), serves_all);
 }
 
 void prefer_variant(const std::string& name) {

@@ -61,4 +61,13 @@ class Progress {
   mutable std::condition_variable advanced_;
 };
 
+// Finishes an item's progress, if it has any. It does so also when the item throws, or others would wait for ever.
+struct Finishing {
+  Progress* progress;
+
+  ~Finishing() {
+    if (progress) progress->finish();
+  }
+};
+
 }  // namespace jax_attn::cpu

@@ -71,14 +71,16 @@ class Cpu(Backend):
         """The portable build is one only where there is no other."""
         names = [None, *(native.cpu.runnable_variants()[:-1] or ["portable"])]
         instruction_sets = dict.fromkeys(_instruction_set(problem, name) for name in names)
-        if direction == "forward" and _is_short(problem):
+        if _is_tiny(problem) or (direction == "forward" and _is_short(problem)):
             return [Settings.of(instruction_set=name) for name in instruction_sets]
         return [Settings.of(instruction_set=name, block_kib=kib) for name in instruction_sets for kib in _BLOCK_KIB]
 
     def describe(self, problem: Problem, direction: Direction) -> list[str]:
         settings = dict(problem.settings)
         size = f" of up to {settings['block_kib']} KiB" if "block_kib" in settings else ""
-        if direction == "backward":
+        if _is_tiny(problem) and (direction == "forward" or not self._sums_over_examples(problem)):
+            work = "the kernel for tiny sequences, which takes one in each lane of a vector"
+        elif direction == "backward":
             work = f"blocks of keys{size} across threads, summed in a fixed order"
         elif _is_short(problem):
             work = "the decode kernel, which splits the keys across threads"
@@ -109,6 +111,9 @@ class Cpu(Backend):
     def sums_shared_keys(self, problem: Problem) -> bool:
         return len({problem.batch_shape(name) for name in problem.shapes if primal_of(name) in ("key", "value")}) == 1
 
+    def _sums_over_examples(self, problem: Problem) -> bool:
+        return problem.is_shared("key") and self.sums_shared_keys(problem)
+
     def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
         config, batch, heads = problem.config, problem.batch, problem.heads
         programs, inputs = Programs(problem, wanted), dict(arrays)
@@ -116,7 +121,7 @@ class Cpu(Backend):
             name: ShapeDtypeStruct(config.full_shape(name, arrays), problem.dtype)
             for name in ("d_query", "d_key", "d_value")
         }
-        if problem.is_shared("key") and self.sums_shared_keys(problem):
+        if self._sums_over_examples(problem):
             results |= {f"d_{name}": ShapeDtypeStruct(arrays[name].shape, problem.dtype) for name in ("key", "value")}
             inputs |= {f"d_{name}_examples": problem.examples_of(name) for name in ("key", "value")}
         if config.find(TracedScale) and not config.directions:
@@ -144,12 +149,19 @@ def _is_short(problem: Problem) -> bool:
     return not jax.export.is_symbolic_dim(problem.query_length) and problem.query_length <= native.cpu.SHORT_QUERY
 
 
+def _is_tiny(problem: Problem) -> bool:
+    sizes = (problem.query_length, problem.key_length, problem.head_dim, problem.value_dim)
+    is_stored = any("is_stored" in option.constants() for option in problem.config.options)
+    if is_stored or any(map(jax.export.is_symbolic_dim, sizes)):
+        return False
+    return native.cpu.is_tiny(*sizes[:2], max(sizes[2:]))
+
+
 def _instruction_set(problem: Problem, wish: str | None) -> str:
-    is_short = _is_short(problem)
     number = native.cpu.VARIANTS.index(wish) if wish else -1
     is_scaled = problem.config.find(KeyScales) or problem.config.find(ValueScales)
     is_bfloat16 = not is_scaled and all(problem.shapes[name].dtype == jnp.bfloat16 for name, *_ in INPUTS)
-    return native.cpu.chosen_variant(is_bfloat16, is_short, number)
+    return native.cpu.chosen_variant(is_bfloat16, _is_short(problem) or _is_tiny(problem), number)
 
 
 def _call(

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/key_block.h"
+#include "cpu/kernels/patch_gradient.h"
 
 namespace jax_attn::cpu {
 namespace {
@@ -12,34 +13,19 @@ class BackwardItem final : public KeyBlockItem {
       : KeyBlockItem(whole, block, scratch),
         weights_(Panel::take_tile(scratch)),
         d_scores_(Panel::take_tile(scratch)),
-        derivative_(Panel::take_tile(scratch)),
-        function_inputs_(gradients_.through_changes.reads(kScoreTile) ? Panel::take_tile(scratch) : Panel{}) {
-    context_.tiles[kScoreTile] = function_inputs_.data ? function_inputs_.data : spare_.data;
-    context_.tiles[kGradientTile] = d_scores_.data;
-    context_.sums = &learned_;
-  }
+        gradient_(whole, gradients_.d_bias, learned_, scratch) {}
 
  private:
   void differentiate(const Patch& patch, Index key) override {
     const Index rows = patch.queries.size(), keys = patch.keys.size(), row = patch.first_row();
     const float scale = options_.changes.scale_of(example_);
 
-    // P, and dS = P (dO V^T - delta)
+    // S = Q K^T and dP = dO V^T, and from those P and dS
     recompute_products(call_, patch, scale, queries_.by_features.from(row), inputs_.transposed_keys(key), weights_,
                        lookahead_);
-    options_.changes.finish(patch, weights_, derivative_, function_inputs_);
     multiply(d_scores_, as_is(d_outputs_.by_features.from(row)), inputs_.transposed_values(key),
              {rows, keys, value_dim_}, assign(), lookahead_);
-    options_.dropout.apply(patch, d_scores_);
-    softmax_.differentiate(weights_.data, d_scores_.data, {row, row + rows}, keys);
-    options_.dropout.apply(patch, weights_);
-
-    // Back through the score changes.
-    if (gradients_.through_changes) interpret(gradients_.through_changes, patch, context_);
-    if (gradients_.d_bias) add_to_bias_gradient(patch, d_scores_);
-    if (options_.changes.has_derivative()) {
-      transform(patch, d_scores_, [slope = derivative_](Vec x, Index i, Index j) { return x * load(slope[i] + j); });
-    }
+    gradient_.apply(patch, softmax_, weights_, d_scores_);
 
     // dV += P^T dO, dK += dS^T Q and dQ += dS K
     multiply(d_values_.from(key), transposed(by_rows(weights_, rows, keys, spare_)),
@@ -50,12 +36,11 @@ class BackwardItem final : public KeyBlockItem {
              {rows, dim_, keys}, add(gradients_.omits_scale ? 1 : scale), lookahead_);
   }
 
-  const Panel weights_, d_scores_, derivative_, function_inputs_;
-  Context context_;
+  const Panel weights_, d_scores_;
+  PatchGradient gradient_;
 };
 
-void run_backward(const Call& call, const Workers& workers) {
-  const BackwardCall whole(call, workers, 1 << kScoreTile | 1 << kGradientTile);
+void run_backward(const BackwardCall& whole, const Workers& workers) {
   for_each_key_block(whole, workers, 1, 5, [&](const KeyBlock& block, const Dependencies& order, Scratch& scratch) {
     BackwardItem(whole, block, scratch).run(order);
   });

@@ -55,6 +55,9 @@ ALWAYS_INLINE Halves narrow(Vec x, Float16) {
 #elif defined(JAX_ATTN_AVX2)
 ALWAYS_INLINE Vec widen(Halves x, Float16) { return _mm256_cvtph_ps(__m128i(x)); }
 ALWAYS_INLINE Halves narrow(Vec x, Float16) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+#elif defined(JAX_ATTN_NEON)
+ALWAYS_INLINE Vec widen(Halves x, Float16) { return Vec(vcvt_f32_f16(load<float16x4_t>(&x))); }
+ALWAYS_INLINE Halves narrow(Vec x, Float16) { return Halves(vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(x)))); }
 #else
 constexpr std::uint32_t kExponentGap = (127 - 15) << 23;  // Between the two formats' biases.
 
@@ -96,6 +99,34 @@ ALWAYS_INLINE Vec widen(Bytes x, Float8) {
 #endif
   return widen(bits ^ ((bits + 0x80) & 0x4000), Float16{}) * 256;
 }
+
+// Products work on 32-bit words. A word is one float32, or a pair of bfloat16 whose two products are summed at once.
+// Two float32 vectors make a vector of pairs: one after the other, or lane by lane.
+#if defined(JAX_ATTN_AVX512_BF16)
+constexpr Index kPerWord = 2;
+ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
+ALWAYS_INLINE Vec concatenate(Vec first, Vec second) { return Vec(_mm512_cvtne2ps_pbh(second, first)); }
+ALWAYS_INLINE Vec interleave(Vec first, Vec second) {
+  const Ints order = lane_numbers() | (lane_numbers() + kLanes) << 16;
+  return Vec(_mm512_permutexvar_epi16(__m512i(order), __m512i(concatenate(first, second))));
+}
+#elif defined(JAX_ATTN_NEON_BF16)
+constexpr Index kPerWord = 2;
+ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+  return Vec(vbfdotq_f32(float32x4_t(sum), load<bfloat16x8_t>(&a), load<bfloat16x8_t>(&b)));
+}
+ALWAYS_INLINE Vec concatenate(Vec first, Vec second) {
+  const bfloat16x8_t both = vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(float32x4_t(first)), float32x4_t(second));
+  return load(&both);
+}
+ALWAYS_INLINE Vec interleave(Vec first, Vec second) {
+  const bfloat16x8_t a = vcvtq_low_bf16_f32(float32x4_t(first)), b = vcvtq_low_bf16_f32(float32x4_t(second));
+  return Vec(vzip1q_u16(load<uint16x8_t>(&a), load<uint16x8_t>(&b)));
+}
+#else
+constexpr Index kPerWord = 1;
+ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return a * b + sum; }
+#endif
 
 // The next vector of a row that has `left` elements left; zeros beyond them.
 template <typename Element>

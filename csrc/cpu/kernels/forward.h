@@ -25,7 +25,7 @@ class ForwardItem {
         stored_(call, block.example),
         queries_(Panel::take(scratch, block.rows(), words_for(call.query.width))),
         softmax_(Softmax::take(scratch, block.rows(), call.value.width)),
-        keys_(Panel::take_tile(scratch, transposed_rows(call.key.width))),
+        keys_(Panel::take(scratch, transposed_rows(call.key.width), kTile)),
         values_(Panel::take(scratch, words_for(kTile), call.value.width)),
         scores_(Panel::take_tile(scratch)),
         spare_(Panel::take_tile(scratch)),
@@ -67,11 +67,12 @@ class ForwardItem {
   }
 
   void attend_to(Range keys, Range next_keys) {
-    bool is_packed = false;
+    bool is_packed = false, all_are_done = true;  // Tiles are finished in order.
     for (Index number = finished_; number < block_.size(); ++number) {
       const auto tile = block_[number];
       const Range queries = tile.queries & band_.queries, seen = band_.keys_of(queries);
-      const bool is_last = !seen.empty() && seen.end <= keys.end;
+      all_are_done &= seen.empty() || seen.end <= keys.end;
+      const bool is_last = all_are_done && !seen.empty();
       if (is_last) lookahead_.expect(epilogue_.output, example_, tile.head, tile.queries);
       options_.masks.for_each_patch(band_, example_, tile.head, queries, keys, [&](const Patch& patch) {
         if (!std::exchange(is_packed, true)) pack_keys(keys, next_keys);

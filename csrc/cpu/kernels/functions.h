@@ -16,13 +16,12 @@ ALWAYS_INLINE Vec polynomial(Vec x, float c0, Rest... rest) {
   }
 }
 
-// 2^f for f from 0 to 1, highest power first. Weights that are about to be rounded to bfloat16 can spare a term, but
-// only one: their sum makes the float32 log-sum-exp.
-#ifdef JAX_ATTN_AVX512_BF16
-constexpr float kExp2[] = {0.00186713005f, 0.00901703071f, 0.0557999127f, 0.240164444f, 0.693151295f, 1};  // To 1e-7.
-#else
-constexpr float kExp2[] = {
-    0.000216130153f, 0.00124678202f, 0.00967545435f, 0.0554852784f, 0.240229309f, 0.693147063f, 1};  // To 2e-9.
+// 2^f to within 1e-7, highest power first. Even weights that are about to be rounded to bfloat16 need every term: their
+// sum makes the float32 log-sum-exp.
+#ifdef JAX_ATTN_AVX512  // For f from 0 to 1.
+constexpr float kExp2[] = {0.00186713005f, 0.00901703071f, 0.0557999127f, 0.240164444f, 0.693151295f, 1};
+#else  // For f from -1/2 to 1/2.
+constexpr float kExp2[] = {0.00132646994f, 0.00967153348f, 0.0555073395f, 0.240222424f, 0.693147004f, 1};
 #endif
 
 // One exponential is a long chain of dependent instructions. This many, step by step together, keep the processor busy.
@@ -31,17 +30,18 @@ constexpr int kChains = 4;
 // In place, for x up to 88. It is exactly 1 at 0 and exactly 0 at -inf, and keeps NaN.
 template <int kCount>
 ALWAYS_INLINE void exp_each(Vec (&x)[kCount]) {
+  constexpr float kLog2e = 1.44269504f;
   Vec fraction[kCount], sum[kCount];
   UNROLLED for (int i = 0; i < kCount; ++i) {
-    x[i] *= 1.44269504f;
 #ifdef JAX_ATTN_AVX512
+    x[i] *= kLog2e;
     fraction[i] = _mm512_reduce_ps(x[i], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);  // x - floor(x), or 0 at -inf.
 #else
     // Adding this rounds to an integer, and leaves that integer's exponent field in the low bits. -127 makes it 0.
     constexpr float kRound = 0x1.8p23f + 127;
-    const Vec clamped = max(splat(-126.75f), x[i]);
-    x[i] = (clamped - 0.49999997f) + kRound;
-    fraction[i] = clamped - (x[i] - kRound);
+    const Vec clamped = max(splat(-88), x[i]);
+    x[i] = clamped * kLog2e + kRound;
+    fraction[i] = clamped * kLog2e - (x[i] - kRound);
 #endif
     sum[i] = splat(kExp2[0]);
   }

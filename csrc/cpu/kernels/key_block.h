@@ -1,4 +1,4 @@
-// How both backward kernels walk through the scores, and sum their gradients.
+// How the backward kernel and its tangent walk through the scores, and sum their gradients.
 //
 // A work item keeps a block of one head's keys and values with their gradients, and the queries stream past. So dK and
 // dV are its own, but dQ is shared with the head's other blocks, and a broadcast bias's gradient with other heads.
@@ -9,79 +9,30 @@
 // earlier items have. That order follows the blocks, which are then cut without regard to the threads.
 #pragma once
 
+#include "cpu/kernels/gradients.h"
 #include "cpu/kernels/planning.h"
-#include "cpu/kernels/softmax_gradient.h"
 
 namespace jax_attn::cpu {
 namespace {
 
-// Where the gradients go. Where several examples share one of `d_key` and `d_value`, one item sums over them all.
-struct Gradients {
-  // With a traced scale it is `d_scaled_query`, which lacks that factor: the scale's own gradient is made from it.
-  const bool omits_scale;
-  const Sequence d_query, d_key, d_value;
-  Sequence d_query_sums;          // float32, for partial sums: `d_query` itself if that is float32, else a workspace.
-  const PerScore d_bias;          // float32. If it has one row for all queries, then it has all B x N matrices.
-  const Program through_changes;  // From a score's gradient back, also to those of the operands that are learned.
-  std::vector<Index> readers;     // The call's examples, in equal runs for each example of `d_key`.
-
-  Gradients(const Call& call, unsigned program_tiles)
-      : omits_scale(call.sequence("d_scaled_query", "btnd").data),
-        d_query(call.sequence(omits_scale ? "d_scaled_query" : "d_query", "btnd")),
-        d_key(call.sequence("d_key", "bskd")),
-        d_value(call.sequence("d_value", "bskv")),
-        d_query_sums(d_query),
-        d_bias(call.per_score("d_bias", false)),
-        through_changes(call, "change_gradients", {program_tiles, true}) {
-    require(d_query.data, "d_query", "is missing");
-    for (const char* name : {"d_key", "d_value"}) call.require_present(name);
-    if (d_query.dtype != DType::kFloat32) {
-      call.require_present("workspace");
-      const Index row = d_query.width * bytes_of(DType::kFloat32), head = call.queries * row;
-      auto* sums = reinterpret_cast<std::byte*>(call.array<float>("workspace", "bntd"));
-      d_query_sums = {sums, DType::kFloat32, d_query.width, call.heads * head, row, head};
-    }
-    require(!d_bias || (d_bias.dtype == DType::kFloat32 && d_bias.keys == call.keys), "d_bias", "has the wrong type");
-    require(call.batch % d_key.examples.count == 0, "d_key", "has the wrong shape");
-    readers.resize(call.batch);
-    std::iota(readers.begin(), readers.end(), 0);
-    if (d_key.examples.of_call) std::ranges::stable_sort(readers, {}, [&](Index each) { return d_key.examples[each]; });
-  }
-
-  std::span<const Index> readers_of(Index key_example) const {
-    const Index count = std::ssize(readers) / d_key.examples.count;
-    return std::span(readers).subspan(key_example * count, count);
-  }
-};
-
-// What all work items have in common.
-struct BackwardCall {
-  const Call& call;
-  const Options options;
-  const Statistics statistics;
-  const RowSources rows;
-  const Gradients gradients;
-
-  BackwardCall(const Call& call, const Workers& workers, unsigned program_tiles)
-      : call(call), options(call, workers), statistics(call), rows(call), gradients(call, program_tiles) {}
-};
-
 // The `number`th piece, of `size` keys, of one head.
 struct KeyBlock {
   Index key_example, key_head, number, size;
+  Range query_tiles;  // It has no part in any other.
 };
+
+// The blocks that the band gives to a tile of queries. The first starts dQ's sum, and the last writes it out.
+Range chain_of(const Band& band, Range queries, Index block_keys) {
+  const Range seen = band.keys_of(queries);
+  return seen.empty() ? Range{0, 1} : pieces_of(seen, block_keys);
+}
 
 // The items that one must wait for. Any of these is null where nothing is shared.
 struct Dependencies {
-  Progress* own;
+  Finishing own;
   const Progress* earlier_keys;  // The same key head's previous block, which adds to dQ first.
-  const Progress* earlier_head;  // The previous key head's same block, which adds to the bias's gradient first.
+  const Progress* earlier_head;  // An earlier head's same block, which adds to the bias's gradient first.
   const Progress* earlier_item;  // Which adds to the gradients of a function's operands first.
-
-  // Also when an item throws, so that the others do not wait for ever.
-  ~Dependencies() {
-    if (own) own->finish();
-  }
 };
 
 // A block of keys and values, or of their tangents, in the forms that the products take.
@@ -91,8 +42,8 @@ class PackedKeys {
   PackedKeys(const Sequence& key, const Sequence& value, Index size, Scratch& scratch)
       : key_(key),
         value_(value),
-        transposed_keys_(key.data ? Panel::take_tile(scratch, size / kTile * transposed_rows(key.width)) : Panel{}),
-        transposed_values_(value.data ? Panel::take_tile(scratch, size / kTile * transposed_rows(value.width))
+        transposed_keys_(key.data ? Panel::take(scratch, size / kTile * transposed_rows(key.width), kTile) : Panel{}),
+        transposed_values_(value.data ? Panel::take(scratch, size / kTile * transposed_rows(value.width), kTile)
                                       : Panel{}),
         key_rows_(key.data ? Panel::take(scratch, words_for(size), key.width) : Panel{}) {}
 
@@ -132,6 +83,7 @@ class KeyBlockItem {
         key_head_(block.key_head),
         block_(block.number),
         block_keys_(block.size),
+        steps_{(tiles() - block.query_tiles.end) * heads_, (tiles() - block.query_tiles.begin) * heads_},
         dim_(call_.query.width),
         value_dim_(call_.value.width),
         inputs_(call_.key, call_.value, block.size, scratch),
@@ -145,14 +97,16 @@ class KeyBlockItem {
 
   void run(const Dependencies& order) {
     std::fill_n(packed_, block_keys_ / kTile, 0);
-    for (Index step = 0; step < steps(); ++step) {
+    for (Index step = steps_.begin; step < steps_.end; ++step) {
       if (order.earlier_head && step % heads_ == 0) order.earlier_head->wait_for(step + heads_);
       if (step % call_.group() == 0) start_example(example_of(step));
       take_step(step, order.earlier_keys);
-      if (order.own) order.own->reach(step + 1);
+      if (order.own.progress) order.own.progress->reach(step + 1);
     }
     write_block(gradients_.d_key, d_keys_);
     write_block(gradients_.d_value, d_values_);
+    // The next head takes this one's end for that of all before it, which may have had more steps.
+    if (order.earlier_head) order.earlier_head->wait_until_finished();
     if (order.earlier_item) order.earlier_item->wait_until_finished();
     learned_.add_to_gradients();
   }
@@ -173,10 +127,10 @@ class KeyBlockItem {
 
   // A step is one query tile of one head of one example. They go from the last queries to the first: under a causal
   // mask, all blocks then start at once.
-  Index steps() const { return ceil_div(call_.queries, kTile) * heads_; }
+  Index tiles() const { return ceil_div(call_.queries, kTile); }
   Index example_of(Index step) const { return readers_[step % heads_ / call_.group()]; }
   Index head_of(Index step) const { return key_head_ * call_.group() + step % call_.group(); }
-  Range tile_of(Index step) const { return piece((steps() - 1 - step) / heads_, kTile) & Range{0, call_.queries}; }
+  Range tile_of(Index step) const { return piece(tiles() - 1 - step / heads_, kTile) & Range{0, call_.queries}; }
 
   void start_example(Index example) {
     example_ = example;
@@ -201,7 +155,7 @@ class KeyBlockItem {
     const Range all = piece(block_, block_keys_) & Range{0, call_.keys};
     for (Index row = 0; row < all.size(); row += kTile) {
       const Range tile = Range{all.begin + row, all.begin + row + kTile} & all;
-      const Rows to = gradient.from(example_, key_head_, tile.begin);
+      const Rows to = gradient.from(readers_.front(), key_head_, tile.begin);
       if (packed_[row / kTile] > 0) {
         write_rows(to, sums.from(row), tile.size());
       } else {
@@ -212,18 +166,17 @@ class KeyBlockItem {
 
   void start_queries(Index step) {
     pack_queries(head_of(step), tile_of(step) & band_.queries);
-    if (step + 1 == steps()) return;
+    if (step + 1 == steps_.end) return;
     for (const Sequence* next : {&gradients_.d_query_sums, &rows_.output, &rows_.d_output, &call_.query}) {
       if (next != &gradients_.d_query_sums || block_ > 0)
         lookahead_.expect(*next, example_of(step + 1), head_of(step + 1), tile_of(step + 1));
     }
   }
 
-  // The blocks that the band gives to a query tile form a chain. The first starts dQ's sum and the last writes it out.
   void take_step(Index step, const Progress* earlier_keys) {
     const Index head = head_of(step);
     const Range tile = tile_of(step), queries = tile & band_.queries, seen = band_.keys_of(queries);
-    const Range chain = seen.empty() ? Range{0, 1} : pieces_of(seen, block_keys_);
+    const Range chain = chain_of(band_, queries, block_keys_);
     if (block_ < chain.begin || block_ >= chain.end) return;
     const bool is_first = block_ == chain.begin, is_last = block_ == chain.end - 1;
     const Sequence& destination = is_last ? gradients_.d_query : gradients_.d_query_sums;
@@ -255,20 +208,6 @@ class KeyBlockItem {
     write_rows(destination.from(example_, head, tile.begin), d_queries_, tile.size());
   }
 
-  void add_to_bias_gradient(const Patch& patch, Panel amounts) const {
-    const Rows sums =
-        gradients_.d_bias.from(gradients_.d_bias.matrix_of(example_, patch.head), patch.queries.begin, patch.keys);
-    const Index rows = patch.queries.size(), together = sums.stride == 0 ? rows : 1;
-    for (Index first = 0; first < rows; first += together) {
-      for (Index j = 0; j < sums.width; j += kLanes) {
-        Vec sum{};
-        for (Index i = first; i < first + together; ++i) sum += load(amounts[i] + j);
-        float* to = sums.row<float>(first) + j;
-        write(to, read(to, sums.width - j) + sum, sums.width - j);
-      }
-    }
-  }
-
   const Call& call_;
   const Options& options_;
   const Statistics& statistics_;
@@ -277,6 +216,7 @@ class KeyBlockItem {
   const std::span<const Index> readers_;
   const Index heads_;  // Of all the readers, that read this key head.
   const Index key_head_, block_, block_keys_;
+  const Range steps_;
   const Index dim_, value_dim_;
   const PackedKeys inputs_;  // For the block.
   const Panel d_keys_, d_values_;
@@ -291,13 +231,24 @@ class KeyBlockItem {
   Lookahead lookahead_;
 };
 
-void clear_sums(std::byte* sums, Index elements, const Workers& workers) {
-  constexpr Index kChunk = 1 << 18;
-  constexpr double kCostOfElement = 24;
-  workers.run(ceil_div(elements, kChunk), kCostOfElement * elements, [&](Index chunk, Scratch&) {
-    const Range own = piece(chunk, kChunk) & Range{0, elements};
-    std::fill_n(reinterpret_cast<float*>(sums) + own.begin, own.size(), 0.0f);
-  });
+// [examples of the keys][blocks]: the tiles of queries whose chains a block is in, and those between them.
+std::vector<Range> query_tiles_of_blocks(const BackwardCall& whole, const Blocks& blocks) {
+  const Index examples = whole.gradients.d_key.examples.count, tiles = ceil_div(whole.call.queries, kTile);
+  if (blocks.count == 1) return std::vector(examples, Range{0, tiles});
+  std::vector<Range> found(examples * blocks.count);
+  for (Index example = 0; example < examples; ++example) {
+    for (const Index reader : whole.gradients.readers_of(example)) {
+      const Band band = whole.options.masks.band_of(reader);
+      for (Index tile = 0; tile < tiles; ++tile) {
+        const Range chain = chain_of(band, piece(tile, kTile), blocks.size * kTile);
+        for (Index block = chain.begin; block < chain.end; ++block) {
+          Range& own = found[example * blocks.count + block];
+          own = own | Range{tile, tile + 1};
+        }
+      }
+    }
+  }
+  return found;
 }
 
 // Calls `work(block, dependencies, scratch)` in parallel. A work item keeps so many `copies` of its keys and values,
@@ -306,11 +257,7 @@ template <typename Work>
 void for_each_key_block(const BackwardCall& whole, const Workers& workers, Index copies, Index products, Work work) {
   const Call& call = whole.call;
   const Gradients& gradients = whole.gradients;
-  if (const PerScore& sums = gradients.d_bias)
-    clear_sums(sums.data, sums.matrices() * sums.queries * sums.keys, workers);
-  for (const Table& sums : gradients.through_changes.gradients) {
-    if (sums) clear_sums(sums.data, sums.examples * sums.heads * sums.entries, workers);
-  }
+  gradients.clear_sums(workers);
 
   const Index jobs = gradients.d_key.examples.count * call.key_heads, dim = call.query.width,
               value_dim = call.value.width;
@@ -321,15 +268,19 @@ void for_each_key_block(const BackwardCall& whole, const Workers& workers, Index
   const Index threads = learns ? kNominalThreads : workers.threads_for(cost);
   const Blocks blocks(ceil_div(call.keys, kTile), call.resident_bytes / tile_bytes, jobs, threads);
   const bool shares_bias = gradients.d_bias && gradients.d_bias.matrices() < call.batch * call.heads;
+  const Index to_sharer = gradients.d_bias.heads > 1 ? call.key_heads : 1;  // In jobs.
+  const std::vector<Range> query_tiles = query_tiles_of_blocks(whole, blocks);
   std::vector<Progress> progress(blocks.count > 1 || shares_bias || learns ? blocks.count * jobs : 0);
 
   // All heads' first blocks go first. Under a causal mask they are the longest, and their successors seldom wait.
   workers.run(blocks.count * jobs, cost, [&](Index item, Scratch& scratch) {
-    const Index block = item / jobs, job = item % jobs;
-    const Dependencies dependencies = {
-        progress.empty() ? nullptr : &progress[item], block > 0 ? &progress[item - jobs] : nullptr,
-        shares_bias && job > 0 ? &progress[item - 1] : nullptr, learns && item > 0 ? &progress[item - 1] : nullptr};
-    work({job / call.key_heads, job % call.key_heads, block, blocks.size * kTile}, dependencies, scratch);
+    const Index block = item / jobs, job = item % jobs, example = job / call.key_heads;
+    const Dependencies dependencies = {{progress.empty() ? nullptr : &progress[item]},
+                                       block > 0 ? &progress[item - jobs] : nullptr,
+                                       shares_bias && job >= to_sharer ? &progress[item - to_sharer] : nullptr,
+                                       learns && item > 0 ? &progress[item - 1] : nullptr};
+    work({example, job % call.key_heads, block, blocks.size * kTile, query_tiles[example * blocks.count + block]},
+         dependencies, scratch);
   });
 }
 

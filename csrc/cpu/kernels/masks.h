@@ -1,36 +1,15 @@
 // Which scores are visible. Every mask is written here, once, as bits: one integer for each row of a tile.
 //
-// Three steps, each dearer than the last, settle as much as they can. The `Band` of lengths and windows says which
-// tiles to visit. Summaries of the masks that are arrays say that a tile is empty or full. Only the other tiles get
-// bits, and these trim the work to the keys that someone sees.
+// Three steps, each dearer than the last, settle as much as they can. The `Band` of lengths, windows and documents
+// says which tiles to visit. Summaries of the masks that are arrays say that a tile is empty or full. Only the other
+// tiles get bits, and these trim the work to the keys that someone sees.
 #pragma once
 
 #include "cpu/kernels/interpreter.h"
+#include "cpu/kernels/token_mask.h"
 
 namespace jax_attn::cpu {
 namespace {
-
-// How far from a query's position a key's may be.
-struct Window {
-  static constexpr Index kUnlimited = Index{1} << 40;  // Beyond any distance, and far from overflow.
-  Index left = kUnlimited, right = kUnlimited;
-};
-
-// One example's geometry: query i sees key j if both are within their lengths and j - i is from `lowest` to `highest`.
-struct Band {
-  Range queries, keys;
-  Index lowest, highest;
-
-  // The keys that any of `some` sees.
-  Range keys_of(Range some) const {
-    some = some & queries;
-    return some.empty() ? Range{} : Range{some.begin + lowest, some.end + highest} & keys;
-  }
-
-  bool contains(Range some, Range of_keys) const {
-    return of_keys.begin - (some.end - 1) >= lowest && (of_keys.end - 1) - some.begin <= highest;
-  }
-};
 
 // A rectangle of one head's scores, within one tile and within the lengths. Its keys start at a whole vector.
 struct Patch : Rectangle {
@@ -47,72 +26,6 @@ Range trim(Range keys, Bits seen) {
   if (seen == 0) return {};
   return {keys.begin + std::countr_zero(seen) / kLanes * kLanes, keys.begin + kTile - std::countl_zero(seen)};
 }
-
-// In order, so that two masks together have the lesser.
-enum class Coverage : std::uint8_t { kEmpty, kPartial, kFull };
-
-// A mask by one integer for each token: a query sees the keys whose values are within a window of its own. The values
-// are positions; or segment ids, with a window of nothing.
-class TokenMask {
- public:
-  TokenMask(const Call& call, const char* query_name, const char* key_name)
-      : queries_(call.array<std::int32_t>(query_name, "bt"), call.batch, call.queries),
-        keys_(call.array<std::int32_t>(key_name, "bs"), call.batch, call.keys) {
-    if (queries_.values || keys_.values) call.require_present(query_name), call.require_present(key_name);
-  }
-
-  explicit operator bool() const { return queries_.values; }
-
-  Coverage cover(Window window, Index example, Range queries, Range keys) const {
-    if (!*this) return Coverage::kFull;
-    const Span q = queries_.span_of(example, queries), k = keys_.span_of(example, keys);
-    if (q.least - k.greatest > window.left || k.least - q.greatest > window.right) return Coverage::kEmpty;
-    const bool all_within = q.greatest - k.least <= window.left && k.greatest - q.least <= window.right;
-    return all_within ? Coverage::kFull : Coverage::kPartial;
-  }
-
-  void keep_within(Window window, Index example, Range queries, Range keys, Bits* visible) const {
-    const std::int32_t *of_query = queries_.from(example, queries.begin), *of_key = keys_.from(example, keys.begin);
-    Bits within = 0;
-    for (Index i = 0; i < queries.size(); ++i) {
-      if (i == 0 || of_query[i] != of_query[i - 1]) {
-        const std::int32_t least = std::max<Index>(of_query[i] - window.left, INT32_MIN);
-        const std::int32_t greatest = std::min<Index>(of_query[i] + window.right, INT32_MAX);
-        within = 0;
-        for (Index j = 0; j < keys.size(); j += kLanes) {
-          within |= lanes_within(load_up_to<Ints>(of_key + j, (keys.size() - j) * 4), least, greatest) << j;
-        }
-      }
-      visible[i] &= within;
-    }
-  }
-
- private:
-  struct Span {
-    Index least, greatest;
-  };
-
-  // [B][length] values, and the span of each tile of them.
-  struct Side {
-    const std::int32_t* values;
-    Index length, tiles;
-    std::vector<Span> spans;
-
-    Side(const std::int32_t* values, Index batch, Index length)
-        : values(values), length(length), tiles(ceil_div(length, kTile)), spans(values ? batch * tiles : 0) {
-      for (Index at = 0; at < std::ssize(spans); ++at) {
-        const Range some = piece(at % tiles, kTile) & Range{0, length};
-        const auto [least, greatest] = std::minmax_element(from(at / tiles, some.begin), from(at / tiles, some.end));
-        spans[at] = {*least, *greatest};
-      }
-    }
-
-    const std::int32_t* from(Index example, Index token) const { return values + example * length + token; }
-    Span span_of(Index example, Range tile) const { return spans[example * tiles + tile.begin / kTile]; }
-  };
-
-  const Side queries_, keys_;
-};
 
 // A user's `mask_mod`. XLA has classed its tiles, and its program runs on those that may be partial.
 class FunctionMask {
@@ -161,6 +74,7 @@ class Masks {
         function_(call),
         dense_(call.per_score("mask", true)) {
     if (dense_) summarise_dense(workers);
+    if ((positions_ || segments_) && std::min(call.queries, call.keys) > kWorthHulls) find_hulls(workers);
   }
 
   // The most keys that a query can see, as far as the constants tell.
@@ -174,7 +88,7 @@ class Masks {
     const Window window = positions_ ? Window{} : window_of(example);
     const Index offset = offsets_ ? offsets_[example] : 0;
     return {within(query_lengths_, call_.rows_of(example)), within(key_lengths_, call_.keys), offset - window.left,
-            offset + window.right};
+            offset + window.right, hulls_.empty() ? nullptr : &hulls_[example * ceil_div(call_.queries, kTile)]};
   }
 
   // For a tile's `queries` and `keys`, both within the lengths. If it is partial, `visible` gets a row for each query.
@@ -229,6 +143,19 @@ class Masks {
 
  private:
   static_assert(kStrip % kLanes == 0, "a patch's row statistics start at a whole vector");
+
+  // Up to this length, asking every tile costs less than sorting the tokens.
+  static constexpr Index kWorthHulls = 16 * kTile;
+
+  void find_hulls(const Workers& workers) {
+    const Index tiles = ceil_div(call_.queries, kTile);
+    hulls_.assign(call_.batch * tiles, {0, call_.keys});
+    constexpr double kCostOfKey = 100;
+    workers.run(call_.batch, kCostOfKey * call_.batch * call_.keys, [&](Index example, Scratch&) {
+      positions_.narrow(window_of(example), example, &hulls_[example * tiles]);
+      segments_.narrow({0, 0}, example, &hulls_[example * tiles]);
+    });
+  }
 
   Index side(const char* name) const {
     const double length = call_.number(name, Window::kUnlimited);
@@ -285,6 +212,7 @@ class Masks {
   const FunctionMask function_;
   const PerScore dense_;
   std::vector<Coverage> dense_tiles_;
+  std::vector<Range> hulls_;  // [B][tiles of queries], or none.
 };
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Panels are the matrices that the kernels compute on, in scratch memory. Here rows move between them and XLA's
 // buffers.
 //
-// An operand of a product is made of 32-bit words. A word is one float32, except in the bfloat16 variant, where it is
+// An operand of a product is made of 32-bit words. A word is one float32, except in the bfloat16 variants, where it is
 // two neighbours along the axis that the product sums over. Each packing below is named for that axis.
 #pragma once
 
@@ -11,12 +11,6 @@ namespace jax_attn::cpu {
 namespace {
 
 static_assert(kTile == 8 * sizeof(Bits), "a row of a tile's mask is one integer");
-
-#ifdef JAX_ATTN_AVX512_BF16
-constexpr Index kPerWord = 2;
-#else
-constexpr Index kPerWord = 1;
-#endif
 
 constexpr Index words_for(Index elements) { return ceil_div(elements, kPerWord); }
 
@@ -35,6 +29,7 @@ struct Panel {
 
   float* operator[](Index row) const { return data + row * stride; }
   Panel from(Index row, Index column = 0) const { return {data + row * stride + column, stride}; }
+  Rows as_rows(Index width) const { return {reinterpret_cast<std::byte*>(data), DType::kFloat32, width, stride * 4}; }
 };
 
 void clear(Panel panel, Index rows) { std::memset(panel.data, 0, rows * panel.stride * sizeof(float)); }
@@ -91,12 +86,7 @@ void pack_transposed(Panel to, Rows from, Index rows) {
 // How many rows `pack_transposed` writes.
 constexpr Index transposed_rows(Index width) { return round_up(words_for(width), kLanes); }
 
-#ifdef JAX_ATTN_AVX512_BF16
-
-ALWAYS_INLINE Vec interleave(Vec first, Vec second) {
-  const Ints order = lane_numbers() | (lane_numbers() + kLanes) << 16;
-  return Vec(_mm512_permutexvar_epi16(__m512i(order), __m512i(_mm512_cvtne2ps_pbh(second, first))));
-}
+#ifdef JAX_ATTN_PAIRS
 
 // [rows][words of features]: the left operand of a sum over features.
 void pack_by_features(Panel to, Rows from, Index rows) {
@@ -121,7 +111,7 @@ void pack_by_rows(Panel to, Rows from, Index rows) {
 Panel by_keys(Panel tile, Index rows, Index keys, Panel spare) {
   for (Index i = 0; i < rows; ++i) {
     for (Index j = 0; j < keys; j += 2 * kLanes) {
-      store(spare[i] + j / 2, _mm512_cvtne2ps_pbh(load(tile[i] + j + kLanes), load(tile[i] + j)));
+      store(spare[i] + j / 2, concatenate(load(tile[i] + j), load(tile[i] + j + kLanes)));
     }
   }
   return spare;

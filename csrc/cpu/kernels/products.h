@@ -31,19 +31,11 @@ struct Shape {
   Index rows, columns, depth;  // In elements. The columns are rounded up to whole vectors.
 };
 
-ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
-#ifdef JAX_ATTN_AVX512_BF16
-  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
-#else
-  return a * b + sum;
-#endif
-}
-
 // A block's sums, one row of the right operand and one word of the left fill the registers.
 constexpr int kBlockRows = 6, kBlockVectors = kRegisters == 32 ? 4 : 2;
 
 // Deeper sums are cut up, which keeps the right operand in the L1 cache and rounding errors from piling up.
-constexpr Index kBlockDepth = 64;
+constexpr Index kBlockDepth = kLanes == 16 ? 64 : 128;
 
 // Multiplies the blocks of kRows x kVectors that cover `rows`. Each sum runs in order of depth and starts from zero, so
 // it does not depend on the blocking, and long sums over many products stay accurate.

@@ -11,7 +11,7 @@ namespace {
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(JAX_ATTN_AVX2)
 constexpr int kLanes = 8, kRegisters = 16;
-#elif defined(__aarch64__)
+#elif defined(JAX_ATTN_NEON)
 constexpr int kLanes = 4, kRegisters = 32;
 #else
 constexpr int kLanes = 4, kRegisters = 16;
@@ -38,6 +38,18 @@ ALWAYS_INLINE void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
 }
 
+template <int... kLane>
+ALWAYS_INLINE Vec splat(float x, std::integer_sequence<int, kLane...>) {
+  return Vec{(void(kLane), x)...};
+}
+ALWAYS_INLINE Vec splat(float x) { return splat(x, kEachLane); }
+
+template <int... kLane>
+ALWAYS_INLINE Ints lane_numbers(std::integer_sequence<int, kLane...>) {
+  return Ints{kLane...};
+}
+ALWAYS_INLINE Ints lane_numbers() { return lane_numbers(kEachLane); }
+
 // Reads no more than `bytes`, and gives zeros for the rest.
 template <typename V = Vec>
 ALWAYS_INLINE V load_up_to(const void* from, Index bytes) {
@@ -47,6 +59,12 @@ ALWAYS_INLINE V load_up_to(const void* from, Index bytes) {
   const __m512i part = _mm512_maskz_loadu_epi8((Bits{1} << bytes) - 1, from);
   return load<V>(&part);
 #else
+#ifdef JAX_ATTN_AVX2
+  if constexpr (sizeof(V) == sizeof(Vec)) {  // Then it is made of whole words.
+    const Ints is_read = lane_numbers() * 4 < static_cast<std::int32_t>(bytes);
+    return V(_mm256_maskload_ps(static_cast<const float*>(from), __m256i(is_read)));
+  }
+#endif
   V v{};
   std::memcpy(&v, from, bytes);
   return v;
@@ -67,20 +85,15 @@ ALWAYS_INLINE void store_up_to(void* to, V v, Index bytes) {
 #endif
 }
 
-template <int... kLane>
-ALWAYS_INLINE Vec splat(float x, std::integer_sequence<int, kLane...>) {
-  return Vec{(void(kLane), x)...};
-}
-ALWAYS_INLINE Vec splat(float x) { return splat(x, kEachLane); }
-
-template <int... kLane>
-ALWAYS_INLINE Ints lane_numbers(std::integer_sequence<int, kLane...>) {
-  return Ints{kLane...};
-}
-ALWAYS_INLINE Ints lane_numbers() { return lane_numbers(kEachLane); }
-
 // `b` if either is NaN.
-ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+ALWAYS_INLINE Vec max(Vec a, Vec b) {
+#ifdef JAX_ATTN_AVX2
+  return _mm256_max_ps(a, b);  // Where one is a constant, GCC would compare and blend.
+#else
+  return a > b ? a : b;
+#endif
+}
+
 ALWAYS_INLINE Vec abs(Vec x) { return Vec(Words(x) & 0x7FFFFFFF); }
 
 ALWAYS_INLINE Vec select(Bits lanes, Vec set, Vec clear) {
@@ -98,6 +111,8 @@ ALWAYS_INLINE Bits lanes_within(Ints x, std::int32_t least, std::int32_t greates
   return _mm512_cmple_epu32_mask(__m512i(beyond_least), __m512i(width));
 #elif defined(JAX_ATTN_AVX2)
   return _mm256_movemask_ps(__m256(beyond_least <= width));
+#elif defined(JAX_ATTN_NEON)
+  return vaddvq_s32(int32x4_t((beyond_least <= width) & (1 << lane_numbers())));
 #else
   const Ints each = (beyond_least <= width) & (1 << lane_numbers());
   return each[0] | each[1] | each[2] | each[3];

@@ -1,4 +1,4 @@
-// The running softmax of the two forward kernels, and their epilogue.
+// The running softmax of the forward kernels, and their epilogue.
 #pragma once
 
 #include "cpu/kernels/functions.h"
@@ -23,11 +23,12 @@ struct Softmax {
 
   Softmax from(Index row) const { return {largest + row, total + row, mixed.from(row)}; }
 
-  void reset(Index rows) const {
+  void reset_statistics(Index rows) const {
     std::fill_n(largest, round_up(rows, kLanes), -kInfinity);
     std::fill_n(total, round_up(rows, kLanes), 0.0f);
-    clear(mixed, rows);
   }
+
+  void reset(Index rows) const { reset_statistics(rows), clear(mixed, rows); }
 
   void copy(const Softmax& other, Index rows) const {
     std::copy_n(other.largest, round_up(rows, kLanes), largest);
@@ -38,26 +39,21 @@ struct Softmax {
   // Turns a tile's scores into weights in place, and spoils its rows up to the next multiple of kChains. The caller
   // must multiply each row of `mixed` by its `decay`. A NaN score reaches the total.
   void absorb(float* scores, Index rows, Index keys, float* decay) const {
-    for (Index first = 0; first < rows; first += kLanes, scores += kLanes * kTile) {
-      const Index count = std::min<Index>(kLanes, rows - first);
-      const auto is_row = lane_numbers() < static_cast<std::int32_t>(count);
-      Vec by_lane[kLanes];
-      UNROLLED for (int i = 0; i < kLanes; ++i) by_lane[i] = load(scores + i * kTile);
-      for (Index j = kLanes; j < keys; j += kLanes) {
-        UNROLLED for (int i = 0; i < kLanes; ++i) by_lane[i] = max(by_lane[i], load(scores + i * kTile + j));
-      }
+    const auto is_row = [rows](Index first) { return lane_numbers() < static_cast<std::int32_t>(rows - first); };
+    float origins[kTile];
+    for (Index first = 0; first < rows; first += kLanes) {
       const Vec before = load(largest + first);
-      const Vec after = is_row ? max(reduce_each<Reduction::kMax>(by_lane), before) : before;
-      float origins[kLanes];
-      store(origins, origin_of(after));
-
-      Vec sums[kLanes];
-      for (Index i = 0; i < kLanes; i += kChains)
-        exponentiate(scores + i * kTile, i < count ? keys : 0, origins + i, sums + i);
-      const Vec shrink = exp(before - origin_of(after)), sum = reduce_each<Reduction::kSum>(sums);
+      const Vec after = is_row(first) ? max(largest_of_each(scores + first * kTile, keys), before) : before;
       store(largest + first, after);
-      store(total + first, load(total + first) * shrink + (is_row ? sum : Vec{}));
-      store(decay + first, shrink);
+      store(origins + first, origin_of(after));
+      store(decay + first, exp(before - origin_of(after)));
+    }
+    for (Index first = 0; first < rows; first += kLanes) {
+      Vec sums[kLanes];
+      for (Index i = first; i < first + kLanes; i += kChains)
+        exponentiate(scores + i * kTile, i < rows ? keys : 0, origins + i, sums + (i - first));
+      const Vec sum = is_row(first) ? reduce_each<Reduction::kSum>(sums) : Vec{};
+      store(total + first, load(total + first) * load(decay + first) + sum);
     }
   }
 
@@ -78,12 +74,21 @@ struct Softmax {
   }
 
  private:
+  // Of kLanes rows.
+  static ALWAYS_INLINE Vec largest_of_each(const float* scores, Index keys) {
+    Vec by_lane[kLanes];
+    UNROLLED for (int i = 0; i < kLanes; ++i) by_lane[i] = load(scores + i * kTile);
+    for (Index j = kLanes; j < keys; j += kLanes) {
+      UNROLLED for (int i = 0; i < kLanes; ++i) by_lane[i] = max(by_lane[i], load(scores + i * kTile + j));
+    }
+    return reduce_each<Reduction::kMax>(by_lane);
+  }
+
   // For kChains rows. Each one's sum is left spread over the lanes.
   static ALWAYS_INLINE void exponentiate(float* scores, Index keys, const float* origins, Vec* sums) {
-    Vec origin[kChains], sum[kChains] = {}, weights[kChains];
-    UNROLLED for (int i = 0; i < kChains; ++i) origin[i] = splat(origins[i]);
+    Vec sum[kChains] = {}, weights[kChains];
     for (Index j = 0; j < keys; j += kLanes) {
-      UNROLLED for (int i = 0; i < kChains; ++i) weights[i] = load(scores + i * kTile + j) - origin[i];
+      UNROLLED for (int i = 0; i < kChains; ++i) weights[i] = load(scores + i * kTile + j) - origins[i];
       exp_each(weights);
       UNROLLED for (int i = 0; i < kChains; ++i) store(scores + i * kTile + j, weights[i]), sum[i] += weights[i];
     }

@@ -11,7 +11,8 @@ namespace {
 // Whether they serve a call. They sum in another order than `multiply`, so both passes must agree on it: weights are
 // only as good as the scores are repeatable. Summing across the lanes costs as much as a few vectors of features do.
 bool is_thin(const Call& call, Index queries) {
-  return kPerWord == 1 && queries * call.group() <= std::clamp<Index>(call.query.width / 8, 4, Call::kShortQuery);
+  if (kPerWord > 1 || call.is_tiny()) return false;
+  return queries * call.group() <= std::clamp<Index>(call.query.width / 8, 4, Call::kShortQuery);
 }
 
 // Calls `body` for groups of 4, 2 and 1 rows, with the first row and a constant for the size.

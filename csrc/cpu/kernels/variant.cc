@@ -23,6 +23,7 @@
 
 #if defined(JAX_ATTN_AVX512_BF16)
 #define JAX_ATTN_AVX512
+#define JAX_ATTN_PAIRS
 #define VARIANT avx512_bf16
 #define FEATURES "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16"
 #elif defined(JAX_ATTN_AVX512)
@@ -31,8 +32,25 @@
 #elif defined(JAX_ATTN_AVX2)
 #define VARIANT avx2
 #define FEATURES "avx2,fma,f16c"
+#elif defined(JAX_ATTN_NEON_BF16)
+#define JAX_ATTN_NEON
+#define JAX_ATTN_PAIRS
+#define VARIANT neon_bf16
+#ifdef __clang__
+#define FEATURES "bf16"
+#else
+#define FEATURES "arch=armv8.2-a+bf16"
+#endif
+#elif defined(JAX_ATTN_NEON)  // Every 64-bit Arm processor has it.
+#define VARIANT neon
 #else
 #define VARIANT portable
+#endif
+
+#if defined(JAX_ATTN_NEON)
+#include <arm_neon.h>
+#elif defined(FEATURES)
+#include <immintrin.h>
 #endif
 
 #define QUOTED(...) #__VA_ARGS__
@@ -40,7 +58,6 @@
 #define PRAGMA(...) _Pragma(EXPANDED_AND_QUOTED(__VA_ARGS__))
 
 #ifdef FEATURES
-#include <immintrin.h>
 #ifdef __clang__
 PRAGMA(clang attribute push(__attribute__((target(FEATURES))), apply_to = function))
 #else
@@ -54,17 +71,28 @@ PRAGMA(GCC target(FEATURES))
 #include "cpu/kernels/decode.h"
 #include "cpu/kernels/forward.h"
 #include "cpu/kernels/tangent.h"
+#include "cpu/kernels/tiny.h"
 
 namespace jax_attn::cpu {
 namespace {
 
+// Calls that are short or tiny never come to a variant of pairs.
+constexpr bool kServesAll = kPerWord == 1;
+
+void forward(const Call& call, const Workers& workers) {
+  (kServesAll && call.is_tiny() ? run_tiny_forward : run_forward)(call, workers);
+}
+
 void backward(const Call& call, const Workers& workers) {
-  (call.number("directions", 0) ? run_backward_tangent : run_backward)(call, workers);
+  if (call.number("directions", 0)) return run_backward_tangent(call, workers);
+  const BackwardCall whole(call, workers, 1 << kScoreTile | 1 << kGradientTile);
+  const bool shares_keys = whole.gradients.d_key.examples.count < call.batch;
+  (kServesAll && call.is_tiny() && !shares_keys ? run_tiny_backward : run_backward)(whole, workers);
 }
 
 }  // namespace
 
-constinit const Variant VARIANT = {EXPANDED_AND_QUOTED(VARIANT), run_forward, kPerWord == 1 ? run_decode : nullptr,
+constinit const Variant VARIANT = {EXPANDED_AND_QUOTED(VARIANT), forward, kServesAll ? run_decode : nullptr,
                                    run_tangent, backward};
 
 }  // namespace jax_attn::cpu
