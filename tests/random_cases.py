@@ -36,6 +36,11 @@ def random_case(seed, *, longest=200, multiple=1, dims=(8, 19, 32, 40, 64, 80, 9
             return inputs, time_major
 
 
+def random_tiny_case(seed):
+    """The same with up to 32 tokens, and enough examples to fill several vectors."""
+    return _draw(np.random.default_rng(seed), seed, 33, 1, (1, 3, 8, 12, 19), DTYPES, tiny=True)
+
+
 def visible_scores(inputs):
     """Broadcastable to [B,N,T,S]."""
     visible, places, *_ = visibility(*inputs["query"].shape[:2], inputs["key"].shape[1], inputs)
@@ -44,7 +49,7 @@ def visible_scores(inputs):
     return visible & inputs.get("mask", True) & (np.asarray(inputs.get("bias", 0), float) > -np.inf)
 
 
-def _draw(rng, seed, longest, multiple, dims, dtypes):
+def _draw(rng, seed, longest, multiple, dims, dtypes, tiny=False):
     def pick(*choices):
         return choices[rng.integers(len(choices))]
 
@@ -52,7 +57,9 @@ def _draw(rng, seed, longest, multiple, dims, dtypes):
         return rng.random() < probability
 
     def length():
-        size = pick(rng.integers(1, 20), rng.integers(1, longest), rng.integers(longest // 2, longest), 128)
+        size = pick(
+            rng.integers(1, 20), rng.integers(1, longest), rng.integers(longest // 2, longest), 8 if tiny else 128
+        )
         return int(size + -size % multiple)
 
     def broadcast_shape():
@@ -68,6 +75,7 @@ def _draw(rng, seed, longest, multiple, dims, dtypes):
         return pick(rising, np.roll(rising, size // 3, axis=1), rng.permuted(rising, axis=1))
 
     batch, key_heads, queries, dim, dtype = pick(1, 2, 3), pick(1, 2), length(), pick(*dims), pick(*dtypes)
+    batch += 9 * tiny
     heads = key_heads * pick(1, 1, 2, 3)
     keys = length() if sometimes(0.6) else queries
     value_dim = pick(*dims) if sometimes() else dim

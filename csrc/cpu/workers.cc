@@ -5,6 +5,7 @@
 #include <exception>
 #include <memory>
 #include <new>
+#include <thread>
 #include <vector>
 
 #if defined(__x86_64__)
@@ -19,7 +20,8 @@ constexpr std::align_val_t kCacheLine{64};
 // About 25 microseconds of one core, which is what waking a thread takes.
 constexpr double kCostOfWaking = 1.5e6;
 
-constexpr std::chrono::microseconds kLongestSpin{50};
+// Waking from sleep takes up to a tenth of this, on a virtual machine.
+constexpr std::chrono::microseconds kLongestSpin{1000};
 
 struct Block {
   struct Free {
@@ -128,10 +130,10 @@ void Progress::reach(Index step) {
 void Progress::wait_for(Index step) const {
   const auto is_reached = [&] { return step_ >= step; };
   if (is_reached()) return;
-  // Most waits are shorter than falling asleep and waking up.
   const auto deadline = std::chrono::steady_clock::now() + kLongestSpin;
   while (std::chrono::steady_clock::now() < deadline) {
     if (is_reached()) return;
+    std::this_thread::yield();  // The other may be waiting for this core.
   }
   std::unique_lock lock(mutex_);
   advanced_.wait(lock, is_reached);

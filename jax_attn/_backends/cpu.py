@@ -1,9 +1,11 @@
 """The CPU implementation: each pass is one XLA FFI call into csrc/cpu, which finds every buffer and number by name."""
 
+import ctypes
 import functools
 import math
 import platform
 import re
+import sys
 from pathlib import Path
 
 import jax
@@ -18,7 +20,7 @@ from jax_attn._extension import native
 from jax_attn._problem.operands import INPUTS, TANGENT_RESULTS, Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.scores import TracedScale
-from jax_attn._problem.storage import STORED_DTYPES, KeyScales, Pages, Ragged, ValueScales
+from jax_attn._problem.storage import STORED_DTYPES, KeyScales, Pages, Ragged, Stored, ValueScales
 from jax_attn._problem.tangents import primal_of
 from jax_attn._problem.tuning import Direction, Settings
 
@@ -38,9 +40,20 @@ _BLOCK_KIB = (native.cpu.RESIDENT_BYTES // 1024, 320, 640, 2560)
 @functools.cache
 def processor() -> str:
     """Its model."""
+    if sys.platform == "darwin":
+        name, size = ctypes.create_string_buffer(256), ctypes.c_size_t(256)
+        ctypes.CDLL(None).sysctlbyname(b"machdep.cpu.brand_string", name, ctypes.byref(size), None, ctypes.c_size_t(0))
+        return name.value.decode() or platform.machine()
     table = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", table.read_text()) if table.exists() else None
-    return model[1] if model else platform.machine()
+    return _model_in(table.read_text() if table.exists() else "") or platform.machine()
+
+
+def _model_in(cpuinfo: str) -> str:
+    """On Arm, Linux gives no name, but numbers for the maker and the part of each core."""
+    if model := re.search(r"model name\s*: (.*)", cpuinfo):
+        return model[1]
+    cores = re.findall(r"CPU implementer\s*: (\w+).*?CPU part\s*: (\w+)", cpuinfo, re.DOTALL)
+    return " and ".join(f"Arm {maker}:{part}" for maker, part in sorted(set(cores)))
 
 
 class Cpu(Backend):
@@ -151,8 +164,7 @@ def _is_short(problem: Problem) -> bool:
 
 def _is_tiny(problem: Problem) -> bool:
     sizes = (problem.query_length, problem.key_length, problem.head_dim, problem.value_dim)
-    is_stored = any("is_stored" in option.constants() for option in problem.config.options)
-    if is_stored or any(map(jax.export.is_symbolic_dim, sizes)):
+    if problem.config.find(Stored) or any(map(jax.export.is_symbolic_dim, sizes)):
         return False
     return native.cpu.is_tiny(*sizes[:2], max(sizes[2:]))
 

@@ -1,6 +1,9 @@
 """The benchmark checks before it times, counts work rightly, and tells what became of each peer."""
 
 import json
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import jax
@@ -8,6 +11,7 @@ import numpy as np
 import pytest
 
 from jax_attn.__main__ import _main as main
+from jax_attn._extension import native
 from jax_attn._tools import machine
 from jax_attn._tools.bench import contenders, report, suites, timing, with_jax
 from jax_attn._tools.bench.case import Case
@@ -50,6 +54,46 @@ FUNCTIONS = [
 def test_every_contender_computes_the_same_case(case, peer, others_may_promote):
     for name, result in measure(case, [peer]).items():
         assert (result.status, len(result.seconds) >= 3) == ("ok", True), (name, result)
+
+
+@pytest.mark.parametrize("engine", ["openvino", "onnxruntime"])
+@pytest.mark.peers
+def test_an_inference_engine_runs_plain_forward_passes_and_refuses_others(engine):
+    plain = replace(CASE, task="forward", key_heads=4)
+    for case in (plain, replace(plain, causal=False), replace(plain, value_head_dim=8)):
+        result = measure(case, [engine])[engine]
+        assert (result.status, len(result.seconds) >= 3) == ("ok", True), (case, result)
+    for other in ({"dtype": "bfloat16"}, {"mask": "window"}, {"soft_cap": 3}, {"time_major": True}):
+        assert measure(replace(plain, **other), [engine])[engine].status == "refused"
+    assert engine not in measure(CASE, [engine])
+
+
+def test_the_engines_are_imported_with_their_telemetry_off(tmp_path):
+    """These stand-ins end the process if theirs would be on."""
+    files = {
+        "openvino_telemetry": "raise SystemExit('OpenVINO would report')",
+        "openvino": "try: import openvino_telemetry\nexcept ImportError: opset13 = None",
+        "onnx": "ModelProto = TensorProto = helper = None",
+        "onnxruntime": "import os\ndisable_telemetry_events = list\n"
+        "if os.getenv('ORT_DISABLE_TELEMETRY') != '1': raise SystemExit('ONNX Runtime would report')",
+    }
+    for name, text in files.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    program = "import jax_attn._tools.bench.with_openvino, jax_attn._tools.bench.with_onnxruntime"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "ORT_DISABLE_TELEMETRY": "0"}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+
+
+@pytest.mark.sweep
+def test_a_shared_bias_and_short_documents_are_checked_too(others_may_promote):
+    def no_bias(*arrays, **options):
+        return jax.nn.dot_product_attention(*arrays)
+
+    results = measure(replace(CASE, causal=False, shared_bias=True), wrong=no_bias)
+    assert [result.status for result in results.values()] == ["ok", "ok", "wrong"], results
+    documents = replace(CASE, mask="packed", document=32)
+    assert [result.status for result in measure(documents).values()] == ["ok", "ok"]
+    assert documents.flop() == 2 * 2 * 528 * 4 * 7 * 2 * 16
 
 
 @pytest.mark.parametrize("peer", ["jax.nn-xla", pytest.param("torch-flex", marks=pytest.mark.peers)])
@@ -171,6 +215,8 @@ def test_a_run_saves_what_it_prints(tmp_path, capsys):
         ("--load x.json --full", "cannot go with --full"),
         ("--suites decode --lengths 8", "sets the cases of forward and backward"),
         ("--suites decode --peers jax.nn-cudnn", "needs a CUDA device"),
+        ("--instruction-set sse2", "--instruction-set: invalid choice"),
+        ("--suites decode --instruction-set portable --implementation xla", "is for the CPU kernels"),
         ("--plot plot.txt", "ends in .png"),
         ("--json no/such/folder.json", "--json cannot write"),
         ("--json /dev/null/report.json", "--json cannot write"),
@@ -224,6 +270,17 @@ def test_a_run_that_measures_some_cases_succeeds(monkeypatch, capsys):
     monkeypatch.setattr(Runner, "_ceilings", lambda *_: (0, []))
     assert main([*TINY.split(), "--implementation", "cpu", "--head-dims", "8", "20000"]) == 0
     assert "jax_attn, refused" in capsys.readouterr().out
+
+
+def test_the_instruction_set_that_is_named_is_the_one_that_is_measured(monkeypatch):
+    used, usual = [], native.cpu.chosen_variant(False, False, -1)
+    monkeypatch.setattr(
+        Runner, "measure", lambda *_: used.append(native.cpu.chosen_variant(False, False, -1)) or sys.exit()
+    )
+    for flags in (["--instruction-set", "portable"], []):
+        with pytest.raises(SystemExit):
+            main([*TINY.split(), *flags])
+    assert used == ["portable", usual]
 
 
 def test_a_format_that_matplotlib_cannot_write_here_ends_with_a_message(tmp_path, monkeypatch, capsys):

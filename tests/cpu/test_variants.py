@@ -10,6 +10,7 @@ import jax_attn
 import pools
 from conformance.test_derivatives import with_all_that_is_learned, with_lengths
 from harness import Backend, assert_matches_reference, check, make_inputs, run
+from jax_attn._backends import cpu
 from jax_attn._extension import native
 from random_cases import by_both_tokens, random_case
 
@@ -24,6 +25,20 @@ def test_random_options(seed):
     for variant in native.cpu.runnable_variants():
         native.cpu.prefer_variant(variant)
         check(CPU, inputs, time_major=time_major)
+
+
+@pytest.mark.parametrize(
+    ("cpuinfo", "model"),
+    [
+        ("processor\t: 0\nmodel name\t: AMD EPYC 7B13\n" * 2, "AMD EPYC 7B13"),
+        ("CPU implementer\t: 0x41\nCPU variant\t: 0x1\nCPU part\t: 0xd40\n" * 2, "Arm 0x41:0xd40"),
+        ("".join(f"CPU implementer: 0x41\nCPU part: {part}\n" for part in (7, 5)), "Arm 0x41:5 and Arm 0x41:7"),
+    ],
+    ids=["x86", "Arm", "two kinds of core"],
+)
+def test_processors_are_told_apart(cpuinfo, model):
+    """The tuning file keeps its choices under these names."""
+    assert cpu._model_in(cpuinfo) == model
 
 
 def test_the_preferred_variant_is_the_one_that_runs(variant):

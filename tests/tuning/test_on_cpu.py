@@ -23,7 +23,7 @@ from sharding.meshes import AUTO, EXPLICIT, make_mesh
 
 X = jax.ShapeDtypeStruct((2, 96, 2, 16), jnp.float32)
 attend = functools.partial(jax_attn.dot_product_attention, is_causal=True)
-INSTRUCTION_SETS = [name for name in native.cpu.runnable_variants() if name not in ("portable", "avx512_bf16")]
+INSTRUCTION_SETS = [name for name in native.cpu.runnable_variants() if name != "portable" and "bf16" not in name]
 needs_two_sets = pytest.mark.skipif(len(INSTRUCTION_SETS) < 2, reason="this processor has one instruction set")
 
 
@@ -115,8 +115,8 @@ def test_both_passes_keep_one_instruction_set(file, fastest):
 
 def test_the_kernels_obey_the_instruction_set(file):
     """The portable build has no fused multiply-add on x86-64, so it rounds differently."""
-    if not INSTRUCTION_SETS:
-        pytest.skip("there is only the portable build")
+    if "avx2" not in INSTRUCTION_SETS:
+        pytest.skip("no build rounds otherwise than the portable one")
     call = calls_in(attend, X, X, X)[0].call
     arrays = dict.fromkeys(call.shapes, jax.random.normal(jax.random.key(0), X.shape))
 

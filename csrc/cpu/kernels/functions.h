@@ -16,12 +16,16 @@ ALWAYS_INLINE Vec polynomial(Vec x, float c0, Rest... rest) {
   }
 }
 
-// 2^f to within 1e-7, highest power first. Even weights that are about to be rounded to bfloat16 need every term: their
-// sum makes the float32 log-sum-exp.
-#ifdef JAX_ATTN_AVX512  // For f from 0 to 1.
+// 2^f, highest power first. Weights that are about to be rounded to bfloat16 can spare a term, but only one: their sum
+// makes the float32 log-sum-exp. In float32 a term less shows in the gradients that sum over many rows.
+#if defined(JAX_ATTN_AVX512_BF16)  // From 0 to 1, within 1e-7.
 constexpr float kExp2[] = {0.00186713005f, 0.00901703071f, 0.0557999127f, 0.240164444f, 0.693151295f, 1};
-#else  // For f from -1/2 to 1/2.
-constexpr float kExp2[] = {0.00132646994f, 0.00967153348f, 0.0555073395f, 0.240222424f, 0.693147004f, 1};
+#elif defined(JAX_ATTN_AVX512)  // From 0 to 1, within 2e-9.
+constexpr float kExp2[] = {
+    0.000216130153f, 0.00124678202f, 0.00967545435f, 0.0554852784f, 0.240229309f, 0.693147063f, 1};
+#else                           // From -1/2 to 1/2, within 3e-9.
+constexpr float kExp2[] = {
+    0.000153264977f, 0.00133908121f, 0.00961850584f, 0.0555035993f, 0.240226477f, 0.693147182f, 1};
 #endif
 
 // One exponential is a long chain of dependent instructions. This many, step by step together, keep the processor busy.

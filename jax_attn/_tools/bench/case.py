@@ -55,6 +55,8 @@ class Case:
     latent: bool = False  # Whether the values are part of the keys, in pages.
     layers: int | None = None  # A decoding step of so many modules, each with a cache of its own.
     scanned: bool = False  # Whether those run under a `scan`.
+    shared_bias: bool = False  # Of [1,N,T,S], with its gradient.
+    document: int | None = None  # The length of packed documents, unless it is a part of the whole.
 
     def words(self) -> list[str]:
         """A description, in parts that tables can leave out where all their cases agree."""
@@ -73,6 +75,8 @@ class Case:
             "soft-cap": self.soft_cap is not None,
             "as-function": self.as_function,
             "relative-bias": self.relative_bias,
+            "shared-bias": self.shared_bias,
+            f"document={self.document}": self.document is not None,
             f"pages={self.page_size}": self.page_size is not None,
             f"{self.cache_dtype}-cache": self.cache_dtype is not None,
             "latent": self.latent,
@@ -86,7 +90,7 @@ class Case:
     @property
     def span(self) -> int:
         """The keys in a window or a document."""
-        return self.keys // PARTS
+        return self.document or self.keys // PARTS
 
     def lengths(self) -> tuple[np.ndarray, np.ndarray]:
         """Each example's queries and keys. Padded examples have from all their length down to a quarter."""

@@ -6,13 +6,24 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jax_attn._api.defaults import Name
-from jax_attn._tools.bench import with_jax
+from jax_attn._tools.bench import engines, with_jax
 from jax_attn._tools.bench.inputs import Inputs
 from jax_attn._tools.bench.report import OURS
+from jax_attn._tools.bench.suites import Group
 from jax_attn._tools.bench.trial import Framework, Trial
 
-PEERS = ("jax.nn-xla", "jax.nn-cudnn", "torch-flash", "torch-cudnn", "torch-efficient", "torch-flex", "tokamax")
-_NEED_CUDA = ("jax.nn-cudnn", "torch-cudnn", "torch-efficient")
+_ENGINES = ("openvino", "onnxruntime")
+PEERS = (
+    "jax.nn-xla",
+    "jax.nn-cudnn",
+    "torch-flash",
+    "torch-cudnn",
+    "torch-efficient",
+    "torch-flex",
+    "tokamax",
+    *_ENGINES,
+)
+_PLATFORMS = dict.fromkeys(("jax.nn-cudnn", "torch-cudnn", "torch-efficient"), "cuda") | dict.fromkeys(_ENGINES, "cpu")
 
 
 class Field(NamedTuple):
@@ -24,12 +35,16 @@ class Field(NamedTuple):
 def find(platform: str, implementation: Name | None, peers: Sequence[str] | None) -> Field:
     """`peers` is by default all that suit the platform."""
     field = Field({OURS: functools.partial(with_jax.prepare, with_jax.Ours(implementation))}, {}, [with_jax])
-    for name in [name for name in PEERS if platform == "cuda" or name not in _NEED_CUDA] if peers is None else peers:
+    suited = [name for name in PEERS if _PLATFORMS.get(name, platform) == platform]
+    for name in suited if peers is None else peers:
         library, _, backend = name.partition("-")
         try:
-            if name in _NEED_CUDA and platform != "cuda":
-                raise RuntimeError("it needs a CUDA device")
-            if library == "torch":
+            if name not in suited:
+                raise RuntimeError(f"it needs a {_PLATFORMS[name].upper()} device as JAX's default")
+            if name in _ENGINES:
+                engine = importlib.import_module(f"jax_attn._tools.bench.with_{name}").engine
+                field.contenders[name] = functools.partial(engines.prepare, engine)
+            elif library == "torch":
                 with_torch: Any = importlib.import_module("jax_attn._tools.bench.with_torch")
                 with_torch.device()
                 field.contenders[name] = functools.partial(with_torch.prepare, backend)
@@ -43,6 +58,13 @@ def find(platform: str, implementation: Name | None, peers: Sequence[str] | None
     return field
 
 
-def is_jax(name: str) -> bool:
-    """Whether it can be compiled ahead, alone or within a sharded program."""
-    return not name.startswith("torch")
+def takes_part(name: str, suite: str, group: Group) -> bool:
+    if name != OURS and not group.with_peers:
+        return False
+    if name == "torch-flex":  # It takes long to compile, and is not how PyTorch runs the other cases.
+        return suite == "functions"
+    tasks = {case.task for case in group.cases}
+    if name in _ENGINES:
+        return tasks == {"forward"}
+    # Only JAX's functions can be compiled without running, transformed at will, or put in a sharded program.
+    return not name.startswith("torch") or (group.timed and tasks <= {"forward", "forward+backward"})

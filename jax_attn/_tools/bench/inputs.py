@@ -39,6 +39,10 @@ def relative_bias_of(case: Case) -> dict[str, np.ndarray]:
     return {"table": noise(4, (case.heads, BUCKETS), "float32"), "buckets": case.buckets()}
 
 
+def shared_bias_of(case: Case) -> np.ndarray:
+    return noise(5, (1, case.heads, case.queries, case.keys), case.dtype)
+
+
 class Inputs:
     """Host arrays, batch-major.
 
@@ -109,6 +113,8 @@ class Inputs:
             if case.relative_bias:
                 query, head, key = np.ix_(rows, np.arange(case.heads)[of_queries[1]], np.arange(case.keys)[keys])
                 bias = bias + case.relative_biases(**relative_bias_of(case), head=head, query=query, key=key)
+            if case.shared_bias:
+                bias = bias + shared_bias_of(case)[0, of_queries[1]][:, rows, keys].swapaxes(0, 1).astype(np.float64)
             if derivative := derivatives.DERIVATIVES.get(case.task):
                 places = places[: 1 if derivative.is_like_output else 3]
                 results = tuple(derivatives.in_float64(case.task, bias, *parts)[: len(places)])

@@ -12,7 +12,7 @@ import jax
 from jax_attn._tools import machine, mismatch
 from jax_attn._tools.bench import timing
 from jax_attn._tools.bench.case import Case
-from jax_attn._tools.bench.contenders import Field, is_jax
+from jax_attn._tools.bench.contenders import Field, takes_part
 from jax_attn._tools.bench.inputs import Inputs
 from jax_attn._tools.bench.report import OURS, Report, Result, Row, Status
 from jax_attn._tools.bench.suites import Group
@@ -43,11 +43,7 @@ class Runner:
 
     def measure(self, suite: str, group: Group) -> None:
         """Adds a row for each case."""
-        names = list(self.field.contenders) if group.with_peers else [OURS]
-        if suite != "functions":  # FlexAttention takes long to compile, and is not how PyTorch runs the other cases.
-            names = [name for name in names if name != "torch-flex"]
-        if not group.timed or group.cases[0].task == "training step" or suite == "derivatives":
-            names = list(filter(is_jax, names))
+        names = [name for name in self.field.contenders if takes_part(name, suite, group)]
         inputs = {case: Inputs(case) for case in group.cases}
         with ThreadPoolExecutor(machine.cores()) as pool:
             trials = {(c, name): pool.submit(self.field.contenders[name], inputs[c]) for c in inputs for name in names}

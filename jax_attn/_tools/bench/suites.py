@@ -188,11 +188,24 @@ def _short(breadth: Breadth) -> Iterator[Group]:
                     yield Group([replace(breadth.case(task, dtype, length, 64, causal=True), batch=batch)])
 
 
+def _tiny(breadth: Breadth) -> Iterator[Group]:
+    """Large batches of a few tokens, as in sets, tables and the windows of an image."""
+    shapes = [(2048, 8, 4, 16), (8192, 2, 4, 16), (1024, 16, 4, 4), (512, 17, 4, 32), (256, 49, 3, 32)]
+    for dtype in breadth.few_dtypes:
+        for task in _tasks(breadth):
+            for batch, length, heads, dim in shapes if breadth.full else shapes[:1]:
+                case = replace(breadth.case(task, dtype, length, dim), batch=batch, heads=heads, key_heads=heads)
+                yield Group([case, replace(case, shared_bias=True)])
+
+
 def _scaling(breadth: Breadth) -> Iterator[Group]:
     length = breadth.pick(cpu=(512, 1024), gpu=(4096, 4096))
     for dtype in breadth.few_dtypes:
         case = breadth.case("forward+backward", dtype, length, 64, causal=True)
         yield Group([case, replace(case, queries=10 * length, keys=10 * length)], with_peers=False)
+        length = breadth.pick(cpu=(2**14, 2**18), gpu=(2**16, 2**18))
+        case = replace(case, batch=1, queries=length, keys=length, heads=1, key_heads=1, mask="packed", document=256)
+        yield Group([case, replace(case, queries=4 * length, keys=4 * length)], with_peers=False)
 
 
 def _memory(breadth: Breadth) -> Iterator[Group]:
@@ -215,6 +228,7 @@ SUITES: dict[str, Callable[[Breadth], Iterator[Group]]] = {
     "long-functions": _long_functions,
     "derivatives": _derivatives,
     "short": _short,
+    "tiny": _tiny,
     "scaling": _scaling,
     "memory": _memory,
 }

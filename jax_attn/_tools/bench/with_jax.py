@@ -18,7 +18,7 @@ from jax_attn._api.explain import explain
 from jax_attn._tools import mismatch
 from jax_attn._tools.bench import derivatives, serving, training
 from jax_attn._tools.bench.case import Case
-from jax_attn._tools.bench.inputs import Inputs, noise, relative_bias_of
+from jax_attn._tools.bench.inputs import Inputs, noise, relative_bias_of, shared_bias_of
 from jax_attn._tools.bench.timing import Work
 from jax_attn._tools.bench.trial import Trial
 
@@ -94,6 +94,8 @@ def _masking_of_jax_nn(case: Case) -> dict[str, Any]:
     masking: dict[str, Any] = {"is_causal": case.causal} | ({"logits_soft_cap": case.soft_cap} if case.soft_cap else {})
     if case.relative_bias:
         masking |= relative_bias_of(case)
+    if case.shared_bias:
+        masking["bias"] = shared_bias_of(case)
     if case.as_function:
         return masking | {"is_causal": False, "mask": case.visible()[None, None]}
     match case.mask:
@@ -141,7 +143,7 @@ def _compile_attention(
             return derivatives.results_of(inputs.case.task, function, (query, key, value), direction, *d_output)
         if not d_output:
             return [attend(traced, query, key, value)]
-        learned = {name: x for name, x in traced.items() if name == "table"}
+        learned = {name: x for name, x in traced.items() if name in ("table", "bias")}
         output, pull_back = jax.vjp(lambda *arrays: attend(traced | arrays[3], *arrays[:3]), query, key, value, learned)
         return jax.tree.leaves([output, pull_back(*d_output)])
 

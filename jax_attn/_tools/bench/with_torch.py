@@ -74,6 +74,8 @@ def prepare(backend: str, inputs: Inputs) -> Trial:
 def _fused(case: Case) -> Callable[..., Tensor]:
     if case.soft_cap or case.relative_bias:
         raise NotImplementedError(f"it has no {'soft cap' if case.soft_cap else 'relative bias'}")
+    if case.shared_bias:
+        raise NotImplementedError("the benchmark does not give it a bias")
     options: dict[str, Any] = {"is_causal": case.causal, "enable_gqa": case.key_heads != case.heads}
     # Causal attention over padded examples needs no mask, and a part-filled cache is sliced.
     if case.as_function or case.mask in ("window", "packed", "packed-dense"):

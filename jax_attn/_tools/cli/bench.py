@@ -17,6 +17,7 @@ from rich.console import Console
 
 from jax_attn._api import defaults
 from jax_attn._core import choice
+from jax_attn._extension import native
 from jax_attn._tools import machine
 from jax_attn._tools.bench import contenders, report, suites, tables
 from jax_attn._tools.bench.case import DTYPES
@@ -24,7 +25,18 @@ from jax_attn._tools.bench.report import Report
 from jax_attn._tools.bench.runner import Runner, default_memory_limit
 from jax_attn._tools.cli.flags import CommandError, positive, start_jax
 
-_MEASURING = ("suites", "full", "dtypes", "lengths", "head_dims", "implementation", "peers", "seconds", "memory_limit")
+_MEASURING = (
+    "suites",
+    "full",
+    "dtypes",
+    "lengths",
+    "head_dims",
+    "implementation",
+    "instruction_set",
+    "peers",
+    "seconds",
+    "memory_limit",
+)
 _QUICK_SECONDS, _FULL_SECONDS = 0.15, 1.0
 _LARGEST_SIZE = 2**24  # XLA aborts the process on an array whose size overflows 64 bits, as a peer's scores then may.
 _REMEDIES = {
@@ -47,6 +59,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what.add_argument("--lengths", nargs="+", type=_size, metavar="T", help="for the suites forward and backward")
     what.add_argument("--head-dims", nargs="+", type=_size, metavar="D", help="likewise")
     what.add_argument("--implementation", choices=defaults.NAMES[1:], help="of jax_attn (default: its own choice)")
+    what.add_argument(
+        "--instruction-set",
+        choices=native.cpu.runnable_variants(),
+        help="of jax_attn's CPU kernels; peers and ceilings keep theirs (default: the first)",
+    )
     what.add_argument(
         "--peers",
         nargs="*",
@@ -194,6 +211,11 @@ def _start(flags: argparse.Namespace, wants_mesh: bool) -> Runner:
         raise CommandError(
             f"--implementation {flags.implementation} cannot run on {platform}, which is JAX's default device. {remedy}"
         )
+    if flags.instruction_set and (platform != "cpu" or flags.implementation not in (None, "cpu")):
+        raise CommandError(
+            "--instruction-set is for the CPU kernels. Set JAX_PLATFORMS=cpu, and leave --implementation out."
+        )
+    native.cpu.prefer_variant(flags.instruction_set or "")
     field = contenders.find(platform, flags.implementation, flags.peers)
     if flags.peers and field.absent:
         name, reason = next(iter(field.absent.items()))
@@ -208,7 +230,9 @@ def _start(flags: argparse.Namespace, wants_mesh: bool) -> Runner:
         command=shlex.join(words),
         platform=platform,
         hardware=machine.describe(platform),
-        versions=machine.versions("torch", "tokamax", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"),
+        versions=machine.versions(
+            "torch", "tokamax", "openvino", "onnxruntime", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"
+        ),
         absent=field.absent,
     )
     seconds = flags.seconds or (_FULL_SECONDS if flags.full else _QUICK_SECONDS)
