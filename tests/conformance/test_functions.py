@@ -103,7 +103,7 @@ HIDDEN_NAN = {
         score * jnp.tanh(w[h] / (query < 60).astype(np.float32) * (key < 60).astype(np.float32))
     ),
     "hidden by it": lambda w, score, b, h, query, key: (
-        score + jnp.log(jnp.exp(w[h]) * ((query + key) % 3).astype(np.float32))
+        score + jnp.log(jnp.exp(w[h] * (key % 2).astype(np.float32)) * ((query + key) % 3).astype(np.float32))
     ),
 }
 

@@ -17,7 +17,7 @@ ALWAYS_INLINE Vec polynomial(Vec x, float c0, Rest... rest) {
 }
 
 // 2^f, highest power first. Weights that are about to be rounded to bfloat16 can spare a term, but only one: their sum
-// makes the float32 log-sum-exp. In float32 a term less shows in the gradients that sum over many rows.
+// makes the float32 log-sum-exp.
 #if defined(JAX_ATTN_AVX512_BF16)  // From 0 to 1, within 1e-7.
 constexpr float kExp2[] = {0.00186713005f, 0.00901703071f, 0.0557999127f, 0.240164444f, 0.693151295f, 1};
 #elif defined(JAX_ATTN_AVX512)  // From 0 to 1, within 2e-9.
