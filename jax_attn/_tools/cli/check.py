@@ -20,7 +20,7 @@ from jax_attn._tools import machine, mismatch
 from jax_attn._tools.cli.calls import PagedCall, SampleCall, reasons_in
 from jax_attn._tools.cli.flags import CommandError, start_jax
 
-# Lengths span several tiles and end in a ragged one. Each dtype, each option and the decode kernels have a call.
+# Lengths span several tiles and end in a ragged one. Each dtype, each option and each kernel has a call.
 _call = functools.partial(SampleCall, batch=2, query_length=300, heads=2)
 CALLS = (
     _call(head_dim=128, options=("causal",)),
@@ -30,6 +30,7 @@ CALLS = (
     _call(head_dim=64, options=("positions", "traced-window", "max-logit", "precise-gradients", "shared-keys")),
     _call(head_dim=64, options=("relative-bias", "prefix-mask")),
     _call(query_length=1, key_length=2500, heads=4, key_heads=1, options=("causal", "offset")),
+    _call(batch=9, query_length=11, head_dim=24, options=("causal", "lengths")),
     PagedCall(batch=3, query_length=90, key_length=700, heads=4, key_heads=2),
 )
 _WITH_TANGENTS = CALLS[2:4]
