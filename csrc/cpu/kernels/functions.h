@@ -95,7 +95,7 @@ ALWAYS_INLINE Vec log(Vec x) {
   const Vec m = Vec(Words(x) - (Words(n) << 23)), ratio = (m - 1.0f) / (m + 1.0f);
   const Vec of_m = ratio * polynomial(ratio * ratio, 2, 0.666668168f, 0.399746936f, 0.299284394f);
   const Vec elsewhere = x == 0.0f ? splat(-kInfinity) : x > 0.0f ? x : splat(std::numeric_limits<float>::quiet_NaN());
-  return (x > 0.0f) & (x < kInfinity) ? __builtin_convertvector(n, Vec) * 0.693147181f + of_m : elsewhere;
+  return ((x > 0.0f) & (x < kInfinity)) ? __builtin_convertvector(n, Vec) * 0.693147181f + of_m : elsewhere;
 }
 
 // sin(x + quarter_turns * pi / 2). Whole half turns are taken off in double precision.

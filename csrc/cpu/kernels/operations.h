@@ -54,11 +54,11 @@ ALWAYS_INLINE V magnitude(V x) {
 // NaN if either is.
 template <typename V>
 ALWAYS_INLINE V least(V a, V b) {
-  return (a < b) | (a != a) ? a : b;
+  return ((a < b) | (a != a)) ? a : b;
 }
 template <typename V>
 ALWAYS_INLINE V greatest(V a, V b) {
-  return (a > b) | (a != a) ? a : b;
+  return ((a > b) | (a != a)) ? a : b;
 }
 
 // Floats saturate, and NaN gives 0.
@@ -67,7 +67,7 @@ ALWAYS_INLINE To to_integers(V x) {
   if constexpr (kIsFloat<V>) {
     using Limits = std::numeric_limits<std::remove_cvref_t<decltype(To{}[0])>>;
     const auto is_low = x <= float(Limits::min()), is_high = x >= float(Limits::max());
-    const To within = __builtin_convertvector(is_low | is_high | (x != x) ? Vec{} : x, To);
+    const To within = __builtin_convertvector((is_low | is_high | (x != x)) ? Vec{} : x, To);
     return is_low ? To{} + Limits::min() : is_high ? To{} + Limits::max() : within;
   } else {
     return To(x);

@@ -49,6 +49,7 @@ ALWAYS_INLINE Ints lane_numbers(std::integer_sequence<int, kLane...>) {
   return Ints{kLane...};
 }
 ALWAYS_INLINE Ints lane_numbers() { return lane_numbers(kEachLane); }
+ALWAYS_INLINE Ints lane_bits() { return (Ints{} + 1) << lane_numbers(); }
 
 // Reads no more than `bytes`, and gives zeros for the rest.
 template <typename V = Vec>
@@ -100,7 +101,7 @@ ALWAYS_INLINE Vec select(Bits lanes, Vec set, Vec clear) {
 #ifdef JAX_ATTN_AVX512
   return _mm512_mask_blend_ps(static_cast<__mmask16>(lanes), clear, set);
 #else
-  return ((1 << lane_numbers()) & static_cast<std::int32_t>(lanes)) != 0 ? set : clear;
+  return (lane_bits() & static_cast<std::int32_t>(lanes)) != 0 ? set : clear;
 #endif
 }
 
@@ -112,9 +113,9 @@ ALWAYS_INLINE Bits lanes_within(Ints x, std::int32_t least, std::int32_t greates
 #elif defined(JAX_ATTN_AVX2)
   return _mm256_movemask_ps(__m256(beyond_least <= width));
 #elif defined(JAX_ATTN_NEON)
-  return vaddvq_s32(int32x4_t((beyond_least <= width) & (1 << lane_numbers())));
+  return vaddvq_s32(int32x4_t((beyond_least <= width) & lane_bits()));
 #else
-  const Ints each = (beyond_least <= width) & (1 << lane_numbers());
+  const Ints each = (beyond_least <= width) & lane_bits();
   return each[0] | each[1] | each[2] | each[3];
 #endif
 }
