@@ -3,7 +3,9 @@
 #include <atomic>
 #include <stdexcept>
 
-#if defined(JAX_ATTN_ARM) && defined(__APPLE__)
+#if defined(JAX_ATTN_X86)
+#include <cpuid.h>
+#elif defined(JAX_ATTN_ARM) && defined(__APPLE__)
 #include <sys/sysctl.h>
 #elif defined(JAX_ATTN_ARM)
 #include <sys/auxv.h>
@@ -12,32 +14,60 @@
 namespace jax_attn::cpu {
 namespace {
 
+// Each `detect` gives the variants that the processor can run, the fastest first.
+#if defined(JAX_ATTN_X86)
+
+// Not `__builtin_cpu_supports`: that reads a table which the compiler's runtime must fill, and Zig's leaves it empty.
+struct Cpuid {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  explicit Cpuid(unsigned leaf, unsigned subleaf = 0) { __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx); }
+};
+
+bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+unsigned registers_that_the_system_saves() {
+  unsigned kinds;
+  asm volatile("xgetbv" : "=a"(kinds) : "c"(0) : "edx");
+  return kinds;
+}
+
 std::vector<const Variant*> detect() {
-  std::vector<const Variant*> found = {&portable};
-#ifdef JAX_ATTN_X86
-  // Every processor with these two has F16C too, which older compilers cannot ask about.
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
-  found.insert(found.begin(), &avx2);
-  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
-    return found;
-  found.insert(found.begin(), &avx512);
+  constexpr unsigned kYmm = 0x6, kZmm = 0xE6, kAvx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
+  if (!has_all(Cpuid(1).ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return {&portable};
+  const unsigned extensions = Cpuid(7).ebx, saved = registers_that_the_system_saves();
+  if (!has_all(extensions, bit_AVX2) || !has_all(saved, kYmm)) return {&portable};
+  if (!has_all(extensions, kAvx512) || !has_all(saved, kZmm)) return {&avx2, &portable};
+  if (!has_all(Cpuid(7, 1).eax, bit_AVX512BF16)) return {&avx512, &avx2, &portable};
   // A bfloat16 dot product does the work of two FMAs. AMD issues them equally fast, but Intel's takes as long as four
   // FMAs (measured on Emerald Rapids), so there it is better to widen the inputs.
-  if (__builtin_cpu_supports("avx512bf16")) found.insert(found.begin() + !__builtin_cpu_is("amd"), &avx512_bf16);
+  if (Cpuid(0).ebx == signature_AMD_ebx) return {&avx512_bf16, &avx512, &avx2, &portable};
+  return {&avx512, &avx512_bf16, &avx2, &portable};
+}
+
 #elif defined(JAX_ATTN_ARM) && defined(__APPLE__)
-  found.insert(found.begin(), &neon);
-  // Apple's cores are reported to issue a bfloat16 dot product at a fraction of an FMA's rate, so it comes second.
+
+std::vector<const Variant*> detect() {
   int has_bfloat16 = 0;
   std::size_t size = sizeof has_bfloat16;
   sysctlbyname("hw.optional.arm.FEAT_BF16", &has_bfloat16, &size, nullptr, 0);
-  if (has_bfloat16) found.insert(found.begin() + 1, &neon_bf16);
-#elif defined(JAX_ATTN_ARM)
-  found.insert(found.begin(), &neon);
-  constexpr unsigned long kHasBFloat16 = 1 << 14;  // HWCAP2_BF16, which the headers of manylinux lack.
-  if (getauxval(AT_HWCAP2) & kHasBFloat16) found.insert(found.begin(), &neon_bf16);
-#endif
-  return found;
+  // Apple's cores are reported to issue a bfloat16 dot product at a fraction of an FMA's rate, so it comes second.
+  if (has_bfloat16) return {&neon, &neon_bf16, &portable};
+  return {&neon, &portable};
 }
+
+#elif defined(JAX_ATTN_ARM)
+
+std::vector<const Variant*> detect() {
+  constexpr unsigned long kHasBFloat16 = 1 << 14;  // HWCAP2_BF16, which the headers of manylinux lack.
+  if (getauxval(AT_HWCAP2) & kHasBFloat16) return {&neon_bf16, &neon, &portable};
+  return {&neon, &portable};
+}
+
+#else
+
+std::vector<const Variant*> detect() { return {&portable}; }
+
+#endif
 
 const std::vector<const Variant*>& runnable() {
   static const std::vector<const Variant*> variants = detect();

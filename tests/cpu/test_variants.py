@@ -41,6 +41,14 @@ def test_processors_are_told_apart(cpuinfo, model):
     assert cpu._model_in(cpuinfo) == model
 
 
+def test_every_variant_that_the_processor_can_run_is_found():
+    """A build that finds only the portable one passes every other test, at a third of the speed."""
+    needs = {"avx2": ["AVX2", "FMA3"], "avx512": ["AVX512_SKX"], "avx512_bf16": ["AVX512BF16"], "neon": ["ASIMD"]}
+    has = np._core._multiarray_umath.__cpu_features__
+    expected = {name for name, features in needs.items() if all(map(has.get, features))}
+    assert {"portable", *expected} <= set(native.cpu.runnable_variants())
+
+
 def test_the_preferred_variant_is_the_one_that_runs(variant):
     x = jax.ShapeDtypeStruct((1, 100, 2, 64), jnp.bfloat16)
     assert f"instruction set: {variant}" in jax_attn.explain(x, x, x).details

@@ -12,10 +12,11 @@ uv pip install -q -p tools ziglang auditwheel patchelf cibuildwheel
 build_for() {
   local target=$1
   shift
-  printf '#!/bin/sh\nexec "%s" -m ziglang c++ -target %s "$@"\n' "$PWD/tools/bin/python" "$target" >"$target-c++"
+  # Zig's linker makes no bundles, and writes no lists of dependencies.
+  echo '#!/bin/bash' >"$target-c++"
+  echo "exec '$PWD/tools/bin/python' -m ziglang c++ -target $target" '"${@/#-bundle/-shared}"' >>"$target-c++"
   chmod +x "$target-c++"
-  # Zig's linker lacks the option that this would use.
-  CXX=$PWD/$target-c++ uv build -q --wheel --python tools --out-dir "$target" "$root" \
+  CXX=$PWD/$target-c++ uv build --wheel --python tools --out-dir "$target" "$root" \
     -C cmake.define.CMAKE_LINK_DEPENDS_USE_LINKER=OFF "$@"
 }
 
