@@ -67,9 +67,10 @@ def test_precise_gradients_are_nearly_as_good_as_those_of_jax_nn(backend, case):
         theirs = functools.partial(jax.nn.dot_product_attention, is_causal=inputs["is_causal"])
         pull_back = jax.vjp(theirs, inputs["query"], inputs["key"], inputs["value"])[1]
         allowed = errors(dict(zip(names, pull_back(jnp.asarray(inputs["d_output"])), strict=True)))
-    precise = errors(run(inputs | {"precise_gradients": True}))
+    default, precise = errors(run(inputs)), errors(run(inputs | {"precise_gradients": True}))
+    print(f"{worst}: jax.nn {allowed[worst]:.2%}, by default {default[worst]:.2%}, precise {precise[worst]:.2%}")
     assert all(precise[name] <= 3 * allowed[name] for name in names), (precise, allowed)
-    assert backend.implementation == "xla" or errors(run(inputs))[worst] > 3 * allowed[worst], "the case is too easy"
+    assert backend.implementation == "xla" or default[worst] > 3 * allowed[worst], "the case is too easy"
 
 
 @pytest.mark.parametrize(

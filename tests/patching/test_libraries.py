@@ -131,8 +131,10 @@ def test_a_gradient_at_4k_tokens_needs_little_memory(name):
         return gradient.lower(layer.parameters, x).compile().memory_analysis().temp_size_in_bytes / 2**20
 
     with jax_attn.patch():
-        assert mebibytes() < 32
-    assert mebibytes() > 700
+        patched = mebibytes()
+    plain = mebibytes()
+    print(f"{name}: {plain:.0f} MiB, and {patched:.0f} MiB when patched")
+    assert patched < 32 and plain > 700
 
 
 @pytest.mark.parametrize("name", list(LAYERS)[1:])
