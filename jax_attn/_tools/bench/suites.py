@@ -189,13 +189,17 @@ def _short(breadth: Breadth) -> Iterator[Group]:
 
 
 def _tiny(breadth: Breadth) -> Iterator[Group]:
-    """Large batches of a few tokens, as in sets, tables and the windows of an image."""
+    """Large batches of a few tokens, as in sets, tables and the windows of an image; and calls with almost no work."""
     shapes = [(2048, 8, 4, 16), (8192, 2, 4, 16), (1024, 16, 4, 4), (512, 17, 4, 32), (256, 49, 3, 32)]
     for dtype in breadth.few_dtypes:
         for task in _tasks(breadth):
             for batch, length, heads, dim in shapes if breadth.full else shapes[:1]:
                 case = replace(breadth.case(task, dtype, length, dim), batch=batch, heads=heads, key_heads=heads)
                 yield Group([case, replace(case, shared_bias=True)])
+            if breadth.full:
+                yield Group([replace(breadth.case(task, dtype, 8, 16), batch=1, heads=1, key_heads=1)])
+        if breadth.full:  # Its dQ and dK are zero, so they have no relative error to check.
+            yield Group([replace(breadth.case("forward", dtype, 512, 64), batch=8, keys=1)])
 
 
 def _scaling(breadth: Breadth) -> Iterator[Group]:
