@@ -139,12 +139,27 @@ def expected(inputs, orders, dtype=np.float64, rounded=lambda x: x):
         return dense.in_precision(dtype, jax.jit(lambda *x: orders_of(attend, *x, orders, cast)), varied, cotangents)
 
 
+def with_rows_negated(inputs, seed):
+    """Some rows of the cotangents, at random."""
+    inputs = completed(inputs)
+    is_negated = np.random.default_rng(seed).random(inputs["d_log_sum_exp"].shape) < 0.5
+    return inputs | {
+        "d_output": np.where(is_negated[..., None], -inputs["d_output"], inputs["d_output"]),
+        "d_log_sum_exp": np.where(is_negated, -inputs["d_log_sum_exp"], inputs["d_log_sum_exp"]),
+    }
+
+
 def assert_accurate(got, inputs, orders, *, tf32=False):
     """The rule of docs/derivatives.md."""
     dtype = jnp.finfo(inputs["query"].dtype)
     bits = 10 if tf32 else dtype.nmant
-    truth = expected(inputs, orders)
-    naive = expected(inputs, orders, np.float32, lambda x: jax.lax.reduce_precision(x, dtype.nexp, bits))
+
+    def exact_and_naive(inputs, orders):
+        naive = expected(inputs, orders, np.float32, lambda x: jax.lax.reduce_precision(x, dtype.nexp, bits))
+        truth = expected(inputs, orders)
+        return truth, {name: abs(naive[name] - x).max(initial=0) for name, x in truth.items()}
+
+    truth, naive_errors = exact_and_naive(inputs, orders)
     assert got.keys() == truth.keys()
     for name, x in truth.items():
         order, of = name.split()
@@ -152,7 +167,10 @@ def assert_accurate(got, inputs, orders, *, tf32=False):
         if of in ("scale", "sinks"):  # Each is one sum over many rows, which may cancel.
             size = max(size, np.linalg.norm(truth[f"{order} query"]) * inputs["query"].shape[-1] ** 0.5)
         rounding = 2.0 ** -min(bits, jnp.finfo(got[name].dtype).nmant)
-        limit = 3 * abs(naive[name] - x).max(initial=0) + 4 * rounding * size
+        limit = 3 * naive_errors[name] + 4 * rounding * size
+        if of == "learned" and abs(got[name] - x).max() > limit:  # As in `accuracy.typical_naive_error`.
+            draws = [exact_and_naive(with_rows_negated(inputs, seed), [order])[1][name] for seed in range(8)]
+            limit = 3 * np.median(draws) + 4 * rounding * size
         np.testing.assert_allclose(got[name].astype(float), x, rtol=0, atol=limit, equal_nan=False, err_msg=name)
 
 

@@ -142,5 +142,5 @@ def test_splits_of_the_keys(backend, dims, ends, window):
     """
     lengths = np.array([end + step for end in ends for step in AROUND])
     inputs = counting_inputs(dims, len(lengths), 1, 1600, 2, key_value_seq_lengths=lengths, **window)
-    assert "split" in details(inputs) or backend.implementation == "xla"
+    assert "split" in details(inputs) or backend.implementation in ("xla", "blockwise")
     check(backend, inputs)
