@@ -79,6 +79,9 @@ WAYS = {
 }
 QUICK, SLOW = ("jacfwd", "hessian"), ("transposes of a mapped tangent", "grad of linearize", "hessian of scan")
 
+# In jaxlib 0.10.2 it crashes on the arrays of eight axes that the definition has under three maps.
+WITHOUT_YNNPACK = {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__ < (0, 11) else {}
+
 
 def assert_close(got, expected):
     for ours, theirs in zip(*map(jax.tree.leaves, (got, expected)), strict=True):
@@ -90,7 +93,8 @@ def assert_close(got, expected):
 )
 @pytest.mark.parametrize("implementation", [None, pytest.param("blockwise", marks=sweep)])
 def test_a_composition(name, implementation):
-    assert_close(*(jax.jit(WAYS[name](functools.partial(model, each)))(X) for each in (implementation, "xla")))
+    ours, definition = (WAYS[name](functools.partial(model, each)) for each in (implementation, "xla"))
+    assert_close(jax.jit(ours)(X), jax.jit(definition, compiler_options=WITHOUT_YNNPACK)(X))
 
 
 @slow
