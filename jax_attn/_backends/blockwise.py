@@ -5,7 +5,7 @@ No array is padded. The last block of an axis is moved back to fit, and what it 
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import jax
@@ -135,11 +135,17 @@ def _summed(problem: Problem, arrays: Arrays, part: Callable[[Config, Arrays], A
 
     arrays = xla.with_own_examples(problem, arrays)
     types = jax.eval_shape(lambda arrays: part(problem.config, _widened(arrays)), arrays)
-    return _over_blocks(problem, arrays, add, jax.tree.map(jnp.zeros_like, types))
+    of_all_scores = [name for name in types if not set("ts") & set(problem.config.axes_of(name))]
+    return _over_blocks(problem, arrays, add, jax.tree.map(jnp.zeros_like, types), of_all_scores)
 
 
-def _over_blocks(problem: Problem, arrays: Arrays, accumulate: Accumulate, totals: Arrays) -> Arrays:
-    """`totals` after `accumulate` has seen every block that may have a visible score."""
+def _over_blocks(
+    problem: Problem, arrays: Arrays, accumulate: Accumulate, totals: Arrays, long_sums: Sequence[str] = ()
+) -> Arrays:
+    """`totals` after `accumulate` has seen every block that may have a visible score.
+
+    Every block adds to the `long_sums`, so each row of blocks is summed apart, which loses fewer bits.
+    """
     config, (queries, keys) = problem.config, _axes(problem, totals)
     is_wanted = _may_be_visible(config, arrays, queries, keys)
 
@@ -160,7 +166,9 @@ def _over_blocks(problem: Problem, arrays: Arrays, accumulate: Accumulate, total
         return blocks.for_each_wanted(is_wanted[row], step, totals)
 
     def step(row: Array, totals: Arrays) -> Arrays:
-        return within(queries, row, arrays, totals, functools.partial(one_row, row))
+        afresh = {name: jnp.zeros_like(totals[name]) for name in long_sums}
+        found = within(queries, row, arrays, totals | afresh, functools.partial(one_row, row))
+        return found | {name: totals[name] + found[name] for name in long_sums}
 
     return blocks.for_each_wanted(is_wanted.any(axis=1), step, totals)
 

@@ -91,6 +91,17 @@ def test_it_runs_last_and_cannot_reveal_what_a_bias_hides(backend, shape):
     check(backend, inputs_for(backend, 2, 70, 80, score_mod=lambda score, *_: jnp.tanh(score), **options))
 
 
+@pytest.mark.sweep_if_simulated
+def test_the_gradient_of_a_16_bit_bias_that_all_scores_share_is_summed_in_float32(backend):
+    """It is the sum of the log-sum-exp's cotangents, times the function's slope. In bfloat16 those would cancel."""
+    inputs = inputs_for(backend, 2, 64, 20, score_mod=lambda score, *_: score / 2, bias=np.zeros((1, 1), jnp.bfloat16))
+    inputs["d_output"] *= 0
+    inputs["d_log_sum_exp"] = np.zeros(inputs["query"].shape[:3], np.float32)
+    inputs["d_log_sum_exp"] += np.resize([1 + 2**-10, -1], 64)[None, :, None]
+    expected = inputs["d_log_sum_exp"].sum(dtype=np.float64) / 2
+    np.testing.assert_allclose(np.float32(run(inputs)["d_bias"]), expected, rtol=0.01)
+
+
 HIDDEN_NAN = {
     "in the kernel": lambda w, score, b, h, query, key: (
         score + w[h] * jnp.sqrt((query - key + 1).astype(np.float32) + 0 * score)

@@ -70,7 +70,8 @@ def test_precise_gradients_are_nearly_as_good_as_those_of_jax_nn(backend, case):
     default, precise = errors(run(inputs)), errors(run(inputs | {"precise_gradients": True}))
     print(f"{worst}: jax.nn {allowed[worst]:.2%}, by default {default[worst]:.2%}, precise {precise[worst]:.2%}")
     assert all(precise[name] <= 3 * allowed[name] for name in names), (precise, allowed)
-    assert backend.implementation == "xla" or default[worst] > 3 * allowed[worst], "the case is too easy"
+    if backend.implementation not in ("xla", "blockwise"):  # These do not start from the rounded output.
+        assert default[worst] > 3 * allowed[worst], "the case is too easy"
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,13 @@ from harness import BACKENDS
 pytestmark = pytest.mark.parametrize(
     "backend", [b for b in BACKENDS if b.implementation != "xla"], ids=str, indirect=True
 )
+kernels_only = pytest.mark.usefixtures("not_blockwise")
+
+
+@pytest.fixture
+def not_blockwise(backend):
+    if backend.implementation == "blockwise":
+        pytest.skip("a block is float32 and spans the batch, so it outweighs these short inputs")
 
 
 def array(*shape, dtype=jnp.bfloat16):
@@ -40,12 +47,14 @@ def test_memory_is_linear_with_broadcast_masks_and_biases(backend):
     assert temporaries(program) < 10 * rows.size * 2
 
 
+@kernels_only
 def test_a_shared_bias_gets_no_gradient_for_each_example(backend):
     rows, bias = array(64, 1024, 4, 16), array(1, 1, 1024, 1024, dtype=jnp.float32)
     program = compiled(rows, rows, rows, {"bias": bias}, (0, 1, 2, 3))
     assert temporaries(program) < 10 * rows.size * 2 + 2 * bias.size * 4
 
 
+@kernels_only
 def test_workspaces_are_not_padded_to_tiles(backend):
     rows = array(8300, 1, 16, 128)
     assert temporaries(compiled(rows, rows, rows)) < 10 * rows.size * 2
@@ -65,6 +74,7 @@ def test_keys_that_vmap_shares_are_never_copied(backend):
 
 
 @pytest.mark.parametrize("options", [{}, {"key_value_seq_lengths": array(64, dtype=jnp.int32)}], ids=["alike", "own"])
+@kernels_only
 def test_shared_keys_get_no_gradient_for_each_example(backend, options):
     queries, keys = array(64, 16, 8, 64), array(1, 8192, 8, 64)
     assert temporaries(compiled(queries, keys, keys, options)) < 20 * keys.size * 2

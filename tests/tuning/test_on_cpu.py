@@ -72,7 +72,10 @@ def test_the_winners_are_shown_stored_explained_and_used(file, fastest, capsys):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"stored": np.int8, "scales": "tokens", "layers": 3}, pytest.param({"latent": True}, marks=pytest.mark.sweep)],
+    [
+        {"stored": np.int8, "scales": "tokens", "layers": 3},
+        pytest.param({"latent": True, "value_dim": 16}, marks=pytest.mark.sweep),
+    ],
     ids=["quantised", "latent"],
 )
 @pytest.mark.slow

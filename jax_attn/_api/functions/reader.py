@@ -146,17 +146,18 @@ def _option(
     operands: dict[Operand, Array] = {}
     for name, read in program.reads().items():
         value = values[name]
-        x = array_of[read if read in array_of else "per_head"](value)
+        own = "int" if value.dtype == np.bool_ else kind_of(value.dtype)
+        # Widened before it is broadcast, or its gradient would be summed in 16 bits.
+        x = array_of[read if read in array_of else "per_head"](value).astype(dtype_of(own, sizes.wide))
         if read in ("per_head", "entry"):
             x = x.squeeze(frame.rank - 1)
         else:
             shards = jax.lax.axis_size(sizes.ring)
             lengths = {"per_query": sizes.queries // shards, "per_key": sizes.keys // shards}
             x = jnp.broadcast_to(x, (*x.shape[:-1], lengths.get(read, sizes.queries + sizes.keys)))
-        own = "int" if value.dtype == np.bool_ else kind_of(value.dtype)
         axes = _AXES.get(read) or "bn" + "".join(map(str, range(x.ndim - frame.rank + 1)))
         operand = Operand(name, axes, dtype_of(own).type, kind is ScoreMod and own == "float", keeps_shape=True)
-        operands[operand] = x.astype(dtype_of(own, sizes.wide))
+        operands[operand] = x
     if "per_diagonal" in program.reads().values():
         operands[Operand(kind().origin, "b", np.int32)] = sizes.for_all(jnp.asarray(sizes.queries - 1, np.int32))
     return kind(program=program, operands=tuple(operands)), tuple(operands.values())
