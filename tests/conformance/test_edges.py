@@ -122,10 +122,12 @@ def test_one_score_of_a_dense_mask(backend, dims):
 
 def test_the_ends_of_the_arrays(backend, dims):
     steps = (*AROUND, 16)  # At 16, an array ends with a warp's rows, inside a tile.
+    far = np.array([FAR])
     for tile, step in itertools.product(tiles_of(backend, counting_inputs(dims, 1, 200, 200)), steps):
-        # Short arrays get another kernel, and so do keys that would fill another tile better.
-        queries, keys = (size * -(-128 // size) + step for size in tile)
-        calls = (counting_inputs(dims, 1, queries, keys + more * tile[1]) for more in range(6))
+        # Twice a small tile, since shorter arrays would get another kernel.
+        sizes = [size * -(-128 // size) + step for size in tile]
+        # With no mask a wider tile may suit these keys better, so the second call has one that hides nothing.
+        calls = (counting_inputs(dims, 1, *sizes, **mask) for mask in ({}, {"is_causal": True, "query_offset": far}))
         check(backend, next(inputs for inputs in calls if tile in tiles_of(backend, inputs)))
 
 
