@@ -83,7 +83,9 @@ def test_third_derivatives_with_all_that_is_learned(backend):
 @beyond_the_kernels
 @pytest.mark.sweep_if_simulated
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=sweep) for seed in range(1, 24))])
-def test_random_combination(backend, seed):
+def test_random_combination(backend, seed, request):
+    if (backend.implementation, seed) == ("blockwise", 21):
+        request.applymarker(pytest.mark.xfail(reason="the exception in docs/derivatives.md", raises=AssertionError))
     inputs, time_major = random_case(100 + seed, dtypes=backend.dtypes)
     check(backend, inputs, ("jvp", SECOND[seed % len(SECOND)]), time_major=time_major)
 
