@@ -105,12 +105,16 @@ class Blockwise(Backend):
 def _axes(problem: Problem, totals: Arrays) -> tuple[_Tiling, _Tiling]:
     """A few queries take more keys. Each block rewrites a learned table's whole gradient, so it has as many scores."""
     side = _SIDE_ON_CPU if problem.target.platform == "cpu" else _SIDE_ELSEWHERE
-    tables = (x for name, x in totals.items() if not set("ts") & set(problem.config.axes_of(name)))
-    areas = (table.size // (problem.batch * problem.heads) for table in tables)
+    areas = (totals[name].size // (problem.batch * problem.heads) for name in _of_all_scores(problem, totals))
     side = max([side, *(math.isqrt(area) for area in areas if isinstance(area, int))])
     queries = _Tiling.of("t", problem.query_length, side)
     stretch = min(side // queries.size, 8) if isinstance(queries.size, int) else 1
     return queries, _Tiling.of("s", problem.key_length, side * stretch)
+
+
+def _of_all_scores(problem: Problem, totals: Arrays) -> list[str]:
+    """The totals that run along neither the queries nor the keys."""
+    return [name for name in totals if not set("ts") & set(problem.config.axes_of(name))]
 
 
 def _absorb(config: Config, block: Arrays, totals: Arrays) -> Arrays:
@@ -135,8 +139,7 @@ def _summed(problem: Problem, arrays: Arrays, part: Callable[[Config, Arrays], A
 
     arrays = xla.with_own_examples(problem, arrays)
     types = jax.eval_shape(lambda arrays: part(problem.config, _widened(arrays)), arrays)
-    of_all_scores = [name for name in types if not set("ts") & set(problem.config.axes_of(name))]
-    return _over_blocks(problem, arrays, add, jax.tree.map(jnp.zeros_like, types), of_all_scores)
+    return _over_blocks(problem, arrays, add, jax.tree.map(jnp.zeros_like, types), _of_all_scores(problem, types))
 
 
 def _over_blocks(

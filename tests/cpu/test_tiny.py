@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import derivatives
-from harness import Backend, assert_matches_reference, check, details, make_inputs, run
+from cpu.threads import check_on_threads
+from harness import Backend, check, details, make_inputs, run
 from jax_attn._extension import native
 from random_cases import by_distance, random_tiny_case
 
@@ -55,14 +56,7 @@ def test_what_tiny_jobs_share_is_summed_in_one_order_on_any_threads(shape):
     rng = np.random.default_rng(0)
     inputs |= {"bias": rng.standard_normal(shape, np.float32), "learned": rng.standard_normal((3, 16), np.float32)}
     inputs["query_seq_lengths"] = np.where(np.arange(1500) % 96 < 48, 5, 0)  # Some items end before earlier ones.
-    results = []
-    for threads in (1, 2, 7):
-        native.cpu.assume_threads(threads)
-        results.append(run(inputs))
-    assert_matches_reference(CPU, results[0], inputs)
-    for other in results[1:]:
-        for name, x in other.items():
-            assert x.tobytes() == results[0][name].tobytes(), name
+    check_on_threads(inputs, (1, 2, 7))
 
 
 @sweep

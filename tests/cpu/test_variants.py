@@ -9,7 +9,8 @@ import derivatives
 import jax_attn
 import pools
 from conformance.test_derivatives import with_all_that_is_learned, with_lengths
-from harness import Backend, assert_matches_reference, check, make_inputs, run
+from cpu.threads import check_on_threads
+from harness import Backend, check, make_inputs, run
 from jax_attn._backends import cpu
 from jax_attn._extension import native
 from random_cases import by_both_tokens, random_case
@@ -88,14 +89,7 @@ def test_no_bit_depends_on_the_number_of_threads(queries, keys, dtype):
     inputs = make_inputs(2, queries, keys, heads=4, key_heads=2, dim=32, dtype=dtype)
     inputs |= {"is_causal": True, "causal_alignment": "bottom_right"}
     inputs["bias"] = np.random.default_rng(0).standard_normal((queries, keys), np.float32)
-    results = []
-    for threads in (1, 2, 7, 64):
-        native.cpu.assume_threads(threads)
-        results.append(run(inputs))
-    assert_matches_reference(CPU, results[0], inputs)
-    for other in results[1:]:
-        for name, x in other.items():
-            assert x.tobytes() == results[0][name].tobytes(), name
+    check_on_threads(inputs, (1, 2, 7, 64))
 
 
 def test_nor_does_one_of_a_learned_gradient():
