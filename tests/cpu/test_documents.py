@@ -50,12 +50,11 @@ def test_documents_and_positions_in_any_order(masks):
 
 @pytest.mark.slow
 def test_a_head_with_few_steps_keeps_the_order_of_a_bias_gradient():
-    """The second example has nothing to do for most queries, yet the third must not overtake the first."""
-    inputs = make_inputs(3, LENGTH, heads=1, dim=32, dtype=np.float32)
+    """Beyond its first block the third example has no step, yet the fourth must not overtake the slow second."""
+    inputs = make_inputs(4, LENGTH, heads=1, dim=32, dtype=np.float32)
     inputs["bias"] = np.zeros((LENGTH, LENGTH), np.float32)
-    inputs["query_seq_lengths"] = np.array([LENGTH, 1, LENGTH])
-    inputs["mask"] = np.stack([TOKENS >= 0, TOKENS >= 0, TOKENS % 64 == 0])[:, None, None]  # It is quicker, too.
-    inputs = {name: np.concatenate([x] * 2) if name != "bias" else x for name, x in inputs.items()}
+    inputs["query_seq_lengths"] = np.array([64, LENGTH, LENGTH, 64])
+    inputs["key_value_seq_lengths"] = np.array([LENGTH, LENGTH, 1, LENGTH])
     results = set()
     for threads in (1, 3, 7):
         native.cpu.assume_threads(threads)

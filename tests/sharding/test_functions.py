@@ -95,13 +95,17 @@ def test_sharded_arrays_stay_so_on_auto_axes():
     assert_trees_same(compiled(*arguments), jax.jit(documents)(X, IDS, LEARNED))
 
 
-def test_on_explicit_axes_jax_asks_for_them_whole():
+@pytest.mark.interface
+def test_on_explicit_axes_an_old_jax_asks_for_them_whole():
     mesh = make_mesh(EXPLICIT, x=2, y=4)
     arguments = [*placed(mesh, jax.P("x"), X, IDS), *placed(mesh, jax.P("y"), LEARNED)]
     expected = jax.jit(documents)(X, IDS, LEARNED)
     with jax.set_mesh(mesh):
-        with pytest.raises(Exception, match=r"jax.reshard\(x, jax.P\(\)\)"):
-            jax.jit(documents)(*arguments)
+        if jax.__version_info__ >= (0, 11):
+            assert_trees_same(jax.jit(documents)(*arguments), expected)
+        else:
+            with pytest.raises(Exception, match=r"jax.reshard\(x, jax.P\(\)\)"):
+                jax.jit(documents)(*arguments)
         got = jax.jit(lambda *arguments: documents(*arguments, lambda x: jax.reshard(x, jax.P())))(*arguments)
     assert_trees_same(got, expected)
 
