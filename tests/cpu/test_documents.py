@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from harness import Backend, check, make_inputs, run
+from cpu.threads import check_on_threads
+from harness import make_inputs, run
 from jax_attn._extension import native
 
 LENGTH = 1100
@@ -40,12 +41,7 @@ def both():
 
 @pytest.mark.parametrize("masks", [segment_ids, positions, pytest.param(both, marks=sweep)])
 def test_documents_and_positions_in_any_order(masks):
-    inputs = make_inputs(2, LENGTH, heads=1, dim=8, dtype=np.float32) | masks()
-    native.cpu.assume_threads(1)
-    alone = check(Backend("cpu"), inputs)
-    native.cpu.assume_threads(64)
-    for name, x in run(inputs).items():
-        assert x.tobytes() == alone[name].tobytes(), name
+    check_on_threads(make_inputs(2, LENGTH, heads=1, dim=8, dtype=np.float32) | masks(), (1, 64))
 
 
 @pytest.mark.slow
