@@ -176,6 +176,6 @@ def assert_accurate(got, inputs, orders, *, tf32=False):
 
 def check(backend, inputs, orders, *, time_major=False):
     got = run(inputs, orders, time_major=time_major)
-    is_tf32 = inputs["query"].dtype == np.float32 and (backend.is_cuda or backend.platform == "cuda")
+    is_tf32 = inputs["query"].dtype == np.float32 and backend.has_tf32
     assert_accurate(got, inputs, orders, tf32=is_tf32)
     return got

@@ -46,6 +46,11 @@ class Backend:
         return self.implementation.startswith("cuda")
 
     @property
+    def has_tf32(self):
+        """Whether it multiplies float32 in TF32, as the CUDA kernels do, and XLA on a GPU."""
+        return self.is_cuda or self.platform == "cuda"
+
+    @property
     def dtypes(self):
         return (jnp.bfloat16, jnp.float16) + (jnp.float32,) * (self.implementation != "cuda_sm90")
 
@@ -168,7 +173,7 @@ def assert_matches_reference(backend, got, inputs):
     dtype = inputs["query"].dtype
     if inputs.get("dropout_rate") and "keep" not in inputs:
         inputs = inputs | {"keep": dropout_pattern(inputs)}
-    tf32 = dtype == jnp.float32 and (backend.is_cuda or backend.platform == "cuda")
+    tf32 = dtype == jnp.float32 and backend.has_tf32
     tanh_bits = None if not backend.is_cuda else 11 if dtype == jnp.bfloat16 else 17  # As ptx/math.cuh's `fast_tanh`.
     accuracy.assert_accurate(got, inputs, dtype, tf32=tf32, tanh_bits=tanh_bits)
 

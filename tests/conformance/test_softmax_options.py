@@ -89,7 +89,7 @@ def test_the_gradients_that_a_single_key_cancels_are_only_rounding_noise(backend
     """The exception in docs/api.md: naive attention is exact here."""
     dtype, dim = backend.dtypes[-1], 128
     inputs = make_inputs(1, 1024, 1, heads=1, dim=dim, dtype=dtype)
-    rounding = 2.0**-10 if backend.is_cuda or backend.platform == "cuda" else 2.0**-23  # float16's and TF32's
+    rounding = 2.0**-10 if backend.has_tf32 else 2.0**-23  # float16's and TF32's
     got, sizes = run(inputs), reference.attention(**inputs).sizes
     for name in ("d_query", "d_key"):
         assert np.abs(got[name]).max() <= dim**0.5 * rounding * sizes[name].max(), name

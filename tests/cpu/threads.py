@@ -10,6 +10,7 @@ def check_on_threads(inputs, counts):
     for threads in counts:
         native.cpu.assume_threads(threads)
         results.append(run(inputs))
+    assert results[0]["output"].dtype == inputs["query"].dtype
     assert_matches_reference(Backend("cpu"), results[0], inputs)
     for other in results[1:]:
         for name, x in other.items():
