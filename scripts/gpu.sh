@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # First contact with a GPU, on a bare machine with no network. Each of these builds first, and ends within 9 minutes:
 #
-#   bash scripts/gpu.sh            check, conformance, train, bench
+#   bash scripts/gpu.sh            first, check, smoke, conformance, train, bench
+#   bash scripts/gpu.sh first      within two minutes: a verdict on each family of kernels, and a timing beside cuDNN
 #   bash scripts/gpu.sh tune
 #   bash scripts/gpu.sh sanitize
 #
@@ -11,27 +12,39 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 : "${OUT:=build/gpu-results}" "${WORK:=$PWD/build/gpu}" "${PYTHON:=python3}" "${PATIENCE:=1}"
 export PYTHONPATH=$WORK/package${PYTHONPATH:+:$PYTHONPATH} JAX_ATTN_CACHE_DIR=${JAX_ATTN_CACHE_DIR:-$WORK/kernels}
-export PYTHONUNBUFFERED=1 OPENBLAS_NUM_THREADS=1 XLA_PYTHON_CLIENT_PREALLOCATE=false
+export PYTHONUNBUFFERED=1 OPENBLAS_NUM_THREADS=1 XLA_PYTHON_CLIENT_PREALLOCATE=false PYTHONFAULTHANDLER=1
+# Other installed plugins would load too, and pytest-benchmark's warning under xdist would end the run as an error.
+export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
+ulimit -c 0
 logs=$WORK/results deadline=0 status=0
 
 say() { echo "$@" | tee -a "$OUT/summary.txt"; }
 
-# step NAME SECONDS COMMAND...: a process of its own, with so many seconds and whatever the steps before it left over.
-step() {
-  local name=$1 start=$SECONDS verdict=ok
-  deadline=$((deadline + $2 * PATIENCE))
-  shift 2
-  timeout --signal=KILL $((deadline > SECONDS ? deadline - SECONDS : 1)) "$@" >"$logs/$name.log" 2>&1 &
-  wait $! 2>/dev/null || { verdict=FAILED status=1; ((SECONDS < deadline - 1)) || verdict="OUT OF TIME"; }
+# limited NAME COMMAND...: a process of its own, which has until the deadline. It is first interrupted, so that pytest
+# prints its failures, and then aborted, so that Python prints where each thread is stuck.
+limited() {
+  local name=$1 start=$SECONDS verdict=ok grace=3
+  local seconds=$((deadline - grace > SECONDS ? deadline - grace - SECONDS : 1))
+  shift
+  timeout --signal=ABRT --kill-after=1 $((seconds + grace)) timeout --foreground --signal=INT "$seconds" "$@" \
+    >"$logs/$name.log" 2>&1 &
+  wait $! 2>/dev/null || { verdict=FAILED; ((SECONDS - start < seconds)) || verdict="OUT OF TIME"; }
   say "$(printf '%-22s %-12s %4d s' "$name" "$verdict" $((SECONDS - start)))"
   [[ $verdict == ok ]]
+}
+
+# step NAME SECONDS COMMAND...: it has so many seconds, and whatever the steps before it left over.
+step() {
+  deadline=$((deadline + $2 * PATIENCE))
+  limited "$1" "${@:3}" || { status=1; return 1; }
 }
 
 # quote NAME PATTERN [LINES]: the last lines of a log that match.
 quote() { grep -aE "$2" "$logs/$1.log" | uniq | tail -n "${3:-8}" | cut -c 1-170 | sed 's/^/    /' | tee -a "$OUT/summary.txt"; }
 
 # A test that hangs, or leaves a sticky fault, ends its worker. pytest-xdist names the test and starts another.
-pytest=("$PYTHON" -m pytest -v --tb=short -m "not peers" --timeout=$((50 * PATIENCE)) --timeout-method=thread)
+pytest=("$PYTHON" -m pytest -p xdist.plugin -p pytest_timeout -v --tb=short -m "not peers")
+pytest+=(--timeout=$((50 * PATIENCE)) --timeout-method=thread)
 workers=(-n "$(nproc)" --max-worker-restart=100)
 quote_tests() {
   quote "$1" '^\[gw.* (FAILED|ERROR) '
@@ -40,26 +53,58 @@ quote_tests() {
 }
 
 stage_build() {
-  step build 70 "$PYTHON" -m pip install -q --no-build-isolation --no-deps --no-index --upgrade \
+  step build 55 "$PYTHON" -m pip install -q --no-build-isolation --no-deps --no-index --upgrade \
     --target "$WORK/package" --config-settings=build-dir="$WORK/objects" . || { quote build .; return 1; }
-  step info 15 "$PYTHON" -m jax_attn info
-  quote info '^(jax|nvrtc|driver|cuda devices) '
+  step info 10 "$PYTHON" -m jax_attn info
+  quote info '^(jax|nvrtc|driver|cuda devices|cudnn) '
   grep -q '^cuda devices' "$logs/info.log" || { say "JAX finds no GPU."; quote info .; return 1; }
   families=(sm80) # mma.sync first: it is the simpler.
   if grep -q '^cuda devices.*(sm_90)' "$logs/info.log"; then families+=(sm90); fi
 }
 
+# Each family passes verification at first use, and then a whole call. They run side by side, since compiling is most
+# of it. The better one that passes is timed.
+stage_first() {
+  local -A checks
+  local best=
+  deadline=$((deadline + 25 * PATIENCE))
+  for family in "${families[@]}"; do
+    limited "verdict-$family" "$PYTHON" -m jax_attn check --quick --implementation "cuda_$family" &
+    checks[$family]=$!
+  done
+  for family in "${families[@]}"; do
+    if wait "${checks[$family]}"; then best=$family; else status=1; fi
+  done
+  for family in "${families[@]}"; do quote "verdict-$family" '^  cuda_|Error|rror:' 3; done
+  [[ -z $best ]] || bench first-timing 30 --implementation "cuda_$best" --suites forward --head-dims 128 --lengths 4096 \
+    --peers "${cudnn[@]}"
+}
+
 stage_check() {
-  step launcher 20 "${pytest[@]}" -n 1 tests/gpu/test_launcher.py
+  step launcher 15 "${pytest[@]}" -n 1 tests/gpu/test_launcher.py
   quote_tests launcher
   for family in "${families[@]}"; do
     step "check-$family" 30 "$PYTHON" -m jax_attn check --implementation "cuda_$family" || quote "check-$family" .
   done
 }
 
+# A few tests that between them reach every kernel and option, so that they have run even if the rest runs out of time.
+smoke=(tests/conformance/test_{random_options.py::test_random_combination,edges.py::test_band_and_lengths})
+smoke+=(tests/conformance/test_{derivatives.py::test_forward_mode,paged.py::test_prefill_and_decode_in_one_call})
+smoke+=(tests/gpu/test_programs.py::test_graphs_are_replayed_with_new_inputs)
+
+stage_smoke() {
+  for family in "${families[@]}"; do
+    step "smoke-$family" 25 "${pytest[@]}" "${workers[@]}" --backend "cuda_$family-hardware" "${smoke[@]}"
+    quote_tests "smoke-$family"
+  done
+  step verification 30 "${pytest[@]}" "${workers[@]}" tests/gpu/test_verification.py
+  quote_tests verification
+}
+
 stage_conformance() {
   for family in "${families[@]}"; do
-    step "conformance-$family" 100 "${pytest[@]}" "${workers[@]}" --backend "cuda_$family-hardware" \
+    step "conformance-$family" 60 "${pytest[@]}" "${workers[@]}" --backend "cuda_$family-hardware" \
       tests/gpu tests/conformance
     quote_tests "conformance-$family"
   done
@@ -67,7 +112,7 @@ stage_conformance() {
 
 stage_train() {
   for family in "${families[@]}"; do
-    step "train-$family" 30 "$PYTHON" examples/train_sharded.py --implementation "cuda_$family" --compare
+    step "train-$family" 25 "$PYTHON" examples/train_sharded.py --implementation "cuda_$family" --compare
     quote "train-$family" . 4
   done
 }
@@ -81,11 +126,11 @@ bench() {
 }
 
 # JAX finds no plan in some releases of cuDNN, so PyTorch's way to it is timed too where there is one.
-cudnn=(jax.nn-cudnn $(python3 -c "import importlib.util as u; u.find_spec('torch') and print('torch-cudnn')"))
+cudnn=(jax.nn-cudnn $("$PYTHON" -c "import importlib.util as u; u.find_spec('torch') and print('torch-cudnn')"))
 
 stage_bench() {
   for family in "${families[@]}"; do
-    bench "bench-$family" 55 --implementation "cuda_$family" --suites forward backward --head-dims 128 --lengths 4096 \
+    bench "bench-$family" 45 --implementation "cuda_$family" --suites forward backward --head-dims 128 --lengths 4096 \
       --peers "${cudnn[@]}"
   done
 }
@@ -124,7 +169,7 @@ stage_sanitize() {
   done
 }
 
-(($#)) || set -- check conformance train bench
+(($#)) || set -- first check smoke conformance train bench
 for stage in "$@"; do
   if ! declare -F "stage_$stage" >/dev/null; then
     echo "There is no stage $stage. The stages are: $(compgen -A function stage_ | sed 's/^stage_//' | xargs)" >&2

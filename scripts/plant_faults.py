@@ -15,8 +15,10 @@ import sys
 import tempfile
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 ROOT = Path(__file__).parents[1]
 TESTS = {
@@ -36,6 +38,8 @@ class Fault(NamedTuple):
     first: str
     family: str = ""
     harmless: str = ""
+    call: str = ""
+    passes_verification: str = ""
 
     def __str__(self) -> str:
         return f"{self.file}: {' '.join(self.edit.split())}"
@@ -49,6 +53,17 @@ class Fault(NamedTuple):
         if text.count(original) != 1:
             raise ValueError(f"{self.path} has {text.count(original)} places like `{original}`. Update scripts/faults.")
         return text.replace(original, _CHANGE.sub(form, self.edit))
+
+    def planted_in_cuda(self) -> AbstractContextManager[object]:
+        """Within it, NVRTC gets the faulty source."""
+        from jax_attn._backends.cuda import nvrtc
+
+        faulty = nvrtc.sources() | {self.file: self.planted_in(nvrtc.sources()[self.file])}
+        return mock.patch.object(nvrtc, "sources", lambda: faulty)
+
+    def is_among(self, number: int, names: list[str]) -> bool:
+        """With no names, every fault is."""
+        return not names or bool({str(number), self.platform, self.file, self.path.name} & set(names))
 
 
 FAULTS = [
@@ -110,14 +125,9 @@ def run_tests_with(fault: Fault, scratch: Path, arguments: list[str]) -> int:
         spec = importlib.util.spec_from_file_location("jax_attn._native", next(scratch.glob("_native.*")))
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
-    else:
-        from jax_attn._backends.cuda import nvrtc
-
-        headers_of = nvrtc._included_headers
-        nvrtc._included_headers = lambda source: tuple(
-            (name, fault.planted_in(text) if name == fault.file else text) for name, text in headers_of(source)
-        )
-    return pytest.main(arguments)
+        return pytest.main(arguments)
+    with fault.planted_in_cuda():
+        return pytest.main(arguments)
 
 
 def main() -> int:
@@ -127,9 +137,7 @@ def main() -> int:
     parser.add_argument("only", nargs="*", help="cuda, cpu, names of files or numbers of faults (default: all)")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many to try at once")
     flags = parser.parse_args()
-    chosen = [
-        n for n, fault in enumerate(FAULTS) if not flags.only or {str(n), *fault[:2], fault.path.name} & set(flags.only)
-    ]
+    chosen = [number for number, fault in enumerate(FAULTS) if fault.is_among(number, flags.only)]
     if not chosen:
         parser.error(f"no fault matches {' '.join(flags.only)}")
 

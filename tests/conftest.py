@@ -9,13 +9,17 @@ from jax.interpreters import mlir
 
 jax.config.update("jax_num_cpu_devices", 8)
 os.environ["JAX_ATTN_TUNING_FILE"] = os.path.join(os.devnull, "none")  # Whatever this machine has been tuned to.
+# The tests judge the kernels themselves, so none may give way to another. Those of verification turn it on.
+os.environ["JAX_ATTN_VERIFY"] = "0"
 # Some users forbid implicit promotion, so no code may lean on it.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 pytest.register_assert_rewrite("accuracy", "harness")
 
+import ci_cases  # noqa: E402
+import cudnn_stand_in  # noqa: E402
 from harness import BACKENDS, BLOCKWISE, HARDWARE, SM80, SM90, XLA  # noqa: E402
-from jax_attn._core import primitives  # noqa: E402
+from jax_attn._core import choice, primitives  # noqa: E402
 from simulator import build  # noqa: E402
 
 # The suite compiles thousands of tiny programs, and would otherwise spend most of its time optimising them. For a GPU
@@ -50,29 +54,27 @@ def backend_of(item):
     return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
 
 
-def is_left_to_the_sweeps(item, simulated):
-    """Compiling kernels is most of CI's time. The families share their options' code, so most tests take only one."""
-    if item.get_closest_marker("sweep_if_simulated"):
+def is_left_to_the_sweeps(item, backend):
+    if backend == BLOCKWISE:
+        return item.path.name not in ABOUT_BLOCKS and "blockwise" not in quick_on(item)
+    if backend.is_cuda and backend.implementation not in ci_cases.families_of(item.path.name, item.originalname):
         return True
-    if item.get_closest_marker("quick_on"):
-        return False
-    is_about_tiles = item.path.name in ("test_long_inputs.py", "test_edges.py")
-    return not is_about_tiles and simulated != (SM80, SM90)[zlib.crc32(item.originalname.encode()) % 2]
+    return ci_cases.is_left_to_the_sweeps(item.originalname, item.callspec.id.removeprefix(f"{backend}-"))
+
+
+def quick_on(item):
+    return [name for marker in item.iter_markers("quick_on") for name in marker.args]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Most backends are slow to compile for, so the quick set has them only where a test says `quick_on` that one."""
     for item in items:
-        quick = [name for marker in item.iter_markers("quick_on") for name in marker.args]
-        if (backend := backend_of(item)) in (XLA, BLOCKWISE, SM80, SM90) and backend.implementation not in quick:
-            item.add_marker(pytest.mark.slow)
-        if backend == XLA and not quick and item.get_closest_marker("sweep_if_simulated"):
-            item.add_marker(pytest.mark.sweep)
-        if backend == BLOCKWISE and not quick and item.path.name not in ABOUT_BLOCKS:
-            item.add_marker(pytest.mark.sweep)
-        if backend in (SM80, SM90) and is_left_to_the_sweeps(item, backend):
-            item.add_marker(pytest.mark.sweep)
+        if (backend := backend_of(item)) in (XLA, BLOCKWISE, SM80, SM90):
+            if backend.implementation not in quick_on(item):
+                item.add_marker(pytest.mark.slow)
+            if is_left_to_the_sweeps(item, backend):
+                item.add_marker(pytest.mark.sweep)
     if wanted := config.getoption("backend"):
         items[:] = [item for item in items if str(backend_of(item)) == wanted]
 
@@ -93,6 +95,17 @@ def backend(request):
     seed = zlib.crc32(request.node.name.encode()) + request.config.getoption("schedule")
     with request.param.active(seed):
         yield request.param
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_warned_of_yet():
+    choice._warned_of.clear()
+
+
+@pytest.fixture
+def cudnn():
+    with cudnn_stand_in.installed() as stand_in:
+        yield stand_in
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import numpy as np
 
 import harness
 import jax_attn
+from random_cases import MASK_MODS, SCORE_MODS
 
 INT8, FLOAT8 = np.dtype(np.int8), np.dtype(jnp.float8_e4m3fn)
 
@@ -125,3 +126,44 @@ def run(arguments):
         functools.partial(harness.taking_learned(jax_attn.paged_attention), return_residual=True), arguments
     )
     return jax.device_get(function(arrays))
+
+
+def random_call(seed, dtypes):
+    rng = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    lengths = rng.integers(pick(80, 700), size=pick(1, 3, 5)) + 8
+    rows = [min(length + 2, pick(0, 1, 1, 4, 17, 100)) for length in lengths]
+    rows[0] = max(rows[0], 1)
+    stored, key_heads, latent = pick(None, None, INT8, FLOAT8), pick(1, 2, 3), pick(False, False, True)
+    heads, dim = key_heads * pick(1, 2, 5, 8), pick(16, 64, 104, 128)
+    pool = Pool(
+        lengths,
+        rows,
+        dtype=pick(*dtypes),
+        page_size=pick(1, 7, 16, 48, 128),
+        heads=heads,
+        key_heads=key_heads,
+        dim=dim,
+        value_dim=pick(8, dim),
+        stored=stored,
+        scales=pick("one", "heads", "tokens") if stored is INT8 else pick(None, "tokens"),
+        layers=pick(None, 2),
+        latent=latent,
+        seed=seed,
+    )
+    options = {
+        "is_causal": False,
+        "local_window_size": pick((30, 0), (100, 2), np.array([65, 0])),
+        "alibi_slopes": rng.random(heads, np.float32) / 16,
+        "logits_soft_cap": 3.0,
+        "sinks": rng.standard_normal(heads, np.float32),
+        "scale": np.array(-0.1, np.float32),
+        "score_mod": pick(*SCORE_MODS),
+        "mask_mod": pick(*MASK_MODS),
+    }
+    options = {name: x for name, x in options.items() if rng.random() < 0.3}
+    learned = {"learned": rng.standard_normal((heads, 16), np.float32)} if "score_mod" in options else {}
+    return pool, options | learned | {"ragged": pick(True, True, False)}

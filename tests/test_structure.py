@@ -28,8 +28,9 @@ def test_imports_point_down(layer):
     assert texts and not imported & set(LAYERS[: LAYERS.index(layer)])
 
 
-def test_jaxs_private_names_have_one_place():
-    assert [path.as_posix() for path, text in MODULES.items() if "jax._src" in text] == ["_sharding/jax_internals.py"]
+def test_jaxs_private_names_have_two_places():
+    found = {path.as_posix() for path, text in MODULES.items() if "jax._src" in text}
+    assert found == {"_sharding/jax_internals.py", "_backends/cudnn/jax_primitives.py"}
 
 
 def test_one_name_means_one_class():

@@ -15,7 +15,7 @@ from jax.custom_derivatives import zero_from_primal
 from jax_attn._api import checks, defaults, options
 from jax_attn._api.functions.reader import Places, with_functions
 from jax_attn._api.shapes import Sizes, checked_inputs
-from jax_attn._core import tuning_file
+from jax_attn._core import same_program
 from jax_attn._problem import rows
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays, Operand
@@ -102,7 +102,7 @@ def with_options(
 
 def _winners_for(query: Array) -> tuple[Winner, ...]:
     """Those that may concern the call, whatever its size on a device. Others would needlessly change a cache's key."""
-    return tuple(winner for winner in tuning_file.load() if Problem.may_have(winner.call, query))
+    return tuple(winner for winner in same_program.winners() if Problem.may_have(winner.call, query))
 
 
 def _as_declared(option: Option, operand: Operand, x: Array, sizes: Sizes) -> Array:

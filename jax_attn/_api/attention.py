@@ -12,8 +12,7 @@ from jax_attn._api import arguments
 from jax_attn._api.arguments import Returns
 from jax_attn._api.defaults import Name
 from jax_attn._api.keywords import Alignment, Integers, MaskFunction, Options, ScoreFunction, Window
-from jax_attn._backends import cudnn
-from jax_attn._core import choice, primitives
+from jax_attn._core import primitives
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.signature import forward
@@ -169,12 +168,7 @@ def dot_product_attention(
         NotImplementedError: if a named implementation cannot serve the call, or a function cannot be compiled.
     """
     config, arrays, returns = arguments.prepare(locals())
-    if config.implementation != "cudnn":
-        return _attend(config, returns, arrays)
-    if reasons := cudnn.refusals(config, arrays):
-        raise choice.unserved(config, {"cudnn": "; ".join(reasons)})
-    with jax.named_scope("jax_attn"):
-        return returns.of(cudnn.attend(config, arrays, returns.log_sum_exp))
+    return _attend(config, returns, arrays)
 
 
 @arguments.as_one_program(static_arguments=2)

@@ -10,10 +10,10 @@ import numpy as np
 from jax_attn._api import arguments
 from jax_attn._api.attention import with_defaults
 from jax_attn._api.serving import paged
-from jax_attn._backends import cudnn
 from jax_attn._backends.backend import Backend
 from jax_attn._core import choice, shared_keys, tuned, tuning_file
 from jax_attn._core.tuned import Way
+from jax_attn._core.verification.status import status_of
 from jax_attn._problem.config import Config
 from jax_attn._problem.functions import Function
 from jax_attn._problem.operands import Arrays, Types
@@ -43,6 +43,8 @@ class Explanation:
 
 def explain(query: Any, key: Any, value: Any, *args: Any, arch: str | None = None, **options: Any) -> Explanation:
     """Says which implementation `dot_product_attention` would use, how, and why not the others. Nothing is compiled.
+
+    On a GPU it also says what verification has found of each kernel so far.
 
     Args:
         query, key, value, *args, **options: those of `dot_product_attention`; or with a `page_table`, of
@@ -95,36 +97,38 @@ def _default_platform() -> str:
 
 def _explain(whole: Problem) -> Explanation:
     config, asked = whole.config, whole.config.implementation
-    problem = tuned.as_given_to_a_backend(whole, "forward")
-    default, directions = choice.consider(problem).backend, DIRECTIONS[: 1 if config.find(Storage) else None]
-    choices = {direction: choice.consider(problem, direction) for direction in directions}
-    ways = {direction: tuned.way_of(whole, direction, able) for direction, (able, _) in choices.items() if able}
-    chosen, details = (ways["forward"].backend.name, _details(whole, ways)) if default else (None, [])
-    if default and (reason := choice.refusal(default, problem, directions[-1])):
+    directions = DIRECTIONS[: 1 if config.find(Storage) else None]
+    problems = {direction: tuned.as_given_to_a_backend(whole, direction) for direction in directions}
+    defaults = {direction: choice.consider(problems[direction], direction).backend for direction in directions}
+    statuses = {
+        direction: status_of(whole, direction, tuned.way_of(whole, direction, default))
+        for direction, default in defaults.items()
+        if default and defaults["forward"]
+    }
+    ways = {direction: status.way for direction, status in statuses.items() if status.way}
+    chosen, details = (ways["forward"].backend.name, _details(whole, ways)) if "forward" in ways else (None, [])
+    details += dict.fromkeys(line for status in statuses.values() for line in status.lines)
+    problem, last = problems["forward"], directions[-1]
+    if (default := defaults["forward"]) and (reason := choice.refusal(default, problems[last], last)):
         details.append(f"{default.name} has no backward pass here: {reason}")
 
-    is_tuned = any(way.is_tuned for way in ways.values())
     not_preferred = f"`implementation={asked!r}` was asked for" if asked else f"{chosen} is preferred"
     passed_over = {
         name: choice.refusal(other, problem) or ": ".join([not_preferred, *other.drawbacks(problem) * (not asked)])
         for name, other in choice.BACKENDS.items()
     }
-    passed_over["cudnn"] = "it runs only when asked for by name, or where `tune` has found it fastest"
-    for name in tuned.backends_for(whole) if is_tuned else ():
-        if name in choice.BACKENDS and not choice.refusal(choice.BACKENDS[name], problem):
-            passed_over[name] = f"`tune` found {chosen} faster"
-    if asked == "cudnn":
-        reasons = cudnn.refusals(config, whole.shapes) + ["it needs a CUDA device"] * (whole.target.platform != "cuda")
-        passed_over["cudnn"] = "; ".join(reasons)
-        if not reasons:
-            chosen, details = "cudnn", ["handed on to `jax.nn`, which has limits of its own"]
-    for name in (chosen or "", *(way.backend.name for way in ways.values())):
-        passed_over.pop(name, None)
+    for name, other in tuned.backends_for(whole).items() if any(way.is_tuned for way in ways.values()) else ():
+        passed_over[name] = choice.refusal(other, problem) or f"`tune` found {chosen} faster"
+    for status in statuses.values():
+        passed_over |= status.vetoes
+    for way in ways.values() if chosen else ():
+        passed_over.pop(way.backend.name, None)
     return Explanation(chosen, str(problem.target), tuple(details), passed_over)
 
 
 def _of_other_derivatives(call: Problem, backend: Backend) -> list[str]:
-    backend = backend if backend.highest_order else choice.consider(call).backend or backend
+    if not backend.highest_order:  # cuDNN leaves them to the next in line, if there is one.
+        backend = choice.consider(call, "tangent").backend or backend
     if backend.highest_order == math.inf or call.config.find(Storage):
         return []
     beyond = f"derivatives above order {backend.highest_order}, if wanted: `blockwise`"

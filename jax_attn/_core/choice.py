@@ -1,34 +1,39 @@
 """Which implementation serves a problem, and why the others do not."""
 
-import functools
 import warnings
 from typing import Literal, NamedTuple
 
 import jax
 
-from jax_attn._backends import cudnn_passes
 from jax_attn._backends.backend import Backend
 from jax_attn._backends.blockwise import Blockwise
 from jax_attn._backends.cpu import Cpu, processor
-from jax_attn._backends.cuda.gpus import capability_of
+from jax_attn._backends.cuda.gpus import capability_of, capability_of_device
 from jax_attn._backends.cuda.sm80 import Sm80
 from jax_attn._backends.cuda.sm90 import Sm90
+from jax_attn._backends.cudnn import limits as cudnn_limits
+from jax_attn._backends.cudnn.backend import Cudnn
 from jax_attn._backends.xla import Xla
 from jax_attn._problem.config import Config
 from jax_attn._problem.problem import Problem, Target
 
 Kind = Literal["forward", "tangent", "backward"]  # Of a pass.
 
-BLOCKWISE = Blockwise()
-# In order of preference, among those with no drawback.
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Sm90(), Sm80(), Cpu(), BLOCKWISE, Xla())}
-CUDNN = cudnn_passes.Cudnn()  # Never preferred, but it may win a measurement.
-_DATA_CENTRE_BLACKWELL = (100, 103)
+BLOCKWISE, CUDNN = Blockwise(), Cudnn()
+# In order of preference, among those with no drawback. cuDNN has one wherever it is not known to be faster.
+BACKENDS: dict[str, Backend] = {each.name: each for each in (Sm90(), CUDNN, Sm80(), Cpu(), BLOCKWISE, Xla())}
+
+_warned_of: set[str] = set()
 
 
 class Choice(NamedTuple):
-    backend: Backend | None  # None when what was asked for cannot serve.
-    refused: dict[str, str]  # The reasons of each candidate that cannot.
+    able: list[Backend]  # In order of preference.
+    refused: dict[str, str]  # The reasons of each candidate that cannot serve.
+
+    @property
+    def backend(self) -> Backend | None:
+        """None when what was asked for cannot serve."""
+        return next(iter(self.able), None)
 
 
 def target_of(platform: str, config: Config) -> Target:
@@ -43,13 +48,11 @@ def target_of(platform: str, config: Config) -> Target:
             "Attention is being compiled for CUDA, but JAX finds no GPU to take the architecture from. "
             "Name one: `with jax_attn.use_implementation(None, arch='sm_90'): ...`."
         ) from error
-    return Target(platform, int(device.compute_capability.replace(".", "")), device.core_count, device.device_kind)
+    return Target(platform, capability_of_device(device), device.core_count, device.device_kind)
 
 
 def platform_of(implementation: str | None) -> str | None:
     """The platform that a value of `implementation` needs, if any."""
-    if implementation == "cudnn":
-        return "cuda"
     named = (backend for backend in BACKENDS.values() if implementation in (backend.name, backend.group))
     return next(named).platform if implementation else None
 
@@ -67,16 +70,19 @@ def refusal(backend: Backend, problem: Problem, kind: Kind = "forward") -> str:
 def consider(problem: Problem, kind: Kind = "forward") -> Choice:
     asked = problem.config.implementation
     candidates = [backend for backend in BACKENDS.values() if asked in (None, backend.name, backend.group)]
+    if asked is None and CUDNN.drawbacks(problem):
+        candidates.remove(CUDNN)  # It is no fallback either: a call that our kernels refuse would get it by surprise.
     refused = {backend.name: reason for backend in candidates if (reason := refusal(backend, problem, kind))}
     able = (backend for backend in candidates if backend.name not in refused)
-    return Choice(min(able, key=lambda backend: bool(backend.drawbacks(problem)), default=None), refused)
+    return Choice(sorted(able, key=lambda backend: bool(backend.drawbacks(problem))), refused)
 
 
 def choose(problem: Problem, kind: Kind) -> Backend:
     """Raises if a named implementation cannot serve, and warns if the automatic choice is not fused."""
-    backend, refused = consider(problem, kind)
-    if backend is None:
+    able, refused = consider(problem, kind)
+    if not able:
         raise unserved(problem.config, refused)
+    backend = able[0]
     if backend is BLOCKWISE and problem.config.implementation is None:
         local = {name: why for name, why in refused.items() if BACKENDS[name].platform == problem.target.platform}
         reasons = _listed(local) or f"\n  there are kernels for CUDA and CPU, not for {problem.target}"
@@ -95,20 +101,21 @@ def beyond_the_kernels(backend: Backend) -> str:
     )
 
 
-def doubt(problem: Problem, is_tuned: bool = False) -> str | None:
-    """Why the automatic choice, though fused, is probably far from the fastest."""
-    is_automatic = problem.config.implementation is None
-    if problem.target.capability not in _DATA_CENTRE_BLACKWELL or not is_automatic or cudnn_passes.limits(problem):
+def slowness_warning(problem: Problem, kind: Kind) -> str | None:
+    """Why the automatic choice, though fused, is probably far from the fastest: cuDNN would be, and is passed over."""
+    if problem.config.implementation or not cudnn_limits.is_faster(problem) or cudnn_limits.of_both_passes(problem):
         return None
-    if differences := cudnn_passes.differences(problem):
-        remedy = f"`jax_attn.tune` will not choose it for this call: {differences[0]}. If every row has a key, pass"
-    elif is_tuned:
+    if kind == "backward" and cudnn_limits.of_the_backward_pass(problem):
         return None
+    if missing := cudnn_limits.of_the_installation(problem):
+        remedy = f"But {missing[0]}. Install it, as `jax[cuda13]` does"
+    elif differences := cudnn_limits.differences(problem):
+        remedy = f"But {differences[0]}. If every row has one, pass `implementation='cudnn'`"
     else:
-        remedy = "Run `jax_attn.tune(function, *args)` once, which measures both and keeps the faster. Or pass"
+        return None
     return (
         "jax_attn has no kernels made for data-centre Blackwell, where cuDNN is probably several times as fast. "
-        f"{remedy} `implementation='cudnn'`; or `implementation='cuda'` to keep these kernels without this warning."
+        f"{remedy}; or pass `implementation='cuda'` to keep these kernels without this warning."
     )
 
 
@@ -123,6 +130,8 @@ def _listed(refused: dict[str, str]) -> str:
     return "".join(f"\n  {name}: {reason}" for name, reason in refused.items())
 
 
-@functools.cache
-def warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=1)
+def warn_once(message: str, subject: str | None = None) -> None:
+    """Once for each `subject`, which is by default the message itself."""
+    if (subject or message) not in _warned_of:
+        warnings.warn(message, stacklevel=1)
+        _warned_of.add(subject or message)

@@ -5,6 +5,7 @@ It flattens the batch axes, settles empty inputs, and computes what follows from
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax
@@ -12,9 +13,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._backends import xla
-from jax_attn._core import choice, shared_keys, tuned
+from jax_attn._core import choice, fallback, shared_keys, tuned
+from jax_attn._core.fallback import Results, Served
 from jax_attn._core.tuned import Way
 from jax_attn._problem.config import Config
+from jax_attn._problem.kernel_use import Gate
 from jax_attn._problem.operands import Arrays, sum_to
 from jax_attn._problem.problem import Problem, Target
 from jax_attn._problem.rows import Rows, normalised_tangents
@@ -25,17 +28,19 @@ from jax_attn._problem.tangents import Tangents, along_all
 from jax_attn._problem.tuning import Direction
 
 
-def on(target: Target) -> Pass:
+def on(target: Target, gate: Gate | None = None) -> Pass:
+    """With a `gate`, each GPU kernel must pass it, or else gives way to the next in line."""
+
     def run(config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
         if is_tangent(outputs) and "output" in arrays:
             sums = run(config, {name: x for name, x in arrays.items() if name != "output"}, outputs)
             return normalised_tangents(sums, arrays["output"], config.time_major)
         if is_forward(outputs):
-            return _with_scores(target, config, arrays, outputs) or _without_keys(config, arrays)
+            return _with_scores(target, gate, config, arrays, outputs) or _without_keys(config, arrays)
 
         found = _from_rows(config, arrays, outputs)
         wanted = outputs if is_tangent(outputs) else tuple(name for name in outputs if name not in found)
-        of_keys = _with_scores(target, config, arrays, wanted) or {
+        of_keys = _with_scores(target, gate, config, arrays, wanted) or {
             name: _zeros(config, arrays, name) for name in wanted
         }
         return found | {name: x + found[name] if name in found else x for name, x in of_keys.items()}
@@ -43,14 +48,47 @@ def on(target: Target) -> Pass:
     return run
 
 
-def _with_scores(target: Target, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
+def _with_scores(target: Target, gate: Gate | None, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
     """Empty if there are none, or if some direction moves none of them."""
-    needed = config.keeping(lambda option: is_forward(outputs) or not option.is_forward_only)
+    needed = _for_the_pass(config, outputs)
     if 0 in config.sizes(arrays).values() or not outputs or not all(each.operands for each in needed.every(Tangents)):
         return {}
-    way = _way_of(Problem.of(config, target, arrays), outputs)
-    by_backend = functools.partial(_by_backend, way, target)
-    return shared_keys.run_packed(by_backend, needed, needed.own(arrays), outputs)
+    call = replace(Problem.of(config, target, arrays), gate=gate)
+    served = first_admitted(_way_of(call, outputs), call, outputs, lambda way: run_by(way, call, outputs, arrays))
+    return fallback.results_of(served, call)
+
+
+def first_admitted(
+    first: Way, call: Problem, outputs: tuple[str, ...], run: Callable[[Way], Results]
+) -> Served[Results]:
+    """`run(first)`; or if the call's gate vetoes a kernel, `run` of the next in line for this pass."""
+    return fallback.first_admitted(first, _for_choosing(call, outputs), _kind_of(outputs), run)
+
+
+def run_by(way: Way, call: Problem, outputs: tuple[str, ...], arrays: Arrays) -> Arrays:
+    needed = _for_the_pass(call.config, outputs)
+    return shared_keys.run_packed(functools.partial(_by_backend, way, call), needed, needed.own(arrays), outputs)
+
+
+def _for_the_pass(config: Config, outputs: tuple[str, ...]) -> Config:
+    return config.keeping(lambda option: is_forward(outputs) or not option.is_forward_only)
+
+
+def _direction_of(outputs: tuple[str, ...]) -> Direction:
+    return "forward" if is_forward(outputs) else "backward"
+
+
+def _kind_of(outputs: tuple[str, ...]) -> choice.Kind:
+    return "forward" if is_forward(outputs) else "tangent" if is_tangent(outputs) else "backward"
+
+
+def _without_tangents(call: Problem) -> Problem:
+    plain = Problem.of(call.config.without_tangents(), call.target, call.shapes)
+    return replace(plain, has_row_gradient=call.has_row_gradient)
+
+
+def _for_choosing(call: Problem, outputs: tuple[str, ...]) -> Problem:
+    return tuned.as_given_to_a_backend(_without_tangents(call), _direction_of(outputs))
 
 
 def _without_keys(config: Config, arrays: Arrays) -> Arrays:
@@ -64,17 +102,13 @@ def _without_keys(config: Config, arrays: Arrays) -> Arrays:
 
 
 def _way_of(call: Problem, outputs: tuple[str, ...]) -> Way:
-    direction: Direction = "forward" if is_forward(outputs) else "backward"
-    plain = replace(
-        Problem.of(call.config.without_tangents(), call.target, call.shapes), has_row_gradient=call.has_row_gradient
-    )
-    default = choice.choose(
-        tuned.as_given_to_a_backend(plain, direction), "tangent" if is_tangent(outputs) else direction
-    )
+    default = choice.choose(_for_choosing(call, outputs), _kind_of(outputs))
     if call.config.directions:
-        way = tuned.way_of_derivative(plain, call.config.directions + (not is_tangent(outputs)), default)
+        way = tuned.way_of_derivative(
+            _without_tangents(call), call.config.directions + (not is_tangent(outputs)), default
+        )
     else:
-        way = tuned.way_of(call, direction, default)
+        way = tuned.way_of(call, _direction_of(outputs), default)
     if call.config.watcher and not call.config.directions:
         call.config.watcher(call, outputs)
     elif way.warning:
@@ -82,8 +116,8 @@ def _way_of(call: Problem, outputs: tuple[str, ...]) -> Way:
     return way
 
 
-def _by_backend(way: Way, target: Target, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
-    problem = replace(Problem.of(config, target, arrays), settings=way.settings)
+def _by_backend(way: Way, call: Problem, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
+    problem = replace(Problem.of(config, call.target, arrays), settings=way.settings, gate=call.gate)
     if is_forward(outputs) or is_tangent(outputs):
         results = (way.backend.forward if is_forward(outputs) else way.backend.tangent)(
             problem, _flattened(config, arrays)
@@ -93,17 +127,17 @@ def _by_backend(way: Way, target: Target, config: Config, arrays: Arrays, output
     # No kernel has the gradients that the first order takes from the rows.
     gradients = {}
     if of_rows := tuple(name for name in outputs if name in config.gradients_from_rows(arrays)):
-        gradients = _backward_kernel(Way(choice.BLOCKWISE), target, config, arrays, of_rows)
+        gradients = _backward_kernel(Way(choice.BLOCKWISE), call, config, arrays, of_rows)
     if wanted := tuple(name for name in outputs if name not in gradients):
-        run: Pass = functools.partial(_backward_kernel, way, target)
+        run: Pass = functools.partial(_backward_kernel, way, call)
         if not way.backend.sums_shared_keys(problem):
             run = functools.partial(shared_keys.run_in_groups, run)
         gradients |= run(config, arrays, wanted)
     return gradients
 
 
-def _backward_kernel(way: Way, target: Target, config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
-    problem = replace(Problem.of(config, target, arrays), settings=way.settings)
+def _backward_kernel(way: Way, call: Problem, config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
+    problem = replace(Problem.of(config, call.target, arrays), settings=way.settings, gate=call.gate)
     found = way.backend.backward(problem, _flattened(config, arrays), wanted)
     return {name: _like(_unflattened(problem, name, found[name]), arrays[name.removeprefix("d_")]) for name in wanted}
 

@@ -14,11 +14,12 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
 
-from jax_attn._core import choice, passes
+from jax_attn._core import choice, passes, same_program
+from jax_attn._core.verification import first_use
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.signature import Composite, Pass, Signature, is_forward, is_tangent
-from jax_attn._sharding import explicit, jax_internals, meshes, partitioning
+from jax_attn._sharding import explicit, meshes, partitioning
 
 
 def run(config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
@@ -72,6 +73,8 @@ def _batch(axis: Any, arrays: Sequence[Array], mapped: Sequence[int | None], *, 
 
 
 def _partition(ctx: mlir.LoweringRuleContext, *values: Any, signature: Signature) -> Any:
+    if "cuda" in (ctx.platforms or ctx.module_context.platforms):
+        same_program.require_alike_hosts(signature.config)
     if signature.composite:
         return mlir.lower_fun(signature.positional(signature.composite))(ctx, *values)
     return partitioning.lower(ctx, values, signature, run, functools.partial(_bind, per_device_p))
@@ -83,10 +86,9 @@ def lowering_for(platform: str | None) -> Callable[..., Any]:
     def rule(ctx: mlir.LoweringRuleContext, *values: Any, signature: Signature) -> Any:
         others = [name for name in ctx.platforms or ctx.module_context.platforms if name not in ("cpu", "cuda")]
         target = choice.target_of(platform or others[0], signature.config)
-        if any(winner.candidate.implementation == choice.CUDNN.name for winner in signature.config.winners):
-            ctx = jax_internals.on_one_device(ctx)
+        gate = first_use.gate_for(target, signature.config)
         with meshes.keeping_float64(ctx.avals_in):
-            return mlir.lower_fun(signature.positional(passes.on(target)))(ctx, *values)
+            return mlir.lower_fun(signature.positional(passes.on(target, gate)))(ctx, *values)
 
     return rule
 

@@ -35,7 +35,7 @@ def backends_for(call: Problem) -> dict[str, Backend]:
     asked = call.config.implementation
     return {
         backend.name: backend
-        for backend in (*choice.BACKENDS.values(), choice.CUDNN)
+        for backend in choice.BACKENDS.values()
         if backend.platform == call.target.platform and asked in (None, backend.name, backend.group)
     }
 
@@ -73,17 +73,17 @@ def way_of_derivative(call: Problem, order: int, default: Backend) -> Way:
 
 
 def _as_stored(call: Problem, direction: Direction, default: Backend) -> Way:
-    winner = stored_for(call).get(direction)
+    winner, problem = stored_for(call).get(direction), as_given_to_a_backend(call, direction)
     if winner is None:
-        return Way(default, warning=choice.doubt(call) if default.platform else None)
+        return Way(default, warning=choice.slowness_warning(problem, direction) if default.platform else None)
 
     name, settings = winner
-    problem, backend = as_given_to_a_backend(call, direction), backends_for(call).get(name)
+    backend = backends_for(call).get(name)
     if backend is choice.CUDNN and call.has_row_gradient:
         return Way(default)  # It won for a use of the same call that had no such gradient.
     reason = choice.refusal(backend, problem, direction) if backend else "there is no such implementation here"
     if backend and not reason and settings in backend.candidates(problem, direction):
-        return Way(backend, settings, is_tuned=True, warning=choice.doubt(call, is_tuned=True))
+        return Way(backend, settings, is_tuned=True, warning=choice.slowness_warning(problem, direction))
     return Way(
         default,
         warning=f"jax_attn cannot use the tuning file's choice of {name} for a {direction} pass, which runs untuned: "

@@ -7,20 +7,12 @@ import tempfile
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Any
 
 from jax_attn._backends.cuda import cache
-from jax_attn._problem.tuning import Candidate, Direction, Settings, Winner
+from jax_attn._problem.tuning import DIRECTIONS, Candidate, Settings, Winner
 
-
-class _Entry(TypedDict):
-    implementation: str
-    settings: dict[str, bool | int | str]
-
-
-class _Content(TypedDict):
-    format: Literal[1]
-    devices: dict[str, dict[str, dict[Direction, _Entry]]]  # Then by call.
+_FORMAT = 1
 
 
 def path() -> Path:
@@ -58,30 +50,54 @@ def store(winners: Iterable[Winner]) -> None:
     if file.exists() and _load(file, file.stat().st_mtime_ns, file.stat().st_size) is None:
         file.replace(file.with_name(f"{file.name}.unread"))
 
-    content = _Content(format=1, devices={})
-    for device, call, direction, (implementation, settings) in (*earlier, *winners):
-        passes = content["devices"].setdefault(device, {}).setdefault(call, {})
-        passes[direction] = _Entry(implementation=implementation, settings=dict(settings))
-    cache.write_atomically(file, json.dumps(content, indent=1).encode())
+    cache.write_atomically(file, text_of([*earlier, *winners]).encode())
     _load.cache_clear()
+
+
+def text_of(winners: Iterable[Winner]) -> str:
+    """A later winner replaces an earlier one for the same pass."""
+    devices: dict[str, Any] = {}
+    for device, call, direction, (implementation, settings) in winners:
+        passes = devices.setdefault(device, {}).setdefault(call, {})
+        passes[direction] = {"implementation": implementation, "settings": dict(settings)}
+    return json.dumps({"format": _FORMAT, "devices": devices}, indent=1)
+
+
+def winners_in(text: str | bytes) -> tuple[Winner, ...]:
+    """Raises ValueError if the text is not of this format."""
+    match json.loads(text):
+        case {"format": int(number), "devices": devices} if number == _FORMAT:
+            return tuple(
+                _winner(device, call, direction, entry)
+                for device, calls in _items(devices)
+                for call, passes in _items(calls)
+                for direction, entry in _items(passes)
+            )
+    raise ValueError(f'it needs "format": {_FORMAT} and "devices"')
+
+
+def _items(content: Any) -> Iterable[tuple[str, Any]]:
+    if not isinstance(content, dict):
+        raise ValueError(f"it has {content!r:.40} in place of an object")
+    return content.items()
+
+
+def _winner(device: str, call: str, direction: Any, entry: Any) -> Winner:
+    match entry:
+        case {"implementation": str(name), "settings": dict(settings)} if direction in DIRECTIONS:
+            if all(isinstance(value, int | str) for value in settings.values()):
+                return Winner(device, call, direction, Candidate(name, Settings.of(**settings)))
+    raise ValueError(f"it has no valid winner under {direction!r} for {call!r}")
 
 
 @functools.lru_cache(maxsize=1)
 def _load(file: Path, *version: int) -> tuple[Winner, ...] | None:
-    import msgspec  # Here, so that an offline machine with no such file runs without it.
-
     try:
-        content = msgspec.json.decode(file.read_bytes(), type=_Content)
-    except (OSError, ValueError, msgspec.MsgspecError) as error:
+        return winners_in(file.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
         warnings.warn(
             f"jax_attn ignores the tuning file {file}, which is unreadable, damaged or from a later release: "
             f"{error}. Calls run untuned. Delete it, or run `jax_attn.tune` again.",
             stacklevel=1,
         )
         return None
-    return tuple(
-        Winner(device, call, direction, Candidate(entry["implementation"], Settings.of(**entry["settings"])))
-        for device, calls in content["devices"].items()
-        for call, passes in calls.items()
-        for direction, entry in passes.items()
-    )

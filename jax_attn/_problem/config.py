@@ -41,6 +41,7 @@ class Config:
     precision: str | None = None  # `jax.default_matmul_precision` where the call was traced.
     implementation: str | None = None
     arch: str | None = None  # The GPU to compile for, when it is not the one present.
+    is_lowered_by_xla: bool = False  # On Auto axes, one device's pass is lowered only while XLA compiles.
     # From the tuning file. They are read while tracing, so that every cache of programs tells them apart.
     winners: tuple[Winner, ...] = ()
     watcher: Callable[..., None] | None = None  # Tells `tune` of each device's `Problem`, and the pass's outputs.

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jax_attn._problem.config import Config
+from jax_attn._problem.kernel_use import Gate
 from jax_attn._problem.operands import Types
 from jax_attn._problem.storage import Pages
 from jax_attn._problem.tuning import Settings
@@ -37,6 +38,7 @@ class Problem:
     shapes: dict[str, jax.ShapeDtypeStruct]  # Of the operands, with the caller's batch axes.
     has_row_gradient: bool = False  # Whether it is a backward pass that is given the log-sum-exp's gradient.
     settings: Settings = field(default_factory=Settings)  # For the pass at hand. With none, the backend decides.
+    gate: Gate | None = None  # With none, kernels run unchecked.
 
     @classmethod
     def of(cls, config: Config, target: Target, types: Types) -> "Problem":

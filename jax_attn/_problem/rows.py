@@ -120,7 +120,7 @@ class Rows:
 
     def dots(self, a: Array, b: Array) -> Array:
         """`row_dots`, but 0 beyond the lengths, whatever lies there."""
-        return jnp.where(self._is_within_length, row_dots(a, b, self.time_major), 0)
+        return jnp.where(self.is_within_length, row_dots(a, b, self.time_major), 0)
 
     @property
     def _delta_with_sink(self) -> Array:
@@ -131,10 +131,10 @@ class Rows:
 
     @property
     def _is_idle(self) -> Array:
-        return (self.arrays["row_sum"] == 0) | ~self._is_within_length
+        return (self.arrays["row_sum"] == 0) | ~self.is_within_length
 
     @property
-    def _is_within_length(self) -> Array:
+    def is_within_length(self) -> Array:
         if "query_lengths" not in self.arrays:
             return jnp.ones((), bool)
         shape = self.arrays["row_sum"].shape

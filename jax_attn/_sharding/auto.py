@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,17 +20,19 @@ from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, 
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
 
-from jax_attn._backends.cuda import nvrtc
+from jax_attn._backends.cuda import nvrtc, verdicts
+from jax_attn._backends.cudnn import jax_primitives
 from jax_attn._extension import native
 from jax_attn._problem.operands import Types
 from jax_attn._problem.signature import Pass, Signature
-from jax_attn._sharding import jax_internals
+from jax_attn._sharding import hosts, jax_internals
 from jax_attn._sharding.layout import MeshLayout, Splits, leaders
 from jax_attn._sharding.meshes import NO_MESH, keeping_float64, without_shardings
 
 
 def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signature, run: Pass) -> Sequence[Any]:
     """One call that XLA replaces with `run` on each device's shard."""
+    signature = replace(signature, config=replace(signature.config, is_lowered_by_xla=True))
     sizes, manual = jax_internals.devices_and_manual_axes(ctx)
     # The program's device ids, as [manual, auto]. XLA partitions one such row, and every row does the same.
     ids = np.arange(math.prod(sizes.values())).reshape(tuple(sizes.values()))
@@ -55,9 +57,8 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signa
             decode_shardings=False,
         )
     platforms = tuple(ctx.platforms or ctx.module_context.platforms)
-    compiler = "cuda" in platforms and not nvrtc.unavailable() and nvrtc.version()  # It depends on the host's driver.
     is_shardy = jax_internals.uses_shardy()  # Under it, JAX drops what GSPMD asks.
-    identity = (signature, ids.tolist(), is_shardy, platforms, compiler, _source_digest())
+    identity = (signature, ids.tolist(), is_shardy, platforms, _beyond_the_call(platforms))
     name = "jax_attn_" + hashlib.sha256(repr(identity).encode()).hexdigest()
     with jax.sharding.use_abstract_mesh(NO_MESH):
         return jax_internals.lower_custom_partitioning(without_shardings(ctx), call, values, ids.shape[1], name)
@@ -173,9 +174,20 @@ class _Partitioner:
         return axes, {name: {label: splitting(next(columns)) for label in labels[name]} for name in tilings}
 
 
+def _beyond_the_call(platforms: tuple[str, ...]) -> list[Any]:
+    """All else that decides what a device runs. JAX's compilation cache sees the program before that is filled in.
+
+    A hit there skips verification too. So the verdicts are part of it, those of one process standing for all.
+    """
+    facts: list[Any] = [hosts.source_digest()]
+    if "cpu" in platforms:
+        facts.append(_extension_digest())
+    if "cuda" in platforms:
+        facts += [not nvrtc.unavailable() and nvrtc.version(), jax_primitives.version()]
+        facts.append(hosts.agreed("the verdicts", verdicts.fingerprint()))
+    return facts
+
+
 @functools.cache
-def _source_digest() -> str:
-    """Of all that decides what a device runs. JAX's compilation cache sees the program before that is filled in."""
-    paths = [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(str(native.__file__))]
-    contents = [*(path.read_bytes() for path in paths), *(text.encode() for text in nvrtc.sources().values())]
-    return hashlib.sha256(b"".join(hashlib.sha256(content).digest() for content in contents)).hexdigest()
+def _extension_digest() -> str:
+    return hashlib.sha256(Path(str(native.__file__)).read_bytes()).hexdigest()

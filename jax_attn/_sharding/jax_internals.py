@@ -1,4 +1,4 @@
-"""Every use of JAX's private names. They serve Auto meshes and tuned calls of cuDNN, and are looked up only there."""
+"""JAX's private names for Auto meshes and for jobs of several processes. They are looked up only where needed."""
 
 import contextlib
 import copy
@@ -69,12 +69,11 @@ def without_source_lines() -> AbstractContextManager[Any]:
     return source_info_util.user_context(xla_client.Traceback())
 
 
-def on_one_device(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
-    """For lowering JAX's cuDNN primitives within one device's pass. They would ask for the devices, to partition it."""
-    from jax._src.sharding_impls import ShardingContext
+def key_value_store() -> Any:
+    """The one that `jax.distributed.initialize` has connected every process to."""
+    from jax._src.distributed import global_state
 
-    axes = ShardingContext(1, (jax.local_devices()[0],))
-    return ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))
+    return global_state.client
 
 
 @guarded()

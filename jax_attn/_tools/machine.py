@@ -10,6 +10,7 @@ from jax.extend import backend
 
 from jax_attn._backends import cpu
 from jax_attn._backends.cuda import nvrtc
+from jax_attn._backends.cuda.gpus import capability_of_device
 
 
 def versions(*more: str) -> dict[str, str]:
@@ -19,7 +20,7 @@ def versions(*more: str) -> dict[str, str]:
         if package := next(iter(importlib.metadata.distributions(name=name)), None):
             found[name] = package.version
     if not nvrtc.unavailable():
-        found["nvrtc"] = ".".join(map(str, nvrtc.version()))
+        found["nvrtc"] = nvrtc.version_text()
     return found
 
 
@@ -39,7 +40,7 @@ def describe(name: str) -> str:
     if name == "cpu":
         return f"{cpu.processor()}, {cores()} cores"
     kinds = collections.Counter(
-        device.device_kind + (f" (sm_{device.compute_capability.replace('.', '')})" if name == "cuda" else "")
+        device.device_kind + (f" (sm_{capability_of_device(device)})" if name == "cuda" else "")
         for device in devices()[name]
     )
     return ", ".join(f"{count} x {kind}" for kind, count in kinds.items())

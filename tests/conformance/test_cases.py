@@ -228,7 +228,6 @@ def test_dropout_is_replayed_in_the_backward_pass(backend):
     assert (pattern(dropout_rng=jax.random.key(2)) != keep).mean() > 0.15
 
 
-@pytest.mark.sweep_if_simulated
 def test_training_evaluation_and_both_layouts_agree_to_the_bit(backend):
     bias = np.random.default_rng(1).standard_normal((2, 70, 70), np.float32)
     inputs = make_inputs(2, 70, value_dim=32, dtype=BF16) | {"bias": bias, "reproducible": True}

@@ -48,27 +48,23 @@ def test_forward_mode(backend):
     check(backend, with_lengths(most_exact(backend)), FIRST)
 
 
-@pytest.mark.sweep_if_simulated
 def test_forward_mode_with_all_that_is_learned(backend):
     check(backend, with_all_that_is_learned(most_exact(backend)), FIRST)
 
 
 @beyond_the_kernels
-@pytest.mark.sweep_if_simulated
 def test_second_derivatives(backend):
     check(backend, with_lengths(most_exact(backend)), SECOND)
 
 
 @pytest.mark.slow
 @beyond_the_kernels
-@pytest.mark.sweep_if_simulated
 def test_second_derivatives_with_all_that_is_learned(backend):
     check(backend, with_all_that_is_learned(most_exact(backend)), SECOND)
 
 
 @pytest.mark.slow
 @beyond_the_kernels
-@pytest.mark.sweep_if_simulated
 def test_third_derivatives(backend):
     check(backend, with_lengths(most_exact(backend), 20, 30, sinks=np.array([0.5, -1], np.float32)), THIRD)
 
@@ -81,7 +77,6 @@ def test_third_derivatives_with_all_that_is_learned(backend):
 
 @pytest.mark.slow
 @beyond_the_kernels
-@pytest.mark.sweep_if_simulated
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=sweep) for seed in range(1, 24))])
 def test_random_combination(backend, seed, request):
     if (backend.implementation, seed) == ("blockwise", 21):
@@ -90,9 +85,9 @@ def test_random_combination(backend, seed, request):
     check(backend, inputs, ("jvp", SECOND[seed % len(SECOND)]), time_major=time_major)
 
 
-@sweep
+@pytest.mark.slow
 @beyond_the_kernels
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=sweep) for seed in range(1, 8))])
 def test_random_functions(backend, seed):
     inputs = make_inputs(2, 70, 90, dim=16, dtype=most_exact(backend), seed=seed)
     inputs["learned"] = np.random.default_rng(seed).standard_normal((2, LEARNED), np.float32)

@@ -72,7 +72,6 @@ def test_band_and_lengths(backend, dims, reproducible):
     check_at_corners(backend, dims, examples, local_window_size=(FAR, FAR), reproducible=reproducible)
 
 
-@pytest.mark.sweep_if_simulated
 def test_lengths_beside_a_bias(backend, dims):
     """The bias is NaN beyond the lengths, so it is there that a length must cut the rows too."""
 

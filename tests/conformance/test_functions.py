@@ -1,5 +1,7 @@
 """`score_mod` and `mask_mod` on every backend, against JAX running the same functions at every score."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,11 +25,7 @@ def inputs_for(backend, *sizes, learned=None, **options):
     return inputs
 
 
-def sweep_but(quick, names):
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.sweep_if_simulated) for name in names]
-
-
-@pytest.mark.parametrize("name", sweep_but(["documents"], MASKS))
+@pytest.mark.parametrize("name", MASKS)
 def test_the_recipes_for_masks(backend, name):
     check(backend, inputs_for(backend, 1, 18 * 18, heads=1, mask_mod=MASKS[name]))
 
@@ -41,7 +39,6 @@ def test_t5(backend):
     check(backend, inputs_for(backend, 2, 150, 210, learned=(32, 2), score_mod=score_mod))
 
 
-@pytest.mark.sweep_if_simulated
 def test_a_pair_bias(backend):
     def score_mod(table, *arguments):
         return recipes.pair_bias(table, KINDS)(*arguments)
@@ -55,14 +52,13 @@ def every_kind_of_operand(learned, score, batch, head, query, key):
     return score * jnp.tanh(learned[0, 0]) + by_tokens + learned[head, KINDS[batch, query] * 5 + KINDS[batch, key]]
 
 
-@pytest.mark.sweep_if_simulated
 @pytest.mark.parametrize("reproducible", [False, True])
 def test_gradients_reach_every_kind_of_operand(backend, reproducible):
     options = {"score_mod": every_kind_of_operand, "reproducible": reproducible, "is_causal": True}
     check(backend, inputs_for(backend, 2, 140, 150, learned=(2, 100), **options, query_seq_lengths=np.array([140, 67])))
 
 
-@pytest.mark.parametrize("queries", sweep_but([3], [1, 3, 70]))
+@pytest.mark.parametrize("queries", [1, 3, 70])
 def test_heads_that_share_a_tile(backend, queries):
     options = {"causal_alignment": "bottom_right", "key_value_seq_lengths": np.array([700, 333])}
     options["mask_mod"] = lambda batch, head, query, key: (key <= query) & (key >= 100 * head)
@@ -72,7 +68,6 @@ def test_heads_that_share_a_tile(backend, queries):
     )
 
 
-@pytest.mark.sweep_if_simulated
 def test_positions_in_any_order(backend):
     positions = {
         "query_positions": rng.integers(90, size=(2, 70)),
@@ -84,14 +79,13 @@ def test_positions_in_any_order(backend):
     )
 
 
-@pytest.mark.parametrize("shape", sweep_but([], [(2, 1, 70, 80), (2, 2, 70, 1)]), ids=str)
+@pytest.mark.parametrize("shape", [(2, 1, 70, 80), (2, 2, 70, 1)], ids=str)
 def test_it_runs_last_and_cannot_reveal_what_a_bias_hides(backend, shape):
     bias = np.where(rng.random(shape) < 0.1, -np.inf, rng.standard_normal(shape)).astype(np.float32)
     options = {"bias": bias, "logits_soft_cap": 3.0, "alibi_slopes": np.float32([0.1, 0.01]), "return_max_logit": True}
     check(backend, inputs_for(backend, 2, 70, 80, score_mod=lambda score, *_: jnp.tanh(score), **options))
 
 
-@pytest.mark.sweep_if_simulated
 def test_the_gradient_of_a_16_bit_bias_that_all_scores_share_is_summed_in_float32(backend):
     """It is the sum of the log-sum-exp's cotangents, times the function's slope. In bfloat16 those would cancel."""
     inputs = inputs_for(backend, 2, 64, 20, score_mod=lambda score, *_: score / 2, bias=np.zeros((1, 1), jnp.bfloat16))
@@ -119,14 +113,14 @@ HIDDEN_NAN = {
 }
 
 
-@pytest.mark.parametrize("name", sweep_but(["in the kernel"], HIDDEN_NAN))
+@pytest.mark.parametrize("name", HIDDEN_NAN)
 @pytest.mark.quick_on("xla")
 def test_what_it_makes_of_a_hidden_score_reaches_no_result(backend, name):
     options = {"is_causal": True, "query_seq_lengths": np.array([60, 31]), "score_mod": HIDDEN_NAN[name]}
     check(backend, inputs_for(backend, 2, 70, learned=(2,), **options))
 
 
-@pytest.mark.parametrize("reproducible", sweep_but([], [False, True]))
+@pytest.mark.parametrize("reproducible", [False, True])
 def test_nan_in_a_visible_score_reaches_the_learned_array(backend, reproducible):
     inputs = inputs_for(backend, 1, 20, learned=(2, 16), score_mod=by_both_tokens, reproducible=reproducible)
     inputs["d_output"][0, 3, 1] = np.nan
@@ -136,21 +130,24 @@ def test_nan_in_a_visible_score_reaches_the_learned_array(backend, reproducible)
 def of_operations(test):
     """Both CUDA families have one code for them, and a long program takes minutes to compile for Hopper's tiles."""
     backends = [each for each in BACKENDS if each.implementation != "cuda_sm90"]
-    return pytest.mark.sweep_if_simulated(pytest.mark.parametrize("backend", backends, ids=str, indirect=True)(test))
+    return pytest.mark.parametrize("backend", backends, ids=str, indirect=True)(test)
 
 
 def scores_of(function, *columns):
     """`function` of each row of the columns, computed by the kernel. It returns a list, and a head takes each."""
     columns = list(map(jnp.asarray, columns))
+    results = range(len(jax.eval_shape(function, *(each[0] for each in columns))))
 
-    def score_mod(score, batch, head, query, key):
-        mixed = (lax.select(query + key >= 0, each[batch], jnp.zeros((), each.dtype)) for each in columns)
-        return lax.select_n(head, *function(*mixed))
+    def some_scores(chosen):
+        def score_mod(score, batch, head, query, key):
+            mixed = (lax.select(query + key >= 0, each[batch], jnp.zeros((), each.dtype)) for each in columns)
+            return lax.select_n(head, *function(*mixed)[chosen.start : chosen.stop])
 
-    heads = len(jax.eval_shape(function, *(each[0] for each in columns)))
-    zeros = jnp.zeros((len(columns[0]), 1, heads, 8), jnp.bfloat16)
-    attend = jax.jit(lambda x: jax_attn.dot_product_attention(x, x, x, score_mod=score_mod, return_max_logit=True)[1])
-    return np.asarray(attend(zeros))
+        attend = functools.partial(jax_attn.dot_product_attention, score_mod=score_mod, return_max_logit=True)
+        return jax.jit(lambda x: attend(x, x, x)[1])(jnp.zeros((len(columns[0]), 1, len(chosen), 8), jnp.bfloat16))
+
+    # Each head computes all the results of its call, so the simulator's time grows with the square of their number.
+    return np.concatenate([some_scores(results[at : at + 8]) for at in results[::8]], axis=1)
 
 
 def assert_as_in_jax(function, *columns, tolerance=0.0):
@@ -253,7 +250,6 @@ def test_functions_of_two_floats(backend):
 
 
 @pytest.mark.parametrize("kind", ["mixed", "of the query"])
-@pytest.mark.sweep_if_simulated
 def test_indices_out_of_range_follow_jax(backend, kind):
     table = jnp.arange(1, 13, dtype=np.float32).reshape(3, 4)
 

@@ -81,8 +81,7 @@ def test_packed_heads_keep_their_own_masks_and_dropout(backend):
     check(backend, inputs | {"dropout_rate": 0.3, "dropout_rng": jax.random.key(0)})
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(("dim", "value_dim"), [(40, 40), (80, 80), (32, 80)])
+@pytest.mark.parametrize(("dim", "value_dim"), [(40, 40), *(pytest.param(dim, 80, marks=sweep) for dim in (80, 32))])
 def test_head_dims_whose_tiles_are_no_multiple_of_a_kibibyte(backend, dim, value_dim):
     inputs = make_inputs(1, 150, heads=1, dim=dim, value_dim=value_dim, dtype=np.float16)
     check(backend, inputs | {"logits_soft_cap": 30.0})
@@ -137,7 +136,7 @@ def test_few_warps_merge_many_rows(backend):
 @pytest.mark.parametrize(
     ("dim", "value_dim", "bias_dtype"),
     [
-        pytest.param(256, 256, BF16, marks=pytest.mark.sweep_if_simulated),
+        (256, 256, BF16),
         *(
             pytest.param(*case, marks=sweep)
             for case in [(128, 128, np.float32), (192, 128, BF16), (136, 200, np.float16)]
@@ -168,3 +167,10 @@ def test_gradients_beyond_a_length_are_zero_beside_nan(backend, dim):
     for gradient in (got["d_key"], got["d_value"]):
         for example, length in zip(gradient, (161, 43), strict=True):
             assert np.isnan(example[:length]).all() and (example[length:] == 0).all()
+
+
+def test_the_querys_gradient_beyond_its_length_is_zero_beside_nan(backend):
+    inputs = make_inputs(2, 100, 170, heads=1, dtype=BF16)
+    inputs["value"][:, 0] = np.nan
+    got = run(inputs | {"query_seq_lengths": np.array([70, 100]), "key_value_seq_lengths": np.array([161, 43])})
+    assert np.isnan(got["d_query"][0, :70]).all() and (got["d_query"][0, 70:] == 0).all()

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import jax_attn
-from pools import FLOAT8, INT8, Pool, jitted, run
-from random_cases import MASK_MODS, SCORE_MODS
+from pools import FLOAT8, INT8, Pool, jitted, random_call, run
 
 sweep = pytest.mark.sweep
 BF16 = jnp.bfloat16
@@ -57,7 +56,6 @@ def test_stored_dtypes_in_a_stack_of_layers(backend, dtype, stored, scales):
 
 
 @pytest.mark.parametrize("stored", [INT8, FLOAT8], ids=str)
-@pytest.mark.sweep_if_simulated
 def test_every_stored_number_is_read_exactly(backend, stored):
     """With one key, the output is the value."""
     pages = np.arange(256, dtype=np.uint8).view(stored).reshape(4, 1, 1, 64)
@@ -79,47 +77,6 @@ def test_every_stored_number_is_read_exactly(backend, stored):
 def test_latent_attention(backend, more):
     sizes = {"dim": 576, "value_dim": 512, "key_heads": 1, "latent": True} | more
     Pool([200, 45], [1, 2], dtype=BF16, **sizes).check(backend, ragged=False, scale=0.06)
-
-
-def random_call(seed, dtypes):
-    rng = np.random.default_rng(seed)
-
-    def pick(*choices):
-        return choices[rng.integers(len(choices))]
-
-    lengths = rng.integers(pick(80, 700), size=pick(1, 3, 5)) + 8
-    rows = [min(length + 2, pick(0, 1, 1, 4, 17, 100)) for length in lengths]
-    rows[0] = max(rows[0], 1)
-    stored, key_heads, latent = pick(None, None, INT8, FLOAT8), pick(1, 2, 3), pick(False, False, True)
-    heads, dim = key_heads * pick(1, 2, 5, 8), pick(16, 64, 104, 128)
-    pool = Pool(
-        lengths,
-        rows,
-        dtype=pick(*dtypes),
-        page_size=pick(1, 7, 16, 48, 128),
-        heads=heads,
-        key_heads=key_heads,
-        dim=dim,
-        value_dim=pick(8, dim),
-        stored=stored,
-        scales=pick("one", "heads", "tokens") if stored is INT8 else pick(None, "tokens"),
-        layers=pick(None, 2),
-        latent=latent,
-        seed=seed,
-    )
-    options = {
-        "is_causal": False,
-        "local_window_size": pick((30, 0), (100, 2), np.array([65, 0])),
-        "alibi_slopes": rng.random(heads, np.float32) / 16,
-        "logits_soft_cap": 3.0,
-        "sinks": rng.standard_normal(heads, np.float32),
-        "scale": np.array(-0.1, np.float32),
-        "score_mod": pick(*SCORE_MODS),
-        "mask_mod": pick(*MASK_MODS),
-    }
-    options = {name: x for name, x in options.items() if rng.random() < 0.3}
-    learned = {"learned": rng.standard_normal((heads, 16), np.float32)} if "score_mod" in options else {}
-    return pool, options | learned | {"ragged": pick(True, True, False)}
 
 
 @pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=sweep) for seed in range(2, 40))])
@@ -152,7 +109,7 @@ def test_nothing_bad_spoils_another_sequence(backend):
         assert_spoils([1, 2], "query_starts", 2, value)
 
 
-@sweep
+@pytest.mark.slow
 def test_sequences_share_pages_and_vmap_adds_an_axis(backend):
     pool = Pool([64, 64], [1, 3], dtype=BF16, layers=3)
     pool.arguments["page_table"][1] = pool.arguments["page_table"][0]

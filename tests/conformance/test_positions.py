@@ -25,7 +25,6 @@ def test_a_rolling_cache_is_as_good_as_one_in_order(backend, queries):
     assert_matches_reference(backend, got, inputs | {"causal_alignment": "bottom_right"})
 
 
-@pytest.mark.sweep_if_simulated
 def test_packed_rows_count_from_each_documents_start(backend):
     """The keys' positions are the queries' by default."""
     options = {"is_causal": True, "alibi_slopes": SLOPES}
@@ -42,7 +41,6 @@ def test_positions_at_the_ends_of_int32_do_not_wrap(backend, window):
     check(backend, make_inputs(queries=7, dtype=BF16) | options)
 
 
-@pytest.mark.sweep_if_simulated
 def test_layers_with_different_windows_run_under_one_scan(backend):
     inputs, windows = make_inputs(queries=150, dtype=BF16), np.array([[0, 0], [17, 3], [64, -1], [-1, 70]], np.int32)
 

@@ -18,7 +18,6 @@ def test_random_combination(backend, seed):
 
 
 @pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(2, 24))])
-@pytest.mark.sweep_if_simulated
 def test_random_functions(backend, seed):
     inputs = make_inputs(2, 140, 197, dim=16, dtype=backend.dtypes[0 if backend.is_cuda else -1], seed=seed)
     inputs["learned"] = np.random.default_rng(seed).standard_normal((2, LEARNED), np.float32)

@@ -22,7 +22,6 @@ def details(inputs):
 
 
 @pytest.mark.parametrize(("queries", "time_major"), [(1, False), (70, True), pytest.param(20, True, marks=sweep)])
-@pytest.mark.sweep_if_simulated
 def test_examples_that_are_otherwise_alike_count_as_heads(backend, queries, time_major):
     rng = np.random.default_rng(1)
     inputs = sharing(make_inputs(3, queries, 150, heads=4, key_heads=2, dtype=BF16)) | {
@@ -70,7 +69,6 @@ def test_nan_reaches_only_the_examples_whose_length_covers_it(backend):
     ids=["alike", "alike within a group", "all different"],
 )
 @pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.sweep_if_simulated
 def test_one_of_two_batch_axes(backend, axis, lengths):
     flat = make_inputs(6, 5, 20, dtype=BF16)
     inputs = {name: x.reshape(2, 3, *x.shape[1:]) for name, x in flat.items()}
@@ -83,7 +81,6 @@ def test_one_of_two_batch_axes(backend, axis, lengths):
         assert_matches_reference(backend, own, expected | {"key_value_seq_lengths": lengths.take(group, 1 - axis)})
 
 
-@pytest.mark.sweep_if_simulated
 def test_under_vmap_a_gradient_is_summed_outside_it_and_each_examples_own_inside(backend):
     inputs = sharing(make_inputs(3, 5, 20, dtype=BF16))
 

@@ -27,7 +27,6 @@ def test_the_largest_score_leaves_out_the_sink_and_what_is_hidden(backend, queri
     assert largest.dtype == np.float32 and (largest < 0).all() and (largest[1] == -np.inf).all()
 
 
-@pytest.mark.sweep_if_simulated
 def test_the_largest_score_has_no_gradient_and_changes_nothing_else(backend):
     query, key, value, _ = make_inputs(queries=20, dtype=BF16).values()
     attend = functools.partial(jax_attn.dot_product_attention, key=key[0], value=value[0], sinks=jnp.ones(2))
@@ -77,14 +76,12 @@ def test_precise_gradients_are_nearly_as_good_as_those_of_jax_nn(backend, case):
 @pytest.mark.parametrize(
     ("queries", "keys", "dtype"), [(150, 150, BF16), (1, 1600, np.float16)], ids=["tiles", "splits"]
 )
-@pytest.mark.sweep_if_simulated
 def test_precise_gradients_with_other_options(backend, queries, keys, dtype):
     options = {"sinks": np.array([2, -1], np.float32), "dropout_rate": 0.2, "dropout_rng": jax.random.key(0)}
     options |= {"key_value_seq_lengths": np.array([keys - 7, 0], np.int32), "precise_gradients": True}
     check(backend, make_inputs(2, queries, keys, dtype=dtype) | options)
 
 
-@pytest.mark.sweep_if_simulated
 def test_the_gradients_that_a_single_key_cancels_are_only_rounding_noise(backend):
     """The exception in docs/api.md: naive attention is exact here."""
     dtype, dim = backend.dtypes[-1], 128

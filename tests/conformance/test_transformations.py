@@ -67,7 +67,6 @@ def test_jacobian(backend):
         assert_matches_reference(backend, got, inputs | {"d_output": one_hot})
 
 
-@pytest.mark.sweep_if_simulated
 def test_several_batch_axes_with_a_partly_broadcast_bias_and_mask(backend):
     rng = np.random.default_rng(1)
     flat = make_inputs(6, 20, dtype=BF16)

@@ -41,6 +41,6 @@ def test_both_passes(backend, dim, value_dim, queries, dtype):
     )
 
 
-@sweep
+@pytest.mark.slow
 def test_the_tangent(backend):
     derivatives.check(backend, make_inputs(1, 70, heads=1, dim=512, dtype=np.float16) | {"is_causal": True}, ["jvp"])

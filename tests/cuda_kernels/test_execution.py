@@ -10,6 +10,7 @@ import pytest
 import derivatives
 import jax_attn
 from harness import SM80, SM90, Backend, check, check_equal_huge_scores, make_inputs, recipes, run
+from simulated_gpu import fused
 from simulator import SimulatorError
 
 BF16 = jnp.bfloat16
@@ -52,14 +53,6 @@ def without(pattern, direction, nth=None):
 def test_removed_synchronisation_is_caught(family, direction, pattern, nth, message):
     with pytest.raises(SimulatorError, match=message), family.active(edit=without(pattern, direction, nth)):
         run(make_inputs(1, 300, heads=1, dtype=BF16) | {"is_causal": True})
-
-
-def fused(ptx):
-    """An edit that does what ptxas may: a product with no rounding mode reaches a subtraction unrounded."""
-    products = re.findall(r"\bmul\.f32\s+(%\w+),", ptx)
-    ptx = re.sub(r"\bmul\.f32\s+(%\w+),([^;]*);", r"\g<0> neg.f32 \1_lost, \1; fma.rn.f32 \1_lost,\2, \1_lost;", ptx)
-    ptx = re.sub(rf"\bsub\.f32\s+(%\w+), ({'|'.join(products)}),[^;]*;", r"\g<0> add.f32 \1, \1, \2_lost;", ptx)
-    return ptx.replace(".reg", "".join(f".reg .f32 {name}_lost; " for name in set(products)) + ".reg", 1)
 
 
 @both_families

@@ -9,7 +9,7 @@ import pytest
 
 import jax_attn
 from harness import make_inputs
-from jax_attn._core import autodiff, choice
+from jax_attn._core import autodiff
 
 pytestmark = [pytest.mark.interface, pytest.mark.filterwarnings("ignore:jax_attn runs derivatives above")]
 slow, sweep = pytest.mark.slow, pytest.mark.sweep
@@ -220,7 +220,6 @@ def test_reverse_mode_runs_the_custom_vjp_rule(monkeypatch):
 @pytest.mark.parametrize(("arch", "platform", "order"), [(None, "cpu", 2), ("sm_90", "cuda", 1)])
 @slow
 def test_an_order_beyond_the_kernels_warns_and_explain_says_so(arch, platform, order):
-    choice.warn_once.cache_clear()
     x, function = jax.ShapeDtypeStruct((1, 16, 1, 16), jnp.bfloat16), loss
     for _ in range(order):
         function = tangent(function)

@@ -55,7 +55,7 @@ def check_against_flax(flavour, settings, inputs, **options):
 
 
 @both_flavours
-@pytest.mark.parametrize("case", ["cross", *(pytest.param(name, marks=pytest.mark.sweep) for name in list(CASES)[1:])])
+@pytest.mark.parametrize("case", ["cross", *(pytest.param(name, marks=pytest.mark.slow) for name in list(CASES)[1:])])
 def test_a_flax_checkpoint_gives_the_same_outputs_and_gradients(flavour, case):
     settings, inputs, mask = CASES[case]
     check_against_flax(flavour, settings, inputs, mask=mask)

@@ -60,7 +60,7 @@ def test_uneven_chunked_prefill_and_steps_equal_the_full_pass(flavour, time_majo
     assert cache["cache_index"].tolist() == [10, 10, 6]
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_generation_on_every_implementation(backend):
     layer = Nnx(dtype=jnp.float16, **SETTINGS)
     parameters = layer.parameters(X)
@@ -86,7 +86,7 @@ def test_a_bfloat16_cache_holds_exactly_the_tokens_given(time_major):
     )
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2)])
 def test_gradients_flow_through_the_cache(dtype, tolerance):
     layer = Linen(dtype=dtype, **SETTINGS)

@@ -11,7 +11,6 @@ import pytest
 import jax_attn
 import reference
 from harness import make_inputs, run
-from jax_attn._core import choice
 
 pytestmark = pytest.mark.interface
 
@@ -25,11 +24,6 @@ def abstract(length=1024, dim=128, dtype=jnp.bfloat16, queries=None):
 
 def lowered(function, arrays, platform="cpu"):
     return jax.jit(function).trace(*arrays).lower(lowering_platforms=(platform,)).as_text()
-
-
-@pytest.fixture(autouse=True)
-def nothing_has_warned():
-    choice.warn_once.cache_clear()
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,6 @@ GOOD = Pool([40, 7], [1, 3], dtype=np.float32).ragged()
         ({"page_table": np.zeros(2, int)}, "`page_table` must have the shape"),
         ({"key_value_seq_lengths": [1, 2, 3]}, "`key_value_seq_lengths` has shape"),
         ({"mask": np.ones(1, bool)}, "takes no `mask`"),
-        ({"implementation": "cudnn"}, "reads no paged"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )

@@ -146,7 +146,6 @@ def test_what_kernels_cannot_compute_is_named_with_its_line(function, operation)
         ({"score_mod": lambda s, *_: lax.fori_loop(0, 3, lambda _, x: x / 2, s)}, NotImplementedError, "`scan`"),
         ({"score_mod": lambda s, *_: jax.debug.print("{}", s) or s}, NotImplementedError, "side effect"),
         ({"score_mod": lambda s, b, h, q, k: s + POINTS[q * k].sum()}, NotImplementedError, "index all its axes"),
-        ({"mask_mod": lambda b, h, q, k: k <= q, "implementation": "cudnn"}, NotImplementedError, "`mask_mod`"),
     ],
 )
 def test_errors(options, error, message):

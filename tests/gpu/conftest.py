@@ -1,9 +1,13 @@
 """Tests under XLA's CUDA backend: on a GPU, or with `python -m stand_in_gpu --gpus 4 pytest tests/gpu`."""
 
+import shutil
+
 import jax
 import pytest
 
 from harness import HARDWARE
+from jax_attn._backends.cuda import nvrtc, verdicts
+from jax_attn._core.verification import first_use
 
 
 @pytest.fixture(autouse=True)
@@ -24,3 +28,24 @@ def devices(request, gpus):
     if len(gpus) < request.param:
         pytest.skip(f"needs {request.param} GPUs")
     return gpus[: request.param]
+
+
+@pytest.fixture
+def verifying(tmp_path_factory, monkeypatch):
+    """Verification is on, and knows no verdict. It yields the kernel cache, which these tests share among them."""
+    folder = tmp_path_factory.getbasetemp() / "kernels"
+    monkeypatch.setenv("JAX_ATTN_VERIFY", "1")
+    monkeypatch.setenv("JAX_ATTN_CACHE_DIR", str(folder))
+
+    def forget():
+        shutil.rmtree(folder / "verdicts", ignore_errors=True)
+        first_use._known.clear()
+        verdicts.fingerprint.cache_clear()
+        nvrtc._compile_kernel.cache_clear()  # The stand-in finds a cubin's PTX in the folder.
+        jax.clear_caches()
+
+    least_seconds = jax.config.jax_persistent_cache_min_compile_time_secs  # A veto on an Auto mesh raises it.
+    forget()
+    yield folder
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", least_seconds)
+    forget()

@@ -13,7 +13,6 @@ import jax_attn
 from harness import make_inputs
 
 OPTIONS = {"is_causal": True, "causal_alignment": "bottom_right"}  # What every program computes.
-ALWAYS_CAPTURE = {"xla_gpu_graph_min_graph_size": 1}
 attend = functools.partial(jax_attn.dot_product_attention, is_causal=True)
 
 

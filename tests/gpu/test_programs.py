@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 
 import jax_attn
-from gpu.programs import ALWAYS_CAPTURE, OPTIONS, PROGRAMS, backward
+from gpu.programs import OPTIONS, PROGRAMS, backward
 from harness import HARDWARE, assert_matches_reference, make_inputs
 from jax_attn.__main__ import _main as main
+from jax_attn._core.verification.comparison import ALWAYS_CAPTURE
 from jax_attn._tools.cli import check
 from stand_in_gpu import start
 

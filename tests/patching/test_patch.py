@@ -97,12 +97,6 @@ def test_a_wrong_call_gets_the_librarys_own_error():
         bound_early(X.astype(np.float16), X, X)
 
 
-def test_a_call_that_names_cudnn_here_is_not_sent_back():
-    with jax_attn.patch(report=True) as patch, pytest.raises(Exception, match=r"(?i)cudnn"):
-        jax.eval_shape(lambda x: jax_attn.dot_product_attention(x, x, x, implementation="cudnn"), X.astype(np.float16))
-    assert not patch.calls
-
-
 @pytest.mark.slow
 def test_it_imports_no_library_and_reaches_those_that_come_later():
     program = """if True:

@@ -36,7 +36,7 @@ def test_the_loss_falls_as_it_does_with_jax_nn(main, flags, capsys, others_may_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [pytest.param(SM80, marks=pytest.mark.sweep), SM90], ids=str)
+@pytest.mark.parametrize("family", [SM80, SM90], ids=str)
 def test_the_cuda_kernels_train_as_the_cpus_do(main, family, capsys, others_may_promote):
     """In the simulator, on the default text, with the batch and the heads sharded over four devices."""
     flags = "--steps 8 --layers 1 --sequence-length 160 --heads 2 --mesh 2 2 --batch-size 2 --dtype bfloat16"

@@ -190,7 +190,7 @@ print(json.dumps(runpy.run_path(example)["main"](flags)["jax_attn"].losses.tolis
 """
 
 
-@sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--mesh 2 2", "--mesh 1 1 --context 4 --context-method zigzag"])
 def test_two_processes_train_as_one_does(flags):
     with socket.create_server(("127.0.0.1", 0)) as server:

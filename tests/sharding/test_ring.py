@@ -264,7 +264,6 @@ def test_remat_policy_spares_the_forward_ring():
         ({"mask": True}, TypeError, "takes no `mask`"),
         ({"causal": True}, TypeError, "Unknown argument `causal`.*is_causal"),
         ({"query_segment_ids": np.zeros((1, 12), int)}, ValueError, r"`query_segment_ids` .* \(1, 3\), got \(1, 12\)"),
-        ({"implementation": "cudnn"}, NotImplementedError, "one block of a ring"),
     ],
 )
 def test_bad_arguments(options, error, message):

@@ -10,6 +10,7 @@ fault and read the simulator's reports:
 import contextlib
 import dataclasses
 import functools
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,13 +23,14 @@ from jax_attn._backends.cuda import plan as plans
 from simulated_gpu import runtime
 from stand_in_gpu import driver
 
-__all__ = ["install", "simulate"]
+__all__ = ["fused", "install", "simulate"]
 
 
 @dataclasses.dataclass
 class _Simulation:
     seed: int = 0
     edit: Callable[[str], str] | None = None
+    truncates_sums: bool = False
     launches: list = dataclasses.field(default_factory=list)
     fault: Exception | None = None
 
@@ -52,11 +54,11 @@ def install():
 
 
 @contextlib.contextmanager
-def simulate(seed=0, edit=None):
+def simulate(seed=0, edit=None, truncates_sums=False):
     """Yields a list, which by the end of the block holds (kernel name, report) for each launch inside it.
 
     `seed` chooses the order of the warps, and `edit` rewrites each kernel's PTX before it runs. Both act at run time,
-    so they reach functions that `jit` has cached.
+    so they reach functions that `jit` has cached. `truncates_sums` is that of `simulator.launch`.
 
     The first `SimulatorError` is raised at the end of the block, and until then kernels do nothing and give NaN:
     stopping one device at once would leave the others waiting in their next collective. Outside any block, the error
@@ -65,7 +67,7 @@ def simulate(seed=0, edit=None):
     global _simulation
     install()
     _wait_for_devices()
-    outer, _simulation = _simulation, _Simulation(seed, edit)
+    outer, _simulation = _simulation, _Simulation(seed, edit, truncates_sums)
     try:
         yield _simulation.launches
     finally:
@@ -84,7 +86,7 @@ def _run(kernel, **launch):
         elif simulation.fault is None:
             try:
                 ptx = simulation.edit(kernel.ptx) if simulation.edit else kernel.ptx
-                report = run(ptx, seed=simulation.seed)
+                report = run(ptx, seed=simulation.seed, truncates_sums=simulation.truncates_sums)
             except Exception as fault:
                 fault.add_note(f"in kernel {kernel.name} for {kernel.arch}, with seed {simulation.seed}")
                 simulation.fault = fault
@@ -109,3 +111,11 @@ def _empty_programs():
     devices = jax.devices("cpu")
     with ThreadPoolExecutor(1) as pool:  # A new thread is outside whatever mesh the caller is in.
         return list(pool.map(compile_for, [*([device] for device in devices), devices]))
+
+
+def fused(ptx):
+    """An edit that does what ptxas may: a product with no rounding mode reaches a subtraction unrounded."""
+    products = re.findall(r"\bmul\.f32\s+(%\w+),", ptx)
+    ptx = re.sub(r"\bmul\.f32\s+(%\w+),([^;]*);", r"\g<0> neg.f32 \1_lost, \1; fma.rn.f32 \1_lost,\2, \1_lost;", ptx)
+    ptx = re.sub(rf"\bsub\.f32\s+(%\w+), ({'|'.join(products)}),[^;]*;", r"\g<0> add.f32 \1, \1, \2_lost;", ptx)
+    return ptx.replace(".reg", "".join(f".reg .f32 {name}_lost; " for name in set(products)) + ".reg", 1)

@@ -55,7 +55,7 @@ class _Request(ctypes.Structure):
         *((name, ctypes.c_uint64 * 3) for name in ("grid", "block")),
         *((name, ctypes.c_uint64) for name in ("region_count", "parameter_bytes", "table_bytes", "local_bytes")),
         *((name, ctypes.c_uint64) for name in ("shared_start", "shared_end", "dynamic_bytes", "registers")),
-        *((name, ctypes.c_uint64) for name in ("seed", "resident_blocks", "shuffles_blocks")),
+        *((name, ctypes.c_uint64) for name in ("seed", "resident_blocks", "shuffles_blocks", "truncates_sums")),
         *((name, ctypes.c_uint64) for name in ("unordered_additions", "added_bytes", "added_sectors", "copied_bytes")),
     )
 
@@ -114,7 +114,7 @@ def _report(program, counters, request):
     return Report(collections.Counter(counts), conflicts, *totals)
 
 
-def launch(ptx, entry, *, grid, block, shared_bytes, parameters, memory, seed=0, registers=None):
+def launch(ptx, entry, *, grid, block, shared_bytes, parameters, memory, seed=0, registers=None, truncates_sums=False):
     """Runs one kernel to its end, and returns a `Report`.
 
     Args:
@@ -128,6 +128,7 @@ def launch(ptx, entry, *, grid, block, shared_bytes, parameters, memory, seed=0,
         seed: Picks the schedule. Blocks start in index order under an even seed, and in any under an odd one.
             From one to four are resident at once: 1 + seed // 2 % 4.
         registers: A thread's registers at entry, as ptxas reports them. By default the launch bounds give them.
+        truncates_sums: Whether matrix products truncate as tensor cores do. That is several times slower.
 
     Raises:
         SimulatorError: The launch or the kernel is faulty. The message says where.
@@ -155,6 +156,7 @@ def launch(ptx, entry, *, grid, block, shared_bytes, parameters, memory, seed=0,
         shared_end=kernel.sizes["shared"] + shared_bytes,
         dynamic_bytes=shared_bytes,
         registers=parser.round_up(registers or _entry_registers(kernel.directives), 8),
+        truncates_sums=truncates_sums,
         seed=seed,
         resident_blocks=1 + seed // 2 % 4,
         shuffles_blocks=seed % 2,

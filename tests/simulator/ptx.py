@@ -13,6 +13,7 @@ SPECIAL_REGISTERS = [
     "_",
     *(f"%{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz"),
     *("%laneid", "%warpid", "%lanemask_lt", "%lanemask_le", "%lanemask_gt", "%lanemask_ge", "%dynamic_smem_size"),
+    "%clock_hi",
 ]
 RESERVED_SHARED_BYTES = 1024  # The driver keeps the first KiB of a block's shared memory.
 CONSTANT_WINDOW = 4 << 56  # Generic addresses of module-level tables; see `Space` in executor/program.h.

@@ -29,13 +29,20 @@ _XLA_FLAGS = (
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-    """A launch of a kernel whose name matches the pattern `hang` never returns, and one that matches `fault` fails."""
+    """The last four are patterns for kernels' names.
+
+    A launch that matches `hang` never returns, one that matches `fault` breaks the context, one that matches `abort`
+    ends the process, and one that matches `refuse` is refused by the driver.
+    """
 
     gpus: int = 1
     capability: int = 90
     multiprocessors: int = 132
+    driver: str = "580.0.0"
     hang: str = ""
     fault: str = ""
+    abort: str = ""
+    refuse: str = ""
 
     @classmethod
     def of_this_process(cls):

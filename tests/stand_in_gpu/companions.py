@@ -42,6 +42,9 @@ class Runtime:
 
 
 class Nvml:
+    def __init__(self, release):
+        self._release = release.encode() + b"\0"
+
     def nvmlDeviceGetCurrPcieLinkGeneration(self, device, generation):
         write(c_uint, generation, 5)
 
@@ -49,7 +52,7 @@ class Nvml:
         write(c_uint, width, 16)
 
     def nvmlSystemGetDriverVersion(self, version):
-        ctypes.memmove(version, b"580.0.0\0", 8)
+        ctypes.memmove(version, self._release, len(self._release))
 
     def nvmlDeviceGetFieldValues(self, device, count, field):
         """The number of NVLinks, as an unsigned int."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import threading
 from ctypes import c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 from stand_in_gpu.companions import succeeds
@@ -42,7 +43,7 @@ class Graphs:
     def __init__(self):
         self.graphs, self._kinds = {}, {}
         self.captures = {}  # From a stream to the graph that it records into.
-        self.replaying = set()  # Contexts.
+        self.replaying = set()  # Threads.
 
     def _new_graph(self, handle, nodes=()):
         self.graphs[number := self._new_handle(handle)] = _copied(nodes)
@@ -127,11 +128,11 @@ class Graphs:
 
     def cuGraphLaunch(self, executable, stream):
         def replay(works):
-            self.replaying.add(self.thread.context)
+            self.replaying.add(threading.get_ident())
             try:
                 _run_all(works)
             finally:
-                self.replaying.remove(self.thread.context)
+                self.replaying.remove(threading.get_ident())
 
         self._enqueue(stream, functools.partial(replay, list(self.graphs[executable].values())))
 

@@ -14,7 +14,7 @@ def initialize():
     libraries.forwarding(libraries.functions_of(driver), driver.dispatch, "libcuda.so.1")
     for soname, library in [
         ("libcudart.so.13", Runtime(driver)),
-        ("libnvidia-ml.so.1", Nvml()),
+        ("libnvidia-ml.so.1", Nvml(driver.machine.driver)),
         ("libcudnn.so.9", Cudnn()),
         ("libnccl.so.2", Nccl()),
     ]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import os
 import re
 import sys
 import threading
@@ -59,6 +60,8 @@ class WholeDriver(Memory, Graphs, Driver):
         machine, context = self.machine, self.thread.context
         if machine.hang and re.search(machine.hang, kernel.name):
             threading.Event().wait()
+        if machine.abort and re.search(machine.abort, kernel.name):
+            os._exit(134)
         if context in self._faults:
             return
         try:
@@ -67,7 +70,13 @@ class WholeDriver(Memory, Graphs, Driver):
         except Exception as fault:
             self._faults[context] = str(fault)
             print(f"The stand-in GPU has failed: {fault}", file=sys.stderr, flush=True)
-        self.launched.append(Launched(kernel.name, device_of(context), launch["grid"][0], context in self.replaying))
+        in_graph = threading.get_ident() in self.replaying
+        self.launched.append(Launched(kernel.name, device_of(context), launch["grid"][0], in_graph))
+
+    def _launch(self, handle, *launch):
+        is_refused = self.machine.refuse and re.search(self.machine.refuse, self._function(handle).kernel.name)
+        require(not is_refused, "a planted refusal", Error.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES)
+        return super()._launch(handle, *launch)
 
     def _enqueue(self, stream, work):
         reason = "not a stream of the current context"

@@ -1,7 +1,6 @@
 import jax
 import pytest
 
-from jax_attn._core import choice
 from jax_attn._tools.bench import timing
 from jax_attn._tools.tuner import trials
 
@@ -13,7 +12,6 @@ def file(tmp_path, monkeypatch):
     monkeypatch.setattr(trials, "_SECONDS", 0)
     monkeypatch.setattr(timing, "_SAMPLE_SECONDS", 1e-4)
     monkeypatch.setattr(timing, "_PAUSE_SECONDS", 0)
-    choice.warn_once.cache_clear()
     yield tmp_path / "tuning.json"
     jax.clear_caches()
 

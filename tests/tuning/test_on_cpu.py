@@ -15,9 +15,10 @@ import pools
 from harness import ALL_AT_ONCE, Backend, check, make_inputs
 from jax_attn.__main__ import _main as main
 from jax_attn._backends import cpu
+from jax_attn._core.verification import reference
 from jax_attn._extension import native
 from jax_attn._problem.tuning import Candidate, Settings
-from jax_attn._tools.tuner import checking, samples, trials
+from jax_attn._tools.tuner import samples, trials
 from jax_attn._tools.tuner.tune import calls_in
 from sharding.meshes import AUTO, EXPLICIT, make_mesh
 
@@ -206,7 +207,7 @@ def test_made_up_queries_see_keys_through_a_narrow_window(placed):
     query, key = (X.update(shape=(2, length, 1, 8)) for length in (1, 8192))
     function = functools.partial(attend, key_value_seq_lengths=[9, 9], local_window_size=(16, 0), **placed)
     call = calls_in(function, query, key, key)[0].call
-    assert (checking.reference(call, samples.arrays_for(call), ())["output"] != 0).all()
+    assert (reference.of_pass(call, ("output",), samples.arrays_for(call))[1]["output"] != 0).all()
 
 
 @pytest.mark.parametrize("place", ["folder", "folder/kept/tuning.json"])
@@ -284,7 +285,7 @@ def test_the_blocks_of_a_ring_are_tuned(file, fastest):
     ids=["every option", "decoding"],
 )
 def test_the_command(file, capsys, monkeypatch, flags):
-    monkeypatch.setattr("jax_attn._tools.tuner.checking._SCORES_AT_ONCE", 2 * 4 * 90 * 32)  # Three blocks of queries.
+    monkeypatch.setattr(reference, "_MOST_SCORES_AT_ONCE", 0)  # As for a large call.
     assert main(["tune", "--batch=2", "--heads=4", "--key-heads=2", "--head-dim=16", *flags]) == 0
     assert not re.search("WRONG|FAILED", capsys.readouterr().out)
     assert [len(passes) for passes in stored(file).values()] == [1 if "--forward-only" in flags else 2]

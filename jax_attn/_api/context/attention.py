@@ -46,9 +46,9 @@ def attend(context: Context, given: Mapping[str, Any]) -> Any:
 
     what = f"`context_parallel={context.method!r}` over {devices} devices"
     if context.method == "ulysses":
-        ulysses.require_fit(what, config, sizes["n"], devices)
+        ulysses.require_fit(what, sizes["n"], devices)
     else:
-        require_ring(config, arrays)
+        require_ring(arrays)
         for name in {"bias", "mask"} & arrays.keys():
             raise ValueError(f"{what} takes no `{name}`. Use lengths, segment ids or a function, or else 'ulysses'.")
     pieces = devices * (2 if context.method == "zigzag" else 1)

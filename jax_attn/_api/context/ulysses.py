@@ -11,18 +11,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_attn._api.context.tokens import TokenAxes
-from jax_attn._core import choice, primitives
+from jax_attn._core import primitives
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.signature import forward
 from jax_attn._sharding import meshes
 
 
-def require_fit(what: str, config: Config, heads: int, devices: int) -> None:
+def require_fit(what: str, heads: int, devices: int) -> None:
     if heads % devices:
         raise ValueError(f"{what} needs a multiple of {devices} heads, got {heads}. Use 'zigzag' or 'ring'.")
-    if config.implementation == "cudnn":
-        raise choice.unserved(config, {"cudnn": "`jax.nn` gives no row statistics to trade back"})
 
 
 def attend(head_shards: int, axes: tuple[Any, ...], config: Config, token_axes: TokenAxes, arrays: Arrays) -> Arrays:

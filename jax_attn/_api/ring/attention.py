@@ -15,7 +15,7 @@ from jax_attn._api.attention import with_defaults
 from jax_attn._api.keywords import Options
 from jax_attn._api.ring.passes import Ring
 from jax_attn._api.ring.schedule import Shard
-from jax_attn._core import choice, primitives
+from jax_attn._core import primitives
 from jax_attn._problem.config import Config
 from jax_attn._problem.dropout import Dropout
 from jax_attn._problem.operands import Arrays
@@ -132,7 +132,7 @@ def ring_attention(
         return shard.position(lax.axis_index(axes), jnp.arange(length, dtype=jnp.int32))
 
     config, arrays, returns = arguments.prepare(given, axes, places)
-    require_ring(config, arrays)
+    require_ring(arrays)
     return _attend(ring_for(config, arrays, axes, zigzag, chunk_size), config, returns, arrays)
 
 
@@ -141,9 +141,7 @@ def after_local_rotation() -> AbstractContextManager[Any]:
     return _rotated_locally(tuple(jax.sharding.get_abstract_mesh().manual_axes))
 
 
-def require_ring(config: Config, arrays: Arrays) -> None:
-    if config.implementation == "cudnn":
-        raise choice.unserved(config, {"cudnn": "`jax.nn` has no backward pass for one block of a ring"})
+def require_ring(arrays: Arrays) -> None:
     if any(jax.export.is_symbolic_dim(size) for x in arrays.values() for size in x.shape):
         raise ValueError(
             "`ring_attention` needs concrete sizes: JAX cannot run a program with a dynamic slice of symbolic size "

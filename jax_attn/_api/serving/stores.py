@@ -12,7 +12,7 @@ from jax import Array
 from jax_attn._api import arguments
 from jax_attn._api.arguments import Prepared, Returns
 from jax_attn._api.shapes import Sizes
-from jax_attn._core import choice, primitives
+from jax_attn._core import primitives
 from jax_attn._problem import storage
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays
@@ -65,10 +65,7 @@ def prepare(query: Array, store: Store, given: Mapping[str, Any]) -> Prepared:
     if store.query_starts is not None:
         sizes = replace(sizes, batch=store.query_starts.shape)
     arrays = {"query": query, "key": store.key, "value": store.key if isinstance(store.value, int) else store.value}
-    prepared = arguments.with_options(given, arrays, sizes, store.options(sizes))
-    if prepared.config.implementation == "cudnn":
-        raise choice.unserved(prepared.config, {"cudnn": "`jax.nn` reads no paged, quantised or stacked cache"})
-    return prepared
+    return arguments.with_options(given, arrays, sizes, store.options(sizes))
 
 
 @arguments.as_one_program(static_arguments=2)

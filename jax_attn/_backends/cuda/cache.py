@@ -42,6 +42,14 @@ def store(key: str, payload: bytes) -> None:
         _log_once(str(error))
 
 
+def keys_in(subfolder: Path) -> list[str]:
+    """The names of the files there, in order."""
+    try:
+        return sorted(path.name for path in (folder() / subfolder).iterdir())
+    except (OSError, RuntimeError):
+        return []
+
+
 def _checksum(key: str, payload: bytes) -> bytes:
     return hashlib.sha256(key.encode() + payload).digest()
 

@@ -4,12 +4,15 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
+import jax
 import jax.numpy as jnp
 
 from jax_attn._backends.backend import Backend
 from jax_attn._backends.cuda import binding, gpus, schedule, stored
-from jax_attn._backends.cuda.tiles import Tiles
+from jax_attn._backends.cuda.plan import find_launches
+from jax_attn._backends.cuda.tiles import Tiles, sum_rows
 from jax_attn._problem.functions import ScoreMod
+from jax_attn._problem.kernel_use import KernelUse, TileShape
 from jax_attn._problem.operands import INPUTS, Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Storage
@@ -47,7 +50,45 @@ class KernelSpec(Generic[T]):
         return f"{self.instruction}, {self.tiles_for(problem)}"
 
     def run(self, problem: Problem, arrays: Arrays, *more: Any) -> Arrays:
-        return self.launch(problem, arrays, self.tiles_for(problem), *more)
+        tiles = self.tiles_for(problem)
+        if problem.gate is None:
+            return self.launch(problem, arrays, tiles, *more)
+
+        # Traced apart, so that the kernel is known before it is part of the program.
+        launch = jax.jit(lambda arrays: self.launch(problem, arrays, tiles, *more), inline=True)
+        traced = launch.trace(arrays)
+        # The scale's gradient is XLA's work, and one sum that may cancel.
+        outputs = tuple(name for name in traced.out_info if name != "d_scales")
+        divides_group = (
+            self.divides_groups and schedule.heads_per_block(problem, tiles) < problem.heads // problem.key_heads
+        )
+
+        def on_a_sample(sample: Problem, arrays: Arrays) -> Arrays:
+            return self.launch(sample, arrays, _pinned(sample, tiles, divides_group), *more)
+
+        rows_of_sums = sum_rows(problem) if self.divides_groups else 16
+        tile = TileShape(
+            tiles.positions,
+            tiles.keys,
+            least_group=2 if divides_group else tiles.packed_heads,
+            splits_keys=tiles.splits > 1,
+            most_queries=rows_of_sums if rows_of_sums < 16 else None,
+        )
+        for each in find_launches(traced.jaxpr):
+            problem.gate(KernelUse(each.kernel.name, each.kernel.digest, problem, arrays, outputs, tile, on_a_sample))
+        return launch(arrays)
+
+
+def _pinned(sample: Problem, tiles: T, divides_group: bool) -> T:
+    """The same cubin's tiles for a sample, with its work divided in ways that the schedule keeps for large calls."""
+    # Over eight splits are merged by several lanes. With two, each split of a long row is still a long walk.
+    splits = 10 if 2 < tiles.key_tiles(sample) <= 64 else 2
+    return replace(
+        tiles,
+        splits=splits if tiles.splits > 1 else 1,
+        heads_per_block=sample.heads // sample.key_heads // (1 + divides_group),
+        section_heads=4,  # The samples' heads then leave a last section that is shorter.
+    )
 
 
 class Family(Backend):

@@ -48,6 +48,11 @@ def capability_of(arch: Any) -> int:
     return int(match[1])
 
 
+def capability_of_device(device: jax.Device) -> int:
+    """90 for an H100."""
+    return int(device.compute_capability.replace(".", ""))
+
+
 def gpu_of(problem: Problem) -> Gpu:
     """An architecture that is not listed gets the least shared memory that any since Ampere has had."""
     gpu = _GPUS.get(problem.target.capability or 0, _GPUS[86])

@@ -21,6 +21,7 @@ from jax_attn._problem.program.steps import Program
 from jax_attn._problem.storage import Storage
 
 _SPLITS_PER_LANE = 8  # As in splits.cuh.
+_WORDS_PER_COUNTER = 32  # A cache line, as in ptx/wait.cuh.
 
 
 class _Small(NamedTuple):
@@ -61,7 +62,7 @@ class LaunchBuilder:
 
     def counter(self, is_needed: bool = True) -> _Small | Absent:
         """An int32 that starts at 0. It joins the small inputs, so that clearing it takes no launch of its own."""
-        return _Small(jnp.zeros(1, np.int32), is_written=True) if is_needed else Absent(np.int32)
+        return _Small(jnp.zeros(_WORDS_PER_COUNTER, np.int32), is_written=True) if is_needed else Absent(np.int32)
 
     def output(self, shape: tuple[int, ...], dtype: Any = np.float32, zeroed: bool = False) -> Buffer:
         return self._plan.output(shape, dtype, zeroed)
@@ -105,7 +106,7 @@ class LaunchBuilder:
 
     def schedule(self, heads: int, tiles: int, order: schedule.Order) -> int:
         """Sets what schedule.cuh reads, for so many `heads` an example and `tiles` a head. Returns the blocks."""
-        counts = {"block_heads": heads, "tiles": tiles, "section_heads": order.section}
+        counts = {"block_heads": heads, "tiles": tiles, "section_heads": self.tiles.section_heads or order.section}
         self.parameters |= {name: np.int32(count) for name, count in counts.items()}
         return self.problem.batch * heads * tiles
 
@@ -124,6 +125,8 @@ class LaunchBuilder:
         small = {name: value for name, value in self.parameters.items() if isinstance(value, _Small)}
         if not small:
             return {}
+        # The counters come first, where each fills a cache line of its own.
+        small = dict(sorted(small.items(), key=lambda item: not item[1].is_written))
         words = jnp.concatenate([each.array.reshape(-1).view(np.uint32) for each in small.values()])
         buffer = (self._plan.output_from if any(each.is_written for each in small.values()) else self.input)(words)
         firsts = itertools.accumulate((each.array.size for each in small.values()), initial=0)
@@ -220,7 +223,7 @@ class BackwardLaunch(GradientLaunch):
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles) -> None:
         super().__init__(problem, arrays, tiles)
         batch, heads, queries, keys = problem.batch, problem.heads, problem.query_length, problem.key_length
-        per_block = tiles.heads_per_block or schedule.heads_per_block(problem, tiles)
+        per_block = schedule.heads_per_block(problem, tiles)
         dtype = problem.dtype if per_block == heads // problem.key_heads else np.float32
         blocks_of_sums = (batch, heads, ceil_div(queries, 16), source.stored_dim(problem.head_dim) // 8)
         self.parameters |= {
@@ -233,7 +236,7 @@ class BackwardLaunch(GradientLaunch):
         }
         if problem.config.reproducible:
             self.parameters["semaphores"] = self.output(
-                (batch, heads, tiles.query_tiles(problem)), np.int32, zeroed=True
+                (batch, heads, tiles.query_tiles(problem), _WORDS_PER_COUNTER), np.int32, zeroed=True
             )
         order = schedule.backward(problem, tiles, per_block)
         self.blocks = self.schedule(heads // per_block, tiles.key_tiles(problem), order)
@@ -246,7 +249,11 @@ class BackwardLaunch(GradientLaunch):
                 x = x.reshape(*x.shape[:2], problem.key_heads, -1, x.shape[3]).sum(axis=3)
             return x[..., :dim]
 
-        return through_the_scale(problem, self.arrays, _from_fragment_order(problem, found["d_query"])) | {
+        d_query = _from_fragment_order(problem, found["d_query"])
+        if "query_lengths" in self.arrays:  # A row beyond them has weights of 0, which a visible NaN would still spoil.
+            is_within = rows.Rows(self.arrays, problem.config.time_major).is_within_length
+            d_query = jnp.where(rows.by_position(is_within, problem.config.time_major)[..., None], d_query, 0)
+        return through_the_scale(problem, self.arrays, d_query) | {
             "d_key": per_key_head(found["d_key"], problem.head_dim),
             "d_value": per_key_head(found["d_value"], problem.value_dim),
         }

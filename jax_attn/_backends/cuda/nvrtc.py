@@ -1,6 +1,7 @@
 """Compiles CUDA source text to cubins with NVRTC, which needs neither a GPU nor a toolkit."""
 
 import contextlib
+import contextvars
 import ctypes
 import dataclasses
 import functools
@@ -9,6 +10,7 @@ import importlib
 import json
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from jax_attn._backends.cuda import cache, driver
 
 # CUDA 12.9.1, which ended a ptxas miscompilation of attention kernels that began in 12.8.
 _OLDEST_VERSION = (12, 9, 86)
+_RECOMMENDED_VERSION = (13, 3)  # See `known_faults`.
 _REMEDY = (
     "With jax[cuda13], run `pip install --upgrade nvidia-cuda-nvrtc`; "
     "with jax[cuda12], run `pip install --upgrade nvidia-cuda-nvrtc-cu12`."
@@ -57,11 +60,11 @@ def unavailable(capability: int | None = None) -> str | None:
         return f"NVRTC, which compiles the CUDA kernels, could not be loaded ({str(error).splitlines()[0]}). {_REMEDY}"
     if found < _OLDEST_VERSION:
         return (
-            f"NVRTC {'.'.join(map(str, found))} at {path()} is too old: the CUDA kernels need "
+            f"NVRTC {version_text()} at {path()} is too old: the CUDA kernels need "
             f"{'.'.join(map(str, _OLDEST_VERSION))} (CUDA 12.9.1) or newer. {_REMEDY}"
         )
     if capability is not None and capability not in _capabilities():
-        return f"NVRTC {'.'.join(map(str, found))} does not know sm_{capability}. {_REMEDY}"
+        return f"NVRTC {version_text()} does not know sm_{capability}. {_REMEDY}"
     return None
 
 
@@ -81,6 +84,37 @@ def version() -> tuple[int, ...]:
     # No function gives the build number, which tells 12.9.0 from 12.9.1, but every PTX file begins with it.
     ptx = _run_nvrtc("", "version", (), ("--gpu-architecture=compute_80", "--no-cache")).ptx.decode()
     return (*release, _number(r"\bV\d+\.\d+\.(\d+)", ptx))
+
+
+def version_text() -> str:
+    return ".".join(map(str, version()))
+
+
+def known_faults() -> str | None:
+    """What CUDA's release notes say of this NVRTC. No kernel here is known to be affected."""
+    if version() >= _RECOMMENDED_VERSION:
+        return None
+    return (
+        "NVRTC before 13.3 can miscompile registers after nested divergence, and those of wgmma. "
+        "With a driver for CUDA 13, run `pip install 'nvidia-cuda-nvrtc>=13.3'`."
+    )
+
+
+class NotCompiled(LookupError):
+    """Raised within `only_from_the_cache`."""
+
+
+_may_compile = contextvars.ContextVar("may_compile", default=True)
+
+
+@contextlib.contextmanager
+def only_from_the_cache() -> Iterator[None]:
+    """For asking about kernels without waiting for the compiler."""
+    token = _may_compile.set(False)
+    try:
+        yield
+    finally:
+        _may_compile.reset(token)
 
 
 def _capabilities() -> list[int]:
@@ -109,6 +143,8 @@ def _compile_kernel(source: str, name: str, arch: str, headers: _Headers, *more_
     key = f"{name}-{arch}-{inputs}"
     if payload := cache.load(key):
         output = _Output(*payload.split(b"\0", 2))
+    elif not _may_compile.get():
+        raise NotCompiled(name)
     else:
         output = _run_nvrtc(source, name, headers, options)
         cache.store(key, b"\0".join(output))

@@ -46,6 +46,8 @@ def backward(problem: Problem, tiles: Tiles, heads_per_block: int) -> Order:
 
 def heads_per_block(problem: Problem, tiles: Tiles) -> int:
     """For the backward pass: as many of a key head's group as keep the GPU busy, since fewer cost partial sums."""
+    if tiles.heads_per_block:
+        return tiles.heads_per_block
     occupancies = {}
     for heads in group_divisors(problem, tiles):
         occupancies[heads] = backward(problem, tiles, heads).occupancy

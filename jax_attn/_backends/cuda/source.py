@@ -3,6 +3,8 @@
 Only what changes the instructions is a constant. Lengths, strides, head counts, window sizes and the scale are not.
 """
 
+import functools
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -44,7 +46,7 @@ class Source(NamedTuple):
 def specialise(source: Source, problem: Problem, tiles: Tiles, parameters: Parameters) -> nvrtc.Kernel:
     """Its name in profiles is like jax_attn_sm80_forward_bfloat16_d128."""
     head_dim, value_dim = stored_dim(problem.head_dim), stored_dim(problem.value_dim)
-    dims = "_".join(str(stored_dim(dim)) for dim in dict.fromkeys((problem.head_dim, problem.value_dim)))
+    dims = "_".join(map(str, dict.fromkeys((head_dim, value_dim))))
     name = f"jax_attn_{source.folder}_{source.stem}_{problem.dtype.name}_d{dims}"
     options = binding.flags(problem) | {
         "storage": stored.flags(problem),
@@ -73,7 +75,21 @@ def specialise(source: Source, problem: Problem, tiles: Tiles, parameters: Param
         kernels.append(nvrtc.compile_kernel("\n".join(text), name, arch, *economies))
         if not kernels[-1].spill_bytes:
             break
-    return min(kernels, key=lambda kernel: (len(kernel.advisories), kernel.spill_bytes))
+    kernel = min(kernels, key=lambda kernel: (len(kernel.advisories), kernel.spill_bytes))
+    if kernel.advisories:
+        _log_advisories(kernel.name, kernel.advisories)
+    return kernel
+
+
+@functools.cache
+def _log_advisories(name: str, advisories: tuple[str, ...]) -> None:
+    logging.getLogger("jax_attn").warning(
+        "NVRTC %s has made %s slower than it should be. Another version may not, and `jax_attn.tune` may find tiles "
+        "that are spared. It says: %s",
+        nvrtc.version_text(),
+        name,
+        " ".join(advisories),
+    )
 
 
 def constants(name: str, value: Any) -> str:

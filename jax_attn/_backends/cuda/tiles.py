@@ -25,6 +25,7 @@ class Tiles:
     splits: int = 1  # Split-KV: between how many blocks each row of tiles is divided, at most.
     value_warps: int = 1  # On mma.sync, between how many warps each row of the output is divided.
     heads_per_block: int = 0  # How many heads of a group a backward block sums over. 0 leaves it to the schedule.
+    section_heads: int = 0  # Likewise, how many heads the order of the blocks takes at a time.
 
     # The fields that tell a pass's candidates apart. The tuning file stores them by these names.
     chosen: ClassVar[tuple[str, ...]] = ("queries", "keys", "threads", "packed_heads", "splits")
@@ -45,7 +46,7 @@ class Tiles:
     def constants(self) -> dict[str, Any]:
         """The members of the kernel's `Tiles`. How the work is divided is an argument, and needs no new kernel."""
         fields = dataclasses.asdict(self)
-        del fields["heads_per_block"]
+        del fields["heads_per_block"], fields["section_heads"]
         return fields | {"split_keys": fields.pop("splits") > 1}
 
     @property

@@ -52,6 +52,11 @@ class Program(NamedTuple):
         steps = tuple(step._replace(inputs=tuple(places[each] for each in step.inputs)) for step in kept)
         return Program(steps, tuple(places[each] for each in results))
 
+    def without_table_bounds(self) -> "Program":
+        """Its look-ups lose the index along each axis, which serves only to bound a table's entries in a tile."""
+        steps = (step._replace(inputs=step.inputs[:1]) if step.operation == "entry" else step for step in self.steps)
+        return Program(tuple(steps)).of(self.results)
+
     def run(self, compute: Callable[[int, Step, list[Any]], Any]) -> list[Any]:
         """Its results, where `compute` gives a step's value from its number, itself and its inputs' values."""
         values: list[Any] = []

@@ -42,16 +42,3 @@ def results_of(task: str, attend: Callable[..., Array], inputs: Three, direction
     function: Callable[..., Any] = attend if DERIVATIVES[task].is_like_output else gradient
     function = tangent(function) if task.startswith("jvp-of-jvp") else function
     return jax.tree.leaves(jax.jvp(function, inputs, direction)[::-1])
-
-
-def in_float64(task: str, bias: Any, query: Any, key: Any, value: Any, weights: Any, *direction: Any) -> list[Any]:
-    """For one key head, in plain JAX on the CPU. Queries are [rows, group, D], and keys [S, D]."""
-
-    def attend(query: Array, key: Array, value: Array) -> Array:
-        return jnp.tensordot(
-            jax.nn.softmax(jnp.tensordot(query, key, (2, 1)) / query.shape[-1] ** 0.5 + bias), value, 1
-        )
-
-    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        compute = jax.jit(results_of, static_argnums=(0, 1))
-        return jax.device_get(compute(task, attend, (query, key, value), direction, weights))

@@ -5,10 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jax_attn._tools import mismatch
+from jax_attn._api.attention import dot_product_attention
+from jax_attn._core.verification import comparison, reference
 from jax_attn._tools.bench import derivatives
 from jax_attn._tools.bench.case import BUCKETS, Case
 
@@ -88,7 +91,7 @@ class Inputs:
         """In the case's layout: of the output, of it and three gradients for `probe`, or of a highest derivative."""
         results = [x.swapaxes(0, 1) if self.case.time_major else x for x in results[:4]]
         return max(
-            mismatch.relative_error(got[example, positions, heads], expected)
+            comparison.relative_error(got[example, positions, heads], expected)
             for example, parts in self._expected
             for got, (positions, heads, expected) in zip(results, parts, strict=False)
         )
@@ -108,35 +111,32 @@ class Inputs:
             places: tuple[Any, ...] = (of_queries, of_keys, of_keys, of_queries, of_queries, of_keys, of_keys)[
                 : len(arrays)
             ]
-            parts = [x[example][place].astype(np.float64) for x, place in zip(arrays, places, strict=True)]
+            parts = [x[example][place] for x, place in zip(arrays, places, strict=True)]
             bias = np.where(case.visible(example, rows)[:, None, keys], 0, -np.inf)
             if case.relative_bias:
                 query, head, key = np.ix_(rows, np.arange(case.heads)[of_queries[1]], np.arange(case.keys)[keys])
                 bias = bias + case.relative_biases(**relative_bias_of(case), head=head, query=query, key=key)
             if case.shared_bias:
                 bias = bias + shared_bias_of(case)[0, of_queries[1]][:, rows, keys].swapaxes(0, 1).astype(np.float64)
-            if derivative := derivatives.DERIVATIVES.get(case.task):
-                places = places[: 1 if derivative.is_like_output else 3]
-                results = tuple(derivatives.in_float64(case.task, bias, *parts)[: len(places)])
-            else:
-                places, results = (of_queries, *places[:3]), _attend(bias, case.soft_cap, *parts)
-            found.append((example, [(*place, x) for place, x in zip(places, results, strict=True)]))
+            derivative = derivatives.DERIVATIVES.get(case.task)
+            places = places[: 1 if derivative.is_like_output else 3] if derivative else (of_queries, *places[:3])
+            results = reference.in_float64(functools.partial(_of_one_key_head, case.task, case.soft_cap), bias, *parts)
+            found.append((example, [(*place, x) for place, x in zip(places, results, strict=False)]))
         return found
 
 
-def _attend(bias: np.ndarray, cap: int | None, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The output and three gradients of one key head. Queries are [rows, group, D], and keys [S, D]."""
-    query, key, value, d_output = arrays
-    scale = query.shape[-1] ** -0.5
-    scores, slope = scale * np.tensordot(query, key, (2, 1)), 1
-    if cap:
-        scores, slope = cap * np.tanh(scores / cap), np.cosh(scores / cap) ** -2
-    scores += bias
-    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    weights /= weights.sum(axis=-1, keepdims=True)
-    output = np.tensordot(weights, value, 1)
-    d_weights = np.tensordot(d_output, value, (2, 1))
-    d_logits = scale * slope * weights * (d_weights - (d_output * output).sum(axis=-1, keepdims=True))
-    over_queries = ((0, 1), (0, 1))
-    d_key, d_value = np.tensordot(d_logits, query, over_queries), np.tensordot(weights, d_output, over_queries)
-    return output, np.tensordot(d_logits, key, 1), d_key, d_value
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _of_one_key_head(task: str, soft_cap: int | None, bias: Array, *arrays: Array) -> list[Array]:
+    """The task's results. Queries are [rows, group, D], keys [S, D], and the bias has the mask in it."""
+
+    def attend(query: Array, key: Array, value: Array) -> Array:
+        options: dict[str, Any] = {"logits_soft_cap": soft_cap, "implementation": reference.IMPLEMENTATION}
+        return dot_product_attention(query, key[:, None], value[:, None], bias.swapaxes(0, 1), **options)
+
+    query, key, value, d_output, *direction = arrays
+    if task in derivatives.DERIVATIVES:
+        return derivatives.results_of(
+            task, attend, (query, key, value), (direction[0], direction[1], direction[2]), d_output
+        )
+    output, pull_back = jax.vjp(attend, query, key, value)
+    return [output, *pull_back(d_output)]

@@ -26,7 +26,7 @@ class Result:
     status: Status
     note: str = ""  # Why it has no times, or else which of its implementations ran.
     seconds: list[float] = field(default_factory=list)  # A call, in each sample.
-    error: float | None = None  # See `mismatch.relative_error`; None if it was not checked or not finite.
+    error: float | None = None  # See `comparison.relative_error`; None if it was not checked or not finite.
     temporary_bytes: int | None = None
     result_bytes: int | None = None
 

@@ -9,7 +9,9 @@ from typing import Any
 
 import jax
 
-from jax_attn._tools import machine, mismatch
+from jax_attn._core.verification import comparison
+from jax_attn._core.verification.check import is_out_of_memory
+from jax_attn._tools import machine
 from jax_attn._tools.bench import timing
 from jax_attn._tools.bench.case import Case
 from jax_attn._tools.bench.contenders import Field, takes_part
@@ -20,7 +22,6 @@ from jax_attn._tools.bench.timing import Work
 from jax_attn._tools.bench.trial import Trial
 
 _CEILING_SECONDS = 0.3
-_OUT_OF_MEMORY = ("resource_exhausted", "out of memory", "can't allocate memory", "alloc_failed")
 
 
 def default_memory_limit() -> float:
@@ -110,7 +111,7 @@ class Runner:
         result.temporary_bytes, result.result_bytes = trial.temporary_bytes, trial.result_bytes
         result.error = _rounded(error) if math.isfinite(error) else None
         # A model's gradients also carry the roundings of all its other layers.
-        allowed = mismatch.tolerance(case.dtype, self.report.platform) * (4 if case.task == "training step" else 1)
+        allowed = comparison.tolerance(case.dtype, self.report.platform) * (4 if case.task == "training step" else 1)
         if error > allowed:
             result.status, result.note = "wrong", f"its error is {error:.1e}, and {allowed:.1e} is allowed"
             return result, None
@@ -125,6 +126,6 @@ def _failure(name: str, error: Exception) -> Result:
     """Peers refuse with errors of every type. We promise NotImplementedError, so anything else is our fault."""
     text = " ".join(str(error).split())
     status: Status = "refused" if name != OURS or isinstance(error, NotImplementedError) else "failed"
-    if isinstance(error, MemoryError) or any(sign in text.lower() for sign in _OUT_OF_MEMORY):
+    if is_out_of_memory(error):
         status = "out of memory"
     return Result(status, (text if name == OURS else text[:200]) or type(error).__name__)

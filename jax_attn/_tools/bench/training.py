@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, NamedSharding, P
 
-from jax_attn._tools import mismatch
+from jax_attn._api.attention import dot_product_attention
+from jax_attn._core.verification import comparison, reference
 from jax_attn._tools.bench.case import EXPANSION, LAYERS, VOCABULARY, Case
 from jax_attn._tools.bench.inputs import Inputs, noise
 from jax_attn._tools.bench.timing import Work
@@ -43,8 +44,10 @@ def compile_step(inputs: Inputs, attend: Callable[..., Array]) -> tuple[Any, Cal
 
     def check() -> tuple[float, Work]:
         placed = jax.device_put(state, shardings)
-        runs = mismatch.results_to_check(lambda: compiled(*placed)[1])  # The first step's velocity is its gradient.
-        error = max(mismatch.relative_error(run[name], x) for run in runs for name, x in _exact_gradients(case).items())
+        # The first step's velocity is its gradient.
+        runs = jax.device_get(comparison.results_to_check(lambda: compiled(*placed)[1]))
+        expected = _exact_gradients(case)
+        error = max(comparison.relative_error(run[name], x) for run in runs for name, x in expected.items())
         return error, Work(lambda: compiled(*placed), jax.block_until_ready)
 
     return compiled, check
@@ -93,9 +96,10 @@ def _exact_gradients(case: Case) -> Weights:
 
     @jax.checkpoint
     def one_head(arrays: list[Array]) -> Array:
-        query, key, value = arrays
-        scores = query @ key.mT * case.head_dim**-0.5
-        return jax.nn.softmax(jnp.where(jnp.tri(case.queries, dtype=bool), scores, -jnp.inf)) @ value
+        head = dot_product_attention(
+            *(x[:, :, None] for x in arrays), is_causal=True, implementation=reference.IMPLEMENTATION
+        )
+        return head[:, :, 0]
 
     def attend(*arrays: Array) -> Array:
         return jnp.moveaxis(jax.lax.map(one_head, [jnp.moveaxis(x, 2, 0) for x in arrays]), 0, 2)

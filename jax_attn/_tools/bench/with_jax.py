@@ -15,7 +15,7 @@ from jax import Array
 from jax_attn._api.attention import dot_product_attention
 from jax_attn._api.defaults import Name
 from jax_attn._api.explain import explain
-from jax_attn._tools import mismatch
+from jax_attn._core.verification import comparison
 from jax_attn._tools.bench import derivatives, serving, training
 from jax_attn._tools.bench.case import Case
 from jax_attn._tools.bench.inputs import Inputs, noise, relative_bias_of, shared_bias_of
@@ -157,7 +157,8 @@ def _compile_attention(
             names = [cotangent if name == "d_output" else name for name in inputs.shapes][:count]
             return [on_device, *(inputs.placed(_place, name, copy) for name in names)]
 
-        error = max(map(inputs.error_of, mismatch.results_to_check(lambda: compiled(*arguments("probe")))))
+        runs = jax.device_get(comparison.results_to_check(lambda: compiled(*arguments("probe"))))
+        error = max(map(inputs.error_of, runs))
         turns = itertools.cycle([arguments("d_output", copy) for copy in range(inputs.copies)])
         return error, Work(lambda: compiled(*next(turns)), _wait)
 

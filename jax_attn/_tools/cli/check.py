@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import operator
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -14,9 +13,10 @@ from jax_attn._api.attention import dot_product_attention
 from jax_attn._api.serving.paged import paged_attention
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._core import choice
+from jax_attn._core.verification import comparison, reference
 from jax_attn._extension import native
 from jax_attn._problem.operands import Arrays
-from jax_attn._tools import machine, mismatch
+from jax_attn._tools import machine
 from jax_attn._tools.cli.calls import PagedCall, SampleCall, reasons_in
 from jax_attn._tools.cli.flags import CommandError, start_jax
 
@@ -34,7 +34,7 @@ CALLS = (
     PagedCall(batch=3, query_length=90, key_length=700, heads=4, key_heads=2),
 )
 _WITH_TANGENTS = CALLS[2:4]
-_NAMES = (*choice.BACKENDS, "cudnn")
+_NAMES = tuple(choice.BACKENDS)
 
 
 class _Subject(NamedTuple):
@@ -44,6 +44,7 @@ class _Subject(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--implementation", choices=_NAMES, help="check only this one")
+    parser.add_argument("--quick", action="store_true", help="only the first call: causal, in bfloat16, with D=128")
 
 
 def run(flags: argparse.Namespace) -> int:
@@ -70,12 +71,12 @@ def run(flags: argparse.Namespace) -> int:
     with ThreadPoolExecutor(machine.cores()) as pool:
         work = [
             (call, pool.submit(_reference, call), [pool.submit(_compile, call, subject) for subject in subjects])
-            for call in CALLS
+            for call in CALLS[: 1 if flags.quick else None]
         ]
-        for call, reference, programs in work:
+        for call, expected, programs in work:
             print(call)
             for subject, program in zip(subjects, programs, strict=True):
-                for name, verdict, text in _compare(call, subject, program.result, *reference.result()):
+                for name, verdict, text in _compare(call, subject, program.result, *expected.result()):
                     print(f"  {name:22}{text}", flush=True)
                     verdicts.append(verdict)
     print(f"\n{verdicts.count(True)} passed, {verdicts.count(False)} failed, {verdicts.count(None)} skipped")
@@ -86,25 +87,21 @@ def _compare(
     call: SampleCall, subject: _Subject, program: Callable[[], Any], inputs: Arrays, expected: Arrays
 ) -> Iterator[tuple[str, bool | None, str]]:
     """A name, whether it passed (None: it did not run) and a text, for each build of the subject's kernels."""
-    allowed = mismatch.tolerance(call.dtype, subject.platform)
     for variant in native.cpu.runnable_variants() if subject.implementation == "cpu" else [""]:
         name = f"{subject.implementation} ({variant or subject.platform})"
         native.cpu.prefer_variant(variant)
         try:
-            runs = mismatch.results_to_check(functools.partial(program(), inputs))
+            runs = jax.device_get(comparison.results_to_check(functools.partial(program(), inputs)))
         except NotImplementedError as refusal:
             yield name, None, f"skipped: {refusal}"
         except Exception as error:
             yield name, False, f"FAILED: {type(error).__name__}: {error}"
         else:
-            errors = {
-                part + when: mismatch.relative_error(got[part], expected[part])
-                for got, when in zip(runs, ("", " of a graph's replay"), strict=False)
-                for part in got
-            }
-            where, error_size = max(errors.items(), key=operator.itemgetter(1))
-            verdict = "ok" if error_size <= allowed else "MISMATCH"
-            yield name, verdict == "ok", f"{verdict}: error {error_size:.1e} in {where}, {allowed:.1e} allowed"
+            deviations = [comparison.worst_deviation(got, expected, call.dtype, subject.platform) for got in runs]
+            worst = max(deviations, key=comparison.Deviation.severity)
+            if worst is not deviations[0]:
+                worst = worst._replace(result=f"{worst.result} of a graph's replay")
+            yield name, not worst.is_wrong, f"{'MISMATCH' if worst.is_wrong else 'ok'}: {worst}"
         finally:
             native.cpu.prefer_variant("")
 
@@ -136,25 +133,23 @@ def _both_passes(call: SampleCall, implementation: str, inputs: Arrays) -> Array
 
 
 def _reference(call: SampleCall) -> tuple[Arrays, Arrays]:
-    """The inputs, and what `xla` makes of them in float64."""
-    with jax.default_device(machine.devices().get("cpu", jax.local_devices())[0]):
+    """The inputs, and their expected results."""
+    with jax.default_device(reference.device()):
         inputs = jax.device_get(jax.jit(_inputs, static_argnums=0)(call))
-        wide = {name: x.astype(float) for name, x in inputs.items() if jnp.issubdtype(x.dtype, jnp.floating)}
-        with jax.enable_x64():
-            return inputs, jax.device_get(_both_passes(call, "xla", inputs | wide))
+    return inputs, reference.in_float64(functools.partial(_both_passes, call, reference.IMPLEMENTATION), inputs)
 
 
 def _compile(call: SampleCall, subject: _Subject) -> Callable[[Arrays], Arrays]:
     """Raises NotImplementedError, with the reasons alone, if the subject does not claim to serve the call."""
     on_device = jax.sharding.make_single_device_sharding(machine.devices()[subject.platform][0])
     shapes = jax.tree.map(lambda x: x.update(sharding=on_device), jax.eval_shape(functools.partial(_inputs, call)))
-    # Captured into a graph, however few its kernels.
-    options: Any = {"xla_gpu_graph_min_graph_size": 1} if subject.platform == "cuda" else None
+    options: Any = comparison.ALWAYS_CAPTURE if subject.platform == "cuda" else None
     try:
         compiled = _both_passes.lower(call, subject.implementation, shapes).compile(options)
     except Exception as error:
-        # `jax.nn` refuses a GPU or a version of cuDNN with errors of any type.
-        if isinstance(error, NotImplementedError) or subject.implementation == "cudnn":
+        # Some releases of cuDNN find no plan for a call that is within their limits. That is no fault of this library.
+        is_cudnns = subject.implementation == "cudnn" and isinstance(error, jax.errors.JaxRuntimeError)
+        if isinstance(error, NotImplementedError) or is_cudnns:
             raise NotImplementedError(reasons_in(error)) from None
         raise
     return lambda inputs: compiled(jax.device_put(inputs, on_device))

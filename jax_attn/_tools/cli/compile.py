@@ -67,7 +67,7 @@ def run(flags: argparse.Namespace) -> int:
     for launch in launches:
         for advisory in launch.kernel.advisories:
             print(f"{launch.kernel.name}: {advisory}")
-    print(f"\nNVRTC {'.'.join(map(str, nvrtc.version()))}, {seconds:.1f} s")
+    print(f"\nNVRTC {nvrtc.version_text()}, {seconds:.1f} s")
 
     if flags.out:
         try:

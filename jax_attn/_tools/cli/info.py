@@ -1,4 +1,4 @@
-"""Print versions, devices, NVRTC, the kernel cache, and what would run for a call."""
+"""Print versions, devices, NVRTC, the kernel cache, the verdicts on its kernels, and what would run for a call."""
 
 import argparse
 from pathlib import Path
@@ -6,7 +6,8 @@ from pathlib import Path
 import jax
 
 from jax_attn._api.explain import explain
-from jax_attn._backends.cuda import cache, driver, nvrtc
+from jax_attn._backends.cuda import cache, driver, nvrtc, verdicts
+from jax_attn._backends.cudnn import jax_primitives
 from jax_attn._extension import native
 from jax_attn._tools import machine
 from jax_attn._tools.cli import flags as shared
@@ -26,6 +27,10 @@ def run(flags: argparse.Namespace) -> int:
     facts |= {"driver": _driver(), "package": str(Path(__file__).parents[2]), "kernel cache": _cache()}
     facts |= {f"{name} devices": machine.describe(name) for name in machine.devices()}
     facts["cpu kernels"] = ", ".join(native.cpu.runnable_variants())
+    if not nvrtc.unavailable() and (faults := nvrtc.known_faults()):
+        facts["nvrtc advice"] = faults
+    if gpu := verdicts.gpu_to_verify_on():
+        facts |= {"cudnn": str(jax_primitives.version() or "none"), "verification": _verdicts(gpu)}
     for name, fact in facts.items():
         print(f"{name:14}{fact}")
 
@@ -47,6 +52,15 @@ def _driver() -> str:
     if not nvrtc.unavailable() and major < nvrtc.version()[0]:
         return f"{text}, too old for this NVRTC. Update the driver, or install the NVRTC of CUDA {major}."
     return text
+
+
+def _verdicts(gpu: jax.Device) -> str:
+    """A count of the kernels that passed, and a line for each other."""
+    store = verdicts.VerdictStore(gpu)
+    found = store.all()
+    others = [f"{digest[:16]} {each}" for digest, each in found.items() if each.outcome is not verdicts.Outcome.PASSED]
+    switch = "" if verdicts.is_enabled() else "off, since JAX_ATTN_VERIFY is 0; "
+    return f"\n{'':14}".join([f"{switch}{len(found) - len(others)} kernels have passed on {store.machine}", *others])
 
 
 def _cache() -> str:

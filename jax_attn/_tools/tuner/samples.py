@@ -94,7 +94,8 @@ def arrays_for(call: Problem) -> Arrays:
             return jax.random.bits(key, shape, dtype)
         scale = call.config.find(Scale) if name == "query" else None
         size = min(1, call.head_dim**-0.5 / scale.factor) if scale else 1
-        return (size * jax.random.normal(key, shape, np.float32)).astype(dtype)
+        noise = size * jax.random.normal(key, shape, np.float32)
+        return lax.reduce_precision(noise, 8, 10).astype(dtype)  # So that TF32 leaves the scores as they are.
 
     arrays = jax.jit(lambda: {name: one(seed, name) for seed, name in enumerate(types)})()
     if call.config.find(Latent):

@@ -3,7 +3,7 @@
 import functools
 import statistics
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,13 +12,14 @@ from rich.console import Console
 from rich.progress import track
 
 from jax_attn._core import passes, tuned
-from jax_attn._problem.operands import RESULTS, Arrays
+from jax_attn._core.verification import check, comparison, first_use, reference
+from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.signature import forward
 from jax_attn._problem.tuning import DIRECTIONS, Candidate, Direction, Winner
 from jax_attn._tools import machine
 from jax_attn._tools.bench import timing
-from jax_attn._tools.tuner import checking, samples
+from jax_attn._tools.tuner import samples
 
 _SECONDS = 0.2  # For which each candidate is timed.
 _CLEAR_LEAD = 0.02  # A smaller one over the untuned choice may be noise.
@@ -86,11 +87,10 @@ def winners_of(call: Problem, attempts: list[Attempt]) -> list[Attempt]:
 
 def _measure(use: Use, attempts: list[Attempt], device: jax.Device) -> None:
     """Gives each a time or a problem. They are compiled in other threads, and checked in this one."""
-    call = use.call
+    call, dtype = use.call, comparison.coarsest_type(use.call)
     arrays = jax.device_put(samples.arrays_for(call), device)
-    expected = checking.reference(call, arrays, use.gradients)
-    if use.gradients:
-        arrays |= jax.jit(functools.partial(_statistics, call))(arrays)
+    expected, statistics_for_backward = jax.jit(functools.partial(_expected, use))(arrays)
+    arrays |= statistics_for_backward
 
     def compiled(attempt: Attempt) -> Callable[[], Arrays]:
         return functools.partial(jax.jit(functools.partial(_one_pass, use, attempt)).lower(arrays).compile(), arrays)
@@ -101,11 +101,12 @@ def _measure(use: Use, attempts: list[Attempt], device: jax.Device) -> None:
         for at, attempt in enumerate(_with_progress("compiling and checking", attempts)):
             try:
                 run = programs[at].result()
-                # On a GPU, XLA first launches the kernels directly, then captures a graph, and then replays that.
-                for _ in range(1 if device.platform == "cpu" else 3):
-                    attempt.problem = attempt.problem or checking.fault_in(call, run(), expected)
+                for results in comparison.results_to_check(run):
+                    deviation = comparison.worst_deviation(results, expected, dtype, call.target.platform)
+                    attempt.problem = attempt.problem or f"WRONG: {deviation}" * deviation.is_wrong
             except Exception as failure:
                 attempt.problem = _failed(failure)
+                _stop_if_broken(device, [attempt], programs)
             if not attempt.problem:
                 works[at] = (timing.Work(run, jax.block_until_ready), _SECONDS)
 
@@ -115,27 +116,45 @@ def _measure(use: Use, attempts: list[Attempt], device: jax.Device) -> None:
         attempts[at].seconds = statistics.median(taken)
     for at, error_raised in failures.items():
         attempts[at].problem = _failed(error_raised)
+    _stop_if_broken(device, [attempts[at] for at in failures], programs)
 
 
-def _statistics(call: Problem, arrays: Arrays) -> Arrays:
-    """What a backward pass takes from the forward pass."""
-    config = replace(call.config, winners=(), watcher=_quietly)
-    results = forward(passes.on(call.target), config, {name: arrays[name] for name in call.shapes})
-    return {name: results[name] for name, *_ in RESULTS}
+def _stop_if_broken(device: jax.Device, failed: list[Attempt], programs: list[Future[Any]]) -> None:
+    """After a fault that breaks the CUDA context, every later candidate would fail for no fault of its own."""
+    if failed and check.is_context_broken(device):
+        for program in programs:
+            program.cancel()
+        (name, settings), direction = failed[0].candidate, failed[0].direction
+        raise RuntimeError(
+            f"`tune` has stopped, since the {direction} pass of {name} with {dict(settings)} left the GPU unusable for "
+            f"this process ({failed[0].problem}). The winners of earlier calls are stored. Please report it with the "
+            "output of `python -m jax_attn info`, and tune this call with another `implementation` meanwhile."
+        )
+
+
+def _expected(use: Use, arrays: Arrays) -> tuple[Arrays, Arrays]:
+    """The reference's results of both passes; and those that backward candidates take, from no unchecked kernel."""
+    call = use.call
+    _, results = reference.of_pass(call, ("output",), arrays)
+    if not use.gradients:
+        return results, {}
+    given, gradients = reference.of_pass(call, use.gradients, arrays)
+    return results | gradients, given | {
+        "output": given["output"].astype(call.config.result_dtype("output", call.dtype))
+    }
 
 
 def _one_pass(use: Use, attempt: Attempt, arrays: Arrays) -> Arrays:
     """As it would run if the candidate had won."""
     call = use.call
     winner = Winner(call.target.kind, call.label, attempt.direction, attempt.candidate)
-    config, run = replace(call.config, winners=(winner,), watcher=None), passes.on(call.target)
+    config, run = (
+        replace(call.config, winners=(winner,), watcher=None),
+        passes.on(call.target, first_use.gate_for_tuning(call.target)),
+    )
     if attempt.direction == "forward":
         return forward(run, config, {name: arrays[name] for name in call.shapes})
     return run(config, arrays, use.gradients)
-
-
-def _quietly(call: Problem, outputs: tuple[str, ...]) -> None:
-    """A call that is watched gives no advice to tune it."""
 
 
 def _with_progress(doing: str, items: list[Any]) -> Iterable[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jax_attn._api import defaults
-from jax_attn._core import tuning_file
+from jax_attn._core import same_program, tuning_file
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.tuning import Winner
 from jax_attn._tools.text_table import text_table
@@ -31,7 +31,8 @@ def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     Raises:
         OSError: if the tuning file cannot be written.
         ValueError: if `function` makes no call that has candidates.
-        RuntimeError: if no candidate for some pass was right. The other winners are still stored.
+        RuntimeError: if no candidate for some pass was right. The other winners are still stored. Or if a
+            candidate breaks the CUDA context, which ends the tuning.
     """
     if not callable(function):
         raise TypeError(f"`function` must be callable, got {type(function).__name__}. Pass it, and then its arguments.")
@@ -53,11 +54,15 @@ def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     if not contests:
         raise ValueError(
             "`function` makes no attention call that jax_attn's kernels serve, so there is nothing to tune. Its result "
-            "must depend on one, with an `implementation` other than 'xla' and 'cudnn'. See `jax_attn.explain`."
+            "must depend on one, with an `implementation` other than 'xla' and 'blockwise'. See `jax_attn.explain`."
         )
     if unserved:
         raise RuntimeError(f"No candidate was right for {', '.join(unserved)}. Run `python -m jax_attn check`.")
     print(f"The winners are in {tuning_file.path()}")
+    if same_program.shares_winners():
+        print(
+            "A job of several processes keeps the winners that it began with. Copy the file to every host, and restart."
+        )
 
 
 def _adopt(call: Problem, winners: list[Attempt]) -> None:

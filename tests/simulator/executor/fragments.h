@@ -1,6 +1,9 @@
 // How the lanes of a warp hold 16 rows of a matrix. mma.sync and wgmma agree on it.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
+
 #include "machine.h"
 #include "numbers.h"
 
@@ -35,10 +38,32 @@ inline void UnpackA(const Step& s, const Warp& warp, int operand, Type type, flo
   }
 }
 
+// As tensor cores add: each term loses the bits beyond 24 below the largest one's first, and the sum is cut to a float.
+inline float TruncatedSum(float start, const float* a, const float* b, int stride, int depth) {
+  double terms[17] = {start}, largest = std::abs(start), total = start;
+  for (int k = 0; k < depth; ++k) {
+    total += terms[k + 1] = double(a[k]) * b[k * stride];
+    largest = std::max(largest, std::abs(terms[k + 1]));
+  }
+  if (!std::isfinite(total) || largest == 0) return total;
+  const double unit = std::ldexp(1.0, std::ilogb(largest) - 23), units = 1 / unit;
+  total = 0;
+  for (double term : terms) total += i64(term * units) * unit;
+  const float nearest = total;
+  return std::abs(nearest) > std::abs(total) ? std::nextafter(nearest, 0.0f) : nearest;
+}
+
 // Adds a 16 x 8 tile of the product to the four accumulator registers that hold it. `b` has `stride` floats in a row.
 // Register i of lane 4g + t holds row g + 8 (i / 2) and column 2t + i % 2.
 inline void MultiplyTile(const float (&a)[16][16], const float* b, int stride, int depth, const Register* const (&c)[4],
-                         Register* const (&d)[4]) {
+                         Register* const (&d)[4], bool truncates) {
+  for (int i = 0; truncates && i < 4; ++i) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const float *row = a[lane / 4 + 8 * (i / 2)], *column = b + lane % 4 * 2 + i % 2;
+      (*d[i])[lane] = FloatBits(TruncatedSum(AsFloat((*c[i])[lane]), row, column, stride, depth));
+    }
+  }
+  if (truncates) return;
   using Row = float __attribute__((vector_size(32)));
   for (int half = 0; half < 2; ++half) {
     Row sums[8] = {};

@@ -19,7 +19,7 @@ struct Request {
   u64 grid[3], block[3];
   u64 region_count, parameter_bytes, table_bytes, local_bytes;
   u64 shared_start, shared_end, dynamic_bytes, registers;
-  u64 seed, resident_blocks, shuffles_blocks;
+  u64 seed, resident_blocks, shuffles_blocks, truncates_sums;
   u64 unordered_additions, added_bytes, added_sectors, copied_bytes;
 };
 

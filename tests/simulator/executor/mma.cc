@@ -19,7 +19,8 @@ void Multiply(Step& s) {
     }
   }
   Register d[4];  // The destination may name the registers of C in another order.
-  MultiplyTile(a, b[0], 8, s.op.k, {&s.In(3, 0), &s.In(3, 1), &s.In(3, 2), &s.In(3, 3)}, {d, d + 1, d + 2, d + 3});
+  MultiplyTile(a, b[0], 8, s.op.k, {&s.In(3, 0), &s.In(3, 1), &s.In(3, 2), &s.In(3, 3)}, {d, d + 1, d + 2, d + 3},
+               s.block.request.truncates_sums);
   for (int i = 0; i < 4; ++i) s.Out(i) = d[i];
 }
 

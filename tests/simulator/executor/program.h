@@ -54,6 +54,7 @@ enum Special {
   kLanesAbove,
   kLanesFrom,
   kDynamicSharedBytes,
+  kClockHigh,  // It stands still, so a hang is reported as one and never as a kernel's own trap.
   kSpecialCount
 };
 

@@ -70,6 +70,7 @@ void StartWarp(Block& block, int index, u32 block_index, bool uses_wgmma) {
     special[kLanesAbove][lane] = ~(special[kLanesUpTo][lane] = (u64{2} << lane) - 1);
     special[kLanesFrom][lane] = ~(special[kLanesBelow][lane] = (u64{1} << lane) - 1);
     special[kDynamicSharedBytes][lane] = request.dynamic_bytes;
+    special[kClockHigh][lane] = 0;
   }
 }
 

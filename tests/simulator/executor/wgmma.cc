@@ -134,7 +134,7 @@ void MultiplyTogether(Step& s) {
         d[i] = &warp.registers[s.index(0, 4 * tile + i)];
         if (!accumulate) d[i]->Fill(0);
       }
-      MultiplyTile(a, &b[0][8 * tile], 256, s.op.k, {d[0], d[1], d[2], d[3]}, d);
+      MultiplyTile(a, &b[0][8 * tile], 256, s.op.k, {d[0], d[1], d[2], d[3]}, d, s.block.request.truncates_sums);
     }
   }
 }

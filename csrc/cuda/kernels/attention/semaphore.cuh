@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/walk.cuh"
+#include "ptx/wait.cuh"
 
 // Key tiles add to one tile of dQ from the last to the first. That is also the order of their blocks' tickets, so a
 // block waits only for one that is already running; and under a causal mask each finds its first query tile free.
@@ -16,9 +17,7 @@ class Semaphore {
     Walk<Along::kKeys> later(mask, query_tile_);
     later.keep({key_tile_ + 1, p_.tiles});
     const Visit previous = later.next(head_);
-    if (!previous) return;
-    while (!__all_sync(kAllLanes, load_acquire(counter()) == previous.index + 1)) {
-    }
+    if (previous) wait_until_equal(counter(), previous.index + 1);
   }
 
   DEVICE void signal() const {
@@ -28,7 +27,8 @@ class Semaphore {
 
  private:
   DEVICE int* counter() const {
-    return p_.semaphores + ((example_ * p_.heads + head_) * ceil_div(p_.queries, Tiles::kQueries) + query_tile_);
+    const int tile = (example_ * p_.heads + head_) * ceil_div(p_.queries, Tiles::kQueries) + query_tile_;
+    return p_.semaphores + int64(tile) * kWordsPerCounter;
   }
 
   const Parameters& p_;

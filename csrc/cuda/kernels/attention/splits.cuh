@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention/softmax.cuh"
+#include "ptx/wait.cuh"
 
 DEVICE void report_split(const Parameters& p) {
   __syncwarp();
@@ -81,8 +82,7 @@ DEVICE void merge_splits(const Parameters& p, unsigned warp, unsigned warps) {
   constexpr unsigned kPiecesPerRow = Options::kValueDim / 4;
   const unsigned pieces = p.result_examples * p.heads * p.queries * kPiecesPerRow, at_once = p.pieces_per_warp;
   if (warp * at_once >= pieces) return;
-  while (!__all_sync(kAllLanes, load_acquire(p.splits_written) == p.jobs * kWarpsPerJob)) {
-  }
+  wait_until_equal(p.splits_written, p.jobs * kWarpsPerJob);
 
   for (unsigned first = warp * at_once; first < pieces; first += warps * at_once) {
     const unsigned piece = min(first + lane_index() % at_once, pieces - 1);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ptx/memory.cuh"
+#include "ptx/wait.cuh"
 #include "ptx/warp.cuh"
 
 // Makes the thread's writes to shared memory visible to TMA and wgmma.
@@ -42,12 +43,10 @@ class Mbarrier {
 
   // Waits for the end of the phase with this parity. A fresh barrier has just ended an odd one.
   DEVICE void wait(unsigned parity) {
-    asm volatile(
-        "{ .reg .pred done;\n"
-        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra again; }" ::"r"(address()),
-        "r"(parity)
-        : "memory");
+    asm volatile(BOUNDED_WAIT("mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n", "")
+                 :
+                 : "r"(address()), "r"(parity)
+                 : "memory");
   }
 
  private:

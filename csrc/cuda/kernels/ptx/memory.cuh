@@ -36,12 +36,7 @@ DEVICE void add_four(float* address, const float* values) {
                : "memory");
 }
 
-// For flags between blocks.
-DEVICE int load_acquire(const int* address) {
-  int value;
-  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
-  return value;
-}
+// For the counters that `wait_until_equal` reads.
 DEVICE void store_release(int* address, int value) {
   asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }

@@ -1,0 +1,1 @@
+"""NVIDIA's fused attention, as one more implementation of the forward and the backward pass."""

@@ -1,0 +1,108 @@
+"""How verification, `check`, `tune` and the benchmark tell a wrong result from rounding.
+
+It takes NumPy arrays or JAX's, and leaves them where they are. The test suite holds the kernels to a tighter rule.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_attn._problem.functions import ScoreMod
+from jax_attn._problem.problem import Problem
+
+# XLA launches a program's kernels directly at first, then captures a CUDA graph, and only then surely replays that.
+RUNS_UNTIL_REPLAY = 3
+ALWAYS_CAPTURE = {"xla_gpu_graph_min_graph_size": 1}  # A compiler option, for programs of few kernels.
+
+# Where a row has one key, these gradients are differences of equal terms. Those are about as large as another result.
+_YARDSTICKS = {"d_query": "output", "d_key": "d_value", "d_bias": "output"}
+
+
+class Deviation(NamedTuple):
+    error: float
+    result: str  # Its name.
+    allowed: float
+
+    @property
+    def is_wrong(self) -> bool:
+        return not self.error <= self.allowed
+
+    def severity(self) -> float:
+        return self.error / self.allowed
+
+    def __str__(self) -> str:
+        return f"error {self.error:.1e} in {self.result}, {self.allowed:.1e} allowed"
+
+
+def tolerance(dtype: Any, platform: str) -> float:
+    """Four roundings of the type that products are made in. In float32 the long sums cost more than the products.
+
+    Tensor cores truncate their float32 sums, which after 10,000 terms is still below a fifth of the least of these.
+    """
+    if np.dtype(dtype) != np.float32:
+        return 4 * float(jnp.finfo(dtype).eps)
+    return 2e-5 if platform == "cpu" else tolerance(jnp.float16 if platform == "cuda" else jnp.bfloat16, platform)
+
+
+def coarsest_type(problem: Problem) -> np.dtype:
+    """That of the call, or one that its `score_mod` rounds to."""
+    operations = {step.operation for each in problem.config.every(ScoreMod) for step in each.program.steps}
+    rounded = [np.dtype(each) for each in (jnp.bfloat16, jnp.float16) if f"to_{np.dtype(each)}" in operations]
+    return max([problem.dtype, *rounded], key=lambda each: float(jnp.finfo(each).eps))
+
+
+def results_to_check(run: Callable[[], Any]) -> list[Any]:
+    """Those of a program's first run, and on a GPU those of a graph's replay."""
+    first = run()
+    if next(iter(jax.tree.leaves(first)[0].devices())).platform == "cpu":
+        return [first]
+    return [first, [run() for _ in range(RUNS_UNTIL_REPLAY - 1)][-1]]
+
+
+def worst_deviation(got: Mapping[str, Any], expected: Mapping[str, Any], dtype: Any, platform: str) -> Deviation:
+    """Among the results in `got`, of a call in `dtype`. A row's maximum and sum count as its log-sum-exp."""
+    deviations = []
+    for name in [name for name in got if name != "row_max"]:
+        allowed = max(tolerance(each, platform) for each in (dtype, got[name].dtype))
+        if name == "row_sum":
+            deviations.append(Deviation(_error_of_log_sum_exp(got, expected), "log_sum_exp", allowed))
+        else:
+            yardstick = expected.get(_YARDSTICKS.get(name, name))
+            deviations.append(Deviation(relative_error(got[name], expected[name], yardstick), name, allowed))
+    return max(deviations, key=Deviation.severity)
+
+
+@np.errstate(all="ignore")  # Unwritten memory may hold anything.
+def relative_error(got: Any, expected: Any, yardstick: Any = None) -> float:
+    """The larger of two: in the maximum norm, which sees one bad element, and in the Euclidean, which sees many.
+
+    Where `expected` is next to nothing beside `yardstick`, the error is relative to that.
+    """
+    xp = got.__array_namespace__()
+
+    def norms(x: Any) -> np.ndarray:
+        return np.array([float(abs(x).max()), math.sqrt(float((x * x).mean()))])
+
+    got = got.astype(expected.dtype)
+    agree = got == expected  # As -inf does with itself.
+    errors, sizes = norms(xp.where(agree, 0, got - expected)), norms(xp.where(xp.isinf(expected), 0, expected))
+    if yardstick is not None and yardstick is not expected and sizes[0] <= 1e-4 * (larger := norms(yardstick))[0]:
+        sizes = larger
+    return _or_infinite(float((errors / np.maximum(sizes, 1e-30)).max()))
+
+
+@np.errstate(all="ignore")
+def _error_of_log_sum_exp(got: Mapping[str, Any], expected: Mapping[str, Any]) -> float:
+    """It is absolute, as the relative error of the row's weights. Summing it up first would round a huge row's away."""
+    xp = got["row_sum"].__array_namespace__()
+    errors = (got["row_max"] - expected["row_max"]) + xp.log(got["row_sum"] / expected["row_sum"])
+    are_empty = (got["row_sum"] == 0) & (expected["row_sum"] == 0)
+    return _or_infinite(float(abs(xp.where(are_empty, 0, errors)).max()))
+
+
+def _or_infinite(error: float) -> float:
+    return math.inf if math.isnan(error) else error

@@ -1,0 +1,116 @@
+"""The gate that each GPU kernel passes before it serves: its stored verdict, or else a check."""
+
+import functools
+import math
+import threading
+import time
+from collections import defaultdict
+
+import jax
+
+from jax_attn._backends.cuda import nvrtc, verdicts
+from jax_attn._backends.cuda.verdicts import Outcome, Verdict, VerdictStore
+from jax_attn._core import choice
+from jax_attn._core.fallback import Veto
+from jax_attn._core.verification.check import check
+from jax_attn._problem.config import Config
+from jax_attn._problem.kernel_use import Gate, KernelUse
+from jax_attn._problem.problem import Target
+
+_known: dict[tuple[str, str], Verdict] = {}  # By machine and digest: what this process has read or found.
+_checking: dict[str, threading.Lock] = defaultdict(threading.Lock)  # By digest.
+
+
+def why_unchecked(target: Target) -> str | None:
+    """Why kernels for this CUDA target serve without a check, if they do."""
+    if not verdicts.is_enabled():
+        return "JAX_ATTN_VERIFY is 0"
+    if verdicts.gpu_to_verify_on(target.capability) is None:
+        return f"this process has no sm_{target.capability} GPU to run them on"
+    return None
+
+
+def gate_for(target: Target, config: Config) -> Gate | None:
+    if target.platform != "cuda" or why_unchecked(target) or config.watcher:  # `tune` never runs what it watches.
+        return None
+    return functools.partial(_admit, verdicts.gpu_to_verify_on(target.capability), config.is_lowered_by_xla)
+
+
+def gate_for_tuning(target: Target) -> Gate | None:
+    """`tune` checks its candidates itself. This only keeps it from a kernel that is known to hang or crash."""
+    if target.platform != "cuda" or why_unchecked(target):
+        return None
+    gpu = verdicts.gpu_to_verify_on(target.capability)
+
+    def gate(use: KernelUse) -> None:
+        if (verdict := known_verdict(gpu, use.digest)) and verdict.outcome is Outcome.CRASHED:
+            raise RuntimeError(f"when it was verified, {verdict}")
+
+    return gate
+
+
+def known_verdict(gpu: jax.Device, digest: str) -> Verdict | None:
+    """What stands without another check."""
+    store = VerdictStore(gpu)
+    if (store.machine, digest) in _known:
+        return _known[store.machine, digest]
+    stored = store.load(digest)
+    return stored if stored and stored.is_final else None
+
+
+def _admit(gpu: jax.Device, is_lowered_by_xla: bool, use: KernelUse) -> None:
+    store = VerdictStore(gpu)
+    with _checking[use.digest]:
+        earlier = known_verdict(gpu, use.digest) or _from_a_check_under_way(use, store)
+        verdict = _known[store.machine, use.digest] = earlier or _check_and_store(use, gpu, store)
+    if verdict.outcome is Outcome.PASSED:
+        return
+    if is_lowered_by_xla:
+        # The persistent cache has its key already. A later process that found this program there would run it with no
+        # check and no warning. JAX has no way to keep one program out, so this process stores no more.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)
+    if verdict.outcome is Outcome.CRASHED and not earlier:
+        raise RuntimeError(
+            f"jax_attn checked a kernel before its first use, and {verdict}. This process cannot go on using the GPU. "
+            "The verdict is stored, so start it again: calls that name no `implementation` will then fall back by "
+            f"themselves, unless the job has several processes.\n{_for_a_report(store, use)}"
+        )
+    if verdict.is_veto:
+        raise Veto(verdict, _for_a_report(store, use))
+    choice.warn_once(
+        f"jax_attn runs a kernel unverified: {verdict}. Run `python -m jax_attn check` to test this machine, or set "
+        "JAX_ATTN_VERIFY=0 to go without checks.",
+        subject=verdict.detail,
+    )
+
+
+def _from_a_check_under_way(use: KernelUse, store: VerdictStore) -> Verdict | None:
+    """Another process that is running the kernel soon has a verdict, if only of a hang. Or else it has died of it."""
+    deadline = time.monotonic() + 1.5 * verdicts.HANG_SECONDS
+    while (stored := store.load(use.digest)) and stored.outcome is Outcome.RUNNING:
+        if time.monotonic() > deadline:
+            verdict = Verdict(use.name, Outcome.CRASHED, "ended the process that was checking it")
+            store.store(use.digest, verdict)
+            return verdict
+        time.sleep(0.1)
+    return stored if stored and stored.is_final else None
+
+
+def _check_and_store(use: KernelUse, gpu: jax.Device, store: VerdictStore) -> Verdict:
+    running = Verdict(use.name, Outcome.RUNNING, "is being checked, or has ended the process that was at it")
+    verdict = Verdict(use.name, Outcome.UNCHECKED, "was interrupted in its check")  # As by Ctrl-C or a preemption.
+    try:
+        verdict = check(use, gpu, before_launch=functools.partial(store.store, use.digest, running))
+    finally:
+        store.store(use.digest, verdict)
+    return verdict
+
+
+def _for_a_report(store: VerdictStore, use: KernelUse) -> str:
+    compiler = "" if use.is_cudnn else f", NVRTC {nvrtc.version_text()}"
+    advice = "" if use.is_cudnn or not (faults := nvrtc.known_faults()) else f" {faults}"
+    return (
+        f"Please report this, with the output of `python -m jax_attn info`: {store.machine}{compiler}; "
+        f"kernel {use.digest[:16]}; {use.problem.label}.{advice} To have the kernel checked again, delete "
+        f"{store.path_of(use.digest)} in the kernel cache."
+    )

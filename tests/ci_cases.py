@@ -1,0 +1,45 @@
+"""Which conformance cases CI's default form runs on the simulated CUDA families.
+
+Every test runs on both families, with all of its cases that it does not mark `sweep`, unless a table here says
+otherwise. Compiling kernels is most of CI's time, so the first table leaves cases that vary only the data or the sizes
+to the sweeps. test_ci_cases.py holds the tables to the tests.
+"""
+
+# By test: the ids of the cases that run, on `xla` too.
+ONLY_CASES = {
+    "test_the_recipes_for_masks": ("prefix_lm", "documents", "neighbourhood", "tree"),
+    "test_heads_that_share_a_tile": ("3", "70"),
+    "test_what_it_makes_of_a_hidden_score_reaches_no_result": ("in the kernel", "beyond lengths", "hidden by it"),
+    "test_integer_operations": ("int32", "uint16"),
+    "test_indices_out_of_range_follow_jax": ("mixed",),
+    "test_one_of_two_batch_axes": ("0-alike within a group", "1-all different"),
+    "test_examples_that_differ_read_them_in_place": ("('key', 'value')-True", "('value',)-False"),
+}
+
+# The files and tests that `cuda_sm90` has no part in. It serves no pages and no wide heads, and the operations of
+# users' functions are one code in both families.
+ONLY_ON_SM80 = (
+    "test_paged.py",
+    "test_wide_heads.py",
+    "test_integer_operations",
+    "test_exact_operations_on_floats",
+    "test_quotients_and_roots_are_exact_where_they_can_be",
+    "test_elementary_functions",
+    "test_functions_of_two_floats",
+)
+
+# The tests that run only in the sweeps, since all that they add to others is size or seeds.
+ONLY_IN_SWEEPS = (
+    "test_large_sizes.py::test_more_sequences_than_a_grid_axis_holds",
+    "test_large_sizes.py::test_thousands_of_single_positions",
+    "test_large_sizes.py::test_a_batch_stride_of_two_to_the_thirty",
+    "test_derivatives.py::test_third_derivatives_with_all_that_is_learned",
+)
+
+
+def families_of(file, test):
+    return ["cuda_sm80"] + ["cuda_sm90"] * (file not in ONLY_ON_SM80 and test not in ONLY_ON_SM80)
+
+
+def is_left_to_the_sweeps(test, case_id):
+    return test in ONLY_CASES and case_id not in ONLY_CASES[test]
