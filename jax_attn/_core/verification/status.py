@@ -34,6 +34,7 @@ def status_of(call: Problem, direction: Direction, way: Way) -> PassStatus:
     if call.config.implementation == "cudnn":
         return PassStatus(way, ["verification: cuDNN is not checked where a call names it"], {})
     gpu, lines = verdicts.gpu_to_verify_on(call.target.capability), []
+    types, outputs = _types_of(call, direction)
 
     def look_up(use: KernelUse) -> None:
         verdict = first_use.known_verdict(gpu, use.digest)
@@ -42,7 +43,6 @@ def status_of(call: Problem, direction: Direction, way: Way) -> PassStatus:
             raise Veto(verdict, "")
 
     def trace(each: Way) -> bool:
-        types, outputs = _types_of(call, direction)
         try:
             with nvrtc.only_from_the_cache():  # A kernel that was never compiled has no verdict.
                 jax.eval_shape(functools.partial(passes.run_by, each, replace(call, gate=look_up), outputs), types)
@@ -50,7 +50,7 @@ def status_of(call: Problem, direction: Direction, way: Way) -> PassStatus:
             lines.append(f"verification: {missing} {_NOT_YET}")
         return True
 
-    served = passes.first_admitted(way, call, _types_of(call, direction)[1], trace)
+    served = passes.first_admitted(way, call, outputs, trace)
     if served.way is None:
         lines.append(f"so the {direction} pass would raise an error, since it may not fall back")
     return PassStatus(served.way, lines, {name: str(veto) for name, veto in served.vetoes.items()})

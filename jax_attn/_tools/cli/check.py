@@ -148,8 +148,8 @@ def _compile(call: SampleCall, subject: _Subject) -> Callable[[Arrays], Arrays]:
         compiled = _both_passes.lower(call, subject.implementation, shapes).compile(options)
     except Exception as error:
         # Some releases of cuDNN find no plan for a call that is within their limits. That is no fault of this library.
-        is_cudnns = subject.implementation == "cudnn" and isinstance(error, jax.errors.JaxRuntimeError)
-        if isinstance(error, NotImplementedError) or is_cudnns:
+        cudnn_has_no_plan = subject.implementation == "cudnn" and isinstance(error, jax.errors.JaxRuntimeError)
+        if isinstance(error, NotImplementedError) or cudnn_has_no_plan:
             raise NotImplementedError(reasons_in(error)) from None
         raise
     return lambda inputs: compiled(jax.device_put(inputs, on_device))

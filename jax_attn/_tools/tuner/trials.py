@@ -103,7 +103,9 @@ def _measure(use: Use, attempts: list[Attempt], device: jax.Device) -> None:
                 run = programs[at].result()
                 for results in comparison.results_to_check(run):
                     deviation = comparison.worst_deviation(results, expected, dtype, call.target.platform)
-                    attempt.problem = attempt.problem or f"WRONG: {deviation}" * deviation.is_wrong
+                    if deviation.is_wrong:
+                        attempt.problem = f"WRONG: {deviation}"
+                        break
             except Exception as failure:
                 attempt.problem = _failed(failure)
                 _stop_if_broken(device, [attempt], programs)
@@ -139,19 +141,16 @@ def _expected(use: Use, arrays: Arrays) -> tuple[Arrays, Arrays]:
     if not use.gradients:
         return results, {}
     given, gradients = reference.of_pass(call, use.gradients, arrays)
-    return results | gradients, given | {
-        "output": given["output"].astype(call.config.result_dtype("output", call.dtype))
-    }
+    output = given["output"].astype(call.config.result_dtype("output", call.dtype))
+    return results | gradients, given | {"output": output}
 
 
 def _one_pass(use: Use, attempt: Attempt, arrays: Arrays) -> Arrays:
     """As it would run if the candidate had won."""
     call = use.call
     winner = Winner(call.target.kind, call.label, attempt.direction, attempt.candidate)
-    config, run = (
-        replace(call.config, winners=(winner,), watcher=None),
-        passes.on(call.target, first_use.gate_for_tuning(call.target)),
-    )
+    config = replace(call.config, winners=(winner,), watcher=None)
+    run = passes.on(call.target, first_use.gate_for_tuning(call.target))
     if attempt.direction == "forward":
         return forward(run, config, {name: arrays[name] for name in call.shapes})
     return run(config, arrays, use.gradients)
