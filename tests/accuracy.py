@@ -10,7 +10,7 @@ import numpy as np
 
 from reference import attention, round_to_tf32
 
-FEW_SUMS = ("d_scale", "d_sinks", "d_learned")
+FEW_SUMS = ("d_scale", "d_sinks", "d_alibi_slopes", "d_learned")
 
 
 class Errors(NamedTuple):
@@ -23,7 +23,8 @@ class Errors(NamedTuple):
 
 def assert_accurate(got, inputs, dtype, *, tf32=False, tanh_bits=None):
     """Holds each array in `got` to the rule. `tanh_bits` is the soft cap's precision, if less than float32's."""
-    truth = attention(**inputs)
+    is_precise = inputs.get("precise_gradients", True)
+    truth = attention(**inputs, narrow_products=is_precise and (tf32 or jnp.finfo(dtype).bits == 16))
     naive = attention(**inputs, dtype=dtype, tf32=tf32)
     factor = 2 if inputs.get("logits_soft_cap") is None else 3
     for name, actual in got.items():

@@ -8,6 +8,7 @@ to the sweeps. test_ci_cases.py holds the tables to the tests.
 # By test: the ids of the cases that run, on `xla` too.
 ONLY_CASES = {
     "test_the_recipes_for_masks": ("prefix_lm", "documents", "neighbourhood", "tree"),
+    "test_every_kernel_keeps_a_remainder_and_the_same_output": ("dropout and sinks", "splits"),
     "test_heads_that_share_a_tile": ("3", "70"),
     "test_what_it_makes_of_a_hidden_score_reaches_no_result": ("in the kernel", "beyond lengths", "hidden by it"),
     "test_integer_operations": ("int32", "uint16"),
@@ -21,6 +22,7 @@ ONLY_CASES = {
 ONLY_ON_SM80 = (
     "test_paged.py",
     "test_wide_heads.py",
+    "test_tf32_products_get_precise_gradients_too",
     "test_integer_operations",
     "test_exact_operations_on_floats",
     "test_quotients_and_roots_are_exact_where_they_can_be",

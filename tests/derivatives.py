@@ -99,7 +99,6 @@ def plain_attention(inputs, rounded):
         visible = visible & dense.mask(inputs["mask_mod"], heads, p, j)
     visible = np.broadcast_to(visible, (batch, heads, *p.shape[2:]))
     kept = harness.dropout_pattern(inputs) / (1 - inputs["dropout_rate"]) if inputs.get("dropout_rate") else 1.0
-    alibi = np.asarray(inputs.get("alibi_slopes", 0), float)[..., None, None] * abs(p - j)
 
     def attend(varied):
         given = inputs | varied
@@ -108,7 +107,8 @@ def plain_attention(inputs, rounded):
         scores = rounded(given.get("scale", head_dim**-0.5) * rounded(jnp.einsum("btnd,bsnd->bnts", query, key)))
         if cap := given.get("logits_soft_cap"):
             scores = rounded(cap * rounded(jnp.tanh(scores / cap)))
-        scores = jnp.where(visible, scores + given.get("bias", 0), 0) - alibi.astype(scores.dtype)
+        slopes = jnp.asarray(given.get("alibi_slopes", 0), scores.dtype)[..., None, None]
+        scores = jnp.where(visible, scores + given.get("bias", 0), 0) - slopes * abs(p - j).astype(scores.dtype)
         if score_mod := given.get("score_mod"):
             score_mod = functools.partial(score_mod, given["learned"]) if "learned" in given else score_mod
             scores = jax.vmap(score_mod)(scores.ravel(), *dense.arguments_at(scores.shape, p, j)).reshape(scores.shape)

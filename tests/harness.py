@@ -21,12 +21,13 @@ from jax_attn._backends.cuda import nvrtc
 from jax_attn._problem import dropout
 from jax_attn._tools.cli.calls import OPTIONS
 
-DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale", "learned")
+DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale", "alibi_slopes", "learned")
 RESULTS = ("output", "log_sum_exp", "max_logit")
 PER_TOKEN = ("query_segment_ids", "key_value_segment_ids", "query_positions", "key_value_positions")
 TIME_MAJOR = ("query", "key", "value", "d_output", "d_log_sum_exp", *PER_TOKEN)
 PER_POSITION = (*TIME_MAJOR, "output", "log_sum_exp", "d_query", "d_key", "d_value")
-ALL_AT_ONCE = tuple(name for name in OPTIONS if name != "offset")  # Positions take its place.
+# Positions take the place of the offset.
+ALL_AT_ONCE = tuple(name for name in OPTIONS if name not in ("offset", "no-precise-gradients"))
 recipes = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples/variants.py")))
 
 
@@ -79,6 +80,15 @@ SM80 = Backend("cuda_sm80", arch="sm_80")
 SM90 = Backend("cuda_sm90", arch="sm_90")
 HARDWARE = hardware_backends()
 BACKENDS = [XLA, BLOCKWISE, Backend("cpu"), SM80, SM90, *HARDWARE]
+
+
+def on_backends(*implementations):
+    """Marks a conformance test as one for these alone."""
+    chosen = [each for each in BACKENDS if each.implementation in implementations]
+    return pytest.mark.parametrize("backend", chosen, ids=str, indirect=True)
+
+
+on_the_kernels = on_backends("cpu", "cuda_sm80", "cuda_sm90")
 
 
 def make_inputs(batch=1, queries=16, keys=None, heads=2, key_heads=None, dim=64, value_dim=None, *, dtype, seed=0):

@@ -126,7 +126,7 @@ def _draw(rng, seed, longest, multiple, dims, dtypes, tiny=False):
         inputs["local_window_size"] = np.array([-1 if side is None else side for side in inputs["local_window_size"]])
     for name in pick((), (), ("key", "value"), (pick("key", "value"),)):
         inputs[name] = inputs[name][:1]
-    inputs.update(return_max_logit=sometimes(0.5), precise_gradients=sometimes())
+    inputs.update(return_max_logit=sometimes(0.5), precise_gradients=not sometimes())
     if sometimes():
         inputs.update(score_mod=pick(*SCORE_MODS), learned=rng.standard_normal((heads, 16), np.float32))
     if sometimes():

@@ -64,19 +64,35 @@ def visibility(batch, queries, keys, options):
     return visible[:, None], tuple(places), q_length, kv_length
 
 
-def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dtype=np.float64, tf32=False, **options):
-    """Batch-major, with one batch axis. `keep` is the dropout pattern. Every intermediate is rounded to `dtype`."""
+def attention(
+    query,
+    key,
+    value,
+    d_output,
+    d_log_sum_exp=None,
+    *,
+    keep=None,
+    dtype=np.float64,
+    tf32=False,
+    narrow_products=False,
+    **options,
+):
+    """Batch-major, with one batch axis. `keep` is the dropout pattern.
+
+    It rounds to `dtype` around each product, but as in `jax.nn` the scores and the softmax are at least float32.
+    `narrow_products` says that the sizes are for judging a call in 16 bits or in TF32.
+    """
     work = np.float64 if dtype == np.float64 else np.float32
 
     def rounded(x):
         with np.errstate(over="ignore"):
             return np.asarray(x).astype(dtype).astype(work)
 
-    def product(a, b):
+    def product(a, b, then=rounded):
         if tf32:
             a, b = round_to_tf32(a), round_to_tf32(b)
         if dtype != np.float32 or tf32:
-            return rounded(a @ b)
+            return then(a @ b)
         # In float32 the sums themselves make the error, so they are the textbook's, not whatever this host's BLAS does.
         return np.einsum("...ik,...kj->...ij", a, np.ascontiguousarray(b))
 
@@ -100,13 +116,14 @@ def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dty
     scale, bias, cap = option("scale", head_dim**-0.5), option("bias", 0), options.get("logits_soft_cap")
     sinks = np.broadcast_to(option("sinks", -np.inf)[..., None, None], (batch, heads, queries, 1))
 
-    logits = product(q, k.mT)
-    scores = rounded(scale * logits)
+    logits = product(q, k.mT, then=np.asarray)
+    scores = scale * logits
     slope_of_cap = 1
     if cap is not None:
         squashed = rounded(np.tanh(scores / cap))
         scores, slope_of_cap = rounded(cap * squashed), 1 - squashed**2
-    capped, alibi = scores, option("alibi_slopes", 0)[..., None, None] * np.abs(p - j).astype(work)
+    distances = np.abs(p - j).astype(work)
+    capped, alibi = scores, option("alibi_slopes", 0)[..., None, None] * distances
     scores = capped + bias - alibi
     if options.get("mask") is not None:
         visible = visible & options["mask"]
@@ -121,9 +138,9 @@ def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dty
     exponentials = np.exp(scores - np.where(empty, 0, largest))
     total = np.where(empty, 1, exponentials.sum(axis=-1, keepdims=True))
     log_sum_exp = (largest + np.log(total))[..., 0]
-    weights = rounded(exponentials / total)
+    weights = exponentials / total
     dropout = 1 if keep is None else keep.astype(work) / (1 - options["dropout_rate"])
-    dropped = rounded(weights[..., :-1] * dropout)
+    dropped = rounded(rounded(weights[..., :-1]) * dropout)
     output = product(dropped, v)
 
     d_weights = np.concatenate([product(do, v.mT) * dropout, np.zeros_like(sinks)], axis=-1)
@@ -149,6 +166,7 @@ def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dty
         "d_learned": changed.d_learned(d_scores[..., :-1]),
         "d_sinks": sum_to(d_scores[..., -1].sum(axis=-1), np.shape(options.get("sinks"))),
         "d_scale": (d_scaled * logits).sum(),
+        "d_alibi_slopes": -sum_to((d_biased * distances).sum(axis=(2, 3)), np.shape(options.get("alibi_slopes"))),
     }
 
     if dtype != np.float64:
@@ -158,6 +176,11 @@ def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dty
     spread = np.concatenate([(do**2 @ v.mT**2) * dropout**2, np.zeros_like(sinks)], axis=-1)
     spread = spread + ((do * output) ** 2).sum(-1, keepdims=True) + d_total**2
     terms = weights**2 * spread
+    if narrow_products:
+        # A score's gradient is its weight times d_weight - mean. Only such differences may be rounded, also where the
+        # mean adds them up. Their two sides must be kept 8 bits finer.
+        differences = weights * (d_weights - mean)
+        terms = d_scores**2 + weights**2 * (differences**2).sum(axis=-1, keepdims=True) + 2.0**-16 * terms
     learned_terms = changed.d_learned_squares(terms[..., :-1])
     terms[..., :-1] *= changed.slopes**2
     squared_logits = q**2 @ k.mT**2
@@ -172,6 +195,9 @@ def attention(query, key, value, d_output, d_log_sum_exp=None, *, keep=None, dty
         "d_learned": learned_terms,
         "d_sinks": sum_to(terms[..., -1].sum(axis=-1), np.shape(options.get("sinks"))),
         "d_scale": (terms[..., :-1] * squared_logits).sum(),
+        "d_alibi_slopes": sum_to(
+            (terms[..., :-1] * distances**2).sum(axis=(2, 3)), np.shape(options.get("alibi_slopes"))
+        ),
     }
     sizes = {
         name: np.maximum(np.where(np.isfinite(x), abs(x), 0), np.sqrt(squares[name])) for name, x in values.items()

@@ -140,6 +140,17 @@ bool Call::is_all_bfloat16() const {
   return is_bfloat16(query) && is_bfloat16(key) && is_bfloat16(value) && !key_scales.data && !value_scales.data;
 }
 
+Sequence Call::remainder() const {
+  const Argument* found = find("output_remainder");
+  if (!found) return {};
+  require(found->dtype == DType::kBFloat16, "output_remainder", "has the wrong dtype");
+  const Argument* output = find("output");
+  require(output && !is_ragged && std::ranges::equal(found->shape, output->shape), "output_remainder",
+          "has the wrong shape");
+  require_rank(*found, 4);
+  return view_of(*found, found->shape);
+}
+
 Sequence Call::output(std::vector<Index>& origins) const {
   require_present("output");
   Sequence result = sequence("output", "btnv");

@@ -215,6 +215,9 @@ class Call {
   // In the query's dtype or in float32. `axes` are batch-major, whatever the layout is.
   Sequence sequence(const char* name, std::string_view axes) const;
 
+  // What must be added to a 16-bit output to undo its rounding. It has data only for precise gradients.
+  Sequence remainder() const;
+
   // Boolean if `is_mask`, and otherwise of any float dtype.
   PerScore per_score(const char* name, bool is_mask) const;
 

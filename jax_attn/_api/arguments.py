@@ -1,7 +1,5 @@
 """From the public arguments to one `Config` and its arrays. Nothing below this layer checks them again."""
 
-import functools
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_derivatives import zero_from_primal
 
 from jax_attn._api import checks, defaults, options
 from jax_attn._api.functions.reader import Places, with_functions
@@ -86,10 +83,12 @@ def with_options(
 
     ambient = defaults.current()
     implementation = checks.one_of("implementation", given["implementation"], defaults.NAMES)
+    can_have_remainder = sizes.dtype != sizes.wide and not any(isinstance(option, Storage) for option in found)
     config = Config(
         options=tuple(found),
         time_major=time_major,
         reproducible=checks.flag("reproducible", given["reproducible"]),
+        precise_gradients=checks.flag("precise_gradients", given["precise_gradients"]) and can_have_remainder,
         precision=jax.config.jax_default_matmul_precision,  # type: ignore[attr-defined]
         implementation=implementation or ambient.implementation,
         arch=ambient.arch,
@@ -110,24 +109,8 @@ def _as_declared(option: Option, operand: Operand, x: Array, sizes: Sizes) -> Ar
     assert operand.dtype is None or x.dtype == (sizes.wide if operand.dtype is np.float32 else operand.dtype), operand
     if operand.has_gradient or isinstance(option, Storage) or not jnp.issubdtype(x.dtype, jnp.floating):
         return x
-    return jax.lax.stop_gradient(x) if isinstance(option, Mask) else _constant(option.argument, x)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _constant(argument: str, x: Array) -> Array:
-    return x
-
-
-def _warn_of_no_gradient(argument: str, primals: tuple[Array], tangents: Any) -> tuple[Array, Any]:
-    warnings.warn(
-        f"{argument} is being differentiated, but it is a constant, and its gradient is 0. To learn it, apply it in a "
-        "`score_mod`. To keep it fixed, wrap it in `jax.lax.stop_gradient`.",
-        stacklevel=1,
-    )
-    return jax.lax.stop_gradient(primals[0]), zero_from_primal(primals[0], symbolic_zeros=True)
-
-
-_constant.defjvp(_warn_of_no_gradient, symbolic_zeros=True)
+    assert isinstance(option, Mask), f"the gradient of {operand.name} would be a wrong 0"
+    return jax.lax.stop_gradient(x)
 
 
 def as_one_program(static_arguments: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

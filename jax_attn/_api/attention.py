@@ -96,7 +96,7 @@ def dot_product_attention(
     query_positions: Integers | None = None,
     key_value_positions: Integers | None = None,
     return_max_logit: bool = False,
-    precise_gradients: bool = False,
+    precise_gradients: bool = True,
     score_mod: ScoreFunction | None = None,
     mask_mod: MaskFunction | None = None,
 ) -> Any:
@@ -143,7 +143,7 @@ def dot_product_attention(
         query_offset: [B] or a scalar, added to each query's position.
         query_segment_ids: [B,T] integers in any order. A query sees only the keys with its id.
         key_value_segment_ids: [B,S]; by default the query's.
-        alibi_slopes: [N] or [B,N] constants; see `jax_attn.alibi_slopes`.
+        alibi_slopes: [N] or [B,N]; see `jax_attn.alibi_slopes`. They may be learned.
         logits_soft_cap: a positive bound on the scaled products.
         sinks: [N] logits that join each row's softmax and have no value.
         dropout_rate: the probability of dropping a weight.
@@ -153,8 +153,9 @@ def dot_product_attention(
         query_positions: [B,T] integers in any order, for causal masks, windows, ALiBi and the two functions.
         key_value_positions: [B,S]; by default the query's.
         return_max_logit: whether to return each head's largest visible score too. It has no gradient.
-        precise_gradients: for 16-bit inputs, whether the backward pass gets the output in float32. That costs memory,
-            and mends gradients where one key dominates, or where keys and values have a large mean.
+        precise_gradients: for 16-bit inputs, whether derivatives are as accurate as unfused attention's. False saves
+            two bytes for each element of the output while differentiating, and starts from the rounded output, as other
+            fused kernels do. The output is the same either way.
         score_mod: a JAX function of the scalars (score, batch, head, query, key) that gives the new score. It is
             compiled into the kernels. It may close over any arrays and index them, and float ones get gradients.
         mask_mod: likewise, of (batch, head, query, key), and True where a query may attend. Empty tiles are skipped.

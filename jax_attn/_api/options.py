@@ -47,9 +47,13 @@ def _bias(given: Given, sizes: Sizes) -> Found:
     if given["bias"] is None:
         return
     bias = checks.array("bias", given["bias"])
+    if bias.dtype == jnp.bool or (bias.ndim and jnp.issubdtype(bias.dtype, jnp.integer)):
+        raise TypeError(
+            f"`bias`, the fourth argument, is added to the scores, but its dtype {bias.dtype} is that of a mask, whose "
+            "zeros would hide no key. Pass a mask as `mask=`, in booleans; or cast a bias to a float."
+        )
     if bias.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
-        # `jax.nn` adds a boolean bias as zeros and ones, so that is accepted too.
-        bias = (bias if bias.dtype == jnp.bool else checks.real_array("bias", bias)).astype(sizes.wide)
+        bias = checks.real_array("bias", bias).astype(sizes.wide)
     yield scores.Bias(), (sizes.per_score("bias", bias),)
 
 
@@ -145,8 +149,6 @@ def _softmax(given: Given, sizes: Sizes) -> Found:
         yield softmax.Sinks(), (sizes.per_head("sinks", given["sinks"]),)
     if checks.flag("return_max_logit", given["return_max_logit"]):
         yield softmax.MaxLogit(), ()
-    if checks.flag("precise_gradients", given["precise_gradients"]) and sizes.dtype != sizes.wide:
-        yield softmax.PreciseGradients(), ()
 
 
 def _dropout(given: Given, sizes: Sizes) -> Found:

@@ -18,7 +18,7 @@ from jax_attn._backends.backend import Backend
 from jax_attn._problem import blocks, rows
 from jax_attn._problem.config import Config
 from jax_attn._problem.grid import Grid
-from jax_attn._problem.operands import Arrays, Operand, accumulation_dtype
+from jax_attn._problem.operands import Arrays, Operand, widened
 from jax_attn._problem.option import Mask
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.softmax import Sinks
@@ -81,14 +81,16 @@ class Blockwise(Backend):
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
         if problem.config.find(Storage):
             return unpacked.forward(self.forward, problem, arrays)
-        config, arrays = problem.config, xla.with_own_examples(problem, arrays)
+        wanted = problem.config.results
+        config, arrays = problem.config.without_remainder(), xla.with_own_examples(problem, arrays)
 
         # Attention to no keys is where the totals start: it counts the sinks, once.
-        start = xla.attend(config, _widened(blocks.cut(config, arrays, "s", 0, 0)))
+        start = xla.attend(config, widened(blocks.cut(config, arrays, "s", 0, 0)))
         problem = replace(problem, config=config.keeping(lambda option: not isinstance(option, Sinks)))
         results = _over_blocks(problem, problem.config.own(arrays), _absorb, start)
         results["output"] /= _over_features(config, jnp.where(results["row_sum"] == 0, 1, results["row_sum"]))
-        return {name: x.astype(config.result_dtype(name, problem.dtype)) for name, x in results.items()}
+        results |= rows.split_output(results["output"], problem.dtype)
+        return {result.name: results[result.name] for result in wanted}
 
     def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
         return _summed(problem, arrays, xla.tangent)
@@ -96,7 +98,7 @@ class Blockwise(Backend):
     def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
         if "output" in arrays and problem.config.has_all_keys:
             # `delta` takes a sweep of its own. From the output, its rounding errors would not cancel the scores'.
-            arrays = {name: x for name, x in arrays.items() if name != "output"}
+            arrays = rows.apart_from_output(arrays)
             found = _summed(problem, arrays, xla.through_the_output)
             arrays["d_log_sum_exp"] = arrays.get("d_log_sum_exp", 0) + found["d_log_sum_exp"]
         return _summed(problem, arrays, functools.partial(xla.backward, wanted=wanted))
@@ -138,7 +140,7 @@ def _summed(problem: Problem, arrays: Arrays, part: Callable[[Config, Arrays], A
         return jax.tree.map(jnp.add, totals, part(config, block))
 
     arrays = xla.with_own_examples(problem, arrays)
-    types = jax.eval_shape(lambda arrays: part(problem.config, _widened(arrays)), arrays)
+    types = jax.eval_shape(lambda arrays: part(problem.config, widened(arrays)), arrays)
     return _over_blocks(problem, arrays, add, jax.tree.map(jnp.zeros_like, types), _of_all_scores(problem, types))
 
 
@@ -159,7 +161,7 @@ def _over_blocks(
 
     def one_row(row: Array, arrays: Arrays, totals: Arrays) -> Arrays:
         def one_block(column: Array, arrays: Arrays, totals: Arrays) -> Arrays:
-            own, block = config.at_block(_widened(arrays), queries.first(row), keys.first(column))
+            own, block = config.at_block(widened(arrays), queries.first(row), keys.first(column))
             repeats = {"repeated_queries": queries.repeated(row), "repeated_keys": keys.repeated(column)}
             return accumulate(replace(own, options=(*own.options, _Repeats())), block | repeats, totals)
 
@@ -186,9 +188,3 @@ def _may_be_visible(config: Config, arrays: Arrays, queries: _Tiling, keys: _Til
             arrays[operand.name] = arrays[operand.name].take(tokens.reshape(-1), axis=-1, mode="clip")
     visible = config.visible(config.grid(arrays, queries.firsts(), keys.firsts(), (queries.size, keys.size)))
     return jnp.broadcast_to(visible.any(axis=(0, 1)), (queries.count, keys.count))
-
-
-def _widened(arrays: Arrays) -> Arrays:
-    """So that no block's part of a sum is rounded to 16 bits."""
-    wide = accumulation_dtype(arrays["query"].dtype)
-    return {name: x.astype(wide) if jnp.issubdtype(x.dtype, jnp.floating) else x for name, x in arrays.items()}

@@ -148,8 +148,12 @@ class Cpu(Backend):
             elif problem.is_shared("bias"):
                 inputs["d_bias_examples"] = problem.examples_of("bias")
             results["d_bias"] = ShapeDtypeStruct(shape, np.float32)
+        if "d_slopes" in wanted:
+            results["d_slopes_by_key"] = ShapeDtypeStruct((batch, heads, problem.key_length), np.float32)
 
         gradients = _call(BACKWARD, problem, programs, inputs, results)
+        if "d_slopes" in wanted:
+            gradients["d_slopes"] = gradients["d_slopes_by_key"].sum(axis=-1)
         sums = {name: gradients[f"d_{programs.argument(name)}"] for name in programs.learned}
         gradients |= functions.gradients(problem, arrays, wanted, sums)
         if "d_scaled_query" in gradients:

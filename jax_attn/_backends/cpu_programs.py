@@ -43,7 +43,8 @@ class Programs:
         self.learned = tuple(dict.fromkeys(name for each, _ in self._programs.values() for name in each.additions()))
 
     def _add_derivatives(self, changes: Program, moving: list[tuple[str, ...]], wanted: tuple[str, ...]) -> None:
-        inputs = tuple((*names, "product", "t1_product", *["addend"] * ("bias" in names)) for names in moving)
+        addend = [("addend",) if "bias" in names or "slopes" in names else () for names in moving]
+        inputs = tuple((*names, "product", "t1_product", *more) for names, more in zip(moving, addend, strict=True))
         results = ("t1_score", "t2_score", "t2_t1_score")[: 2 ** len(moving) - 1]
         self._programs["change_tangents"] = (derivatives.tangents(changes, inputs), results)
         if wanted:

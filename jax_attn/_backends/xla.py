@@ -1,22 +1,22 @@
 """Attention in plain JAX: the readable definition. It serves every platform and dtype, in quadratic memory."""
 
 import functools
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jax_attn._backends import unpacked
 from jax_attn._backends.backend import Backend
 from jax_attn._problem.config import Config
 from jax_attn._problem.dropout import Dropout
 from jax_attn._problem.grid import Grid
-from jax_attn._problem.operands import Arrays, accumulation_dtype
+from jax_attn._problem.operands import REMAINDER, Arrays, accumulation_dtype
 from jax_attn._problem.option import ScoreChange
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.rows import Rows
-from jax_attn._problem.softmax import PreciseGradients
+from jax_attn._problem.rows import Rows, with_rounded_output
+from jax_attn._problem.softmax import OutputRemainder
 from jax_attn._problem.storage import Storage
 from jax_attn._problem.tangents import Tangents, along_all
 from jax_attn._problem.tuning import Direction
@@ -32,9 +32,14 @@ def attend(config: Config, arrays: Arrays) -> Arrays:
     row_max = jnp.where(row_max == -jnp.inf, 0, row_max)
     weights = jnp.exp(scores - row_max[..., None])
     row_sum = weights.sum(axis=-1) + jnp.exp(sinks - row_max)
+    weights /= jnp.where(row_sum == 0, 1, row_sum)[..., None]
 
-    output = _mix_values(config, arrays, weights / jnp.where(row_sum == 0, 1, row_sum)[..., None])
+    dtype = arrays["value"].dtype
+    output = _mix_values(config, arrays, weights, dtype)
     results = {"output": output, "row_max": row_max, "row_sum": row_sum, "max_logit": max_logit}
+    if config.find(OutputRemainder):
+        results[REMAINDER.name] = _mix_precisely(config, arrays, weights) - output
+    results = with_rounded_output(results, dtype)
     return {result.name: results[result.name] for result in config.results}
 
 
@@ -53,17 +58,16 @@ def _scores(config: Config, arrays: Arrays) -> Array:
     return jnp.where(visible & (scores != -jnp.inf), scores, -jnp.inf)
 
 
-def _mix_values(config: Config, arrays: Arrays, weights: Array) -> Array:
-    """dropout(weights) @ value, in the caller's layout."""
+def _mix_values(config: Config, arrays: Arrays, weights: Array, dtype: DTypeLike) -> Array:
+    """dropout(weights) @ value, in the caller's layout. The factors are in `dtype`, and the sums are wide."""
     if dropout := config.find(Dropout):
         weights = dropout.apply(weights, _grid(config, arrays))
-    dtype = config.result_dtype("output", arrays["value"].dtype)
     value = _within(config, arrays["value"], arrays.get("key_lengths")).astype(dtype)
     *batch, heads, queries, keys = weights.shape
     grouped = weights.reshape(*batch, value.shape[-2], heads // value.shape[-2], queries, keys).astype(dtype)
     spec = tuple(jax.typeof(grouped).sharding.spec)  # Where Explicit axes split the keys, JAX asks how to add them up.
     output = _product(config, "...kgts,...skv->...kgtv", grouped, value, jax.P(*spec[:-1]) if spec[-1] else None)
-    output = output.astype(dtype).reshape(*batch, heads, queries, value.shape[-1]).swapaxes(-3, -2)
+    output = output.reshape(*batch, heads, queries, value.shape[-1]).swapaxes(-3, -2)
     output = zero_beyond(output, arrays.get("query_lengths"))
     return jnp.moveaxis(output, -3, 0) if config.time_major else output
 
@@ -99,7 +103,7 @@ def _weights_again(config: Config, arrays: Arrays) -> Array:
 
 def _mix_precisely(config: Config, arrays: Arrays, weights: Array) -> Array:
     """As in the kernels, d_output . value then stays float32 until `delta` has been subtracted from it."""
-    return _mix_values(replace(config, options=(*config.options, PreciseGradients())), arrays, weights)
+    return _mix_values(config, arrays, weights, accumulation_dtype(arrays["value"].dtype))
 
 
 def _row_sums(config: Config, arrays: Arrays) -> Arrays:

@@ -21,8 +21,8 @@ from jax_attn._core import primitives, terms
 from jax_attn._core.terms import TANGENTS, Term
 from jax_attn._problem import rows
 from jax_attn._problem.config import Config
-from jax_attn._problem.operands import RESULTS, Arrays, Types
-from jax_attn._problem.signature import Pass, Signature, is_forward, is_tangent
+from jax_attn._problem.operands import OUTPUT_PARTS, REMAINDER, RESULTS, Arrays, Types, widened
+from jax_attn._problem.signature import Pass, Signature, forward, is_forward, is_tangent
 from jax_attn._problem.storage import Storage
 from jax_attn._problem.tangents import primal_of, tangent_of
 from jax_attn._sharding.meshes import by_propagation
@@ -74,6 +74,8 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, signature: Signat
         )
     if is_forward(signature.outputs):
         results, found = _of_the_forward_pass(signature, arrays, moving)
+    elif signature.config.precise_gradients and "row_sum" in moving:
+        results, found = _recomputed_in_float32(signature, arrays, moving)
     elif is_tangent(signature.outputs) and "output" in arrays:
         results, found = _through_the_output(signature, arrays, moving)
     else:
@@ -86,21 +88,45 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, signature: Signat
 
 def _of_the_forward_pass(signature: Signature, arrays: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
     """Only `output` and `row_sum` have a derivative."""
-    run, config = _run_of(signature), signature.config
-    results = {name: checkpoint_name(x, _SAVED) for name, x in run(config, arrays, signature.outputs).items()}
+    run, config = _run_of(signature), signature.config.for_differentiation()
+    results = {name: checkpoint_name(x, _SAVED) for name, x in forward(run, config, arrays).items()}
+    kept = {name: x for name, x in results.items() if name in (*OUTPUT_PARTS, "row_max", "row_sum")}
     direction = {name: x for name, x in moving.items() if config.operand(name).has_gradient}
-    found = Term(run, config, arrays | {name: results[name] for name, *_ in RESULTS}, (direction,)).evaluate(TANGENTS)
+    found = Term(run, config, arrays | kept, (direction,)).evaluate(TANGENTS)
     if not found:
         return results, {}
     return results, {"output": found["t_output"], "row_sum": found["t_log_sum_exp"] * results["row_sum"]}
 
 
+def _recomputed_in_float32(signature: Signature, arrays: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
+    """A precise derivative of a derivative, for 16-bit inputs.
+
+    Part of it comes directly from the operands, and part through the forward pass's results. The two nearly cancel, and
+    JAX would round each to 16 bits before adding them. So the forward pass is repeated here, and both are float32.
+    """
+    run, dtype = _run_of(signature), arrays["query"].dtype
+    config = replace(
+        signature.config.without_remainder(), precise_gradients=False, precision="highest", widened_from=dtype
+    )
+    plain = config.without_tangents()
+    of_the_forward_pass = {REMAINDER.name, *(result.name for result in config.results)}
+    results = run(signature.config, arrays, signature.outputs)
+
+    def in_float32(varied: Arrays) -> Arrays:
+        given = widened({name: x for name, x in (arrays | varied).items() if name not in of_the_forward_pass})
+        again = forward(run, plain, {operand.name: given[operand.name] for operand in plain.operands})
+        found = run(config, given | {name: again[name] for name, *_ in RESULTS}, signature.outputs)
+        return {name: x.astype(results[name].dtype) for name, x in found.items()}
+
+    tangents = {name: x for name, x in moving.items() if name not in of_the_forward_pass}
+    return results, jax.jvp(in_float32, ({name: arrays[name] for name in tangents},), (tangents,))[1]
+
+
 def _through_the_output(signature: Signature, arrays: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
     def spelled_out(varied: Arrays) -> Arrays:
         given = arrays | varied
-        output = given.pop("output")
-        sums = _run_of(signature)(signature.config, given, TANGENTS)
-        found = rows.normalised_tangents(sums, output, signature.config.time_major)
+        sums = _run_of(signature)(signature.config, rows.apart_from_output(given), TANGENTS)
+        found = rows.normalised_tangents(sums, given, signature.config.time_major)
         return found | {"t_output": _within_lengths(signature, arrays, found["t_output"])}  # For its cotangent's sake.
 
     return jax.jvp(spelled_out, ({name: arrays[name] for name in moving},), (moving,))

@@ -1,6 +1,7 @@
 """Which implementation serves a problem, and why the others do not."""
 
 import warnings
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from jax_attn._backends.cudnn.backend import Cudnn
 from jax_attn._backends.xla import Xla
 from jax_attn._problem.config import Config
 from jax_attn._problem.problem import Problem, Target
+from jax_attn._problem.softmax import OutputRemainder
 
 Kind = Literal["forward", "tangent", "backward"]  # Of a pass.
 
@@ -103,7 +105,13 @@ def beyond_the_kernels(backend: Backend) -> str:
 
 def slowness_warning(problem: Problem, kind: Kind) -> str | None:
     """Why the automatic choice, though fused, is probably far from the fastest: cuDNN would be, and is passed over."""
-    if problem.config.implementation or not cudnn_limits.is_faster(problem) or cudnn_limits.of_both_passes(problem):
+    config = problem.config
+    if config.implementation or not cudnn_limits.is_faster(problem):
+        return None
+    is_needlessly_precise = config.precise_gradients and not config.find(OutputRemainder)
+    if is_needlessly_precise:
+        problem = replace(problem, config=replace(config, precise_gradients=False))
+    if cudnn_limits.of_both_passes(problem):
         return None
     if kind == "backward" and cudnn_limits.of_the_backward_pass(problem):
         return None
@@ -111,6 +119,8 @@ def slowness_warning(problem: Problem, kind: Kind) -> str | None:
         remedy = f"But {missing[0]}. Install it, as `jax[cuda13]` does"
     elif differences := cudnn_limits.differences(problem):
         remedy = f"But {differences[0]}. If every row has one, pass `implementation='cudnn'`"
+    elif is_needlessly_precise:
+        remedy = "Where you take no derivative, pass `precise_gradients=False` to get it"
     else:
         return None
     return (

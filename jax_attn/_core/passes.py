@@ -18,10 +18,10 @@ from jax_attn._core.fallback import Results, Served
 from jax_attn._core.tuned import Way
 from jax_attn._problem.config import Config
 from jax_attn._problem.kernel_use import Gate
-from jax_attn._problem.operands import Arrays, sum_to
+from jax_attn._problem.operands import INPUTS, REMAINDER, Arrays, sum_to
 from jax_attn._problem.problem import Problem, Target
-from jax_attn._problem.rows import Rows, normalised_tangents
-from jax_attn._problem.signature import Pass, is_forward, is_tangent
+from jax_attn._problem.rows import Rows, apart_from_output, by_position, normalised_tangents, unrounded_output
+from jax_attn._problem.signature import Pass, forward, is_forward, is_tangent
 from jax_attn._problem.softmax import Sinks
 from jax_attn._problem.storage import Storage
 from jax_attn._problem.tangents import Tangents, along_all
@@ -33,8 +33,9 @@ def on(target: Target, gate: Gate | None = None) -> Pass:
 
     def run(config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
         if is_tangent(outputs) and "output" in arrays:
-            sums = run(config, {name: x for name, x in arrays.items() if name != "output"}, outputs)
-            return normalised_tangents(sums, arrays["output"], config.time_major)
+            return normalised_tangents(run(config, apart_from_output(arrays), outputs), arrays, config.time_major)
+        if REMAINDER.name in outputs and config.implementation == choice.CUDNN.name:
+            return _with_remainder_for_cudnn(run, config, arrays)
         if is_forward(outputs):
             return _with_scores(target, gate, config, arrays, outputs) or _without_keys(config, arrays)
 
@@ -46,6 +47,16 @@ def on(target: Target, gate: Gate | None = None) -> Pass:
         return found | {name: x + found[name] if name in found else x for name, x in of_keys.items()}
 
     return run
+
+
+def _with_remainder_for_cudnn(run: Pass, config: Config, arrays: Arrays) -> Arrays:
+    """cuDNN returns only a rounded output, so the remainder takes a second forward pass, on the automatic choice."""
+    results = forward(run, config.without_remainder(), arrays)
+    precise = forward(run, replace(config, implementation=None), arrays)
+    remainder = unrounded_output(precise) - results["output"].astype(jnp.float32)
+    # cuDNN need not give zeros for a row without keys, and its backward pass must get what its forward pass gave.
+    has_keys = by_position(precise["row_sum"] != 0, config.time_major)[..., None]
+    return results | {REMAINDER.name: jnp.where(has_keys, remainder, 0).astype(REMAINDER.dtype)}
 
 
 def _with_scores(target: Target, gate: Gate | None, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
@@ -71,7 +82,7 @@ def run_by(way: Way, call: Problem, outputs: tuple[str, ...], arrays: Arrays) ->
 
 
 def _for_the_pass(config: Config, outputs: tuple[str, ...]) -> Config:
-    return config.keeping(lambda option: is_forward(outputs) or not option.is_forward_only)
+    return config if is_forward(outputs) else config.for_derivative_kernels()
 
 
 def _direction_of(outputs: tuple[str, ...]) -> Direction:
@@ -101,15 +112,24 @@ def _without_keys(config: Config, arrays: Arrays) -> Arrays:
     return xla.attend(config, arrays)
 
 
+def _as_called(call: Problem) -> Problem:
+    """In the dtype that the caller has, for which the implementation was named or is chosen."""
+    if (dtype := call.config.widened_from) is None:
+        return call
+    return replace(call, shapes=call.shapes | {name: call.shapes[name].update(dtype=dtype) for name, *_ in INPUTS})
+
+
 def _way_of(call: Problem, outputs: tuple[str, ...]) -> Way:
-    default = choice.choose(_for_choosing(call, outputs), _kind_of(outputs))
-    if call.config.directions:
-        way = tuned.way_of_derivative(
-            _without_tangents(call), call.config.directions + (not is_tangent(outputs)), default
-        )
-    else:
+    config = call.config
+    default = choice.choose(_for_choosing(_as_called(call), outputs), _kind_of(outputs))
+    is_tunable = not config.directions and config.widened_from is None
+    if is_tunable:
         way = tuned.way_of(call, _direction_of(outputs), default)
-    if call.config.watcher and not call.config.directions:
+    else:
+        order = config.directions + (_kind_of(outputs) == "backward")
+        order = order if config.widened_from is None else max(order, 2)
+        way = tuned.way_of_derivative(_without_tangents(call), order, default)
+    if call.config.watcher and is_tunable:
         call.config.watcher(call, outputs)
     elif way.warning:
         choice.warn_once(way.warning)

@@ -18,7 +18,7 @@ from jax import Array
 
 from jax_attn._problem import rows
 from jax_attn._problem.config import Config
-from jax_attn._problem.operands import COTANGENTS, TANGENT_RESULTS, Arrays, Types, sum_to
+from jax_attn._problem.operands import COTANGENTS, OUTPUT_PARTS, TANGENT_RESULTS, Arrays, Types, sum_to
 from jax_attn._problem.signature import Pass, is_tangent
 from jax_attn._problem.tangents import Tangents, primal_of, tangent_of
 from jax_attn._sharding.meshes import by_propagation
@@ -127,7 +127,7 @@ def tangent(term: Term, moved: Term, results: Arrays) -> Arrays:
 
 def _without_output(term: Term, change: Arrays) -> tuple[Term, Arrays]:
     """A backward pass and the tangents of its point, with the output's part in the log-sum-exp's cotangent."""
-    names = ("output", *COTANGENTS)
+    names = (*OUTPUT_PARTS, *COTANGENTS)
     given, moving = _only(term.point, names), _only(change, names)
     cotangents, tangents = jax.jvp(
         lambda varied: rows.without_output(given | varied, term.config.time_major), (_only(given, moving),), (moving,)

@@ -26,7 +26,7 @@ def as_given_to_a_backend(call: Problem, direction: Direction) -> Problem:
     shapes = call.shapes
     if (packing := Packing.of(call.config, shapes, direction == "forward")).labels:
         shapes = jax.eval_shape(packing.pack, shapes)
-    config = call.config.keeping(lambda option: direction == "forward" or not option.is_forward_only)
+    config = call.config if direction == "forward" else call.config.for_derivative_kernels()
     return replace(Problem.of(config, call.target, shapes), has_row_gradient=call.has_row_gradient)
 
 

@@ -14,6 +14,7 @@ from jax_attn._problem.grid import Grid
 from jax_attn._problem.operands import (
     INPUTS,
     LOG_SUM_EXP,
+    REMAINDER,
     RESULTS,
     TANGENT_RESULTS,
     Arrays,
@@ -24,7 +25,7 @@ from jax_attn._problem.operands import (
 from jax_attn._problem.option import Block, Mask, Option
 from jax_attn._problem.positions import Offsets, Placement
 from jax_attn._problem.rows import Rows
-from jax_attn._problem.softmax import PreciseGradients
+from jax_attn._problem.softmax import OutputRemainder
 from jax_attn._problem.storage import Ragged, Storage
 from jax_attn._problem.tangents import Tangents, primal_of
 from jax_attn._problem.tuning import Winner
@@ -37,6 +38,8 @@ class Config:
     options: tuple[Option, ...] = ()
     time_major: bool = False
     reproducible: bool = False
+    precise_gradients: bool = False  # Whether derivatives get the output's remainder. Only 16-bit calls have one.
+    widened_from: np.dtype | None = None  # The caller's dtype, in the float32 passes of a precise second derivative.
     has_all_keys: bool = True  # Otherwise other devices have some of a row's, and the output counts those too.
     precision: str | None = None  # `jax.default_matmul_precision` where the call was traced.
     implementation: str | None = None
@@ -65,6 +68,19 @@ class Config:
     def without_tangents(self) -> "Config":
         return self.keeping(lambda option: not isinstance(option, Tangents))
 
+    def for_differentiation(self) -> "Config":
+        """That of a forward pass whose results a derivative will take."""
+        if not self.precise_gradients or self.find(OutputRemainder):
+            return self
+        return replace(self, options=(*self.options, OutputRemainder()))
+
+    def without_remainder(self) -> "Config":
+        return self.keeping(lambda option: not isinstance(option, OutputRemainder))
+
+    def for_derivative_kernels(self) -> "Config":
+        """Without what concerns only the forward pass."""
+        return replace(self.keeping(lambda option: not option.is_forward_only), precise_gradients=False)
+
     @property
     def directions(self) -> int:
         return len(self.every(Tangents))
@@ -83,8 +99,8 @@ class Config:
         return RESULTS + tuple(result for option in self.options for result in option.results)
 
     def result_dtype(self, name: str, input_dtype: DTypeLike) -> np.dtype:
-        is_narrow = name == "output" and not self.find(PreciseGradients)
-        return np.dtype(input_dtype) if is_narrow else accumulation_dtype(input_dtype)
+        narrow = {"output": input_dtype, REMAINDER.name: REMAINDER.dtype}.get(name)
+        return accumulation_dtype(input_dtype) if narrow is None else np.dtype(narrow)
 
     def gradients_from_rows(self, types: Types) -> dict[str, Callable[[Rows], Array]]:
         return {name: how for option in self.options for name, how in option.gradients_from_rows(types).items()}
@@ -95,7 +111,8 @@ class Config:
 
     @functools.cached_property
     def _by_name(self) -> dict[str, Operand]:
-        return {operand.name: operand for operand in (*self.operands, *self.results, *TANGENT_RESULTS, LOG_SUM_EXP)}
+        of_derivatives = (*TANGENT_RESULTS, LOG_SUM_EXP, REMAINDER)
+        return {operand.name: operand for operand in (*self.operands, *self.results, *of_derivatives)}
 
     def own(self, arrays: Arrays) -> Arrays:
         """Without those of options that this call lacks."""

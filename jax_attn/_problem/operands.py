@@ -43,6 +43,9 @@ INPUTS = (
 # stay apart because the log-sum-exp would round the sum away under a huge bias. A row with nothing to attend to has 0
 # for both, so that nothing which is kept for the backward pass alarms `jax.debug_infs`.
 RESULTS = (Operand("output", "btnv"), Operand("row_max", "bnt", np.float32), Operand("row_sum", "bnt", np.float32))
+# What 16-bit rounding took from the output. It is bfloat16 beside float16 too, in whose range it would underflow.
+REMAINDER = Operand("output_remainder", "btnv", jnp.bfloat16)
+OUTPUT_PARTS = ("output", REMAINDER.name)  # A pass that takes the output may take the remainder with it.
 LOG_SUM_EXP = Operand("log_sum_exp", "bnt", np.float32)  # No pass returns it, but a backward one takes its gradient.
 
 # What a backward pass pulls back, and what a tangent pass returns.
@@ -52,6 +55,12 @@ TANGENT_RESULTS = (Operand("t_output", "btnv"), Operand("t_log_sum_exp", "bnt", 
 
 def accumulation_dtype(dtype: Any) -> np.dtype:
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def widened(arrays: Arrays) -> Arrays:
+    """A pass's arrays with no float narrower than float32, so that no part of a sum is rounded to 16 bits."""
+    wide = accumulation_dtype(arrays["query"].dtype)
+    return {name: x.astype(wide) if jnp.issubdtype(x.dtype, jnp.floating) else x for name, x in arrays.items()}
 
 
 def sum_to(x: Array, shape: tuple[int, ...]) -> Array:

@@ -31,7 +31,7 @@ class Option:
 
     argument: ClassVar[str]  # How users ask for it, with the arguments' names in backticks.
     operands: ClassVar[tuple[Operand, ...]] = ()
-    results: ClassVar[tuple[Operand, ...]] = ()  # More that the forward pass returns: maxima over a row's keys.
+    results: ClassVar[tuple[Operand, ...]] = ()  # More that the forward pass returns. rows.py merges their parts.
 
     needs_positions: ClassVar[bool] = False  # Whether it reads j - p, from `relative_positions_in`.
     bakes_positions: ClassVar[bool] = False  # Whether its operands are made from p and j.

@@ -54,7 +54,8 @@ class Problem:
         words = [
             f"{name} {self.shapes[name].dtype}{list(self.shapes[name].shape)}".replace(", ", ",") for name in large
         ]
-        words += sorted(option.label for option in config.options if option.label)
+        labels = [option.label for option in config.options] + ["precise-gradients"] * config.precise_gradients
+        words += sorted(filter(None, labels))
         words += ["time-major"] * config.time_major + ["reproducible"] * config.reproducible
         return ", ".join(words + [f"on {config.implementation}"] * bool(config.implementation))
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-from jax_attn._problem.operands import Arrays, accumulation_dtype
+from jax_attn._problem.operands import OUTPUT_PARTS, REMAINDER, Arrays, accumulation_dtype
 
 # Takes an array and its first batch axis. It reduces over the parts of the keys, and keeps the rank.
 Reduce = Callable[[Array, int], Array]
@@ -36,6 +37,33 @@ def log_sum_exp(row_max: Array, row_sum: Array) -> Array:
     return jnp.where(is_empty, -jnp.inf, jax.lax.stop_gradient(row_max) + jnp.log(jnp.where(is_empty, 1, row_sum)))
 
 
+def unrounded_output(arrays: Arrays) -> Array:
+    """The output as precisely as `arrays` have it: in float32 if they have its remainder."""
+    if REMAINDER.name not in arrays:
+        return arrays["output"]
+    return arrays["output"].astype(jnp.float32) + arrays[REMAINDER.name].astype(jnp.float32)
+
+
+def with_rounded_output(results: Arrays, dtype: DTypeLike) -> Arrays:
+    """Rounds a wide output to `dtype`. If the results have a remainder, that gains what the rounding took."""
+    wide = results["output"]
+    results = results | {"output": wide.astype(dtype)}
+    if REMAINDER.name not in results:
+        return results
+    # XLA may skip a cast to 16 bits and back, but not `reduce_precision`.
+    lost = wide - jax.lax.reduce_precision(wide, jnp.finfo(wide.dtype).nexp, jnp.finfo(dtype).nmant)
+    return results | {REMAINDER.name: (lost + results[REMAINDER.name].astype(wide.dtype)).astype(REMAINDER.dtype)}
+
+
+def split_output(wide: Array, dtype: DTypeLike) -> Arrays:
+    """The output in `dtype` and the remainder that add up to `wide`."""
+    return with_rounded_output({"output": wide, REMAINDER.name: jnp.zeros_like(wide)}, dtype)
+
+
+def apart_from_output(arrays: Arrays) -> Arrays:
+    return {name: x for name, x in arrays.items() if name not in OUTPUT_PARTS}
+
+
 def merge_parts(parts: Arrays, time_major: bool, largest: Reduce, total: Reduce) -> Arrays:
     """The results of a forward pass, from those over parts of the keys. The output is at least float32."""
     row_max = jnp.where(parts["row_sum"] == 0, -jnp.inf, parts["row_max"])
@@ -44,8 +72,12 @@ def merge_parts(parts: Arrays, time_major: bool, largest: Reduce, total: Reduce)
     weights = parts["row_sum"] * jnp.exp(row_max - origin)
     row_sum = total(weights, 0)
     fractions = by_position(weights / jnp.where(row_sum == 0, 1, row_sum), time_major)[..., None]
-    output = total(fractions * parts["output"].astype(fractions.dtype), int(time_major))
-    merged = {"output": output, "row_max": origin, "row_sum": row_sum}
+    merged = {
+        name: total(fractions * x.astype(fractions.dtype), int(time_major))
+        for name, x in parts.items()
+        if name in OUTPUT_PARTS
+    }
+    merged |= {"row_max": origin, "row_sum": row_sum}
     return merged | {name: largest(x, 0) for name, x in parts.items() if name not in merged}
 
 
@@ -53,31 +85,42 @@ def merge_stacked(parts: Arrays, time_major: bool) -> Arrays:
     """`merge_parts`, where the parts lie along the first batch axis."""
     reducers = (functools.partial(reduce, keepdims=True) for reduce in (jnp.max, jnp.sum))
     merged = merge_parts(parts, time_major, *reducers)
-    return {name: x.squeeze(int(time_major and name == "output")) for name, x in merged.items()}
+    return {name: x.squeeze(int(time_major and name in OUTPUT_PARTS)) for name, x in merged.items()}
 
 
 def merge_two(first: Arrays, second: Arrays, time_major: bool) -> Arrays:
     def stacked(name: str) -> Array:
-        return jnp.stack([first[name], second[name].astype(first[name].dtype)], int(time_major and name == "output"))
+        return jnp.stack(
+            [first[name], second[name].astype(first[name].dtype)], int(time_major and name in OUTPUT_PARTS)
+        )
 
     return merge_stacked({name: stacked(name) for name in first}, time_major)
+
+
+def with_tf32_cotangent(arrays: Arrays) -> Arrays:
+    """Rounds a float32 `d_output` as the CUDA kernels do, so that `delta` cancels against their d_output . value."""
+    if arrays["d_output"].dtype != jnp.float32:
+        return arrays
+    bits = arrays["d_output"].view(jnp.uint32)
+    rounded = ((bits + jnp.uint32(0x1000)) & jnp.uint32(0xFFFFE000)).view(jnp.float32)
+    return arrays | {"d_output": jnp.where(jnp.isnan(arrays["d_output"]), jnp.nan, rounded)}
 
 
 def without_output(arrays: Arrays, time_major: bool) -> Arrays:
     """The arrays of a backward pass, in which the output matters only through one number a row."""
     if "output" not in arrays:
         return arrays
-    alignment = row_dots(arrays["d_output"], arrays["output"], time_major)
-    rest = {name: x for name, x in arrays.items() if name != "output"}
-    return rest | {"d_log_sum_exp": arrays.get("d_log_sum_exp", 0) - alignment}
+    alignment = row_dots(arrays["d_output"], unrounded_output(arrays), time_major)
+    return apart_from_output(arrays) | {"d_log_sum_exp": arrays.get("d_log_sum_exp", 0) - alignment}
 
 
-def normalised_tangents(sums: Arrays, output: Array | None, time_major: bool) -> Arrays:
-    """The results of a tangent pass with this `output`, from those of the pass without it."""
-    if output is None:
+def normalised_tangents(sums: Arrays, arrays: Arrays, time_major: bool) -> Arrays:
+    """The results of a tangent pass with these `arrays`, from those of the pass without their output."""
+    if "output" not in arrays:
         return sums
     growth = by_position(sums["t_log_sum_exp"], time_major)[..., None]
-    return sums | {"t_output": (sums["t_output"] - growth * output.astype(growth.dtype)).astype(output.dtype)}
+    t_output = sums["t_output"] - growth * unrounded_output(arrays).astype(growth.dtype)
+    return sums | {"t_output": t_output.astype(arrays["output"].dtype)}
 
 
 @dataclass(frozen=True)
@@ -126,7 +169,7 @@ class Rows:
     def _delta_with_sink(self) -> Array:
         # A row's sum of weight * d_weight is d_output . output, so it takes no second look at the keys.
         arrays = self.arrays
-        alignment = self.dots(arrays["d_output"], arrays["output"]) if "output" in arrays else 0
+        alignment = self.dots(arrays["d_output"], unrounded_output(arrays)) if "output" in arrays else 0
         return alignment - arrays.get("d_log_sum_exp", jnp.zeros_like(arrays["row_sum"]))
 
     @property

@@ -75,7 +75,7 @@ class Bias(ScoreChange):
 @dataclass(frozen=True)
 class Alibi(ScoreChange):
     argument = "`alibi_slopes`"
-    operands = (Operand("slopes", "bn", np.float32),)
+    operands = (Operand("slopes", "bn", np.float32, has_gradient=True),)
     needs_positions = True
     registers_per_score = 0.25
     is_additive = True

@@ -11,9 +11,10 @@ from jax_attn._problem.operands import Arrays
 
 # From a call's arrays to the results that are named. A forward pass takes the operands and gives `Config.results`.
 #
-# The others also take `output`, `row_max` and `row_sum`. A tangent pass has `Tangents` among its options, and gives
-# `TANGENT_RESULTS`. A backward pass takes `d_output` and perhaps `d_log_sum_exp`, and gives gradients. Where `output`
-# is left out its part is the caller's, and what remains is a plain sum over the keys, with any number of `Tangents`.
+# The others also take `output`, perhaps with its remainder, `row_max` and `row_sum`. A tangent pass has `Tangents`
+# among its options, and gives `TANGENT_RESULTS`. A backward pass takes `d_output` and perhaps `d_log_sum_exp`, and
+# gives gradients. Where `output` is left out its part is the caller's, and what remains is a plain sum over the keys,
+# with any number of `Tangents`.
 Pass = Callable[[Config, Arrays, tuple[str, ...]], Arrays]
 
 

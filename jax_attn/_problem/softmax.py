@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._problem.operands import Arrays, Operand, Types
+from jax_attn._problem.operands import REMAINDER, Arrays, Operand, Types
 from jax_attn._problem.option import Block, Option
 from jax_attn._problem.rows import Rows
 
@@ -46,12 +46,18 @@ class MaxLogit(Option):
 
 
 @dataclass(frozen=True)
-class PreciseGradients(Option):
-    """Spares the backward pass's `delta`, which is d_output . output, two roundings of 16-bit inputs.
+class OutputRemainder(Option):
+    """Returns what must be added to a 16-bit output to undo its rounding, and that of the weights that made it.
 
-    The output is float32. And where weights are rounded to multiply the values, it is divided by the sum of the rounded
-    weights, so that whatever all values have in common passes through exactly.
+    A score's gradient is `weight * (d_output . value - d_output . output)`. The two products nearly cancel where one
+    key dominates or the values share a large mean, so an error of one rounding in the output can outweigh the result.
+    With the remainder, the output is divided by the sum of the weights as they were rounded, so that whatever the
+    values have in common cancels exactly. The output itself does not change.
+
+    Differentiation adds this option to a call that has `Config.precise_gradients`.
     """
 
     argument = "`precise_gradients`"
+    label = ""
+    results = (REMAINDER,)
     is_forward_only = True

@@ -18,7 +18,7 @@ from jax import Array, lax
 
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays, Types, accumulation_dtype
-from jax_attn._problem.rows import merge_parts
+from jax_attn._problem.rows import merge_parts, with_rounded_output
 from jax_attn._problem.signature import Pass, is_forward
 from jax_attn._problem.storage import Storage
 from jax_attn._sharding.meshes import NO_MESH
@@ -133,7 +133,7 @@ class MeshLayout:
         if not keys:
             return results
         merged = merge_parts(results, config.time_major, lambda x, _: lax.pmax(x, keys), lambda x, _: lax.psum(x, keys))
-        return {name: merged[name].astype(results[name].dtype) for name in outputs}
+        return with_rounded_output(merged, results["output"].dtype)
 
     def _first(self, label: str) -> Array | int:
         axes = self.splits[label]

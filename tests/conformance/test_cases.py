@@ -159,6 +159,7 @@ def test_bottom_right_positions_come_from_the_lengths(backend):
     inputs |= {"query_seq_lengths": 3, "key_value_seq_lengths": 6}
     got = run(inputs | {"alibi_slopes": slopes, "causal_alignment": "bottom_right"})
     distance = np.abs(np.array([3, 4, 5, 0, 0, 0, 0, 0])[:, None] - np.arange(8))
+    del got["d_alibi_slopes"]
     assert_matches_reference(backend, got, inputs | {"bias": -slopes[:, None, None] * distance})
 
 
@@ -203,7 +204,8 @@ def test_merged_chunks_of_keys_give_the_whole(backend):
         return jax_attn.merge_attention(*zip(*parts, strict=True))
 
     inputs = make_inputs(queries=40, dtype=BF16) | {"is_causal": True}
-    assert_matches_reference(backend, run(inputs, function=in_two_chunks), inputs)
+    # The merge gets the chunks' outputs in 16 bits, so its gradients are those of a rounded output.
+    assert_matches_reference(backend, run(inputs, function=in_two_chunks), inputs | {"precise_gradients": False})
 
 
 def test_single_positions_pass_the_gradient_straight_through(backend):

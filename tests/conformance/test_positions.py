@@ -30,7 +30,10 @@ def test_packed_rows_count_from_each_documents_start(backend):
     options = {"is_causal": True, "alibi_slopes": SLOPES}
     inputs, tokens = make_inputs(queries=150, dtype=BF16), np.arange(150, dtype=np.int32)[None]
     got = run(inputs | options | {"query_positions": tokens % 50, "query_segment_ids": tokens // 50})
-    got, alone = ({name: x.reshape(3, 50, *x.shape[2:]) for name, x in arrays.items()} for arrays in (got, inputs))
+    got, alone = (
+        {name: x.reshape(3, 50, *x.shape[2:]) if x.ndim > 1 else x for name, x in arrays.items()}
+        for arrays in (got, inputs)
+    )
     assert_matches_reference(backend, got, alone | options)
 
 

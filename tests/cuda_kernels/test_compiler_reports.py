@@ -29,7 +29,7 @@ def cases(quick, *every):
 
 def assert_clean(call, arch):
     launches = launches_of(call, arch)
-    assert len(launches) == 2 + any([{"bias", "relative-bias"} & set(call.options), call.score_mod])
+    assert len(launches) == 2 + any([{"bias", "relative-bias", "alibi"} & set(call.options), call.score_mod])
     for launch in launches:
         kernel = launch.kernel
         assert (kernel.spill_bytes, kernel.stack_bytes, kernel.advisories) == (0, 0, ()), kernel.name

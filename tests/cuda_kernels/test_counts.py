@@ -66,8 +66,24 @@ def test_heads_are_packed_where_that_fills_the_tiles(family, queries, packed):
 def test_instructions_in_a_plain_step():
     """FlashAttention-3's take 469 and 487. Staging dQ takes eight stores, and no selects."""
     forward, backward = steps_of(causal(128))
-    assert len(forward.full) <= 510 and len(backward.full) <= 455
+    assert len(forward.full) <= 515 and len(backward.full) <= 455
     assert (count(backward.full, "STS"), count(backward.full, "SEL", "FSEL")) == (8, 0)
+
+
+@pytest.mark.parametrize(
+    ("arch", "dim", "most"),
+    [
+        pytest.param("sm_90a", 128, 1.03, marks=pytest.mark.slow),
+        *(pytest.param(*case, marks=sweep) for case in [("sm_90a", 64, 1.05), ("sm_90a", 256, 1.03)]),
+        *(pytest.param("sm_80", dim, 1.03, marks=sweep) for dim in (64, 128)),
+    ],
+)
+def test_precise_gradients_keep_the_tiles_and_cost_few_instructions(arch, dim, most):
+    precise, rounded = causal(dim), causal(dim, "no-precise-gradients")
+    (forward, backward), (rounded_forward, rounded_backward) = steps_of(precise, arch), steps_of(rounded, arch)
+    assert len(forward.full) <= most * len(rounded_forward.full) and len(backward.full) == len(rounded_backward.full)
+    assert count(forward.full, "MUFU", "HGMMA") == count(rounded_forward.full, "MUFU", "HGMMA")
+    assert launches_of(precise, arch)[0].shared_bytes == launches_of(rounded, arch)[0].shared_bytes
 
 
 @sweep

@@ -10,7 +10,7 @@ import reference
 import simulated_gpu
 from harness import make_inputs, run
 from jax_attn._backends.cuda import nvrtc
-from jax_attn._backends.cudnn.exact_delta import output_with_exact_delta
+from jax_attn._backends.cudnn.exact_delta import with_exact_delta
 
 needs_nvrtc = pytest.mark.skipif(nvrtc.unavailable() is not None, reason="needs NVRTC")
 both_dtypes = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
@@ -18,9 +18,10 @@ both_dtypes = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 
 def delta_errors(output, d_output):
     """Of each row, in units of the sum of its terms' sizes."""
-    made_up = np.asarray(jax.jit(output_with_exact_delta)(output, d_output))
-    assert made_up.dtype == d_output.dtype and np.isfinite(made_up.astype(float)).all()
-    output, d_output, made_up = (x.astype(float) for x in (output, d_output, made_up))
+    made_up, raised = jax.device_get(jax.jit(with_exact_delta)(output, d_output))
+    assert made_up.dtype == raised.dtype == d_output.dtype and np.isfinite(made_up.astype(float)).all()
+    output, given, d_output, made_up = (x.astype(float) for x in (output, d_output, raised, made_up))
+    assert (abs(d_output - given) <= 2.0**-17 * abs(given).max(axis=-1, keepdims=True)).all()
     return abs((d_output * (made_up - output)).sum(-1)) / (abs(d_output * output).sum(-1) + 1e-300)
 
 
@@ -34,11 +35,11 @@ def test_each_rows_sum_is_nearly_as_exact_as_float32(dtype, size, cotangent):
 
 
 @both_dtypes
-def test_rows_of_zeros_and_of_one_entry_are_no_worse_than_rounded(dtype):
+def test_rows_of_zeros_and_of_one_entry_are_as_exact(dtype):
     output = np.random.default_rng(0).standard_normal((4, 8), np.float32)
     d_output = np.zeros((4, 8), dtype)
     d_output[1, 3], d_output[2, :2], d_output[3, :2] = 2, (1, 2.0**-24), (-1, 1)
-    assert delta_errors(output, d_output).max() <= jnp.finfo(dtype).eps / 2
+    assert delta_errors(output, d_output).max() < 2.0**-15
 
 
 def pytorchs_backward(query, key, value, bias, query_lengths, key_lengths, *more, scale, **_):
@@ -57,9 +58,14 @@ def pytorchs_backward(query, key, value, bias, query_lengths, key_lengths, *more
 
 @needs_nvrtc
 @pytest.mark.parametrize(
-    "foreign", [pytest.param("stand-in", marks=pytest.mark.slow), pytest.param("PyTorch", marks=pytest.mark.peers)]
+    ("foreign", "implementation"),
+    [
+        pytest.param("stand-in", None, marks=pytest.mark.slow),
+        pytest.param("stand-in", "cudnn", marks=pytest.mark.slow),
+        pytest.param("PyTorch", None, marks=pytest.mark.peers),
+    ],
 )
-def test_where_one_key_dominates_the_gradients_are_precise(cudnn, foreign):
+def test_where_one_key_dominates_the_gradients_are_precise(cudnn, foreign, implementation):
     """Through the public function on Blackwell: our forward kernel, and then the foreign backward pass."""
     if foreign == "PyTorch":
         cudnn.backward = pytorchs_backward
@@ -70,11 +76,11 @@ def test_where_one_key_dominates_the_gradients_are_precise(cudnn, foreign):
     expected = reference.attention(**inputs).values
 
     def error(**options):
-        with jax_attn.use_implementation(None, arch="sm_100"), simulated_gpu.simulate():
+        with jax_attn.use_implementation(implementation, arch="sm_100"), simulated_gpu.simulate():
             got = run(inputs | options)
         assert cudnn.lowered[-1][0] == "backward"
         return np.linalg.norm(got["d_query"].astype(float) - expected["d_query"]) / np.linalg.norm(expected["d_query"])
 
-    precise, rounded = error(precise_gradients=True), error()
+    precise, rounded = error(), error(precise_gradients=False)
     print(f"dQ is {precise:.2%} off, and {rounded:.2%} without precise gradients")
     assert precise < 0.005 and rounded > 0.02

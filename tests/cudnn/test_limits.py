@@ -48,8 +48,9 @@ BOTH, FORWARD, BACKWARD = ["forward", "backward"], ["forward"], ["backward"]
     ids=str,
 )
 def test_the_automatic_choice(cudnn, arch, call, expected):
+    call = {"precise_gradients": False} | call
     assert passes_on_cudnn(arch, **call) == expected
-    assert "several times" not in str(explain(arch, **call))
+    assert call["precise_gradients"] or "several times" not in str(explain(arch, **call))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,6 @@ def test_the_limits_of_each_pass(cudnn, arch, version, call, expected):
         ({"local_window_size": (2, None)}, "`local_window_size` that is not causal"),
         ({"dropout_rate": 0.1, "dropout_rng": np.zeros(2, np.uint32)}, "dropout"),
         ({"mask_mod": lambda b, h, q, k: k <= q}, "`mask_mod`"),
-        ({"precise_gradients": True}, "`precise_gradients`"),
         ({"time_major": True}, "`time_major`"),
         ({"page_table": np.zeros((2, 1), int), "key_value_seq_lengths": [1, 1]}, "`page_table`"),
     ],
@@ -122,6 +122,7 @@ def test_the_derivatives_that_it_lacks_are_refused(cudnn, derivative, message):
 
 def test_where_it_would_be_faster_and_is_passed_over_the_call_warns(cudnn):
     assert "If every row has one, pass" in str(explain("sm_100", bias=np.zeros((1, 1024), np.float32)))
+    assert "Where you take no derivative, pass `precise_gradients=False`" in str(explain("sm_100"))
     cudnn.version = None
     assert "several times as fast. But JAX finds no cuDNN" in str(explain("sm_100"))
     x = jax.ShapeDtypeStruct((1, 1024, 1, 16), jnp.bfloat16)

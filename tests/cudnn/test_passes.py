@@ -20,6 +20,7 @@ pytestmark = pytest.mark.skipif(nvrtc.unavailable() is not None, reason="needs N
 
 BF16 = jnp.bfloat16
 NAMED = Backend("cudnn", arch="sm_90")
+ROUNDED = {"precise_gradients": False}
 RNG = np.random.default_rng(0)
 OPTIONS = {
     "plain": {},
@@ -36,10 +37,13 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
-def test_a_call_that_names_it(cudnn, options):
+@pytest.mark.parametrize("is_precise", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_call_that_names_it(cudnn, options, is_precise):
+    inputs = make_inputs(3, 30, 40, heads=4, key_heads=2, dim=16, value_dim=8, dtype=BF16) | options
     with NAMED.active() as launches:
-        check(NAMED, make_inputs(3, 30, 40, heads=4, key_heads=2, dim=16, value_dim=8, dtype=BF16) | options)
-    assert not launches and [name for name, _ in cudnn.lowered] == ["forward", "backward"]
+        check(NAMED, inputs | {"precise_gradients": is_precise})
+    assert [name for name, _ in cudnn.lowered] == ["forward", "backward"]
+    assert [name.endswith("_with_remainder") for name, _ in launches] == [True] * is_precise
 
 
 def test_under_vmap_with_keys_that_are_not_mapped(cudnn):
@@ -60,9 +64,9 @@ def test_under_vmap_with_keys_that_are_not_mapped(cudnn):
 @pytest.mark.parametrize(
     ("options", "ours"),
     [
-        ({}, []),
-        ({"precise_gradients": True, "sinks": np.array([1], np.float32)}, ["forward"]),
-        ({"d_log_sum_exp": np.ones((1, 1024, 1), np.float32)}, ["backward"]),
+        (ROUNDED, []),
+        ({"sinks": np.array([1], np.float32)}, ["forward"]),
+        (ROUNDED | {"d_log_sum_exp": np.ones((1, 1024, 1), np.float32)}, ["backward"]),
     ],
     ids=["both passes", "precise gradients and a sink", "a gradient of the log-sum-exp"],
 )
@@ -87,14 +91,14 @@ def test_each_device_gets_its_shard(cudnn, kind):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, ["fmhaSoftmax", "fmhaSoftmaxBackward"]),
-        ({"precise_gradients": True}, ["fmhaSoftmaxBackward"]),
+        (ROUNDED, ["fmhaSoftmax", "fmhaSoftmaxBackward"]),
+        ({}, ["fmhaSoftmaxBackward"]),
         (
-            {"implementation": "cudnn", "key_value_seq_lengths": 150, "bias": np.zeros((1, 1024), BF16)},
+            ROUNDED | {"implementation": "cudnn", "key_value_seq_lengths": 150, "bias": np.zeros((1, 1024), BF16)},
             ["fmhaScaleBiasSoftmax", "fmhaScaleBiasSoftmaxBackward"],
         ),
     ],
-    ids=["automatic", "precise gradients", "named"],
+    ids=["rounded gradients", "precise gradients", "named"],
 )
 def test_jaxs_own_lowering_gives_each_pass_once(monkeypatch, options, expected, axes):
     """Only its look at the installed version is replaced."""

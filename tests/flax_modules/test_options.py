@@ -171,7 +171,7 @@ def test_positions_place_the_rotary_embedding_too_and_keys_may_be_shared(flavour
     turn = (lambda x: np.swapaxes(x, 0, 1)) if time_major else np.asarray
     layer = flavour("DotProductAttention", rope_frequencies=[1, 0.1], time_major=time_major)
     arrays, turned = (QUERY, KEY[:1], VALUE[:1]), {name: turn(x) for name, x in positions.items()}
-    output, largest = compiled(layer)({}, *map(turn, arrays), **turned, **options, precise_gradients=True)
+    output, largest = compiled(layer)({}, *map(turn, arrays), **turned, **options, precise_gradients=False)
 
     query, key = (layers.rotate(x, at, [1, 0.1]) for x, at in zip(arrays, positions.values(), strict=False))
     truth = reference.attention(query, key, VALUE[:1], np.zeros((2, 6, 4, 5)), **positions, **options).values

@@ -34,6 +34,8 @@ def zeros(*shape, dtype=np.float32):
         ({"time_major": "yes"}, TypeError, "`time_major` must be True or False, got 'yes'"),
         ({"bias": zeros(2, 6, 8)}, ValueError, r"`bias` has shape \(2, 6, 8\), .* \(2, 4, 6, 8\)"),
         ({"bias": zeros(8, dtype=np.complex64)}, TypeError, "`bias` must hold real numbers"),
+        ({"bias": zeros(6, 8, dtype=bool)}, TypeError, "`bias`, the fourth argument.*`mask=`"),
+        ({"bias": zeros(6, 8, dtype=np.int32)}, TypeError, "`bias`.*int32 is that of a mask"),
         ({"mask": zeros(6, 8)}, TypeError, "`mask` must be boolean.*`bias`"),
         ({"mask": zeros(2, 8, dtype=bool)}, ValueError, r"`mask` has shape \(2, 8\)"),
         ({"scale": [1.0, 2.0]}, ValueError, "`scale` must be a scalar"),
@@ -133,13 +135,11 @@ def test_the_batch_axis_may_be_absent(time_major):
     np.testing.assert_array_equal(log_sum_exp, expected[1][1], strict=True)
 
 
-def test_differentiating_the_slopes_warns():
+def test_the_slopes_get_a_gradient_only_where_it_is_wanted():
     def total(slopes, query):
-        return attend(**ARRAYS | {"query": query}, alibi_slopes=slopes).sum()
+        return (attend(**ARRAYS | {"query": query}, alibi_slopes=slopes) ** 2).sum()
 
-    arguments = jax_attn.alibi_slopes(4), ARRAYS["query"]
-    with pytest.warns(UserWarning, match="`alibi_slopes` is being differentiated.*`score_mod`"):
-        assert not jax.grad(total)(*arguments).any()
-    # These must not warn.
-    assert jax.grad(jax.jit(total), 1)(*arguments).any()
-    assert jax.grad(lambda slopes, query: total(jax.lax.stop_gradient(slopes), query), (0, 1))(*arguments)[1].any()
+    def kernel_arguments(argnums):
+        return jax.jit(jax.grad(total, argnums)).lower(jax_attn.alibi_slopes(4), ARRAYS["query"]).as_text()
+
+    assert "d_slopes" in kernel_arguments(0) and "d_slopes" not in kernel_arguments(1)

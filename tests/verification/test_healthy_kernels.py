@@ -147,7 +147,7 @@ def test_the_kernels_of_large_calls_are_those_of_their_samples(arch, query, key,
     """Whole and divided groups of heads, packed heads and split keys each select another cubin."""
     types = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in (query, key, (*key[:-1], value_dim))]
     with jax_attn.use_implementation(None, arch=arch):
-        uses = kernels_of(training(is_causal=True, causal_alignment="bottom_right", precise_gradients=True), *types)
+        uses = kernels_of(training(is_causal=True, causal_alignment="bottom_right"), *types)
     assert_all_pass(uses)
 
 

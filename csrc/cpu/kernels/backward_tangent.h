@@ -75,9 +75,10 @@ class BackwardTangentItem final : public KeyBlockItem {
 
     // Back through the score changes.
     if (tangents_.of_changes) interpret(gradients_.through_changes, patch, jet_.context);
-    if (gradients_.d_bias)
-      add_to_bias_gradient(gradients_.d_bias, patch,
-                           tangents_.of_changes ? jet_.tile(kAddendGradientTile) : d_scores_[1]);
+    const Panel d_addends = tangents_.of_changes ? jet_.tile(kAddendGradientTile) : d_scores_[1];
+    if (gradients_.d_bias) add_to_bias_gradient(gradients_.d_bias, patch, d_addends);
+    if (gradients_.d_slopes_by_key)
+      options_.changes.add_to_slope_gradient(gradients_.d_slopes_by_key, patch, d_addends);
 
     // The tangents of dV += P^T dO, dK += dS^T Q and dQ += dS K
     const float factor = jet_.factor_of(example_);

@@ -47,6 +47,9 @@ ALWAYS_INLINE Halves narrow(Vec x, BFloat16) {
   return __builtin_convertvector((x == x ? rounded : bits | 0x400000) >> 16, Halves);
 }
 
+// Nearly `narrow`, in a third of the instructions: ties round away from zero, and a NaN may be lost.
+ALWAYS_INLINE Halves narrow_roughly(Vec x) { return __builtin_convertvector((Words(x) + 0x8000) >> 16, Halves); }
+
 #if defined(JAX_ATTN_AVX512)
 ALWAYS_INLINE Vec widen(Halves x, Float16) { return _mm512_maskz_cvtph_ps(0xFFFF, __m256i(x)); }
 ALWAYS_INLINE Halves narrow(Vec x, Float16) {
@@ -127,6 +130,15 @@ ALWAYS_INLINE Vec interleave(Vec first, Vec second) {
 constexpr Index kPerWord = 1;
 ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return a * b + sum; }
 #endif
+
+// Adds the elements of two vectors to `sums`, in any lanes, as a product would see them: in pairs they are rounded.
+ALWAYS_INLINE Vec add_as_multiplied(Vec first, Vec second, Vec sums) {
+#ifdef JAX_ATTN_PAIRS
+  return multiply_add(concatenate(first, second), concatenate(splat(1), splat(1)), sums);
+#else
+  return sums + first + second;
+#endif
+}
 
 // The next vector of a row that has `left` elements left; zeros beyond them.
 template <typename Element>

@@ -29,8 +29,8 @@ class ForwardItem {
         values_(Panel::take(scratch, words_for(kTile), call.value.width)),
         scores_(Panel::take_tile(scratch)),
         spare_(Panel::take_tile(scratch)),
-        rounded_totals_(kPerWord > 1 && epilogue.output.dtype == DType::kFloat32 ? scratch.take(block.rows())
-                                                                                 : nullptr) {}
+        rounded_totals_(kPerWord > 1 && epilogue.remainder.data ? Panel::take(scratch, block.rows(), kLanes)
+                                                                : Panel{}) {}
 
   void run() {
     const Range seen = band_.keys_of(block_.queries());
@@ -51,7 +51,7 @@ class ForwardItem {
       pack_by_features(queries_.from(row), call_.query.from(example_, tile.head, tile.queries.begin),
                        (tile.queries & band_.queries).size());
       softmax_.from(row).reset(tile.queries.size());
-      if (rounded_totals_) std::fill_n(rounded_totals_ + row, kTile, 0.0f);
+      if (rounded_totals_.data) clear(rounded_totals_.from(row), kTile);
     }
     if (end < block_.size()) lookahead_.expect(call_.query, example_, block_[end].head, block_[end].queries);
   }
@@ -61,8 +61,10 @@ class ForwardItem {
     for (; finished_ < end; ++finished_) {
       const auto tile = block_[finished_];
       const Index row = finished_ * kTile;
-      epilogue_.write(softmax_.from(row), example_, tile.head, tile.queries,
-                      rounded_totals_ ? rounded_totals_ + row : nullptr);
+      float rounded_totals[kTile];
+      if (rounded_totals_.data) write_totals(rounded_totals, rounded_totals_.from(row), tile.queries.size());
+      epilogue_.write(softmax_.from(row), example_, tile.head, tile.queries, options_.dropout.survivor_scale(),
+                      rounded_totals_.data ? rounded_totals : nullptr);
     }
   }
 
@@ -73,7 +75,10 @@ class ForwardItem {
       const Range queries = tile.queries & band_.queries, seen = band_.keys_of(queries);
       all_are_done &= seen.empty() || seen.end <= keys.end;
       const bool is_last = all_are_done && !seen.empty();
-      if (is_last) lookahead_.expect(epilogue_.output, example_, tile.head, tile.queries);
+      if (is_last) {
+        for (const Sequence* each : {&epilogue_.remainder, &epilogue_.output})
+          lookahead_.expect(*each, example_, tile.head, tile.queries);
+      }
       options_.masks.for_each_patch(band_, example_, tile.head, queries, keys, [&](const Patch& patch) {
         if (!std::exchange(is_packed, true)) pack_keys(keys, next_keys);
         start_below(number + 1);
@@ -107,8 +112,8 @@ class ForwardItem {
 
     float decay[kTile];
     softmax_.from(row).absorb(scores_.data, rows, keys, decay);
-    if (rounded_totals_) add_rounded(rounded_totals_ + row, decay, scores_, rows, keys);
-    options_.dropout.apply(patch, scores_);
+    if (rounded_totals_.data) add_to_totals(rounded_totals_.from(row), scores_, rows, keys, decay);
+    options_.dropout.drop(patch, scores_);
     multiply(softmax_.mixed.from(row), as_is(by_keys(scores_, rows, keys, spare_)), values_.from(column / kPerWord),
              {rows, call_.value.width, keys}, rescale_and_add(decay), lookahead_);
   }
@@ -123,7 +128,7 @@ class ForwardItem {
   const Panel queries_;
   const Softmax softmax_;
   const Panel keys_, values_, scores_, spare_;
-  float* const rounded_totals_;       // Only for precise gradients, where weights are rounded.
+  const Panel rounded_totals_;        // Only for the remainder, and only where the weights are rounded.
   Index started_ = 0, finished_ = 0;  // Counts of tiles.
   Lookahead lookahead_;
 };

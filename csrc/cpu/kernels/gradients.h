@@ -22,6 +22,7 @@ struct Gradients {
   const Sequence d_query, d_key, d_value;
   Sequence d_query_sums;          // float32, for partial sums: `d_query` itself if that is float32, else a workspace.
   const PerScore d_bias;          // float32. If it has one row for all queries, then it has all B x N matrices.
+  float* const d_slopes_by_key;   // [B,N,S]. With a sum for each key, no item waits for another.
   const Program through_changes;  // From a score's gradient back, also to those of the operands that are learned.
   std::vector<Index> readers;     // The call's examples, in equal runs for each example of `d_key`.
 
@@ -32,6 +33,7 @@ struct Gradients {
         d_value(call.sequence("d_value", "bskv")),
         d_query_sums(d_query),
         d_bias(call.per_score("d_bias", false)),
+        d_slopes_by_key(call.array<float>("d_slopes_by_key", "bns")),
         through_changes(call, "change_gradients", {program_tiles, true}) {
     require(d_query.data, "d_query", "is missing");
     for (const char* name : {"d_key", "d_value"}) call.require_present(name);
@@ -54,7 +56,9 @@ struct Gradients {
   }
 
   // Those that kernels add to.
-  void clear_sums(const Workers& workers) const {
+  void clear_sums(const Call& call, const Workers& workers) const {
+    if (d_slopes_by_key)
+      clear_floats(reinterpret_cast<std::byte*>(d_slopes_by_key), call.batch * call.heads * call.keys, workers);
     if (d_bias) clear_floats(d_bias.data, d_bias.elements(), workers);
     for (const Table& sums : through_changes.gradients) {
       if (sums) clear_floats(sums.data, sums.examples * sums.heads * sums.entries, workers);

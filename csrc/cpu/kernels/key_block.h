@@ -167,7 +167,8 @@ class KeyBlockItem {
   void start_queries(Index step) {
     pack_queries(head_of(step), tile_of(step) & band_.queries);
     if (step + 1 == steps_.end) return;
-    for (const Sequence* next : {&gradients_.d_query_sums, &rows_.output, &rows_.d_output, &call_.query}) {
+    for (const Sequence* next :
+         {&gradients_.d_query_sums, &rows_.remainder, &rows_.output, &rows_.d_output, &call_.query}) {
       if (next != &gradients_.d_query_sums || block_ > 0)
         lookahead_.expect(*next, example_of(step + 1), head_of(step + 1), tile_of(step + 1));
     }
@@ -257,7 +258,7 @@ template <typename Work>
 void for_each_key_block(const BackwardCall& whole, const Workers& workers, Index copies, Index products, Work work) {
   const Call& call = whole.call;
   const Gradients& gradients = whole.gradients;
-  gradients.clear_sums(workers);
+  gradients.clear_sums(whole.call, workers);
 
   const Index jobs = gradients.d_key.examples.count * call.key_heads, dim = call.query.width,
               value_dim = call.value.width;

@@ -136,6 +136,27 @@ Panel by_rows(Panel tile, Index, Index, Panel) { return tile; }
 
 #endif
 
+// Adds each row of a tile, as a product would see it, to that row's vector of partial sums in `totals`. With `decay`,
+// those are first multiplied by the row's factor.
+void add_to_totals(Panel totals, Panel tile, Index rows, Index keys, const float* decay = nullptr) {
+  for (Index i = 0; i < rows; ++i) {
+    Vec sums = load(totals[i]) * (decay ? decay[i] : 1);
+    for (Index j = 0; j < keys; j += 2 * kLanes) {
+      sums = add_as_multiplied(load(tile[i] + j), j + kLanes < keys ? load(tile[i] + j + kLanes) : Vec{}, sums);
+    }
+    store(totals[i], sums);
+  }
+}
+
+// Adds up the partial sums of each row of `totals`. It reads up to a whole vector of rows.
+void write_totals(float* to, Panel totals, Index rows) {
+  for (Index first = 0; first < rows; first += kLanes) {
+    Vec by_lane[kLanes];
+    UNROLLED for (int i = 0; i < kLanes; ++i) by_lane[i] = load(totals[first + i]);
+    write(to + first, reduce_each<Reduction::kSum>(by_lane), rows - first);
+  }
+}
+
 // A tile of rows that is summed over both ways. It is held once if the two packings are the same.
 struct BothWays {
   Panel by_features, by_rows;

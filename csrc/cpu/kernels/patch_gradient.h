@@ -13,6 +13,7 @@ class PatchGradient {
       : options_(whole.options),
         through_changes_(whole.gradients.through_changes),
         d_bias_(d_bias),
+        d_slopes_by_key_(whole.gradients.d_slopes_by_key),
         derivative_(Panel::take_tile(scratch)),
         function_inputs_(Panel::take_tile(scratch)),
         needs_inputs_(through_changes_.reads(kScoreTile)) {
@@ -34,6 +35,7 @@ class PatchGradient {
     context_.tiles[kGradientTile] = d_scores.data;
     if (through_changes_) interpret(through_changes_, patch, context_);
     if (d_bias_) add_to_bias_gradient(d_bias_, patch, d_scores);
+    if (d_slopes_by_key_) options_.changes.add_to_slope_gradient(d_slopes_by_key_, patch, d_scores);
     if (options_.changes.has_derivative()) {
       transform(patch, d_scores, [slope = derivative_](Vec x, Index i, Index j) { return x * load(slope[i] + j); });
     }
@@ -43,6 +45,7 @@ class PatchGradient {
   const Options& options_;
   const Program& through_changes_;
   const PerScore& d_bias_;
+  float* const d_slopes_by_key_;
   const Panel derivative_, function_inputs_;
   const bool needs_inputs_;
   Context context_;

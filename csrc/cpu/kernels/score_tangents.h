@@ -42,6 +42,7 @@ struct Tangents {
   const Directions all;
   Jet<Sequence> query, key, value;
   Jet<PerScore> bias;
+  Jet<const float*> slopes = {};
 
   // Where the score is not simply the sum of scale * q.k and other terms, a program has the derivatives of all changes.
   const Program of_changes;
@@ -61,6 +62,7 @@ struct Tangents {
       key[one] = like_query(call, prefix + "key", "bskd");
       value[one] = like_query(call, prefix + "value", "bskv");
       bias[one] = call.per_score((prefix + "bias").c_str(), false);
+      slopes[one] = call.array<float>((prefix + "slopes").c_str(), "bn");
     }
   }
 
@@ -113,10 +115,11 @@ class ScoreJet {
     for (Directions set = !(has_program && tangents_.programs_have_scale); set <= tangents_.all; ++set) {
       const Panel products = has_program ? tile(kProductTile + set) : scores[set];
       multiply_jets(products, set, queries, transposed_keys, shape, factor_of(patch.example), lookahead);
-      if (!tangents_.bias[set]) continue;
+      if (!tangents_.bias[set] && !tangents_.slopes[set]) continue;
       const Panel addends = has_program ? tile(kAddendTile + set) : products;
       if (has_program) clear(addends, rows);
-      add_bias(tangents_.bias[set], patch, addends);
+      if (tangents_.bias[set]) add_bias(tangents_.bias[set], patch, addends);
+      if (tangents_.slopes[set]) changes_.add_alibi(tangents_.slopes[set], patch, addends);
     }
     if (!has_program) return;
     clear(tile(kAddendTile), rows);

@@ -70,7 +70,28 @@ class ScoreChanges {
 
   void add_terms(const Patch& patch, Panel scores) const {
     if (bias_) add_bias(bias_, patch, scores);
-    if (slopes_) add_alibi(patch, scores);
+    if (slopes_) add_alibi(slopes_, patch, scores);
+  }
+
+  // With the call's slopes, or with their tangents.
+  void add_alibi(const float* slopes, const Patch& patch, Panel scores) const {
+    const float slope = slopes[call_.head_index(patch.example, patch.head)];
+    with_distances(patch, [&](auto distance) {
+      transform(patch, scores, [=](Vec score, Index i, Index j) { return score - slope * distance(i, j); });
+    });
+  }
+
+  // From the gradients of what `add_terms` made. `by_key` is [B,N,S]: each key's part of its head's gradient.
+  void add_to_slope_gradient(float* by_key, const Patch& patch, Panel d_scores) const {
+    float* sums = by_key + call_.head_index(patch.example, patch.head) * call_.keys + patch.keys.begin;
+    const Index rows = patch.queries.size(), keys = patch.keys.size();
+    with_distances(patch, [=](auto distance) {
+      for (Index j = 0; j < keys; j += kLanes) {
+        Vec sum{};
+        for (Index i = 0; i < rows; ++i) sum += load(d_scores[i] + j) * distance(i, j);
+        write(sums + j, read(sums + j, keys - j) - sum, keys - j);
+      }
+    });
   }
 
  private:
@@ -82,21 +103,21 @@ class ScoreChanges {
     });
   }
 
-  void add_alibi(const Patch& patch, Panel scores) const {
-    const float slope = slopes_[call_.head_index(patch.example, patch.head)];
+  // Calls `body(distance)`, where `distance(row, column)` is ALiBi's |p - j| for a vector of the patch.
+  template <typename Body>
+  ALWAYS_INLINE void with_distances(const Patch& patch, Body body) const {
     if (query_positions_) {
       const std::int32_t* of_query = query_positions_ + patch.example * call_.queries + patch.queries.begin;
       const std::int32_t* of_key = key_positions_ + patch.example * call_.keys + patch.keys.begin;
-      transform(patch, scores, [=, keys = patch.keys.size()](Vec score, Index i, Index j) {
+      body([=, keys = patch.keys.size()](Index i, Index j) {
         const Ints query = Ints{} + of_query[i], key = load_up_to<Ints>(of_key + j, (keys - j) * 4);
-        const Words distance = query > key ? Words(query) - Words(key) : Words(key) - Words(query);
-        return score - slope * __builtin_convertvector(distance, Vec);
+        return __builtin_convertvector(query > key ? Words(query) - Words(key) : Words(key) - Words(query), Vec);
       });
     } else {
       const Index offset = offsets_ ? offsets_[patch.example] : 0;
       const Vec corner = static_cast<float>(patch.queries.begin + offset - patch.keys.begin) -
                          __builtin_convertvector(lane_numbers(), Vec);
-      transform(patch, scores, [&](Vec score, Index i, Index j) { return score - slope * abs(corner + float(i - j)); });
+      body([=](Index i, Index j) { return abs(corner + float(i - j)); });
     }
   }
 
@@ -121,19 +142,26 @@ class Dropout {
   }
 
   // To the weights, or to their gradients.
-  void apply(const Patch& patch, Panel weights) const {
+  void apply(const Patch& patch, Panel weights) const { scale_or_drop(patch, weights, survivor_scale_); }
+
+  // Leaves `survivor_scale` to the caller, so that the survivors are rounded as they were when they were summed.
+  void drop(const Patch& patch, Panel weights) const { scale_or_drop(patch, weights, 1); }
+
+  float survivor_scale() const { return survivor_scale_; }
+
+ private:
+  void scale_or_drop(const Patch& patch, Panel weights, float factor) const {
     if (!query_noise_) return;
     const Index head = call_.head_index(patch.example, patch.head), keys = patch.keys.size();
     const std::uint32_t* query_words = query_noise_ + head * call_.queries + patch.queries.begin;
     const std::uint32_t* key_words = key_noise_ + head * call_.keys + patch.keys.begin;
-    transform(patch, weights, [=, below = drop_below_, factor = survivor_scale_](Vec weight, Index i, Index j) {
+    transform(patch, weights, [=, below = drop_below_](Vec weight, Index i, Index j) {
       Words bits = (query_words[i] ^ load_up_to<Words>(key_words + j, (keys - j) * 4)) * 0x9E3779B1;
       bits = (bits ^ bits >> 15) * 0x85EBCA77;
       return bits >= below ? weight * factor : Vec{};
     });
   }
 
- private:
   const Call& call_;
   const std::uint32_t *const query_noise_, *const key_noise_;
   const std::uint32_t drop_below_;

@@ -96,42 +96,33 @@ struct Softmax {
   }
 };
 
-// Keeps `totals` as `Softmax::absorb` keeps its own, but of the weights in bfloat16, as a product of pairs sees them.
-void add_rounded(float* totals, const float* decay, Panel weights, Index rows, Index keys) {
-  for (Index first = 0; first < rows; first += kLanes) {
-    Vec sums[kLanes] = {};
-    for (Index i = first; i < std::min(first + kLanes, rows); ++i) {
-      for (Index j = 0; j < keys; j += kLanes)
-        sums[i - first] += widen(narrow(load(weights[i] + j), BFloat16{}), BFloat16{});
-    }
-    store(totals + first, load(totals + first) * load(decay + first) + reduce_each<Reduction::kSum>(sums));
-  }
-}
-
 // The end of a row: its sink, its statistics and its output.
 class Epilogue {
   std::vector<Index> output_origins_;
 
  public:
-  const Sequence output;
+  const Sequence output, remainder;
 
   explicit Epilogue(const Call& call)
       : output(call.output(output_origins_)),
+        remainder(call.remainder()),
         call_(call),
         sinks_(call.array<float>("sinks", "bn")),
         row_max_(call.array<float>("row_max", "qnt")),
         row_sum_(call.array<float>("row_sum", "qnt")),
         max_logit_(call.array<float>("max_logit", "qnt")) {
     for (const char* name : {"row_max", "row_sum"}) call.require_present(name);
+    require(!remainder.data || output.dtype != DType::kFloat32, "output_remainder", "needs an output of 16 bits");
   }
 
-  // For up to a tile of one head's queries. With `rounded_totals`, those are what the values' weights added up to.
-  void write(const Softmax& softmax, Index example, Index head, Range queries,
+  // For up to a tile of one head's queries. `scale` is a factor that the weights lacked when they met the values. If
+  // they were rounded for that, `rounded_totals` are their sums.
+  void write(const Softmax& softmax, Index example, Index head, Range queries, float scale = 1,
              const float* rounded_totals = nullptr) const {
     const Index first =
         call_.head_index(output.examples[example], head) * call_.queries + call_.first_row_of(example) + queries.begin;
     const float sink = sinks_ ? sinks_[call_.head_index(example, head)] : -kInfinity;
-    float factors[kTile];
+    float factors[kTile], shortfalls[kTile];
     for (Index i = 0; i < queries.size(); ++i) {
       const float total = softmax.total[i], key_max = total == 0 ? -kInfinity : softmax.largest[i];
       float row_max = total == 0 ? 0 : key_max, row_sum = total, key_weight = 1;
@@ -140,15 +131,36 @@ class Epilogue {
         key_weight = std::exp(key_max - row_max);
         row_sum = total * key_weight + std::exp(sink - row_max);
       }
-      if (rounded_totals) key_weight *= total / rounded_totals[i];
-      factors[i] = total == 0 ? 0 : key_weight / row_sum;
+      factors[i] = total == 0 ? 0 : scale * key_weight / row_sum;
+      shortfalls[i] = rounded_totals && total != 0 ? (total - rounded_totals[i]) / rounded_totals[i] : 0;
       row_max_[first + i] = row_max, row_sum_[first + i] = row_sum;
       if (max_logit_) max_logit_[first + i] = key_max;
     }
-    write_rows(output.from(example, head, queries.begin), softmax.mixed, queries.size(), factors);
+    const Rows rows = output.from(example, head, queries.begin);
+    if (!remainder.data) return write_rows(rows, softmax.mixed, queries.size(), factors);
+    write_with_remainder(rows, remainder.from(example, head, queries.begin), softmax.mixed, queries.size(), factors,
+                         shortfalls);
   }
 
  private:
+  // The two add up to the rows of `from` times factor * (1 + shortfall). The output is what `write_rows` would give.
+  static void write_with_remainder(Rows to, Rows remainders, Panel from, Index rows, const float* factors,
+                                   const float* shortfalls) {
+    const auto write_as = [=]<typename Element>(Element) {
+      for (Index i = 0; i < rows; ++i) {
+        const float factor = factors[i], shortfall = shortfalls[i];
+        for (Index d = 0; d < to.width; d += kLanes) {
+          const Vec exact = factor == 0 ? Vec{} : load(from[i] + d) * factor;
+          const Halves rounded = narrow(exact, Element{});
+          store_up_to(to.row<Element>(i) + d, rounded, (to.width - d) * 2);
+          store_up_to(remainders.row<BFloat16>(i) + d,
+                      narrow_roughly(exact - widen(rounded, Element{}) + exact * shortfall), (to.width - d) * 2);
+        }
+      }
+    };
+    to.dtype == DType::kBFloat16 ? write_as(BFloat16{}) : write_as(Float16{});
+  }
+
   const Call& call_;
   const float* const sinks_;
   float *const row_max_, *const row_sum_, *const max_logit_;

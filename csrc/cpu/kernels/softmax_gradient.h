@@ -8,14 +8,16 @@ namespace {
 
 // What the forward pass and the caller say of each row. `Rows` of jax_attn/_problem/rows.py defines what follows.
 struct RowSources {
-  const Sequence output, d_output;  // An output without data counts as zeros.
+  const Sequence output, remainder, d_output;  // An output or a remainder without data counts as zeros.
   const float* const d_log_sum_exp;
 
   explicit RowSources(const Call& call)
       : output(call.sequence("output", "btnv")),
+        remainder(call.remainder()),
         d_output(call.sequence("d_output", "btnv")),
         d_log_sum_exp(call.array<float>("d_log_sum_exp", "bnt")) {
     require(d_output.data && d_output.dtype == call.query.dtype, "d_output", "is missing, or has the wrong dtype");
+    require(!output.data || output.dtype == call.query.dtype, "output", "has the wrong dtype");
   }
 };
 
@@ -30,7 +32,8 @@ class SoftmaxGradient {
     // A row's sum of weight * d_weight is d_output . output.
     if (rows.output.data) {
       dot_pairs(delta_, rows.d_output.from(example, head, queries.begin),
-                rows.output.from(example, head, queries.begin), queries.size());
+                rows.output.from(example, head, queries.begin),
+                rows.remainder.data ? rows.remainder.from(example, head, queries.begin) : Rows{}, queries.size());
     } else {
       std::fill_n(delta_, kTile, 0.0f);
     }
@@ -50,9 +53,8 @@ class SoftmaxGradient {
   }
 
  private:
-  // dots[i] = a[i] . b[i], up to a whole vector of rows. `b` is in the dtype of `a`, or in float32.
-  static void dot_pairs(float* dots, Rows a, Rows b, Index rows) {
-    const bool is_wide = b.dtype == DType::kFloat32;
+  // dots[i] = a[i] . (b[i] + remainder[i]), up to a whole vector of rows.
+  static void dot_pairs(float* dots, Rows a, Rows b, Rows remainder, Index rows) {
     with_element(a.dtype, [=]<typename Element>(Element) {
       for (Index first = 0; first < rows; first += kLanes) {
         Vec sums[kLanes] = {};
@@ -60,8 +62,9 @@ class SoftmaxGradient {
           Vec sum{};
           for (Index d = 0; d < a.width; d += kLanes) {
             const Index left = a.width - d;
-            sum += read(a.row<Element>(i) + d, left) *
-                   (is_wide ? read(b.row<float>(i) + d, left) : read(b.row<Element>(i) + d, left));
+            Vec whole = read(b.row<Element>(i) + d, left);
+            if (remainder.data) whole += read(remainder.row<BFloat16>(i) + d, left);
+            sum += read(a.row<Element>(i) + d, left) * whole;
           }
           sums[i - first] = sum;
         }

@@ -72,13 +72,12 @@ class TangentItem {
 
   void finish(Index number) const {
     const auto [head, queries] = block_[number];
-    write_rows(whole_.t_output.from(block_.example, head, queries.begin), mixed_.from(number * kTile), queries.size());
+    float factors[kTile];
+    std::fill_n(factors, kTile, whole_.options.dropout.survivor_scale());
+    write_rows(whole_.t_output.from(block_.example, head, queries.begin), mixed_.from(number * kTile), queries.size(),
+               factors);
     float* totals = whole_.t_log_sum_exp + call_.head_index(block_.example, head) * call_.queries + queries.begin;
-    for (Index first = 0; first < queries.size(); first += kLanes) {
-      Vec by_lane[kLanes];
-      UNROLLED for (int i = 0; i < kLanes; ++i) by_lane[i] = load(totals_[number * kTile + first + i]);
-      write(totals + first, reduce_each<Reduction::kSum>(by_lane), queries.size() - first);
-    }
+    write_totals(totals, totals_.from(number * kTile), queries.size());
   }
 
   void attend_to(Range keys, Range next_keys) {
@@ -108,32 +107,30 @@ class TangentItem {
     const Index rows = patch.queries.size(), keys = patch.keys.size();
     const Index row = number * kTile + patch.first_row(), column = patch.first_column();
     jet_.compute(patch, from(queries_, row), from(keys_, 0, column), lookahead_);
-    weigh(weights_[number], {patch.first_row(), patch.first_row() + rows}, keys, totals_.from(row));
+    weigh(weights_[number], {patch.first_row(), patch.first_row() + rows}, keys);
+    // Summed as the product sees them, so that what the values have in common cancels when the output's part goes.
+    add_to_totals(totals_.from(row), jet_.scores[tangents_.all], rows, keys);
     for_each_term(tangents_.all, jet_.scores, from(values_, column / kPerWord), [&](Panel weights, Panel values) {
-      whole_.options.dropout.apply(patch, weights);
+      whole_.options.dropout.drop(patch, weights);
       multiply(mixed_.from(row), as_is(by_keys(weights, rows, keys, spare_)), values, {rows, call_.value.width, keys},
                add(), lookahead_);
     });
   }
 
-  // From the scores' jet to the weights', whose highest derivative is added to the rows' `totals`.
-  void weigh(const Weights& weights, Range rows, Index keys, Panel totals) const {
+  // From the scores' jet to the weights'.
+  void weigh(const Weights& weights, Range rows, Index keys) const {
     const auto [scores, first, second, mixed] = jet_.scores;
-    const auto add_to_total = [totals, count = rows.size()](Index i, Vec x) {
-      if (i < count) store(totals[i], load(totals[i]) + x);  // Later rows hold whatever was there before.
-      return x;
-    };
     if (!second.data) {
       return weights.recompute(scores.data, rows, keys, [=, first = first.data](Vec weight, Index i, Index j) {
         const Index at = i * kTile + j;
-        store(first + at, add_to_total(i, weighted(weight, load(first + at))));
+        store(first + at, weighted(weight, load(first + at)));
       });
     }
     weights.recompute(scores.data, rows, keys,
                       [=, first = first.data, second = second.data, mixed = mixed.data](Vec weight, Index i, Index j) {
                         const Index at = i * kTile + j;
                         const Vec a = load(first + at), b = load(second + at);
-                        store(mixed + at, add_to_total(i, weighted(weight, a * b + load(mixed + at))));
+                        store(mixed + at, weighted(weight, a * b + load(mixed + at)));
                         store(first + at, weighted(weight, a));
                         store(second + at, weighted(weight, b));
                       });

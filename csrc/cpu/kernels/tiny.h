@@ -269,7 +269,7 @@ void run_tiny_backward(const BackwardCall& whole, const Workers& workers) {
   const bool shares_bias = d_bias && d_bias.examples.of_call;
   const TinyPlan plan(whole.call, whole.options, 2.5, shares_bias ? d_bias.examples.count : 1);
   std::vector<Progress> progress(shares_bias || whole.gradients.through_changes.has_additions ? plan.items() : 0);
-  whole.gradients.clear_sums(workers);
+  whole.gradients.clear_sums(whole.call, workers);
 
   workers.run(plan.items(), plan.cost, [&](Index item, Scratch& scratch) {
     const Finishing finishing{progress.empty() ? nullptr : &progress[item]};

@@ -57,16 +57,13 @@ class Ring:
         # Attention to no keys is where the totals start: it counts the sinks, once.
         start = primitives.run(config, self._without_keys(config, arrays), outputs)
         wide = start | {"output": start["output"].astype(start["row_max"].dtype)}
-        results = self._all_trips(config, arrays, accumulate, wide)
-        return {name: results[name].astype(x.dtype) for name, x in start.items()}
+        return rows.with_rounded_output(self._all_trips(config, arrays, accumulate, wide), start["output"].dtype)
 
     def _tangent(self, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
-        arrays = dict(arrays)
-        output = arrays.pop("output", None)
-        of_sinks = primitives.run(config, self._without_keys(config, arrays), outputs)
-        return rows.normalised_tangents(
-            self._all_trips(config, arrays, _add_block, of_sinks), output, config.time_major
-        )
+        operands = rows.apart_from_output(arrays)
+        of_sinks = primitives.run(config, self._without_keys(config, operands), outputs)
+        sums = self._all_trips(config, operands, _add_block, of_sinks)
+        return rows.normalised_tangents(sums, arrays, config.time_major)
 
     def _backward(self, config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
         wide = accumulation_dtype(arrays["query"].dtype)

@@ -133,6 +133,10 @@ class Family(Backend):
         lines = [f"backward: {self.backward_kernel.describe(problem)}"]
         if "bias" in problem.shapes and "d_bias" not in problem.config.gradients_from_rows(problem.shapes):
             lines.append(f"bias gradient, if wanted: {self.bias_gradient_kernel.describe(_untuned(problem))}")
+        if "slopes" in problem.shapes:
+            lines.append(
+                f"gradient of ALiBi's slopes, if wanted: {self.bias_gradient_kernel.describe(_untuned(problem))}"
+            )
         if any(operand.has_gradient for each in problem.config.every(ScoreMod) for operand in each.operands):
             lines.append(
                 f"gradients within score_mod, if wanted: {self.function_gradient_kernel.describe(_untuned(problem))}"
@@ -155,8 +159,8 @@ class Family(Backend):
 
     def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
         gradients = self.backward_kernel.run(problem, arrays)
-        if "d_bias" in wanted:
-            gradients |= self.bias_gradient_kernel.run(_untuned(problem), arrays)
+        for name in (name for name in wanted if name in ("d_bias", "d_slopes")):
+            gradients |= self.bias_gradient_kernel.run(_untuned(problem), arrays, name)
         return gradients | self.function_gradient_kernel.run(_untuned(problem), arrays, wanted)
 
 

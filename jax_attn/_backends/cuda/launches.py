@@ -15,7 +15,7 @@ from jax_attn._backends.cuda.plan import Plan
 from jax_attn._backends.cuda.source import Source
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div, lists_jobs, sum_rows
 from jax_attn._problem import rows
-from jax_attn._problem.operands import RESULTS, Arrays
+from jax_attn._problem.operands import OUTPUT_PARTS, RESULTS, Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.program.steps import Program
 from jax_attn._problem.storage import Storage
@@ -149,10 +149,9 @@ class ForwardLaunch(LaunchBuilder):
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles) -> None:
         super().__init__(problem, arrays, tiles)
         is_split = tiles.splits > 1
-        dtype = problem.config.result_dtype("output", problem.dtype)
         examples, heads = math.prod(problem.batch_shape("query")), problem.heads // tiles.packed_heads
-        self._add_results("", tiles.splits * examples, np.float32 if is_split else dtype)
-        self._add_results("merged_", is_split * examples, dtype)
+        self._add_results("", tiles.splits * examples, np.float32 if is_split else problem.dtype)
+        self._add_results("merged_", is_split * examples, problem.dtype)
 
         if lists_jobs(problem):
             self.schedule(heads, 0, schedule.Order(1, 1))
@@ -174,20 +173,24 @@ class ForwardLaunch(LaunchBuilder):
             "splits_written": self.counter(is_split),
         }
 
-    def _add_results(self, prefix: str, examples: int, dtype: Any) -> None:
+    def _add_results(self, prefix: str, examples: int, output_dtype: Any) -> None:
         """With no examples, they are absent."""
         problem, (heads, queries) = self.problem, (self.problem.heads, self.problem.query_length)
-        results: dict[str, Any] = {name: Absent(np.float32) for name, *_ in (*RESULTS, *binding.RESULTS)}
-        results["output"] = Strided(Absent(dtype), batch=0, row=0, head=0)
-        if examples:
-            results |= {name: self.output((examples, heads, queries)) for name, *_ in problem.config.results[1:]}
-            results["output"] = self.output_rows(examples, queries, heads, problem.value_dim, dtype)
-        self.parameters |= {prefix + name: value for name, value in results.items()}
+        for result in (*RESULTS, *binding.RESULTS):
+            dtype, is_present = result.dtype or output_dtype, examples and result in problem.config.results
+            buffer: Strided | Buffer | Absent
+            if result.name not in OUTPUT_PARTS:
+                buffer = self.output((examples, heads, queries), dtype) if is_present else Absent(dtype)
+            elif is_present:
+                buffer = self.output_rows(examples, queries, heads, problem.value_dim, dtype)
+            else:
+                buffer = Strided(Absent(dtype), batch=0, row=0, head=0)
+            self.parameters[prefix + result.name] = buffer
 
     def finish(self, file: Source, blocks: int) -> Arrays:
         found, prefix = self.run(file, blocks), "merged_" * (self.tiles.splits > 1)
         results = {name: found[prefix + name] for name, *_ in self.problem.config.results}
-        return results | {"output": results["output"][..., : self.problem.value_dim]}
+        return {name: x[..., : self.problem.value_dim] if name in OUTPUT_PARTS else x for name, x in results.items()}
 
 
 class DerivativeLaunch(LaunchBuilder):
@@ -209,7 +212,7 @@ class GradientLaunch(DerivativeLaunch):
 
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *more: Program) -> None:
         super().__init__(problem, arrays, tiles, *more)
-        delta = rows.Rows(arrays, problem.config.time_major).delta
+        delta = rows.Rows(rows.with_tf32_cotangent(arrays), problem.config.time_major).delta
         self.parameters |= {"d_output": self.rows(arrays["d_output"]), "delta": self.input(delta)}
 
 

@@ -28,7 +28,7 @@ def _forward(problem: Problem, arrays: Arrays, tiles: Tiles) -> Arrays:
 
 def _tangent(problem: Problem, arrays: Arrays, tiles: Tiles) -> Arrays:
     (direction,) = problem.config.every(Tangents)
-    moving = {name: name in direction.moving for name in ("query", "key", "value", "bias", "scales")}
+    moving = {name: name in direction.moving for name in ("query", "key", "value", "bias", "scales", "slopes")}
     of_functions = [
         derivatives.tangents(derivatives.of_function(function), ((*direction.moving, "score"),))
         for function in problem.config.every(ScoreMod)
@@ -44,7 +44,10 @@ def _tangent(problem: Problem, arrays: Arrays, tiles: Tiles) -> Arrays:
             launch.parameters |= {own: absent, f"{own}_examples": Absent(np.int32)}
     batch, heads, queries = problem.batch, problem.heads, problem.query_length
     launch.parameters |= {
-        "t1_scales": launch.small(arrays["t1_scales"]) if moving["scales"] else Absent(np.float32),
+        **{
+            tangent_of(name): launch.small(arrays[tangent_of(name)]) if moving[name] else Absent(np.float32)
+            for name in ("scales", "slopes")
+        },
         "t_output": launch.output_rows(batch, queries, heads, problem.value_dim, np.float32),
         "t_log_sum_exp": launch.output((batch, heads, queries)),
     }
@@ -58,12 +61,13 @@ def _backward(problem: Problem, arrays: Arrays, tiles: Tiles) -> Arrays:
     return BackwardLaunch(problem, arrays, tiles).finish(Source("sm80", "backward"))
 
 
-def _bias_gradient(problem: Problem, arrays: Arrays, tiles: sm80_tiles.ScoreGradientTiles) -> Arrays:
-    shape = problem.shapes["bias"].shape
-    per_query = shape[-2] > 1
+def _bias_gradient(problem: Problem, arrays: Arrays, tiles: sm80_tiles.ScoreGradientTiles, wanted: str) -> Arrays:
+    """`wanted` is "d_bias" or "d_slopes"."""
+    of_slopes = wanted == "d_slopes"
+    per_query = not of_slopes and problem.shapes["bias"].shape[-2] > 1
 
     # The result's own batch axes and heads. Blocks sum over those of size 1; see sm80/bias_gradient.cu.
-    *own_batch, own_heads = shape[:-2] if per_query else (*problem.batch_shape(), problem.heads)
+    *own_batch, own_heads = problem.shapes["bias"].shape[:-2] if per_query else (*problem.batch_shape(), problem.heads)
     rows = problem.query_length if per_query else tiles.scores.down
     examples = jnp.arange(problem.batch, dtype=jnp.int32).reshape(problem.batch_shape())
     shared_axes_last = sorted(range(examples.ndim), key=lambda axis: own_batch[axis] == 1)
@@ -77,7 +81,9 @@ def _bias_gradient(problem: Problem, arrays: Arrays, tiles: sm80_tiles.ScoreGrad
         "d_bias": strided(launch.output((len(readers), own_heads, rows, problem.key_length))),
     }
     blocks = len(readers) * own_heads * (tiles.query_tiles(problem) if per_query else 1) * tiles.key_tiles(problem)
-    return launch.run(Source("sm80", "bias_gradient"), blocks)
+    file = Source("sm80", "bias_gradient", prelude=lambda _: source.constants("of_slopes", of_slopes))
+    sums = launch.run(file, blocks)["d_bias"]
+    return {wanted: sums.sum(axis=(2, 3)) if of_slopes else sums}
 
 
 def _function_gradient(problem: Problem, arrays: Arrays, tiles: Tiles, wanted: tuple[str, ...]) -> Arrays:

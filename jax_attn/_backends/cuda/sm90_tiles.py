@@ -149,8 +149,7 @@ def _forward_tiles(problem: Problem, choice: Forward, splits: int | None = None)
 
     needed = 2 * (choice.queries * head_dim + choice.stages * choice.keys * (head_dim + value_dim)) + 256
     output_bytes = 2 * choice.queries * value_dim
-    is_narrow = splits == 1 and problem.config.result_dtype("output", problem.dtype) == problem.dtype
-    stages_output = is_narrow and packed_heads == 1 and needed + output_bytes <= gpu.shared_bytes
+    stages_output = splits == 1 and packed_heads == 1 and needed + output_bytes <= gpu.shared_bytes
     groups = choice.queries // 64
     return ForwardTiles(
         **choice._asdict(),

@@ -16,6 +16,7 @@ from jax_attn._backends.cuda.parameters import Parameters, declare
 from jax_attn._backends.cuda.tiles import Tiles, round_up
 from jax_attn._problem.functions import Function
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.softmax import OutputRemainder
 
 _ELEMENTS = {np.dtype(jnp.bfloat16): "BFloat16", np.dtype(jnp.float16): "Float16", np.dtype(jnp.float32): "float"}
 
@@ -48,6 +49,7 @@ def specialise(source: Source, problem: Problem, tiles: Tiles, parameters: Param
     head_dim, value_dim = stored_dim(problem.head_dim), stored_dim(problem.value_dim)
     dims = "_".join(map(str, dict.fromkeys((head_dim, value_dim))))
     name = f"jax_attn_{source.folder}_{source.stem}_{problem.dtype.name}_d{dims}"
+    name += "_with_remainder" if problem.config.find(OutputRemainder) else ""
     options = binding.flags(problem) | {
         "storage": stored.flags(problem),
         "head_dim": head_dim,

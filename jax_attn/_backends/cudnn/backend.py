@@ -10,13 +10,14 @@ from jax import Array
 
 from jax_attn._backends.backend import Backend
 from jax_attn._backends.cudnn import jax_primitives, limits
-from jax_attn._backends.cudnn.exact_delta import output_with_exact_delta
+from jax_attn._backends.cudnn.exact_delta import with_exact_delta
 from jax_attn._backends.cudnn.jax_primitives import CudnnCall
 from jax_attn._backends.xla import with_own_examples, zero_beyond
 from jax_attn._problem.kernel_use import KernelUse, TileShape
 from jax_attn._problem.masks import Left, Right
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.rows import unrounded_output
 from jax_attn._problem.scores import Scale
 from jax_attn._problem.tuning import Direction
 
@@ -39,7 +40,8 @@ class Cudnn(Backend):
         return [] if limits.is_faster(problem) else ["it is not known to be faster for this call; `tune` measures that"]
 
     def describe(self, problem: Problem, direction: Direction) -> list[str]:
-        return [f"{direction}: cuDNN"]
+        second_pass = "forward, if differentiated: also this library's kernel, unless `precise_gradients=False`"
+        return [f"{direction}: cuDNN", *[second_pass] * problem.config.precise_gradients]
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
         return _through_the_gate("forward", _forward, problem, arrays)
@@ -75,9 +77,9 @@ def _backward(wants_d_bias: bool, problem: Problem, arrays: Arrays) -> Arrays:
     rows, keys = _rows_with_keys(problem, arrays), arrays.get("key_lengths")
     is_live = _is_below(problem, rows) & (arrays["row_sum"] != 0)
     log_sum_exp = jnp.where(is_live, arrays["row_max"] + jnp.log(arrays["row_sum"]), 0)
-    output, d_output = arrays["output"], zero_beyond(arrays["d_output"], rows)
+    output, d_output = unrounded_output(arrays), zero_beyond(arrays["d_output"], rows)
     if output.dtype != d_output.dtype:
-        output = output_with_exact_delta(output, d_output)
+        output, d_output = with_exact_delta(output, d_output)
     d_query, d_key, d_value, *d_bias = jax_primitives.backward(
         _call_of(problem, arrays), output, log_sum_exp, d_output, wants_d_bias=wants_d_bias
     )

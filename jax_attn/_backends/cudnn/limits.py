@@ -10,10 +10,10 @@ from jax_attn._backends.cudnn import jax_primitives
 from jax_attn._problem.masks import DenseMask, KeyLengths, Left, QueryLengths, Right
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.scores import Bias, Scale
-from jax_attn._problem.softmax import PreciseGradients
+from jax_attn._problem.softmax import OutputRemainder
 from jax_attn._problem.tangents import Tangents
 
-_OFFERED = (Scale, Bias, DenseMask, QueryLengths, KeyLengths, Left, Right, Tangents)
+_OFFERED = (Scale, Bias, DenseMask, QueryLengths, KeyLengths, Left, Right, Tangents, OutputRemainder)
 _DATA_CENTRE_BLACKWELL = (100, 103)
 
 
@@ -32,15 +32,15 @@ def of_both_passes(problem: Problem) -> list[str]:
     config, capability = problem.config, problem.target.capability or 0
     if any(map(jax.export.is_symbolic_dim, config.sizes(problem.shapes).values())):
         return ["it needs concrete sizes, and these are symbolic"]
-    lacks = {option.argument: True for option in config.options if type(option) not in (*_OFFERED, PreciseGradients)}
+    lacks = {option.argument: True for option in config.options if type(option) not in _OFFERED}
     lacks |= {
         "`time_major`": config.time_major,
         "a `local_window_size` that is not causal": (config.find(Left) or config.find(Right)) is not None
         and config.find(Right) != Right(0),
     }
     reasons = [f"it does not take {argument}" for argument, is_used in lacks.items() if is_used]
-    if config.find(PreciseGradients):
-        reasons.append("its forward pass rounds the output that `precise_gradients` needs in float32")
+    if config.precise_gradients and config.implementation != "cudnn":
+        reasons.append("its forward pass does not return the output's remainder, which `precise_gradients` needs")
     if capability < 80:
         reasons.append("it needs Ampere (sm_80) or newer")
     if problem.dtype not in (jnp.bfloat16, jnp.float16):

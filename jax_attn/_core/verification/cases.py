@@ -15,8 +15,9 @@ from jax_attn._core.verification.sample_arrays import Sample, draw_sample, has_c
 from jax_attn._core.verification.sample_calls import Purpose, SampleSizes
 from jax_attn._core.verification.sample_masks import HostArrays
 from jax_attn._problem.functions import Function, MaskMod, ScoreMod
-from jax_attn._problem.operands import Arrays, Types
+from jax_attn._problem.operands import REMAINDER, Arrays, Types
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.rows import unrounded_output
 from jax_attn._problem.storage import Latent
 
 _ATTEMPTS = 12  # At making up a function's operands.
@@ -40,7 +41,7 @@ class SampleCase:
         sizes, dtype = self.sample.sizes, comparison.coarsest_type(self.sample.problem)
         worst = comparison.worst_deviation(self.judged(got), self.judged(self.expected), dtype, "cuda")
         if has_constant_value(sizes) and sizes.purpose is Purpose.FULL_TILES and not worst.is_wrong:
-            error = comparison.relative_error(got["output"][..., -1], self.expected["output"][..., -1])
+            error = comparison.relative_error(unrounded_output(got)[..., -1], self.expected["output"][..., -1])
             constant = Deviation(error, "the output of equal values", _CONSTANT_VALUE_TOLERANCE)
             return constant if constant.is_wrong else worst
         return worst
@@ -57,7 +58,7 @@ class NanCase(SampleCase):
 
     def deviation_of(self, got: HostArrays) -> Deviation:
         """`expected` is for the sample as it was."""
-        for name in got.keys() - _FREE_OF_THE_VALUES:
+        for name in got.keys() - _FREE_OF_THE_VALUES - {REMAINDER.name}:
             sizes = abs(self.expected[name])
             if not np.isnan(got[name].astype(np.float32)[sizes > 1e-3 * sizes.max()]).all():
                 return Deviation(np.inf, f"{name}, which lost a NaN", 1)

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_attn._problem.functions import ScoreMod
+from jax_attn._problem.operands import REMAINDER
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.rows import unrounded_output
 
 # XLA launches a program's kernels directly at first, then captures a CUDA graph, and only then surely replays that.
 RUNS_UNTIL_REPLAY = 3
@@ -64,11 +66,17 @@ def results_to_check(run: Callable[[], Any]) -> list[Any]:
 
 
 def worst_deviation(got: Mapping[str, Any], expected: Mapping[str, Any], dtype: Any, platform: str) -> Deviation:
-    """Among the results in `got`, of a call in `dtype`. A row's maximum and sum count as its log-sum-exp."""
+    """Among the results in `got`, of a call in `dtype`.
+
+    A row's maximum and sum count as its log-sum-exp, and the remainder as its sum with the output.
+    """
     deviations = []
     for name in [name for name in got if name != "row_max"]:
         allowed = max(tolerance(each, platform) for each in (dtype, got[name].dtype))
-        if name == "row_sum":
+        if name == REMAINDER.name:
+            error = relative_error(unrounded_output(dict(got)), expected["output"])
+            deviations.append(Deviation(error, name, tolerance(dtype, platform)))
+        elif name == "row_sum":
             deviations.append(Deviation(_error_of_log_sum_exp(got, expected), "log_sum_exp", allowed))
         else:
             yardstick = expected.get(_YARDSTICKS.get(name, name))

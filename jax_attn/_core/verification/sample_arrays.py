@@ -18,7 +18,7 @@ from jax_attn._core.verification.sample_storage import as_stored
 from jax_attn._problem.dropout import Dropout
 from jax_attn._problem.functions import ScoreMod
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.softmax import PreciseGradients, Sinks
+from jax_attn._problem.softmax import OutputRemainder, Sinks
 from jax_attn._problem.storage import Latent, Pages, Ragged, Storage, ValueScales
 from jax_attn._problem.tangents import Tangents, primal_of
 
@@ -43,9 +43,9 @@ class Sample:
 
 
 def has_constant_value(sizes: SampleSizes) -> bool:
-    """Whether the values' last feature is 1, which precise gradients must then pass through exactly."""
+    """Whether the values' last feature is 1, which the output and its remainder must then add up to exactly."""
     config = sizes.config
-    return bool(config.find(PreciseGradients)) and not any(map(config.find, (Dropout, Sinks, Latent, ValueScales)))
+    return bool(config.find(OutputRemainder)) and not any(map(config.find, (Dropout, Sinks, Latent, ValueScales)))
 
 
 def draw_sample(sizes: SampleSizes, seed: int, attempt: int = 0, is_extreme: bool = False) -> Sample:

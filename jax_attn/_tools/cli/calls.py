@@ -159,7 +159,7 @@ OPTIONS = {
     "relative-bias": OptionFlag("a score_mod that adds a learned bias for each distance", _relative_bias),
     "prefix-mask": OptionFlag("the mask_mod of a prefix language model", _prefix_mask),
     "max-logit": OptionFlag("return_max_logit", lambda call: {"return_max_logit": True}),
-    "precise-gradients": OptionFlag("precise_gradients", lambda call: {"precise_gradients": True}),
+    "no-precise-gradients": OptionFlag("precise_gradients=False", lambda call: {"precise_gradients": False}),
     "reproducible": OptionFlag("reproducible", lambda call: {"reproducible": True}),
     "time-major": OptionFlag("time_major", lambda call: {"time_major": True}),
 }

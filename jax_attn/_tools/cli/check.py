@@ -27,7 +27,7 @@ CALLS = (
     _call(head_dim=192, value_head_dim=128, key_heads=1, options=("causal", "lengths", "time-major", "reproducible")),
     _call(head_dim=64, key_length=410, heads=4, dtype="float16", options=("mask", "bias", "soft-cap", "sinks")),
     _call(head_dim=40, dtype="float32", options=("window", "segments", "alibi", "dropout", "traced-scale")),
-    _call(head_dim=64, options=("positions", "traced-window", "max-logit", "precise-gradients", "shared-keys")),
+    _call(head_dim=64, options=("positions", "traced-window", "max-logit", "no-precise-gradients", "shared-keys")),
     _call(head_dim=64, options=("relative-bias", "prefix-mask")),
     _call(query_length=1, key_length=2500, heads=4, key_heads=1, options=("causal", "offset")),
     _call(batch=9, query_length=11, head_dim=24, options=("causal", "lengths")),

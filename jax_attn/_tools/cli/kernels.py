@@ -8,7 +8,7 @@ from jax_attn._backends.cuda.gpus import capability_of
 from jax_attn._backends.cuda.plan import Launch, find_launches
 from jax_attn._core import passes
 from jax_attn._core.terms import TANGENTS, Term
-from jax_attn._problem.operands import RESULTS, Arrays
+from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem, Target
 from jax_attn._problem.signature import forward
 from jax_attn._tools.cli.calls import SampleCall
@@ -42,12 +42,13 @@ def launches_of(
 
     def both_passes() -> Arrays:
         config, arrays, _ = prepare(with_defaults(**call.arguments(), implementation=implementation or family_of(arch)))
+        config = config.for_differentiation()
         varied = {operand.name: arrays[operand.name] for operand in config.operands if operand.has_gradient}
         results = forward(run, config, arrays)
-        arrays |= {name: results[name] for name, *_ in RESULTS}
+        arrays |= results
         if forward_mode:
             return Term(run, config, arrays, (varied,)).evaluate(TANGENTS)
         wanted = tuple(f"d_{name}" for name in varied)
-        return results | run(config, arrays | {"d_output": results["output"].astype(call.dtype)}, wanted)
+        return results | run(config, arrays | {"d_output": results["output"]}, wanted)
 
     return find_launches(jax.make_jaxpr(both_passes)())

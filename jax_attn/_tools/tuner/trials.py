@@ -15,6 +15,7 @@ from jax_attn._core import passes, tuned
 from jax_attn._core.verification import check, comparison, first_use, reference
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.rows import split_output
 from jax_attn._problem.signature import forward
 from jax_attn._problem.tuning import DIRECTIONS, Candidate, Direction, Winner
 from jax_attn._tools import machine
@@ -141,8 +142,8 @@ def _expected(use: Use, arrays: Arrays) -> tuple[Arrays, Arrays]:
     if not use.gradients:
         return results, {}
     given, gradients = reference.of_pass(call, use.gradients, arrays)
-    output = given["output"].astype(call.config.result_dtype("output", call.dtype))
-    return results | gradients, given | {"output": output}
+    given |= split_output(given["output"], call.dtype)
+    return results | gradients, {name: given[name] for name, *_ in call.config.results if name in given}
 
 
 def _one_pass(use: Use, attempt: Attempt, arrays: Arrays) -> Arrays:

@@ -14,9 +14,30 @@ struct ScoreTile {
   DEVICE ScoreTile(Visit visit, const P& place) : visit(visit), place(place) {}
 };
 
+// ALiBi's |p - j|, for each of a thread's scores.
+template <class P>
+class Distances {
+ public:
+  DEVICE Distances(const Parameters& p, int example, const P& place)
+      : place_(place),
+        of_origins_(int64(Options::kOffsets && Options::kAlibi ? p.offsets[example] : 0) + place.query_origin() -
+                    place.key_origin()),
+        positions_(p, p.query_positions, p.key_positions, example, place) {}
+
+  DEVICE float at(int q, int k) const {
+    if constexpr (Options::kPositions) return float(distance_between(positions_.of_query[q], positions_.of_key[k]));
+    return fabsf(of_origins_ + float(place_.query_step(q) - P::key_step(k)));
+  }
+
+ private:
+  const P& place_;
+  const float of_origins_;
+  const PerToken<Options::kPositions && Options::kAlibi, P> positions_;
+};
+
 // What the kernels of derivatives need to know of how one score came about.
 struct ScoreHistory {
-  float product, cap_slope = 1, function_input = 0, function_slope = 1;
+  float product, cap_slope = 1, distance = 0, function_input = 0, function_slope = 1;
 };
 
 // The score changes of one example.
@@ -75,14 +96,7 @@ class Score {
   DEVICE void change(typename P::Scores& scores, const P& place, const BiasEntries<P>& bias,
                      OnHistory on_history) const {
     const float inner_scale = Options::kSoftCap ? scale * p_.inverse_soft_cap : scale;
-    const int64 offset = Options::kOffsets && Options::kAlibi ? p_.offsets[example_] : 0;
-    const float origin_distance = offset + place.query_origin() - place.key_origin();
-    const PerToken<Options::kPositions && Options::kAlibi, P> at(p_, p_.query_positions, p_.key_positions, example_,
-                                                                 place);
-    auto distance = [&](int q, int k) {
-      if constexpr (Options::kPositions) return float(distance_between(at.of_query[q], at.of_key[k]));
-      return fabsf(origin_distance + float(place.query_step(q) - P::key_step(k)));
-    };
+    const Distances<P> distances(p_, example_, place);
 
     P::for_each([&](int q, int k) {
       float score = P::at(scores, q, k);
@@ -100,7 +114,8 @@ class Score {
       }
       if constexpr (Options::kAlibi) {
         const float slope = __ldg(p_.slopes + head_start(p_, example_, place.head(q)));
-        score = fmaf(-slope, distance(q, k), score);
+        history.distance = distances.at(q, k);
+        score = fmaf(-slope, history.distance, score);
       }
       if constexpr (Options::kScoreMod) {
         const Changed changed = score_mod(p_, At<P>{example_, place, q, k}, score);

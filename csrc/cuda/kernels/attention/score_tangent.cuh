@@ -32,6 +32,9 @@ class ScoreTangent {
       if constexpr (Moving::kScales) tangent += t_scale * history.product;
       tangent *= history.cap_slope;
       if constexpr (Moving::kBias) tangent += bias.at(q, k);
+      if constexpr (Moving::kSlopes) {
+        tangent -= __ldg(p_.t1_slopes + head_start(p_, example_, tile_.place.head(q))) * history.distance;
+      }
       if constexpr (Options::kScoreMod) {
         tangent = score_mod_tangent(p_, At<P>{example_, tile_.place, q, k}, history.function_input, tangent);
       }

@@ -2,17 +2,33 @@
 #pragma once
 
 #include "attention/dropout.cuh"
+#include "attention/rounded_sums.cuh"
 #include "attention/rows.cuh"
 #include "attention/score.cuh"
 
+// Writes finished rows straight from the registers, to the output or to its remainder.
+template <class Tensor, class P, class Output>
+DEVICE void write_output(const Parameters& p, const Tensor& to, OwnRows own, int split, const P& place,
+                         const Output& output, int first_column = 0) {
+  UNROLLED_FOR (int r = 0; r < P::kQueries; ++r) {
+    const int query = place.query(r);
+    auto* row = row_of(to, slot_of(p, own.example, split), place.head(r), own.first + query);
+    write_row<Options::kValueDim>(row, query < own.end, output, r, first_column);
+  }
+}
+
 // The running maximum and sum of each of a thread's rows. P is the `Place` of a tile's scores.
+//
+// The weights are rounded before they multiply V. Precise gradients need an output that is divided by the sum of those
+// rounded weights, as `OutputRemainder` in jax_attn/_problem/softmax.py explains. A float32 output is itself divided
+// so, and a 16-bit one leaves the difference to its remainder.
 template <class P>
 class Softmax {
   static constexpr int kRows = P::kQueries;
 
  public:
   DEVICE explicit Softmax(const Score& score) : score_(score) {
-    UNROLLED_FOR (int r = 0; r < kRows; ++r) max_[r] = -kInfinity, sum_[r] = rounded_sum_[r] = 0;
+    UNROLLED_FOR (int r = 0; r < kRows; ++r) max_[r] = -kInfinity, sum_[r] = 0;
   }
 
   // Turns a tile's scores into unnormalised weights.
@@ -24,7 +40,7 @@ class Softmax {
       shift[r] = new_max == -kInfinity ? 0 : new_max;  // A row that has seen nothing must not form inf - inf.
       decay_[r] = fast_exp2((max_[r] - shift[r]) * kLog2E);
       max_[r] = new_max;
-      farthest = fmaxf(farthest, fabsf(shift[r]));
+      farthest = r == 0 ? fabsf(shift[r]) : fmaxf(farthest, fabsf(shift[r]));
     }
 
     // One FMA can scale a score and shift it, but is then off by a rounding of the shift. A warp that meets a row where
@@ -34,6 +50,11 @@ class Softmax {
     } else {
       exponentiate(scores, [&](int r, float score) { return fmaf(score, score_.unit() * kLog2E, shift[r] * -kLog2E); });
     }
+  }
+
+  // Adds the weights of the last `absorb` as the product with V will see them, before any are dropped.
+  DEVICE void sum_rounded(const typename P::Scores& weights) {
+    if constexpr (Options::kOutputRemainder || kTf32) rounded_sums_.rescale_and_add(decay_, weights);
   }
 
   // Brings what was accumulated before the last `absorb` to the new maxima.
@@ -70,12 +91,28 @@ class Softmax {
         p.row_sum[row] = total;
         if constexpr (Options::kMaxLogit) p.max_logit[row] = key_max;
       }
-      if constexpr (Options::kPreciseGradients) key_weight *= __fdividef(sum, quad_sum(rounded_sum_[r]));
+      if constexpr (kTf32) key_weight *= __fdividef(sum, rounded_sums_.of(r));
       const float factor = __fdividef(key_weight * survivor_scale(p), total);
       UNROLLED_FOR (int c = 0; c < Output::kThreadColumns; ++c) {
         output.at(r, c) = saw_keys ? output.at(r, c) * factor : 0;
       }
     }
+  }
+
+  // After the `finish`ed output has been written: turns it into its remainder, and writes that.
+  template <class Output>
+  DEVICE void write_remainder(const Parameters& p, OwnRows own, int split, const P& place, Output& output,
+                              int first_column = 0) const {
+    if constexpr (!Options::kOutputRemainder) return;
+    UNROLLED_FOR (int r = 0; r < kRows; ++r) {
+      const float sum = quad_sum(sum_[r]), rounded_sum = rounded_sums_.of(r);
+      const float shortfall = rounded_sum > 0 ? __fdividef(sum - rounded_sum, rounded_sum) : 0;
+      UNROLLED_FOR (int c = 0; c < Output::kThreadColumns; ++c) {
+        float& x = output.at(r, c);
+        x = fmaf(x, shortfall, Tiles::kSplitKeys ? 0 : rounding_loss<Element>(x));  // A split's output is float32.
+      }
+    }
+    write_output(p, p.output_remainder, own, split, place, output, first_column);
   }
 
  private:
@@ -84,19 +121,7 @@ class Softmax {
     UNROLLED_FOR (int r = 0; r < kRows; ++r) {
       UNROLLED_FOR (int c = 0; c < P::kKeys; ++c) scores.at(r, c) = fast_exp2(exponent(r, scores.at(r, c)));
       sum_[r] = fmaf(sum_[r], decay_[r], reduce(scores, r, [](float a, float b) { return a + b; }));
-      if constexpr (Options::kPreciseGradients)
-        rounded_sum_[r] = fmaf(rounded_sum_[r], decay_[r], sum_rounded(scores, r));
     }
-  }
-
-  // A row's weights as the product with V will see them.
-  static DEVICE float sum_rounded(const typename P::Scores& weights, int r) {
-    float low = 0, high = 0;
-    UNROLLED_FOR (int c = 0; c < P::kKeys; c += 2) {
-      const unsigned pair = pack<Element>(weights.at(r, c), weights.at(r, c + 1));
-      low += to_float<Element>(pair), high += to_float<Element>(pair >> 16);
-    }
-    return low + high;
   }
 
   // Four independent chains hide the arithmetic's latency.
@@ -110,19 +135,8 @@ class Softmax {
   }
 
   const Score& score_;
-  float max_[kRows];          // In natural units.
-  float sum_[kRows];          // This lane's columns only: the quad adds up once, at the end.
-  float rounded_sum_[kRows];  // Likewise. It takes no registers without precise gradients.
-  float decay_[kRows];        // By how much the last tile shrank the earlier weights.
+  float max_[kRows];                              // In natural units.
+  float sum_[kRows];                              // This lane's columns only: the quad adds up once, at the end.
+  float decay_[kRows];                            // By how much the last tile shrank the earlier weights.
+  RoundedSums<typename P::Scores> rounded_sums_;  // They take no registers where they are not needed.
 };
-
-// Writes finished rows straight from the registers.
-template <class P, class Output>
-DEVICE void write_output(const Parameters& p, OwnRows own, int split, const P& place, const Output& output,
-                         int first_column = 0) {
-  UNROLLED_FOR (int r = 0; r < P::kQueries; ++r) {
-    const int query = place.query(r);
-    auto* row = row_of(p.output, slot_of(p, own.example, split), place.head(r), own.first + query);
-    write_row<Options::kValueDim>(row, query < own.end, output, r, first_column);
-  }
-}

@@ -16,6 +16,7 @@ DEVICE void report_split(const Parameters& p) {
 struct Piece {
   float row_max = -kInfinity, row_sum = 0, max_logit = -kInfinity;
   float output[4] = {};
+  uint2 remainder = {};  // Four bfloat16.
 };
 
 // Several lanes divide a piece's splits, at most this many each. All their loads are then in flight together.
@@ -41,6 +42,9 @@ DEVICE void merge_piece(const Parameters& p, unsigned row, int column, int apart
     const int64 index = head_start(p, slot, head, p.queries) + query;
     const auto [x, y, z, w] = *reinterpret_cast<const float4*>(row_of(p.output, slot, head, query) + column);
     pieces[i] = {p.row_max[index], p.row_sum[index], Options::kMaxLogit ? p.max_logit[index] : 0, {x, y, z, w}};
+    if constexpr (Options::kOutputRemainder) {
+      pieces[i].remainder = *reinterpret_cast<const uint2*>(row_of(p.output_remainder, slot, head, query) + column);
+    }
   }
   auto largest = [&](auto of) {
     float x = -kInfinity;
@@ -59,16 +63,26 @@ DEVICE void merge_piece(const Parameters& p, unsigned row, int column, int apart
   }
   const float row_sum = total([](const Piece& piece) { return piece.row_sum; });
   const float inverse = row_sum == 0 ? 0 : __fdividef(1, row_sum);
-  float output[4];
+  float output[4], remainder[4];
   UNROLLED_FOR (int c = 0; c < 4; ++c) {
     output[c] = total([&](const Piece& piece) { return piece.row_sum * inverse * piece.output[c]; });
+    if constexpr (Options::kOutputRemainder) {
+      remainder[c] = rounding_loss<Element>(output[c]) + total([&](const Piece& piece) {
+                       const unsigned pair = c < 2 ? piece.remainder.x : piece.remainder.y;
+                       return piece.row_sum * inverse * to_float<BFloat16>(pair >> c % 2 * 16);
+                     });
+    }
   }
   const float max_logit = Options::kMaxLogit ? largest([](const Piece& piece) { return piece.max_logit; }) : 0;
 
   if (!writes) return;
-  auto* merged = row_of(p.merged_output, example, head, query) + column;
-  write_pair(merged, output[0], output[1]);
-  write_pair(merged + 2, output[2], output[3]);
+  auto write = [&](const auto& to, const float (&values)[4]) {
+    auto* merged = row_of(to, example, head, query) + column;
+    write_pair(merged, values[0], values[1]);
+    write_pair(merged + 2, values[2], values[3]);
+  };
+  write(p.merged_output, output);
+  if constexpr (Options::kOutputRemainder) write(p.merged_output_remainder, remainder);
   if (column == 0) {
     p.merged_row_max[row] = origin == -kInfinity ? 0 : origin;
     p.merged_row_sum[row] = row_sum;

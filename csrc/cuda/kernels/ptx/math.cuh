@@ -64,6 +64,12 @@ DEVICE float to_float(unsigned bits) {
   }
 }
 
+// What rounding to the 16-bit T takes from x.
+template <class T>
+DEVICE float rounding_loss(float x) {
+  return __fadd_rn(x, -to_float<T>(pack<T>(x, 0)));
+}
+
 // The tensor cores would truncate. Before Hopper this takes three instructions.
 DEVICE unsigned round_to_tf32(unsigned bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));

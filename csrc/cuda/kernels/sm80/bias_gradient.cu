@@ -1,11 +1,12 @@
-// The gradient of the bias, for both kernel families.
+// The gradient of the bias, or with kOfSlopes that of ALiBi's slopes, for both kernel families.
 //
 // A block owns a tile of the result, and sums the scores' gradient over every example and head that shares it. That
 // repeats two of the backward pass's products, but needs no atomics and no buffer beyond the bias's own shape, and is
 // always reproducible.
 //
 // A bias that all queries share would leave too few blocks that way. There a block takes one head's column of tiles,
-// and each row of warps writes its column sums, for XLA to add up.
+// and each row of warps writes its column sums, for XLA to add up. So it is for the slopes, where each term of those
+// sums has its score's distance as a factor.
 #include "sm80/copy.cuh"
 #include "sm80/score_gradient.cuh"
 
@@ -13,7 +14,7 @@ static_assert(QueryTile::kBytes + KeyTile::kBytes + OutputTile::kBytes + ValueTi
 static_assert(ScorePart::kWarps * 32 == Tiles::kThreads);
 
 extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const __grid_constant__ Parameters p) {
-  constexpr bool kPerQuery = Options::Bias::kPerQuery;
+  constexpr bool kPerQuery = Options::Bias::kPerQuery && !kOfSlopes;
   unsigned index = blockIdx.x;
   const int key_tile = take(index, ceil_div(p.keys, Tiles::kKeys)), first_key = key_tile * Tiles::kKeys;
   const int query_tile = take(index, kPerQuery ? ceil_div(p.queries, Tiles::kQueries) : 1);
@@ -44,11 +45,14 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
         start_copy<Options::kValueDim>(values, p.value, value_example(p, example), key_head, first_key,
                                        mask.key_length);
         finish_copies(queries, keys, d_outputs, values);
+        auto add = [&](const Scores&, const Scores& gradient, const Scores&) {
+          const ScorePlace place(head, first_query + part.row, first_key + part.column);
+          const Distances<ScorePlace> distances(p, example, place);
+          Scores::for_each(
+              [&](int q, int k) { sum.at(q, k) += gradient.at(q, k) * (kOfSlopes ? -distances.at(q, k) : 1); });
+        };
         score_gradient<GradientOf::kBias>(p, example, head, visit, first_key, mask, score,
-                                          {queries, keys, d_outputs, values}, part,
-                                          [&](const Scores&, const Scores& gradient, const Scores&) {
-                                            Scores::for_each([&](int r, int c) { sum.at(r, c) += gradient.at(r, c); });
-                                          });
+                                          {queries, keys, d_outputs, values}, part, add);
         __syncthreads();
       }
     }

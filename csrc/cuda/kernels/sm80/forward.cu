@@ -90,6 +90,7 @@ DEVICE void attend(const Parameters& p, const Job job) {
       if ((visit = walk.next(head))) start_keys(visit);
     }
     softmax.absorb(scores);
+    softmax.sum_rounded(scores);
     softmax.rescale(output);
     drop(p, example, scores, tile.place);
     multiply_add(output, RegisterOperand<Scores>{scores}, right<SumOver::kRows>(values, warp_column));
@@ -98,7 +99,8 @@ DEVICE void attend(const Parameters& p, const Job job) {
   // The epilogue.
   const ScorePlace rows(head, first_row + warp_row, 0);
   softmax.finish(p, example, job.split, mask, rows, output, own, /*writes_statistics=*/warp_column == 0);
-  write_output(p, own, job.split, rows, output, warp_column);
+  write_output(p, p.output, own, job.split, rows, output, warp_column);
+  softmax.write_remainder(p, own, job.split, rows, output, warp_column);
 }
 
 extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const __grid_constant__ Parameters p) {

@@ -8,9 +8,6 @@
 #include "tile/fragment.cuh"
 #include "tile/shared_tile.cuh"
 
-constexpr bool kTf32 = kSame<Element, float>;
-constexpr int kDepthStep = 32 / sizeof(Element);  // One instruction's extent along k.
-
 enum class Side { kLeft, kRight };
 
 // A product's operand in shared memory, already rounded. Its m or n axis is read 16 at a time, from `origin` on.
@@ -71,16 +68,7 @@ struct RegisterOperand {
   static constexpr int kDepth = 4 * F::kThreadColumns;
   const F& fragment;
 
-  DEVICE void load(unsigned (&block)[4], int outer, int depth) const {
-    if constexpr (kTf32) {
-      // Half a unit is added, and the tensor cores truncate. A NaN may be lost so, but is in its row's sum by now.
-      UNROLLED_FOR (int i = 0; i < 4; ++i) {
-        block[i] = __float_as_uint(fragment.at(outer / 8 + i % 2, depth / 4 + i / 2)) + 0x1000;
-      }
-    } else {
-      fragment.pack_block(block, outer / 16, depth / 16);
-    }
-  }
+  DEVICE void load(unsigned (&block)[4], int outer, int depth) const { fragment.left_operand(block, outer, depth); }
 };
 
 // sum += a b

@@ -111,7 +111,10 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
     ScorePlace::for_each([&](int q, int k) {
       float &weight = weights.at(q, k), &tangent = tangents.at(q, k);
       tangent = weight == 0 ? 0 : weight * tangent;
-      totals[q] += tangent;
+      // Summed as the product with V sees it, so that what the values have in common cancels when the output's part
+      // goes.
+      if constexpr (kTf32) tangent = __uint_as_float(round_to_tf32(__float_as_uint(tangent)));
+      totals[q] += kTf32 ? tangent : to_float<Element>(pack<Element>(tangent, 0));
       if (!noise.survives(q, k)) weight = tangent = 0;
     });
     multiply_add(output, RegisterOperand<Scores>{tangents}, right<SumOver::kRows>(values.value, warp_column));

@@ -155,7 +155,13 @@ DEVICE void consume(const Parameters& p, Shared& shared, int warp) {
       keys.release();
       score.apply(scores, tile, mask);
       softmax.absorb(scores);
+      if constexpr (Options::kDropout) softmax.sum_rounded(scores);
       drop(p, job.example, scores, tile.place);
+    };
+    // Summing the weights here shares their rounding, and keeps mma.sync from waiting behind this warpgroup's wgmma.
+    auto round_weights = [&] {
+      if constexpr (!Options::kDropout) softmax.sum_rounded(scores);
+      return RegisterOperand(scores);
     };
     auto start_output = [&](RegisterOperand<Tiles::kKeys> weights) {
       if constexpr (Tiles::kRescaleEarly) softmax.rescale(output);
@@ -174,7 +180,7 @@ DEVICE void consume(const Parameters& p, Shared& shared, int warp) {
     if (Visit visit = next_keys()) {
       start_scores();
       weigh(visit, Flag<false>{});
-      RegisterOperand weights(scores);
+      RegisterOperand weights = round_weights();
 
       for (visit = next_keys(); visit;) {
         ping_pong.wait();
@@ -188,7 +194,7 @@ DEVICE void consume(const Parameters& p, Shared& shared, int warp) {
 
         finish_products<0>(output, scores);
         values.release();
-        weights = RegisterOperand(scores);
+        weights = round_weights();
         if constexpr (!Tiles::kRescaleEarly) softmax.rescale(output);
       }
 
@@ -207,8 +213,9 @@ DEVICE void consume(const Parameters& p, Shared& shared, int warp) {
       finish_reading();
       send_fragment(p.output_map, query_corner(job), shared.outputs[0], output, 16 * warp);
     } else {
-      write_output(p, own, job.split, place_at(0), output);
+      write_output(p, p.output, own, job.split, place_at(0), output);
     }
+    softmax.write_remainder(p, own, job.split, place_at(0), output);
     if constexpr (Tiles::kSplitKeys) report_split(p);
   }
   finish_reading();

@@ -5,6 +5,9 @@
 #include "ptx/memory.cuh"
 #include "ptx/warp.cuh"
 
+constexpr bool kTf32 = kSame<Element, float>;
+constexpr int kDepthStep = 32 / sizeof(Element);  // One tensor-core instruction's extent along k.
+
 // Lane 4g + t holds rows g, g + 8, ... and columns 2t, 2t + 1, 2t + 8, 2t + 9, ...
 DEVICE int lane_row() { return lane_index() / 4; }
 DEVICE int lane_column() { return lane_index() % 4 * 2; }
@@ -40,6 +43,16 @@ struct Fragment {
   DEVICE void pack_block(unsigned (&words)[4], int m, int k) const {
     const float* block = &values[m][8 * k];
     UNROLLED_FOR (int i = 0; i < 4; ++i) words[i] = pack<Element>(block[2 * i], block[2 * i + 1]);
+  }
+
+  // The 16 x kDepthStep block of weights at (row, column), rounded to be the left operand of mma.sync.
+  DEVICE void left_operand(unsigned (&words)[4], int row, int column) const {
+    if constexpr (kTf32) {
+      // Half a unit is added, and the tensor cores truncate. A NaN may be lost so, but is in its row's sum by now.
+      UNROLLED_FOR (int i = 0; i < 4; ++i) words[i] = __float_as_uint(at(row / 8 + i % 2, column / 4 + i / 2)) + 0x1000;
+    } else {
+      pack_block(words, row / 16, column / 16);
+    }
   }
 };
 

@@ -1,0 +1,38 @@
+// Each row's sum of its weights as a tensor core sees them, which is after they have been rounded.
+//
+// They are summed by a product with a matrix of ones. That takes one instruction for 16 x 16 weights, where unpacking
+// and adding them would take sixteen.
+#pragma once
+
+#include "ptx/mma.cuh"
+#include "tile/fragment.cuh"
+
+template <class Weights>
+class RoundedSums {
+  static constexpr int kRows = Weights::kThreadRows, kSteps = 4 * Weights::kThreadColumns / kDepthStep;
+  // Each product waits for the one before it in its chain. A warp of 16 rows hides that with a second chain, unless
+  // its block has so many threads that registers are short.
+  static constexpr int kChains = kRows == 2 && Tiles::kThreads < 512 ? 2 : 1;
+  static constexpr unsigned kOnes = kTf32 ? 0x3F800000 : kSame<Element, BFloat16> ? 0x3F803F80 : 0x3C003C00;
+
+ public:
+  DEVICE void rescale_and_add(const float (&decay)[kRows], const Weights& weights) {
+    UNROLLED_FOR (int r = 0; r < kRows; ++r) {
+      UNROLLED_FOR (auto& chain : chains_) chain.at(r, 0) *= decay[r];
+    }
+    UNROLLED_FOR (int step = 0; step < kSteps; ++step) {
+      UNROLLED_FOR (int m = 0; m < kRows / 2; ++m) {
+        unsigned block[4];
+        weights.left_operand(block, 16 * m, step * kDepthStep);
+        mma(chains_[step % kChains].values[m], block, kOnes, kOnes);
+      }
+    }
+  }
+
+  DEVICE float of(int r) const {
+    return kChains == 1 ? chains_[0].at(r, 0) : chains_[0].at(r, 0) + chains_[kChains - 1].at(r, 0);
+  }
+
+ private:
+  Fragment<8 * kRows, 8> chains_[kChains] = {};  // Only each thread's first column is rescaled and read.
+};
