@@ -195,7 +195,7 @@ class Cache:
         if self.is_plain:  # This way has a derivative.
             pairs = zip(buffers_of(self.spec), (key, value), strict=True)
             written = {
-                name: cache_write.write(self.variables[name], x, self.index, lengths, layout) for name, x in pairs
+                name: cache_write.write(layout, self.variables[name], x, self.index, lengths) for name, x in pairs
             }
             return self.with_own(**written, cache_index=filled)
         slots = layout.count_from(self.index, layout.length(key))

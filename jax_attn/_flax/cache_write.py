@@ -6,13 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_attn._api.arguments import as_one_program
+from jax_attn._api.serving.writing import put_rows
 from jax_attn._flax.layout import Layout
 
 # Before this release, XLA's CPU backend scatters into a bfloat16 array by converting all of it to float32 and back.
 _CPU_SCATTERS_BFLOAT16 = jax.__version_info__ >= (0, 11, 2)
 
 
-def write(buffer: Array, new: Array, starts: Array, lengths: Array | int, layout: Layout) -> Array:
+@as_one_program(static_arguments=1)
+def write(layout: Layout, buffer: Array, new: Array, starts: Array, lengths: Array | int) -> Array:
     """`buffer` with each example's first `lengths` tokens of `new` at `starts`, as far as they fit."""
     new = new.astype(buffer.dtype)
     starts, lengths = (jnp.broadcast_to(x, layout.batch) for x in (starts, lengths))
@@ -21,11 +24,11 @@ def write(buffer: Array, new: Array, starts: Array, lengths: Array | int, layout
     if explicit := [sharding for sharding in shardings if any(sharding.spec)]:
         # The buffer decides how the result is sharded, so that it stays where it is.
         return jax.sharding.auto_axes(scatter, out_sharding=explicit[0].update(spec=shardings[0].spec))(*operands)
-    # A loop over examples would gather a sharded batch.
+    # A loop over the rows would gather a sharded batch.
     may_be_sharded = any(sharding.mesh.auto_axes for sharding in shardings)
-    if buffer.dtype != jnp.bfloat16 or _CPU_SCATTERS_BFLOAT16 or may_be_sharded or 0 in (buffer.size, new.size):
+    if buffer.dtype != jnp.bfloat16 or _CPU_SCATTERS_BFLOAT16 or may_be_sharded:
         return scatter(*operands)
-    return lax.platform_dependent(*operands, cpu=functools.partial(_copy_bits, layout), default=scatter)
+    return put_rows(buffer, layout.places(layout.count_from(starts, layout.length(new)), lengths), new)
 
 
 def _scatter(layout: Layout, buffer: Array, new: Array, starts: Array, lengths: Array) -> Array:
@@ -43,35 +46,3 @@ def _scatter(layout: Layout, buffer: Array, new: Array, starts: Array, lengths: 
         scatter_indices_batching_dims=batch_axes,
     )
     return lax.scatter(buffer, slots[..., None], new, axes, unique_indices=True, mode="drop")
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _copy_bits(layout: Layout, buffer: Array, new: Array, starts: Array, lengths: Array) -> Array:
-    """`_scatter` for 16-bit values, as one update of integers for each example, which XLA does make in place."""
-    axis, capacity = layout.length_axis, layout.length(buffer)
-    width = jax.core.min_dim(layout.length(new), capacity)
-
-    def tokens(x: Array, firsts: Array) -> Array:
-        return jnp.take_along_axis(x, layout.count_from(firsts, width)[..., None, None], axis, mode="clip")
-
-    # Each example's window is moved back as far as it must to fit, and keeps the old tokens that it then covers.
-    firsts = jnp.minimum(starts, capacity - width)
-    source = layout.count_from(firsts - starts, width)
-    is_new = (source >= 0) & (source < layout.over_tokens(lengths))
-    windows = jnp.where(is_new[..., None, None], tokens(new, firsts - starts), tokens(buffer, firsts)).view(jnp.uint16)
-    window_shape = (*Layout((1,) * len(layout.batch), layout.time_major).per_token(width), *new.shape[-2:])
-
-    def write_window(n: Array, buffer: Array) -> Array:
-        example = jnp.unravel_index(n, layout.batch)
-        origin, target = ([*example[:axis], first, *example[axis:], 0, 0] for first in (0, firsts[example]))
-        window = lax.dynamic_slice(windows, [jnp.int32(index) for index in origin], window_shape)
-        bits = lax.dynamic_update_slice(buffer.view(jnp.uint16), window, [jnp.int32(index) for index in target])
-        return bits.view(buffer.dtype)
-
-    # XLA would inline a loop known to run once, fuse the read with the write, and then copy the buffer for safety.
-    return lax.fori_loop(0, jnp.where(is_new.any(), starts.size, 0), write_window, buffer)
-
-
-@_copy_bits.defjvp
-def _copy_bits_jvp(layout: Layout, primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    return _copy_bits(layout, *primals), _scatter(layout, tangents[0], tangents[1], primals[2], primals[3])

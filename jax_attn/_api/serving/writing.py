@@ -1,11 +1,15 @@
 """Writes rows into a large buffer, such that XLA touches nothing else of it."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
 
 from jax_attn._sharding import meshes
 
@@ -18,28 +22,59 @@ def put_rows(buffer: Array, indices: Sequence[Array], rows: Array, may_be_split:
     aval = jax.typeof(buffer)
     is_narrow_float = jnp.issubdtype(aval.dtype, jnp.floating) and aval.dtype.itemsize < 4
     is_split = may_be_split and (any(aval.sharding.spec[: len(indices)]) or meshes.mesh_of(aval).auto_axes)
-    put = _by_platform if is_narrow_float and not is_split and rows.size else _scatter
-    return meshes.by_propagation(put, aval.sharding.spec, buffer, tuple(indices), rows.astype(aval.dtype))
+    put = _scatter_narrow if is_narrow_float and not is_split and 0 not in (rows.size, buffer.size) else _scatter
+    return meshes.by_propagation(put, aval.sharding.spec, buffer, rows.astype(aval.dtype), *indices)
 
 
-def _by_platform(buffer: Array, indices: tuple[Array, ...], rows: Array) -> Array:
-    return lax.platform_dependent(buffer, indices, rows, cpu=_copy_bits, default=_scatter)
-
-
-def _scatter(buffer: Array, indices: tuple[Array, ...], rows: Array) -> Array:
+def _scatter(buffer: Array, rows: Array, *indices: Array) -> Array:
     return buffer.at[indices].set(rows, mode="drop", wrap_negative_indices=False)
 
 
-def _copy_bits(buffer: Array, indices: tuple[Array, ...], rows: Array) -> Array:
-    """On a CPU, XLA would scatter narrow floats by widening the whole buffer. It updates integers in place."""
-    bits, leading = np.dtype(f"uint{8 * buffer.dtype.itemsize}"), len(indices)
-    places = jnp.stack(indices, axis=-1).reshape(-1, leading)
-    is_within = ((places >= 0) & (places < jnp.array([buffer.shape[:leading]], np.int32))).all(axis=1)
-    (order,) = jnp.nonzero(is_within, size=len(places))
-    rows = rows.view(bits).reshape(len(places), *[1] * leading, *buffer.shape[leading:])
+def _scatter_narrow(*operands: Array) -> Array:
+    return _scatter_narrow_p.bind(*meshes.varying_alike(operands))
 
-    def one(number: Array, buffer: Array) -> Array:
+
+def _copy_bits(buffer: Array, rows: Array, *indices: Array) -> Array:
+    """On a CPU, XLA would scatter narrow floats by widening the whole buffer. It updates integers in place."""
+    bits, leading, count = np.dtype(f"uint{8 * buffer.dtype.itemsize}"), len(indices), indices[0].size
+    places = jnp.stack(indices, axis=-1).reshape(count, leading)
+    is_within = ((places >= 0) & (places < jnp.array([buffer.shape[:leading]], np.int32))).all(axis=1)
+    (order,) = jnp.nonzero(is_within, size=count)
+    rows = rows.view(bits).reshape(count, *[1] * leading, *buffer.shape[leading:])
+
+    def copy_row(number: Array, buffer: Array) -> Array:
         corner = (*places[order[number]], *[np.int32(0)] * (buffer.ndim - leading))
         return lax.dynamic_update_slice(buffer.view(bits), rows[order[number]], corner).view(buffer.dtype)
 
-    return lax.fori_loop(0, is_within.sum(), one, buffer)
+    return lax.fori_loop(0, is_within.sum(), copy_row, buffer)
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
+    """The tangent is the scatter's, which JAX can transpose and differentiate again."""
+    buffer, rows, *indices = primals
+    moved = tuple(map(ad.instantiate_zeros, tangents[:2]))
+    _, tangent = jax.jvp(lambda buffer, rows: _scatter(buffer, rows, *indices), (buffer, rows), moved)
+    return _scatter_narrow_p.bind(*primals), tangent
+
+
+def _batch(axis: Any, operands: Sequence[Array], mapped: Sequence[int | None]) -> tuple[Array, int | None]:
+    """The mapped axis becomes one more axis that is indexed."""
+    if all(dim is None for dim in mapped):
+        return _scatter_narrow_p.bind(*operands), None
+    buffer, rows, *indices = (
+        batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+        for x, dim in zip(operands, mapped, strict=True)
+    )
+    examples = lax.broadcasted_iota(np.int32, indices[0].shape, 0)
+    return put_rows(buffer, (examples, *indices), rows, may_be_split=True), 0
+
+
+# `_scatter`, lowered to `_copy_bits` on a CPU. Bits have no derivative, so JAX's transformations must never see them.
+# A `custom_jvp` would not ensure that: differentiating a `scan` inlines it, and the next derivative meets the loop.
+_scatter_narrow_p = Primitive("jax_attn_scatter_narrow")
+_scatter_narrow_p.def_abstract_eval(lambda buffer, *_: buffer)
+_scatter_narrow_p.def_impl(functools.partial(xla.apply_primitive, _scatter_narrow_p))
+ad.primitive_jvps[_scatter_narrow_p] = _jvp
+batching.fancy_primitive_batchers[_scatter_narrow_p] = _batch
+mlir.register_lowering(_scatter_narrow_p, mlir.lower_fun(_scatter, multiple_results=False))
+mlir.register_lowering(_scatter_narrow_p, mlir.lower_fun(_copy_bits, multiple_results=False), platform="cpu")
