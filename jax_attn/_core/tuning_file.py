@@ -1,11 +1,14 @@
 """The file in which `tune` stores its winners. docs/tuning.md has the format."""
 
+import contextlib
+import fcntl
 import functools
+import itertools
 import json
 import os
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ from jax_attn._backends.cuda import cache
 from jax_attn._problem.tuning import DIRECTIONS, Candidate, Settings, Winner
 
 _FORMAT = 1
+_EMPTY = json.dumps({"format": _FORMAT, "devices": {}}).encode()
 
 
 def path() -> Path:
@@ -28,16 +32,19 @@ def load() -> tuple[Winner, ...]:
         status = file.stat()
     except (OSError, RuntimeError):  # RuntimeError: the user has no home folder.
         return ()
-    return _load(file, status.st_mtime_ns, status.st_size) or ()
+    return _load(file, status.st_ino, status.st_mtime_ns, status.st_size)
 
 
 def require_writable() -> None:
-    """So that `tune` fails before it measures, and never sets aside what is merely out of its reach."""
+    """So that `tune` fails before it measures."""
     try:
-        path().parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path().parent).close()
-        if path().exists():
-            path().open("r+b").close()
+        file = path().resolve()
+        if file.exists():
+            if not file.is_file():
+                raise OSError(f"{file} is not a regular file")
+            file.open("r+b").close()
+        with _locked(file):
+            tempfile.TemporaryFile(dir=file.parent).close()
     except (OSError, RuntimeError) as error:
         raise OSError(
             f"jax_attn cannot write the tuning file: {error}. Set JAX_ATTN_TUNING_FILE to a file in a writable folder."
@@ -45,26 +52,49 @@ def require_writable() -> None:
 
 
 def store(winners: Iterable[Winner]) -> None:
-    """Adds them, in the place of those for the same passes. A file that cannot be read is set aside."""
-    file, earlier = path(), load()
-    if file.exists() and _load(file, file.stat().st_mtime_ns, file.stat().st_size) is None:
-        file.replace(file.with_name(f"{file.name}.unread"))
-
-    cache.write_atomically(file, text_of([*earlier, *winners]).encode())
+    """Adds them, in the place of those for the same passes. All else in the file stays, and a damaged one is kept."""
+    file = path().resolve()  # Writers that reach one file through different links must share a lock.
+    with _locked(file):
+        try:
+            earlier = file.read_bytes()
+            winners_in(earlier)
+        except FileNotFoundError:
+            earlier = _EMPTY
+        except (ValueError, RecursionError) as error:
+            _set_aside(file, error)
+            earlier = _EMPTY
+        cache.write_atomically(file, text_of(winners, earlier).encode())
     _load.cache_clear()
 
 
-def text_of(winners: Iterable[Winner]) -> str:
-    """A later winner replaces an earlier one for the same pass."""
-    devices: dict[str, Any] = {}
+@contextlib.contextmanager
+def _locked(file: Path) -> Iterator[None]:
+    """Keeps other writers waiting. The lock is a file of its own, since each write replaces `file`."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.with_name(f"{file.name}.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _set_aside(file: Path, error: Exception) -> None:
+    kept, numbers = file.with_name(f"{file.name}.unread"), itertools.count(2)
+    while os.path.lexists(kept):
+        kept = file.with_name(f"{file.name}.unread.{next(numbers)}")
+    file.rename(kept)
+    print(f"{file} is damaged or from a later release: {error}. It was renamed to {kept}")
+
+
+def text_of(winners: Iterable[Winner], earlier: bytes = _EMPTY) -> str:
+    """The valid file `earlier`, with the winners added. A later winner replaces an earlier one for the same pass."""
+    content = json.loads(earlier)
     for device, call, direction, (implementation, settings) in winners:
-        passes = devices.setdefault(device, {}).setdefault(call, {})
+        passes = content["devices"].setdefault(device, {}).setdefault(call, {})
         passes[direction] = {"implementation": implementation, "settings": dict(settings)}
-    return json.dumps({"format": _FORMAT, "devices": devices}, indent=1)
+    return json.dumps(content, indent=1)
 
 
 def winners_in(text: str | bytes) -> tuple[Winner, ...]:
-    """Raises ValueError if the text is not of this format."""
+    """Raises ValueError if the text is not of this format. Bytes may begin with a byte order mark."""
     match json.loads(text):
         case {"format": int(number), "devices": devices} if number == _FORMAT:
             return tuple(
@@ -91,7 +121,7 @@ def _winner(device: str, call: str, direction: Any, entry: Any) -> Winner:
 
 
 @functools.lru_cache(maxsize=1)
-def _load(file: Path, *version: int) -> tuple[Winner, ...] | None:
+def _load(file: Path, *version: int) -> tuple[Winner, ...]:
     try:
         return winners_in(file.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -100,4 +130,4 @@ def _load(file: Path, *version: int) -> tuple[Winner, ...] | None:
             f"{error}. Calls run untuned. Delete it, or run `jax_attn.tune` again.",
             stacklevel=1,
         )
-        return None
+        return ()

@@ -1,8 +1,11 @@
 """Reports that users saved stay readable. Never edit a stored file here: add one for a new version."""
 
+import codecs
+import errno
 import functools
 import json
 import operator
+import os
 from pathlib import Path
 
 import pytest
@@ -116,3 +119,45 @@ def test_whatever_opens_can_be_shown_and_saved(tmp_path, value):
 @pytest.mark.parametrize("place", [(), ("rows", 0), ("rows", 0, "case"), OUR_RESULT])
 def test_a_field_that_a_later_release_added_is_passed_over(tmp_path, place):
     assert len(report.load(edited(tmp_path, (*place, "later"), [1])).rows) == 3
+
+
+def test_a_report_that_an_editor_saved_with_a_byte_order_mark(tmp_path):
+    (tmp_path / "file.json").write_bytes(codecs.BOM_UTF8 + VERSION_1.read_bytes())
+    assert report.load(tmp_path / "file.json") == report.load(VERSION_1)
+
+
+def test_a_save_that_fails_leaves_the_last_one(tmp_path, monkeypatch):
+    loaded, file = report.load(VERSION_1), tmp_path / "file.json"
+    loaded.save(file)
+
+    def on_a_full_disk(path, *_, **__):
+        path.open("w").close()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    for method in ("write_text", "write_bytes"):
+        monkeypatch.setattr(Path, method, on_a_full_disk)
+    with pytest.raises(OSError, match="No space"):
+        loaded.save(file)
+    assert report.load(file) == loaded and list(tmp_path.iterdir()) == [file]
+
+
+def test_a_report_is_saved_through_a_link_and_into_a_pipe(tmp_path):
+    empty, link, pipe = report.Report("", "", "cpu", "", {}), tmp_path / "link", tmp_path / "pipe"
+    link.symlink_to("file.json")
+    empty.save(link)
+    assert link.is_symlink() and report.load(tmp_path / "file.json") == empty
+
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        empty.save(pipe)
+        assert pipe.is_fifo() and reader.read() == link.read_bytes()
+
+
+@pytest.mark.parametrize("flag", ["--json", "--plot"])
+def test_no_flag_writes_over_the_report_that_is_loaded(tmp_path, flag, capsys):
+    file = edited(tmp_path, ("later",), [1])
+    before = file.read_bytes()
+    (tmp_path / "link.svg").symlink_to(file)
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--load", str(file), flag, str(tmp_path / "link.svg")])
+    assert "name the same file" in capsys.readouterr().err and file.read_bytes() == before

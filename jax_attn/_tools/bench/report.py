@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from jax_attn._backends.cuda.cache import write_atomically
 from jax_attn._tools.bench.case import DTYPES, Case
 
 FORMAT, VERSION = "jax_attn.bench", 1
@@ -89,7 +90,16 @@ class Report:
         content: dict[str, Any] = {"format": FORMAT, "version": VERSION} | dataclasses.asdict(self)
         rows = ",\n".join(json.dumps(row, allow_nan=False) for row in content.pop("rows"))
         head = json.dumps(content, indent=1).removesuffix("\n}")
-        path.write_text(f'{head},\n "rows": [\n{rows}\n]}}\n')
+        text = f'{head},\n "rows": [\n{rows}\n]}}\n'
+        if is_stream(path):
+            path.write_text(text)
+        else:
+            write_atomically(path.resolve(), text.encode())  # An interruption must not cost the cases saved so far.
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is a pipe or a device, which is written into and never replaced."""
+    return path.is_fifo() or path.is_char_device()
 
 
 def load(path: Path) -> Report:
@@ -97,7 +107,7 @@ def load(path: Path) -> Report:
     import msgspec  # Here, so that an offline machine can measure without it.
 
     try:
-        text = path.read_bytes()
+        text = path.read_text(encoding="utf-8-sig")
         header = msgspec.json.decode(text, type=_Header)
         if header.format != FORMAT:
             raise ValueError(f"its `format` is {header.format!r}")

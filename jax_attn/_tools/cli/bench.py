@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import gc
 import importlib
+import itertools
 import math
 import os
 import shlex
@@ -90,9 +91,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
-    for flag, path in (("--json", flags.json), ("--plot", flags.plot)):
-        if path and not _is_writable(path):
-            raise CommandError(f"{flag} cannot write {path}. Name a file in a folder that exists and is writable.")
+    _check_files(flags)
     draw = _plotter(flags.plot) if flags.plot else None
     result = _load(flags) if flags.load else _measure(flags)
     if flags.json:
@@ -112,10 +111,20 @@ def run(flags: argparse.Namespace) -> int:
     return 0
 
 
+def _check_files(flags: argparse.Namespace) -> None:
+    for name in _given(flags, "json", "plot"):
+        if not _is_writable(path := getattr(flags, name)):
+            raise CommandError(f"--{name} cannot write {path}. Name a file in a folder that exists and is writable.")
+    for first, second in itertools.combinations(_given(flags, "load", "json", "plot"), 2):
+        if os.path.realpath(getattr(flags, first)) == os.path.realpath(getattr(flags, second)):
+            raise CommandError(f"--{first} and --{second} name the same file. Give --{second} one of its own.")
+
+
 def _is_writable(path: Path) -> bool:
-    if path.exists():
-        return not path.is_dir() and os.access(path, os.W_OK)
-    return path.parent.is_dir() and os.access(path.parent, os.W_OK)
+    if path.exists() and (path.is_dir() or not os.access(path, os.W_OK)):
+        return False
+    folder = Path(os.path.realpath(path)).parent
+    return report.is_stream(path) or (folder.is_dir() and os.access(folder, os.W_OK))
 
 
 def _positive_number(text: str) -> float:
