@@ -139,6 +139,10 @@ class Cache:
         """[*B]: how many tokens each example has been given. Flax's one scalar works too."""
         return self.own("cache_index")
 
+    def index_after(self, lengths: Array | int) -> Array:
+        """With so many more tokens. A negative index is a mistake, and stays so that later calls show it too."""
+        return self.index + jnp.where(self.index < 0, 0, lengths)
+
     def own(self, name: str) -> Array:
         """This layer's part of a small variable."""
         x = self.variables[name]
@@ -190,7 +194,7 @@ class Cache:
 
     def appended(self, key: Array, value: Array, lengths: Array | int, layout: Layout) -> "Cache":
         """With each example's first `lengths` tokens after its last. What does not fit is counted, but not written."""
-        filled = self.index + lengths
+        filled = self.index_after(lengths)
         require_room(filled, lengths, self.capacity(layout))
         if self.is_plain:  # This way has a derivative.
             pairs = zip(buffers_of(self.spec), (key, value), strict=True)

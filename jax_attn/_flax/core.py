@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, get_args
 
@@ -220,7 +219,7 @@ def attend(
     if cache.spec.kind == "cross":
         placement.require_place_across(needed, embed is not None, has_keys=len(inputs) == 3)
     else:
-        _warn_of_cross_attention(layer, call, needed, layout.length(query), layout.length(key))
+        _refuse_cross_attention(layer, call, layout.length(query), layout.length(key))
     tokens = decoding.Tokens(query, key, value, place, layout)
     cache, needed, is_spoiled = decoding.step(layer.attention_fn, cache, tokens, needed)
     # Casting the query costs next to nothing; casting the cache would cost its whole capacity.
@@ -311,16 +310,15 @@ def _requested(layer: Layer, call: LayerCall, is_causal: bool) -> dict[str, Any]
     return {name: x for name, x in requested.items() if name not in flags or checks.flag(name, x) or name in bound}
 
 
-def _warn_of_cross_attention(layer: Layer, call: LayerCall, options: dict[str, Any], queries: int, keys: int) -> None:
+def _refuse_cross_attention(layer: Layer, call: LayerCall, queries: int, keys: int) -> None:
     """`nnx.view(model, decode=True)` reaches every layer, also those whose keys are the same at each step."""
     says_causality = call.is_causal is not None or "is_causal" in delegate.bound(layer.attention_fn)
-    if queries != keys and not says_causality and not {"query_seq_lengths", "key_value_seq_lengths"} & options.keys():
-        warnings.warn(
-            f"A decoding layer got {queries} queries but {keys} keys, which looks like cross-attention. The keys will "
+    if queries != keys and 0 not in (queries, keys) and not says_causality:
+        raise ValueError(
+            f"A decoding layer got {queries} queries but {keys} keys, which looks like cross-attention. The keys would "
             "be appended to the cache at every call, and masked causally. For cross-attention, give the layer "
-            "`cache_spec=CacheSpec('cross')`, or in NNX pass `decode=False` to this call. If the keys are meant to "
-            "join the cache, pass `is_causal`.",
-            stacklevel=1,
+            "`cache_spec=CacheSpec('cross')`, or do not decode in it: in NNX, pass `decode=False` to this call. If the "
+            "keys are meant to join the cache, pass `is_causal`."
         )
 
 

@@ -6,25 +6,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
-from jax_attn._flax.cache import Cache
+from jax_attn._api import integers
+from jax_attn._api.integers import INT32
+from jax_attn._flax.cache import SCALES, Cache
 from jax_attn._flax.layout import Layout
 from jax_attn._sharding import meshes
 
-_FAR = 2**30  # A window that is as good as unbounded, and that a position can be taken from.
+_PADDING = INT32.max  # In `slot_tokens`. No index ever passes it, so the slot stays hidden.
 
 
-class Turn(NamedTuple):
-    """How one call's tokens go round the slots."""
+class RingBufferUpdate(NamedTuple):
+    """Which slots one call's tokens take."""
 
     before: Cache
     layout: Layout
-    lengths: Array | int  # How many of the tokens are not padding.
+    lengths: Array | int  # How many of the tokens each example stores.
     source: Array  # For each slot, which of the tokens it takes, if there are so many.
 
     @classmethod
-    def of(cls, cache: Cache, lengths: Array | int, layout: Layout) -> "Turn":
+    def of(cls, cache: Cache, lengths: Array | int, layout: Layout) -> "RingBufferUpdate":
         capacity = cache.capacity(layout)
         return cls(cache, layout, lengths, layout.count_from(-cache.index, capacity) % capacity)
 
@@ -32,30 +33,65 @@ class Turn(NamedTuple):
     def is_new(self) -> Array:
         return self.source < self.layout.over_tokens(self.lengths)
 
-    def applied(self, key: Array, value: Array, positions: Array) -> Cache:
+    def mask_over_slots(self, mask: Array) -> Array:
+        """From one whose key axis is the call's own tokens. It shows all earlier ones."""
+        return _at(mask, self.layout.by_key(self.source), -1) | ~self.layout.by_key(self.is_new)
+
+    def applied(self, key: Array, value: Array, positions: Array, is_shown: Array | bool) -> Cache:
+        """`is_shown` says of each slot whether the call's mask shows it. A new token that it does not is padding."""
         cache, layout, lengths, source = self
         capacity, axis, first = cache.capacity(layout), layout.length_axis, layout.over_tokens(cache.index)
         old_tokens, old_positions = cache.own("slot_tokens"), cache.own("slot_positions")
 
-        # A token from beyond a lowered index is no loss.
-        was_held = jnp.maximum(layout.count_from(0, capacity), old_tokens) < first
-        lost = jnp.where(self.is_new & was_held, old_positions + 1, 0).max(axis)
-
-        slots = layout.count_from(cache.index, layout.length(key)) % capacity
-        return cache.written(key, value, layout.places(slots, lengths)).with_own(
-            cache_index=cache.index + lengths,
-            slot_tokens=jnp.where(self.is_new, first + source, old_tokens),
-            slot_positions=jnp.where(self.is_new, _at(positions, source, axis), old_positions),
-            kept_from=jnp.maximum(jnp.where(cache.index == 0, 0, cache.own("kept_from")), lost),
+        # Padding is no loss, nor is a token from beyond a lowered index.
+        is_lost = self.is_new & (jnp.maximum(layout.count_from(0, capacity), old_tokens) < first)
+        had_lost, last_lost = _last_lost(cache)
+        had_lost &= cache.index != 0
+        last_lost = jnp.maximum(
+            jnp.where(had_lost, last_lost, INT32.min), jnp.where(is_lost, old_positions, INT32.min).max(axis)
         )
 
-    def mask_of_slots(self, after: Cache, mask: ArrayLike, tokens: int) -> Array:
-        """It hides what was taken back. A `mask` among the call's own `tokens` shows all earlier ones."""
-        layout = self.layout
-        mask = layout.as_mask(mask)
-        if mask.shape[-1] == tokens != 1:
-            mask = _at(mask, layout.by_key(self.source), -1) | ~layout.by_key(self.is_new)
-        return mask & layout.by_key(after.own("slot_tokens") < layout.over_tokens(after.index))
+        slots = layout.count_from(cache.index, layout.length(key)) % capacity
+        return cache.written(*_with_finite_values(cache, key, value), layout.places(slots, lengths)).with_own(
+            cache_index=cache.index_after(lengths),
+            slot_tokens=jnp.where(self.is_new, jnp.where(is_shown, first + source, _PADDING), old_tokens),
+            slot_positions=jnp.where(self.is_new, _at(positions, source, axis), old_positions),
+            kept_from=_kept_from(had_lost | is_lost.any(axis), last_lost),
+        )
+
+
+def _kept_from(has_lost: Array, last_lost: Array) -> Array:
+    """The greatest position that was overwritten, as it is stored: 0 is none, so those from 0 on move up by one."""
+    return jnp.where(has_lost, jnp.where(last_lost < 0, last_lost, last_lost.clip(max=INT32.max - 1) + 1), 0)
+
+
+def _last_lost(cache: Cache) -> tuple[Array, Array]:
+    """The inverse of `_kept_from`."""
+    stored = cache.own("kept_from")
+    return stored != 0, jnp.where(stored > 0, stored - 1, stored)
+
+
+def _with_finite_values(cache: Cache, key: Array, value: Array) -> tuple[Array, Array]:
+    """A value that is not finite becomes zeros, and its key NaN, so it spoils only the queries that see it.
+
+    Slots are hidden by a mask, which hides NaN in a key, but in a value only multiplies it by 0.
+    """
+    if SCALES[1] not in cache.variables:
+        value = value.astype(cache.buffers[1].dtype)  # This may overflow.
+    is_finite = jnp.isfinite(value).all(axis=-1, keepdims=True)
+    return jnp.where(is_finite, key, jnp.nan), jnp.where(is_finite, value, 0)
+
+
+def held_slots(cache: Cache, layout: Layout) -> Array:
+    """A mask that hides padding, and tokens that were taken back."""
+    return layout.by_key(cache.own("slot_tokens") < layout.over_tokens(cache.index))
+
+
+def reaches_lost_token(cache: Cache, positions: Array, left: Array, layout: Layout) -> Array:
+    """For each query at these `positions`, whether a window with this `left` side may hold an overwritten token."""
+    has_lost, last_lost = map(layout.over_tokens, _last_lost(cache))
+    first_in_window = jnp.maximum(positions, INT32.min + left.clip(0)) - left.clip(0)  # It must not wrap around.
+    return has_lost & ((left < 0) | (first_in_window <= last_lost))
 
 
 def require_fit(options: dict[str, Any], tokens: int, slots: int) -> None:
@@ -70,15 +106,23 @@ def require_fit(options: dict[str, Any], tokens: int, slots: int) -> None:
         raise ValueError("`query_positions` place the queries already. Leave `query_offset` out.")
 
 
+def checked_positions(options: dict[str, Any]) -> dict[str, Array]:
+    """Those that the call gives, in int32."""
+    names = options.keys() & {"query_positions", "key_value_positions"}
+    return {name: integers.within_int32(name, integers.as_integers(name, options[name])) for name in sorted(names)}
+
+
 def left_side(options: dict[str, Any]) -> Array:
+    """Of the window. A negative one is unlimited."""
     window: Any = options.get("local_window_size")
     left = window[0] if isinstance(window, tuple | list) or np.ndim(window) else window
     if left is None:
         raise ValueError(
             "A rolling cache forgets old tokens, so each call needs a `local_window_size` with a left side."
         )
-    left = jnp.asarray(left if isinstance(left, Array) else min(left, _FAR))
-    return jnp.where(left < 0, _FAR, left.clip(max=min(_FAR, jnp.iinfo(left.dtype).max)).astype(np.int32))
+    return integers.clamp(
+        integers.as_integers("local_window_size", min(left, INT32.max) if isinstance(left, int) else left)
+    )
 
 
 def _at(x: Array, indices: Array, axis: int) -> Array:

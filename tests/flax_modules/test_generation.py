@@ -241,18 +241,18 @@ def test_the_cache_takes_the_layers_dtype_and_leaves_the_outputs_alone(settings,
     assert (cached.dtype, keys.dtype) == (plain.dtype, expected)
 
 
-def test_cross_attention_under_a_decoding_view_warns_and_its_remedy_works():
+def test_cross_attention_under_a_decoding_view_is_refused_and_its_remedy_works():
     layer = jax_attn.nnx.MultiHeadAttention(HEADS, FEATURES, rngs=nnx.Rngs(0))
     view, tokens = nnx.view(layer, decode=True, batch_size=3, max_length=32), X[:, :4]
     step = nnx.jit(lambda layer, decode: layer(tokens, X, decode=decode), static_argnums=1)
     assert_close(step(view, False), step(layer, False))
-    with pytest.warns(UserWarning, match="4 queries but 10 keys.*`decode=False`"):
+    with pytest.raises(ValueError, match=r"4 queries but 10 keys.*`decode=False`"):
         step(view, None)
 
 
 @both_flavours
 @pytest.mark.parametrize("kind", ["MultiHeadAttention", "DotProductAttention"])
-def test_more_keys_than_queries_join_a_cache_quietly_only_on_request(flavour, kind):
+def test_more_keys_than_queries_join_a_cache_only_on_request(flavour, kind):
     layer = flavour(kind)
     inputs = [X] if kind == "MultiHeadAttention" else [normal(3, 10, 4, 4)] * 3
     parameters, cache = layer.parameters(*inputs), layer.empty_cache(*inputs)
@@ -260,7 +260,8 @@ def test_more_keys_than_queries_join_a_cache_quietly_only_on_request(flavour, ki
     def trace(**options):
         jax.eval_shape(lambda: layer.decode(parameters, cache, inputs[0][:, :1], *inputs[-2:], **options))
 
-    with pytest.warns(UserWarning, match="cross-attention"):
-        trace()
-    for request in ({"is_causal": True}, {"is_causal": False}, {"key_value_seq_lengths": 7}, {"query_seq_lengths": 1}):
-        trace(**request)  # A warning would be an error.
+    for lengths in ({}, {"key_value_seq_lengths": 7}, {"query_seq_lengths": 1}):
+        with pytest.raises(ValueError, match="cross-attention"):
+            trace(**lengths)
+        for is_causal in (True, False):
+            trace(is_causal=is_causal, **lengths)

@@ -115,3 +115,24 @@ def test_nnx_modules_hold_nothing_else_but_dropout_streams(rate):
     assert others(Nnx("DotProductAttention", dropout_rate=rate, **rotary).module) == streams("")
     encoder = Nnx("TransformerEncoder", mlp_features=32, num_layers=1, dropout_rate=rate).module
     assert others(encoder) == streams("layers/0/attention/", "layers/0/dropout/")
+
+
+@pytest.mark.slow
+@both_flavours
+def test_a_stored_rolling_cache_goes_on_decoding(flavour):
+    """Its three slots have been given four tokens, so a window that reaches the first gives NaN."""
+    layer = flavour("DotProductAttention", cache_spec=jax_attn.CacheSpec("rolling", slots=3))
+    heads, order = normal(1, 5, 2, 4), np.int32([[3, 1, 2]])
+    layer.empty_cache(heads, heads, heads)
+    cache = {"cached_key": heads[:, order[0]], "cached_value": heads[:, order[0]], "cache_index": np.int32([4])}
+    cache |= {"slot_tokens": order, "slot_positions": order, "kept_from": np.int32([1])}
+
+    @jax.jit
+    def decode(cache, x, left):
+        return layer.decode({}, cache, x, x, x, local_window_size=(left, 0))[0]
+
+    expected = layers.attend(heads, heads, heads, local_window_size=(2, 0))
+    assert_close(decode(cache, heads[:, 4:], 2), expected[:, 4:])
+    rewound = cache | {"cache_index": np.int32([3])}
+    assert_close(decode(rewound, heads[:, 3:4], 2), expected[:, 3:4])
+    assert np.isnan(decode(rewound, heads[:, 3:4], 3)).all()
