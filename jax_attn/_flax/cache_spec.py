@@ -19,7 +19,7 @@ class CacheSpec:
 
     Attributes:
         kind: "dense" has a slot for each token. "rolling" keeps only the latest, for a layer with a window. "paged" has
-            a pool of pages, and each call brings a `page_table`. "cross" keeps the keys of the last call that had any.
+            a pool of pages, and each call brings a `page_table`. "cross" keeps the last keys that each example got.
         dtype: of the stored keys and values; by default the layer's. int8 and float8_e4m3fn get a scale for each token
             and head.
         slots: how many tokens it holds for each example, or if paged for all together. By default the length that it is

@@ -66,6 +66,20 @@ def test_the_gradient_through_append_to_pages(dtype):
     assert_close(jax.jit(jax.grad(loss))(normal(1, 3, 1, 4))[0], weights[[2, 0, 0], [1, 0, 1]], 0)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
+@pytest.mark.parametrize("scales", [np.float32(0.1), np.zeros((1, 2, 1), np.float32)], ids=["fixed", "per token"])
+def test_quantised_pages_refuse_a_derivative(dtype, scales):
+    def loss(tokens):
+        places = {"page_table": [[0]], "key_value_seq_lengths": [2]}
+        pages, _ = jax_attn.append_to_pages(jnp.zeros((1, 2, 1, 4), dtype), tokens, scales=scales, **places)
+        return pages.astype(np.float32).sum()
+
+    tokens = normal(1, 2, 1, 4)
+    with pytest.raises(NotImplementedError, match=r"no derivative.*stop_gradient"):
+        jax.eval_shape(jax.grad(loss), tokens)
+    assert jax.eval_shape(jax.grad(lambda x: loss(jax.lax.stop_gradient(x))), tokens).shape == tokens.shape
+
+
 @slow
 @pytest.mark.parametrize("spec", [CacheSpec(), pytest.param(CacheSpec("rolling", slots=4), marks=sweep)], ids=str)
 def test_a_second_derivative_through_a_scan_of_steps(spec):
@@ -137,15 +151,9 @@ def test_eager_decoding_compiles_once(flavour, kind, dtype):
     decode_eagerly(flavour, kind, dtype)
 
 
-@pytest.mark.parametrize(
-    ("kind", "axis_type"),
-    [
-        pytest.param(kind, axis_type, marks=slow if (kind, axis_type) == ("dense", AxisType.Explicit) else sweep)
-        for kind in ("dense", "rolling", "cross")
-        for axis_type in (AxisType.Explicit, AxisType.Auto)
-    ],
-    ids=str,
-)
+@sweep
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=str)
+@pytest.mark.parametrize("kind", ["dense", "rolling", "cross"])
 def test_eager_decoding_on_a_mesh_compiles_once(kind, axis_type):
     mesh = jax.make_mesh((2,), ("data",), (axis_type,))
     with jax.set_mesh(mesh):

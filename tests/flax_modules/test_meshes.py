@@ -118,3 +118,26 @@ def test_sharding_metadata_reaches_every_parameter():
         layer = jax_attn.nnx.MultiHeadAttention(HEADS, FEATURES, value_head_dim=3, rngs=nnx.Rngs(0), **metadata)
     shards = [part.kernel[...].addressable_shards[0].data.shape for part in (layer.query, layer.value, layer.out)]
     assert shards == [(16, 2, 4), (16, 2, 3), (2, 3, 16)]
+
+
+@pytest.mark.slow
+@both_kinds
+@pytest.mark.parametrize("cache_kind", ["rolling", "cross"])
+def test_a_sharded_cache_keeps_the_padding_of_a_mask(kind, cache_kind):
+    spec = jax_attn.CacheSpec(cache_kind, jnp.bfloat16, slots=8 if cache_kind == "rolling" else None)
+    layer, mesh = Nnx(cache_spec=spec), make_mesh(kind)
+    parameters, window = layer.parameters(), {"local_window_size": (2, 0)} if cache_kind == "rolling" else {}
+
+    def prompt_and_step(parameters, cache, x, lengths):
+        is_token = jnp.arange(6)[None] < lengths[:, None]
+        mask = is_token[:, None, :, None] & is_token[:, None, None]
+        _, cache = layer.decode(parameters, cache, x, x, mask=mask, query_seq_lengths=lengths + 1, **window)
+        return layer.decode(parameters, cache, x[:, :1], **window)
+
+    expected = jax.jit(prompt_and_step)(parameters, layer.empty_cache(X), X, LENGTHS)
+    layer.module.init_cache(X.shape, sharding=NamedSharding(mesh, BY_HEADS))
+    cache = nnx.to_pure_dict(nnx.state(layer.module, nnx.Cache))
+    batch = jax.device_put((X, LENGTHS), NamedSharding(mesh, jax.P("data")))
+    with jax.set_mesh(mesh):
+        output, _ = jax.jit(prompt_and_step)(sharded(mesh, parameters), cache, *batch)
+    assert_close(output, expected[0], 2e-2)

@@ -135,6 +135,7 @@ def decoder(flavour, kind, dtype, time_major, is_stacked):
             options |= {"mask": call["shown"][:, None, None], "query_positions": turn(call["positions"])}
         if kind == "paged":
             options["page_table"] = table
+        options["precise_gradients"] = True
         lowered = jnp.minimum(cache["cache_index"], call["index"][None] if is_stacked else call["index"])
         output, cache = layer.decode(parameters, cache | {"cache_index": lowered}, *map(turn, inputs), **options)
         return cache, turn(output)
@@ -157,6 +158,8 @@ def check_runs(flavour, kind, dtype, seeds, time_major=False, is_stacked=False):
         calls, visible, distances, is_right, is_nan = random_run(kind, seed)
         arrays = np.random.default_rng(seed).standard_normal((4, CALLS, BATCH, CHUNK, HEADS * DIM), np.float32)
         d_output, query, key, value = arrays if dtype in QUANTISED else arrays.astype(jnp.dtype(dtype)).astype("f4")
+        if dtype in QUANTISED:  # Away from the ties, where a scale's last bit would decide how a number is rounded.
+            key, value = ((x + dequantised(x, dtype)) / 2 for x in (key, value))
         d_output = d_output * is_right[..., None]
         is_token = (np.arange(CHUNK) < calls["lengths"][..., None])[..., None]
         got = run(calls, d_output, query, *(np.where(is_token, x, np.float32("nan")) for x in (key, value)))
