@@ -15,10 +15,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_attn._api import checks, defaults
 from jax_attn._api.attention import dot_product_attention
 from jax_attn._api.keywords import Alignment, Integers
+from jax_attn._flax.mask import boolean, poison_if_additive
 from jax_attn._problem.operands import accumulation_dtype
-
-# Additive masks hide keys with -inf, the dtype's minimum, -1e9 or -1e4, which bfloat16 rounds to -9984.
-_ADDITIVE = -9e3
 
 
 def flax_attention_fn(
@@ -53,7 +51,7 @@ def flax_attention_fn(
     placed at the last key that the mask shows, unless `causal_alignment` or `query_offset` places it.
 
     Args:
-        mask: of any dtype; nonzero keeps.
+        mask: of any dtype; nonzero keeps. An additive one raises, or gives NaN for its example if it is traced.
         deterministic: whether to leave dropout out.
         dtype: to compute in; by default the common dtype of query, key and value.
         precision: stands in for `jax.default_matmul_precision`.
@@ -73,39 +71,26 @@ def flax_attention_fn(
         )
     checks.optional_flags({"deterministic": deterministic, "force_fp32_for_softmax": force_fp32_for_softmax})
     query, key, value = promote(query, key, value, dtype=dtype)
-    mask = boolean(mask)
-    if causal_alignment is None and query_offset is None and mask is not None:
-        options = _decoding_step(query, key, mask, options) | options
+    keeps = boolean(mask)
+    if causal_alignment is None and query_offset is None and keeps is not None:
+        options = _decoding_step(query, key, keeps, options) | options
     else:
         options |= {"causal_alignment": causal_alignment or "top_left", "query_offset": query_offset}
 
     with matmul_precision(precision):
         if module is not None:
-            _sow(module, _weights(query, key, bias, mask, options))
+            _sow(module, _weights(query, key, bias, keeps, options))
         if not deterministic:
             options |= {"dropout_rate": dropout_rate, "dropout_rng": dropout_rng}
-        return dot_product_attention(query, key, value, bias, mask, broadcast_dropout=broadcast_dropout, **options)
+        result = dot_product_attention(query, key, value, bias, keeps, broadcast_dropout=broadcast_dropout, **options)
+    results, structure = jax.tree.flatten(result)
+    return jax.tree.unflatten(structure, poison_if_additive(mask, results, options))
 
 
 def promote(query: Array, key: Array, value: Array, *, dtype: DTypeLike | None) -> tuple[Array, Array, Array]:
     query, key, value = checks.array("query", query), checks.array("key", key), checks.array("value", value)
     dtype = checks.common_dtype(query, key, value) if dtype is None else dtype
     return query.astype(dtype), key.astype(dtype), value.astype(dtype)
-
-
-def boolean(mask: ArrayLike | None) -> Array | None:
-    """Nonzero keeps. That would turn an additive mask inside out, so one is refused if its values can be seen."""
-    if mask is None:
-        return None
-    with jax.ensure_compile_time_eval():
-        values = checks.array("mask", mask)
-        is_known = not isinstance(values, jax.core.Tracer) and jnp.issubdtype(values.dtype, jnp.floating)
-        if is_known and (lowest := float(values.min(initial=0))) <= _ADDITIVE:
-            raise ValueError(
-                f"`mask` holds {lowest:g}, so it looks additive, but here every nonzero entry keeps its key. "
-                "Pass it as `bias`, or pass `mask == 0`."
-            )
-    return values.astype(bool)
 
 
 def matmul_precision(precision: PrecisionLike) -> contextlib.AbstractContextManager[Any]:

@@ -55,6 +55,7 @@ def test_bad_settings(flavour, settings, message):
         ({}, {"mask": np.ones((2, 6), bool)}, r"`mask` has shape \(2, 6\)"),
         ({}, {"mask": ADDITIVE}, "`mask` holds -inf, so it looks additive"),
         ({}, {"mask": ADDITIVE.clip(-1e4).astype(jnp.bfloat16)}, "Pass it as `bias`"),
+        ({}, {"mask": ADDITIVE.clip(-100).astype(np.int32)}, "`mask` holds -100, so it looks additive"),
         ({}, {"input_positions": np.arange(6)}, "no rotary embedding uses it"),
         (ROTARY, {"input_positions": np.arange(5)}, r"`input_positions` has shape \(5,\)"),
         (ROTARY, {"input_positions": np.zeros((2, 1))}, "one position for each of 6 tokens"),
@@ -65,6 +66,44 @@ def test_bad_settings(flavour, settings, message):
 )
 def test_bad_calls(flavour, settings, options, message):
     refused(message, flavour("DotProductAttention", **settings), {}, HEADS, HEADS, HEADS, **options)
+
+
+def assert_only_the_second_example_is_nan(attend, batch_axes):
+    """`attend` takes a mask, and gives results whose examples lie along the `batch_axes`."""
+    keeps = np.broadcast_to(ADDITIVE == 0, (2, 1, 6, 6))
+    mixed = np.stack([keeps[0], ADDITIVE[None]]).astype(np.float32)
+    results = (jax.device_get(jax.tree.leaves(jax.jit(attend)(mask))) for mask in (mixed, keeps))
+    for got, expected, axis in zip(*results, batch_axes, strict=True):
+        np.testing.assert_allclose(np.take(got, 0, axis), np.take(expected, 0, axis), atol=1e-6, equal_nan=False)
+        assert np.isnan(np.take(got, 1, axis)).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "batch_axes"),
+    [
+        ({}, [0]),
+        ({"return_max_logit": True}, [0, 0]),
+        ({"time_major": True, "return_residual": True, "return_max_logit": True}, [1, 1, 0]),
+    ],
+)
+def test_a_traced_additive_mask_gives_nan_for_its_example(options, batch_axes):
+    x = HEADS.swapaxes(0, batch_axes[0])
+    attend = functools.partial(jax_attn.flax_attention_fn, x, x, x, None, **options)
+    assert_only_the_second_example_is_nan(attend, batch_axes)
+
+
+@pytest.mark.slow
+@both_flavours
+def test_and_so_it_does_in_a_layer_its_gradient_and_a_decoding_call(flavour):
+    layer = flavour()
+    parameters, cache = layer.parameters(X), layer.empty_cache(X)
+
+    def attend(mask):
+        output, pull_back = jax.vjp(lambda x: layer(parameters, x, mask=mask), X)
+        d_input = pull_back(np.ones_like(X))[0]
+        return output, d_input.sum(axis=(1, 2)), layer.decode(parameters, cache, X, mask=mask)[0]
+
+    assert_only_the_second_example_is_nan(attend, [0, 0, 0])
 
 
 def test_bad_inputs():
