@@ -12,11 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._flax.attention_fn import boolean, promote
+from jax_attn._api import checks
+from jax_attn._flax.attention_fn import promote
+from jax_attn._patch.masked_rows import LibraryScores
+
+_JAX_NN_SCORES = LibraryScores(np.dtype(np.float32), -0.7 * float(np.finfo(np.float32).max))
 
 
 class Translation(NamedTuple):
     arguments: dict[str, Any]  # Of `dot_product_attention`.
+    scores: LibraryScores | None  # None if the library, too, gives zeros to a query that sees no key.
     finish: Callable[[Any], Any] = lambda result: result  # To what the original would have returned.
     precision: Any = None
 
@@ -34,6 +39,25 @@ def _refuse(**arguments: Any) -> None:
             raise NotImplementedError(f"a fused kernel cannot apply `{name}`")
 
 
+def _mask(mask: Any) -> Array | None:
+    """Nonzero keeps, whatever the values."""
+    return None if mask is None else checks.array("mask", mask).astype(bool)
+
+
+def _bias(bias: Any, dtype: np.dtype) -> Array | None:
+    """As floats. The libraries add a boolean one as zeros and ones."""
+    if bias is None:
+        return None
+    bias = checks.array("bias", bias)
+    return bias if jnp.issubdtype(bias.dtype, jnp.inexact) else bias.astype(dtype)
+
+
+def _lowest_for_hidden(query: Array, bias: Array | None = None) -> LibraryScores:
+    """Flax and Equinox compute scores in the query's dtype, and hide a key with that dtype's lowest value."""
+    dtype = query.dtype if bias is None else checks.common_dtype(query, bias)
+    return LibraryScores(dtype, float(jnp.finfo(query.dtype).min))
+
+
 def _jax_nn(implementation: str | None = None, **arguments: Any) -> Translation:
     """Keras names an implementation in every call, so neither of the two is a wish to be left alone."""
     if implementation not in (None, "xla", "cudnn"):
@@ -47,7 +71,8 @@ def _jax_nn(implementation: str | None = None, **arguments: Any) -> Translation:
         output, log_sum_exp = result
         return output, jax.lax.stop_gradient(log_sum_exp).astype(output.dtype)
 
-    return Translation(arguments, finish)
+    bias = _bias(arguments.get("bias"), _JAX_NN_SCORES.dtype)
+    return Translation(arguments | {"bias": bias}, _JAX_NN_SCORES, finish)
 
 
 def _flax(
@@ -69,17 +94,24 @@ def _flax(
     **unknown: Any,
 ) -> Translation:
     _refuse(sow_weights=module, **unknown)
-    inputs = (
+    query, key, value = (
         promote_dtype((query, key, value), dtype=dtype) if promote_dtype else promote(query, key, value, dtype=dtype)
     )
-    arguments = dict(zip(("query", "key", "value"), inputs, strict=True), bias=bias, mask=boolean(mask))
+    bias = _bias(bias, query.dtype)
+    arguments: dict[str, Any] = {"query": query, "key": key, "value": value, "bias": bias, "mask": _mask(mask)}
     if not deterministic and dropout_rate > 0:
         arguments.update(dropout_rate=dropout_rate, dropout_rng=dropout_rng, broadcast_dropout=broadcast_dropout)
 
     def finish(output: Array) -> Array:
         return output.astype(np.float32) if force_fp32_for_softmax and output.dtype.itemsize < 4 else output
 
-    return Translation(arguments | {"is_causal": is_causal}, finish, precision)
+    return Translation(arguments | {"is_causal": is_causal}, _lowest_for_hidden(query, bias), finish, precision)
+
+
+def _nnx(**arguments: Any) -> Translation:
+    """With a dropout rate of 0 it calls `jax.nn`, and passes no `precision` on."""
+    translation = _flax(**arguments)
+    return translation if arguments.get("dropout_rate") else translation._replace(scores=_JAX_NN_SCORES, precision=None)
 
 
 def _equinox(
@@ -93,12 +125,12 @@ def _equinox(
 ) -> Translation:
     """It attends with one head, under `vmap`."""
     inputs = (x[:, None] for x in promote(query, key_, value, dtype=None))
-    arguments: dict[str, Any] = dict(zip(("query", "key", "value"), inputs, strict=True), mask=boolean(mask))
+    arguments: dict[str, Any] = dict(zip(("query", "key", "value"), inputs, strict=True), mask=_mask(mask))
     if dropout is not None and type(dropout).__module__ != "equinox.nn._dropout":
         raise NotImplementedError(f"a fused kernel cannot call a {type(dropout).__name__} for dropout")
     if dropout is not None and not (dropout.inference if inference is None else inference):
         arguments.update(dropout_rate=dropout.p, dropout_rng=key)
-    return Translation(arguments, lambda output: output[:, 0])
+    return Translation(arguments, _lowest_for_hidden(arguments["query"]), lambda output: output[:, 0])
 
 
 def _keras(
@@ -118,8 +150,9 @@ def _keras(
         raise NotImplementedError("a fused kernel cannot apply `return_attention_scores`")
     if query.ndim != 4:
         raise NotImplementedError("the layer attends over several axes, or has several batch axes")
-    if not getattr(dropout := self._dropout_layer, "rate", True):
+    if not self.dropout > 0:
         return None
+    dropout = self._dropout_layer
     if tuple(getattr(self, "_attention_axes", (1,))) != (1,):
         raise NotImplementedError(f"the layer has dropout and `attention_axes={self._attention_axes}`")
     parts = (type(self)._compute_attention, type(self)._masked_softmax, type(self._softmax), type(dropout))
@@ -129,18 +162,20 @@ def _keras(
     arguments = {"query": query, "key": key, "value": value, "is_causal": use_causal_mask}
     arguments["scale"] = getattr(self, "_inverse_sqrt_key_dim", None) or self._inverse_sqrt_head_dim
     if attention_mask is not None:
-        mask = jnp.asarray(attention_mask, bool)
+        # Its softmax keeps what is above 0.5, but a mask that joins the causal one is first cast to bool.
+        mask = jnp.asarray(attention_mask)
+        mask = mask.astype(bool) if use_causal_mask or mask.dtype == bool else mask > jnp.asarray(0.5, mask.dtype)
         arguments["mask"] = mask[:, None] if mask.ndim == 3 else mask
-    if training:
+    if training and dropout.rate > 0:
         arguments.update(dropout_rate=dropout.rate, dropout_rng=dropout.seed_generator.next())
-    return Translation(arguments, lambda output: (output, None))
+    return Translation(arguments, None, lambda output: (output, None))
 
 
 _KERAS = "keras.src.layers.attention"
 HOOKS = (
     Hook("jax.nn", "jax.nn", "dot_product_attention", _jax_nn),
     Hook("flax.linen", "flax.linen.attention", "dot_product_attention", _flax),
-    Hook("flax.nnx", "flax.nnx.nn.attention", "dot_product_attention", _flax),
+    Hook("flax.nnx", "flax.nnx.nn.attention", "dot_product_attention", _nnx),
     Hook("equinox", "equinox.nn._attention", "dot_product_attention", _equinox),
     Hook("keras", f"{_KERAS}.multi_head_attention", "MultiHeadAttention._compute_attention", _keras),
     Hook("keras", f"{_KERAS}.grouped_query_attention", "GroupedQueryAttention._compute_attention", _keras),

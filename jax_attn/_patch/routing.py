@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jax_attn._api import defaults
-from jax_attn._api.attention import dot_product_attention
 from jax_attn._api.explain import explain
 from jax_attn._flax.attention_fn import matmul_precision
+from jax_attn._patch import masked_rows
 from jax_attn._patch.hooks import Hook, Translation
 
 # An original may call another function that is hooked, which would refuse and warn again.
@@ -69,4 +69,4 @@ def _attend(translation: Translation) -> _Served:
         if plan.implementation is None or plan.implementation == "blockwise" != defaults.current().implementation:
             reasons = (f"{name}: {why}" for name, why in plan.passed_over.items() if name.startswith(("cpu", "cuda")))
             raise NotImplementedError(f"no kernel serves it ({'; '.join(reasons)})")
-        return _Served(translation.finish(dot_product_attention(**arguments)), plan.implementation)
+        return _Served(translation.finish(masked_rows.attend(translation.scores, arguments)), plan.implementation)
