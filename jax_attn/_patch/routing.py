@@ -62,8 +62,7 @@ class _Served(NamedTuple):
 
 
 def _attend(translation: Translation) -> _Served:
-    """Nobody chose a fused kernel's way of rounding for this model, so gradients are precise."""
-    arguments: dict[str, Any] = translation.arguments | {"precise_gradients": True}
+    arguments = translation.arguments
     with matmul_precision(translation.precision):
         plan = explain(**arguments)
         if plan.implementation is None or plan.implementation == "blockwise" != defaults.current().implementation:

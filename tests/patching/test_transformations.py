@@ -4,6 +4,7 @@ import contextlib
 import logging
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
@@ -17,39 +18,56 @@ DRAW = Draw(0, dtypes=("float32",))
 X, BIAS, MASK = DRAW.normal(2, 5, 2, 4), DRAW.normal(2, 5, 5), DRAW.mask((2, 1, 5, 5))
 
 
-def assert_close(got, expected):
+def assert_close(got, expected, tolerance=2e-5):
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-5 * np.abs(theirs).max())
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * np.abs(theirs).max())
 
 
-def taylor_series(function, order=2):
-    series = [np.cos(X * term) for term in range(order)]
-    return jax.jit(lambda x: jet.jet(function, (x,), (series,)))(X)
+def written_out(query, key, value, bias=0, mask=True):
+    """The libraries' attention. In some versions of JAX, `jet` fails in `jax.nn.softmax` itself."""
+    scores = jnp.where(mask, jnp.einsum("btnd,bsnd->bnts", query, key) / 2 + bias, -1e30)
+    weights = jnp.exp(scores - scores.max(axis=-1, keepdims=True))
+    return jnp.einsum("bnts,bsnd->btnd", weights / weights.sum(axis=-1, keepdims=True), value)
 
 
-@pytest.mark.filterwarnings("ignore:.*derivatives above order")
-@pytest.mark.parametrize("order", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_jet_of_the_plain_call(order):
+def taylor_series(function, order, x=X):
+    series = [np.cos(x * term) for term in range(order)]
+    return jax.jit(lambda x: jet.jet(function, (x,), (series,)))(x)
+
+
+def test_jet_of_the_plain_call():
     def series_of(attention):
-        return taylor_series(lambda x: attention(x, x * x, x, is_causal=True), order)
+        return taylor_series(lambda x: attention(x, x * x, x), 2)
 
-    assert_close(series_of(jax_attn.dot_product_attention), series_of(jax.nn.dot_product_attention))
+    assert_close(series_of(jax_attn.dot_product_attention), series_of(written_out))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("function", "order"),
-    [
-        (lambda x: jax.nn.dot_product_attention(x, x, x, BIAS * x[0, 0, 0, 0], MASK), 2),
-        (jax.grad(lambda x: (nn.dot_product_attention(x, x, x, mask=MASK) ** 2).sum()), 1),
-    ],
-    ids=["bias and mask", "gradient"],
-)
-def test_jet_under_the_patch(function, order):
+def test_jet_of_an_order_that_no_kernel_has():
+    """In float64, since the terms of a third derivative cancel."""
+
+    def series_of(attention):
+        return taylor_series(lambda x: attention(x, x * x, x), 3, X.astype(np.float64))
+
+    with jax.enable_x64(), jax_attn.use_implementation("blockwise"):
+        assert_close(series_of(jax_attn.dot_product_attention), series_of(written_out), 1e-11)
+
+
+def with_a_bias_and_a_mask(attention):
+    return taylor_series(lambda x: attention(x, x, x, BIAS * x[0, 0, 0, 0], MASK), 2)
+
+
+def of_a_gradient(attention):
+    return taylor_series(jax.grad(lambda x: (attention(x, x, x, mask=MASK) ** 2).sum()), 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("series_of", [with_a_bias_and_a_mask, of_a_gradient])
+def test_jet_under_the_patch(series_of):
     with jax_attn.patch(report=True) as patch:
-        got = taylor_series(function, order)
+        got = series_of(jax.nn.dot_product_attention)
     assert [call.implementation for call in patch.calls] == ["cpu"]
-    assert_close(got, taylor_series(function, order))
+    assert_close(got, series_of(written_out))
 
 
 @pytest.mark.slow
