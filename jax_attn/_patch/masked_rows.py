@@ -49,7 +49,8 @@ def _may_have_masked_rows(arguments: Arguments) -> bool:
         causes.append("local_window_size")
     if arguments.get("return_residual"):  # Beyond its length a row's output is zeros in `jax.nn` too.
         causes.append("query_seq_lengths")
-    return keys != 0 and any(arguments.get(name) is not None for name in causes)
+    has_scores = keys != 0 and 0 not in jnp.shape(arguments["query"])
+    return has_scores and any(arguments.get(name) is not None for name in causes)
 
 
 def _attend(scores: LibraryScores, arguments: Arguments) -> tuple[Array, Array]:

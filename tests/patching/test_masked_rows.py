@@ -130,3 +130,12 @@ def test_a_bias_and_a_mask_of_symbolic_lengths():
     with jax_attn.patch(report=True) as patch:
         assert jax.eval_shape(by_causal_jax_nn, inputs, fixed)[0].shape == inputs["query"].shape
     assert [call.implementation for call in patch.calls] == ["cpu"]
+
+
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 3, 3), (2, 0, 3), (2, 3, 0)])
+def test_a_call_without_scores(batch, queries, keys):
+    query, key = (np.ones((batch, length, 2, 8), np.float32) for length in (queries, keys))
+    bias = np.zeros((batch, 1, queries, keys), np.float32)
+    with jax_attn.patch():
+        output = jax.jit(jax.nn.dot_product_attention)(query, key, key, bias, bias == 0)
+    np.testing.assert_array_equal(output, np.zeros_like(query))

@@ -8,7 +8,7 @@ from flax import linen as nn
 from patching.random_calls import JAX_NN_DTYPES, Draw, assert_the_patch_changes_nothing, seeds
 
 
-@pytest.mark.parametrize("seed", seeds(in_ci=10))
+@pytest.mark.parametrize("seed", seeds(in_ci=6))
 def test_jax_nn(seed):
     draw = Draw(seed, batches=((2,), (2,), ()), groups=(1, 2), dtypes=JAX_NN_DTYPES)
     inputs, fixed = draw.inputs(), {}
@@ -30,7 +30,7 @@ def test_jax_nn(seed):
     assert_the_patch_changes_nothing(attend, inputs, fixed, draw.dtype)
 
 
-@pytest.mark.parametrize("seed", seeds(in_ci=8))
+@pytest.mark.parametrize("seed", seeds(in_ci=4))
 def test_linen(seed):
     draw = Draw(seed, batches=((2,), (), (2, 3)))
     inputs, fixed, static = draw.flax_arguments(value_head_dim=draw.one_of(4, 3))

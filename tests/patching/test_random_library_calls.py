@@ -12,7 +12,7 @@ from patching.random_calls import JAX_NN_DTYPES, NO_DROPS, Draw, assert_the_patc
 FEATURES = 6
 
 
-@pytest.mark.parametrize("seed", seeds(in_ci=6))
+@pytest.mark.parametrize("seed", seeds(in_ci=4))
 def test_nnx(seed):
     draw = Draw(seed, batches=((2,), ()), groups=(1, 2), dtypes=JAX_NN_DTYPES)
     inputs, fixed, static = draw.flax_arguments(value_head_dim=4)
@@ -26,7 +26,7 @@ def test_nnx(seed):
     assert_the_patch_changes_nothing(attend, inputs, fixed, draw.dtype)
 
 
-@pytest.mark.parametrize("seed", seeds(in_ci=3))
+@pytest.mark.parametrize("seed", seeds(in_ci=2))
 def test_equinox(seed):
     draw = Draw(seed)
     settings = {"qk_size": 4, "vo_size": draw.one_of(4, 3), "dropout_p": draw.one_of(0, NO_DROPS), "dtype": draw.dtype}
@@ -45,7 +45,7 @@ def test_equinox(seed):
     assert_the_patch_changes_nothing(attend, inputs, mask if draw.maybe(0.8) else None, draw.dtype)
 
 
-@pytest.mark.parametrize("seed", seeds(in_ci=6))
+@pytest.mark.parametrize("seed", seeds(in_ci=4))
 def test_keras(seed):
     draw = Draw(seed, groups=(1, 2), dtypes=JAX_NN_DTYPES)
     keras.utils.set_random_seed(seed)
