@@ -15,10 +15,11 @@ from jax_attn._api.context.attention import Method, context_of
 from jax_attn._api.keywords import Alignment, CommonOptions, Integers
 from jax_attn._api.ring.attention import after_local_rotation
 from jax_attn._flax import decoding, delegate, placement, rotary, split_sequence, stored_attention
-from jax_attn._flax.attention_fn import boolean, matmul_precision, promote
+from jax_attn._flax.attention_fn import matmul_precision, promote
 from jax_attn._flax.cache import Cache, checked_spec
 from jax_attn._flax.cache_spec import CacheSpec
 from jax_attn._flax.layout import Layout
+from jax_attn._flax.mask import boolean, poison_if_additive
 
 QkNorm = Literal["layer", "rms"]
 
@@ -203,15 +204,19 @@ def attend(
     elif call.input_positions is not None:
         needed["input_positions"] = call.input_positions
 
+    def attended(results: Sequence[Array], cache: Cache | None) -> Attended:
+        output, *more = poison_if_additive(call.mask, results, needed)
+        return Attended(output.astype(dtype), more, cache)
+
     context = context_of(layer.context_parallel, layer.context_axis)
     if cache is None and context and not is_initializing:
         with matmul_precision(layer.precision):
             results = jax.tree.leaves(split_sequence.attend(context, layer.attention_fn, (query, key, value), needed))
-        return Attended(results[0].astype(dtype), results[1:], None)
+        return attended(results, None)
     if cache is None:
         with after_local_rotation() if counts_tokens and not is_ring else contextlib.nullcontext():
             results = _results(layer, (query, key, value), needed, dropout_rng, () if is_ring else always_passed)
-        return Attended(results[0].astype(dtype), results[1:], None)
+        return attended(results, None)
 
     if context or is_ring:
         what = "`context_parallel`" if context else "a ring as its `attention_fn`"
@@ -232,8 +237,7 @@ def attend(
     layouts = [layout] * len(results)
     if needed.get("return_max_logit"):
         layouts[-1] = layout._replace(time_major=False)  # Its batch axes come first.
-    output, *more = map(functools.partial(_spoiled, is_spoiled), results, layouts)
-    return Attended(output.astype(dtype), more, cache)
+    return attended(list(map(functools.partial(_spoiled, is_spoiled), results, layouts)), cache)
 
 
 def _results(

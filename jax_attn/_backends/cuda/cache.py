@@ -9,6 +9,7 @@ import functools
 import hashlib
 import logging
 import os
+import shutil
 import uuid
 from pathlib import Path
 
@@ -55,10 +56,13 @@ def _checksum(key: str, payload: bytes) -> bytes:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Readers see the old content or the new, and the file keeps its permissions. A symbolic link is replaced."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
     try:
         temporary.write_bytes(content)
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(path, temporary)
         temporary.replace(path)
     finally:
         with contextlib.suppress(FileNotFoundError):
