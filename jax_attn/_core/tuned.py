@@ -92,8 +92,14 @@ def _as_stored(call: Problem, direction: Direction, default: Backend) -> Way:
 
 
 def stored_for(call: Problem) -> dict[Direction, Candidate]:
-    own = (call.target.kind, call.label) if call.config.winners else None
-    return {each.direction: each.candidate for each in call.config.winners if (each.device, each.call) == own}
+    """The remainder changes no tile, so a call with precise gradients that was never tuned takes its twin's winners."""
+    if not call.config.winners:
+        return {}
+    for label in (call.label, replace(call, config=replace(call.config, precise_gradients=False)).label):
+        own = (call.target.kind, label)
+        if found := {each.direction: each.candidate for each in call.config.winners if (each.device, each.call) == own}:
+            return found
+    return {}
 
 
 def common_part(backend: Backend, settings: Settings) -> Settings:

@@ -76,7 +76,7 @@ def test_compile_writes_each_kernel_and_prints_its_resources(tmp_path, capsys):
     flags = "compile --arch sm_86 --head-dim 192 --value-head-dim 128 --dtype bfloat16 --causal --out".split()  # noqa: SIM905
     assert main([*flags, str(tmp_path / "kernels")]) == 0
     text = capsys.readouterr().out
-    for name in (f"jax_attn_sm80_{direction}_bfloat16_d192_128" for direction in ("forward", "backward")):
+    for name in ("jax_attn_sm80_forward_bfloat16_d192_128_with_remainder", "jax_attn_sm80_backward_bfloat16_d192_128"):
         assert re.search(rf"{name} +\| sm_86 +\| +\d+ \| +\d+ \| +0 \| +0 \| +\d+ \|", text)
         assert ".target sm_86" in (tmp_path / "kernels" / f"{name}.ptx").read_text()
         assert (tmp_path / "kernels" / f"{name}.cubin").read_bytes().startswith(b"\x7fELF")

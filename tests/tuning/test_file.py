@@ -34,12 +34,18 @@ def test_format_1_is_in_force(file):
         assert "tuned" not in other
 
 
+def test_a_precise_calls_own_winners_come_before_those_of_its_rounded_twin(file):
+    file.write_bytes(FORMAT_1.read_bytes())
+    first = tuning_file.load()[0]
+    tuning_file.store([first._replace(call=f"{first.call}, precise-gradients", candidate=Candidate("cuda_sm1000"))])
+    assert "choice of cuda_sm1000" in explained() and "112 keys" in explained(precise_gradients=False)
+
+
 def test_every_option_keeps_its_label():
     assert " ".join(kind().label for kind in KINDS).split() == [
         *("alibi", "dropout", "key-lengths", "left", "4294967295", "mask-mod", "max-logit", "offsets"),
         *(
             "positions",
-            "precise-gradients",
             "query-lengths",
             "right",
             "4294967295",

@@ -27,6 +27,8 @@ sweep = pytest.mark.sweep
 
 X = jax.ShapeDtypeStruct((1, 200, 1, 64), jnp.bfloat16)
 attend = functools.partial(jax_attn.dot_product_attention, is_causal=True)
+ROUNDED = {"is_causal": True, "precise_gradients": False}  # Only then may cuDNN run the forward pass.
+rounded = functools.partial(jax_attn.dot_product_attention, **ROUNDED)
 ON_CUDA = Backend("cuda")  # For `check`'s rule of accuracy.
 
 
@@ -60,7 +62,7 @@ def test_the_candidates_of_a_hopper_call(cudnn):
         return [(name, dict(settings)) for name, settings in candidates], refused
 
     for direction in DIRECTIONS:
-        found, _ = of(direction, options=("causal",))
+        found, _ = of(direction, options=("causal", "no-precise-gradients"))
         assert list(dict.fromkeys(name for name, _ in found)) == ["cuda_sm90", "cudnn", "cuda_sm80"]
         assert len({(each["queries"], each["keys"]) for name, each in found if name == "cuda_sm90"}) >= 4
     decoding, _ = of("forward", batch=1, query_length=1, key_length=8192, key_heads=4)
@@ -125,8 +127,8 @@ def test_cudnns_passes_give_our_results_alone_or_beside_ours(cudnn, directions):
     inputs = make_inputs(3, 70, heads=2, key_heads=1, dtype=jnp.bfloat16) | lengths
     with on("sm_80"), simulated_gpu.simulate() as launches:
         arrays = (inputs[name] for name in ("query", "key", "value"))
-        won_by_cudnn(functools.partial(attend, **lengths), *arrays, directions=directions)
-        check(ON_CUDA, inputs | {"is_causal": True})
+        won_by_cudnn(functools.partial(rounded, **lengths), *arrays, directions=directions)
+        check(ON_CUDA, inputs | ROUNDED)
     assert [name.split("_")[3] for name, _ in launches] == [each for each in DIRECTIONS if each not in directions]
 
 
@@ -134,8 +136,8 @@ def test_cudnns_passes_give_our_results_alone_or_beside_ours(cudnn, directions):
 def test_a_gradient_of_the_log_sum_exp_stays_with_our_kernel(cudnn):
     inputs = make_inputs(1, 200, heads=1, dtype=jnp.bfloat16) | {"d_log_sum_exp": np.ones((1, 200, 1), np.float32)}
     with on("sm_80"), simulated_gpu.simulate() as launches:
-        won_by_cudnn(attend, X, X, X)
-        check(ON_CUDA, inputs | {"is_causal": True})
+        won_by_cudnn(rounded, X, X, X)
+        check(ON_CUDA, inputs | ROUNDED)
     assert [name.split("_")[3] for name, _ in launches] == ["backward"] and [name for name, _ in cudnn.lowered] == [
         "forward"
     ]
@@ -145,10 +147,12 @@ def test_a_gradient_of_the_log_sum_exp_stays_with_our_kernel(cudnn):
 def test_cudnn_wins_on_an_auto_mesh(cudnn):
     inputs = make_inputs(2, 70, heads=1, dtype=jnp.bfloat16)
     with on("sm_80"), simulated_gpu.simulate() as launches:
-        won_by_cudnn(attend, *[X.update(shape=(1, 70, 1, 64))] * 3)
+        won_by_cudnn(rounded, *[X.update(shape=(1, 70, 1, 64))] * 3)
         with jax.set_mesh(make_mesh(AUTO, data=2)):
-            got = jax.device_get(jax.jit(backward)(jax.device_put(inputs, jax.P("data"))))
-    assert_matches_reference(ON_CUDA, got, inputs | {"is_causal": True})
+            got = jax.device_get(
+                jax.jit(functools.partial(backward, attend=rounded))(jax.device_put(inputs, jax.P("data")))
+            )
+    assert_matches_reference(ON_CUDA, got, inputs | ROUNDED)
     assert not launches
 
 
@@ -157,9 +161,9 @@ def test_where_cudnn_is_missing_its_win_gives_way_with_a_warning():
         pytest.skip("it may be there")
     with on("sm_80"):
         simulated_gpu.install()
-        won_by_cudnn(attend, X, X, X)
+        won_by_cudnn(rounded, X, X, X)
         with pytest.warns(UserWarning, match="cannot use the tuning file's choice of cudnn.*cuDNN"):
-            assert "sm80_forward" in lowered(attend, X, X, X)
+            assert "sm80_forward" in lowered(rounded, X, X, X)
 
 
 @pytest.mark.slow
