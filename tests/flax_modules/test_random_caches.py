@@ -135,7 +135,6 @@ def decoder(flavour, kind, dtype, time_major, is_stacked):
             options |= {"mask": call["shown"][:, None, None], "query_positions": turn(call["positions"])}
         if kind == "paged":
             options["page_table"] = table
-        options["precise_gradients"] = True
         lowered = jnp.minimum(cache["cache_index"], call["index"][None] if is_stacked else call["index"])
         output, cache = layer.decode(parameters, cache | {"cache_index": lowered}, *map(turn, inputs), **options)
         return cache, turn(output)
