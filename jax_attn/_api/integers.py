@@ -26,6 +26,17 @@ def as_integers(name: str, value: Any) -> Array | np.ndarray:
     return array
 
 
+def if_known(value: Any) -> np.ndarray | None:
+    """`value` on the host, so that it can be checked. None if it is traced, or if other processes hold parts of it."""
+
+    def is_known(leaf: Any) -> bool:
+        if isinstance(leaf, jax.core.Tracer) or jax.export.is_symbolic_dim(leaf):
+            return False
+        return not isinstance(leaf, Array) or leaf.is_fully_addressable or leaf.is_fully_replicated
+
+    return np.asarray(jax.device_get(value)) if all(map(is_known, jax.tree.leaves(value))) else None
+
+
 def clamp(values: Array | np.ndarray, lowest: int = INT32.min, highest: int = INT32.max) -> Array:
     """int32 values, each the nearest one within the bounds."""
     if jax.export.is_symbolic_dim(highest):
@@ -35,9 +46,9 @@ def clamp(values: Array | np.ndarray, lowest: int = INT32.min, highest: int = IN
 
 
 def within_int32(name: str, values: Array | np.ndarray) -> Array:
-    """int32 values. Those on the host must fit; a JAX array's cannot be checked, and saturate."""
-    if isinstance(values, np.ndarray) and not _fits_int32(values):
-        raise ValueError(f"`{name}` must fit int32, got {values.min()} to {values.max()}. Subtract the least.")
+    """int32 values. Those that are known must fit; traced ones cannot be checked, and saturate."""
+    if not _fits_int32(values) and (known := if_known(values)) is not None and not _fits_int32(known):
+        raise ValueError(f"`{name}` must fit int32, got {known.min()} to {known.max()}. Subtract the least.")
     return clamp(values)
 
 

@@ -36,6 +36,8 @@ def merge_attention(outputs: Sequence[ArrayLike], log_sum_exps: Sequence[ArrayLi
         )
 
     dtype = checks.common_dtype(*parts)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"`outputs` must have a floating-point dtype, got {dtype}. Cast them, say to float32.")
     return _merge([part.astype(dtype) for part in parts], [part.astype(accumulation_dtype(dtype)) for part in sums])
 
 

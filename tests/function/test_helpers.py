@@ -41,3 +41,14 @@ def test_merging_weighs_by_the_log_sum_exp_and_passes_over_empty_parts():
     np.testing.assert_allclose(np.exp(log_sum_exp), [4, 2, 0], rtol=1e-6)
     gradients = jax.grad(lambda *parts: jax_attn.merge_attention(*parts)[0].sum(), (0, 1))(outputs, logs)
     np.testing.assert_allclose(gradients[1], [[-0.75, 0, 0], [0.75, 0, 0]], atol=1e-6)
+
+
+def test_merging_refuses_integers_which_it_would_truncate():
+    with pytest.raises(TypeError, match="`outputs` must have a floating-point dtype"):
+        jax_attn.merge_attention([[1], [2]], [0.0, 0.0])
+
+
+def test_positions_in_a_jax_array_must_fit_int32_too():
+    x = jnp.zeros((1, 2, 1, 8))
+    with pytest.raises(ValueError, match="`query_positions` must fit int32"):
+        jax_attn.dot_product_attention(x, x, x, is_causal=True, query_positions=jnp.uint32(np.uint32([2**31, 0])))
