@@ -39,7 +39,7 @@ class DecodeItem {
         values_(Panel::take(scratch, kTile, call.value.width)),
         scores_(Panel::take_tile(scratch)),
         scales_(Panel::take_tile(scratch)),
-        stored_(call, example) {}
+        stored_(call, example, band_.lowest) {}
 
   void run(Range split, const Softmax& softmax) {
     softmax.reset(rows());

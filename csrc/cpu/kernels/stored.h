@@ -25,12 +25,19 @@ void scale_rows(Panel panel, Index rows, Index columns, const float* factors) {
 
 class StoredTile {
  public:
-  StoredTile(const Call& call, Index example) : call_(call), example_(example) {}
+  // `window_start` is the first key that the example's first query may see, and so the first that any may.
+  StoredTile(const Call& call, Index example, Index window_start)
+      : call_(call), example_(example), window_start_(window_start) {}
 
   // Moves to these keys, which are at most a tile.
   void find(Range keys) {
     keys_ = keys;
     call_.pages.find(example_, keys, slots_);
+
+    // Pages before the window may have been freed and may hold NaN, which a weight of 0 would not keep out. So those
+    // keys, which are masked anyway, read the slot of the window's first key.
+    const Index freed = window_start_ - keys.begin;
+    if (call_.pages.table && freed > 0 && freed < keys.size()) std::fill_n(slots_, freed, slots_[freed]);
   }
 
   Range keys() const { return keys_; }
@@ -68,7 +75,7 @@ class StoredTile {
 
  private:
   const Call& call_;
-  const Index example_;
+  const Index example_, window_start_;
   Range keys_;
   std::int32_t slots_[kTile];
 };
@@ -76,7 +83,8 @@ class StoredTile {
 // The tile that a kernel works on, and the one after it, whose rows are on their way.
 class StoredTiles {
  public:
-  StoredTiles(const Call& call, Index example) : tiles_{{call, example}, {call, example}} {}
+  StoredTiles(const Call& call, Index example, Index window_start)
+      : tiles_{{call, example, window_start}, {call, example, window_start}} {}
 
   const StoredTile& now() const { return tiles_[turn_]; }
   const StoredTile& next() const { return tiles_[!turn_]; }

@@ -45,9 +45,11 @@ DEVICE void attend(const Parameters& p, const Job job) {
   const QueryTile queries{values.end()};
   StoredCopy<KeyTile, Options::kHeadDim, KeyElement, Options::Storage::kKeyScales> key_copy;
   StoredCopy<ValueTile, Options::kValueDim, ValueElement, Options::Storage::kValueScales> value_copy;
+  // Pages before the first query's window may have been freed.
+  const Range live{Options::Storage::kPageSize ? mask.keys_seen_by({0, 1}).begin : 0, mask.key_length};
   auto start_keys = [&](Visit visit) {
     key_copy.start(p, keys, p.key, p.key_scales, example, key_example(p, example), key_head, visit.index * Tiles::kKeys,
-                   mask.key_length);
+                   live);
   };
 
   Visit visit = walk.next(head);
@@ -76,7 +78,7 @@ DEVICE void attend(const Parameters& p, const Job job) {
       if ((visit = walk.next(head))) start_keys(visit);
     } else {
       value_copy.start(p, values, p.value, p.value_scales, example, value_example(p, example), key_head, first_key,
-                       mask.key_length);
+                       live);
     }
     const auto tile = score.start_tile(now, ScorePlace(head, first_row + warp_row, first_key), mask);
     Scores scores;

@@ -30,15 +30,16 @@ class StoredCopy {
   static constexpr bool kIsPlain = kSame<T, Element> && !kScaled;
 
  public:
-  // `own_example` is that of the array, which several of the call's may share.
+  // `own_example` is that of the array, which several of the call's may share. Keys outside `live` become zeros, and
+  // neither their slots nor their entries of the page table are read. It is not empty.
   template <class Tensor, class Scales>
   DEVICE void start(const Parameters& p, Tile tile, const Tensor& tensor, const Scales& scales, int example,
-                    int own_example, int head, int first_key, int length) {
+                    int own_example, int head, int first_key, Range live) {
     const int layer = Options::Storage::kLayers ? p.layers[example] : 0;
     const T* rows = row_of(tensor, own_example, head, 0) + layer * tensor.layer;
     if constexpr (kIsPlain && !kPageSize) {
       rows += first_key * tensor.row;
-      return start_copy<kWidth>(tile, length - first_key, [&](int row) { return rows + row * tensor.row; });
+      return start_copy<kWidth>(tile, live.end - first_key, [&](int row) { return rows + row * tensor.row; });
     }
 
     const Chunks own{tile};
@@ -46,13 +47,14 @@ class StoredCopy {
     own.for_each([&](unsigned to, int down, int across) {
       const unsigned key = first_key + own.row + down;
       float& factor = factors_[down / Chunks::kRowsPerPass];
+      const bool is_live = key - live.begin < unsigned(live.end) - live.begin;  // Both ends in one comparison.
       if (across == 0) {
-        slot = slot_of_key(p, example, key, key < length);
+        slot = slot_of_key(p, example, key, is_live);
         const float* scale = row_of(scales, own_example, head, slot) + layer * scales.layer;
-        if constexpr (kScaled) factor = __uint_as_float(load_if<4>(key < length, scale));
+        if constexpr (kScaled) factor = __uint_as_float(load_if<4>(is_live, scale));
       }
       const T* from = rows + slot * tensor.row + own.column + across;
-      const bool wanted = key < length && (across + Tile::kPanelColumns <= kWidth || across + own.column < kWidth);
+      const bool wanted = is_live && (across + Tile::kPanelColumns <= kWidth || across + own.column < kWidth);
       if constexpr (kBytes <= 16) {
         copy_async<kBytes>(to, from, wanted);
       } else {  // Wider ones would not fit, so they are narrowed at once.
