@@ -2,53 +2,82 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_attn._problem import blocks
+from jax_attn._problem.masks import Left
 from jax_attn._problem.operands import Arrays, accumulation_dtype
+from jax_attn._problem.positions import excess
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Layers, Pages, Ragged, Storage
 
+Forward = Callable[[Problem, Arrays], Arrays]
 
-def forward(inner: Callable[[Problem, Arrays], Arrays], problem: Problem, arrays: Arrays) -> Arrays:
+_ROWS_AT_ONCE = 256  # Of a ragged call. An example takes a call for so many of its own, and not one for all rows.
+
+
+def forward(inner: Forward, problem: Problem, arrays: Arrays) -> Arrays:
     """The results of `inner`, a backend's forward pass."""
     config = problem.config
     plain = config.keeping(lambda option: not isinstance(option, Storage))
 
     def one_example(example: Array, totals: Arrays) -> Arrays:
-        def own(name: str) -> Array:
-            axis = config.axis_of(name, "b")
-            number = example if arrays[name].shape[axis] == problem.batch else problem.examples_of(name)[example]
-            return lax.dynamic_slice_in_dim(arrays[name], number, 1, axis)
+        def number_in(name: str) -> Array:
+            has_all = arrays[name].shape[config.axis_of(name, "b")] == problem.batch
+            return example if has_all else problem.examples_of(name)[example]
 
-        call = {name: own(name) for name, *_ in plain.operands[3:]}
+        def one_of(name: str, x: Array, number: Array) -> Array:
+            return lax.dynamic_slice_in_dim(x, number, 1, config.axis_of(name, "b"))
+
+        call = {
+            name: one_of(name, arrays[name], number_in(name)) for name, *_ in (plain.operands[0], *plain.operands[3:])
+        }
         call |= {name: _read(problem, arrays, name, example) for name in ("key", "value")}
-        start = own("query_starts")[0] if config.find(Ragged) else 0
-        call["query"] = jnp.roll(own("query"), -start, config.axis_of("query", "t"))
-        results = inner(Problem.of(plain, problem.target, call), call)
-
-        def pasted(name: str, total: Array) -> Array:
-            number, batch, rows = problem.examples_of("query")[example], *(config.axis_of(name, x) for x in "bt")
-            found = jnp.roll(results[name], start, rows)
-            if config.find(Ragged):
-                row = lax.broadcasted_iota(np.int32, found.shape, rows % found.ndim) - start
-                is_own = (row >= 0) & (row < call["query_lengths"][0])
-                found = jnp.where(is_own, found, lax.dynamic_slice_in_dim(total, number, 1, batch))
-            return lax.dynamic_update_slice_in_dim(total, found, number, batch)
-
-        return {name: pasted(name, total) for name, total in totals.items()}
+        own, number = Problem.of(plain, problem.target, call), number_in("query")
+        if config.find(Ragged):
+            so_far = {name: one_of(name, total, number) for name, total in totals.items()}
+            results = _in_own_rows(inner, own, call, arrays["query_starts"][example], so_far)
+        else:
+            results = inner(own, call)
+        return {
+            name: lax.dynamic_update_slice_in_dim(total, results[name], number, config.axis_of(name, "b"))
+            for name, total in totals.items()
+        }
 
     return lax.fori_loop(
         0, problem.batch, one_example, {name: jnp.zeros_like(x) for name, x in problem.results().items()}
     )
 
 
+def _in_own_rows(inner: Forward, problem: Problem, call: Arrays, start: Array, totals: Arrays) -> Arrays:
+    """`totals`, with the results of one example of a ragged call in its rows, which begin at `start`."""
+    config, rows = problem.config, call["query_lengths"][0]
+    size = jax.core.min_dim(problem.query_length, _ROWS_AT_ONCE)
+
+    def one_block(number: Array, totals: Arrays) -> Arrays:
+        first = jnp.minimum(start + number * size, problem.query_length - size)  # The last is moved back to fit.
+        of_block, block = config.at_block(blocks.cut(config, call, "t", first, size), first - start, 0)
+        results = inner(Problem.of(of_block, problem.target, block), block)
+
+        def kept(name: str, old: Array) -> Array:
+            query = lax.broadcasted_iota(np.int32, old.shape, config.axis_of(name, "t") % old.ndim) + (first - start)
+            return jnp.where((query >= 0) & (query < rows), results[name], old)
+
+        parts = {name: kept(name, old) for name, old in blocks.cut(config, totals, "t", first, size).items()}
+        return blocks.paste(config, totals, "t", first, parts)
+
+    return lax.fori_loop(0, (rows + (size - 1)) // size, one_block, totals)
+
+
 def _read(problem: Problem, arrays: Arrays, name: str, example: Array) -> Array:
     """An example's keys or values, in order and in the query's dtype."""
-    config, slots = problem.config, jnp.arange(problem.key_length, dtype=np.int32)
+    config, keys = problem.config, jnp.arange(problem.key_length, dtype=np.int32)
+    slots = keys
     if pages := config.find(Pages):
-        slots = arrays["page_table"][example, slots // pages.size] * pages.size + slots % pages.size
+        slots = arrays["page_table"][example, keys // pages.size] * pages.size + keys % pages.size
     places = {"l": arrays["layers"][example] if config.find(Layers) else 0, "s": slots, "p": slots}
 
     def rows(name: str) -> Array:
@@ -59,4 +88,7 @@ def _read(problem: Problem, arrays: Arrays, name: str, example: Array) -> Array:
     found = rows(name)[..., : problem.head_dim if name == "key" else problem.value_dim]
     if f"{name}_scales" in arrays:
         found *= rows(f"{name}_scales")
+    if pages and (window := config.find(Left)) and "offsets" in arrays:  # Pages before it may have been freed.
+        side = arrays["lefts"][example] if window.operands else np.uint32(window.side)
+        found = jnp.where((excess(arrays["offsets"][example], keys) <= side)[:, None, None], found, 0)
     return jnp.expand_dims(found.astype(problem.dtype), int(config.time_major))

@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jax_attn._problem.operands import Operand, Types
 from jax_attn._problem.option import Option
@@ -42,7 +43,10 @@ class Stored(Storage):
 
 @dataclass(frozen=True)
 class Pages(Storage):
-    """Key j lies in slot `page_table[j // size] * size + j % size` of a pool, whose axis is p."""
+    """Key j lies in slot `page_table[j // size] * size + j % size` of a pool, whose axis is p.
+
+    Keys that lie before the first query's window count as freed: their slots and their entries may hold anything.
+    """
 
     size: int = 1
     argument = "`page_table`"
@@ -112,6 +116,7 @@ class Ragged(Storage):
     """The examples along the last batch axis share one query and one set of results, in rows of their own.
 
     Query i of an example is row `query_starts + i`, up to its `QueryLengths`. Other rows of the results hold anything.
+    The starts never fall. What a user's function has for each query lies in the same rows, and the examples share it.
     """
 
     argument = "`query_starts`"
@@ -121,3 +126,9 @@ class Ragged(Storage):
     def sizes(self, types: Types) -> dict[str, int]:
         *_, examples = shape = types["query_starts"].shape
         return {f"b{len(shape) - 1}": examples}
+
+
+def owners_of(starts: Array, count: int) -> Array:
+    """For each of `count` rows, the last example that starts at or before it, or else 0. `starts` never fall."""
+    starting_here = jnp.zeros(count + 1, np.int32).at[starts].add(1, mode="drop")
+    return (starting_here[:count].cumsum(dtype=np.int32) - 1).clip(0)

@@ -13,7 +13,17 @@ from jax_attn._backends.cuda.tiles import Tiles, lists_jobs, shortest_split
 from jax_attn._problem.masks import Left
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.storage import STORED_DTYPES, KeyScales, Latent, Layers, Pages, Ragged, Storage, ValueScales
+from jax_attn._problem.storage import (
+    STORED_DTYPES,
+    KeyScales,
+    Latent,
+    Layers,
+    Pages,
+    Ragged,
+    Storage,
+    ValueScales,
+    owners_of,
+)
 
 
 def refusals(problem: Problem) -> list[str]:
@@ -87,8 +97,15 @@ def _jobs(problem: Problem, arrays: Arrays, tiles: Tiles) -> Arrays:
     share = (query_tiles.astype(np.float32) * keys).sum() / tiles.splits
     splits = jnp.ceil(keys / jnp.maximum(share, shortest_split(tiles.queries))).astype(np.int32).clip(1, tiles.splits)
 
-    # For the merge: the splits of each row of the results, and 0 for one that no example has.
-    row = jnp.arange(problem.query_length, dtype=np.int32)[None] - arrays.get("query_starts", 0 * rows)[:, None]
-    of_rows = jnp.where((row >= 0) & (row < rows[:, None]), splits[:, None], 0)
-    row_splits = of_rows.reshape(math.prod(problem.batch_shape("query")), -1, problem.query_length).max(axis=1)
+    row_splits = _of_each_row(problem, arrays, splits)
     return {"job_ends": jnp.cumsum(query_tiles * splits), "example_splits": splits, "row_splits": row_splits}
+
+
+def _of_each_row(problem: Problem, arrays: Arrays, splits: Array) -> Array:
+    """For the merge: the splits of each row of the results, and 0 for one that no example has."""
+    if not problem.config.find(Ragged):
+        return jnp.repeat(splits, problem.query_length)
+    starts = problem.examples_of("query") * problem.query_length + arrays["query_starts"]
+    owners = owners_of(starts, math.prod(problem.batch_shape("query")) * problem.query_length)
+    row = jnp.arange(owners.size, dtype=np.int32) - starts[owners]
+    return jnp.where((row >= 0) & (row < arrays["query_lengths"][owners]), splits[owners], 0)
