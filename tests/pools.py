@@ -11,6 +11,7 @@ import jax_attn
 from random_cases import MASK_MODS, SCORE_MODS
 
 INT8, FLOAT8 = np.dtype(np.int8), np.dtype(jnp.float8_e4m3fn)
+BAD_ENTRIES = (-1, 2**30, -(2**31))
 
 
 class Pool:
@@ -78,6 +79,17 @@ class Pool:
         if layers:
             self.arguments["layer"] = np.array(layers // 2, np.int32)
 
+    def free_before(self, window):
+        """Spoils each slot before a sequence's first window, and the entries of the pages that lie wholly there."""
+        table, layer = self.arguments["page_table"], self.arguments.get("layer", ...)
+        page_size = self.arguments["key_pages"].shape[-3]
+        for sequence, freed in enumerate((self.lengths - self.rows - window).clip(0)):
+            pages, slots = table[sequence, np.arange(freed) // page_size], np.arange(freed) % page_size
+            for name, x in self.arguments.items():
+                if name.endswith(("_pages", "_scales")) and np.ndim(x) > 1:
+                    x[layer][pages, slots] = 127 if x.dtype == INT8 else np.nan
+            table[sequence, : freed // page_size] = np.resize([*BAD_ENTRIES, 0], freed // page_size)
+
     @property
     def starts(self):
         return np.cumsum([0, *self.rows], dtype=np.int32)
@@ -135,7 +147,7 @@ def random_call(seed, dtypes):
         return choices[rng.integers(len(choices))]
 
     lengths = rng.integers(pick(80, 700), size=pick(1, 3, 5)) + 8
-    rows = [min(length + 2, pick(0, 1, 1, 4, 17, 100)) for length in lengths]
+    rows = [min(length, pick(0, 1, 1, 4, 17, 100)) for length in lengths]
     rows[0] = max(rows[0], 1)
     stored, key_heads, latent = pick(None, None, INT8, FLOAT8), pick(1, 2, 3), pick(False, False, True)
     heads, dim = key_heads * pick(1, 2, 5, 8), pick(16, 64, 104, 128)
@@ -165,5 +177,7 @@ def random_call(seed, dtypes):
         "mask_mod": pick(*MASK_MODS),
     }
     options = {name: x for name, x in options.items() if rng.random() < 0.3}
+    if "local_window_size" in options:
+        pool.free_before(options["local_window_size"][0])
     learned = {"learned": rng.standard_normal((heads, 16), np.float32)} if "score_mod" in options else {}
     return pool, options | learned | {"ragged": pick(True, True, False)}

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import jax_attn
+from harness import taking_learned
+from pool_model import ServedPool
 from pools import FLOAT8, INT8, Pool, jitted, random_call, run
 
 sweep = pytest.mark.sweep
@@ -85,6 +87,68 @@ def test_random_combination(backend, seed):
     pool.check(backend, **options)
 
 
+@pytest.mark.parametrize(
+    ("window", "ragged", "more"),
+    [
+        ((7, 0), True, {"dtype": BF16}),
+        (np.array([70, 0]), False, {"dtype": BF16, "stored": INT8, "scales": "tokens", "page_size": 5}),
+        pytest.param((0, 0), True, {"dtype": BF16, "latent": True, "value_dim": 16, "page_size": 128}, marks=sweep),
+        pytest.param((33, 0), False, {"dtype": np.float16, "stored": np.float32, "layers": 2}, marks=sweep),
+    ],
+    ids=["fixed", "traced", "latent", "layers"],
+)
+def test_pages_before_the_window_may_be_freed(backend, window, ragged, more):
+    """The windows begin in the middle of a page, and of a tile."""
+    pool = Pool([32, 600, 200, 5, 90], [1, 2, 20, 5, 0], heads=2, **more)
+    pool.free_before(window[0])
+    pool.check(backend, ragged=ragged, local_window_size=window)
+
+
+def test_the_first_page_of_a_window_is_needed(backend):
+    pool = Pool([40, 40], [2, 2], dtype=BF16)
+    pool.arguments["page_table"][:, :2] = -1
+    pool.arguments["key_value_seq_lengths"] = np.array([40, 39], np.int32)  # Their windows begin at 32 and at 31.
+    output, _ = run(pool.padded() | {"local_window_size": (6, 0)})
+    assert np.isfinite(output[0].astype(float)).all() and np.isnan(output[1].astype(float)).all()
+
+
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=sweep) for seed in range(5, 40))])
+def test_a_pool_under_appends_frees_rewinds_and_reuse(backend, seed):
+    ServedPool(seed).check(backend)
+
+
+def by_sequence(table, score, batch, head, query, key):
+    """Reads `batch` for each query, each diagonal and each score."""
+    near = table[head, (key - query + 3 * batch).clip(-8, 7) + 8]
+    return score * jnp.cos(table[batch % 4] / 4)[query % 16] + near + table[batch % 4, (query + key // 3) % 16]
+
+
+def within_own_reach(batch, head, query, key):
+    is_near = query - key < jnp.array([90, 3, 0, 200, 17])[batch] + head
+    is_allowed = jnp.asarray(np.random.default_rng(0).random((5, 8, 8)) < 0.7)[batch, query // 16, key // 16]
+    return is_near & is_allowed & ((query + batch) % 13 > 0) | (key == batch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_causal", [False, pytest.param(True, marks=sweep)])
+def test_functions_of_the_sequence_in_ragged_calls(backend, is_causal):
+    """Without a causal mask there may be more queries than keys, at negative positions.
+
+    `vmap` gives each call its own starts and its own table.
+    """
+    pool = Pool([110, 70, 9, 90, 40 if is_causal else 20], [70, 1, 0, 3, 30], dtype=BF16, heads=2, key_heads=1, dim=16)
+    learned = np.random.default_rng(0).standard_normal((2, 4, 16), np.float32)
+    options = {"score_mod": by_sequence, "mask_mod": within_own_reach, "is_causal": is_causal}
+
+    def attend(starts, learned):
+        return taking_learned(jax_attn.paged_attention)(
+            **pool.ragged() | {"query_starts": starts}, learned=learned, **options
+        )
+
+    outputs = np.asarray(jax.jit(jax.vmap(attend))(np.int32([[0, 5, 9, 9, 50, 70], pool.starts]), learned))
+    pool.assert_right(backend, {"output": pool.as_padded(outputs[1], 0)}, learned=learned[1], **options)
+
+
 def test_nothing_bad_spoils_another_sequence(backend):
     """The simulator and the sanitizers see that nothing is read or written out of bounds."""
     pool = Pool([100, 40, 300, 50], [1, 30, 2, 4], dtype=BF16, layers=3, stored=INT8, scales="tokens")
@@ -106,7 +170,7 @@ def test_nothing_bad_spoils_another_sequence(backend):
     for value in (321, 2**31 - 1):
         assert_spoils([2], "key_value_seq_lengths", 2, value)
     for value in (-1, 1000, 2**31 - 1, -(2**31)):
-        assert_spoils([1, 2], "query_starts", 2, value)
+        assert_spoils([1, 2, 4], "query_starts", 2, value)
 
 
 @pytest.mark.slow

@@ -8,16 +8,18 @@ import numpy as np
 import pytest
 
 import jax_attn
+from harness import Backend
+from pool_model import ServedPool
 from pools import FLOAT8, INT8, Pool
 
 pytestmark = pytest.mark.interface
 BF16 = np.dtype(jnp.bfloat16)
-TABLE = np.array([[5, 2, 0], [1, 4, -1], [3, 9, 7]], np.int32)
+TABLE = np.array([[5, 2, 0], [1, 4, -1], [3, 6, 7]], np.int32)
 PLACES = {"page_table": TABLE, "key_value_seq_lengths": np.array([9, 3, 6], np.int32)}
 STARTS, ROWS = np.array([0, 6, 7, 10], np.int32), np.array([6, 1, 3], np.int32)
 TOKENS = np.random.default_rng(0).standard_normal((12, 2, 8), np.float32)
-# The page and the slot of each token that has a place. Page 9 is not in the pool.
-WRITTEN = {0: (5, 3), 1: (2, 0), 2: (2, 1), 3: (2, 2), 4: (2, 3), 5: (0, 0), 6: (1, 2), 7: (3, 3)}
+# The page and the slot of each token. The last two rows are spare.
+WRITTEN = {0: (5, 3), 1: (2, 0), 2: (2, 1), 3: (2, 2), 4: (2, 3), 5: (0, 0), 6: (1, 2), 7: (3, 3), 8: (6, 0), 9: (6, 1)}
 append = jax.jit(jax_attn.append_to_pages)
 
 
@@ -65,13 +67,13 @@ def test_quantising(dtype, error):
     stored, scales = jax.device_get(
         append(pages, tokens, scales=np.zeros((8, 4, 2), np.float32), query_starts=STARTS, **PLACES)
     )
-    errors = abs((stored.astype(float) * scales[..., None])[page, slot] - tokens[:8]).max(axis=-1)
-    assert np.isnan(scales[2, 2, 0]) and np.sum(errors <= 1.001 * error * abs(tokens[:8]).max(axis=-1)) == 15
+    errors = abs((stored.astype(float) * scales[..., None])[page, slot] - tokens[:10]).max(axis=-1)
+    assert np.isnan(scales[2, 2, 0]) and np.sum(errors <= 1.001 * error * abs(tokens[:10]).max(axis=-1)) == 19
 
     largest = 127 if dtype == INT8 else 448
     stored, scales = append(pages, TOKENS, scales=np.float32([1, 2]) / largest, query_starts=STARTS, **PLACES)
     found = np.asarray(stored, float)[page, slot] * np.asarray(scales)[:, None]
-    np.testing.assert_allclose(found, TOKENS[:8].clip([[-1], [-2]], [[1], [2]]), rtol=0, atol=2 * error)
+    np.testing.assert_allclose(found, TOKENS[:10].clip([[-1], [-2]], [[1], [2]]), rtol=0, atol=2 * error)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, BF16, INT8, FLOAT8], ids=str)
@@ -93,6 +95,50 @@ def test_a_scan_over_layers_copies_no_page(dtype):
     pages, scales = jax.ShapeDtypeStruct((3, 2**15, 4, 2, 8), dtype), jax.ShapeDtypeStruct((3, 2**15, 4, 2), np.float32)
     program = jax.jit(step, donate_argnums=(0, 1)).lower(pages, scales, TOKENS).compile()
     assert program.memory_analysis().temp_size_in_bytes < 2**16
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3, 4))])
+def test_the_model_of_a_pool_in_the_other_dtypes(seed):
+    """The conformance suite runs it in int8 on every implementation."""
+    ServedPool(seed).check(Backend("cpu"))
+
+
+@pytest.mark.slow
+def test_plain_jax_takes_a_long_sequence_of_a_ragged_call_in_blocks():
+    pool = Pool([9, 300], [3, 290], dtype=np.float32, heads=1, key_heads=1, dim=8)
+    with Backend("blockwise").active():
+        pool.check(Backend("blockwise"), ragged=True, mask_mod=chunks_of_own_size, local_window_size=(100, 0))
+
+
+def near_and_scaled(score, batch, head, query, key):
+    return score * jnp.log(2.0 + (query + batch).astype(np.float32)) - (abs(key - query) // (1 + batch)).astype(
+        np.float32
+    )
+
+
+def chunks_of_own_size(batch, head, query, key):
+    return (query - key < 5 + batch) | (query // (8 + batch) == key // 8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "implementation", ["cpu", "blockwise", "cuda_sm80", pytest.param("xla", marks=pytest.mark.sweep)]
+)
+def test_temporaries_do_not_grow_with_sequences_times_rows(implementation):
+    """It compiles for 6,400 sequences and 102,400 rows. One byte for each pair would be 625 MiB."""
+    sequences, rows = 6400, 102400
+
+    def step(pages, x, places):
+        pages = jax_attn.append_to_pages(pages, x, **places)
+        functions = {"score_mod": near_and_scaled, "mask_mod": chunks_of_own_size}
+        return jax_attn.paged_attention(x, pages, pages, **places, **functions), pages
+
+    shapes = {"page_table": (sequences, 2), "key_value_seq_lengths": (sequences,), "query_starts": (sequences + 1,)}
+    places = {name: jax.ShapeDtypeStruct(shape, np.int32) for name, shape in shapes.items()}
+    pages, x = (jax.ShapeDtypeStruct((*leading, 1, 8), np.float32) for leading in [(sequences, 16), (rows,)])
+    with Backend(implementation, arch="sm_80" if "cuda" in implementation else None).active():
+        program = jax.jit(step, donate_argnums=0).lower(pages, x, places).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2**26
 
 
 GOOD = Pool([40, 7], [1, 3], dtype=np.float32).ragged()
@@ -162,3 +208,15 @@ def test_explain():
     assert explain().implementation == "cpu" and "backward" not in str(explain())
     assert explain(arch="sm_90").implementation == "cuda_sm80"
     assert explain(arch="sm_75").implementation == "blockwise"
+
+
+@pytest.mark.slow
+def test_export_with_any_number_of_sequences():
+    (sequences,) = jax.export.symbolic_shape("sequences")
+    shapes = {"page_table": (sequences, 4), "key_value_seq_lengths": (sequences,), "query_starts": (sequences + 1,)}
+    attend = jax.jit(lambda places: jax_attn.paged_attention(**GOOD | places, mask_mod=chunks_of_own_size))
+    exported = jax.export.export(
+        attend, disabled_checks=[jax.export.DisabledSafetyCheck.custom_call("jax_attn_cpu_forward")]
+    )({name: jax.ShapeDtypeStruct(shape, np.int32) for name, shape in shapes.items()})
+    places = {name: GOOD[name] for name in shapes}
+    np.testing.assert_array_equal(exported.call(places), attend(places))

@@ -8,7 +8,8 @@ from flax import nnx
 import jax_attn
 from flax_modules.layers import assert_close, normal
 from harness import Backend
-from pools import INT8, Pool
+from pools import INT8, Pool, run
+from random_cases import MASK_MODS, by_both_tokens
 from sharding.meshes import Program, make_mesh, on_both_kinds, sweep
 
 pytestmark = pytest.mark.slow
@@ -50,6 +51,19 @@ def test_heads_are_sharded_with_no_collective(kind, ragged, more):
     pool.assert_right(Backend("cpu"), {"output": pool.as_padded(output, 0) if ragged else output})
     alone = jax.jit(step)(jax.device_get(arrays))[1]
     jax.tree.map(lambda *pair: np.testing.assert_array_equal(*(np.asarray(x, float) for x in pair)), appended, alone)
+
+
+@on_both_kinds
+def test_a_ragged_call_with_functions_and_freed_pages(kind):
+    pool, mesh = Pool([70, 20], [1, 20], dtype=np.float32, key_heads=4), make_mesh(kind, data=2, model=4)
+    pool.free_before(9)
+    options = {"score_mod": by_both_tokens, "mask_mod": MASK_MODS[0], "local_window_size": (9, 0)}
+    options["learned"] = np.random.default_rng(0).standard_normal((4, 16), np.float32)
+    by_head = jax.NamedSharding(mesh, jax.P(None, None, "model"))
+    pages = {name: jax.device_put(pool.arguments[name], by_head) for name in ("key_pages", "value_pages")}
+    with jax.set_mesh(mesh):
+        output, _ = run(pool.ragged() | pages | options)
+    pool.assert_right(Backend("cpu"), {"output": pool.as_padded(output, 0)}, **options)
 
 
 @on_both_kinds

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_attn._api import arguments, checks
+from jax_attn._api import arguments, checks, integers
 from jax_attn._api.arguments import Prepared, Returns
 from jax_attn._api.attention import with_defaults
 from jax_attn._api.defaults import Name
@@ -18,7 +18,9 @@ from jax_attn._api.keywords import Integers, MaskFunction, ScoreFunction, Window
 from jax_attn._api.serving import stores
 from jax_attn._api.serving.places import Places, Pool, checked_layer
 from jax_attn._api.serving.stores import Store
+from jax_attn._api.serving.validation import require_sound
 from jax_attn._problem.config import Config
+from jax_attn._problem.masks import Left
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.storage import STORED_DTYPES
 from jax_attn._sharding import meshes
@@ -61,8 +63,8 @@ def paged_attention(
         query: [B,T,N,D], or [tokens,N,D] with `query_starts`.
         key_pages: [P,Z,K,D], for any page size Z. A float dtype, int8 or float8_e4m3fn, whatever the query's is.
         value_pages: [P,Z,K,Dv], likewise; or None with `value_head_dim`.
-        page_table: [B, pages]. Sequences may share pages. Entries beyond a length are never read. A sequence with a bad
-            one within its length, or with too few, gives NaN.
+        page_table: [B, pages]. Sequences may share pages. Entries beyond a length, or before the window of a
+            sequence's first query, are ignored, and so is whatever the pages hold there.
         key_value_seq_lengths: [B], with this call's tokens.
         query_starts: [B+1]: where each sequence's queries begin, and where the last one's end. Later rows give zeros.
         key_scales, value_scales: a scalar, [K] or [P,Z,K]: what the stored values are multiplied by.
@@ -75,9 +77,18 @@ def paged_attention(
 
     Returns:
         The output, laid out as the query is. With `return_residual`, that and the float32 log-sum-exp.
+
+    Raises:
+        ValueError: for a page that is needed but not in the pool, a length beyond the table, a length below the number
+            of causal queries, bad starts, a bad layer, or a fixed scale of 0. Where those are traced, the sequences
+            that they concern give NaN.
     """
-    prepared, places, are_sound = prepare(locals())
-    return _attend(prepared.config, prepared.returns, prepared.arrays, places, are_sound)
+    given = dict(locals())
+    (config, arrays, returns), places, pool = prepare(given)
+    is_causal, window = bool(is_causal), config.find(Left) or Left()
+    lookback = None if window.operands else window.side
+    require_sound(given | dict(options), places, pool, arrays["query"].shape[1], lookback, rows_are_tokens=is_causal)
+    return _attend(config, returns, pool, is_causal, arrays, places)
 
 
 def bound(*positional: Any, **named: Any) -> dict[str, Any]:
@@ -87,8 +98,8 @@ def bound(*positional: Any, **named: Any) -> dict[str, Any]:
     return found.arguments
 
 
-def prepare(given: Mapping[str, Any]) -> tuple[Prepared, Places, Array]:
-    """Checks every argument. The last result says of each sequence whether its pages are there."""
+def prepare(given: Mapping[str, Any]) -> tuple[Prepared, Places, Pool]:
+    """Checks every argument, but for the values of the integers that say where tokens lie."""
     options = dict(given["options"])
     if unknown := options.keys() - PagedOptions.__annotations__.keys():
         raise TypeError(
@@ -113,7 +124,6 @@ def prepare(given: Mapping[str, Any]) -> tuple[Prepared, Places, Array]:
         )
 
     layer = None if pool.layers is None else checked_layer("layer", given["layer"], pool.layers)
-    are_sound, lengths = places.sound_lengths(pool, layer)
     value, value_scales = _values(given, key)
     store = Store(
         as_slots(key),
@@ -126,9 +136,9 @@ def prepare(given: Mapping[str, Any]) -> tuple[Prepared, Places, Array]:
         places.starts,
     )
     query = query if places.starts is None else query[None]
-    options |= {"key_value_seq_lengths": lengths, "query_seq_lengths": places.rows}
+    options |= {"key_value_seq_lengths": places.lengths, "query_seq_lengths": places.rows}
     rest = with_defaults(query, None, None, is_causal=given["is_causal"], causal_alignment="bottom_right", **options)
-    return stores.prepare(query, store, rest), places, are_sound
+    return stores.prepare(query, store, rest), places, pool
 
 
 def _values(given: Mapping[str, Any], key: Array) -> tuple[Array | int, Any]:
@@ -164,15 +174,29 @@ def checked_scales(name: str, scales: Any, pages: Array) -> Array | None:
         if pages.dtype == np.int8:
             raise ValueError(f"int8 pages need `{name}`: those that they were filled with.")
         return None
-    scales, each_token = checks.real_array(name, scales), pages.shape[:-1]
+    given, scales, each_token = scales, checks.real_array(name, scales), pages.shape[:-1]
     if scales.shape not in ((), each_token[-1:], each_token):
         raise ValueError(
             f"`{name}` must be a scalar, one for each head, {each_token[-1:]}, or one for each token and head, "
             f"{each_token}; got {scales.shape}."
         )
     if scales.shape != each_token:
-        scales = jnp.broadcast_to(scales, (1,) * (len(each_token) - 1) + each_token[-1:])
+        scales = jnp.broadcast_to(fixed_scales(name, given), (1,) * (len(each_token) - 1) + each_token[-1:])
     return as_slots(scales[..., None])
+
+
+def fixed_scales(name: str, scales: Any) -> Array:
+    """A scalar or [K], as floats. A scale of 0 would turn every token into 0, so a traced one becomes NaN."""
+    known = integers.if_known(scales)
+    if known is not None and not (np.isfinite(known) & (abs(known) >= np.finfo(np.float32).tiny)).all():
+        raise ValueError(
+            f"`{name}` for all tokens must be finite and not 0, got {known}. Pass the largest magnitude that you "
+            "expect, divided by the dtype's; or for a scale per token, an array of the pages' shape without the head "
+            "dim. If `append_to_pages` returned this NaN, it was given a token that is not finite."
+        )
+    scales = jnp.asarray(scales)
+    scales = scales if jnp.issubdtype(scales.dtype, jnp.floating) else scales.astype(np.float32)
+    return jnp.where(jnp.isfinite(scales) & (scales != 0), scales, jnp.nan)
 
 
 def as_slots(x: Array) -> Array:
@@ -185,27 +209,30 @@ def as_slots(x: Array) -> Array:
     return jax.lax.reshape(x, (*layers, 1, pages * page_size, heads, dim), out_sharding=sharding)
 
 
-@arguments.as_one_program(static_arguments=2)
-def _attend(config: Config, returns: Returns, arrays: Arrays, places: Places, are_sound: Array) -> Any:
+@arguments.as_one_program(static_arguments=4)
+def _attend(config: Config, returns: Returns, pool: Pool, is_causal: bool, arrays: Arrays, places: Places) -> Any:
+    layer = arrays["layers"][0] if "layers" in arrays else None
+    lookback = arrays["lefts"][0] if "lefts" in arrays else (config.find(Left) or Left()).side
+    lookback = jnp.asarray(lookback, np.uint32)
+    arrays = arrays | {"key_lengths": places.sound_lengths(pool, lookback)[1]}  # So that no bad page is read.
     results = jax.tree.leaves(stores.attend(config, returns, arrays))
     if places.starts is not None:
         results = [x[0] for x in results]
     specs = tuple(jax.typeof(x).sharding.spec for x in results)
-    finished = meshes.by_propagation(_settled, specs, results, places, are_sound)
+    finished = meshes.by_propagation(_settled, specs, results, places, layer, lookback, static=(pool, is_causal))
     return finished if returns.log_sum_exp else finished[0]
 
 
-def _settled(results: list[Array], places: Places, are_sound: Array) -> tuple[Array, ...]:
-    """With NaN in the rows of a bad sequence, and of bad starts. A row that is meant for no sequence is empty."""
-    shape = results[0].shape[:-2]
-    if places.span is None:
+def _settled(
+    pool: Pool, is_causal: bool, results: list[Array], places: Places, layer: Array | None, lookback: Array
+) -> tuple[Array, ...]:
+    """With NaN in the rows of a bad sequence. A row of no sequence is empty, unless bad starts may have meant it."""
+    shape, are_sound = results[0].shape[:-2], places.are_sound(pool, layer, lookback, rows_are_tokens=is_causal)
+    if places.has_bad_starts is None:
         is_right, is_meant = are_sound[:, None], ~are_sound[:, None]
     else:
-        (sequence, _, is_owned), row = places.of_rows(shape), jnp.arange(shape[0], dtype=np.int32)
-        is_right, is_meant = (
-            is_owned & jnp.append(are_sound, False)[sequence],
-            is_owned | ((row >= places.span[0]) & (row < places.span[1])),
-        )
+        sequence, _, is_owned = places.of_rows(shape)
+        is_right, is_meant = is_owned & jnp.append(are_sound, False)[sequence], is_owned | places.has_bad_starts.any()
 
     def one(x: Array, empty: float) -> Array:
         keeps, spoils = (jnp.expand_dims(each, range(len(shape), x.ndim)) for each in (is_right, is_meant))

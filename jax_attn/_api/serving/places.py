@@ -1,6 +1,6 @@
 """Where a paged call's tokens lie: in the rows of the call, in their sequences, and in the pool.
 
-None of the integers can be checked under `jit`. Here they become ones that are safe, with flags for what was wrong.
+Traced integers cannot raise an error. Here they become ones that are safe, with flags for what was wrong.
 """
 
 from dataclasses import dataclass
@@ -12,6 +12,9 @@ import numpy as np
 from jax import Array
 
 from jax_attn._api import checks, integers
+from jax_attn._problem.masks import UNLIMITED
+from jax_attn._problem.positions import excess
+from jax_attn._problem.storage import owners_of
 from jax_attn._sharding import meshes
 
 
@@ -39,14 +42,23 @@ class Pool(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return tuple(size for size in self if size is not None)
 
+    def missing_pages(self, table: Any, begins: Any, ends: Any) -> Any:
+        """[B, pages]: the entries that name no page, though they hold some of their sequence's tokens `begins:ends`.
+
+        It takes NumPy arrays or JAX arrays.
+        """
+        firsts = self.page_size * table.__array_namespace__().arange(table.shape[1], dtype=np.int32)[None]
+        is_needed = (firsts < ends[:, None]) & (firsts > begins[:, None] - self.page_size)
+        return is_needed & ((table < 0) | (table >= self.pages))
+
 
 def checked_layer(name: str, layer: Any, layers: int) -> Array:
     """An int32 scalar, which lies within the stack if it is known."""
     layer = integers.as_integers(name, layer)
     if layer.ndim:
         raise ValueError(f"`{name}` must be one integer, got shape {layer.shape}.")
-    if isinstance(layer, np.ndarray) and not 0 <= layer < layers:
-        raise ValueError(f"`{name}` is {layer}, but the cache has {layers} layers. Count them from 0.")
+    if (known := integers.if_known(layer)) is not None and not 0 <= known < layers:
+        raise ValueError(f"`{name}` is {known}, but the cache has {layers} layers. Count them from 0.")
     return integers.clamp(layer)
 
 
@@ -57,7 +69,7 @@ class Places:
     lengths: Array  # [B], from 0 on. Each includes the sequence's rows in this call, which are its last tokens.
     rows: Array  # [B]: how many those are.
     starts: Array | None  # [B]: where they begin in a ragged call. No two sequences have a row in common.
-    span: Array | None  # [2]: the rows of a ragged call that were meant for some sequence.
+    has_bad_starts: Array | None  # [B]: whether its rows were out of order, outside the call, or another's too.
 
     @classmethod
     def of(cls, name: str, x: Array, page_table: Any, lengths: Any, query_starts: Any, query_lengths: Any) -> "Places":
@@ -93,22 +105,30 @@ class Places:
                 f"entry more than the {batch[0]} sequences of `page_table`; got {x.shape} and {bounds.shape}."
             )
         bounds = meshes.replicated(bounds)
-        starts, ends = bounds[:-1], bounds[1:]
-        ends = jnp.where((starts >= 0) & (starts <= ends) & (ends <= len(x)), ends, 0)
-        # A sequence yields the rows that an earlier one has. Its others keep their positions, counted from its end.
-        starts = jnp.maximum(starts.clip(0, ends), jax.lax.cummax(jnp.pad(ends, (1, 0))[:-1]))
-        return cls(
-            meshes.replicated(table),
-            meshes.replicated(lengths),
-            (ends - starts).clip(0),
-            starts,
-            bounds[:: max(batch[0], 1)][np.array([0, -1])],
-        )
+        return cls(meshes.replicated(table), meshes.replicated(lengths), *_disjoint_rows(bounds, len(x)))
 
-    def sound_lengths(self, pool: Pool, layer: Array | None = None) -> tuple[Array, Array]:
-        """[B]: whether the pool has a page for each of a sequence's tokens; and its length if so, or else 0."""
+    def sound_lengths(self, pool: Pool, lookback: Array | int = UNLIMITED) -> tuple[Array, Array]:
+        """[B]: whether the pool has a page for each token that a sequence needs; and its length if so, or else 0.
+
+        It needs the call's own tokens, and the `lookback` tokens before them.
+        """
         spec = jax.P(jax.typeof(self.page_table).sharding.spec[0])
-        return meshes.by_propagation(_sound_lengths, (spec, spec), self, layer, static=(pool,))
+        lookback = jnp.asarray(lookback, np.uint32)
+        return meshes.by_propagation(_sound_lengths, (spec, spec), self, lookback, static=(pool,))
+
+    def are_sound(self, pool: Pool, layer: Array | None, lookback: Array | int, rows_are_tokens: bool) -> Array:
+        """[B]: whether all of a sequence's integers are right. One that has no rows needs no pages.
+
+        With `rows_are_tokens`, its length must count its rows, which queries that are not causal can do without.
+        On Explicit axes, call it within `meshes.by_propagation`.
+        """
+        is_served, _ = _sound_lengths(pool, self, jnp.asarray(lookback, np.uint32))
+        if rows_are_tokens:
+            is_served &= self.lengths >= self.rows
+        if layer is not None and pool.layers:
+            is_served &= (layer >= 0) & (layer < pool.layers)
+        is_served |= self.rows == 0
+        return is_served if self.has_bad_starts is None else is_served & ~self.has_bad_starts
 
     def of_rows(self, shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
         """For each row of the call, [tokens] or [B,T]: its sequence, its position there, and whether it has one."""
@@ -118,18 +138,25 @@ class Places:
             return sequence, (self.lengths - self.rows)[:, None] + row, row < self.rows[:, None]
         if not self.starts.size:
             return row, row, row < 0
-        # The starts rise, and a sequence with no rows has the start of the next.
-        is_after = self.starts[None] <= row[:, None]
-        sequence = (is_after.sum(axis=1, dtype=np.int32) - 1).clip(0)
+        sequence = owners_of(self.starts, *shape)
         row, rows = row - self.starts[sequence], self.rows[sequence]
         return sequence, self.lengths[sequence] - rows + row, (row >= 0) & (row < rows)
 
 
-def _sound_lengths(pool: Pool, places: Places, layer: Array | None) -> tuple[Array, Array]:
+def _disjoint_rows(bounds: Array, rows: int) -> tuple[Array, Array, Array]:
+    """The last three fields of `Places`, from `query_starts`. Rows that two sequences claim go to the earlier one."""
+    starts, ends = bounds[:-1], bounds[1:]
+    is_in_order = (starts >= 0) & (starts <= ends) & (ends <= rows)
+    has_rows = is_in_order & (starts < ends)
+    earlier_end = jax.lax.cummax(jnp.pad(jnp.where(has_rows, ends, 0), (1, 0))[:-1])
+    later_start = jax.lax.cummin(jnp.append(jnp.where(has_rows, starts, rows), rows)[1:], reverse=True)
+    overlaps = has_rows & ((starts < earlier_end) | (ends > later_start))
+    starts = jnp.maximum(jnp.where(has_rows, starts, 0), earlier_end)
+    return jnp.where(has_rows, ends - starts, 0).clip(0), starts, ~is_in_order | overlaps
+
+
+def _sound_lengths(pool: Pool, places: Places, lookback: Array) -> tuple[Array, Array]:
     table, lengths = places.page_table, places.lengths
-    firsts = pool.page_size * jnp.arange(table.shape[1], dtype=np.int32)[None]
-    is_bad = (firsts < lengths[:, None]) & ((table < 0) | (table >= pool.pages))
-    are_sound = ~is_bad.any(axis=1) & (lengths <= firsts.size * pool.page_size)
-    if layer is not None and pool.layers:
-        are_sound &= (layer >= 0) & (layer < pool.layers)
+    begins = excess((lengths - places.rows).clip(0).astype(np.uint32), lookback).astype(np.int32)
+    are_sound = ~pool.missing_pages(table, begins, lengths).any(axis=1) & (lengths <= table.shape[1] * pool.page_size)
     return are_sound, jnp.where(are_sound, lengths, 0)
