@@ -82,7 +82,7 @@ def test_queries_that_are_not_causal_may_outnumber_the_keys():
     np.testing.assert_allclose(output, np.broadcast_to(TOKENS[0], TOKENS.shape), rtol=1e-6)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, INT8], ids=str)
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(INT8, marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_traced_integers_give_their_sequences_nan(dtype, fault):
     pages, scales = PAGES.astype(dtype), PAGES[..., 0] if dtype == INT8 else None

@@ -97,7 +97,8 @@ def test_a_scan_over_layers_copies_no_page(dtype):
     assert program.memory_analysis().temp_size_in_bytes < 2**16
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3, 4))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 2, 3, 4])
 def test_the_model_of_a_pool_in_the_other_dtypes(seed):
     """The conformance suite runs it in int8 on every implementation."""
     ServedPool(seed).check(Backend("cpu"))

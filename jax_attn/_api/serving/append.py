@@ -59,7 +59,7 @@ def append_to_pages(
         raise ValueError("int8 `pages` need `scales`. Pass float32 zeros, of the pages' shape without the head dim.")
     if scales is not None:
         checked_scales("scales", scales, pages)
-        scales = jnp.asarray(scales) if np.ndim(scales) > 1 else fixed_scales("scales", scales)
+        scales = jnp.asarray(scales) if jnp.asarray(scales).ndim > 1 else fixed_scales("scales", scales)
         if scales.ndim > 1 and scales.dtype not in (np.float32, np.float64):
             raise TypeError(f"`scales` that are chosen for each token must be float32, got {scales.dtype}. Cast them.")
     layer = None if pool.layers is None else checked_layer("layer", layer, pool.layers)
