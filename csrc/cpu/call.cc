@@ -206,7 +206,8 @@ Table Call::table(const char* name) const {
           "has the wrong shape");
   const Index entries = std::accumulate(shape.begin() + 2, shape.end(), Index{1}, std::multiplies());
   require(entries > 0, name, "has the wrong shape");
-  return {found->data, found->dtype, shape[0], shape[1], entries};
+  const auto* firsts = is_ragged ? array<std::int32_t>((std::string(name) + "_firsts").c_str(), "b") : nullptr;
+  return {found->data, found->dtype, shape[0], shape[1], entries, firsts};
 }
 
 void Call::require_present(const char* name) const { require(find(name), name, "is missing"); }

@@ -133,10 +133,16 @@ struct Table {
   std::byte* data = nullptr;
   DType dtype = DType::kOther;
   Index examples = 1, heads = 1, entries = 0;
+  const std::int32_t* firsts = nullptr;  // [B]: where each example's entries begin, if a ragged batch shares a row.
 
   explicit operator bool() const { return data != nullptr; }
   Index row_of(Index example, Index head) const {
     return (examples > 1 ? example : 0) * heads + (heads > 1 ? head : 0);
+  }
+
+  // Where `count` of an example's entries lie in its row, from its own `entry` on.
+  Index place_of(Index example, Index entry, Index count) const {
+    return firsts ? std::clamp<Index>(firsts[example] + entry, 0, entries - count) : entry;
   }
 
   template <typename T>

@@ -59,7 +59,8 @@ Program::Program(const Call& call, const char* name, Use use) : queries(call.que
     require(
         table.dtype == DType::kFloat32 || (!adds && (table.dtype == DType::kInt32 || table.dtype == DType::kUInt32)),
         own, "has the wrong dtype");
-    require(entries == 0 || table.entries == entries, own, "has the wrong shape");
+    require(entries == 0 || table.entries == entries || (table.firsts && table.entries > entries), own,
+            "has the wrong shape");
     std::vector<Table>& tables = adds ? gradients : operands;
     tables.resize(std::max<std::size_t>(tables.size(), detail + 1));
     tables[detail] = table;

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._backends import functions
+from jax_attn._backends import functions, ragged_functions
 from jax_attn._extension import native
 from jax_attn._problem.functions import Function, MaskMod, ScoreMod
 from jax_attn._problem.operands import Arrays
@@ -15,6 +15,7 @@ from jax_attn._problem.problem import Problem
 from jax_attn._problem.program import derivatives, lowering
 from jax_attn._problem.program.steps import Program, Step
 from jax_attn._problem.scores import SoftCap
+from jax_attn._problem.storage import Ragged
 from jax_attn._problem.tangents import Tangents, primal_of
 
 _TYPES = {"float": 0, "int": 1, "bool": 1, "uint": 2}
@@ -68,8 +69,13 @@ class Programs:
         inputs |= {name: assembled(program, numbers, stored) for name, (program, stored) in self._programs.items()}
         operands = functions.operands(problem, (each for each, _ in self._programs.values()), arrays)
         inputs |= {self.argument(name): x for name, x in operands.items()}
+        firsts = ragged_functions.first_entries(problem, arrays)
+        inputs |= {f"{self.argument(name)}_firsts": x for name, x in firsts.items() if name in operands}
         if problem.config.find(MaskMod):
-            inputs["mask_mod_tiles"] = functions.coverage(problem, arrays, (native.cpu.TILE,) * 2)
+            inputs["mask_mod_tiles"] = tiles = functions.coverage(problem, arrays, (native.cpu.TILE,) * 2)
+            if problem.config.find(Ragged):
+                first_tiles = ragged_functions.first_tiles(problem, arrays, native.cpu.TILE)
+                inputs["mask_mod_tiles_firsts"] = first_tiles * tiles.shape[-1]
         return inputs
 
 

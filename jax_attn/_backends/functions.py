@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_attn._backends import ragged_functions
 from jax_attn._problem.functions import Function, MaskMod, ScoreMod
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.program.steps import Program
+from jax_attn._problem.storage import Ragged
 from jax_attn._problem.tangents import primal_of
 
 Padding = tuple[int, int]  # So many queries and keys beyond the call's, which kernels may then read.
@@ -29,7 +31,9 @@ def _laid_out(problem: Problem, arrays: Arrays, padding: Padding, name: str, x: 
     function = next((each for each in problem.config.every(Function) if primal in each.program.reads()), None)
     if function is None:
         return x[:, None, None]  # A traced scale.
-    if (read := function.program.reads()[primal]) == "per_diagonal":
+    if ragged_functions.is_shared(problem, read := function.program.reads()[primal]):
+        x = ragged_functions.in_one_row(problem, name, arrays[name])
+    elif read == "per_diagonal":
         first = arrays[function.origin][0] - (problem.query_length - 1)
         x = lax.dynamic_slice_in_dim(x, first, problem.query_length + problem.key_length - 1, axis=2)
     x = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
@@ -53,7 +57,10 @@ def gradients(
 
 
 def coverage(problem: Problem, arrays: Arrays, tile: tuple[int, int]) -> Array:
-    """uint8 [B or 1, N or 1, query tiles, key tiles] for `mask_mod`: 1 where it may be True, plus 2 where False."""
+    """uint8 [B or 1, N or 1, query tiles, key tiles] for `mask_mod`: 1 where it may be True, plus 2 where False.
+
+    A ragged call has one example, whose tiles of queries are those of `ragged_functions.first_tiles`.
+    """
     (mask,) = problem.config.every(MaskMod)
     config, lengths = problem.config.keeping(lambda option: option is mask), (problem.query_length, problem.key_length)
     counts = [(length + step - 1) // step for length, step in zip(lengths, tile, strict=True)]
@@ -68,6 +75,8 @@ def coverage(problem: Problem, arrays: Arrays, tile: tuple[int, int]) -> Array:
         return x.take(jnp.arange(counts[side] * tile[side], dtype=np.int32), axis=2, mode="clip")
 
     own = {operand.name: in_whole_tiles(operand.name, operand.axes) for operand in mask.operands}
+    if is_ragged := problem.config.find(Ragged):
+        own, counts[0] = ragged_functions.tiles_as_examples(problem, arrays, own, tile[0]), 1
     first_queries, first_keys = (
         step * jnp.arange(count, dtype=np.int32) for count, step in zip(counts, tile, strict=True)
     )
@@ -75,4 +84,6 @@ def coverage(problem: Problem, arrays: Arrays, tile: tuple[int, int]) -> Array:
     own = lax.optimization_barrier(own)
     always, ever = mask.span(config.grid(arrays | own, first_queries, first_keys, tile))
     codes = ever.astype(np.uint8) + 2 * (~always).astype(np.uint8)
-    return jnp.broadcast_to(codes, jnp.broadcast_shapes(codes.shape, (1, 1, *counts)))
+    examples = ragged_functions.count_tiles(problem, tile[0]) if is_ragged else 1
+    codes = jnp.broadcast_to(codes, jnp.broadcast_shapes(codes.shape, (examples, 1, *counts)))
+    return codes.swapaxes(0, 2) if is_ragged else codes

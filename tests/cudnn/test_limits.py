@@ -95,7 +95,7 @@ def test_the_limits_of_each_pass(cudnn, arch, version, call, expected):
         ({"dropout_rate": 0.1, "dropout_rng": np.zeros(2, np.uint32)}, "dropout"),
         ({"mask_mod": lambda b, h, q, k: k <= q}, "`mask_mod`"),
         ({"time_major": True}, "`time_major`"),
-        ({"page_table": np.zeros((2, 1), int), "key_value_seq_lengths": [1, 1]}, "`page_table`"),
+        ({"page_table": np.zeros((2, 1), int), "key_value_seq_lengths": [8, 8]}, "`page_table`"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )

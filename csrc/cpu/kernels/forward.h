@@ -22,7 +22,7 @@ class ForwardItem {
         example_(block.example),
         key_head_(block.key_head),
         block_(block),
-        stored_(call, block.example),
+        stored_(call, block.example, band_.lowest),
         queries_(Panel::take(scratch, block.rows(), words_for(call.query.width))),
         softmax_(Softmax::take(scratch, block.rows(), call.value.width)),
         keys_(Panel::take(scratch, transposed_rows(call.key.width), kTile)),

@@ -145,13 +145,17 @@ class StripInterpreter {
       case Operation::kPerHead:
         store(to, repeated(0));
         return {to, 0, 0};
-      case Operation::kPerQuery:
-        for (Index i = 0; i < rows_; ++i) store(to + i * kLanes, repeated(strip_.queries.begin + i));
+      case Operation::kPerQuery: {
+        const Index first = table.place_of(strip_.example, strip_.queries.begin, rows_);
+        for (Index i = 0; i < rows_; ++i) store(to + i * kLanes, repeated(first + i));
         return {to, kLanes, 0};
+      }
       case Operation::kPerKey:
         return {run_from(strip_.keys.begin, columns_), 0, 1};
-      case Operation::kPerDiagonal:
-        return {run_from(first_diagonal(), rows_ + columns_ - 1) + rows_ - 1, -1, 1};
+      case Operation::kPerDiagonal: {
+        const Index count = rows_ + columns_ - 1;
+        return {run_from(table.place_of(strip_.example, first_diagonal(), count), count) + rows_ - 1, -1, 1};
+      }
       default:
         map(
             instruction, [row, last = Words{} + last_of(table)](Words at) { return gather(row, least(at, last)); },

@@ -32,14 +32,16 @@ class FunctionMask {
  public:
   explicit FunctionMask(const Call& call)
       : program_(call, "mask_mod", {}), tiles_(call.table("mask_mod_tiles")), across_(ceil_div(call.keys, kTile)) {
-    const bool has_tiles = tiles_.dtype == DType::kUInt8 && tiles_.entries == ceil_div(call.queries, kTile) * across_;
+    const bool has_all = tiles_.firsts || tiles_.entries == ceil_div(call.queries, kTile) * across_;
+    const bool has_tiles = tiles_.dtype == DType::kUInt8 && has_all;
     require(program_ ? has_tiles : !tiles_, "mask_mod_tiles", "does not fit `mask_mod`");
   }
 
   Coverage cover(Index example, Index head, Range queries, Range keys) const {
     if (!program_) return Coverage::kFull;
     const auto* tiles = tiles_.row<std::uint8_t>(tiles_.row_of(example, head));
-    const int seen = tiles[queries.begin / kTile * across_ + keys.begin / kTile];  // 1 for a True, and 2 for a False.
+    const Index tile = queries.begin / kTile * across_ + keys.begin / kTile;
+    const int seen = tiles[tiles_.place_of(example, tile, 1)];  // 1 for a True, and 2 for a False.
     return seen == 1 ? Coverage::kFull : seen == 2 ? Coverage::kEmpty : Coverage::kPartial;
   }
 

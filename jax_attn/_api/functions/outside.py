@@ -93,6 +93,10 @@ class Frame:
 
         return _following(jax.ShapeDtypeStruct(own, table.dtype), compute, table, index)
 
+    def table_to_index(self, table: Outside, indices: dict[int, Any]) -> tuple[Outside, dict[int, Any]]:
+        """What to look up in place of `table` at these indices, by axis. Only a ragged call needs another."""
+        return table, indices
+
     def at(self, table: Outside, axes: list[int], flat: Outside) -> Outside:
         """`table` at an index that counts through several of its axes, and lies within them."""
         own = tuple(size for axis, size in enumerate(table.shape) if axis not in axes)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jax_attn._api.functions.outside import Frame, Outside
+from jax_attn._api.functions.ragged import RaggedFrame
 from jax_attn._api.functions.splitter import Splitter
 from jax_attn._api.shapes import Sizes
 from jax_attn._problem.functions import Function, MaskMod, ScoreMod
@@ -20,6 +21,7 @@ from jax_attn._problem.positions import Offsets, Positions
 from jax_attn._problem.program.builder import Unsupported, kind_of
 from jax_attn._problem.program.steps import dtype_of
 from jax_attn._problem.scores import Bias
+from jax_attn._problem.storage import Ragged
 from jax_attn._sharding import meshes
 
 Options = dict[Option, tuple[Array, ...]]  # Each with its operands.
@@ -36,8 +38,11 @@ def with_functions(given: Mapping[str, Any], sizes: Sizes, found: Options, place
         if given[kind.name] is None:
             continue
         frame = Frame(sizes.batch, sizes.heads, bool(given["reproducible"]))
-        splitter = Splitter(kind.name, frame, has_diagonals=Positions() not in found)
         positions = _positions(sizes, found, places)
+        if Ragged() in found:
+            frame = RaggedFrame(sizes, *found[Ragged()], *found[Offsets()])
+            positions["per_query"] = frame.along_rows()
+        splitter = Splitter(kind.name, frame, has_diagonals=Positions() not in found)
         jaxpr = _traced(kind, given[kind.name], sizes, positions["per_query"]["query"](), positions["per_key"]["key"]())
         try:
             if kind is ScoreMod:
@@ -142,6 +147,11 @@ def _option(
 ) -> tuple[Function, tuple[Array, ...]]:
     program = splitter.program(result)
     values = {name: value for value, name in splitter.operands.items()}
+    origins = sizes.for_all(jnp.asarray(sizes.queries - 1, np.int32))
+    if isinstance(frame, RaggedFrame):
+        on_diagonals = (values[name] for name, read in program.reads().items() if read == "per_diagonal")
+        diagonals, origins = frame.along_diagonals(any("batch" in value.reads for value in on_diagonals))
+        positions = {**positions, "per_diagonal": diagonals}
     array_of = {side: frame.arrays(own) for side, own in positions.items()}
     operands: dict[Operand, Array] = {}
     for name, read in program.reads().items():
@@ -154,12 +164,12 @@ def _option(
         else:
             shards = jax.lax.axis_size(sizes.ring)
             lengths = {"per_query": sizes.queries // shards, "per_key": sizes.keys // shards}
-            x = jnp.broadcast_to(x, (*x.shape[:-1], lengths.get(read, sizes.queries + sizes.keys)))
+            x = jnp.broadcast_to(x, (*x.shape[:-1], lengths.get(read, x.shape[-1])))
         axes = _AXES.get(read) or "bn" + "".join(map(str, range(x.ndim - frame.rank + 1)))
         operand = Operand(name, axes, dtype_of(own).type, kind is ScoreMod and own == "float", keeps_shape=True)
         operands[operand] = x
     if "per_diagonal" in program.reads().values():
-        operands[Operand(kind().origin, "b", np.int32)] = sizes.for_all(jnp.asarray(sizes.queries - 1, np.int32))
+        operands[Operand(kind().origin, "b", np.int32)] = origins
     return kind(program=program, operands=tuple(operands)), tuple(operands.values())
 
 

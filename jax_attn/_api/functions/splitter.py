@@ -256,6 +256,7 @@ class Splitter(Builder):
             if isinstance(index, Outside) and index.side == "per_head":
                 table = self._frame.along(table, axis, indices.pop(axis))
                 indices = {each - (each > axis): index for each, index in indices.items()}
+        table, indices = self._frame.table_to_index(table, indices)
         axes = sorted(indices)
         sizes = [table.shape[axis] for axis in axes]
         if isinstance(entries := math.prod(sizes), int) and entries > _MOST_ENTRIES:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._backends import functions
+from jax_attn._backends import functions, ragged_functions
 from jax_attn._backends.cuda.parameters import Absent, Buffer, Parameter, Strided
 from jax_attn._backends.cuda.tiles import Tiles, round_up
 from jax_attn._problem.functions import Function, MaskMod
@@ -17,6 +17,7 @@ from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.program import lowering
 from jax_attn._problem.program.steps import ADDITIONS, READS, Program, Step
+from jax_attn._problem.storage import Ragged
 
 _TYPES = {"float": "float", "int": "int", "uint": "unsigned", "bool": "bool"}
 _OPERATORS = {"and": "&", "or": "|", "xor": "^", "eq": "==", "ne": "!=", "lt": "<", "le": "<="}
@@ -84,7 +85,10 @@ def _expression(problem: Problem, step: Step) -> str:
             return f"__uint_as_float({np.float32(step.value).view(np.uint32):#x}) /* {step.value:.9g} */"
     if operation in READS:
         is_per_head = problem.shapes[step.detail].shape[problem.shapes["query"].ndim - 3] > 1
-        return f"at.template {operation}<{str(is_per_head).lower()}>({', '.join([f'p.{step.detail}', *inputs])})"
+        operand = f"p.{step.detail}"
+        if ragged_functions.is_shared(problem, operation):
+            operand = f"at.own_part({operand}, {operand}_firsts)"
+        return f"at.template {operation}<{str(is_per_head).lower()}>({', '.join([operand, *inputs])})"
     if operation in _OPERATORS:
         return f" {_OPERATORS[operation]} ".join(inputs)
     if operation == "select":
@@ -96,6 +100,8 @@ def _expression(problem: Problem, step: Step) -> str:
 
 def padding(problem: Problem, tiles: Tiles) -> functions.Padding:
     """Up to whole tiles. Packed heads may leave one more query in a tile's last rows."""
+    if problem.config.find(Ragged):  # An example's tiles may begin anywhere.
+        return tiles.positions + 1, tiles.keys
     queries, keys = problem.query_length, problem.key_length
     return round_up(queries, tiles.positions) + 1 - queries, round_up(keys, tiles.keys) - keys
 
@@ -106,7 +112,13 @@ def parameters(
     """The operands of the call's functions, and of `more` programs. `add` makes an input of an array."""
     programs = [*map(_program_of, problem.config.every(Function)), *more]
     operands = functions.operands(problem, programs, arrays, padding(problem, tiles))
-    return {name: _rows(problem, tiles, add(x), x.shape) for name, x in operands.items()}
+    found: dict[str, Parameter] = {name: _rows(problem, tiles, add(x), x.shape) for name, x in operands.items()}
+    firsts = ragged_functions.first_entries(problem, arrays)
+    found |= {f"{name}_firsts": add(x) for name, x in firsts.items() if name in operands}
+    found["mask_mod_first_tiles"] = Absent(np.int32)
+    if problem.config.find(Ragged) and problem.config.find(MaskMod):
+        found["mask_mod_first_tiles"] = add(ragged_functions.first_tiles(problem, arrays, tiles.positions))
+    return found
 
 
 def coverage(problem: Problem, arrays: Arrays, tiles: Tiles) -> Array:

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from jax_attn._backends import ragged_functions
 from jax_attn._core.verification.sample_calls import SampleSizes
 from jax_attn._core.verification.sample_masks import HostArrays
 from jax_attn._problem.functions import Function
@@ -39,7 +40,8 @@ def _shape_of(sizes: SampleSizes, step: Step) -> tuple[int, ...]:
         "per_diagonal": (sizes.queries + sizes.keys,),
         "entry": (*[1] * (len(own) - 1), min(math.prod(own), _MOST_ENTRIES)),
     }
-    return (sizes.batch, sizes.heads if given["n"] > 1 else 1, *along[step.operation])
+    examples = 1 if ragged_functions.is_shared(problem, step.operation) else sizes.batch
+    return (examples, sizes.heads if given["n"] > 1 else 1, *along[step.operation])
 
 
 def _floats(

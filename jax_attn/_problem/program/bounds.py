@@ -130,7 +130,7 @@ def of_windows(table: Array, firsts: Array, width: int) -> Span:
     Cut into pieces of that width, a window is the end of one piece and the start of the next.
     """
     *leading, length = table.shape
-    padded = jnp.pad(table, [(0, 0)] * len(leading) + [(width, 2 * width - length % width)], mode="edge")
+    padded = jnp.pad(table, [(0, 0)] * len(leading) + [(width, (length // width + 2) * width - length)], mode="edge")
     pieces, firsts = padded.reshape(*leading, -1, width), firsts.clip(-width, length) + width
 
     def extreme(running: Callable[..., Array], combine: Callable[..., Array]) -> Array:

@@ -20,6 +20,13 @@ struct At {
   const P& place;
   const int q, k;
 
+  // A ragged batch's examples share one row of an operand, each from its own first entry.
+  template <class Operand>
+  DEVICE Operand own_part(Operand operand, const int* firsts) const {
+    operand.data += __ldg(firsts + example);
+    return operand;
+  }
+
   // Where heads are packed, a thread's rows share an operand only if it is the same for all heads.
   template <bool kPerHead, class Operand>
   DEVICE auto* row(const Operand& operand) const {

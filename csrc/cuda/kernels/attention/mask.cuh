@@ -59,14 +59,15 @@ class Mask {
 
   // What the masks that are arrays leave of a tile, from summaries that XLA has made for this tile size.
   DEVICE Coverage coverage_by_data(int head, int query_tile, int key_tile) const {
-    auto look_up = [&](const auto& tiles, int example) {
+    auto look_up = [&](const auto& tiles, int example, int first_tile = 0) {
       return Coverage(tiles.data[example * tiles.batch + head / Tiles::kPackedHeads * tiles.head +
-                                 query_tile * tiles.row + key_tile * tiles.column]);
+                                 (first_tile + query_tile) * tiles.row + key_tile * tiles.column]);
     };
     Coverage coverage = Coverage::kFull;
     if constexpr (Options::kDenseMask) coverage = look_up(p_.mask_tiles, dense_example_);
     if constexpr (Options::kMaskMod) {
-      const Coverage by_function = look_up(p_.mask_mod_tiles, example_);
+      const int first_tile = Options::Storage::kRagged ? p_.mask_mod_first_tiles[example_] : 0;
+      const Coverage by_function = look_up(p_.mask_mod_tiles, example_, first_tile);
       if (by_function == Coverage::kEmpty || coverage == Coverage::kFull) coverage = by_function;
     }
     if constexpr (Options::kSegments) {
