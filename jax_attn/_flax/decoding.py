@@ -71,7 +71,7 @@ def _paged(function: Callable[..., Any], cache: Cache, tokens: Tokens, options: 
     places = Places.of("the keys", key, cache.page_table, filled, None, place.new_keys)
     pool = Pool(None, *cache.buffers[0].shape[-4:-2])
     cache = cache.written(key, value, append.places_in(pool, places, key.shape[:2])).with_own(cache_index=filled)
-    are_sound, lengths = places.sound_lengths(pool)
+    are_sound, lengths = places.sound_lengths(pool, placement.lookback(options, place))
     lacks_page = ~are_sound & (place.new_keys + place.queries > 0)
     _refuse(lacks_page, f"need a page that is not in the pool. Give them entries of `page_table` below {pool.pages}.")
     options = placement.over_cache(function, options, query, lengths, capacity, place, layout)
@@ -116,6 +116,10 @@ def _rolling(function: Callable[..., Any], cache: Cache, tokens: Tokens, options
     """Attention goes by the positions that the slots record."""
     query, key, value, place, layout = tokens
     rolling.require_fit(options, layout.length(key), cache.capacity(layout))
+    if (left := placement.left_side(options)) is None:
+        raise ValueError(
+            "A rolling cache forgets old tokens, so each call needs a `local_window_size` with a left side."
+        )
     options = options | rolling.checked_positions(options)
     of_queries, of_keys = placement.attention_positions(query, key, place, options, layout)
     update = rolling.RingBufferUpdate.of(cache, place.new_keys, layout)
@@ -133,7 +137,7 @@ def _rolling(function: Callable[..., Any], cache: Cache, tokens: Tokens, options
     kept = {name: x for name, x in options.items() if name not in ("query_offset", "causal_alignment")}
 
     is_query = layout.count_from(0, layout.length(query)) < layout.over_tokens(place.queries)
-    lacks_token = is_query & rolling.reaches_lost_token(cache, of_queries, rolling.left_side(options), layout)
+    lacks_token = is_query & rolling.reaches_lost_token(cache, of_queries, left, layout)
     return DecodingStep(cache, kept | placed, lacks_token.any(layout.length_axis) | (cache.index < 0))
 
 

@@ -5,13 +5,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_attn._api import integers
 from jax_attn._flax import delegate
 from jax_attn._flax.cache import Cache
 from jax_attn._flax.layout import Layout
 from jax_attn._problem.kinds import needs_positions
+from jax_attn._problem.masks import UNLIMITED
 
 
 class TokenPlaces(NamedTuple):
@@ -57,6 +60,22 @@ def require_place_across(options: dict[str, Any], is_rotary: bool, has_keys: boo
         raise ValueError(
             "This call depends on its queries' positions, which a cross cache does not count. Pass `query_offset`."
         )
+
+
+def left_side(options: dict[str, Any]) -> Array | None:
+    """Of the window, if it has one. A negative one is unlimited."""
+    window: Any = options.get("local_window_size")
+    left = window[0] if isinstance(window, tuple | list) or np.ndim(window) else window
+    left = min(left, integers.INT32.max) if isinstance(left, int) else left
+    return None if left is None else integers.clamp(integers.as_integers("local_window_size", left))
+
+
+def lookback(options: dict[str, Any], place: TokenPlaces) -> Array | int:
+    """How many cached tokens before the call's new keys its queries may see."""
+    if (left := left_side(options)) is None or options.keys() & {"query_offset", "query_positions"}:
+        return UNLIMITED
+    earlier_queries = jnp.maximum(place.queries - place.new_keys, 0).astype(np.uint32)
+    return jnp.where(left < 0, np.uint32(UNLIMITED), left.astype(np.uint32) + earlier_queries)
 
 
 def attention_positions(

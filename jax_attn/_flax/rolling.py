@@ -112,19 +112,6 @@ def checked_positions(options: dict[str, Any]) -> dict[str, Array]:
     return {name: integers.within_int32(name, integers.as_integers(name, options[name])) for name in sorted(names)}
 
 
-def left_side(options: dict[str, Any]) -> Array:
-    """Of the window. A negative one is unlimited."""
-    window: Any = options.get("local_window_size")
-    left = window[0] if isinstance(window, tuple | list) or np.ndim(window) else window
-    if left is None:
-        raise ValueError(
-            "A rolling cache forgets old tokens, so each call needs a `local_window_size` with a left side."
-        )
-    return integers.clamp(
-        integers.as_integers("local_window_size", min(left, INT32.max) if isinstance(left, int) else left)
-    )
-
-
 def _at(x: Array, indices: Array, axis: int) -> Array:
     """Any axis but that one may have size 1 in either."""
     return meshes.by_propagation(_taken, jax.typeof(indices).sharding.spec, x, indices, static=(axis,))

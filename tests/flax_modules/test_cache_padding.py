@@ -134,6 +134,20 @@ def test_a_missing_page_is_an_error_or_nan_unless_its_example_sits_the_call_out(
     assert not np.asarray(output[0]).any()
 
 
+@slow
+@pytest.mark.parametrize(("queries", "left", "is_freed"), [(1, 2, True), (1, 3, False), (2, 1, True), (2, 2, False)])
+def test_a_page_before_the_window_may_be_freed(queries, left, is_freed):
+    layer = Nnx("DotProductAttention", cache_spec=CacheSpec("paged", page_size=2))
+    decode, table = jax.jit(functools.partial(layer.decode, {}, is_causal=True)), np.arange(6).reshape(2, 3)
+    _, cache = decode(layer.empty_cache(HEADS, HEADS, HEADS), *[HEADS[:, :4]] * 3, page_table=table)
+    options = {"page_table": np.where(table % 3 == 0, -1, table), "local_window_size": (left, 0)}
+    output, _ = decode(cache, HEADS[:, -queries:], HEADS[:, 4:], HEADS[:, 4:], **options)
+    if is_freed:
+        assert_close(output, layers.attend(HEADS, HEADS, HEADS, local_window_size=(left, 0))[:, -queries:])
+    else:
+        assert np.isnan(output).all()
+
+
 def cross(flavour, **settings):
     """Functions for a decoding call and for the full pass, and an empty cache."""
     layer = flavour(cache_spec=CacheSpec("cross"), **settings)

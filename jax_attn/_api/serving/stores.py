@@ -77,6 +77,7 @@ def attend(config: Config, returns: Returns, arrays: Arrays) -> Any:
 
 def quantised(x: Array, dtype: np.dtype, scales: Array | None = None) -> tuple[Array, Array]:
     """`x` as it is stored, and its float32 scales with a head dim of 1. By default each row gets its own."""
+    x = _without_derivative(x) if dtype in storage.QUANTISED_DTYPES else x
     x = x.astype(np.float64 if x.dtype == np.float64 else np.float32)
     largest = float(jnp.iinfo(dtype).max if dtype == np.int8 else jnp.finfo(dtype).max)
     if scales is None:
@@ -84,3 +85,17 @@ def quantised(x: Array, dtype: np.dtype, scales: Array | None = None) -> tuple[A
         scales = abs(x).max(axis=-1, keepdims=True) / (largest if dtype in storage.QUANTISED_DTYPES else 1)
     x = (x / jnp.where(scales == 0, 1, scales).astype(x.dtype)).clip(-largest, largest)
     return (jnp.round(x) if dtype == np.int8 else x).astype(dtype), scales.astype(np.float32)
+
+
+@jax.custom_jvp
+def _without_derivative(x: Array) -> Array:
+    """JAX would give integers a gradient of 0, and round float8's to 0 wherever it is small."""
+    return x
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+    raise NotImplementedError(
+        "int8 and float8 caches are for inference, and have no derivative. Train with a cache of 16 or 32 bits, or put "
+        "`jax.lax.stop_gradient` around the tokens."
+    )
