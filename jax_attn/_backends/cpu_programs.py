@@ -44,14 +44,25 @@ class Programs:
         self.learned = tuple(dict.fromkeys(name for each, _ in self._programs.values() for name in each.additions()))
 
     def _add_derivatives(self, changes: Program, moving: list[tuple[str, ...]], wanted: tuple[str, ...]) -> None:
-        addend = [("addend",) if "bias" in names or "slopes" in names else () for names in moving]
-        inputs = tuple((*names, "product", "t1_product", *more) for names, more in zip(moving, addend, strict=True))
+        config = self._problem.config
+
+        def with_scores(names: tuple[str, ...], *scores: str) -> tuple[str, ...]:
+            return (*names, *scores) if derivatives.moves_score(config, names) else names
+
+        inputs = tuple(
+            with_scores(names, "product", "t1_product", *["addend"] * ("bias" in names or "slopes" in names))
+            for names in moving
+        )
         results = ("t1_score", "t2_score", "t2_t1_score")[: 2 ** len(moving) - 1]
-        self._programs["change_tangents"] = (derivatives.tangents(changes, inputs), results)
+        of_gradients = {}
         if wanted:
-            (direction,) = self._problem.config.every(Tangents)
+            (direction,) = config.every(Tangents)
+            wanted = with_scores(wanted, "product", "addend")
             program = derivatives.gradient_tangents(changes, inputs[0], wanted, direction.is_inner)
-            self._programs["change_gradients"] = (program, ("d_product", "t1_d_product", "t1_d_addend"))
+            of_gradients["change_gradients"] = (program, ("d_product", "t1_d_product", "t1_d_addend"))
+            if not direction.is_inner:
+                changes = derivatives.with_primals_of_rules(changes, frozenset(wanted))
+        self._programs |= {"change_tangents": (derivatives.tangents(changes, inputs), results), **of_gradients}
 
     def argument(self, name: str) -> str:
         return f"operand_{self._operands.index(name)}"

@@ -136,3 +136,83 @@ def random_score_mod(seed, batch, tokens):
     """It takes the learned array first."""
     tree = Trees(seed, batch, tokens).smooth(2)
     return lambda *all: all[1] + tree(dict(zip(("learned", "score", *ARGUMENTS), all, strict=True))) / 2
+
+
+def with_rule(is_reverse, calls_itself, function, rule):
+    """`function` of x and y, whose derivative along either is `rule(tangent, x, y, result)` times 1 or -1/2."""
+    custom = (jax.custom_vjp if is_reverse else jax.custom_jvp)(function)
+
+    def forward(x, y):
+        result = (custom if calls_itself else function)(x, y)
+        return result, (x, y, result)
+
+    def jvp(primals, tangents):
+        result, saved = forward(*primals)
+        return result, rule(tangents[0], *saved) - rule(tangents[1], *saved) / 2
+
+    if is_reverse:
+        custom.defvjp(forward, lambda saved, cotangent: (rule(cotangent, *saved), -rule(cotangent, *saved) / 2))
+    else:
+        custom.defjvp(jvp)
+    return custom
+
+
+LINEAR_RULES = (
+    lambda t, x, y, result: -t,
+    lambda t, x, y, result: t * jnp.cos(x) + t * y,
+    lambda t, x, y, result: t * (1 - result * result / 4),
+    lambda t, x, y, result: jnp.where(x > 0, t, 0),
+    lambda t, x, y, result: jnp.where(x != y, t / jnp.where(x != y, x - y, 1), 0),
+    lambda t, x, y, result: t * jax.nn.softplus(x) * jax.nn.relu(y),
+)
+NONLINEAR_RULES = (
+    lambda t, x, y, result: jnp.clip(t, -0.1, 0.1),
+    lambda t, x, y, result: jnp.sign(t),
+    lambda t, x, y, result: t * t,
+    lambda t, x, y, result: t + x / 8,
+    lambda t, x, y, result: jnp.where(t * x > 0, t, 0),
+    lambda t, x, y, result: t / (1 + abs(t)),
+    lambda t, x, y, result: jnp.ones_like(t),
+)
+# Each has a kink or an infinite slope at 0, at 1, or where x equals y.
+SINGULAR = (
+    lambda x, y: jnp.sqrt(jax.nn.relu(x)) + y,
+    lambda x, y: jax.nn.relu(x) ** 1.5 - y,
+    lambda x, y: jax.nn.relu(x) ** (2 + jnp.tanh(y)) / 4,
+    lambda x, y: jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1)), y),
+    lambda x, y: lax.clamp(-1.0, x, abs(y)),
+    lambda x, y: jnp.clip(x, -1, 1) * y,
+    lambda x, y: jnp.arctan2(x, 1 + y * y) * jnp.sinc(x),
+    lambda x, y: jax.nn.softplus(x - y),
+    lambda x, y: jnp.logaddexp(x, y),
+    lambda x, y: jax.nn.relu6(x) * jax.nn.elu(y),
+    lambda x, y: jax.scipy.special.xlogy(jax.nn.relu(x), 1 + abs(y)),
+    lambda x, y: jnp.maximum(x, y) + lax.round(x),
+    lambda x, y: jnp.hypot(x, y),
+)
+
+
+def random_score_mod_with_rules(seed, modes, is_linear=True):
+    """One that JAX can differentiate in these `modes`, from the innermost. It takes the learned array first.
+
+    All values but the last stay exact, or else a rounding could put one on either side of a kink.
+    """
+    trees = Trees(seed, 1, 1)
+    pick, is_reverse = trees.pick, trees.pick(False, modes[0] == "vjp")
+
+    def leaf():
+        index = pick(lambda q, k: 0, lambda q, k: q, lambda q, k: k, lambda q, k: k - q, lambda q, k: q * k % LEARNED)
+        return pick(lambda w, s, h, q, k: s, lambda w, s, h, q, k: w[h, index(q, k)])
+
+    def of_two(function, a, b):
+        return lambda *x: function(a(*x), b(*x))
+
+    def custom(rules, a, b):
+        function = pick(lambda x, y: x, lambda x, y: x * y, lambda x, y: jnp.round(x) - y, jnp.maximum)
+        calls_itself = pick(False, not (is_reverse and "jvp" in modes))
+        return of_two(with_rule(is_reverse, calls_itself, function, pick(*rules)), a, b)
+
+    first = custom(LINEAR_RULES if is_linear else NONLINEAR_RULES, leaf(), lambda w, s, h, q, k: s)
+    second = pick(leaf(), custom(LINEAR_RULES, leaf(), leaf()))
+    tree = of_two(pick(*SINGULAR), *pick((first, second), (second, first)))
+    return lambda w, score, batch, *rest: score / 2 + tree(w, score, *rest) / 2

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from harness import Backend, check, make_inputs
 pytestmark = pytest.mark.interface
 X = jnp.asarray(make_inputs(2, 20, dim=8, dtype=np.float32)["query"])
 POINTS = jnp.asarray(np.random.default_rng(0).standard_normal((20, 16)), np.float32)
+LONG = jnp.ones((20, 1025))
 attend = functools.partial(jax_attn.dot_product_attention, X, X, X)
 
 
@@ -114,8 +116,8 @@ def test_their_second_derivatives(name):
 
 
 def refused_by_name(batch, head, query, key):
-    similar = jnp.dot(POINTS[query], POINTS[key])
-    return similar > 0
+    least = jnp.argmin(POINTS[query] * POINTS[key])
+    return least > 0
 
 
 def refused_within_jax(batch, head, query, key):
@@ -123,7 +125,7 @@ def refused_within_jax(batch, head, query, key):
 
 
 @pytest.mark.parametrize(
-    ("function", "operation"), [(refused_by_name, "dot_general"), (refused_within_jax, "population_count")]
+    ("function", "operation"), [(refused_by_name, "argmin"), (refused_within_jax, "population_count")]
 )
 def test_what_kernels_cannot_compute_is_named_with_its_line(function, operation):
     jnp.bitwise_count(jnp.int32(1))  # JAX keeps the trace of this call.
@@ -141,16 +143,54 @@ def test_what_kernels_cannot_compute_is_named_with_its_line(function, operation)
         ({"score_mod": lambda s, b, h, q, k: k <= q}, TypeError, "one real number, got bool.*`mask_mod`"),
         ({"score_mod": lambda s, b, h, q, k: s + POINTS[q]}, TypeError, "single score"),
         ({"score_mod": lambda s, b, h, q, k: None}, TypeError, "got NoneType"),
-        ({"mask_mod": lambda b, h, q, k: k <= q and k > 2}, TypeError, "in place of `and`"),
-        ({"mask_mod": lambda b, h, q, k: np.ones(20, bool)[q]}, TypeError, "jnp.asarray"),
         ({"score_mod": lambda s, *_: lax.fori_loop(0, 3, lambda _, x: x / 2, s)}, NotImplementedError, "`scan`"),
         ({"score_mod": lambda s, *_: jax.debug.print("{}", s) or s}, NotImplementedError, "side effect"),
-        ({"score_mod": lambda s, b, h, q, k: s + POINTS[q * k].sum()}, NotImplementedError, "index all its axes"),
+        ({"score_mod": lambda s, b, h, q, k: s + LONG[q * k].sum()}, NotImplementedError, "index all its axes"),
+        ({"score_mod": lambda s, b, h, q, k: s + LONG[q] @ LONG[k]}, NotImplementedError, "more than 1,024 elements"),
     ],
 )
 def test_errors(options, error, message):
     with pytest.raises(error, match=message):
         attend(**options)
+
+
+MISTAKES = [
+    (lambda b, h, q, k: k <= q and k > 2, "in place of `and`"),
+    (lambda b, h, q, k: not k > q, "in place of `and`"),
+    (lambda b, h, q, k: True if q < 3 else k <= q, "`jnp.where`"),
+    (lambda b, h, q, k: k <= q & k > 2, "own parentheses"),
+    (lambda b, h, q, k: max(q, k) > 2, "`jnp.maximum`"),
+    (lambda b, h, q, k: k in (1, 2), "`jnp.isin`"),
+    (lambda b, h, q, k: k in {1, 2}, "`jnp.isin`"),
+    (lambda b, h, q, k: {0: True, 1: False}[h], "Index an array"),
+    (lambda b, h, q, k: np.ones(20, bool)[q], "`jnp.asarray`"),
+    (lambda b, h, q, k: np.ones((20, 20), bool)[q, k], "`jnp.asarray`"),
+    (lambda b, h, q, k: np.abs(q - k) < 3, "in place of `np`"),
+    (lambda b, h, q, k: np.where(q > 3, k, q) < 3, "in place of `np`"),
+    (lambda b, h, q, k: k < [3, 4][h], "a list or a tuple in `jnp.asarray`"),
+    (lambda b, h, q, k: k < len(range(q)), "`range`"),
+    (lambda b, h, q, k: k < int(q), "`.astype`"),
+    (lambda b, h, q, k: k < math.sqrt(q), "in place of `math`"),
+    (lambda b, h, q, k: POINTS[:q].sum() > 0, "`jax.lax.dynamic_slice`"),
+    (lambda b, h, q, k: POINTS[0][POINTS[q] > 0].sum() > 0, "traced boolean"),
+    (jax.jit(lambda b, h, q, k: k <= q or k > 2), "in place of `and`"),
+]
+
+
+@pytest.mark.parametrize(("function", "remedy"), MISTAKES)
+def test_a_mistake_is_reported_with_its_line_and_the_remedy(function, remedy):
+    line = inspect.unwrap(function).__code__.co_firstlineno
+    for name, given in {"mask_mod": function, "score_mod": lambda s, *rest: jnp.where(function(*rest), s, 0)}.items():
+        with pytest.raises(TypeError, match=rf"(?s)^`{name}` .*test_tracing.py:{line}\b") as caught:
+            attend(**{name: given})
+        message = str(caught.value)
+        assert remedy in message.partition("\n")[0] and "_api" not in message and "Traced" not in message
+        assert caught.value.__suppress_context__
+
+
+def test_any_other_error_keeps_its_type_and_gains_the_line():
+    with pytest.raises(ZeroDivisionError, match=r"(?s)while `mask_mod` was traced.*test_tracing.py:\d+"):
+        attend(mask_mod=lambda b, h, q, k: k < 1 // 0)
 
 
 def test_64_bit_integers_may_index_and_be_compared():

@@ -6,6 +6,7 @@ its own. L runs over the queries, the keys or the diagonals, whichever it is com
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,8 @@ class Outside:
     shift: int | None = 0
     literal: Any = None  # Its value, if that is a known scalar.
     may_be_learned: bool = False  # Whether it follows from a float array that the function closes over.
+    heads_alike: int = 0  # So many consecutive heads have the same value, from head 0 on. With 0, all do.
+    element_of: tuple["Outside", int] | None = None  # A vector that it is taken from, and its flat index there.
 
     @property
     def side(self) -> str | None:
@@ -43,21 +46,31 @@ class Frame:
 
     def __init__(self, batch: tuple[int, ...], heads: int, reproducible: bool) -> None:
         self.rank, self._reproducible = len(batch) + 2, reproducible
+        self._elements: dict[Outside, list[Outside]] = {}
         self._shapes = {"batch": (*batch, 1, 1), "head": (*[1] * len(batch), heads, 1)}
         self.arguments = {
-            name: Outside((), np.dtype(np.int32), reads=frozenset({name}), shift=int(name in POSITIONS))
+            name: Outside(
+                (),
+                np.dtype(np.int32),
+                reads=frozenset({name}),
+                shift=int(name in POSITIONS),
+                heads_alike=int(name == "head"),
+            )
             for name in ("batch", "head", "query", "key")
         }
 
     def arrays(self, positions: Mapping[str, Callable[[], Array]]) -> Callable[[Outside], Array]:
-        """What computes values along one L, whose queries and keys have these `positions`."""
+        """What computes values along one L, whose queries and keys have these `positions`.
+
+        They may also name some "head", which then stand for all.
+        """
 
         @functools.cache
         def array_of(value: Outside) -> Array:
             if value.compute:
                 return value.compute(*map(array_of, value.inputs))
             (name,) = value.reads
-            if name in POSITIONS:
+            if name in positions:
                 return positions[name]()
             return jnp.arange(math.prod(self._shapes[name]), dtype=np.int32).reshape(self._shapes[name])
 
@@ -76,6 +89,20 @@ class Frame:
     def each(self, function: Callable[..., Array], result: Any, inputs: Iterable[Outside], **known: Any) -> Outside:
         """`function` of each example's, head's and position's own values. `result` has its shape and dtype."""
         return _following(result, functools.partial(self._mapped, function), *inputs, **known)
+
+    def elements(self, vector: Outside) -> list[Outside]:
+        """In row-major order."""
+
+        def unstacked(x: Array) -> Any:
+            return jnp.unstack(x.reshape(*x.shape[: self.rank], math.prod(vector.shape)), axis=-1)
+
+        if vector not in self._elements:
+            columns, scalar = _following(vector, unstacked, vector), jax.ShapeDtypeStruct((), vector.dtype)
+            self._elements[vector] = [
+                _following(scalar, operator.itemgetter(at), columns, element_of=(vector, at))
+                for at in range(math.prod(vector.shape))
+            ]
+        return self._elements[vector]
 
     def along(self, table: Outside, axis: int, index: Outside) -> Outside:
         """`table` at an index of one axis, which is clamped."""
@@ -140,6 +167,7 @@ def clamped(size: int, index: Array) -> Array:
 def _following(result: Any, compute: Callable[..., Array], *inputs: Outside, **known: Any) -> Outside:
     reads = frozenset().union(*(each.reads for each in inputs))
     known = {"shift": 0 if all(each.shift == 0 for each in inputs) else None} | known
+    known["heads_alike"] = math.gcd(*(each.heads_alike for each in inputs))
     is_learned = _is_float(result) and any(each.may_be_learned for each in inputs)
     return Outside(result.shape, result.dtype, compute, inputs, reads, may_be_learned=is_learned, **known)
 

@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_attn._api.functions import features, mistakes, products, rules
+from jax_attn._api.functions.features import Options
 from jax_attn._api.functions.outside import Frame, Outside
 from jax_attn._api.functions.ragged import RaggedFrame
 from jax_attn._api.functions.splitter import Splitter
 from jax_attn._api.shapes import Sizes
+from jax_attn._problem.config import Config
 from jax_attn._problem.functions import Function, MaskMod, ScoreMod
-from jax_attn._problem.operands import Operand
-from jax_attn._problem.option import Option
+from jax_attn._problem.operands import Arrays, Operand
 from jax_attn._problem.positions import Offsets, Positions
 from jax_attn._problem.program.builder import Unsupported, kind_of
 from jax_attn._problem.program.steps import dtype_of
@@ -24,15 +26,19 @@ from jax_attn._problem.scores import Bias
 from jax_attn._problem.storage import Ragged
 from jax_attn._sharding import meshes
 
-Options = dict[Option, tuple[Array, ...]]  # Each with its operands.
 Places = Callable[[int], Array]  # From the length of a ring's shard, where its tokens lie in the whole sequence.
 
 _ARGUMENTS = ("batch", "head", "query", "key")
 _AXES = {"per_head": "bn", "per_query": "bnt", "per_key": "bns"}
 
 
-def with_functions(given: Mapping[str, Any], sizes: Sizes, found: Options, places: Places | None) -> Options:
-    """The options that were `found`, and after them those of the functions."""
+def with_functions(
+    given: Mapping[str, Any], arrays: Arrays, sizes: Sizes, found: Options, places: Places | None
+) -> tuple[Arrays, Options]:
+    """Query, key and value, and the options that were `found` with those of the functions after them.
+
+    A `score_mod` may give the query and the key more features.
+    """
     found = dict(found)
     for kind in (ScoreMod, MaskMod):
         if given[kind.name] is None:
@@ -46,14 +52,14 @@ def with_functions(given: Mapping[str, Any], sizes: Sizes, found: Options, place
         jaxpr = _traced(kind, given[kind.name], sizes, positions["per_query"]["query"](), positions["per_key"]["key"]())
         try:
             if kind is ScoreMod:
-                result = _new_score(splitter, jaxpr, frame, found)
+                arrays, found, result = _new_score(splitter, jaxpr, frame, positions, sizes, arrays, found)
             else:
                 result = splitter.as_step(splitter.run(jaxpr, *frame.arguments.values())[0])
         except Unsupported as error:
             raise _refusal(kind, error, splitter.line, found) from None
         option, operands = _option(kind, splitter, result, frame, positions, sizes)
         found[option] = operands
-    return found
+    return _refusing_derivatives(arrays, found)
 
 
 def _traced(kind: type[Function], function: Any, sizes: Sizes, query: Array, key: Array) -> Any:
@@ -63,8 +69,10 @@ def _traced(kind: type[Function], function: Any, sizes: Sizes, query: Array, key
     except TypeError:
         raise TypeError(f"`{kind.name}` must be a function of ({', '.join(names)}), got {function!r}.") from None
 
+    @functools.wraps(function, updated=())  # JAX's own errors then name the user's function.
     def checked(*scalars: Array) -> Array:
-        result = function(*scalars)
+        with mistakes.explained(kind.name):
+            result = function(*scalars)
         try:
             aval = jax.typeof(result)
         except TypeError:
@@ -81,25 +89,19 @@ def _traced(kind: type[Function], function: Any, sizes: Sizes, query: Array, key
 
     zero = jnp.zeros((), np.int32)
     scalars = (zero, zero, *(meshes.varying_as([jax.typeof(x)], zero) for x in (query, key)))
-    try:
-        return jax.make_jaxpr(checked)(*[jnp.zeros((), sizes.wide)] * (kind is ScoreMod), *scalars)
-    except Exception as error:
-        error.add_note(_advice(kind, error))
-        raise
+    return jax.make_jaxpr(checked)(*[jnp.zeros((), sizes.wide)] * (kind is ScoreMod), *scalars)
 
 
-def _advice(kind: type[Function], error: Exception) -> str:
-    note = f"This was raised while `{kind.name}` was traced, with scalars for its arguments."
-    if isinstance(error, jax.errors.TracerArrayConversionError):
-        return f"{note} A NumPy array cannot be indexed by them: wrap it in `jnp.asarray`."
-    if isinstance(error, jax.errors.ConcretizationTypeError):
-        return f"{note} Write `&`, `|`, `~` and `jnp.where` in place of `and`, `or`, `not` and `if`."
-    if type(error).__name__ == "ShardingTypeError":
-        return f"{note} JAX cannot index an array along an Explicit mesh axis: close over `jax.reshard(x, jax.P())`."
-    return note
-
-
-def _new_score(splitter: Splitter, jaxpr: Any, frame: Frame, found: Options) -> int:
+def _new_score(
+    splitter: Splitter,
+    jaxpr: Any,
+    frame: Frame,
+    positions: Mapping[str, Any],
+    sizes: Sizes,
+    arrays: Arrays,
+    found: Options,
+) -> tuple[Arrays, Options, int]:
+    """The call's arrays and options, where the function changes them, and the step that gives the new score."""
     score = splitter.emit("score", "float")
     has_bias = Bias() in found
     if has_bias and found[Bias()][0].shape[-1] == 1:
@@ -108,10 +110,27 @@ def _new_score(splitter: Splitter, jaxpr: Any, frame: Frame, found: Options) -> 
         per_query = Outside((), bias.dtype, lambda: bias, reads=frozenset({"query"}), shift=None)
         score = splitter.emit("add", "float", score, splitter.as_step(per_query))
     result = splitter.as_step(splitter.run(jaxpr, score, *frame.arguments.values())[0])
-    if not has_bias:
-        return result
-    hidden = splitter.literal(-np.inf, "float")
-    return splitter.emit("select", "float", splitter.emit("eq", "bool", score, hidden), hidden, result)
+    result, taken = products.taken_out(splitter, frame, result, functools.partial(features.can_hold, sizes, found))
+    if taken:
+        arrays, found = features.with_products(taken, frame, positions, sizes, arrays, found)
+    if has_bias:
+        hidden = splitter.literal(-np.inf, "float")
+        result = splitter.emit("select", "float", splitter.emit("eq", "bool", score, hidden), hidden, result)
+    return arrays, found, result
+
+
+def _refusing_derivatives(arrays: Arrays, found: Options) -> tuple[Arrays, Options]:
+    """An array raises when it is differentiated, if its tangent would reach a custom rule that was refused."""
+    reasons = rules.refusals(Config(tuple(found)))
+
+    def checked(name: str, x: Array) -> Array:
+        return rules.without_derivative(reasons[name], x) if name in reasons else x
+
+    names = {option: [operand.name for operand in option.operands] for option in found}
+    return (
+        {name: checked(name, x) for name, x in arrays.items()},
+        {option: tuple(map(checked, names[option], operands)) for option, operands in found.items()},
+    )
 
 
 def _positions(sizes: Sizes, found: Options, places: Places | None) -> dict[str, dict[str, Callable[[], Array]]]:

@@ -4,14 +4,15 @@ A value here is one of:
 
 - an `Outside`, of any shape;
 - the number of a step;
-- a short vector, as a NumPy array of such scalars;
+- a vector, as a NumPy array of such scalars;
 - a `View` of a table, which becomes one of those only when something other than a further index needs it.
 """
 
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,15 +20,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend import core, source_info_util
+from jax.extend import source_info_util
 
 from jax_attn._api.functions import vectors
+from jax_attn._api.functions.equations import result_of
 from jax_attn._api.functions.guards import guarded
 from jax_attn._api.functions.outside import POSITIONS, Frame, Outside, clamped
+from jax_attn._api.functions.rules import CustomRules
 from jax_attn._api.functions.views import View, indexed
 from jax_attn._problem.program.builder import CALLS, IDENTITIES, WITH_RULES, Builder, Equation, Unsupported, kind_of
 from jax_attn._problem.program.steps import dtype_of
-from jax_attn._sharding import meshes
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _PLAIN_NUMBERS = (0, 1, -1, np.inf, -np.inf)  # Others are operands, so that another value needs no other kernel.
@@ -40,7 +42,8 @@ class Splitter(Builder):
         self._name, self._frame, self._has_diagonals = name, frame, has_diagonals
         self.operands: dict[Outside, str] = {}
         self.line = ""  # In the user's code, of the equation at hand.
-        self._is_in_library = self._is_in_rule = False
+        self._is_in_library = False
+        self._rules = CustomRules(self, are_followed=name == "score_mod")
         self._taken: list[int] = []  # For each `cond` around the equation at hand, whether its branch is the one.
 
     def constant(self, value: Any) -> Outside:
@@ -69,48 +72,58 @@ class Splitter(Builder):
             self.line = source_info_util.summarize(equation.source_info)
         if name in IDENTITIES:
             return inputs
+        if self._divides_heads(equation, inputs):
+            return [replace(self.within(equation.params["jaxpr"], *inputs)[0], heads_alike=int(inputs[1].literal))]
         if name in CALLS:
-            return self._within(equation.params[CALLS[name]], *inputs)
+            return self.within(equation.params[CALLS[name]], *inputs)
         if equation.effects:
             raise Unsupported(f"`{name}`, which has a side effect")
         is_short_table = name in ("dynamic_slice", "gather") and isinstance(inputs[0], np.ndarray)
         if is_short_table and all(isinstance(each, Outside) for each in inputs[0].flat):
             inputs = [self._packed(inputs[0], equation.invars[0].aval), *inputs[1:]]
-        if view := indexed(equation, inputs, self._elements, self.constant):
+        if view := indexed(equation, inputs, self.elements, self.constant):
             return [view]
 
         inputs = list(map(self._resolved, inputs))
         is_unrolled = not any(isinstance(each, Outside) and each.shape for each in inputs)
         if name in vectors.REARRANGING and is_unrolled and vectors.are_short(equation.outvars):
-            return vectors.rearranged(equation, list(map(self._elements, inputs)))
+            return vectors.rearranged(equation, list(map(self.elements, inputs)))
         if (outside := self._left_outside(equation, inputs)) is not None:
             return outside
 
         if name in WITH_RULES:
-            return self._with_its_rule(equation, inputs)
+            return self._rules.in_kernel(equation, inputs)
         if name == "cond":
             return self._one_branch(equation, *inputs)
         if name in _COMPARISONS and all(isinstance(x, Outside) and x.dtype == np.int64 and not x.shape for x in inputs):
             return [self._compared_by_words(name, *inputs)]
-        if not vectors.are_short([*equation.invars, *equation.outvars]):
-            raise Unsupported(f"`{name}` of arrays with more than {vectors.LONGEST} elements")
-        elements, dtype = list(map(self._elements, inputs)), equation.outvars[0].aval.dtype
+        if not vectors.can_be_unrolled([*equation.invars, *equation.outvars]):
+            raise Unsupported(f"`{name}` of arrays with more than {vectors.LONGEST:,} elements")
+        elements, dtype = list(map(self.elements, inputs)), equation.outvars[0].aval.dtype
         if name in vectors.REARRANGING:
             return vectors.rearranged(equation, elements)
-        if name == "dot_general" and all(each.ndim == 1 for each in elements) and not equation.outvars[0].aval.shape:
-            return self.call(
-                lambda a, b: (a.astype(dtype) * b.astype(dtype)).sum(), [var.aval for var in equation.invars], *elements
-            )
+        if name == "dot_general":
+            return [vectors.contracted(equation, *elements, functools.partial(self._dot, dtype))]
         if name in vectors.REDUCTIONS:
             return [vectors.reduced(equation, elements[0], lambda combine, *two: self._apply(combine, dtype, *two))]
         return [vectors.each(lambda *each: self.elementwise(equation, list(each)), elements)]
+
+    def _dot(self, dtype: np.dtype, pairs: Iterable[tuple[Any, Any]]) -> int:
+        """Floats are rounded once, at the end."""
+        kind = kind_of(dtype)
+        multiply, add = ("and", "or") if kind == "bool" else ("mul", "add")
+        products = (
+            self.emit(multiply, kind, *(self.emit("convert", kind, self.as_step(each)) for each in pair))
+            for pair in pairs
+        )
+        return self._narrowed(functools.reduce(functools.partial(self.emit, add, kind), products), dtype)
 
     def _one_branch(self, equation: Equation, index: Any, *inputs: Any) -> list[Any]:
         """All are computed."""
         branches = []
         for number, branch in enumerate(equation.params["branches"]):
             self._taken.append(self.emit("eq", "bool", self._read(index), self.literal(number, "int")))
-            branches.append(self._within(branch, *inputs))
+            branches.append(self.within(branch, *inputs))
             self._taken.pop()
         types = [[_scalar(np.int32), *[var.aval] * len(branches)] for var in equation.outvars]
         return [self.call(lax.select_n, own, index, *cases)[0] for own, *cases in zip(types, *branches, strict=True)]
@@ -125,19 +138,22 @@ class Splitter(Builder):
 
         return self.call(compare, [_scalar(np.int32)] * 4, *words)[0]
 
-    def _within(self, jaxpr: Any, *inputs: Any) -> list[Any]:
+    def within(self, jaxpr: Any, *inputs: Any) -> list[Any]:
         """JAX's own functions were traced for some earlier caller, whose line they keep."""
-        source = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info or ""
-        before, self._is_in_library = self._is_in_library, self._is_in_library or jax.__path__[0] in source
-        results = self.run(jaxpr, *inputs)
-        self._is_in_library = before
-        return results
+        with self._in_library(_is_from_jax(jaxpr)):
+            return self.run(jaxpr, *inputs)
 
     def call(self, function: Callable[..., Any], types: Sequence[Any], *inputs: Any) -> list[Any]:
-        before, self._is_in_library = self._is_in_library, True
-        results = super().call(function, types, *inputs)
-        self._is_in_library = before
-        return results
+        with self._in_library(True):
+            return super().call(function, types, *inputs)
+
+    @contextlib.contextmanager
+    def _in_library(self, enters: bool) -> Iterator[None]:
+        before, self._is_in_library = self._is_in_library, self._is_in_library or enters
+        try:
+            yield
+        finally:
+            self._is_in_library = before
 
     # What XLA computes.
 
@@ -158,14 +174,23 @@ class Splitter(Builder):
             return inputs
 
         known = {} if (shift := self._shift_of(name, inputs)) is None else {"shift": shift}
-        is_learned = [each.may_be_learned for each in inputs]
-        results = [
-            frame.each(
-                guarded(equation, functools.partial(_bound, equation, number), is_learned), var.aval, inputs, **known
-            )
-            for number, var in enumerate(equation.outvars)
-        ]
+
+        def result(number: int, var: Any) -> Outside:
+            operation = functools.partial(result_of, equation, number)
+            if name in WITH_RULES:
+                return frame.each(self._rules.outside(equation, operation, inputs), var.aval, inputs, **known)
+            return frame.each(guarded(equation, operation, inputs), var.aval, inputs, **known)
+
+        results = list(itertools.starmap(result, enumerate(equation.outvars)))
         return results if all(map(self._is_separable, results)) else None
+
+    def _divides_heads(self, equation: Equation, inputs: list[Any]) -> bool:
+        """Whether it is `head // n` for a known n, which is how a function finds a query's key head."""
+        if equation.primitive.name != "jit" or equation.params["name"] != "floor_divide":
+            return False
+        divisor = getattr(inputs[-1], "literal", None)
+        is_of_head = _is_from_jax(equation.params["jaxpr"]) and inputs[0] is self._frame.arguments["head"]
+        return is_of_head and isinstance(divisor, np.integer) and bool(divisor > 0)
 
     def _shift_of(self, name: str, inputs: list[Outside]) -> int | None:
         """Only by rules that hold exactly, also where integers wrap around."""
@@ -192,14 +217,11 @@ class Splitter(Builder):
 
     # Scalars.
 
-    def _elements(self, value: Any) -> np.ndarray:
+    def elements(self, value: Any) -> np.ndarray:
         value = self._resolved(value)
         if not isinstance(value, Outside) or not value.shape:
             return np.array(value, object)
-        parts = (
-            self._frame.each(lambda x, at=at: x[at], _scalar(value.dtype), [value]) for at in np.ndindex(value.shape)
-        )
-        return vectors.of(parts, value.shape)
+        return vectors.of(self._frame.elements(value), value.shape)
 
     def _apply(self, function: Callable[..., Array], dtype: Any, *inputs: Any) -> Any:
         """A JAX function whose result has this dtype, outside if it can be."""
@@ -210,35 +232,6 @@ class Splitter(Builder):
             if self._is_separable(value):
                 return value
         return self.call(function, list(map(_scalar, kinds)), *map(self.as_step, inputs))[0]
-
-    def _with_its_rule(self, equation: Equation, inputs: list[Any]) -> list[Any]:
-        """A function that has its own derivative keeps it, as slopes beside its value."""
-        results = self._within(equation.params["call_jaxpr"], *inputs)
-        types = [var.aval for var in equation.invars]
-        varied = [at for at, each in enumerate(inputs) if not isinstance(each, Outside) or each.may_be_learned]
-        varied = [at for at in varied if jnp.issubdtype(types[at].dtype, jnp.floating)]
-        if self._is_in_rule or not varied:
-            return results
-        if any(var.aval.shape for var in (*equation.outvars, *(equation.invars[at] for at in varied))):
-            raise Unsupported("a function of vectors that has its own derivative")
-
-        def slope(number: int, at: int, *values: Array) -> Array:
-            def of_one(x: Array) -> Array:
-                return _bound(equation, number, *values[:at], x, *values[at + 1 :])
-
-            if equation.primitive.name == "custom_vjp_call":
-                return jax.grad(of_one)(values[at])
-            return jax.jvp(of_one, (values[at],), (jnp.ones_like(values[at]),))[1]
-
-        self._is_in_rule = True
-        for number in (at for at, var in enumerate(equation.outvars) if jnp.issubdtype(var.aval.dtype, jnp.floating)):
-            results[number] = self.emit("stop_gradient", "float", self.as_step(results[number]))
-            for at in varied:
-                (found,) = self.call(functools.partial(slope, number, at), types, *inputs)
-                steps = map(self.as_step, (results[number], inputs[at], found))
-                results[number] = self.emit("with_slope", "float", *steps)
-        self._is_in_rule = False
-        return results
 
     # Look-ups.
 
@@ -285,8 +278,8 @@ class Splitter(Builder):
         return self._filled(view, found)
 
     def _look_up_each(self, view: View) -> Any:
-        if not vectors.are_short([view]):
-            raise Unsupported(f"a look-up of a row with more than {vectors.LONGEST} elements; index all its axes")
+        if not vectors.can_be_unrolled([view]):
+            raise Unsupported(f"a look-up of a row with more than {vectors.LONGEST:,} elements; index all its axes")
         free = [axis for axis in range(len(view.table.shape)) if axis not in view.indices]
         places = itertools.product(*(range(view.table.shape[axis]) for axis in free))
         rest = ({axis: self.constant(np.array(i, np.int32)) for axis, i in zip(free, at, strict=True)} for at in places)
@@ -302,8 +295,12 @@ class Splitter(Builder):
             if isinstance(found, Outside) and isinstance(is_within, Outside):
                 found = choose(found)
             else:
-                found = vectors.each(choose, [self._elements(found)])
+                found = vectors.each(choose, [self.elements(found)])
         return found
+
+
+def _is_from_jax(jaxpr: Any) -> bool:
+    return jax.__path__[0] in (getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info or "")
 
 
 def _scalar(dtype: Any) -> jax.ShapeDtypeStruct:
@@ -316,19 +313,3 @@ def _is_within(size: int, index: Array) -> Array:
 
 def _or_else(fill: Any, condition: Array, x: Array) -> Array:
     return jnp.where(condition, x, jnp.asarray(fill, x.dtype))
-
-
-def _bound(equation: Equation, number: int, *arrays: Array) -> Array:
-    """One result of the equation."""
-    variables = [core.Var(var.aval) for var in equation.invars]
-    result = equation.outvars[number]
-    if isinstance(result, core.DropVar):
-        result = core.Var(result.aval)
-    outvars = [result if at == number else var for at, var in enumerate(equation.outvars)]
-    debug_info = core.DebugInfo("jax_attn", equation.primitive.name, None, None)
-    alone = core.Jaxpr(
-        (), variables, [result], [equation.replace(invars=variables, outvars=outvars)], debug_info=debug_info
-    )
-    return jax.core.eval_jaxpr(
-        alone, (), *(meshes.varying_as([var.aval], x) for var, x in zip(variables, arrays, strict=True))
-    )[0]

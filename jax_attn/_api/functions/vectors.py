@@ -1,6 +1,7 @@
-"""Short vectors, such as a token's coordinates or a list of indices. A kernel computes each element by itself."""
+"""Vectors, such as a token's coordinates or a list of indices. A kernel computes each element by itself."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from jax_attn._problem.program.builder import Equation
+from jax_attn._problem.program.builder import Equation, Unsupported
 
-LONGEST = 8
+SHORT = 8  # Up to this length, a vector that is built from scalars stays a list of them.
+LONGEST = 1024
 
 REDUCTIONS = {
     "reduce_sum": lax.add,
@@ -23,10 +25,14 @@ REDUCTIONS = {
 REARRANGING = ("broadcast_in_dim", "reshape", "squeeze", "concatenate", "stack", "unstack", "slice", "transpose")
 
 
-def are_short(values: Iterable[Any]) -> bool:
+def are_short(values: Iterable[Any], limit: int = SHORT) -> bool:
     """Of variables, or of anything that has a shape."""
     sizes = (math.prod(getattr(each, "aval", each).shape) for each in values)
-    return all(isinstance(size, int) and 0 < size <= LONGEST for size in sizes)
+    return all(isinstance(size, int) and 0 < size <= limit for size in sizes)
+
+
+def can_be_unrolled(values: Iterable[Any]) -> bool:
+    return are_short(values, LONGEST)
 
 
 def of(elements: Iterable[Any], shape: tuple[int, ...]) -> Any:
@@ -45,6 +51,20 @@ def reduced(equation: Equation, elements: np.ndarray, apply: Callable[..., Any])
     rows = np.moveaxis(elements, axes, range(-len(axes), 0)).reshape(math.prod(shape), -1)
     combine = functools.partial(apply, REDUCTIONS[equation.primitive.name])
     return of((functools.reduce(combine, row) for row in rows), shape)
+
+
+def contracted(equation: Equation, a: np.ndarray, b: np.ndarray, dot: Callable[..., Any]) -> Any:
+    """A `dot_general`. `dot` gives one element of it, from the pairs of elements whose products add up to that."""
+
+    def as_rows(x: np.ndarray, summed: Sequence[int], batch: Sequence[int]) -> np.ndarray:
+        x = np.moveaxis(x, (*batch, *summed), (*range(len(batch)), *range(-len(summed), 0)))
+        return x.reshape(math.prod(x.shape[: len(batch)]), -1, math.prod(x.shape[x.ndim - len(summed) :]))
+
+    a, b = map(as_rows, (a, b), *equation.params["dimension_numbers"])
+    if a.size * b.shape[1] > LONGEST:
+        raise Unsupported(f"`dot_general` with more than {LONGEST:,} multiplications")
+    pairs = (pair for rows in zip(a, b, strict=True) for pair in itertools.product(*rows))
+    return of((dot(zip(*pair, strict=True)) for pair in pairs), equation.outvars[0].aval.shape)
 
 
 def rearranged(equation: Equation, inputs: Sequence[np.ndarray]) -> list[Any]:

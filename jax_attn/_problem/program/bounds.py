@@ -16,7 +16,7 @@ from jax_attn._problem.program.steps import Kind, Step, apply, dtype_of
 
 # Operations that take their extremes at the corners of their inputs' spans. Those on floats are not always rounded as
 # a kernel rounds them, so each comes with the relative and the absolute error that it is allowed.
-_EXACT = ("min", "max", "sign", "floor", "ceil", "round", "stop_gradient")
+_EXACT = ("min", "max", "clamp", "sign", "floor", "ceil", "round", "stop_gradient")
 _ARITHMETIC = ("add", "sub", "mul", "div", "neg")
 _MONOTONIC = (
     "sqrt",
@@ -46,8 +46,8 @@ def bound(step: Step, inputs: Sequence[Span], floats: np.dtype) -> Span:
     def compute(*values: Array) -> Array:
         return apply(step, values, floats)
 
-    if step.operation in ("literal", "with_slope"):
-        return inputs[0] if inputs else Span(compute(), compute())
+    if step.operation == "literal":
+        return Span(compute(), compute())
     if step.operation == "select":
         return _where(inputs[0].least, inputs[1], _where(inputs[0].greatest, _union(*inputs[1:]), inputs[2]))
     if step.kind == "bool":

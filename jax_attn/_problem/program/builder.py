@@ -17,9 +17,10 @@ CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "closed_call": "call_jaxpr", "remat2":
 WITH_RULES = ("custom_jvp_call", "custom_vjp_call")
 IDENTITIES = ("copy", "name", "pvary")
 
-_RENAMED = {name: name for name in (*AS_IN_LAX, "and", "or", "xor", "not")} | {"add_any": "add"}
+_RENAMED = {name: name for name in (*AS_IN_LAX, "and", "or", "xor", "not", "clamp")} | {"add_any": "add"}
 _MIRRORED = {"gt": "lt", "ge": "le"}
-_CAN_LEAVE_ITS_TYPE = set(_RENAMED) - {"min", "max", "and", "or", "xor", "sign", "floor", "ceil", "stop_gradient"}
+_STAYS_IN_ITS_TYPE = {"min", "max", "clamp", "and", "or", "xor", "sign", "floor", "ceil", "stop_gradient"}
+_CAN_LEAVE_ITS_TYPE = set(_RENAMED) - _STAYS_IN_ITS_TYPE
 
 
 class Unsupported(Exception):
@@ -41,9 +42,15 @@ def kind_of(dtype: Any) -> Kind:
 
 def _power(exponent: int, x: Any) -> Any:
     if exponent <= 1:
-        return x if exponent == 1 else 1 / _power(-exponent, x) if exponent else jnp.ones_like(x)
+        return x if exponent == 1 else _power(-exponent, 1 / x) if exponent else jnp.ones_like(x)
     half = _power(exponent // 2, x)
     return half * half * x if exponent % 2 else half * half
+
+
+def _power_by_traced_integer(x: Any, exponent: Any) -> Any:
+    """As in JAX, 0 ** 0 has a slope of 0. With a float for the exponent it would be NaN."""
+    is_zero = exponent == 0
+    return jnp.where(is_zero, jnp.ones_like(x), jax.lax.pow(x, jnp.where(is_zero, 1, exponent).astype(x.dtype)))
 
 
 def _chosen(which: Any, *cases: Any) -> Any:
@@ -53,6 +60,7 @@ def _chosen(which: Any, *cases: Any) -> Any:
 
 
 def _half_away_from_zero(x: Any) -> Any:
+    x = jax.lax.stop_gradient(x)
     nearest = jnp.round(x)
     return jnp.where(abs(x - nearest) == 0.5, x + 0.5 * jnp.sign(x), nearest)
 
@@ -67,14 +75,12 @@ def _spelled_out(equation: Equation) -> Callable[..., Any] | None:
             return functools.partial(_power, 2)
         case "one_minus_square":
             return lambda x: (1 + x) * (1 - x)
-        case "clamp":
-            return lambda low, x, high: jax.lax.min(jax.lax.max(low, x), high)
         case "select_n" if dtypes[0] != np.bool_:
             return _chosen
         case "round" if params["rounding_method"] == jax.lax.RoundingMethod.AWAY_FROM_ZERO:
             return _half_away_from_zero
         case "pow" if dtypes[0] != dtypes[1]:
-            return lambda x, y: jax.lax.pow(x, y.astype(x.dtype))
+            return _power_by_traced_integer
     return None
 
 
@@ -88,7 +94,11 @@ class Builder:
     def program(self, *results: int) -> Program:
         return Program(tuple(self.steps)).of(results)
 
-    def emit(self, operation: str, kind: Kind, *inputs: int, detail: str = "") -> int:
+    def needed_for(self, *results: int) -> list[int]:
+        """The steps that these need, and themselves, in order."""
+        return sorted(Program(tuple(self.steps)).sources(results, lambda step: step.inputs))
+
+    def emit(self, operation: str, kind: Kind, *inputs: int, detail: str = "", rule: Program | None = None) -> int:
         known = [self.steps[each].value if self.steps[each].operation == "literal" else None for each in inputs]
         neutral = {"mul": 1, "add": 0}.get(operation)
         if neutral is not None and neutral in known:
@@ -97,7 +107,7 @@ class Builder:
             return inputs[1 if known[0] else 2]
         if operation == "convert" and self.steps[inputs[0]].kind == kind:
             return inputs[0]
-        step = Step(operation, kind, inputs, detail)
+        step = Step(operation, kind, inputs, detail, rule)
         if step not in self._numbers:
             self._numbers[step] = len(self.steps)
             self.steps.append(step)
@@ -106,17 +116,13 @@ class Builder:
     def literal(self, value: Any, kind: Kind) -> int:
         return self.emit("literal", kind, detail=repr(float(value) if kind == "float" else int(value)))
 
+    def repeat(self, step: Step, inputs: Sequence[int]) -> int:
+        """A step of another program, on these inputs."""
+        return self.emit(step.operation, step.kind, *inputs, detail=step.detail, rule=step.rule)
+
     def inline(self, program: Program, score: int) -> int:
         """The result of a user's function for this score."""
-
-        def copied(_: int, step: Step, inputs: list[int]) -> int:
-            return (
-                score
-                if step.operation == "score"
-                else self.emit(step.operation, step.kind, *inputs, detail=step.detail)
-            )
-
-        return program.run(copied)[0]
+        return program.run(lambda _, step, inputs: score if step.operation == "score" else self.repeat(step, inputs))[0]
 
     def call(self, function: Callable[..., Any], types: Sequence[Any], *inputs: Any) -> list[Any]:
         """The results of a JAX function, whose arguments have these `types`."""

@@ -5,7 +5,8 @@ an input or of an operand has that one's name with the prefix of its direction.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -15,15 +16,69 @@ from jax import Array
 from jax_attn._problem.config import Config
 from jax_attn._problem.functions import ScoreMod
 from jax_attn._problem.operands import Arrays
+from jax_attn._problem.option import ScoreChange
 from jax_attn._problem.program.builder import Builder
 from jax_attn._problem.program.lowering import KernelBuilder
-from jax_attn._problem.program.steps import LEAVES, READS, Program, apply
+from jax_attn._problem.program.steps import LEAVES, READS, Program, Step, apply
 from jax_attn._problem.scores import SoftCap, TracedScale
 from jax_attn._problem.tangents import along, tangent_of
 
 Moving = tuple[tuple[str, ...], ...]  # For each direction, the inputs and operands that have a tangent.
 
 _SCALAR = jax.ShapeDtypeStruct((), np.float32)
+
+
+def score_sources(config: Config) -> set[str]:
+    """The names of the arrays that make the score which a `score_mod` gets."""
+    changes = (change for change in config.every(ScoreChange) if not isinstance(change, ScoreMod))
+    return {"query", "key", *(operand.name for change in changes for operand in change.operands)}
+
+
+def moves_score(config: Config, moving: Iterable[str]) -> bool:
+    """Otherwise its tangent must be left out. A tangent of 0 would become NaN at an infinite slope."""
+    return not score_sources(config).isdisjoint(moving)
+
+
+def after_derivative(config: Config, moving: Iterable[str]) -> Config:
+    """The call that gives the primal results, once JAX has differentiated this one along the `moving` arrays.
+
+    JAX then takes the primal output of a `custom_jvp` or `custom_vjp` from its rule. The values are the same. But a
+    second derivative goes through that output, which need not have the derivative that the rule declares.
+    """
+    leaves = frozenset({*moving, *["score"] * moves_score(config, moving)})
+    options = (
+        replace(option, program=with_primals_of_rules(option.program, leaves))
+        if isinstance(option, ScoreMod)
+        else option
+        for option in config.options
+    )
+    return replace(config, options=tuple(options))
+
+
+@functools.lru_cache(256)
+def with_primals_of_rules(program: Program, moving: frozenset[str]) -> Program:
+    """`after_derivative` for a program, along some leaves. It keeps every step, so that it reads the same operands."""
+    builder, has_tangent = Builder(), set()
+
+    def primal_output(rule: Program, arguments: list[int], result: int) -> int:
+        def inlined(_: int, step: Step, inputs: list[int]) -> int:
+            if step.operation == "argument":
+                return arguments[int(step.detail)]
+            return result if step.operation == "result" else builder.repeat(step, inputs)
+
+        return rule.of(rule.results[:1]).run(inlined)[0]
+
+    def rewritten(number: int, step: Step, inputs: list[int]) -> int:
+        is_moving_leaf = step.operation in LEAVES and (step.detail or step.operation) in moving
+        if is_moving_leaf or has_tangent.intersection(step.differentiable_inputs):
+            has_tangent.add(number)
+        result = builder.repeat(step, inputs)
+        if step.rule and number in has_tangent and (primal := primal_output(step.rule, inputs, result)) != result:
+            return builder.emit("with_derivative_of", "float", inputs[0], primal)
+        return result
+
+    results = program.run(rewritten)
+    return Program(tuple(builder.steps), tuple(results))
 
 
 def of_score_changes(config: Config, with_scale: bool) -> Program:
@@ -68,12 +123,12 @@ def gradient_tangents(program: Program, moving: tuple[str, ...], wanted: tuple[s
     """From a score's "gradient" and the tangent of that, back through the program.
 
     Its results add to the tangents of the `wanted` operands' gradients, as those of `lowering.backward` do to the
-    gradients. The last three are the product's gradient, the tangent of that, and the tangent of the addend's.
-    `is_inner` is the direction's.
+    gradients. The last three are the product's gradient, the tangent of that, and the tangent of the addend's, which
+    are 0 unless those inputs are `wanted` too. `is_inner` is the direction's.
     """
     leaves = _Leaves(program, ((*moving, "gradient"),), "gradient")
     builder = leaves.builder
-    floats = [name for name, at in leaves.own.items() if builder.steps[at].kind == "float"]
+    floats = [name for name, at in leaves.own.items() if builder.steps[at].detail in wanted]
 
     def pulled_back(function: Callable[[Arrays], Any], values: Arrays, cotangent: Any) -> tuple[Array, ...]:
         primals = (values[name] for name in floats)
@@ -96,7 +151,7 @@ def gradient_tangents(program: Program, moving: tuple[str, ...], wanted: tuple[s
     additions = [
         builder.emit(f"add_{read.operation}", "float", amount, *read.inputs, detail=read.detail)
         for read, amount in reads
-        if read.detail in wanted
+        if read.operation in READS
     ]
     return builder.program(
         *additions, plain.get("product", zero), moved.get("product", zero), moved.get("addend", zero)

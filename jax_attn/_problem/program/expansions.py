@@ -46,6 +46,11 @@ def _polynomial(x: Array, coefficients: tuple[float, ...]) -> Any:
     return coefficients[0] if len(coefficients) == 1 else _polynomial(x, coefficients[1:]) * x + coefficients[0]
 
 
+def _has_minus_sign(x: Array) -> Array:
+    """True for -0.0 too."""
+    return (x < 0) | (1 / x < 0)
+
+
 def _odd(x: Array, of_magnitude: Array) -> Array:
     return jnp.where(x < 0, -of_magnitude, of_magnitude)
 
@@ -89,7 +94,8 @@ def _atan2(y: Array, x: Array) -> Array:
     ratio = jnp.where(larger == smaller, lax.sign(larger), smaller / larger)
     angle = ratio * _polynomial(ratio * ratio, _ATAN)
     angle = jnp.where(abs(y) > abs(x), math.pi / 2 - angle, angle)
-    return _odd(y, jnp.where(x < 0, math.pi - angle, angle))
+    angle = jnp.where(_has_minus_sign(x), math.pi - angle, angle)
+    return jnp.where(_has_minus_sign(y), -angle, angle)
 
 
 def _sinh(x: Array) -> Array:
@@ -114,6 +120,7 @@ EXPANSIONS: dict[str, Callable[..., Array]] = {
     "is_finite": lambda x: abs(x) < jnp.inf,
     "rsqrt": lambda x: 1 / lax.sqrt(x),
     "cbrt": lambda x: _odd(x, lax.exp(lax.log(abs(x)) / 3)),
+    "clamp": lambda low, x, high: lax.min(lax.max(low, x), high),
     "pow": _pow,
     "exp2": lambda x: lax.exp(x * math.log(2)),
     "expm1": _expm1,

@@ -8,7 +8,7 @@ from jax import Array
 
 from jax_attn._problem.program.builder import Builder
 from jax_attn._problem.program.expansions import EXPANSIONS
-from jax_attn._problem.program.steps import LEAVES, Kind, Program, apply, dtype_of
+from jax_attn._problem.program.steps import CUSTOM_DERIVATIVES, LEAVES, Kind, Program, apply, dtype_of
 
 
 class KernelBuilder(Builder):
@@ -18,8 +18,8 @@ class KernelBuilder(Builder):
         super().__init__()
         self._expands = expands
 
-    def emit(self, operation: str, kind: Kind, *inputs: int, detail: str = "") -> int:
-        if operation in ("stop_gradient", "with_slope"):
+    def emit(self, operation: str, kind: Kind, *inputs: int, detail: str = "", rule: Program | None = None) -> int:
+        if operation in ("stop_gradient", *CUSTOM_DERIVATIVES):
             return inputs[0]
         if operation in EXPANSIONS and self._expands:
             return self.call(EXPANSIONS[operation], self.types(inputs), *inputs)[0]
@@ -28,7 +28,7 @@ class KernelBuilder(Builder):
     def copy(self, program: Program) -> list[int]:
         """The new number of each step."""
         everything = program._replace(results=tuple(range(len(program.steps))))
-        return everything.run(lambda _, step, inputs: self.emit(step.operation, step.kind, *inputs, detail=step.detail))
+        return everything.run(lambda _, step, inputs: self.repeat(step, inputs))
 
     def pull_back(self, program: Program, cotangent: int) -> dict[int, int]:
         """From the new number of each float leaf to its gradient's."""

@@ -1,13 +1,14 @@
 """What a program is, what it means in plain JAX, and how it reads."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 
 Kind = Literal["bool", "int", "uint", "float"]  # The integers have 32 bits. Floats have the scores' precision.
 
@@ -16,12 +17,30 @@ READS = ("per_head", "per_query", "per_key", "per_diagonal", "entry")
 ADDITIONS = tuple(f"add_{read}" for read in READS)  # In a backward program: to the gradient of what that would read.
 LEAVES = ("literal", "score", *READS)
 
+# The steps that stand for a `custom_jvp` or a `custom_vjp`. Each has the value of its first input, and the derivative:
+# - "with_rule": that its `rule` gives;
+# - "with_derivative_of": of its second input;
+# - "with_refused_rule": none. Its `detail` says why, and calls that differentiate its other inputs raise that.
+CUSTOM_DERIVATIVES = ("with_rule", "with_derivative_of", "with_refused_rule")
+_PIECEWISE_CONSTANT = ("stop_gradient", "with_refused_rule", "sign", "floor", "ceil", "round")
+
 
 class Step(NamedTuple):
-    operation: str  # One of `LEAVES` or of `OPERATIONS`, or "convert".
+    operation: str  # One of `LEAVES`, `OPERATIONS` or `CUSTOM_DERIVATIVES`, or "convert".
     kind: Kind  # Of its result.
     inputs: tuple[int, ...] = ()  # The numbers of earlier steps.
     detail: str = ""  # A name, or a literal as text: that tells 0.0 from -0.0, and makes NaN equal itself.
+    # The JVP rule of a "with_rule" step: a program whose results are the primal output and its tangent. Its leaves are
+    # "argument" and "tangent", with the place of one of the step's inputs as their `detail`, and "result", which is the
+    # step itself. It is a whole program rather than a slope, so that a `where` in it stops NaN as it does in JAX.
+    rule: "Program | None" = None
+
+    @property
+    def differentiable_inputs(self) -> tuple[int, ...]:
+        """Those whose tangents may reach it."""
+        if self.kind != "float" or self.operation in _PIECEWISE_CONSTANT:
+            return ()
+        return self.inputs[1:] if self.operation in CUSTOM_DERIVATIVES else self.inputs
 
     @property
     def value(self) -> float | int | bool:
@@ -42,11 +61,16 @@ class Program(NamedTuple):
         """The names of the operands whose gradients it adds to."""
         return tuple(dict.fromkeys(step.detail for step in self.steps if step.operation in ADDITIONS))
 
+    def sources(self, results: Iterable[int], inputs_of: Callable[[Step], Iterable[int]]) -> set[int]:
+        """The steps that `inputs_of` leads to from these `results`, which are among them."""
+        found = set(results)
+        for number in reversed(range(len(self.steps))):
+            found.update(inputs_of(self.steps[number]) if number in found else ())
+        return found
+
     def of(self, results: Sequence[int]) -> "Program":
         """With these results, and only the steps that they need."""
-        needed = set(results)
-        for number in reversed(range(len(self.steps))):
-            needed.update(self.steps[number].inputs if number in needed else ())
+        needed = self.sources(results, lambda step: step.inputs)
         places = {number: place for place, number in enumerate(sorted(needed))}
         kept = (self.steps[number] for number in places)
         steps = tuple(step._replace(inputs=tuple(places[each] for each in step.inputs)) for step in kept)
@@ -79,14 +103,44 @@ class Program(NamedTuple):
 
 
 @jax.custom_jvp
-def _with_slope(value: Array, x: Array, slope: Array) -> Array:
-    """`value`, whose derivative gains `slope` times that of `x`. So a function keeps its own rule of derivation."""
+def _with_derivative_of(value: Array, other: Array) -> Array:
     return value
 
 
-@_with_slope.defjvp
-def _along_the_slope(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
-    return _with_slope(*primals), tangents[0] + primals[2] * tangents[1]
+_with_derivative_of.defjvp(lambda primals, tangents: (_with_derivative_of(*primals), tangents[1]))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_rule(rule: Program, *inputs: Array) -> Array:
+    return inputs[0]
+
+
+def _jvp_by_rule(rule: Program, primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
+    result = _with_rule(rule, *primals)
+
+    def run(program: Program, given: dict[int, Array]) -> Array:
+        def compute(_: int, step: Step, inputs: list[Array]) -> Array:
+            if step.operation == "argument":
+                return primals[int(step.detail)]
+            if step.operation == "tangent":
+                return given.get(int(step.detail), jnp.zeros_like(result))
+            return result if step.operation == "result" else apply(step, inputs, result.dtype)
+
+        return _typed_as(result, program.run(compute)[0])
+
+    # The rule is linear in the tangents, so it is its own JVP. JAX then leaves out the terms of those that are zero.
+    moving = {at: x for at, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
+    zeros = {at: jnp.zeros_like(primals[at]) for at in moving}
+    _, tangent = jax.jvp(functools.partial(run, rule.of(rule.results[1:])), (zeros,), (moving,))
+    return _with_derivative_of(result, run(rule.of(rule.results[:1]), {})), tangent
+
+
+_with_rule.defjvp(_jvp_by_rule, symbolic_zeros=True)
+
+
+def _typed_as(other: Array, x: Array) -> Array:
+    """`x`, broadcast against `other`, and inside `shard_map` varying wherever that does."""
+    return jnp.where(True, x, jnp.zeros_like(other, x.dtype))
 
 
 def _rounded_to(dtype: Any, x: Array) -> Array:
@@ -108,7 +162,7 @@ OPERATIONS: dict[str, Callable[..., Array]] = {name: getattr(lax, name) for name
     "select": jnp.where,
     "to_bfloat16": functools.partial(_rounded_to, jnp.bfloat16),
     "to_float16": functools.partial(_rounded_to, jnp.float16),
-    "with_slope": lambda *inputs: _with_slope(*jnp.broadcast_arrays(*inputs)),
+    "clamp": lambda *inputs: lax.clamp(*jnp.broadcast_arrays(*inputs)),
 }
 
 
@@ -122,4 +176,11 @@ def apply(step: Step, inputs: Sequence[Array], floats: Any = np.float32) -> Arra
         return jnp.asarray(dtype_of(step.kind, floats).type(step.value))
     if step.operation == "convert":
         return lax.convert_element_type(inputs[0], dtype_of(step.kind, floats))
+    if step.operation == "with_refused_rule":
+        return lax.stop_gradient(inputs[0])
+    if step.operation in CUSTOM_DERIVATIVES:
+        value = functools.reduce(lambda value, other: _typed_as(other, value), inputs)
+        if step.rule:
+            return _with_rule(step.rule, value, *inputs[1:])
+        return _with_derivative_of(value, _typed_as(value, inputs[1]))
     return OPERATIONS[step.operation](*inputs)

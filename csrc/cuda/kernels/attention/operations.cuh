@@ -84,7 +84,12 @@ DEVICE float within_a_turn(float x) {
   const float turns = rintf(mul(x, 0.159154937f));
   return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, x));
 }
-DEVICE float sin(float x) { return __sinf(within_a_turn(x)); }
+// The hardware's sine has an absolute error, which would swamp a small result, as in sin(x) / x. There a series serves.
+DEVICE float sin(float x) {
+  const float angle = within_a_turn(x), square = mul(angle, angle);
+  const float series = fmaf(fmaf(fmaf(-1.f / 5040, square, 1.f / 120), square, -1.f / 6), square, 1);
+  return fabsf(angle) < 0.5f ? mul(angle, series) : __sinf(angle);
+}
 DEVICE float cos(float x) { return __cosf(within_a_turn(x)); }
 
 // Floats saturate, and NaN gives 0.
