@@ -41,7 +41,8 @@ class Function(Option):
             read: sum(0.5 if step.kind == "bool" else 1 for step in steps if step.operation == read) for read in READS
         }
         along_one_axis = max(words["per_query"], words["per_key"]) + words["per_diagonal"]
-        return 0.5 * math.ceil(along_one_axis / self.reads_at_once) + math.ceil(words["entry"]) + len(steps) // 32
+        length = len(lowering.value_of(self.program).steps)  # The same once the call has been differentiated.
+        return 0.5 * math.ceil(along_one_axis / self.reads_at_once) + math.ceil(words["entry"]) + length // 32
 
     def at_block(self, arrays: Arrays, block: Block) -> Arrays:
         if self.origin not in arrays:

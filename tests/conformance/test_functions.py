@@ -245,6 +245,13 @@ def test_elementary_functions(backend, group):
 
 
 @of_operations
+def test_signed_zeros_and_small_sines(backend):
+    """Negating a `relu` gives -0.0, and `sinc` divides a small sine by its argument."""
+    values = np.float32([-0.0, 0.0, -1, 1e-7, -3e-5, 0.01, 0.15, 0.17])
+    assert_as_in_jax(lambda a, b: [jnp.arctan2(a, b), jnp.sinc(a)], values, values, tolerance=2.0**-17)
+
+
+@of_operations
 def test_functions_of_two_floats(backend):
     assert_as_in_jax(lambda a, b: [a / b, a**b, jnp.arctan2(a, b), a**-2], *[FLOATS[2:-4]] * 2, tolerance=2.0**-16)
 

@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import harness
+import jax_attn
 from functions import plain_jax
 from functions.plain_jax import EVERYTHING, assert_as_in_jax
 from functions.random_programs import LINEAR_RULES, NONLINEAR_RULES, random_score_mod_with_rules, with_rule
@@ -86,7 +87,7 @@ def test_a_second_derivative_goes_through_the_rules_own_primal_output(is_reverse
 
 
 @sweep
-@pytest.mark.parametrize("backend", [XLA, CPU], ids=str)
+@pytest.mark.parametrize("backend", [XLA, BLOCKWISE], ids=str)
 def test_third_derivatives_through_rules(backend):
     check(backend, lambda w, s, b, h, q, k: jnp.sinc(s) + jax.nn.softplus(s * w[h, k]), GRADIENT, TANGENT, TANGENT)
 
@@ -142,6 +143,34 @@ def test_a_rule_has_no_derivative_along_its_closure():
 
     with pytest.raises(NotImplementedError, match="make that an argument"):
         plain_jax.derivative(harness.attention, score_mod, [GRADIENT], plain_jax.point(0))
+
+
+@slow
+@pytest.mark.parametrize("implementation", ["cpu", pytest.param("xla", marks=sweep)])
+@pytest.mark.parametrize("ring", [False, True])
+def test_rules_inside_shard_map(implementation, ring):
+    surrogate = with_rule(not ring, False, jnp.multiply, LINEAR_RULES[1])
+    mesh, spec = (
+        jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")),
+        jax.P(None, "x"),
+    )
+
+    def score_mod(w, score, batch, head, query, key):
+        return jnp.sinc(surrogate(score, w[head, key])) + jax.nn.relu(score)
+
+    def attention(query, key, value, learned, **options):
+        function = functools.partial(jax_attn.ring_attention, axis_name="x") if ring else jax_attn.dot_product_attention
+        local = functools.partial(harness.taking_learned(function), implementation=implementation, **options)
+        specs = (jax.P(), spec, *[spec if ring else jax.P()] * 2)
+        return jax.shard_map(lambda w, *each: local(*each, learned=w), mesh=mesh, in_specs=specs, out_specs=spec)(
+            learned, query, key, value
+        )
+
+    got, expected = (
+        plain_jax.derivative(each, score_mod, [GRADIENT], plain_jax.point(0))
+        for each in (attention, plain_jax.dense_attention)
+    )
+    np.testing.assert_allclose(got, expected, atol=2e-4 * abs(expected).max())
 
 
 def random_modes(rng):

@@ -9,7 +9,7 @@ import pytest
 
 import harness
 import jax_attn
-from harness import BLOCKWISE, SM80, SM90, XLA, Backend, check, make_inputs
+from harness import BLOCKWISE, SM80, SM90, XLA, Backend, make_inputs
 from jax_attn._api.arguments import prepare
 from jax_attn._api.attention import with_defaults
 
@@ -26,6 +26,14 @@ def tables(features, dtype=np.float32):
 def inputs_for(score_mod, features=9, dtype=np.float32, **options):
     inputs = make_inputs(2, TOKENS, heads=HEADS, key_heads=2, dim=DIM, dtype=dtype)
     return inputs | {"score_mod": score_mod, "learned": tables(features)} | options
+
+
+def check(backend, inputs, **layout):
+    """Beside bfloat16 a product has 16 bits and not 24, so the log-sum-exp is held to those in a test of its own."""
+    got = harness.run(harness.poison_beyond_lengths(inputs), **layout)
+    if inputs["query"].dtype == jnp.bfloat16 and "score_mod" in inputs:
+        del got["log_sum_exp"]
+    harness.assert_matches_reference(backend, got, inputs)
 
 
 def key_shape(inputs):
@@ -79,18 +87,13 @@ def test_ways_to_write_one(name):
         pytest.param(CPU, 128, jnp.bfloat16, marks=slow),
         pytest.param(SM80, 24, jnp.bfloat16, marks=slow),
         *(pytest.param(each, 64, jnp.bfloat16, marks=sweep) for each in (XLA, BLOCKWISE, SM90)),
-        *(pytest.param(CPU, *each, marks=sweep) for each in [(576, np.float32), (12, np.float16)]),
+        *(pytest.param(CPU, *each, marks=sweep) for each in [(576, jnp.bfloat16), (128, np.float32), (12, np.float16)]),
     ],
     ids=str,
 )
 def test_sizes_and_dtypes(backend, features, dtype):
-    """Beside bfloat16 the product has 16 bits, so the log-sum-exp is held to those in a test of its own."""
-    inputs = inputs_for(product, features, dtype)
     with backend.active():
-        got = harness.run(inputs)
-    if dtype == jnp.bfloat16:
-        del got["log_sum_exp"]
-    harness.assert_matches_reference(backend, got, inputs)
+        check(backend, inputs_for(product, features, dtype))
 
 
 @slow
@@ -98,7 +101,7 @@ def test_sizes_and_dtypes(backend, features, dtype):
     "options",
     [
         {"logits_soft_cap": 1.5},
-        {"scale": np.array(0, np.float32), "query_seq_lengths": np.array([20, 7])},
+        {"scale": np.array(0, np.float32), "dtype": jnp.bfloat16, "query_seq_lengths": np.array([20, 7])},
         {"bias": np.where(np.eye(TOKENS), -np.inf, 1).astype(np.float32)[None, None], "time_major": True},
     ],
     ids=lambda options: next(iter(options)),
@@ -141,6 +144,12 @@ def test_nan_in_a_table_reaches_a_result_only_where_its_token_is_visible():
     spoiled[0, 1, 5, 0] = np.nan
     is_nan = np.isnan(harness.run(inputs | {"learned": spoiled})["output"])
     assert is_nan[:, 5, 1].all() and is_nan.sum() == is_nan[:, 5, 1].size
+
+
+def test_cuda_leaves_the_derivatives_of_a_long_unrolled_product_to_blockwise():
+    with SM80.active():
+        details = harness.details(inputs_for(product, 33, logits_soft_cap=2.0))
+    assert "up to 64 floats for a score, and these read 66" in details
 
 
 @slow

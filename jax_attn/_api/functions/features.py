@@ -77,9 +77,9 @@ def _divided(x: Array, scale: float, sizes: Sizes) -> Array:
 
 
 def _multiplied(query: Array, scale: Array | float) -> Array:
-    """The scale's gradient is summed within each row first, and NaN beyond a length does not reach it."""
-    is_finite, of_rows = jnp.isfinite(query), scale * jnp.ones_like(query[..., :1])
-    return jnp.where(is_finite, jnp.where(is_finite, query, 0) * of_rows, query)
+    """NaN beyond a length does not reach the scale's gradient."""
+    is_finite = jnp.isfinite(query)
+    return jnp.where(is_finite, jnp.where(is_finite, query, 0) * scale, query)
 
 
 def _in_dtype(a: Array, b: Array, sizes: Sizes) -> list[tuple[Array, Array]]:

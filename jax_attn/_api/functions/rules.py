@@ -268,7 +268,7 @@ def _message(equation: Equation, error: _RefusedRule, line: str) -> str:
 
 def refusals(config: Config) -> dict[str, str]:
     """For each array whose tangent would reach a refused rule, the reason."""
-    reasons = {}
+    reasons: dict[str, str] = {}
     for program in (function.program for function in config.every(ScoreMod)):
         differentiated = functools.partial(program.sources, inputs_of=lambda step: step.differentiable_inputs)
         for refused in (program.steps[at] for at in sorted(differentiated(program.results))):

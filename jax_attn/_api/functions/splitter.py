@@ -103,7 +103,7 @@ class Splitter(Builder):
         if name in vectors.REARRANGING:
             return vectors.rearranged(equation, elements)
         if name == "dot_general":
-            return [vectors.contracted(equation, *elements, functools.partial(self._dot, dtype))]
+            return [vectors.contracted(equation, elements, functools.partial(self._dot, dtype))]
         if name in vectors.REDUCTIONS:
             return [vectors.reduced(equation, elements[0], lambda combine, *two: self._apply(combine, dtype, *two))]
         return [vectors.each(lambda *each: self.elementwise(equation, list(each)), elements)]

@@ -53,14 +53,14 @@ def reduced(equation: Equation, elements: np.ndarray, apply: Callable[..., Any])
     return of((functools.reduce(combine, row) for row in rows), shape)
 
 
-def contracted(equation: Equation, a: np.ndarray, b: np.ndarray, dot: Callable[..., Any]) -> Any:
+def contracted(equation: Equation, factors: Sequence[np.ndarray], dot: Callable[..., Any]) -> Any:
     """A `dot_general`. `dot` gives one element of it, from the pairs of elements whose products add up to that."""
 
     def as_rows(x: np.ndarray, summed: Sequence[int], batch: Sequence[int]) -> np.ndarray:
         x = np.moveaxis(x, (*batch, *summed), (*range(len(batch)), *range(-len(summed), 0)))
         return x.reshape(math.prod(x.shape[: len(batch)]), -1, math.prod(x.shape[x.ndim - len(summed) :]))
 
-    a, b = map(as_rows, (a, b), *equation.params["dimension_numbers"])
+    a, b = map(as_rows, factors, *equation.params["dimension_numbers"])
     if a.size * b.shape[1] > LONGEST:
         raise Unsupported(f"`dot_general` with more than {LONGEST:,} multiplications")
     pairs = (pair for rows in zip(a, b, strict=True) for pair in itertools.product(*rows))

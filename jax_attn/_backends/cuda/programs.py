@@ -25,6 +25,19 @@ _OPERATORS = {"and": "&", "or": "|", "xor": "^", "eq": "==", "ne": "!=", "lt": "
 BINS = 33  # As in attention/learned_sums.cuh.
 _SPREAD_OVER, _MOST_COPIES = 2**18, 1024  # A gradient is copied until it has about so many words.
 
+# A thread loads each element of a vector by itself. Beyond these numbers of operands, the kernel's parameters outgrow
+# their 32 KiB, and the kernel for learned gradients takes many minutes to compile.
+_MOST_OPERANDS, _MOST_LEARNED_OPERANDS = 512, 64
+
+
+def refusals(problem: Problem, is_derivative: bool = False) -> list[str]:
+    operands = [operand for function in problem.config.every(Function) for operand in function.operands]
+    count = sum(operand.has_gradient for operand in operands) if is_derivative else len(operands)
+    most, what = (_MOST_LEARNED_OPERANDS, "floats") if is_derivative else (_MOST_OPERANDS, "values")
+    return [f"for this pass, functions may read up to {most} {what} for a score, and these read {count}"] * (
+        count > most
+    )
+
 
 def source(problem: Problem) -> str:
     """The call's functions."""

@@ -58,7 +58,7 @@ def after_derivative(config: Config, moving: Iterable[str]) -> Config:
 @functools.lru_cache(256)
 def with_primals_of_rules(program: Program, moving: frozenset[str]) -> Program:
     """`after_derivative` for a program, along some leaves. It keeps every step, so that it reads the same operands."""
-    builder, has_tangent = Builder(), set()
+    builder, has_tangent = Builder(), set[int]()
 
     def primal_output(rule: Program, arguments: list[int], result: int) -> int:
         def inlined(_: int, step: Step, inputs: list[int]) -> int:

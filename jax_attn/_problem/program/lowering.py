@@ -51,6 +51,7 @@ class KernelBuilder(Builder):
         return [jax.ShapeDtypeStruct((), dtype_of(self.steps[each].kind)) for each in numbers]
 
 
+@functools.lru_cache(256)
 def value_of(program: Program) -> Program:
     """Without what only derivatives and bounds need."""
     builder = KernelBuilder(expands=False)
