@@ -28,6 +28,7 @@ ONLY_ON_SM80 = (
     "test_quotients_and_roots_are_exact_where_they_can_be",
     "test_elementary_functions",
     "test_functions_of_two_floats",
+    "test_signed_zeros_and_small_sines",
 )
 
 # The tests that run only in the sweeps, since all that they add to others is size or seeds.

@@ -74,7 +74,7 @@ def with_options(
     arrays, found, time_major = dict(arrays), dict(found), sizes.time_major
     for read in options.READERS:
         found.update(read(given, sizes))
-    found = with_functions(given, sizes, found, places)
+    arrays, found = with_functions(given, arrays, sizes, found, places)
     if not any(option.needs_positions for option in found):
         found = {option: operands for option, operands in found.items() if not isinstance(option, Placement)}
     for option, operands in found.items():

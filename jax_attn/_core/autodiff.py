@@ -22,9 +22,10 @@ from jax_attn._core.terms import TANGENTS, Term
 from jax_attn._problem import rows
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import OUTPUT_PARTS, REMAINDER, RESULTS, Arrays, Types, widened
+from jax_attn._problem.program.derivatives import after_derivative
 from jax_attn._problem.signature import Pass, Signature, forward, is_forward, is_tangent
 from jax_attn._problem.storage import Storage
-from jax_attn._problem.tangents import primal_of, tangent_of
+from jax_attn._problem.tangents import Tangents, primal_of, tangent_of
 from jax_attn._sharding.meshes import by_propagation
 
 _SAVED = "jax_attn"
@@ -89,7 +90,8 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, signature: Signat
 def _of_the_forward_pass(signature: Signature, arrays: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
     """Only `output` and `row_sum` have a derivative."""
     run, config = _run_of(signature), signature.config.for_differentiation()
-    results = {name: checkpoint_name(x, _SAVED) for name, x in forward(run, config, arrays).items()}
+    primals = forward(run, after_derivative(config, moving), arrays)
+    results = {name: checkpoint_name(x, _SAVED) for name, x in primals.items()}
     kept = {name: x for name, x in results.items() if name in (*OUTPUT_PARTS, "row_max", "row_sum")}
     direction = {name: x for name, x in moving.items() if config.operand(name).has_gradient}
     found = Term(run, config, arrays | kept, (direction,)).evaluate(TANGENTS)
@@ -108,7 +110,8 @@ def _recomputed_in_float32(signature: Signature, arrays: Arrays, moving: Arrays)
     config = replace(
         signature.config.without_remainder(), precise_gradients=False, precision="highest", widened_from=dtype
     )
-    plain = config.without_tangents()
+    first_moved = config.every(Tangents)[0].moving if config.directions else signature.outputs
+    plain = after_derivative(config.without_tangents(), [name.removeprefix("d_") for name in first_moved])
     of_the_forward_pass = {REMAINDER.name, *(result.name for result in config.results)}
     results = run(signature.config, arrays, signature.outputs)
 

@@ -42,7 +42,7 @@ SINGULAR = {
         [("vjp", ("learned",)), ("jvp", ("learned",))],
     ),
     "clamp": (lambda w, s, b, h, q, k: lax.clamp(w[h, q] - 1, s, w[h, k]) + lax.round(s), [GRADIENT]),
-    "integer power": (lambda w, s, b, h, q, k: lax.pow(jnp.tanh(s), (q + k) % 3), [GRADIENT]),
+    "integer power": (lambda w, s, b, h, q, k: lax.pow(jnp.minimum(jnp.tanh(s), 0), (q + k) % 3), [GRADIENT]),
     "arctan2 and sinc": (
         lambda w, s, b, h, q, k: jnp.arctan2(-jax.nn.relu(s), w[h, k] - 0.25) * jnp.sinc(s),
         [GRADIENT, TANGENT],

@@ -206,6 +206,17 @@ def test_64_bit_integers_may_index_and_be_compared():
             attend(mask_mod=lambda b, h, q, k: ids[q] + ids[k] == 2)
 
 
+def test_float64_timestamps_are_compared_and_subtracted_before_they_are_rounded():
+    with jax.enable_x64():
+        times = jnp.asarray(1.7e9 + np.random.default_rng(0).uniform(0, 9, 20))
+        got = attend(
+            score_mod=lambda s, b, h, q, k: s - (times[q] - times[k]).astype(s.dtype),
+            mask_mod=lambda b, h, q, k: times[k] <= times[q],
+        )
+        elapsed = np.subtract.outer(*[np.asarray(times)] * 2)
+        np.testing.assert_allclose(got, attend(np.float32(-elapsed), elapsed >= 0), atol=2e-6)
+
+
 def test_padding_reaches_no_learned_gradient():
     """Zeros have a norm with no finite slope."""
 

@@ -48,7 +48,7 @@ def with_functions(
         if Ragged() in found:
             frame = RaggedFrame(sizes, *found[Ragged()], *found[Offsets()])
             positions["per_query"] = frame.along_rows()
-        splitter = Splitter(kind.name, frame, has_diagonals=Positions() not in found)
+        splitter = Splitter(kind.name, frame, sizes.wide, has_diagonals=Positions() not in found)
         jaxpr = _traced(kind, given[kind.name], sizes, positions["per_query"]["query"](), positions["per_key"]["key"]())
         try:
             if kind is ScoreMod:

@@ -22,7 +22,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import source_info_util
 
-from jax_attn._api.functions import vectors
+from jax_attn._api.functions import vectors, wide
 from jax_attn._api.functions.equations import result_of
 from jax_attn._api.functions.guards import guarded
 from jax_attn._api.functions.outside import POSITIONS, Frame, Outside, clamped
@@ -31,15 +31,14 @@ from jax_attn._api.functions.views import View, indexed
 from jax_attn._problem.program.builder import CALLS, IDENTITIES, WITH_RULES, Builder, Equation, Unsupported, kind_of
 from jax_attn._problem.program.steps import dtype_of
 
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _PLAIN_NUMBERS = (0, 1, -1, np.inf, -np.inf)  # Others are operands, so that another value needs no other kernel.
 _MOST_ENTRIES = 2**31 - 1
 
 
 class Splitter(Builder):
-    def __init__(self, name: str, frame: Frame, has_diagonals: bool) -> None:
+    def __init__(self, name: str, frame: Frame, floats: np.dtype, has_diagonals: bool) -> None:
         super().__init__()
-        self._name, self._frame, self._has_diagonals = name, frame, has_diagonals
+        self._name, self._frame, self._floats, self._has_diagonals = name, frame, floats, has_diagonals
         self.operands: dict[Outside, str] = {}
         self.line = ""  # In the user's code, of the equation at hand.
         self._is_in_library = False
@@ -95,8 +94,6 @@ class Splitter(Builder):
             return self._rules.in_kernel(equation, inputs)
         if name == "cond":
             return self._one_branch(equation, *inputs)
-        if name in _COMPARISONS and all(isinstance(x, Outside) and x.dtype == np.int64 and not x.shape for x in inputs):
-            return [self._compared_by_words(name, *inputs)]
         if not vectors.can_be_unrolled([*equation.invars, *equation.outvars]):
             raise Unsupported(f"`{name}` of arrays with more than {vectors.LONGEST:,} elements")
         elements, dtype = list(map(self.elements, inputs)), equation.outvars[0].aval.dtype
@@ -128,15 +125,13 @@ class Splitter(Builder):
         types = [[_scalar(np.int32), *[var.aval] * len(branches)] for var in equation.outvars]
         return [self.call(lax.select_n, own, index, *cases)[0] for own, *cases in zip(types, *branches, strict=True)]
 
-    def _compared_by_words(self, name: str, a: Outside, b: Outside) -> Any:
-        """Kernels have no 64-bit integers, but under `enable_x64` that is what ids are."""
-        halves = (lambda x: (x >> 32).astype(np.int32), lambda x: (x - 2**31).astype(np.int32))
-        words = [self._frame.each(half, _scalar(np.int32), [x]) for x in (a, b) for half in halves]
-
-        def compare(a_high: Array, a_low: Array, b_high: Array, b_low: Array) -> Array:
-            return lax.select(a_high == b_high, getattr(lax, name)(a_low, b_low), getattr(lax, name)(a_high, b_high))
-
-        return self.call(compare, [_scalar(np.int32)] * 4, *words)[0]
+    def elementwise(self, equation: Equation, inputs: list[Any]) -> Any:
+        name, dtype = equation.primitive.name, equation.invars[0].aval.dtype
+        if not (wide.is_split(name, dtype, self._floats) and all(isinstance(x, Outside) for x in inputs)):
+            return super().elementwise(equation, inputs)
+        word = _scalar(wide.word_dtype(dtype))
+        words = [self._frame.each(part, word, [x]) for x in inputs for part in (wide.high_word, wide.low_word)]
+        return self.call(wide.by_words(name), [word] * 4, *words)[0]
 
     def within(self, jaxpr: Any, *inputs: Any) -> list[Any]:
         """JAX's own functions were traced for some earlier caller, whose line they keep."""
@@ -194,7 +189,7 @@ class Splitter(Builder):
 
     def _shift_of(self, name: str, inputs: list[Outside]) -> int | None:
         """Only by rules that hold exactly, also where integers wrap around."""
-        if name in _COMPARISONS and set(inputs) == {self._frame.arguments[each] for each in POSITIONS}:
+        if name in wide.COMPARISONS and set(inputs) == {self._frame.arguments[each] for each in POSITIONS}:
             return 0
         if not inputs or any(each.shift is None or each.dtype != np.int32 for each in inputs):
             return None

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_attn._backends.backend import Backend
-from jax_attn._backends.cuda import binding, gpus, schedule, stored
+from jax_attn._backends.cuda import binding, gpus, programs, schedule, stored
 from jax_attn._backends.cuda.plan import find_launches
 from jax_attn._backends.cuda.tiles import Tiles, sum_rows
 from jax_attn._problem.functions import ScoreMod
@@ -106,10 +106,14 @@ class Family(Backend):
         unknown = [f"the kernels do not apply {each.argument}" for each in meant if not binding.is_read(type(each))]
         reasons = gpus.refusals(problem)
         return unknown + (
-            reasons or stored.refusals(problem) + self._too_wide(problem, self.widest, self.forward_kernel)
+            reasons
+            or programs.refusals(problem)
+            or stored.refusals(problem) + self._too_wide(problem, self.widest, self.forward_kernel)
         )
 
     def derivative_refusals(self, problem: Problem, is_tangent: bool) -> list[str]:
+        if reasons := programs.refusals(problem, is_derivative=True):
+            return reasons
         if is_tangent:
             return self._too_wide(_with_tangents(problem), self.widest, self.tangent_kernel)
         kernels = [self.backward_kernel, *[self.function_gradient_kernel] * binding.is_additive(problem)]

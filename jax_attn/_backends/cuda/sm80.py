@@ -29,8 +29,9 @@ def _forward(problem: Problem, arrays: Arrays, tiles: Tiles) -> Arrays:
 def _tangent(problem: Problem, arrays: Arrays, tiles: Tiles) -> Arrays:
     (direction,) = problem.config.every(Tangents)
     moving = {name: name in direction.moving for name in ("query", "key", "value", "bias", "scales", "slopes")}
+    score = ["score"] * derivatives.moves_score(problem.config, direction.moving)
     of_functions = [
-        derivatives.tangents(derivatives.of_function(function), ((*direction.moving, "score"),))
+        derivatives.tangents(derivatives.of_function(function), ((*direction.moving, *score),))
         for function in problem.config.every(ScoreMod)
     ]
     launch = DerivativeLaunch(problem, arrays, tiles, *of_functions)

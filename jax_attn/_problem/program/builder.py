@@ -75,6 +75,8 @@ def _spelled_out(equation: Equation) -> Callable[..., Any] | None:
             return functools.partial(_power, 2)
         case "one_minus_square":
             return lambda x: (1 + x) * (1 - x)
+        case "polynomial":
+            return lambda x, *coefficients: functools.reduce(lambda rest, each: rest * x + each, coefficients[::-1])
         case "select_n" if dtypes[0] != np.bool_:
             return _chosen
         case "round" if params["rounding_method"] == jax.lax.RoundingMethod.AWAY_FROM_ZERO:
