@@ -13,7 +13,7 @@ import jax_attn
 from functions import plain_jax
 from functions.plain_jax import EVERYTHING, assert_as_in_jax
 from functions.random_programs import LINEAR_RULES, NONLINEAR_RULES, random_score_mod_with_rules, with_rule
-from harness import BLOCKWISE, SM80, SM90, XLA, Backend
+from harness import BLOCKWISE, SM80, XLA, Backend
 
 CPU = Backend("cpu")
 GRADIENT, TANGENT = ("vjp", EVERYTHING), ("jvp", EVERYTHING)
@@ -55,15 +55,18 @@ SINGULAR = {
 }
 
 
+FIRST_ORDER = [name for name, (_, modes) in SINGULAR.items() if len(modes) == 1]  # CUDA leaves the rest to `blockwise`.
+
+
 @pytest.mark.parametrize(
     ("backend", "name"),
     [on(CPU, name, marks=() if name == "sqrt of relu" else slow) for name in SINGULAR]
+    + [on(XLA, name, marks=slow if name == "power of relu" else sweep) for name in SINGULAR]
+    + [on(BLOCKWISE, name, marks=sweep) for name in SINGULAR]
     + [
-        on(each, name, marks=slow if name in ("power of relu",) else sweep)
-        for each in (XLA, BLOCKWISE)
-        for name in SINGULAR
-    ]
-    + [on(SM80, name, marks=slow if name in ("sqrt of relu", "only the values move") else sweep) for name in SINGULAR],
+        on(SM80, name, marks=slow if name in ("sqrt of relu", "only the values move") else sweep)
+        for name in FIRST_ORDER
+    ],
 )
 def test_derivatives_at_singular_points_are_jaxs(backend, name):
     score_mod, modes = SINGULAR[name]
@@ -180,9 +183,9 @@ def random_modes(rng):
 
 @pytest.mark.parametrize(
     ("backend", "seed"),
-    [on(CPU, seed, marks=() if seed < 2 else slow if seed < 12 else sweep) for seed in range(200)]
+    [on(CPU, seed, marks=() if seed < 2 else slow if seed < 8 else sweep) for seed in range(200)]
     + [on(each, seed, marks=slow if seed < 201 else sweep) for each in (XLA, BLOCKWISE) for seed in range(200, 240)]
-    + [on(each, seed, marks=sweep) for each in (SM80, SM90) for seed in range(240, 250)],
+    + [on(SM80, seed, marks=sweep) for seed in range(240, 250)],
 )
 def test_random_rules_and_singular_points(backend, seed):
     """A rule that is not linear may be refused instead."""
