@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._api import checks, defaults, options
+from jax_attn._api import checks, defaults, integers, options
 from jax_attn._api.functions.reader import Places, with_functions
 from jax_attn._api.shapes import Sizes, checked_inputs
 from jax_attn._core import same_program
@@ -21,6 +21,7 @@ from jax_attn._problem.positions import Placement
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Storage
 from jax_attn._problem.tuning import Winner
+from jax_attn._sharding import meshes
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ def with_options(
     arrays, found = with_functions(given, arrays, sizes, found, places)
     if not any(option.needs_positions for option in found):
         found = {option: operands for option, operands in found.items() if not isinstance(option, Placement)}
+    arrays["query"] = _poisoned_beyond_int32(arrays["query"], given, sizes)
     for option, operands in found.items():
         for operand, x in zip(option.operands, operands, strict=True):
             arrays[operand.name] = _as_declared(option, operand, x, sizes)
@@ -97,6 +99,17 @@ def with_options(
     )
     returns = Returns(time_major, 0, checks.flag("return_residual", given["return_residual"]))
     return Prepared(config, arrays, returns)
+
+
+def _poisoned_beyond_int32(query: Array, given: Mapping[str, Any], sizes: Sizes) -> Array:
+    """NaN in each example that has a traced position beyond int32, where no error can be raised."""
+    positions = sizes.per_token("positions", given["query_positions"], given["key_value_positions"]) or ()
+    for is_beyond in (x for x in map(integers.beyond_int32, positions) if x is not None):
+        is_lost = jax.lax.psum(is_beyond.sum(axis=-1), sizes.ring) > 0
+        factor = jnp.where(is_lost, jnp.nan, 1).astype(query.dtype)
+        factor = jnp.expand_dims(factor, (0, -2, -1) if sizes.time_major else (-3, -2, -1))
+        query = meshes.by_propagation(jnp.multiply, jax.typeof(query).sharding.spec, query, factor)
+    return query
 
 
 def _winners_for(query: Array) -> tuple[Winner, ...]:

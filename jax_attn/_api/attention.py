@@ -166,7 +166,8 @@ def dot_product_attention(
 
     Raises:
         ValueError, TypeError: for an argument of the wrong shape, type or value.
-        NotImplementedError: if a named implementation cannot serve the call, or a function cannot be compiled.
+        NotImplementedError: if a named implementation cannot serve the call, or a function cannot be compiled or
+            differentiated.
     """
     config, arrays, returns = arguments.prepare(locals())
     return _attend(config, returns, arrays)

@@ -46,10 +46,19 @@ def clamp(values: Array | np.ndarray, lowest: int = INT32.min, highest: int = IN
 
 
 def within_int32(name: str, values: Array | np.ndarray) -> Array:
-    """int32 values. Those that are known must fit; traced ones cannot be checked, and saturate."""
+    """int32 values. Those that are known must fit; traced ones saturate, and `beyond_int32` finds those."""
     if not _fits_int32(values) and (known := if_known(values)) is not None and not _fits_int32(known):
         raise ValueError(f"`{name}` must fit int32, got {known.min()} to {known.max()}. Subtract the least.")
     return clamp(values)
+
+
+def beyond_int32(values: Array | np.ndarray) -> Array | None:
+    """Which of the traced `values` do not fit int32; None if their type says that all do, or if they are known."""
+    return (
+        values != clamp(values).astype(values.dtype)
+        if isinstance(values, jax.core.Tracer) and not _fits_int32(values)
+        else None
+    )
 
 
 def relabel(query_ids: Array | np.ndarray, key_ids: Array | np.ndarray, ring: tuple[Any, ...]) -> tuple[Array, Array]:

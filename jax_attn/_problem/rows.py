@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_attn._problem.operands import OUTPUT_PARTS, REMAINDER, Arrays, accumulation_dtype
+from jax_attn._problem.operands import OUTPUT_PARTS, REMAINDER, Arrays, Types, accumulation_dtype
 
 # Takes an array and its first batch axis. It reduces over the parts of the keys, and keeps the rank.
 Reduce = Callable[[Array, int], Array]
@@ -37,7 +37,7 @@ def log_sum_exp(row_max: Array, row_sum: Array) -> Array:
     return jnp.where(is_empty, -jnp.inf, jax.lax.stop_gradient(row_max) + jnp.log(jnp.where(is_empty, 1, row_sum)))
 
 
-def unrounded_output(arrays: Arrays) -> Array:
+def unrounded_output(arrays: Types) -> Array:
     """The output as precisely as `arrays` have it: in float32 if they have its remainder."""
     if REMAINDER.name not in arrays:
         return arrays["output"]

@@ -143,3 +143,20 @@ def test_the_slopes_get_a_gradient_only_where_it_is_wanted():
         return jax.jit(jax.grad(total, argnums)).lower(jax_attn.alibi_slopes(4), ARRAYS["query"]).as_text()
 
     assert "d_slopes" in kernel_arguments(0) and "d_slopes" not in kernel_arguments(1)
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.parametrize("name", ["query_positions", "key_value_positions"])
+def test_a_traced_position_beyond_int32_gives_nan_for_its_example(name, time_major):
+    x = np.random.default_rng(0).standard_normal((3, 3, 1, 8), np.float32)
+    within = np.arange(9, dtype=np.uint32).reshape(3, 3)
+    beyond = np.where(within == 4, np.uint32(2**31), within)
+
+    def attend_at(positions):
+        positions = {"query_positions": within, "key_value_positions": within} | {name: positions}
+        output = jax_attn.dot_product_attention(x, x, x, alibi_slopes=[0.5], time_major=time_major, **positions)
+        return output.swapaxes(0, 1) if time_major else output
+
+    got = np.asarray(jax.jit(attend_at)(beyond))
+    assert np.isnan(got[1]).all()
+    np.testing.assert_array_equal(got[::2], attend_at(within)[::2])

@@ -74,7 +74,7 @@ def worst_deviation(got: Mapping[str, Any], expected: Mapping[str, Any], dtype: 
     for name in [name for name in got if name != "row_max"]:
         allowed = max(tolerance(each, platform) for each in (dtype, got[name].dtype))
         if name == REMAINDER.name:
-            error = relative_error(unrounded_output(dict(got)), expected["output"])
+            error = relative_error(unrounded_output(got), expected["output"])
             deviations.append(Deviation(error, name, tolerance(dtype, platform)))
         elif name == "row_sum":
             deviations.append(Deviation(_error_of_log_sum_exp(got, expected), "log_sum_exp", allowed))
