@@ -107,7 +107,7 @@ def test_a_traced_side_must_be_one_integer(window):
         ({"local_window_size": (10**30, None)}, {}),
         ({"scale": np.float16(0.5), "logits_soft_cap": np.int64(3)}, {"scale": 0.5, "logits_soft_cap": 3.0}),
         ({"sinks": [0, 1, 2, 3]}, {"sinks": np.arange(4, dtype=np.float32)}),
-        ({"bias": np.arange(8)}, {"bias": np.arange(8, dtype=np.float32)}),
+        ({"bias": np.arange(8.0)}, {"bias": np.arange(8, dtype=np.float32)}),
         (
             {"dropout_rate": 0.5, "dropout_rng": np.array([0, 3], np.uint32)},
             {"dropout_rate": 0.5, "dropout_rng": jax.random.key(3)},
