@@ -47,9 +47,12 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signa
         values = [*values, *order(ctx.replace(avals_in=[]))]
         ctx = ctx.replace(avals_in=[*ctx.avals_in, jax.core.ShapedArray(ids.shape[1:], np.int32)])
 
-    partitioner = _Partitioner(signature, run, ids)
+    # The manual axes keep their names, since a ring's collectives use them.
+    strides = {axis: math.prod(list(sizes.values())[at + 1 :]) for at, axis in enumerate(sizes)}
+    manual_axes = [_Axis(axis, sizes[axis], np.array([strides[axis]])) for axis in sizes if axis in manual]
+    partitioner = _Partitioner(signature, run, ids, manual_axes, ctx.avals_out)
     with jax_internals.guarded():
-        call = custom_partitioning(partitioner.whole)
+        call = custom_partitioning(partitioner.placeholder)
         call.def_partition(
             partitioner.partition,
             infer_sharding_from_operands=partitioner.result_shardings,  # GSPMD asks this.
@@ -58,7 +61,7 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signa
         )
     platforms = tuple(ctx.platforms or ctx.module_context.platforms)
     is_shardy = jax_internals.uses_shardy()  # Under it, JAX drops what GSPMD asks.
-    identity = (signature, ids.tolist(), is_shardy, platforms, _beyond_the_call(platforms))
+    identity = (signature, ids.tolist(), manual_axes, is_shardy, platforms, _beyond_the_call(platforms))
     name = "jax_attn_" + hashlib.sha256(repr(identity).encode()).hexdigest()
     with jax.sharding.use_abstract_mesh(NO_MESH):
         return jax_internals.lower_custom_partitioning(without_shardings(ctx), call, values, ids.shape[1], name)
@@ -89,7 +92,7 @@ class _Axis(NamedTuple):
     step: np.ndarray  # What one step along it adds to each of a device's coordinates.
 
 
-def _find_axes(coordinates: np.ndarray, prefix: str) -> list[_Axis]:
+def _find_axes(coordinates: np.ndarray) -> list[_Axis]:
     """The finest mesh, major axis first, on which [devices, any] `coordinates` are linear. Empty if there is none.
 
     The user's own mesh would not do: XLA freely shards over parts of its axes.
@@ -101,7 +104,7 @@ def _find_axes(coordinates: np.ndarray, prefix: str) -> list[_Axis]:
         linear = (size for size in sizes if (np.diff(coordinates.reshape(-1, size, len(step)), axis=1) == step).all())
         if (size := next(linear, None)) is None:
             return []
-        axes.insert(0, _Axis(f"{prefix}{len(axes)}", size, step))
+        axes.insert(0, _Axis(f"jax_attn_{len(axes)}", size, step))
         coordinates = coordinates[::size]
     return axes
 
@@ -118,9 +121,12 @@ class _Partitioner:
     signature: Signature
     run: Pass
     ids: np.ndarray
+    manual_axes: list[_Axis]
+    result_types: Sequence[Any]
 
-    def whole(self, *arrays: Array) -> tuple[Array, ...]:
-        return tuple(self.signature.positional(self.run)(*arrays[: len(self.signature.inputs)]))
+    def placeholder(self, *_: Array) -> tuple[Array, ...]:
+        """JAX traces it for the results' types. What runs is the function that `partition` returns."""
+        return tuple(jnp.full(aval.shape, jnp.nan, aval.dtype) for aval in self.result_types)
 
     def result_shardings(self, _: Any, operands: Sequence[Any], results: Sequence[Any]) -> Any:
         return self.partition(_, operands, results)[2]
@@ -133,7 +139,7 @@ class _Partitioner:
         device_order = operands[len(types) :]
         axes, arriving = self._recover_mesh(types, device_order)
         row = _mesh(axes)
-        layout = MeshLayout.following(self.signature.config, types, arriving, row.shape)
+        layout = MeshLayout.following(self.signature.config, types, arriving, row.shape, self.signature.composite is not None)
         result_shapes = {name: x.shape for name, x in zip(self.signature.outputs, results, strict=True)}
 
         def on_one_shard(*arrays: Array) -> tuple[Array, ...]:
@@ -146,7 +152,7 @@ class _Partitioner:
                 return tuple(found[name] for name in result_shapes)
 
         # Shardings speak of one row, in XLA's numbering; collectives of all devices, in the program's.
-        program = _mesh(sorted(axes + _find_axes(self.ids[:, :1], "manual"), key=lambda axis: -axis.step[-1]))
+        program = _mesh(sorted(axes + self.manual_axes, key=lambda axis: -axis.step[-1]))
         result_shardings = tuple(NamedSharding(row, layout.spec(name, shape)) for name, shape in result_shapes.items())
         shardings = [NamedSharding(row, layout.spec(name, x.shape)) for name, x in types.items()]
         return program, on_one_shard, result_shardings, (*shardings, *(x.sharding for x in device_order))
@@ -161,10 +167,10 @@ class _Partitioner:
         own_ids = self.ids[0, tiles(*device_order)] if device_order else self.ids.T
         tilings = {name: tiles(types[name]) for name in leaders(config, types)}
         for name in reversed(tilings):
-            if _find_axes(np.hstack([*tilings.values(), own_ids]), "auto"):
+            if _find_axes(np.hstack([*tilings.values(), own_ids])):
                 break
             tilings[name] = np.zeros_like(tilings[name])
-        axes = _find_axes(np.hstack([*tilings.values(), own_ids]), "auto")
+        axes = _find_axes(np.hstack([*tilings.values(), own_ids]))
 
         def splitting(column: int) -> tuple[str, ...]:
             return tuple(axis.name for axis in sorted(axes, key=lambda axis: -axis.step[column]) if axis.step[column])

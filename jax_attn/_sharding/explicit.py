@@ -22,9 +22,9 @@ def _splits(config: Config, name: str, aval: Any) -> Splits:
     return splits_in(aval.sharding.spec, name, config, aval.ndim)
 
 
-def _layout_of(config: Config, types: Types) -> MeshLayout:
+def _layout_of(config: Config, types: Types, is_ring: bool = False) -> MeshLayout:
     arriving = {name: _splits(config, name, types[name]) for name in leaders(config, types)}
-    return MeshLayout.following(config, types, arriving, mesh_of(*types.values()).shape)
+    return MeshLayout.following(config, types, arriving, mesh_of(*types.values()).shape, is_ring)
 
 
 def forward_types(config: Config, types: Types) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signa
     config = signature.config
     types: dict[str, Any] = dict(zip(signature.inputs, ctx.avals_in, strict=True))
     results: dict[str, Any] = dict(zip(signature.outputs, ctx.avals_out, strict=True))
-    mesh, layout = mesh_of(*types.values()), _layout_of(config, types)
+    mesh, layout = mesh_of(*types.values()), _layout_of(config, types, signature.composite is not None)
     result_shapes = {name: aval.shape for name, aval in results.items()}
     specs = {name: layout.spec(name, aval.shape) for name, aval in types.items()}
     on_each_shard = jax.shard_map(

@@ -57,9 +57,12 @@ class MeshLayout:
 
     @classmethod
     def following(
-        cls, config: Config, types: Types, arriving: Mapping[str, Splits], mesh: Mapping[Any, int]
+        cls, config: Config, types: Types, arriving: Mapping[str, Splits], mesh: Mapping[Any, int], is_ring: bool = False
     ) -> "MeshLayout":
-        """The layout that moves the least. `arriving` says how each of the `leaders` is split, in their order."""
+        """The layout that moves the least. `arriving` says how each of the `leaders` is split, in their order.
+
+        A ring has divided the queries and the keys already, so only its examples and heads are split further.
+        """
         sizes = config.sizes(types)
 
         def shards(axes: MeshAxes) -> int:
@@ -70,7 +73,7 @@ class MeshLayout:
 
         # Each leader keeps those of its mesh axes that no earlier one has put to another use.
         splits: Splits = {label: () for label in sizes if label not in "kdv"}
-        whole = set().union(*(option.whole_axes for option in config.every(Storage)))
+        whole = set("ts" if is_ring else "").union(*(option.whole_axes for option in config.every(Storage)))
         for name, offered in arriving.items():
             for label, size in config.sizes_in(name, types[name].shape).items():
                 if (target := "n" if label == "k" else label) in splits.keys() - whole and size == sizes[label]:

@@ -30,5 +30,20 @@ def lower(
             "gathered along them. Leave `jax_use_shardy_partitioner` on, as it is by default.",
             stacklevel=1,
         )
+        return _lower_replicated(ctx, values, signature, again)
+    if signature.composite:  # Its collectives need the mesh.
+        return mlir.lower_fun(signature.positional(on_one_device))(ctx, *values)
     with jax.sharding.use_abstract_mesh(NO_MESH):
         return mlir.lower_fun(signature.positional(on_one_device))(without_shardings(ctx), *values)
+
+
+def _lower_replicated(
+    ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signature, run: Pass
+) -> Sequence[Any]:
+    """The whole pass on every device. Left to itself, XLA could put collectives in loops that skip different blocks."""
+    mesh = mesh_of(*ctx.avals_in)
+    replicated = jax.shard_map(
+        signature.positional(run), in_specs=jax.P(), out_specs=jax.P(), axis_names=set(mesh.auto_axes), check_vma=False
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        return mlir.lower_fun(replicated)(ctx, *values)

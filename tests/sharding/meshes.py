@@ -27,6 +27,8 @@ in_both_layouts = pytest.mark.parametrize(
     ],
 )
 
+COLLECTIVES = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute|collective-broadcast"
+
 # The axes of each argument and result, batch-major.
 AXES = {
     "query": "btn",
@@ -143,9 +145,8 @@ class Program:
     @property
     def collectives(self):
         """For each kind of collective, the shapes that it returns. XLA may combine several into one."""
-        kinds = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute|collective-broadcast"
         found = {}
-        for results, kind in re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", self.text):
+        for results, kind in re.findall(rf"= (.*?) ({COLLECTIVES})(?:-start)?\(", self.text):
             found.setdefault(kind, Counter()).update(_shapes(results))
         return {kind: sorted(shapes.elements()) for kind, shapes in found.items()}
 
@@ -153,6 +154,17 @@ class Program:
     def hops(self):
         """The devices to which the first one sends with `ppermute`."""
         return set(map(int, re.findall(r"source_target_pairs=.*?\{0,(\d+)\}", self.text)))
+
+    def assert_devices_keep_in_step(self):
+        """No collective is in a branch, or in a loop whose length is found at run time: devices could disagree there."""
+        communicates = set()
+        for name, body in re.findall(r"^(?:ENTRY )?(%\S+) \(.*?\{$(.*?)^\}", self.text, re.MULTILINE | re.DOTALL):
+            for line in body.splitlines():  # A computation is printed before those that call it.
+                calls_one = not communicates.isdisjoint(re.findall(r"%[\w.-]+", line))
+                if calls_one or re.search(rf" ({COLLECTIVES})(-start)?\(", line):
+                    communicates.add(name)
+                if calls_one and re.search(r" (while|conditional)\(", line):
+                    assert "known_trip_count" in line, f"a collective may be skipped by {line.split()[0]}"
 
     def assert_kernels_get(self, query_shape, key_shape):
         calls = re.findall(
@@ -166,17 +178,18 @@ def _shapes(text):
     return [tuple(map(int, filter(None, dims.split(",")))) for dims in re.findall(r"\w\[([\d,]*)\]", text)]
 
 
-def run_sharded(inputs, mesh, split, *, time_major=False, function=harness.attention, step=None):
+def run_sharded(inputs, mesh, split, *, time_major=False, function=harness.attention, step=None, spec=spec_of):
     """The results, batch-major, and the program. Each gradient is asked for in its argument's sharding.
 
     A `step` takes the place of `both_passes`. The last word of each of its results' names says what that is like.
+    `spec` says how each argument arrives.
     """
 
     def turned(name, x):
         return x.swapaxes(0, 1) if time_major and name.split()[-1] in PER_POSITION else x
 
     def sharding(name, x):
-        return NamedSharding(mesh, spec_of(name, x.shape, split, time_major))
+        return NamedSharding(mesh, spec(name, x.shape, split, time_major))
 
     arrays = {name: turned(name, x) for name, x in inputs.items() if isinstance(x, np.ndarray | jax.Array)}
     static = {name: x for name, x in inputs.items() if name not in arrays} | {"time_major": time_major}
@@ -191,8 +204,10 @@ def run_sharded(inputs, mesh, split, *, time_major=False, function=harness.atten
             .lower(arrays)
             .compile()
         )
+        program = Program(compiled.as_text())
+        program.assert_devices_keep_in_step()  # Before it runs, since a deadlock would abort the process.
         results = compiled(arrays)
-    return {name: turned(name, np.asarray(x)) for name, x in results.items()}, Program(compiled.as_text())
+    return {name: turned(name, np.asarray(x)) for name, x in results.items()}, program
 
 
 def assert_same(got, expected):

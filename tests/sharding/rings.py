@@ -9,9 +9,17 @@ from jax.extend.core import jaxprs_in_params
 import harness
 import jax_attn
 from harness import PER_POSITION
+from jax_attn._api.attention import with_defaults
+from jax_attn._api.context import attention as context_parallel
 from sharding.meshes import EXPLICIT, assert_same, make_mesh, mapped, run_sharded
 
 RING = {"t": "ring", "s": "ring"}
+
+
+def split_over(method, axes):
+    """What a layer with `context_parallel=method` calls, with every option of `dot_product_attention`."""
+    context = context_parallel.context_of(method, axes)
+    return harness.taking_learned(lambda *x, **options: context_parallel.attend(context, with_defaults(*x, **options)))
 
 
 def run_ring(inputs, mesh=None, split=RING, *, manual=None, zigzag=False, chunk_size=None, **how):

@@ -110,7 +110,7 @@ def _on_each_shard(context: Context, head_shards: int, config: Config, arrays: A
         method = functools.partial(ulysses.attend, head_shards)
     else:
         method = functools.partial(rings.attend, context.method == "zigzag")
-    # With no other axis left, a ring's arrays can travel as one.
+    # Axes of size 1 become manual too. With no other axis left, Ulysses has a true all-to-all.
     mesh = jax.sharding.get_abstract_mesh()
     idle = (axis for axis in mesh.auto_axes if mesh.shape[axis] == 1)
     found = jax.shard_map(

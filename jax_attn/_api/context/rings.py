@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jax_attn._api.context.tokens import TokenAxes
 from jax_attn._api.ring.attention import ring_for
@@ -12,39 +12,38 @@ from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.signature import forward
 from jax_attn._sharding import meshes
+from jax_attn._sharding.device_group import DeviceGroup
 
 
 def attend(zigzag: bool, axes: tuple[Any, ...], config: Config, token_axes: TokenAxes, arrays: Arrays) -> Arrays:
-    arrays, _ = meshes.varying_alike((arrays, lax.axis_index(axes)))
-    run = primitives.wrapping(ring_for(config, arrays, axes, zigzag, None))
+    ring = ring_for(config, arrays, axes, zigzag, None)
+    run, group = primitives.wrapping(ring), ring.group
+    arrays, _ = meshes.varying_alike((arrays, group.index()))
     if not zigzag:
         return forward(run, config, arrays)
-    traded = {name: _to_zigzag(axes, arrays[name], at) for name, at in token_axes.items() if at is not None}
+    traded = {name: _to_zigzag(group, arrays[name], at) for name, at in token_axes.items() if at is not None}
     results = forward(run, config, arrays | traded)
-    return {name: _from_zigzag(axes, x, config.axis_of(name, "t")) for name, x in results.items()}
+    return {name: _from_zigzag(group, x, config.axis_of(name, "t")) for name, x in results.items()}
 
 
-def _routes(axes: tuple[Any, ...]) -> list[list[tuple[int, int]]]:
+def _routes(devices: int) -> list[list[tuple[int, int]]]:
     """From and to which device each first half goes, and each second one. Every device gets one of either."""
-    devices = lax.axis_size(axes)
     return [
         [(device, min(piece := 2 * device + half, 2 * devices - 1 - piece)) for device in range(devices)]
         for half in (0, 1)
     ]
 
 
-def _swapped_on_odd_devices(axes: tuple[Any, ...], first: Array, second: Array) -> list[Array]:
-    is_odd = lax.axis_index(axes) % 2 == 1
+def _swapped_on_odd_devices(group: DeviceGroup, first: Array, second: Array) -> list[Array]:
+    is_odd = group.index() % 2 == 1
     return [jnp.where(is_odd, second, first), jnp.where(is_odd, first, second)]
 
 
-def _to_zigzag(axes: tuple[Any, ...], x: Array, axis: int) -> Array:
-    arrived = (
-        lax.ppermute(half, axes, route) for half, route in zip(jnp.split(x, 2, axis), _routes(axes), strict=True)
-    )
-    return jnp.concatenate(_swapped_on_odd_devices(axes, *arrived), axis)
+def _to_zigzag(group: DeviceGroup, x: Array, axis: int) -> Array:
+    arrived = map(group.permute, jnp.split(x, 2, axis), _routes(group.size))
+    return jnp.concatenate(_swapped_on_odd_devices(group, *arrived), axis)
 
 
-def _from_zigzag(axes: tuple[Any, ...], x: Array, axis: int) -> Array:
-    leaving = zip(_swapped_on_odd_devices(axes, *jnp.split(x, 2, axis)), _routes(axes), strict=True)
-    return jnp.concatenate([lax.ppermute(half, axes, [pair[::-1] for pair in route]) for half, route in leaving], axis)
+def _from_zigzag(group: DeviceGroup, x: Array, axis: int) -> Array:
+    leaving = zip(_swapped_on_odd_devices(group, *jnp.split(x, 2, axis)), _routes(group.size), strict=True)
+    return jnp.concatenate([group.permute(half, [pair[::-1] for pair in route]) for half, route in leaving], axis)

@@ -21,6 +21,7 @@ from jax_attn._problem.dropout import Dropout
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.signature import forward
 from jax_attn._sharding import meshes
+from jax_attn._sharding.device_group import DeviceGroup
 
 # The mesh axes along which a layer has just given each shard rotary positions from 0. JAX's caches see it.
 _rotated_locally = jax.make_user_context(())
@@ -159,7 +160,7 @@ def ring_for(config: Config, arrays: Arrays, axes: tuple[Any, ...], zigzag: bool
         )
     shards = (Shard.of(length, chunk_size, lax.axis_size(axes), zigzag) for length in (queries, keys))
     on_cuda = (config.arch is not None or jax.default_backend() == "gpu") and config.implementation != "xla"
-    return Ring(axes, next(shards), next(shards), on_cuda)
+    return Ring(DeviceGroup.along(axes), next(shards), next(shards), on_cuda)
 
 
 def _check_names(names: list[str]) -> None:
@@ -189,7 +190,7 @@ def mesh_axes(axis_name: Any) -> tuple[Any, ...]:
 @arguments.as_one_program(static_arguments=3)
 @jax.named_scope("jax_attn_ring")
 def _attend(ring: Ring, config: Config, returns: Returns, arrays: Arrays) -> Any:
-    arrays, device = meshes.varying_alike((arrays, lax.axis_index(ring.axes)))
+    arrays, device = meshes.varying_alike((arrays, ring.group.index()))
     if 0 in config.sizes(arrays).values():
         config = config.keeping(lambda option: not isinstance(option, Dropout))
         results = forward(primitives.run, config, config.own(arrays))
@@ -201,5 +202,5 @@ def _attend(ring: Ring, config: Config, returns: Returns, arrays: Arrays) -> Any
 
     results = arguments.finished(results, arrays["query"].dtype)
     if "max_logit" in results:
-        results["max_logit"] = lax.pmax(results["max_logit"], ring.axes)
+        results["max_logit"] = lax.pmax(results["max_logit"], ring.group.axes)
     return returns.of(results)

@@ -5,6 +5,9 @@ steps of that trip; and over the chunks of this device's queries. So only one ch
 
 The innermost loop skips the blocks that have no work, but not on CUDA, where the host would have to wait to learn what
 to launch. There the loops are static, the kernels skip by themselves, and a kernel hides every transfer.
+
+Devices skip different blocks, so a collective in that loop would deadlock. Hence a pass is divided over all other mesh
+axes as a whole, before it gets here: this code sees one device's arrays, and XLA has nothing left to move between them.
 """
 
 import functools
@@ -25,6 +28,7 @@ from jax_attn._problem.operands import Arrays, accumulation_dtype
 from jax_attn._problem.option import Mask
 from jax_attn._problem.signature import is_forward, is_tangent
 from jax_attn._problem.softmax import Sinks
+from jax_attn._sharding.device_group import DeviceGroup
 
 # From a block's call and the totals so far, cut to that block, to the new totals.
 Accumulate = Callable[[Config, Arrays, Arrays], Arrays]
@@ -32,9 +36,9 @@ Accumulate = Callable[[Config, Arrays, Arrays], Arrays]
 
 @dataclass(frozen=True)
 class Ring:
-    """A `Pass` over shards along `axes`. Lengths and offsets are those of the whole sequence."""
+    """A `Pass` over the shards that a `group` of devices holds. Lengths and offsets are those of the whole sequence."""
 
-    axes: tuple[Any, ...]
+    group: DeviceGroup
     queries: Shard
     keys: Shard
     on_cuda: bool
@@ -46,7 +50,7 @@ class Ring:
 
     def own_lengths(self, query_lengths: Array) -> Array:
         """This device's positions rise, so those within a length come first."""
-        own = self.queries.position(lax.axis_index(self.axes), jnp.arange(self.queries.length, dtype=jnp.int32))
+        own = self.queries.position(self.group.index(), jnp.arange(self.queries.length, dtype=jnp.int32))
         is_within = jnp.expand_dims(own, range(query_lengths.ndim)) < query_lengths[..., None]
         return is_within.sum(axis=-1, dtype=jnp.int32)
 
@@ -102,7 +106,7 @@ class Ring:
             def visit(part: Part, distance: Array, keys: Arrays, of_queries: Arrays) -> tuple[Arrays, Arrays]:
                 wide = accumulation_dtype(keys["key"].dtype)
                 owed = {name: jnp.zeros_like(keys[name.removeprefix("d_")], wide) for name in of_keys}
-                first_key = self.keys.position((lax.axis_index(self.axes) - distance) % self.keys.devices, place)
+                first_key = self.keys.position((self.group.index() - distance) % self.keys.devices, place)
                 found = self._visit(config, staying | keys, part, first_key, accumulate, owed | of_queries)
                 return blocks.partition(config, found, "s")
 
@@ -135,12 +139,12 @@ class Ring:
             """Neither needs anything of the other, so the transfer can be under way while the kernels run."""
             distance = jnp.asarray(distance, jnp.int32)
             if not self.on_cuda:
-                return transfers.send(self.axes, sent, by), *visit(part, distance, keys, totals)
+                return transfers.send(self.group, sent, by), *visit(part, distance, keys, totals)
             # Without the barriers, XLA would put two visits under one transfer, and none under the next.
             sent, parted = transfers.joined(sent)
             sent, keys, totals = lax.optimization_barrier((sent, keys, totals))
             arrived, found = lax.optimization_barrier(
-                (transfers.send(self.axes, sent, by), visit(part, distance, keys, totals))
+                (transfers.send(self.group, sent, by), visit(part, distance, keys, totals))
             )
             return parted(arrived), *found
 
@@ -156,7 +160,7 @@ class Ring:
             state = step(trip[-1], _loop(trip[1:-1], step, state), onward=False)
         _, owed, totals = state
         if not returning.chunks:
-            return transfers.send(self.axes, owed, -trip[-1]), totals
+            return transfers.send(self.group, owed, -trip[-1]), totals
         arrived, more, totals = send_and_visit(owed, -trip[-1], returning, 0, keys, totals)
         return _added(arrived, more), totals
 
@@ -165,7 +169,7 @@ class Ring:
     ) -> Any:
         """`totals` after each chunk of a part of this device's queries has met the one chunk of keys in `arrays`."""
         size, indices = part.shard.chunk, jnp.arange(part.shard.chunks, dtype=jnp.int32)
-        first_queries = part.shard.position(lax.axis_index(self.axes), indices * size)
+        first_queries = part.shard.position(self.group.index(), indices * size)
 
         def meet(chunk: Array, totals: Arrays) -> Arrays:
             place = chunk * size
