@@ -139,7 +139,9 @@ class _Partitioner:
         device_order = operands[len(types) :]
         axes, arriving = self._recover_mesh(types, device_order)
         row = _mesh(axes)
-        layout = MeshLayout.following(self.signature.config, types, arriving, row.shape, self.signature.composite is not None)
+        layout = MeshLayout.following(
+            self.signature.config, types, arriving, row.shape, self.signature.composite is not None
+        )
         result_shapes = {name: x.shape for name, x in zip(self.signature.outputs, results, strict=True)}
 
         def on_one_shard(*arrays: Array) -> tuple[Array, ...]:

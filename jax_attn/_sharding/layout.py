@@ -57,7 +57,12 @@ class MeshLayout:
 
     @classmethod
     def following(
-        cls, config: Config, types: Types, arriving: Mapping[str, Splits], mesh: Mapping[Any, int], is_ring: bool = False
+        cls,
+        config: Config,
+        types: Types,
+        arriving: Mapping[str, Splits],
+        mesh: Mapping[Any, int],
+        is_ring: bool = False,
     ) -> "MeshLayout":
         """The layout that moves the least. `arriving` says how each of the `leaders` is split, in their order.
 

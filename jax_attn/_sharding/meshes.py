@@ -73,6 +73,14 @@ def varying_alike(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: varying_as(types, x), tree)
 
 
+def key_for_each_shard(rng: Array, x: Array, shared_over: Sequence[Any] = ()) -> Array:
+    """Inside `shard_map`, a random key that differs between devices wherever `x` does, but along `shared_over`."""
+    missing = jax.typeof(x).manual_axis_type.varying - jax.typeof(rng).manual_axis_type.varying - set(shared_over)
+    mesh = jax.sharding.get_abstract_mesh()
+    axes = tuple(axis for axis in mesh.axis_names if axis in missing and mesh.shape[axis] > 1)
+    return jax.random.fold_in(rng, jax.lax.axis_index(axes)) if axes else rng
+
+
 def varying_as(types: Sequence[Any], x: Array) -> Array:
     """`x`, marked as varying wherever one of these types does."""
     missing = {axis for aval in types for axis in aval.manual_axis_type.varying} - jax.typeof(

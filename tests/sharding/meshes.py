@@ -156,7 +156,7 @@ class Program:
         return set(map(int, re.findall(r"source_target_pairs=.*?\{0,(\d+)\}", self.text)))
 
     def assert_devices_keep_in_step(self):
-        """No collective is in a branch, or in a loop whose length is found at run time: devices could disagree there."""
+        """No collective is in a branch, or in a loop whose length is found at run time, where devices may differ."""
         communicates = set()
         for name, body in re.findall(r"^(?:ENTRY )?(%\S+) \(.*?\{$(.*?)^\}", self.text, re.MULTILINE | re.DOTALL):
             for line in body.splitlines():  # A computation is printed before those that call it.

@@ -1,5 +1,8 @@
 """Batch and head sharding: one device's results, each device on its own shard, and only the sums that are owed."""
 
+import functools
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +10,7 @@ import pytest
 from jax.sharding import NamedSharding
 
 import harness
-from jax_attn import dot_product_attention
+from jax_attn import dot_product_attention, ring_attention
 from sharding.meshes import (
     AUTO,
     EXPLICIT,
@@ -111,6 +114,24 @@ def test_dropout_does_not_depend_on_the_mesh(kind, broadcast):
     harness.assert_matches_reference(harness.Backend("cpu"), got, inputs)
     assert program.collectives == {}
     assert "u32[8,4,16]" not in program.text, "each device draws only its own words"
+
+
+@pytest.mark.parametrize("in_a_ring", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_dropout_does_not_repeat_across_the_shards_of_a_shard_map(in_a_ring):
+    """Along `idle` all devices have the same examples, so there they must agree, which `shard_map` checks."""
+    mesh = make_mesh(AUTO, data=2, model=2, idle=2)
+    spec = jax.P("data", "idle" if in_a_ring else None, "model")
+    query, value = np.zeros((2, 16, 2, 16), np.float32), np.tile(np.eye(16, dtype=np.float32)[:, None], (2, 1, 2, 1))
+    attend = functools.partial(ring_attention, axis_name="idle") if in_a_ring else dot_product_attention
+
+    def patterns(broadcast):
+        call = functools.partial(attend, dropout_rate=0.5, dropout_rng=jax.random.key(0), broadcast_dropout=broadcast)
+        weights = jax.jit(jax.shard_map(call, mesh=mesh, in_specs=spec, out_specs=spec))(query, query, value)
+        return np.asarray(weights).swapaxes(1, 2).reshape(4, 16 * 16) > 0
+
+    for one, other in itertools.combinations(patterns(broadcast=False), 2):
+        assert 0.35 < np.mean(one == other) < 0.65
+    assert len(np.unique(patterns(broadcast=True), axis=0)) == 1
 
 
 @in_both_layouts

@@ -2,15 +2,27 @@
 
 import functools
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import derivatives
 import harness
 from derivatives import FIRST, SECOND, THIRD
-from random_cases import by_both_tokens
-from sharding.meshes import AUTO, EXPLICIT, every_option, every_option_by_positions, make_mesh, run_sharded, sweep
-from sharding.rings import run_ring
+from random_cases import MASK_MODS, by_both_tokens
+from sharding.meshes import (
+    AUTO,
+    EXPLICIT,
+    assert_trees_same,
+    every_option,
+    every_option_by_positions,
+    make_mesh,
+    placed,
+    run_sharded,
+    sweep,
+)
+from sharding.rings import run_ring, split_over
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:jax_attn runs derivatives above")]
 LEARNED = {"score_mod": by_both_tokens, "learned": np.random.default_rng(0).standard_normal((4, 16), np.float32)}
@@ -51,3 +63,21 @@ def test_in_a_ring(zigzag, order):
     got, program = run_ring(inputs, zigzag=zigzag, time_major=zigzag, step=functools.partial(derivatives.step, [order]))
     derivatives.assert_accurate(got, inputs, [order])
     assert "all-gather" not in program.collectives
+
+
+@pytest.mark.parametrize("method", ["zigzag", *(pytest.param(method, marks=sweep) for method in ("ring", "ulysses"))])
+def test_a_gradient_of_a_gradient_under_checkpoint_beside_auto_axes(method):
+    """XLA's partitioner can refuse a `PartitionId` there, so none may reach it."""
+    options = LEARNED | {"mask_mod": MASK_MODS[0], "query_segment_ids": np.arange(32).reshape(2, 16) // 7}
+
+    def second_order(attend):
+        first = jax.grad(lambda x: jnp.sin(jax.checkpoint(lambda x: attend(x, x, x, **options))(x)).sum())
+        return jax.jit(jax.grad(lambda x: jnp.square(first(x)).sum()))
+
+    x, mesh = np.random.default_rng(0).standard_normal((2, 16, 4, 8), np.float32), make_mesh(AUTO, data=2, context=2)
+    with jax.set_mesh(mesh):
+        sharded = placed(mesh, jax.P("data", "context"), x)
+        lowered = second_order(split_over(method, "context")).lower(*sharded)
+        assert "partition_id" not in lowered.as_text()
+        got = lowered.compile()(*sharded)
+    assert_trees_same(got, second_order(harness.attention)(x))

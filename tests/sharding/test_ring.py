@@ -190,6 +190,25 @@ def test_empty_axes(sizes):
     assert_trees_same(got, (np.zeros_like(arrays[0]), [np.zeros_like(x) for x in arrays]))
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["key_value_seq_lengths", *(pytest.param(name, marks=sweep) for name in ("query_seq_lengths", "query_offset"))],
+)
+def test_an_example_whose_devices_disagree_on_a_length_gives_nan(name):
+    """As when each device counts the tokens of its own shard. Equal numbers are right, whatever their type says."""
+    query, key, value = np.random.default_rng(0).standard_normal((3, 2, 8, 1, 8), np.float32)
+    by_device = np.array([[5, 5], [4, 1]])
+
+    def attend(query, key, value, own):
+        return on_ring(is_causal=True, return_residual=True, **{name: own[:, 0]})(query, key, value)
+
+    ring = jax.shard_map(attend, mesh=make_mesh(AUTO, ring=2), in_specs=SEQUENCE, out_specs=SEQUENCE)
+    got = jax.device_get(jax.jit(ring)(query, key, value, by_device))
+    expected = dot_product_attention(query, key, value, is_causal=True, return_residual=True, **{name: 5})
+    assert_trees_same([x[0] for x in got], [x[0] for x in expected])
+    assert all(np.isnan(x[1]).all() for x in got)
+
+
 def on_ring(**options):
     return functools.partial(ring_attention, **{"axis_name": "ring"} | options)
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh
 
@@ -97,6 +98,8 @@ def _with_tokens_over(axes: tuple[Any, ...], config: Config, name: str, spec: ja
     return jax.P(*(entry or None for entry in entries))
 
 
+# Never inlined: outside `jit`, `checkpoint` would run a bare `shard_map` one operation at a time, each its own program.
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _on_each_shard(context: Context, head_shards: int, config: Config, arrays: Arrays) -> tuple[Array, ...]:
     """The batch and the heads are left to the compiler, which knows how they are split."""
 
@@ -113,10 +116,17 @@ def _on_each_shard(context: Context, head_shards: int, config: Config, arrays: A
     # Axes of size 1 become manual too. With no other axis left, Ulysses has a true all-to-all.
     mesh = jax.sharding.get_abstract_mesh()
     idle = (axis for axis in mesh.auto_axes if mesh.shape[axis] == 1)
-    found = jax.shard_map(
-        functools.partial(method, context.axes, config, axes),
-        in_specs=({name: spec(name, x.shape) for name, x in arrays.items()},),
+
+    # Each device gets its number as data. Beside Auto axes `lax.axis_index` is a `PartitionId` in a nested `shard_map`,
+    # which XLA's partitioner may refuse.
+    @jax.shard_map(
+        in_specs=(jax.P(context.axes), {name: spec(name, x.shape) for name, x in arrays.items()}),
         out_specs=results,
         axis_names={*context.axes, *idle},
-    )(arrays)
+    )
+    def on_one_shard(device: Array, arrays: Arrays) -> Arrays:
+        device, arrays = meshes.varying_alike((device[0], arrays))
+        return method(context.axes, device, config, axes, arrays)
+
+    found = on_one_shard(jnp.arange(math.prod(mesh.shape[axis] for axis in context.axes), dtype=jnp.int32), arrays)
     return tuple(found[name] for name in results)

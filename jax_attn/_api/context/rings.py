@@ -11,19 +11,19 @@ from jax_attn._core import primitives
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.signature import forward
-from jax_attn._sharding import meshes
 from jax_attn._sharding.device_group import DeviceGroup
 
 
-def attend(zigzag: bool, axes: tuple[Any, ...], config: Config, token_axes: TokenAxes, arrays: Arrays) -> Arrays:
+def attend(
+    zigzag: bool, axes: tuple[Any, ...], device: Array, config: Config, token_axes: TokenAxes, arrays: Arrays
+) -> Arrays:
     ring = ring_for(config, arrays, axes, zigzag, None)
     run, group = primitives.wrapping(ring), ring.group
-    arrays, _ = meshes.varying_alike((arrays, group.index()))
     if not zigzag:
         return forward(run, config, arrays)
-    traded = {name: _to_zigzag(group, arrays[name], at) for name, at in token_axes.items() if at is not None}
+    traded = {name: _to_zigzag(group, device, arrays[name], at) for name, at in token_axes.items() if at is not None}
     results = forward(run, config, arrays | traded)
-    return {name: _from_zigzag(group, x, config.axis_of(name, "t")) for name, x in results.items()}
+    return {name: _from_zigzag(group, device, x, config.axis_of(name, "t")) for name, x in results.items()}
 
 
 def _routes(devices: int) -> list[list[tuple[int, int]]]:
@@ -34,16 +34,16 @@ def _routes(devices: int) -> list[list[tuple[int, int]]]:
     ]
 
 
-def _swapped_on_odd_devices(group: DeviceGroup, first: Array, second: Array) -> list[Array]:
-    is_odd = group.index() % 2 == 1
+def _swapped_on_odd_devices(device: Array, first: Array, second: Array) -> list[Array]:
+    is_odd = device % 2 == 1
     return [jnp.where(is_odd, second, first), jnp.where(is_odd, first, second)]
 
 
-def _to_zigzag(group: DeviceGroup, x: Array, axis: int) -> Array:
+def _to_zigzag(group: DeviceGroup, device: Array, x: Array, axis: int) -> Array:
     arrived = map(group.permute, jnp.split(x, 2, axis), _routes(group.size))
-    return jnp.concatenate(_swapped_on_odd_devices(group, *arrived), axis)
+    return jnp.concatenate(_swapped_on_odd_devices(device, *arrived), axis)
 
 
-def _from_zigzag(group: DeviceGroup, x: Array, axis: int) -> Array:
-    leaving = zip(_swapped_on_odd_devices(group, *jnp.split(x, 2, axis)), _routes(group.size), strict=True)
+def _from_zigzag(group: DeviceGroup, device: Array, x: Array, axis: int) -> Array:
+    leaving = zip(_swapped_on_odd_devices(device, *jnp.split(x, 2, axis)), _routes(group.size), strict=True)
     return jnp.concatenate([group.permute(half, [pair[::-1] for pair in route]) for half, route in leaving], axis)

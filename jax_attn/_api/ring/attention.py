@@ -16,6 +16,7 @@ from jax_attn._api.keywords import Options
 from jax_attn._api.ring.passes import Ring
 from jax_attn._api.ring.schedule import Shard
 from jax_attn._core import primitives
+from jax_attn._problem import rows
 from jax_attn._problem.config import Config
 from jax_attn._problem.dropout import Dropout
 from jax_attn._problem.operands import Arrays
@@ -107,7 +108,8 @@ def ring_attention(
         return_max_logit: whether to return each head's largest visible score too, over the whole sequence.
         **options: those of `dot_product_attention`. Segment ids and positions are sharded like the tokens. Lengths,
             offsets, windows and the two functions count in the whole sequence, in its natural order. They, and every
-            other option, must be the same on all devices of the ring.
+            other option, must be the same on all devices of the ring. An example whose lengths, offset or window
+            differ between them gives NaN.
 
     Returns:
         As `dot_product_attention` does, with this device's shards of the output and the log-sum-exp.
@@ -190,6 +192,7 @@ def mesh_axes(axis_name: Any) -> tuple[Any, ...]:
 @arguments.as_one_program(static_arguments=3)
 @jax.named_scope("jax_attn_ring")
 def _attend(ring: Ring, config: Config, returns: Returns, arrays: Arrays) -> Any:
+    may_differ = [name for name, x in arrays.items() if _may_differ_between_devices(ring, config, name, x)]
     arrays, device = meshes.varying_alike((arrays, ring.group.index()))
     if 0 in config.sizes(arrays).values():
         config = config.keeping(lambda option: not isinstance(option, Dropout))
@@ -200,7 +203,23 @@ def _attend(ring: Ring, config: Config, returns: Returns, arrays: Arrays) -> Any
             arrays["key_noise"] = ring.keys.own_part(arrays["key_noise"], device)
         results = forward(primitives.wrapping(ring), config, arrays)
 
+    for name in may_differ:
+        results = _nan_where_devices_disagree(ring, config, arrays[name], results)
     results = arguments.finished(results, arrays["query"].dtype)
     if "max_logit" in results:
         results["max_logit"] = lax.pmax(results["max_logit"], ring.group.axes)
     return returns.of(results)
+
+
+def _may_differ_between_devices(ring: Ring, config: Config, name: str, x: Array) -> bool:
+    """Whether it is a length, an offset or a window's side, and its type says that it varies along the ring."""
+    is_integer_per_example = config.axes_of(name) == "b" and jnp.issubdtype(x.dtype, jnp.integer)
+    return is_integer_per_example and not jax.typeof(x).manual_axis_type.varying.isdisjoint(ring.group.axes)
+
+
+def _nan_where_devices_disagree(ring: Ring, config: Config, per_example: Array, results: Arrays) -> Arrays:
+    """By a product, so that those examples' gradients are NaN too."""
+    agree = meshes.replicated(lax.pmin(per_example, ring.group.axes) == lax.pmax(per_example, ring.group.axes))
+    per_row = jnp.where(agree, 1, jnp.nan)[..., None, None]
+    factors = {"output": rows.by_position(per_row, config.time_major)[..., None], "row_sum": per_row}
+    return results | {name: results[name] * factor.astype(results[name].dtype) for name, factor in factors.items()}
