@@ -83,8 +83,11 @@ def key_for_each_shard(rng: Array, x: Array, shared_over: Sequence[Any] = ()) ->
 
 def varying_as(types: Sequence[Any], x: Array) -> Array:
     """`x`, marked as varying wherever one of these types does."""
-    missing = {axis for aval in types for axis in aval.manual_axis_type.varying} - jax.typeof(
-        x
-    ).manual_axis_type.varying
-    ordered = tuple(axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in missing)
-    return jax.lax.pcast(x, ordered, to="varying") if ordered else x
+    mesh, own = jax.sharding.get_abstract_mesh(), jax.typeof(x).manual_axis_type.varying
+    missing = {axis for aval in types for axis in aval.manual_axis_type.varying} - own
+    if not (ordered := tuple(axis for axis in mesh.axis_names if axis in missing)):
+        return x
+    if x.dtype == jnp.bfloat16 and not mesh.are_all_axes_manual:
+        # The transpose is a sum over devices. Beside axes that are left to it, XLA aborts on one in bfloat16 on a CPU.
+        return jax.lax.pcast(x.astype(jnp.float32), ordered, to="varying").astype(x.dtype)
+    return jax.lax.pcast(x, ordered, to="varying")

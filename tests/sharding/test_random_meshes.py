@@ -4,6 +4,7 @@ import functools
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import NamedSharding, P
@@ -27,6 +28,7 @@ from sharding.rings import split_over
 
 CONTEXT_METHODS = ("ring", "zigzag", "ulysses")
 METHODS = (*CONTEXT_METHODS, "sharded call", "ring_attention", "ring_attention in zigzag order")
+DTYPES = (jnp.bfloat16, jnp.float16)
 SHAPES = [(2, 2, 2), (2, 2, 2), (2, 2, 2), (2, 4), (4, 2), (2, 1, 4), (2, 3)]
 
 
@@ -60,10 +62,8 @@ def explicit_part(mesh, spec):
 
 
 def random_inputs(seed, method, devices):
-    inputs, time_major = random_case(seed, longest=24, multiple=2 * devices, dims=(8, 12), dtypes=(np.float32,))
-    while method == "ulysses" and inputs["query"].shape[2] % devices:
-        seed += 1000
-        inputs, time_major = random_case(seed, longest=24, multiple=2 * devices, dims=(8,), dtypes=(np.float32,))
+    inputs, time_major = random_case(seed, longest=24, multiple=2 * devices, dims=(8, 12), dtypes=DTYPES)
+    if method == "ulysses":
         inputs = with_heads_repeated(inputs, devices // math.gcd(devices, inputs["query"].shape[2]))
     refused = () if method in ("ulysses", "sharded call") else ("bias", "mask")
     return {name: x for name, x in inputs.items() if name not in refused}, time_major
@@ -74,7 +74,8 @@ def with_heads_repeated(inputs, times):
     axes = {"query": 2, "d_output": 2, "d_log_sum_exp": 2, "sinks": 0, "learned": 0, "alibi_slopes": -1}
     axes |= {name: -3 for name in ("bias", "mask") if np.shape(inputs.get(name))[-3:-2] not in ((), (1,))}
     inputs = inputs | {name: inputs[name].repeat(times, axis) for name, axis in axes.items() if name in inputs}
-    return inputs | {"query": np.random.default_rng(0).standard_normal(inputs["query"].shape, np.float32)}
+    query = inputs["query"]
+    return inputs | {"query": np.random.default_rng(0).standard_normal(query.shape).astype(query.dtype)}
 
 
 def in_own_shard_map(mesh, axes, manual, zigzag, chunk_size):
@@ -170,6 +171,14 @@ def test_operands_are_resharded_before_devices_skip_different_blocks(method, len
     mesh = make_mesh(kind, x=2, y=2, z=2)
     got = run_each_its_own_way(inputs, mesh, split_over(method, "x"), lambda name, _: specs[name])
     assert_same(got, harness.run(inputs))
+
+
+@pytest.mark.slow
+def test_a_bfloat16_bias_that_the_context_shares_beside_another_axis():
+    inputs = plain(2, 8, heads=2, bias=np.random.default_rng(0).standard_normal((2, 1, 8, 8)).astype(jnp.bfloat16))
+    split = {"b": "data", "t": "context", "s": "context"}
+    got, _ = run_sharded(inputs, make_mesh(AUTO, data=2, context=2), split, function=split_over("ulysses", "context"))
+    harness.assert_matches_reference(harness.Backend("cpu"), got, inputs)
 
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=sweep) for seed in range(2, 40))])
