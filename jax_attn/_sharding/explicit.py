@@ -15,7 +15,7 @@ from jax_attn._problem.functions import Function
 from jax_attn._problem.operands import Arrays, Types
 from jax_attn._problem.signature import Pass, Signature
 from jax_attn._sharding.layout import MeshLayout, Splits, leaders, splits_in
-from jax_attn._sharding.meshes import by_propagation, mesh_of
+from jax_attn._sharding.meshes import by_propagation, mesh_of, without_varying_axes
 
 
 def _splits(config: Config, name: str, aval: Any) -> Splits:
@@ -73,7 +73,7 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signa
         return [jax.reshard(found[name], aval.sharding.spec) for name, aval in results.items()]
 
     with jax.sharding.use_abstract_mesh(mesh):
-        return mlir.lower_fun(whole)(ctx, *values)
+        return mlir.lower_fun(whole)(without_varying_axes(ctx), *values)
 
 
 def row_sharding(query: Array, key: Array, time_major: bool) -> NamedSharding | None:

@@ -32,6 +32,11 @@ def without_shardings(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext
     return ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
 
 
+def without_varying_axes(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """For a nested `shard_map` with `check_vma=False`, where only some operations would keep them, and a loop fail."""
+    return ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in ctx.avals_in])
+
+
 def keeping_float64(types: Sequence[Any]) -> AbstractContextManager[Any]:
     """On Auto axes a shard is traced while XLA compiles, which may be after the caller's `enable_x64` has ended."""
     return jax.enable_x64(any(x.dtype == jnp.float64 for x in types))

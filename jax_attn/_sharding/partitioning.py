@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 
 from jax_attn._problem.signature import Pass, Signature
 from jax_attn._sharding import explicit, jax_internals
-from jax_attn._sharding.meshes import NO_MESH, mesh_of, without_shardings
+from jax_attn._sharding.meshes import NO_MESH, mesh_of, without_shardings, without_varying_axes
 
 
 def lower(
@@ -46,4 +46,4 @@ def _lower_replicated(
         signature.positional(run), in_specs=jax.P(), out_specs=jax.P(), axis_names=set(mesh.auto_axes), check_vma=False
     )
     with jax.sharding.use_abstract_mesh(mesh):
-        return mlir.lower_fun(replicated)(ctx, *values)
+        return mlir.lower_fun(replicated)(without_varying_axes(ctx), *values)

@@ -22,7 +22,9 @@ from sharding.meshes import (
     make_mesh,
     on_both_kinds,
     placed,
+    plain,
 )
+from sharding.rings import RING, check_ring
 
 pytestmark = pytest.mark.interface
 
@@ -64,6 +66,14 @@ def test_gspmd_beside_a_manual_axis_warns():
     with gspmd(), jax.set_mesh(mesh), pytest.warns(UserWarning, match="GSPMD cannot partition attention"):
         got = jax.jit(over_data(causal()))(*placed(mesh, SPEC, *ARRAYS))
     assert_trees_same(got, causal()(*ARRAYS))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_gspmd_puts_no_collective_among_a_rings_blocks():
+    mesh, ring = make_mesh(AUTO, data=2, ring=2, model=2), RING | {"b": "data", "n": "model"}
+    with gspmd(), pytest.warns(UserWarning, match="GSPMD cannot partition attention"):
+        check_ring(plain(2, 16, is_causal=True), mesh, ring, manual=["ring"], chunk_size=4)
 
 
 @pytest.mark.parametrize(("implementation", "key_heads"), [("xla", 4), ("xla", 2), (None, 4)])

@@ -135,7 +135,7 @@ def test_ring_over_two_mesh_axes(axes):
     check_ring(plain(1, 16, is_causal=True), make_mesh(EXPLICIT, a=2, b=4), {"t": axes, "s": axes})
 
 
-@pytest.mark.parametrize("kind", [AUTO, pytest.param(EXPLICIT, marks=sweep)])
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 @pytest.mark.slow
 def test_other_axes_may_be_left_to_jit(kind):
     inputs = every_option(queries=16, keys=16, key_heads=1, without=DENSE)
