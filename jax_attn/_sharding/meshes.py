@@ -33,8 +33,9 @@ def without_shardings(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext
 
 
 def without_varying_axes(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
-    """For a nested `shard_map` with `check_vma=False`, where only some operations would keep them, and a loop fail."""
-    return ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in ctx.avals_in])
+    """For a nested `shard_map` with `check_vma=False`. Only some operations keep them there, which breaks loops."""
+    types: Sequence[Any] = ctx.avals_in
+    return ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in types])
 
 
 def keeping_float64(types: Sequence[Any]) -> AbstractContextManager[Any]:

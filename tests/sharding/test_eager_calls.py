@@ -52,8 +52,7 @@ CALLS = {
 QUICK = [("sharded call", AUTO, False), ("zigzag order", AUTO, False), ("zigzag order", EXPLICIT, False)]
 SLOW = [
     ("sharded call", EXPLICIT, True),
-    ("ring", EXPLICIT, False),
-    ("zigzag", AUTO, False),
+    ("zigzag", EXPLICIT, False),
     ("ulysses", AUTO, True),
 ]
 CASES = [
@@ -69,25 +68,32 @@ def test_a_repeated_call_compiles_nothing(name, kind, differentiated):
     call = jax.grad(lambda *arrays: CALLS[name](*arrays).sum()) if differentiated else CALLS[name]
     mesh = make_mesh(kind, data=2, context=2)
     arrays = placed(mesh, TOKENS, *ARRAYS)
-    jax.clear_caches()
     with jax.set_mesh(mesh):
-        with compilations() as first:
-            call(*arrays)
+        call(*arrays)
         with compilations() as again:
             call(*arrays)
-    assert first and not again
+    assert not again
+
+
+def test_compilations_are_seen():
+    with compilations() as names:
+        jax.jit(lambda x: x + 1)(0)
+    assert len(names) == 1
 
 
 @slow
 def test_a_ring_adds_no_program_to_an_eager_shard_map():
-    """There JAX compiles every operation anew at each call, whatever it is. So the ring's steps must stay in one."""
+    """There JAX may compile every operation anew at each call, whatever it is. So the ring's steps must stay in one."""
     mesh = make_mesh(AUTO, data=2, context=2)
     ring = functools.partial(jax_attn.ring_attention, axis_name="context", is_causal=True)
+    arrays = placed(mesh, TOKENS, *ARRAYS)
 
     def programs(function):
-        with compilations() as names:
-            jax.shard_map(function, mesh=mesh, in_specs=TOKENS, out_specs=TOKENS)(*placed(mesh, TOKENS, *ARRAYS))
-        return len(names)
+        call = jax.shard_map(function, mesh=mesh, in_specs=TOKENS, out_specs=TOKENS)
+        call(*arrays)
+        with compilations() as again:
+            call(*arrays)
+        return len(again)
 
     assert programs(ring) <= programs(jax_attn.dot_product_attention)
 

@@ -24,7 +24,7 @@ from sharding.meshes import (
     placed,
     plain,
 )
-from sharding.rings import RING, check_ring
+from sharding.rings import split_over
 
 pytestmark = pytest.mark.interface
 
@@ -71,9 +71,10 @@ def test_gspmd_beside_a_manual_axis_warns():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_gspmd_puts_no_collective_among_a_rings_blocks():
-    mesh, ring = make_mesh(AUTO, data=2, ring=2, model=2), RING | {"b": "data", "n": "model"}
+    inputs, specs = plain(2, 64, heads=2, is_causal=True), {"query": jax.P("y"), "value": jax.P("z")}
+    mesh, function = make_mesh(AUTO, x=2, y=2, z=2), split_over("zigzag", "x")
     with gspmd(), pytest.warns(UserWarning, match="GSPMD cannot partition attention"):
-        check_ring(plain(2, 16, is_causal=True), mesh, ring, manual=["ring"], chunk_size=4)
+        check_sharded(inputs, mesh, {}, function=function, spec=lambda name, *_: specs.get(name, jax.P()))
 
 
 @pytest.mark.parametrize(("implementation", "key_heads"), [("xla", 4), ("xla", 2), (None, 4)])

@@ -111,7 +111,9 @@ def run_each_its_own_way(inputs, mesh, function, specs, **how):
     return run_sharded(inputs, mesh, {}, function=gathered, spec=spec, **how)[0]
 
 
-def check_random_mesh(seed):
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=sweep) for seed in range(6, 60))])
+def test_random_meshes(seed):
     rng, method = np.random.default_rng(seed), METHODS[seed % len(METHODS)]
     mesh = random_mesh(rng)
     axes = random_axes(rng, mesh)
@@ -132,12 +134,6 @@ def check_random_mesh(seed):
     print(method, "over", axes, "of", mesh)
     got = run_each_its_own_way(harness.poison_beyond_lengths(inputs), mesh, function, specs, time_major=time_major)
     harness.assert_matches_reference(harness.Backend("cpu"), got, inputs)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=sweep) for seed in range(6, 60))])
-def test_random_meshes(seed):
-    check_random_mesh(seed)
 
 
 @pytest.mark.parametrize(
