@@ -12,6 +12,7 @@ from jax_attn._api.ring.attention import mesh_axes, ring_attention
 from jax_attn._api.ring.schedule import Shard
 from jax_attn._flax import delegate, placement
 from jax_attn._flax.layout import Layout
+from jax_attn._sharding.device_group import DeviceGroup
 
 
 def attend(context: Context, function: Callable[..., Any], inputs: tuple[Array, ...], options: dict[str, Any]) -> Any:
@@ -36,6 +37,6 @@ def positions_in_a_ring(
 
     def own(length: int) -> Array:
         shard = Shard(length, length, devices, bound.get("zigzag", False))
-        return shard.position(lax.axis_index(axes), layout.count_from(0, length))
+        return shard.position(DeviceGroup.along(axes).index(), layout.count_from(0, length))
 
     return layout.over_tokens(place.first_query) + own(lengths[0]), own(lengths[1])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -28,8 +29,15 @@ class DeviceGroup:
         return lax.axis_size(self.axes)
 
     def index(self) -> Array:
-        """This device's number."""
-        return lax.axis_index(self.axes)
+        """This device's number.
+
+        Beside axes that are not manual, `lax.axis_index` is a `PartitionId` in a nested `shard_map`, which XLA's
+        partitioner refuses in some programs. There each device takes its own entry of a sum of all the numbers.
+        """
+        mesh = jax.sharding.get_abstract_mesh()
+        if all(size == 1 or axis in mesh.manual_axes for axis, size in mesh.shape.items()):
+            return lax.axis_index(self.axes)
+        return lax.psum_scatter(jnp.arange(self.size, dtype=jnp.int32), self.axes) // self.size
 
     def permute(self, x: Array, pairs: Iterable[tuple[int, int]]) -> Array:
         """Sends `x` from the first device of each pair to the second."""

@@ -12,6 +12,8 @@ from jax import Array
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
 
+from jax_attn._sharding.device_group import DeviceGroup
+
 Tree = TypeVar("Tree")
 
 NO_MESH = AbstractMesh((), ())
@@ -84,7 +86,7 @@ def key_for_each_shard(rng: Array, x: Array, shared_over: Sequence[Any] = ()) ->
     missing = jax.typeof(x).manual_axis_type.varying - jax.typeof(rng).manual_axis_type.varying - set(shared_over)
     mesh = jax.sharding.get_abstract_mesh()
     axes = tuple(axis for axis in mesh.axis_names if axis in missing and mesh.shape[axis] > 1)
-    return jax.random.fold_in(rng, jax.lax.axis_index(axes)) if axes else rng
+    return jax.random.fold_in(rng, DeviceGroup.along(axes).index()) if axes else rng
 
 
 def varying_as(types: Sequence[Any], x: Array) -> Array:

@@ -9,8 +9,9 @@ import pytest
 
 import derivatives
 import harness
+import jax_attn
 from derivatives import FIRST, SECOND, THIRD
-from random_cases import MASK_MODS, by_both_tokens
+from random_cases import by_both_tokens
 from sharding.meshes import (
     AUTO,
     EXPLICIT,
@@ -19,6 +20,7 @@ from sharding.meshes import (
     every_option_by_positions,
     make_mesh,
     placed,
+    plain,
     run_sharded,
     sweep,
 )
@@ -65,19 +67,44 @@ def test_in_a_ring(zigzag, order):
     assert "all-gather" not in program.collectives
 
 
+FUNCTIONS = {
+    "score_mod": lambda s, b, h, q, k: (
+        s * (1 + 0.1 * h.astype(s.dtype)) + 0.01 * (q - k).astype(s.dtype) + 0.1 * b.astype(s.dtype)
+    ),
+    "mask_mod": lambda b, h, q, k: ((q - k) % 3 != 1) | (h == 0),
+}
+
+
+def gradient_of_a_gradient(attend, **options):
+    def of_squares(function):
+        return jax.grad(lambda *arrays: sum((x**2).sum() for x in jax.tree.leaves(function(*arrays))), (0, 1, 2))
+
+    return jax.jit(of_squares(of_squares(jax.checkpoint(lambda *arrays: attend(*arrays, **options)))))
+
+
+def check_beside_an_auto_axis(attend, inputs, **options):
+    arrays = [inputs[name] for name in ("query", "key", "value")]
+    with jax.set_mesh(mesh := make_mesh(AUTO, context=4, data=2)):
+        lowered = gradient_of_a_gradient(attend, **options).lower(*placed(mesh, jax.P(), *arrays))
+        got = lowered.compile()(*arrays)
+    assert "partition_id" not in lowered.as_text(), "XLA's partitioner refuses one in some programs"
+    assert_trees_same(got, gradient_of_a_gradient(harness.attention, **options)(*arrays))
+
+
 @pytest.mark.parametrize("method", ["zigzag", *(pytest.param(method, marks=sweep) for method in ("ring", "ulysses"))])
-def test_a_gradient_of_a_gradient_under_checkpoint_beside_auto_axes(method):
-    """XLA's partitioner can refuse a `PartitionId` there, so none may reach it."""
-    options = LEARNED | {"mask_mod": MASK_MODS[0], "query_segment_ids": np.arange(32).reshape(2, 16) // 7}
+def test_a_gradient_of_a_gradient_under_checkpoint_beside_an_auto_axis(method):
+    masks = {"query_segment_ids": jnp.arange(128).reshape(4, 32) // 11, "key_value_seq_lengths": np.full(4, 25)}
+    check_beside_an_auto_axis(split_over(method, "context"), plain(4, 32, key_heads=1), **FUNCTIONS, **masks)
 
-    def second_order(attend):
-        first = jax.grad(lambda x: jnp.sin(jax.checkpoint(lambda x: attend(x, x, x, **options))(x)).sum())
-        return jax.jit(jax.grad(lambda x: jnp.square(first(x)).sum()))
 
-    x, mesh = np.random.default_rng(0).standard_normal((2, 16, 4, 8), np.float32), make_mesh(AUTO, data=2, context=2)
-    with jax.set_mesh(mesh):
-        sharded = placed(mesh, jax.P("data", "context"), x)
-        lowered = second_order(split_over(method, "context")).lower(*sharded)
-        assert "partition_id" not in lowered.as_text()
-        got = lowered.compile()(*sharded)
-    assert_trees_same(got, second_order(harness.attention)(x))
+def test_a_ring_in_a_shard_map_beside_an_auto_axis_finds_its_device_without_a_partition_id():
+    def attend(*arrays, **options):
+        ring, tokens = (
+            functools.partial(jax_attn.ring_attention, axis_name="context", **options),
+            jax.P(None, "context"),
+        )
+        return jax.shard_map(ring, in_specs=tokens, out_specs=tokens, axis_names={"context"})(*arrays)
+
+    check_beside_an_auto_axis(
+        attend, plain(1, 8, heads=1), query_seq_lengths=5, mask_mod=lambda b, h, q, k: k <= q // 2
+    )

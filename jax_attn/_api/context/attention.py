@@ -117,8 +117,7 @@ def _on_each_shard(context: Context, head_shards: int, config: Config, arrays: A
     mesh = jax.sharding.get_abstract_mesh()
     idle = (axis for axis in mesh.auto_axes if mesh.shape[axis] == 1)
 
-    # Each device gets its number as data. Beside Auto axes `lax.axis_index` is a `PartitionId` in a nested `shard_map`,
-    # which XLA's partitioner may refuse.
+    # Each device gets its number as data, since beside Auto axes `DeviceGroup.index` costs a collective.
     @jax.shard_map(
         in_specs=(jax.P(context.axes), {name: spec(name, x.shape) for name, x in arrays.items()}),
         out_specs=results,

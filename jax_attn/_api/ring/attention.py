@@ -132,7 +132,7 @@ def ring_attention(
 
     def places(length: int) -> Array:
         shard = Shard(length, length, lax.axis_size(axes), zigzag)
-        return shard.position(lax.axis_index(axes), jnp.arange(length, dtype=jnp.int32))
+        return shard.position(DeviceGroup.along(axes).index(), jnp.arange(length, dtype=jnp.int32))
 
     config, arrays, returns = arguments.prepare(given, axes, places)
     require_ring(arrays)
