@@ -32,12 +32,12 @@ class DeviceGroup:
         """This device's number.
 
         Beside axes that are not manual, `lax.axis_index` is a `PartitionId` in a nested `shard_map`, which XLA's
-        partitioner refuses in some programs. There each device takes its own entry of a sum of all the numbers.
+        partitioner refuses in some programs. There an all-to-all of the numbers gives each device its own.
         """
         mesh = jax.sharding.get_abstract_mesh()
         if all(size == 1 or axis in mesh.manual_axes for axis, size in mesh.shape.items()):
             return lax.axis_index(self.axes)
-        return lax.psum_scatter(jnp.arange(self.size, dtype=jnp.int32), self.axes) // self.size
+        return lax.all_to_all(jnp.arange(self.size, dtype=jnp.int32), self.axes, 0, 0, tiled=True)[0]
 
     def permute(self, x: Array, pairs: Iterable[tuple[int, int]]) -> Array:
         """Sends `x` from the first device of each pair to the second."""
