@@ -161,6 +161,8 @@ def _dropout(given: Given, sizes: Sizes) -> Found:
     if given["dropout_rng"] is None:
         raise ValueError(f"`dropout_rate={rate}` needs a `dropout_rng`. Pass a key, or a rate of 0 when evaluating.")
     rng = checks.random_key("dropout_rng", given["dropout_rng"])
+    if not broadcast:  # Otherwise examples or heads on different devices of a `shard_map` would drop alike.
+        rng = meshes.key_for_each_shard(rng, checks.array("query", given["query"]), sizes.ring)
     shape, lengths = (*sizes.batch, sizes.heads), (sizes.queries, sizes.keys)
     yield dropout.Dropout(rate), dropout.draw_noise(rng, shape, lengths, broadcast, sizes.rows)
 

@@ -76,7 +76,7 @@ def _partition(ctx: mlir.LoweringRuleContext, *values: Any, signature: Signature
     if "cuda" in (ctx.platforms or ctx.module_context.platforms):
         same_program.require_alike_hosts(signature.config)
     if signature.composite:
-        return mlir.lower_fun(signature.positional(signature.composite))(ctx, *values)
+        return partitioning.lower(ctx, values, signature, wrapping(signature.composite), signature.composite)
     return partitioning.lower(ctx, values, signature, run, functools.partial(_bind, per_device_p))
 
 
