@@ -41,6 +41,7 @@ DROPOUT = ("dropout_rate", "dropout_rng")
 @in_both_layouts
 def test_every_option_needs_no_collective(kind, time_major):
     inputs = every_option(heads=8, key_heads=4, without=("sinks", "scale"))
+    inputs["alibi_slopes"] = inputs["alibi_slopes"].tolist()  # Shared slopes that were learned would be summed.
     program = check_sharded(inputs, make_mesh(kind, data=2, model=4), SPLIT, time_major=time_major)
     assert program.collectives == {}
     program.assert_kernels_get(*([(16, 2, 2, 8), (24, 2, 1, 8)] if time_major else [(2, 16, 2, 8), (2, 24, 1, 8)]))
@@ -51,7 +52,7 @@ def test_positions_and_shared_keys_need_only_their_gradients_summed(kind, time_m
     inputs = every_option_by_positions(heads=8, key_heads=4, without=("sinks", "scale"))
     program = check_sharded(inputs, make_mesh(kind, data=2, model=4), SPLIT, time_major=time_major)
     assert program.collectives.keys() == {"all-reduce"}
-    assert sorted(map(np.prod, program.collectives["all-reduce"])) == [24 * 8, 24 * 12]
+    assert sorted(map(np.prod, program.collectives["all-reduce"])) == [2, 24 * 8, 24 * 12]  # Slopes, keys and values.
 
 
 @on_both_kinds

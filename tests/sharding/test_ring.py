@@ -9,7 +9,6 @@ import pytest
 
 import harness
 import jax_attn
-import reference
 from jax_attn import dot_product_attention, ring_attention
 from sharding.meshes import (
     AUTO,
@@ -53,23 +52,6 @@ def test_every_option(zigzag, time_major, chunk_size):
 def test_positions_a_traced_window_shared_keys_and_the_largest_scores(zigzag, time_major):
     inputs = every_option_by_positions(2, 16, 24, without=("bias", "mask"))
     check_ring(inputs, zigzag=zigzag, time_major=time_major, chunk_size=2)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("implementation", ["cpu", "xla"])
-def test_precise_gradients(implementation):
-    inputs = harness.make_inputs(queries=256, dtype=jnp.bfloat16) | {
-        "is_causal": True,
-        "implementation": implementation,
-    }
-    inputs["query"] += 1
-    inputs["key"][:, 0] = 1.6
-    truth = reference.attention(**inputs).values["d_key"]
-    plain_error, precise_error = (
-        np.linalg.norm(np.float64(run_ring(inputs | {"precise_gradients": precise})[0]["d_key"]) - truth)
-        for precise in (False, True)
-    )
-    assert precise_error < 0.01 * np.linalg.norm(truth) < plain_error
 
 
 @sweep

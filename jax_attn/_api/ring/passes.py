@@ -21,6 +21,7 @@ from jax import Array, lax
 
 from jax_attn._api.ring import schedule, transfers
 from jax_attn._api.ring.schedule import Part, Shard
+from jax_attn._backends.cuda.gpus import MET_BY_TF32
 from jax_attn._core import primitives
 from jax_attn._problem import blocks, rows
 from jax_attn._problem.config import Config
@@ -81,6 +82,8 @@ class Ring:
             for name in wanted
             if name not in gradients
         }
+        if self.on_cuda and config.precision in MET_BY_TF32:
+            arrays = rows.with_tf32_cotangent(arrays)
         if start:
             gradients |= self._all_trips(config, rows.without_output(arrays, config.time_major), _add_block, start)
         return {name: x.astype(arrays[name.removeprefix("d_")].dtype) for name, x in gradients.items()}
