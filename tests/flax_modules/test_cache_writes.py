@@ -1,6 +1,5 @@
 """Writing to a cache under JAX's transformations, and outside `jit`."""
 
-import contextlib
 import functools
 
 import jax
@@ -10,6 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import jax_attn
+from compilations import nothing_is_compiled
 from flax_modules.layers import FEATURES, Linen, Nnx, assert_close, normal
 from jax_attn import CacheSpec
 from jax_attn._api.serving.writing import put_rows
@@ -97,28 +97,6 @@ def test_a_second_derivative_through_a_scan_of_steps(spec):
         return jax.jit(jax.grad(lambda at: (gradient(at) * x).sum()))(x)
 
     assert_close(product(in_steps), product(lambda x: layer({}, x, x, x, is_causal=True)), 2e-2)
-
-
-@contextlib.contextmanager
-def nothing_is_compiled():
-    """Lowering counts, since the compilation cache would hide a program that is made again."""
-    lowered = []
-
-    def record(event, duration, **details):
-        if event.endswith("jaxpr_to_mlir_module_duration"):
-            lowered.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(record)
-    try:
-        yield
-    finally:
-        jax.monitoring.unregister_event_duration_listener(record)
-    assert lowered == []
-
-
-def test_the_check_for_compiles_sees_one():
-    with pytest.raises(AssertionError), nothing_is_compiled():
-        jax.jit(lambda x: x + 1)(0)
 
 
 def decode_eagerly(flavour, kind, dtype, sharding=None):

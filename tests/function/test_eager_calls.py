@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jax_attn
+from compilations import compilations
 
 pytestmark = pytest.mark.interface
 BF16 = jnp.bfloat16
@@ -166,18 +167,8 @@ CASES = {
 
 
 def programs_made_by(call, n):
-    """Lowering counts, since the compilation cache would hide a program that is made again."""
-    names = []
-
-    def record(event, duration, **details):
-        if event.endswith("jaxpr_to_mlir_module_duration"):
-            names.append(details["fun_name"])
-
-    jax.monitoring.register_event_duration_secs_listener(record)
-    try:
+    with compilations() as names:
         jax.block_until_ready(call(n))
-    finally:
-        jax.monitoring.unregister_event_duration_listener(record)
     return names
 
 

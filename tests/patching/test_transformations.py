@@ -1,7 +1,6 @@
 """What programs do to `jax.nn`'s attention still works under the patch, and on the plain call."""
 
 import contextlib
-import logging
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from flax import linen as nn
 from jax.experimental import checkify, jet
 
 import jax_attn
+from compilations import compilations
 from patching.random_calls import Draw
 
 pytestmark = pytest.mark.interface
@@ -87,16 +87,15 @@ def test_checkify_finds_no_fault_in_a_row_that_is_masked_whole():
     [(jax_attn.patch, nn.dot_product_attention), (contextlib.nullcontext, jax_attn.flax_attention_fn)],
     ids=["patch", "flax_attention_fn"],
 )
-def test_a_repeated_eager_call_compiles_nothing(context, attention, caplog):
+def test_a_repeated_eager_call_compiles_nothing(context, attention):
     def compiles_of_calls(seed):
         x, mask = X + seed, np.roll(MASK, seed, axis=-1).astype(np.float32)
         dropout = {"dropout_rate": 0.1, "dropout_rng": jax.random.key(seed)}
-        caplog.clear()
-        with context(), jax.log_compiles(), caplog.at_level(logging.WARNING):
+        with context(), compilations() as names:
             attention(x[:, :1], x, x, mask=mask[:, :, :1])
             attention(x, x, x, BIAS + seed, mask)
             jax.grad(lambda x: attention(x, x, x, mask=mask, **dropout).sum())(x)
-        return [message for message in caplog.messages if message.startswith("Compiling")]
+        return names
 
     jax.clear_caches()
     assert compiles_of_calls(0) and compiles_of_calls(1) == []

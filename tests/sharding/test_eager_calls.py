@@ -1,6 +1,5 @@
 """Outside `jit`, a call on a mesh is a few programs, which the same call finds again."""
 
-import contextlib
 import functools
 
 import jax
@@ -9,6 +8,7 @@ import pytest
 from jax import P
 
 import jax_attn
+from compilations import compilations
 from sharding.meshes import AUTO, EXPLICIT, make_mesh, placed, sweep
 
 slow = pytest.mark.slow
@@ -19,22 +19,6 @@ FUNCTIONS = {
     "score_mod": lambda score, batch, head, query, key: score + 0.1 * (query - key).astype(score.dtype),
     "mask_mod": lambda batch, head, query, key: (query + key + batch) % 3 != 1,
 }
-
-
-@contextlib.contextmanager
-def compilations():
-    """Yields a list that gains the name of each program that is compiled, or fetched from the persistent cache."""
-    names = []
-
-    def listen(event, duration, fun_name=None, **_):
-        if event == "/jax/core/compile/backend_compile_duration":
-            names.append(fun_name)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield names
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def layer(method, **options):
@@ -73,12 +57,6 @@ def test_a_repeated_call_compiles_nothing(name, kind, differentiated):
         with compilations() as again:
             call(*arrays)
     assert not again
-
-
-def test_compilations_are_seen():
-    with compilations() as names:
-        jax.jit(lambda x: x + 1)(0)
-    assert len(names) == 1
 
 
 @slow
