@@ -109,6 +109,8 @@ class Attended(NamedTuple):
 def default_inputs(inputs_q: Array, inputs_k: Array | None, inputs_v: Array | None) -> tuple[Array, Array, Array]:
     if inputs_k is None and inputs_v is not None:
         raise ValueError("`inputs_v` was given without `inputs_k`. If they are the same, pass it as `inputs_k` alone.")
+    if inputs_v is not None and jnp.result_type(inputs_v) == jnp.bool:
+        raise TypeError("`inputs_v`, the third argument, is boolean. If it is a mask, pass it as `mask=`.")
     inputs_k = inputs_q if inputs_k is None else inputs_k
     return inputs_q, inputs_k, inputs_k if inputs_v is None else inputs_v
 

@@ -43,6 +43,11 @@ def most_exact(backend):
     return backend.dtypes[-1]
 
 
+def check_in_its_dtype(backend, inputs, orders):
+    """A precise second derivative in 16 bits would leave nothing to the CUDA kernels. It has tests of its own."""
+    check(backend, inputs | {"precise_gradients": False}, orders)
+
+
 @pytest.mark.quick_on("cuda_sm80")
 def test_forward_mode(backend):
     check(backend, with_lengths(most_exact(backend)), FIRST)
@@ -54,25 +59,25 @@ def test_forward_mode_with_all_that_is_learned(backend):
 
 @beyond_the_kernels
 def test_second_derivatives(backend):
-    check(backend, with_lengths(most_exact(backend)), SECOND)
+    check_in_its_dtype(backend, with_lengths(most_exact(backend)), SECOND)
 
 
 @pytest.mark.slow
 @beyond_the_kernels
 def test_second_derivatives_with_all_that_is_learned(backend):
-    check(backend, with_all_that_is_learned(most_exact(backend)), SECOND)
+    check_in_its_dtype(backend, with_all_that_is_learned(most_exact(backend)), SECOND)
 
 
 @pytest.mark.slow
 @beyond_the_kernels
 def test_third_derivatives(backend):
-    check(backend, with_lengths(most_exact(backend), 20, 30, sinks=np.array([0.5, -1], np.float32)), THIRD)
+    check_in_its_dtype(backend, with_lengths(most_exact(backend), 20, 30, sinks=np.array([0.5, -1], np.float32)), THIRD)
 
 
 @sweep
 @beyond_the_kernels
 def test_third_derivatives_with_all_that_is_learned(backend):
-    check(backend, with_all_that_is_learned(most_exact(backend), 20, 30), THIRD)
+    check_in_its_dtype(backend, with_all_that_is_learned(most_exact(backend), 20, 30), THIRD)
 
 
 @pytest.mark.slow
@@ -91,4 +96,6 @@ def test_random_combination(backend, seed, request):
 def test_random_functions(backend, seed):
     inputs = make_inputs(2, 70, 90, dim=16, dtype=most_exact(backend), seed=seed)
     inputs["learned"] = np.random.default_rng(seed).standard_normal((2, LEARNED), np.float32)
-    check(backend, inputs | {"score_mod": random_score_mod(seed, 2, 200)}, ("jvp", SECOND[seed % len(SECOND)]))
+    check_in_its_dtype(
+        backend, inputs | {"score_mod": random_score_mod(seed, 2, 200)}, ("jvp", SECOND[seed % len(SECOND)])
+    )

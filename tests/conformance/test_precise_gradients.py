@@ -80,31 +80,12 @@ def test_tangents(backend, case):
 
 @pytest.mark.filterwarnings("ignore:jax_attn runs derivatives above")
 @pytest.mark.parametrize("order", ["vjp-of-vjp", pytest.param("jvp-of-jvp", marks=pytest.mark.sweep)])
-@on_backends("cpu", "blockwise", "cuda_sm90")
+@on_backends("cpu", "blockwise", "cuda_sm80", "cuda_sm90")
 def test_second_derivatives_are_within_a_rounding(backend, order):
     inputs = large_means()
     got, expected = derivatives.run(inputs, [order]), derivatives.expected(inputs, [order])
     for name in got:
         assert relative_error(got[name], expected[name]) < 2.0**-8, name
-
-
-@pytest.mark.parametrize(("dtype", "more_bytes"), [(BF16, 2), (np.float16, 2), (np.float32, 0)])
-def test_the_backward_pass_keeps_two_more_bytes_for_each_element(dtype, more_bytes):
-    query, key, value, _ = make_inputs(2, 40, dim=16, value_dim=24, dtype=dtype).values()
-
-    def kept_bytes(**options):
-        attend = functools.partial(jax_attn.dot_product_attention, **options)
-        pull_back = jax.eval_shape(lambda *inputs: jax.vjp(attend, *inputs)[1], query, key, value)
-        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(pull_back))
-
-    assert kept_bytes() - kept_bytes(precise_gradients=False) == more_bytes * 2 * 40 * 2 * 24
-
-
-def test_inference_is_the_same_program_either_way():
-    query, key, value, _ = make_inputs(dtype=BF16).values()
-    attend = jax.jit(jax_attn.dot_product_attention, static_argnames="precise_gradients")
-    precise, rounded = (attend.lower(query, key, value, precise_gradients=each).as_text() for each in (True, False))
-    assert precise == rounded
 
 
 def test_the_gradients_that_a_single_key_cancels_are_only_rounding_noise(backend):

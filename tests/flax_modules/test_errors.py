@@ -111,6 +111,7 @@ def test_bad_inputs():
     parameters = layer.parameters()
     refused(r"`inputs_k` has shape \(2, 6, 3\)", layer, parameters, X, X[..., :3])
     refused("`inputs_v` was given without `inputs_k`", layer, parameters, X, None, X)
+    refused("`inputs_v`, the third argument, is boolean", layer, parameters, X, X, X > 0)
     refused("must share their batch axes", layer, parameters, X[:1], X)
     refused("must share their batch axes", layer.decode, parameters, layer.empty_cache(X), X, X[:1])
     refused("serves queries and keys alike", Nnx(**ROTARY), parameters, X, X[:, :3], input_positions=np.arange(6))

@@ -1,11 +1,14 @@
 """Where devices merge parts of a row, they merge the output's remainder too, and the output keeps its bits."""
 
+import functools
+
 import numpy as np
 import pytest
 
+import derivatives
 import harness
 import reference
-from hard_gradients import dominant_key, large_means
+from hard_gradients import dominant_key, large_means, relative_error
 from sharding.meshes import AUTO, EXPLICIT, make_mesh, run_sharded
 from sharding.rings import run_ring
 
@@ -34,6 +37,13 @@ def test_gradients_stay_precise(run, inputs):
     got, _ = run(inputs, time_major=True)
     harness.assert_matches_reference(harness.Backend("cpu"), got, inputs)
     np.testing.assert_array_equal(run(inputs, time_major=True, step=only_forward)[0]["output"], got["output"])
+
+
+def test_a_rings_second_derivative_is_within_a_rounding():
+    inputs, orders = derivatives.completed(large_means()), ["vjp-of-vjp"]
+    got, _ = run_ring(inputs, step=functools.partial(derivatives.step, orders))
+    for name, expected in derivatives.expected(inputs, orders).items():
+        assert relative_error(got[name], expected) < 2.0**-8, name
 
 
 def test_a_ring_in_tf32():

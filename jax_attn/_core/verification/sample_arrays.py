@@ -65,8 +65,9 @@ def draw_sample(sizes: SampleSizes, seed: int, attempt: int = 0, is_extreme: boo
     dtypes = {name: x.dtype for name, x in problem.shapes.items()}
     if sizes.walks_queries:
         dtypes["d_output"] = problem.dtype
-        # Without this, a row's score gradients sum to 0, and so would the gradients of many functions' operands.
-        dtypes |= {"d_log_sum_exp": np.dtype(np.float32)} if config.find(ScoreMod) else {}
+        # Without this, a row's score gradients sum to 0, and those of slopes and of functions' operands would cancel.
+        if config.find(ScoreMod) or "d_slopes" in sizes.use.outputs:
+            dtypes["d_log_sum_exp"] = np.dtype(np.float32)
     arrays = {name: _in_layout(sizes, name, found[name].astype(dtype)) for name, dtype in dtypes.items()}
     return Sample(sizes, arrays, special_features)
 
@@ -157,6 +158,8 @@ def _tangent(
     primal = primal_of(name)
     if primal == "scales":  # It multiplies whole scores.
         return found["scales"] / 16 * (not is_extreme)
+    if primal == "slopes":  # It multiplies distances, of which float16 could not hold every multiple.
+        return found["slopes"] / 16
     tangent = _on_grid(rng, found[primal].shape, 4)
     if primal in ("query", "key"):
         tangent[..., special_features] = 0
