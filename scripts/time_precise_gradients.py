@@ -1,6 +1,7 @@
 """Times a training step's attention with `precise_gradients`, as a ratio to its time without."""
 
 import functools
+import math
 import statistics
 
 import jax
@@ -12,7 +13,7 @@ from jax_attn._backends.cpu import processor
 from jax_attn._tools.bench import timing
 
 SHAPES = ((1, 4096, 4, 128), (1, 2048, 8, 64), (4, 512, 8, 64), (32, 128, 8, 64), (2048, 8, 4, 16))
-SECONDS = 1.5  # For each setting of each call.
+PAIRS, SAMPLE_SECONDS = 25, 0.03
 
 
 @functools.partial(jax.jit, static_argnames=("is_causal", "precise_gradients"))
@@ -27,9 +28,13 @@ def ratio(shape: tuple[int, ...], dtype: str, is_causal: bool) -> float:
         is_precise: functools.partial(both_passes, *arrays, is_causal=is_causal, precise_gradients=is_precise)
         for is_precise in (True, False)
     }
-    works = {is_precise: (timing.Work(run, jax.block_until_ready), SECONDS) for is_precise, run in runs.items()}
-    samples = timing.interleave(works, jax.default_backend() == "cpu", {})
-    return statistics.median(samples[True]) / statistics.median(samples[False])
+    precise, rounded = (timing.Work(run, jax.block_until_ready) for run in runs.values())
+    on_cpu = jax.default_backend() == "cpu"
+    seconds = [timing.sample(work, 1, on_cpu) for work in (precise, rounded, rounded)][-1]  # The first calls compile.
+    calls = math.ceil(SAMPLE_SECONDS / seconds)
+    return statistics.median(
+        timing.sample(precise, calls, on_cpu) / timing.sample(rounded, calls, on_cpu) for _ in range(PAIRS)
+    )
 
 
 if __name__ == "__main__":

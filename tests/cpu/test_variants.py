@@ -115,6 +115,7 @@ def test_nor_does_one_of_a_learned_gradient():
 @pytest.mark.slow
 def test_tangents_in_every_build_and_on_any_threads(inputs):
     orders = ("jvp", "jvp-of-vjp", "jvp-of-jvp")
+    inputs = inputs | {"precise_gradients": False}  # Or the second derivatives would all run in float32.
     for variant in native.cpu.runnable_variants():
         native.cpu.prefer_variant(variant)
         native.cpu.assume_threads(1)

@@ -131,12 +131,12 @@ constexpr Index kPerWord = 1;
 ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return a * b + sum; }
 #endif
 
-// Adds the elements of two vectors to `sums`, in any lanes, as a product would see them: in pairs they are rounded.
-ALWAYS_INLINE Vec add_as_multiplied(Vec first, Vec second, Vec sums) {
+// Adds the elements of each word to its lane of `sums`.
+ALWAYS_INLINE Vec add_elements(Vec words, Vec sums) {
 #ifdef JAX_ATTN_PAIRS
-  return multiply_add(concatenate(first, second), concatenate(splat(1), splat(1)), sums);
+  return multiply_add(words, concatenate(splat(1), splat(1)), sums);
 #else
-  return sums + first + second;
+  return sums + words;
 #endif
 }
 

@@ -112,10 +112,14 @@ class ForwardItem {
 
     float decay[kTile];
     softmax_.from(row).absorb(scores_.data, rows, keys, decay);
-    if (rounded_totals_.data) add_to_totals(rounded_totals_.from(row), scores_, rows, keys, decay);
-    options_.dropout.drop(patch, scores_);
-    multiply(softmax_.mixed.from(row), as_is(by_keys(scores_, rows, keys, spare_)), values_.from(column / kPerWord),
-             {rows, call_.value.width, keys}, rescale_and_add(decay), lookahead_);
+    Panel weights = by_keys(scores_, rows, keys, spare_);
+    if (rounded_totals_.data) add_to_totals(rounded_totals_.from(row), weights, rows, keys, decay);
+    if (options_.dropout) {
+      options_.dropout.drop(patch, scores_);
+      weights = by_keys(scores_, rows, keys, spare_);
+    }
+    multiply(softmax_.mixed.from(row), as_is(weights), values_.from(column / kPerWord), {rows, call_.value.width, keys},
+             rescale_and_add(decay), lookahead_);
   }
 
   const Call& call_;

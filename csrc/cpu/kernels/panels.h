@@ -136,14 +136,14 @@ Panel by_rows(Panel tile, Index, Index, Panel) { return tile; }
 
 #endif
 
-// Adds each row of a tile, as a product would see it, to that row's vector of partial sums in `totals`. With `decay`,
+// Adds each row of a tile that is packed `by_keys` to that row's vector of partial sums in `totals`. With `decay`,
 // those are first multiplied by the row's factor.
-void add_to_totals(Panel totals, Panel tile, Index rows, Index keys, const float* decay = nullptr) {
+void add_to_totals(Panel totals, Panel packed, Index rows, Index keys, const float* decay = nullptr) {
+  const Index words = words_for(keys), whole = words - words % kLanes;
   for (Index i = 0; i < rows; ++i) {
     Vec sums = load(totals[i]) * (decay ? decay[i] : 1);
-    for (Index j = 0; j < keys; j += 2 * kLanes) {
-      sums = add_as_multiplied(load(tile[i] + j), j + kLanes < keys ? load(tile[i] + j + kLanes) : Vec{}, sums);
-    }
+    for (Index word = 0; word < whole; word += kLanes) sums = add_elements(load(packed[i] + word), sums);
+    if (whole < words) sums = add_elements(load_up_to(packed[i] + whole, (words - whole) * 4), sums);
     store(totals[i], sums);
   }
 }

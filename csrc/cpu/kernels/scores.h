@@ -147,6 +147,7 @@ class Dropout {
   // Leaves `survivor_scale` to the caller, so that the survivors are rounded as they were when they were summed.
   void drop(const Patch& patch, Panel weights) const { scale_or_drop(patch, weights, 1); }
 
+  explicit operator bool() const { return query_noise_; }
   float survivor_scale() const { return survivor_scale_; }
 
  private:

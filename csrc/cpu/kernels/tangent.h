@@ -109,7 +109,7 @@ class TangentItem {
     jet_.compute(patch, from(queries_, row), from(keys_, 0, column), lookahead_);
     weigh(weights_[number], {patch.first_row(), patch.first_row() + rows}, keys);
     // Summed as the product sees them, so that what the values have in common cancels when the output's part goes.
-    add_to_totals(totals_.from(row), jet_.scores[tangents_.all], rows, keys);
+    add_to_totals(totals_.from(row), by_keys(jet_.scores[tangents_.all], rows, keys, spare_), rows, keys);
     for_each_term(tangents_.all, jet_.scores, from(values_, column / kPerWord), [&](Panel weights, Panel values) {
       whole_.options.dropout.drop(patch, weights);
       multiply(mixed_.from(row), as_is(by_keys(weights, rows, keys, spare_)), values, {rows, call_.value.width, keys},
