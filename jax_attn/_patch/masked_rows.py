@@ -34,7 +34,8 @@ def attend(scores: LibraryScores | None, arguments: Arguments) -> Any:
         return dot_product_attention(**arguments)
     added_axes = range(4 - jnp.ndim(arguments["query"]))
     batched = arguments | {name: _with_four_axes(arguments[name]) for name in ("query", "key", "value")}
-    output, log_sum_exp = (x.squeeze(added_axes) for x in _attend(scores, batched | {"return_residual": True}))
+    with jax.debug_infs(False):  # The log-sum-exp of such a row is -inf until it is replaced.
+        output, log_sum_exp = (x.squeeze(added_axes) for x in _attend(scores, batched | {"return_residual": True}))
     return (output, log_sum_exp) if arguments.get("return_residual") else output
 
 

@@ -139,3 +139,12 @@ def test_a_call_without_scores(batch, queries, keys):
     with jax_attn.patch():
         output = jax.jit(jax.nn.dot_product_attention)(query, key, key, bias, bias == 0)
     np.testing.assert_array_equal(output, np.zeros_like(query))
+
+
+def test_an_eager_call_does_not_alarm_debug_infs():
+    def total(inputs):
+        return jax.nn.dot_product_attention(**inputs, mask=PADDING).sum()
+
+    inputs = inputs_of()
+    with jax.debug_infs(), jax_attn.patch():
+        assert np.isfinite(total(inputs)) and np.isfinite(jax.grad(total)(inputs)["value"]).all()
