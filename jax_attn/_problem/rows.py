@@ -97,15 +97,6 @@ def merge_two(first: Arrays, second: Arrays, time_major: bool) -> Arrays:
     return merge_stacked({name: stacked(name) for name in first}, time_major)
 
 
-def with_tf32_cotangent(arrays: Arrays) -> Arrays:
-    """Rounds a float32 `d_output` as the CUDA kernels do, so that `delta` cancels against their d_output . value."""
-    if arrays["d_output"].dtype != jnp.float32:
-        return arrays
-    bits = arrays["d_output"].view(jnp.uint32)
-    rounded = ((bits + jnp.uint32(0x1000)) & jnp.uint32(0xFFFFE000)).view(jnp.float32)
-    return arrays | {"d_output": jnp.where(jnp.isnan(arrays["d_output"]), jnp.nan, rounded)}
-
-
 def without_output(arrays: Arrays, time_major: bool) -> Arrays:
     """The arrays of a backward pass, in which the output matters only through one number a row."""
     if "output" not in arrays:

@@ -87,6 +87,7 @@ def test_key_heads_split_over_some_of_the_head_axes(kind):
 @pytest.mark.slow
 def test_plain_jax_implementation(kind):
     inputs = every_option(heads=8, key_heads=4, without=("sinks", "scale")) | {"implementation": "xla"}
+    inputs["alibi_slopes"] = inputs["alibi_slopes"].tolist()
     assert check_sharded(inputs, make_mesh(kind, data=2, model=4), SPLIT).collectives == {}
 
 

@@ -12,7 +12,7 @@ axes as a whole, before it gets here: this code sees one device's arrays, and XL
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -21,7 +21,6 @@ from jax import Array, lax
 
 from jax_attn._api.ring import schedule, transfers
 from jax_attn._api.ring.schedule import Part, Shard
-from jax_attn._backends.cuda.gpus import MET_BY_TF32
 from jax_attn._core import primitives
 from jax_attn._problem import blocks, rows
 from jax_attn._problem.config import Config
@@ -82,10 +81,11 @@ class Ring:
             for name in wanted
             if name not in gradients
         }
-        if self.on_cuda and config.precision in MET_BY_TF32:
-            arrays = rows.with_tf32_cotangent(arrays)
+        # Each row's `delta` is found once, unless it may have to match products in TF32, which only the kernels know.
+        if not (self.on_cuda and arrays["query"].dtype == jnp.float32):
+            arrays = rows.without_output(arrays, config.time_major)
         if start:
-            gradients |= self._all_trips(config, rows.without_output(arrays, config.time_major), _add_block, start)
+            gradients |= self._all_trips(replace(config, has_all_keys=False), arrays, _add_block, start)
         return {name: x.astype(arrays[name.removeprefix("d_")].dtype) for name, x in gradients.items()}
 
     def _without_keys(self, config: Config, arrays: Arrays) -> Arrays:

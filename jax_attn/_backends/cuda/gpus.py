@@ -15,7 +15,7 @@ _LONGEST = 2**30 - 1  # Kernels add two positions in 32 bits.
 _MOST_ROWS = 2**31 - 1  # And they number blocks, of at least one row each, in 31.
 
 # The values of `jax.default_matmul_precision` that TF32 meets or exceeds.
-MET_BY_TF32 = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32", "BF16_BF16_F32", "F16_F16_F32")
+_MET_BY_TF32 = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32", "BF16_BF16_F32", "F16_F16_F32")
 
 
 class Gpu(NamedTuple):
@@ -75,7 +75,7 @@ def refusals(problem: Problem) -> list[str]:
         reasons.append(reason)
     if problem.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
         reasons.append(f"the kernels take bfloat16, float16 and float32, not {problem.dtype}")
-    if problem.dtype == jnp.float32 and problem.config.precision not in MET_BY_TF32:
+    if problem.dtype == jnp.float32 and problem.config.precision not in _MET_BY_TF32:
         reasons.append(
             f"float32 products run in TF32, which is less than `jax.default_matmul_precision` asks "
             f"({problem.config.precision!r})"

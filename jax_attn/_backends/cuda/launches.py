@@ -212,8 +212,17 @@ class GradientLaunch(DerivativeLaunch):
 
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *more: Program) -> None:
         super().__init__(problem, arrays, tiles, *more)
-        delta = rows.Rows(rows.with_tf32_cotangent(arrays), problem.config.time_major).delta
+        delta = rows.Rows(_with_tf32_cotangent(arrays), problem.config.time_major).delta
         self.parameters |= {"d_output": self.rows(arrays["d_output"]), "delta": self.input(delta)}
+
+
+def _with_tf32_cotangent(arrays: Arrays) -> Arrays:
+    """Rounds a float32 `d_output` as the kernels do, so that `delta` cancels against their d_output . value."""
+    if arrays["d_output"].dtype != jnp.float32:
+        return arrays
+    bits = arrays["d_output"].view(jnp.uint32)
+    rounded = ((bits + jnp.uint32(0x1000)) & jnp.uint32(0xFFFFE000)).view(jnp.float32)
+    return arrays | {"d_output": jnp.where(jnp.isnan(arrays["d_output"]), jnp.nan, rounded)}
 
 
 class BackwardLaunch(GradientLaunch):

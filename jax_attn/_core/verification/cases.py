@@ -126,7 +126,7 @@ def _sound_draws(evaluate: Evaluate, draw: Callable[[int], Sample]) -> Iterator[
             yield case, visible_share
             return
         names = [name for function in functions for name in function.program.reads()]
-        if not _fit_their_types(case.judged(expected), float32_results={f"d_{name}" for name in names}):
+        if not _fit_their_types(case.judged(expected), float32_results={f"d_{name}" for name in (*names, "slopes")}):
             continue
         names += ["query"] if sample.sizes.config.find(ScoreMod) else []
         deviation = case.deviation_of(evaluate(_nudged(sample.arrays, names))[1])
