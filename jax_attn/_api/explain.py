@@ -107,10 +107,7 @@ def _explain(whole: Problem) -> Explanation:
     }
     ways = {direction: status.way for direction, status in statuses.items() if status.way}
     chosen, details = (ways["forward"].backend.name, _details(whole, ways)) if "forward" in ways else (None, [])
-    checked = list(statuses.values())
-    if config.precise_gradients and "forward" in ways:  # Differentiation takes a forward kernel of its own.
-        checked.insert(1, status_of(replace(whole, config=config.for_differentiation()), "forward", ways["forward"]))
-    details += dict.fromkeys(line for status in checked for line in status.lines)
+    details += dict.fromkeys(line for status in statuses.values() for line in status.lines)
     problem, last = problems["forward"], directions[-1]
     if (default := defaults["forward"]) and (reason := choice.refusal(default, problems[last], last)):
         details.append(f"{default.name} has no backward pass here: {reason}")
@@ -122,7 +119,7 @@ def _explain(whole: Problem) -> Explanation:
     }
     for name, other in tuned.backends_for(whole).items() if any(way.is_tuned for way in ways.values()) else ():
         passed_over[name] = choice.refusal(other, problem) or f"`tune` found {chosen} faster"
-    for status in checked:
+    for status in statuses.values():
         passed_over |= status.vetoes
     for way in ways.values() if chosen else ():
         passed_over.pop(way.backend.name, None)

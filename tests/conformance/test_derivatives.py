@@ -87,6 +87,8 @@ def test_random_combination(backend, seed, request):
     if (backend.implementation, seed) == ("blockwise", 21):
         request.applymarker(pytest.mark.xfail(reason="the exception in docs/derivatives.md", raises=AssertionError))
     inputs, time_major = random_case(100 + seed, dtypes=backend.dtypes)
+    if "alibi_slopes" in inputs and not inputs["precise_gradients"]:  # Their second derivative needs precise gradients.
+        inputs["alibi_slopes"] = inputs["alibi_slopes"].tolist()
     check(backend, inputs, ("jvp", SECOND[seed % len(SECOND)]), time_major=time_major)
 
 

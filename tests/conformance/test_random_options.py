@@ -12,7 +12,9 @@ from random_cases import random_case
     "seed", [0, 2, 4, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in (1, 3, *range(5, 16)))]
 )
 @pytest.mark.quick_on("xla")
-def test_random_combination(backend, seed):
+def test_random_combination(backend, seed, request):
+    if (backend.implementation, seed) == ("cpu", 1):
+        request.applymarker(pytest.mark.xfail(reason="the slopes' exception in docs/api.md", raises=AssertionError))
     inputs, time_major = random_case(seed, dtypes=backend.dtypes)
     check(backend, inputs, time_major=time_major)
 

@@ -50,7 +50,7 @@ def our_launches():
 
 @needs_hopper
 def test_a_healthy_kernel_is_checked_once_with_a_replay_and_explain_follows(capsys):
-    assert str(explained()).count("will be checked on this GPU at its first use") == 2
+    assert str(explained()).count("will be checked on this GPU at its first use") == 3
     before = len(our_launches()) if stand_in else 0
     assert_right(forward(INPUTS))
     if stand_in:

@@ -60,7 +60,7 @@ class Ring:
 
         # Attention to no keys is where the totals start: it counts the sinks, once.
         start = primitives.run(config, self._without_keys(config, arrays), outputs)
-        wide = start | {"output": start["output"].astype(start["row_max"].dtype)}
+        wide = {name: x.astype(start["row_max"].dtype) for name, x in start.items()}
         return rows.with_rounded_output(self._all_trips(config, arrays, accumulate, wide), start["output"].dtype)
 
     def _tangent(self, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:

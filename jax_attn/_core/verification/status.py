@@ -26,7 +26,15 @@ class PassStatus(NamedTuple):
 
 
 def status_of(call: Problem, direction: Direction, way: Way) -> PassStatus:
-    """`way` is the choice before verification."""
+    """`way` is the choice before verification. Precise gradients have a forward kernel whose veto counts too."""
+    plain = _status_of_one_pass(call, direction, way)
+    if direction == "backward" or not call.config.precise_gradients or plain.way is None:
+        return plain
+    precise = _status_of_one_pass(replace(call, config=call.config.for_differentiation()), direction, plain.way)
+    return PassStatus(precise.way, plain.lines + precise.lines, plain.vetoes | precise.vetoes)
+
+
+def _status_of_one_pass(call: Problem, direction: Direction, way: Way) -> PassStatus:
     if way.backend.platform != "cuda":
         return PassStatus(way, [], {})
     if reason := first_use.why_unchecked(call.target):
