@@ -11,8 +11,8 @@ template <class Weights>
 class RoundedSums {
   static constexpr int kRows = Weights::kThreadRows, kSteps = 4 * Weights::kThreadColumns / kDepthStep;
   // Each product waits for the one before it in its chain. A warp of 16 rows hides that with a second chain, unless
-  // its block has so many threads that registers are short.
-  static constexpr int kChains = kRows == 2 && Tiles::kThreads < 512 ? 2 : 1;
+  // registers are short: in a block of many threads, or beside dropout's random words.
+  static constexpr int kChains = kRows == 2 && Tiles::kThreads < 512 && !Options::kDropout ? 2 : 1;
   static constexpr unsigned kOnes = kTf32 ? 0x3F800000 : kSame<Element, BFloat16> ? 0x3F803F80 : 0x3C003C00;
 
  public:
