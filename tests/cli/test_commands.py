@@ -42,7 +42,7 @@ def test_info_without_nvrtc_gives_the_remedy(monkeypatch, capsys):
     assert re.search(r"nvrtc +.*too old.*pip install(?s:.*)blockwise would run", capsys.readouterr().out)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_check_passes_for_every_build(capsys):
     assert main(["check"]) == 0
     text = capsys.readouterr().out

@@ -71,14 +71,14 @@ class PagedCall(SampleCall):
     def arguments(self) -> dict[str, Any]:
         dense, pages = super().arguments(), -(-self.keys // _PAGE_SIZE)
         table = jnp.arange(self.batch * pages)[::-1].reshape(self.batch, pages)
-        places = {"page_table": table, "key_value_seq_lengths": self.keys - 7 * jnp.arange(self.batch)}
+        places = {"page_table": table, "key_value_seq_lengths": jnp.full(self.batch, self.keys)}
         starts = jnp.array([0, *range(self.query_length - self.batch + 1, self.query_length + 1)])
         arguments: dict[str, Any] = places | {"query": dense["query"][0], "query_starts": starts}
         for name in ("key", "value"):
             empty = jnp.zeros((table.size, _PAGE_SIZE, *dense[name].shape[2:]), jnp.int8)
             stored = append_to_pages(empty, dense[name], scales=jnp.zeros(empty.shape[:-1], jnp.float32), **places)
             arguments |= dict(zip((f"{name}_pages", f"{name}_scales"), stored, strict=True))
-        return arguments
+        return arguments | {"key_value_seq_lengths": self.keys - 7 * jnp.arange(self.batch)}
 
 
 def reasons_in(refusal: Exception) -> str:
