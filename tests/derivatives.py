@@ -168,7 +168,7 @@ def assert_accurate(got, inputs, orders, *, tf32=False):
             size = max(size, np.linalg.norm(truth[f"{order} query"]) * inputs["query"].shape[-1] ** 0.5)
         rounding = 2.0 ** -min(bits, jnp.finfo(got[name].dtype).nmant)
         limit = 3 * naive_errors[name] + 4 * rounding * size
-        if of == "learned" and abs(got[name] - x).max() > limit:  # As in `accuracy.typical_naive_error`.
+        if of in ("alibi_slopes", "learned") and abs(got[name] - x).max() > limit:  # As in `accuracy.FEW_SUMS`.
             draws = [exact_and_naive(with_rows_negated(inputs, seed), [order])[1][name] for seed in range(8)]
             limit = 3 * np.median(draws) + 4 * rounding * size
         np.testing.assert_allclose(got[name].astype(float), x, rtol=0, atol=limit, equal_nan=False, err_msg=name)

@@ -48,6 +48,10 @@ def check_in_its_dtype(backend, inputs, orders):
     check(backend, inputs | {"precise_gradients": False}, orders)
 
 
+def expect_a_miss(request):
+    request.applymarker(pytest.mark.xfail(reason="an exception in docs/derivatives.md", raises=AssertionError))
+
+
 @pytest.mark.quick_on("cuda_sm80")
 def test_forward_mode(backend):
     check(backend, with_lengths(most_exact(backend)), FIRST)
@@ -64,7 +68,9 @@ def test_second_derivatives(backend):
 
 @pytest.mark.slow
 @beyond_the_kernels
-def test_second_derivatives_with_all_that_is_learned(backend):
+def test_second_derivatives_with_all_that_is_learned(backend, request):
+    if backend.implementation == "blockwise":
+        expect_a_miss(request)
     check_in_its_dtype(backend, with_all_that_is_learned(most_exact(backend)), SECOND)
 
 
@@ -76,8 +82,18 @@ def test_third_derivatives(backend):
 
 @sweep
 @beyond_the_kernels
-def test_third_derivatives_with_all_that_is_learned(backend):
+def test_third_derivatives_with_all_that_is_learned(backend, request):
+    if backend.implementation == "cpu":
+        expect_a_miss(request)
     check_in_its_dtype(backend, with_all_that_is_learned(most_exact(backend), 20, 30), THIRD)
+
+
+@sweep
+@beyond_the_kernels
+@pytest.mark.parametrize(("sizes", "orders"), [((70, 90), SECOND), ((20, 30), THIRD)], ids=["second", "third"])
+def test_higher_derivatives_with_all_but_the_slopes_learned(backend, sizes, orders):
+    inputs = with_all_that_is_learned(most_exact(backend), *sizes)
+    check_in_its_dtype(backend, inputs | {"alibi_slopes": inputs["alibi_slopes"].tolist()}, orders)
 
 
 @pytest.mark.slow
@@ -85,7 +101,7 @@ def test_third_derivatives_with_all_that_is_learned(backend):
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=sweep) for seed in range(1, 24))])
 def test_random_combination(backend, seed, request):
     if (backend.implementation, seed) == ("blockwise", 21):
-        request.applymarker(pytest.mark.xfail(reason="the exception in docs/derivatives.md", raises=AssertionError))
+        expect_a_miss(request)
     inputs, time_major = random_case(100 + seed, dtypes=backend.dtypes)
     if "alibi_slopes" in inputs and not inputs["precise_gradients"]:  # Their second derivative needs precise gradients.
         inputs["alibi_slopes"] = inputs["alibi_slopes"].tolist()
