@@ -84,7 +84,8 @@ _SHAPE = re.compile(r"mma.*\.m\d+n(\d+)k16")
 @both_families
 def test_work_follows_the_visible_area(family):
     documents = np.arange(2048, dtype=np.int32)[None] // 128
-    everything = 2048 * 2048 * 64 // (16 * 8 * 16) * np.array([2, 5])
+    columns = np.array([2 * 64 + 8, 5 * 64])  # Forward, a product with 8 columns of ones sums the rounded weights.
+    everything = 2048 * 2048 * columns // (16 * 8 * 16)
     causal = matrix_instructions(family)
     assert (everything / 2 <= causal).all() and (causal <= 0.6 * everything).all()
     for options, least_saving in [

@@ -43,8 +43,9 @@ def run_ring(inputs, mesh=None, split=RING, *, manual=None, zigzag=False, chunk_
 def check_ring(inputs, *arguments, **how):
     """Holds the results to one device's, with NaN beyond the lengths, and returns the program."""
     got, program = run_ring(inputs, *arguments, **how)
-    if "d_scale" in got:  # One sum over all scores, which cancels, so that its own size says nothing of its error.
-        harness.assert_matches_reference(harness.Backend("cpu"), {"d_scale": got.pop("d_scale")}, inputs)
+    # Each of these is a sum over all scores, which cancels, so that its own size says nothing of its error.
+    if sums := {name: got.pop(name) for name in ("d_scale", "d_alibi_slopes") if name in got}:
+        harness.assert_matches_reference(harness.Backend("cpu"), sums, inputs)
     assert_same(got, harness.run(inputs))
     return program
 
