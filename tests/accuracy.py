@@ -3,10 +3,12 @@
 The yardstick is naive attention in the input dtype, whose errors against float64 may be exceeded by a small factor.
 """
 
+import contextlib
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from reference import attention, round_to_tf32
 
@@ -27,7 +29,7 @@ def assert_accurate(got, inputs, dtype, *, tf32=False, tanh_bits=None):
     truth = attention(**inputs, narrow_products=is_precise and (tf32 or jnp.finfo(dtype).bits == 16))
     naive = attention(**inputs, dtype=dtype, tf32=tf32)
     factor = 2 if inputs.get("logits_soft_cap") is None else 3
-    for name, actual in got.items():
+    for name, actual in slopes_last(got):
         expected = truth.values[name]
         assert actual.shape == expected.shape, f"{name} has shape {actual.shape}, not {expected.shape}"
         formats = jnp.finfo(dtype), jnp.finfo(actual.dtype)
@@ -50,6 +52,22 @@ def assert_accurate(got, inputs, dtype, *, tf32=False, tanh_bits=None):
             # A weight's relative error is its exponent's absolute one. Only in float32 is that more than a trifle.
             spacing += exponent_rounding(truth).max(initial=0)
             check_rows(name, errors._replace(sizes=errors.sizes + floor), factor, spacing)
+
+
+@contextlib.contextmanager
+def slopes_may_miss(is_known_case):
+    """In the float32 cases that the docs list, a miss by ALiBi's slopes is an expected failure. Other misses fail."""
+    try:
+        yield
+    except AssertionError as miss:
+        if is_known_case and "alibi_slopes" in str(miss):
+            pytest.xfail("the slopes' exception in docs/api.md and docs/derivatives.md")
+        raise
+
+
+def slopes_last(arrays):
+    """The items of `arrays`, so ordered that `slopes_may_miss` hides no other array's miss."""
+    return sorted(arrays.items(), key=lambda item: "alibi_slopes" in item[0])
 
 
 def distance(x, expected):

@@ -9,6 +9,7 @@ import numpy as np
 import dense
 import harness
 import reference
+from accuracy import slopes_last
 
 FIRST = ("jvp", "transposed-vjp")
 SECOND = ("jvp-of-vjp", "vjp-of-vjp", "vjp-of-jvp", "jvp-of-jvp")
@@ -161,7 +162,7 @@ def assert_accurate(got, inputs, orders, *, tf32=False):
 
     truth, naive_errors = exact_and_naive(inputs, orders)
     assert got.keys() == truth.keys()
-    for name, x in truth.items():
+    for name, x in slopes_last(truth):
         order, of = name.split()
         size = abs(x).max(initial=1)
         if of in ("scale", "sinks"):  # Each is one sum over many rows, which may cancel.

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from accuracy import slopes_may_miss
 from derivatives import FIRST, SECOND, THIRD, check
 from functions.random_programs import LEARNED, random_score_mod
 from harness import make_inputs
@@ -69,7 +70,7 @@ def test_second_derivatives(backend):
 @pytest.mark.slow
 @beyond_the_kernels
 def test_second_derivatives_with_all_that_is_learned(backend, request):
-    if backend.implementation == "blockwise":
+    if backend.implementation == "blockwise":  # The output's second derivative along the slopes.
         expect_a_miss(request)
     check_in_its_dtype(backend, with_all_that_is_learned(most_exact(backend)), SECOND)
 
@@ -82,10 +83,9 @@ def test_third_derivatives(backend):
 
 @sweep
 @beyond_the_kernels
-def test_third_derivatives_with_all_that_is_learned(backend, request):
-    if backend.implementation == "cpu":
-        expect_a_miss(request)
-    check_in_its_dtype(backend, with_all_that_is_learned(most_exact(backend), 20, 30), THIRD)
+def test_third_derivatives_with_all_that_is_learned(backend):
+    with slopes_may_miss(backend.implementation == "cpu"):
+        check_in_its_dtype(backend, with_all_that_is_learned(most_exact(backend), 20, 30), THIRD)
 
 
 @sweep

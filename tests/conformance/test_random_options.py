@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from accuracy import slopes_may_miss
 from functions.random_programs import LEARNED, random_mask_with_keys, random_score_mod
 from harness import check, make_inputs
 from random_cases import random_case
@@ -12,11 +13,10 @@ from random_cases import random_case
     "seed", [0, 2, 4, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in (1, 3, *range(5, 16)))]
 )
 @pytest.mark.quick_on("xla")
-def test_random_combination(backend, seed, request):
-    if (backend.implementation, seed) == ("cpu", 1):
-        request.applymarker(pytest.mark.xfail(reason="the slopes' exception in docs/api.md", raises=AssertionError))
+def test_random_combination(backend, seed):
     inputs, time_major = random_case(seed, dtypes=backend.dtypes)
-    check(backend, inputs, time_major=time_major)
+    with slopes_may_miss((backend.implementation, seed) == ("cpu", 1)):
+        check(backend, inputs, time_major=time_major)
 
 
 @pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(2, 24))])

@@ -44,9 +44,10 @@ def check_ring(inputs, *arguments, **how):
     """Holds the results to one device's, with NaN beyond the lengths, and returns the program."""
     got, program = run_ring(inputs, *arguments, **how)
     # Each of these is a sum over all scores, which cancels, so that its own size says nothing of its error.
-    if sums := {name: got.pop(name) for name in ("d_scale", "d_alibi_slopes") if name in got}:
-        harness.assert_matches_reference(harness.Backend("cpu"), sums, inputs)
+    sums = {name: got.pop(name) for name in ("d_scale", "d_alibi_slopes") if name in got}
     assert_same(got, harness.run(inputs))
+    if sums:
+        harness.assert_matches_reference(harness.Backend("cpu"), sums, inputs)
     return program
 
 
