@@ -47,6 +47,8 @@ def kernels_with(fault: Fault) -> list[Any]:
         if "key-bias" in words:
             arguments["bias"] = arguments["bias"][:, :1]
         varied = {name: arguments.pop(name) for name in ("query", "key", "value", "bias") if name in arguments}
+        if "learned-slopes" in words:
+            varied["alibi_slopes"] = jax.numpy.asarray(arguments.pop("alibi_slopes"))
         score_mod = arguments.pop("score_mod", None)
 
         def attend(varied: dict[str, Any], learned: Any) -> Any:
