@@ -38,6 +38,7 @@ class Fault(NamedTuple):
     first: str
     family: str = ""
     harmless: str = ""
+    needs_bfloat16: bool = False
     call: str = ""
     passes_verification: str = ""
 
@@ -72,6 +73,12 @@ FAULTS = [
     for file, faults in tomllib.loads((ROOT / f"scripts/faults/{platform}.toml").read_text(encoding="utf-8")).items()
     for fields in faults
 ]
+
+
+def has_bfloat16_products() -> bool:
+    from jax_attn._extension import native
+
+    return any(name.endswith("_bf16") for name in native.cpu.runnable_variants())
 
 
 def build_with_every_cpu_fault(scratch: Path) -> None:
@@ -140,6 +147,9 @@ def main() -> int:
     chosen = [number for number, fault in enumerate(FAULTS) if fault.is_among(number, flags.only)]
     if not chosen:
         parser.error(f"no fault matches {' '.join(flags.only)}")
+    for number in [n for n in chosen if FAULTS[n].needs_bfloat16 and not has_bfloat16_products()]:
+        print(f"{number:3} {FAULTS[number]}\n      not tried: this processor has no bfloat16 products")
+        chosen.remove(number)
 
     def survives(number: int) -> bool:
         finder = finder_of(number, Path(scratch))

@@ -10,6 +10,7 @@ import jax_attn
 import pools
 from conformance.test_derivatives import with_all_that_is_learned, with_lengths
 from cpu.threads import check_on_threads
+from hard_gradients import dominant_key, large_means
 from harness import Backend, check, make_inputs, run
 from jax_attn._backends import cpu
 from jax_attn._extension import native
@@ -53,6 +54,12 @@ def test_every_variant_that_the_processor_can_run_is_found():
 def test_the_preferred_variant_is_the_one_that_runs(variant):
     x = jax.ShapeDtypeStruct((1, 100, 2, 64), jnp.bfloat16)
     assert f"instruction set: {variant}" in jax_attn.explain(x, x, x).details
+
+
+@pytest.mark.parametrize("case", [dominant_key, large_means])
+def test_gradients_are_precise(variant, case):
+    """The builds with bfloat16 products round the weights, and must allow for that in the output's remainder."""
+    check(CPU, case())
 
 
 @pytest.mark.parametrize(("queries", "dtype"), [(1, np.float32), (3, jnp.bfloat16), (16, np.float16)])
