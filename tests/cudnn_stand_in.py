@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as jaxs_cudnn
 from jax._src.interpreters import mlir
+from jax.experimental.compilation_cache import compilation_cache
 
 import simulated_gpu
 
@@ -65,6 +66,19 @@ class StandIn:
 
 
 @contextlib.contextmanager
+def _without_the_persistent_cache():
+    """On Auto axes a pass is lowered while XLA compiles, so a cached program would bypass this test's stand-in."""
+    was_enabled = jax.config.jax_enable_compilation_cache
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()  # JAX reads the setting only once.
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", was_enabled)
+        compilation_cache.reset_cache()
+
+
+@contextlib.contextmanager
 def installed():
     """On CPU devices, where `simulated_gpu` runs CUDA's launches, and on the stand-in GPU."""
     stand_in = StandIn()
@@ -79,6 +93,7 @@ def installed():
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(jaxs_cudnn, "check_cudnn_version", lambda: stand_in.version))
+        stack.enter_context(_without_the_persistent_cache())
         for platform in ("cpu", "cuda"):
             stack.enter_context(mock.patch.dict(mlir._platform_specific_lowerings[platform]))
             mlir.register_lowering(jaxs_cudnn._dot_product_attention_fwd_p, rule_for("forward"), platform)
