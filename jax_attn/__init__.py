@@ -7,16 +7,16 @@ from jax_attn import _extension  # noqa: F401  First: it settles which copy of t
 from jax_attn._api.alibi import alibi_slopes
 from jax_attn._api.attention import dot_product_attention
 from jax_attn._api.defaults import use_implementation
-from jax_attn._api.explain import explain
 from jax_attn._api.merge import merge_attention
-from jax_attn._api.ring.attention import ring_attention
-from jax_attn._api.ring.zigzag import from_zigzag, to_zigzag
-from jax_attn._api.serving.append import append_to_pages
-from jax_attn._api.serving.paged import paged_attention
 from jax_attn._core.autodiff import remat_policy
-from jax_attn._flax.attention_fn import flax_attention_fn
-from jax_attn._flax.cache_spec import CacheSpec
-from jax_attn._patch.patch import patch
+from jax_attn._integrations.patch.patch import patch
+from jax_attn._kv_cache.append import append_to_pages
+from jax_attn._kv_cache.paged import paged_attention
+from jax_attn._nn.attention_fn import flax_attention_fn
+from jax_attn._nn.cache_spec import CacheSpec
+from jax_attn._parallel.ring.attention import ring_attention
+from jax_attn._parallel.ring.zigzag import from_zigzag, to_zigzag
+from jax_attn._tools.explain import explain
 from jax_attn._tools.tuner.tune import tune
 
 __all__ = [

@@ -81,7 +81,7 @@ stage_first() {
 }
 
 stage_check() {
-  step launcher 15 "${pytest[@]}" -n 1 tests/gpu/test_launcher.py
+  step launcher 15 "${pytest[@]}" -n 1 tests/backends/cuda/device/test_launcher.py
   quote_tests launcher
   for family in "${families[@]}"; do
     step "check-$family" 30 "$PYTHON" -m jax_attn check --implementation "cuda_$family" || quote "check-$family" .
@@ -89,23 +89,23 @@ stage_check() {
 }
 
 # A few tests that between them reach every kernel and option, so that they have run even if the rest runs out of time.
-smoke=(tests/conformance/test_{random_options.py::test_random_combination,edges.py::test_band_and_lengths})
-smoke+=(tests/conformance/test_{derivatives.py::test_forward_mode,paged.py::test_prefill_and_decode_in_one_call})
-smoke+=(tests/gpu/test_programs.py::test_graphs_are_replayed_with_new_inputs)
+smoke=(tests/backends/conformance/test_{random_options.py::test_random_combination,edges.py::test_band_and_lengths})
+smoke+=(tests/backends/conformance/test_{derivatives.py::test_forward_mode,paged.py::test_prefill_and_decode_in_one_call})
+smoke+=(tests/backends/cuda/device/test_programs.py::test_graphs_are_replayed_with_new_inputs)
 
 stage_smoke() {
   for family in "${families[@]}"; do
     step "smoke-$family" 25 "${pytest[@]}" "${workers[@]}" --backend "cuda_$family-hardware" "${smoke[@]}"
     quote_tests "smoke-$family"
   done
-  step verification 30 "${pytest[@]}" "${workers[@]}" tests/gpu/test_verification.py
+  step verification 30 "${pytest[@]}" "${workers[@]}" tests/backends/cuda/device/test_verification.py
   quote_tests verification
 }
 
 stage_conformance() {
   for family in "${families[@]}"; do
     step "conformance-$family" 60 "${pytest[@]}" "${workers[@]}" --backend "cuda_$family-hardware" \
-      tests/gpu tests/conformance
+      tests/backends/cuda/device tests/backends/conformance
     quote_tests "conformance-$family"
   done
 }
@@ -157,12 +157,12 @@ stage_sanitize() {
   local sanitizer=(compute-sanitizer --kernel-name kns=jax_attn --report-api-errors no --error-exitcode 1)
   local -A options=([memcheck]="--padding 1024" [synccheck]="" [racecheck]="")
   step overrun-is-seen 40 bash -c '"$@" 2>&1 | tee /dev/stderr | grep -c "Invalid __global__ write"' - \
-    "${sanitizer[@]}" ${options[memcheck]} "$PYTHON" tests/gpu/overrun.py ||
+    "${sanitizer[@]}" ${options[memcheck]} "$PYTHON" tests/support/cuda/overrun.py ||
     say "    So memcheck proves nothing below. Try another XLA_PYTHON_CLIENT_ALLOCATOR."
   for tool in memcheck synccheck racecheck; do
     for family in "${families[@]}"; do
       step "$tool-$family" 65 "${sanitizer[@]}" --tool "$tool" ${options[$tool]} "${pytest[@]}" "${workers[@]}" \
-        --backend "cuda_$family-hardware" -m "not sweep" tests/conformance/test_long_inputs.py
+        --backend "cuda_$family-hardware" -m "not sweep" tests/backends/conformance/test_long_inputs.py
       quote_tests "$tool-$family"
       quote "$tool-$family" '^=========.* (Invalid|Error|Race|Barrier|SUMMARY)' 4
     done

@@ -22,8 +22,8 @@ from unittest import mock
 
 ROOT = Path(__file__).parents[1]
 TESTS = {
-    "cuda": ["tests/conformance", "tests/cuda_kernels/test_execution.py"],
-    "cpu": ["tests/conformance", "tests/cpu"],
+    "cuda": ["tests/backends/conformance", "tests/backends/cuda/kernels/test_execution.py"],
+    "cpu": ["tests/backends/conformance", "tests/backends/cpu"],
 }
 HANG_SECONDS = 300
 _NO_TESTS = 5  # pytest's exit status.

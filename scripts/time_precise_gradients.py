@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jax_attn
-from jax_attn._backends.cpu import processor
+from jax_attn._backends.cpu.backend import processor
 from jax_attn._tools.bench import timing
 
 SHAPES = ((1, 4096, 4, 128), (1, 2048, 8, 64), (4, 512, 8, 64), (32, 128, 8, 64), (2048, 8, 4, 16))

@@ -25,8 +25,8 @@ def kernels_with(fault: Fault) -> list[Any]:
     import jax
 
     import jax_attn
-    from checked_kernels import kernels_of
     from jax_attn._tools.cli.calls import OPTIONS, PagedCall, SampleCall
+    from support.checked_kernels import kernels_of
 
     words = fault.call.split()
     sizes: dict[str, Any] = {
@@ -73,10 +73,10 @@ def with_learned(score_mod: Any, table: Any, score: Any, batch: Any, head: Any, 
 
 def outcome_of(number: int) -> tuple[str, str]:
     sys.path.insert(0, str(ROOT / "tests"))
-    from checked_kernels import overruns_allowed, verdict_on
     from jax_attn._backends.cuda.verdicts import Outcome
-    from simulated_gpu import fused
-    from simulator import SimulatorError
+    from support.checked_kernels import overruns_allowed, verdict_on
+    from support.ptx_simulator import SimulatorError
+    from support.stand_in_driver.simulated_launches import fused
 
     fault, stops = FAULTS[number], []
     with tempfile.TemporaryDirectory() as os.environ["JAX_ATTN_CACHE_DIR"], fault.planted_in_cuda(), overruns_allowed():

@@ -14,13 +14,12 @@ os.environ["JAX_ATTN_VERIFY"] = "0"
 # Some users forbid implicit promotion, so no code may lean on it.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
-pytest.register_assert_rewrite("accuracy", "harness")
+pytest.register_assert_rewrite("support.accuracy", "support.harness")
 
-import ci_cases  # noqa: E402
-import cudnn_stand_in  # noqa: E402
-from harness import BACKENDS, BLOCKWISE, HARDWARE, SM80, SM90, XLA  # noqa: E402
 from jax_attn._core import choice, primitives  # noqa: E402
-from simulator import build  # noqa: E402
+from support import ci_cases, cudnn_stand_in  # noqa: E402
+from support.harness import BACKENDS, BLOCKWISE, HARDWARE, SM80, SM90, XLA  # noqa: E402
+from support.ptx_simulator import build  # noqa: E402
 
 # The suite compiles thousands of tiny programs, and would otherwise spend most of its time optimising them. For a GPU
 # it must see the programs that users get.
@@ -35,7 +34,7 @@ ABOUT_BLOCKS = ("test_random_options.py", "test_long_inputs.py")
 
 
 def lower_as_cuda_if_an_arch_is_named(context, *values, signature):
-    """On CPU devices, `use_implementation(..., arch=)` then gives CUDA launches, which `simulated_gpu` runs."""
+    """On CPU devices, `use_implementation(..., arch=)` then gives CUDA launches, which `simulated_launches` runs."""
     platform = "cuda" if signature.config.arch else "cpu"
     return primitives.lowering_for(platform)(context, *values, signature=signature)
 

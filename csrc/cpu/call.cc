@@ -42,17 +42,18 @@ void Pages::find(Index example, Range keys, std::int32_t* slots) const {
   }
 }
 
-Call::Call(std::vector<Argument> arguments) : arguments_(std::move(arguments)), time_major_(number("time_major", 0)) {
+Call::Call(std::vector<Argument> arguments)
+    : arguments_(std::move(arguments)), query_layout_(layout_of("query")), key_layout_(layout_of("key")) {
   is_stored = number("is_stored", 0);
   const std::size_t has_layers = is_stored && find("layers");
   for (const char* name : {"query", "key", "value"}) {
     require_present(name);
     require_rank(*find(name), 4 + (*name != 'q' && has_layers));
   }
-  const auto query_shape = find("query")->shape;
+  const auto query_shape = query_layout_.to_batch_major(find("query")->shape);
   const auto key_shape = stored_shape(*find("key"));
-  batch = query_shape[time_major_], queries = query_shape[!time_major_], heads = query_shape[2];
-  keys = key_shape[!time_major_], key_heads = key_shape[2];
+  batch = query_shape[0], queries = query_shape[1], heads = query_shape[2];
+  keys = key_shape[1], key_heads = key_shape[2];
   require(heads % key_heads == 0, "key", "has heads that do not divide the query's");
   require(is_float(find("query")->dtype), "query", "has the wrong dtype");
   query.dtype = find("query")->dtype, query.width = query_shape[3], value.width = find("value")->shape.back();
@@ -61,7 +62,7 @@ Call::Call(std::vector<Argument> arguments) : arguments_(std::move(arguments)), 
   if (is_ragged) query.origins = at_first_rows(*this, query, query_origins_);
 
   if (is_stored) {
-    read_stored(key_shape[!time_major_]);
+    read_stored(key_shape[1]);
   } else {
     for (const char* name : {"key", "value"}) require(find(name)->dtype == query.dtype, name, "has the wrong dtype");
     key = sequence("key", "bskd");
@@ -69,6 +70,17 @@ Call::Call(std::vector<Argument> arguments) : arguments_(std::move(arguments)), 
   }
   resident_bytes = Index(std::fmin(std::fmax(number("resident_bytes", kResidentBytes), 0), 1 << 30));
   find("ballast");  // It is there for XLA's sake.
+}
+
+Layout Call::layout_of(const std::string& name) const {
+  const auto axis = [&](const char* suffix, int otherwise) {
+    const double found = number((name + suffix).c_str(), otherwise);
+    require(found == 0 || found == 1 || found == 2, name + suffix, "is out of range");
+    return int(found);
+  };
+  const int batch_axis = axis("_batch_axis", 0), length_axis = axis("_length_axis", 1);
+  require(batch_axis != length_axis, name + "_length_axis", "is the batch axis");
+  return {batch_axis, length_axis, 3 - batch_axis - length_axis};
 }
 
 void Call::read_ragged_rows() {
@@ -102,13 +114,13 @@ void Call::read_stored(Index slots) {
   value_scales = stored("value_scales", slots, 0, stored_origins_[3]);
 }
 
-// Without its layers. A single pool may come as [pages, page size, K, D].
-std::array<Index, 4> Call::stored_shape(const Argument& argument) const {
+// The batch-major shape of keys, values or their scales, without a layer axis. A single pool of pages may come as
+// [pages, page size, K, D].
+Shape Call::stored_shape(const Argument& argument) const {
   const auto shape = argument.shape.last(4);
   if (!is_stored || !number((std::string(argument.name) + "_is_pages").c_str(), 0))
-    return {shape[0], shape[1], shape[2], shape[3]};
-  const Index slots = shape[0] * shape[1];
-  return {time_major_ ? slots : 1, time_major_ ? 1 : slots, shape[2], shape[3]};
+    return key_layout_.to_batch_major(shape);
+  return {1, shape[0] * shape[1], shape[2], shape[3]};
 }
 
 // With a `width` of 0 it holds scales, which its slots and its layers may share.
@@ -119,15 +131,15 @@ Sequence Call::stored(const char* name, Index slots, Index width, std::vector<In
   require_rank(*found, 4 + bool(layers));
   const auto shape = stored_shape(*found);
   const DType dtype = found->dtype;
-  const bool is_shared = width == 0 && shape[!time_major_] == 1;
-  require((is_shared || shape[!time_major_] == slots) && shape[2] == key_heads && shape[3] == std::max<Index>(width, 1),
-          name, "has the wrong shape");
+  const bool is_shared = width == 0 && shape[1] == 1;
+  require((is_shared || shape[1] == slots) && shape[2] == key_heads && shape[3] == std::max<Index>(width, 1), name,
+          "has the wrong shape");
   require(width ? is_float(dtype) || dtype == DType::kInt8 || dtype == DType::kFloat8 : dtype == DType::kFloat32, name,
           "has the wrong dtype");
-  Sequence result = view_of(*found, shape);
+  Sequence result = view_of(*found, shape, key_layout_);
   if (is_shared) result.position_stride = 0;
   if (!layers) return result;
-  const Index layer_bytes = shape[0] * shape[1] * shape[2] * result.head_stride;
+  const Index layer_bytes = shape[0] * shape[1] * shape[2] * shape[3] * bytes_of(dtype);
   for (Index example = 0; example < batch; ++example) {
     origins.push_back(std::clamp<Index>(layers[example], 0, found->shape[0] - 1) * layer_bytes);
   }
@@ -148,7 +160,7 @@ Sequence Call::remainder() const {
   require(output && !is_ragged && std::ranges::equal(found->shape, output->shape), "output_remainder",
           "has the wrong shape");
   require_rank(*found, 4);
-  return view_of(*found, found->shape);
+  return view_of(*found, query_layout_.to_batch_major(found->shape), query_layout_);
 }
 
 Sequence Call::output(std::vector<Index>& origins) const {
@@ -169,21 +181,27 @@ Sequence Call::sequence(const char* name, std::string_view axes) const {
   if (!found) return {};
   require(found->dtype == query.dtype || found->dtype == DType::kFloat32, name, "has the wrong dtype");
   require_rank(*found, 4);
-  const auto shape = found->shape;
-  require(shape[!time_major_] == size_of(axes[1]) && shape[2] == size_of(axes[2]) && shape[3] == size_of(axes[3]), name,
+  const Layout& layout = axes[1] == 't' ? query_layout_ : key_layout_;
+  const Shape shape = layout.to_batch_major(found->shape);
+  require(shape[1] == size_of(axes[1]) && shape[2] == size_of(axes[2]) && shape[3] == size_of(axes[3]), name,
           "has the wrong shape");
-  return view_of(*found, shape);
+  return view_of(*found, shape, layout);
 }
 
-Sequence Call::view_of(const Argument& argument, std::span<const Index> shape) const {
-  const Index head = shape[3] * bytes_of(argument.dtype), inner = shape[2] * head, outer = shape[1] * inner;
+Sequence Call::view_of(const Argument& argument, const Shape& shape, const Layout& layout) const {
+  const auto stride_of = [&](int axis) {
+    const int axes[] = {layout.batch_axis, layout.length_axis, layout.head_axis};
+    Index bytes = shape[3] * bytes_of(argument.dtype);
+    for (int at = 0; at < 3; ++at) bytes *= axes[at] > axis ? shape[at] : 1;
+    return bytes;
+  };
   return {.data = argument.data,
           .dtype = argument.dtype,
           .width = shape[3],
-          .example_stride = time_major_ ? inner : outer,
-          .position_stride = time_major_ ? outer : inner,
-          .head_stride = head,
-          .examples = examples_of(std::string(argument.name).c_str(), shape[time_major_])};
+          .example_stride = stride_of(layout.batch_axis),
+          .position_stride = stride_of(layout.length_axis),
+          .head_stride = stride_of(layout.head_axis),
+          .examples = examples_of(std::string(argument.name).c_str(), shape[0])};
 }
 
 PerScore Call::per_score(const char* name, bool is_mask) const {

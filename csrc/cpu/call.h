@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 #include <type_traits>
 #include <vector>
@@ -76,6 +77,17 @@ struct Rows {
   }
 };
 
+using Shape = std::array<Index, 4>;  // Batch, length, heads and head dim, whatever their order in memory.
+
+// Where an array has its batch, sequence and head axes. The head dim is always last.
+struct Layout {
+  int batch_axis, length_axis, head_axis;
+
+  Shape to_batch_major(std::span<const Index> shape) const {
+    return {shape[batch_axis], shape[length_axis], shape[head_axis], shape[3]};
+  }
+};
+
 // A query, key, value, output or one of their gradients, in any layout.
 struct Sequence {
   std::byte* data = nullptr;
@@ -95,6 +107,9 @@ struct Sequence {
     rows.slots = slots;
     return rows;
   }
+
+  // Whether one token's rows of neighbouring heads follow each other in memory, as in every layout but heads-first.
+  bool has_adjacent_heads() const { return head_stride == width * bytes_of(dtype); }
 };
 
 // Where a cache keeps each key: in a page of a pool, or else in the slot of its own number.
@@ -243,13 +258,15 @@ class Call {
   std::byte* data(const char* name, std::string_view axes, DType dtype) const;
   Examples examples_of(const char* name, Index count) const;
   void read_ragged_rows();
-  std::array<Index, 4> stored_shape(const Argument& argument) const;
+  Layout layout_of(const std::string& name) const;
+  Shape stored_shape(const Argument& argument) const;
   void read_stored(Index slots);
   Sequence stored(const char* name, Index slots, Index width, std::vector<Index>& origins) const;
-  Sequence view_of(const Argument& argument, std::span<const Index> shape) const;
+  Sequence view_of(const Argument& argument, const Shape& shape, const Layout& layout) const;
 
   const std::vector<Argument> arguments_;
-  const bool time_major_;
+  const Layout query_layout_,
+      key_layout_;  // They differ for a heads-first query over pages, which are always token-major.
   std::vector<Range> ragged_rows_;
   std::vector<Index> query_origins_, stored_origins_[4];
 };

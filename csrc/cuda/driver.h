@@ -1,5 +1,5 @@
 // The part of the CUDA driver API that the launcher uses. It is declared here and opened at run time, so that building
-// needs no toolkit and importing needs no GPU. tests/cuda_runtime checks every declaration against cuda.h.
+// needs no toolkit and importing needs no GPU. tests/backends/cuda/runtime checks every declaration against cuda.h.
 #pragma once
 
 #include <cstddef>

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from jax_attn._api import checks, defaults, integers, options
-from jax_attn._api.functions.reader import Places, with_functions
 from jax_attn._api.shapes import Sizes, checked_inputs
 from jax_attn._core import same_program
-from jax_attn._problem import rows
+from jax_attn._mods.tracing.reader import Places, with_functions
+from jax_attn._problem import meshes, rows
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays, Operand
 from jax_attn._problem.option import Mask, Option
@@ -21,7 +21,6 @@ from jax_attn._problem.positions import Placement
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Storage
 from jax_attn._problem.tuning import Winner
-from jax_attn._sharding import meshes
 
 
 @dataclass(frozen=True)

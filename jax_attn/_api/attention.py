@@ -13,10 +13,11 @@ from jax_attn._api.arguments import Returns
 from jax_attn._api.defaults import Name
 from jax_attn._api.keywords import Alignment, Integers, MaskFunction, Options, ScoreFunction, Window
 from jax_attn._core import primitives
+from jax_attn._core.sharding import explicit
+from jax_attn._problem import meshes
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.signature import forward
-from jax_attn._sharding import explicit, meshes
 
 
 @overload

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._sharding.meshes import by_propagation
+from jax_attn._problem.meshes import by_propagation
 
 INT32 = np.iinfo(np.int32)
 

@@ -10,10 +10,9 @@ from jax import Array
 
 from jax_attn._api import checks, integers
 from jax_attn._api.shapes import Sizes
-from jax_attn._problem import dropout, masks, positions, scores, softmax
+from jax_attn._problem import dropout, masks, meshes, positions, scores, softmax
 from jax_attn._problem.operands import saturating_add
 from jax_attn._problem.option import Option
-from jax_attn._sharding import meshes
 
 Given = Mapping[str, Any]
 Found = Iterator[tuple[Option, tuple[Array, ...]]]  # Each with its operands, in the order in which it declares them.

@@ -10,8 +10,8 @@ from jax import Array
 from jax.sharding import NamedSharding
 
 from jax_attn._api import checks, integers
+from jax_attn._core.sharding import explicit
 from jax_attn._problem.operands import Arrays, accumulation_dtype
-from jax_attn._sharding import explicit
 
 
 def checked_inputs(given: Arrays, time_major: bool) -> Arrays:

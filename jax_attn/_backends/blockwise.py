@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._backends import unpacked, xla
+from jax_attn._backends import reference, unpacked
 from jax_attn._backends.backend import Backend
 from jax_attn._problem import blocks, rows
 from jax_attn._problem.config import Config
@@ -82,10 +82,10 @@ class Blockwise(Backend):
         if problem.config.find(Storage):
             return unpacked.forward(self.forward, problem, arrays)
         wanted = problem.config.results
-        config, arrays = problem.config.without_remainder(), xla.with_own_examples(problem, arrays)
+        config, arrays = problem.config.without_remainder(), reference.with_own_examples(problem, arrays)
 
         # Attention to no keys is where the totals start: it counts the sinks, once.
-        start = xla.attend(config, widened(blocks.cut(config, arrays, "s", 0, 0)))
+        start = reference.attend(config, widened(blocks.cut(config, arrays, "s", 0, 0)))
         problem = replace(problem, config=config.keeping(lambda option: not isinstance(option, Sinks)))
         results = _over_blocks(problem, problem.config.own(arrays), _absorb, start)
         results["output"] /= _over_features(config, jnp.where(results["row_sum"] == 0, 1, results["row_sum"]))
@@ -93,15 +93,15 @@ class Blockwise(Backend):
         return {result.name: results[result.name] for result in wanted}
 
     def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
-        return _summed(problem, arrays, xla.tangent)
+        return _summed(problem, arrays, reference.tangent)
 
     def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
         if "output" in arrays and problem.config.has_all_keys:
             # `delta` takes a sweep of its own. From the output, its rounding errors would not cancel the scores'.
             arrays = rows.apart_from_output(arrays)
-            found = _summed(problem, arrays, xla.through_the_output)
+            found = _summed(problem, arrays, reference.through_the_output)
             arrays["d_log_sum_exp"] = arrays.get("d_log_sum_exp", 0) + found["d_log_sum_exp"]
-        return _summed(problem, arrays, functools.partial(xla.backward, wanted=wanted))
+        return _summed(problem, arrays, functools.partial(reference.backward, wanted=wanted))
 
 
 def _axes(problem: Problem, totals: Arrays) -> tuple[_Tiling, _Tiling]:
@@ -121,7 +121,7 @@ def _of_all_scores(problem: Problem, totals: Arrays) -> list[str]:
 
 def _absorb(config: Config, block: Arrays, totals: Arrays) -> Arrays:
     """The totals' output is not yet divided by their row sums, which would round it once more for each block."""
-    part = xla.attend(config, block)
+    part = reference.attend(config, block)
     old_max, new_max = (jnp.where(each["row_sum"] == 0, -jnp.inf, each["row_max"]) for each in (totals, part))
     row_max = jnp.maximum(old_max, new_max)
     row_max = jnp.where(row_max == -jnp.inf, 0, row_max)
@@ -139,7 +139,7 @@ def _summed(problem: Problem, arrays: Arrays, part: Callable[[Config, Arrays], A
     def add(config: Config, block: Arrays, totals: Arrays) -> Arrays:
         return jax.tree.map(jnp.add, totals, part(config, block))
 
-    arrays = xla.with_own_examples(problem, arrays)
+    arrays = reference.with_own_examples(problem, arrays)
     types = jax.eval_shape(lambda arrays: part(problem.config, widened(arrays)), arrays)
     return _over_blocks(problem, arrays, add, jax.tree.map(jnp.zeros_like, types), _of_all_scores(problem, types))
 

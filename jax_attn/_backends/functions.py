@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from jax_attn._backends import ragged_functions
-from jax_attn._problem.functions import Function, MaskMod, ScoreMod
+from jax_attn._mods.options import Function, MaskMod, ScoreMod
+from jax_attn._mods.program.steps import Program
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.program.steps import Program
 from jax_attn._problem.storage import Ragged
 from jax_attn._problem.tangents import primal_of
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._problem.functions import Function, MaskMod
+from jax_attn._mods.options import Function, MaskMod
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Ragged, owners_of

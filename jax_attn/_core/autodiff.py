@@ -16,17 +16,17 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.interpreters import ad
 
-from jax_attn._backends.xla import zero_beyond
+from jax_attn._backends.reference import zero_beyond
 from jax_attn._core import primitives, terms
 from jax_attn._core.terms import TANGENTS, Term
+from jax_attn._mods.program.derivatives import after_derivative
 from jax_attn._problem import rows
 from jax_attn._problem.config import Config
+from jax_attn._problem.meshes import by_propagation
 from jax_attn._problem.operands import OUTPUT_PARTS, REMAINDER, RESULTS, Arrays, Types, widened
-from jax_attn._problem.program.derivatives import after_derivative
 from jax_attn._problem.signature import Pass, Signature, forward, is_forward, is_tangent
 from jax_attn._problem.storage import Storage
 from jax_attn._problem.tangents import Tangents, primal_of, tangent_of
-from jax_attn._sharding.meshes import by_propagation
 
 _SAVED = "jax_attn"
 _save_only_attention = jax.checkpoint_policies.save_only_these_names(_SAVED)

@@ -8,13 +8,13 @@ import jax
 
 from jax_attn._backends.backend import Backend
 from jax_attn._backends.blockwise import Blockwise
-from jax_attn._backends.cpu import Cpu, processor
+from jax_attn._backends.cpu.backend import Cpu, processor
 from jax_attn._backends.cuda.gpus import capability_of, capability_of_device
 from jax_attn._backends.cuda.sm80 import Sm80
 from jax_attn._backends.cuda.sm90 import Sm90
 from jax_attn._backends.cudnn import limits as cudnn_limits
 from jax_attn._backends.cudnn.backend import Cudnn
-from jax_attn._backends.xla import Xla
+from jax_attn._backends.reference import Xla
 from jax_attn._problem.config import Config
 from jax_attn._problem.problem import Problem, Target
 from jax_attn._problem.softmax import OutputRemainder

@@ -6,9 +6,9 @@ from typing import Generic, NamedTuple, TypeVar
 
 from jax_attn._backends.cuda.verdicts import Verdict
 from jax_attn._core import choice
+from jax_attn._core.sharding import hosts
 from jax_attn._core.tuned import Way
 from jax_attn._problem.problem import Problem
-from jax_attn._sharding import hosts
 
 Results = TypeVar("Results")
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_attn._backends import xla
+from jax_attn._backends import reference
 from jax_attn._core import choice, fallback, shared_keys, tuned
 from jax_attn._core.fallback import Results, Served
 from jax_attn._core.tuned import Way
@@ -109,7 +109,7 @@ def _without_keys(config: Config, arrays: Arrays) -> Arrays:
             name: jnp.zeros(config.full_shape(name, arrays), config.result_dtype(name, arrays["query"].dtype))
             for name, *_ in config.results
         }
-    return xla.attend(config, arrays)
+    return reference.attend(config, arrays)
 
 
 def _as_called(call: Problem) -> Problem:

@@ -15,11 +15,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
 
 from jax_attn._core import choice, passes, same_program
+from jax_attn._core.sharding import explicit, partitioning
 from jax_attn._core.verification import first_use
+from jax_attn._problem import meshes
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.signature import Composite, Pass, Signature, is_forward, is_tangent
-from jax_attn._sharding import explicit, meshes, partitioning
 
 
 def run(config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:

@@ -7,9 +7,9 @@ import jax
 from jax_attn._backends.cuda import nvrtc, verdicts
 from jax_attn._backends.cudnn import jax_primitives
 from jax_attn._core import choice, tuning_file
+from jax_attn._core.sharding import hosts
 from jax_attn._problem.config import Config
 from jax_attn._problem.tuning import Winner
-from jax_attn._sharding import hosts
 
 
 def require_alike_hosts(config: Config) -> None:

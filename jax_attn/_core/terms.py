@@ -18,10 +18,10 @@ from jax import Array
 
 from jax_attn._problem import rows
 from jax_attn._problem.config import Config
+from jax_attn._problem.meshes import by_propagation
 from jax_attn._problem.operands import COTANGENTS, OUTPUT_PARTS, TANGENT_RESULTS, Arrays, Types, sum_to
 from jax_attn._problem.signature import Pass, is_tangent
 from jax_attn._problem.tangents import Tangents, primal_of, tangent_of
-from jax_attn._sharding.meshes import by_propagation
 
 TANGENTS = tuple(result.name for result in TANGENT_RESULTS)
 

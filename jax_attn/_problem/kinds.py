@@ -1,6 +1,7 @@
 """Every class of option that changes what attention means. Those of storage.py only move its arrays."""
 
-from jax_attn._problem import dropout, functions, masks, positions, scores, softmax  # noqa: F401  They define them.
+from jax_attn._mods import options  # noqa: F401  They define them.
+from jax_attn._problem import dropout, masks, positions, scores, softmax  # noqa: F401  They define them.
 from jax_attn._problem.option import Option
 from jax_attn._problem.storage import Storage
 

@@ -8,7 +8,7 @@ import platform
 import jax
 from jax.extend import backend
 
-from jax_attn._backends import cpu
+from jax_attn._backends.cpu import backend as cpu
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._backends.cuda.gpus import capability_of_device
 

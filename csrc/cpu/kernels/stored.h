@@ -51,10 +51,12 @@ class StoredTile {
     if (!keys_.empty()) lookahead.expect(rows(source, head, keys_.begin), keys_.size());
   }
 
-  // Through the rows of some heads, which lie side by side.
+  // Prefetches the rows of these heads if they lie side by side, and otherwise those of the first.
   Stream stream(const Sequence& source, Range heads, Stream::Starts& starts) const {
     if (keys_.empty()) return {};
-    return {rows(source, heads.begin, keys_.begin), heads.size() * source.head_stride, keys_.size(), starts};
+    const Index bytes =
+        source.head_stride < source.position_stride ? heads.size() * source.head_stride : source.position_stride;
+    return {rows(source, heads.begin, keys_.begin), bytes, keys_.size(), starts};
   }
 
   // Fetches the scales of all heads. Those of a page lie together.
@@ -68,6 +70,14 @@ class StoredTile {
   // Gives `to` a row for each of these heads, with the scale of key j in column j. It needs whole vectors of rows.
   void read_scales(Panel to, const Sequence& scales, Range heads) const {
     if (!scales.data) return;
+    if (!scales.has_adjacent_heads()) {
+      for (Index head = heads.begin; head < heads.end; ++head) {
+        const Rows own = rows(scales, head, keys_.begin);
+        float* row = to[head - heads.begin];
+        for (Index j = 0; j < kTile; ++j) row[j] = j < keys_.size() ? *own.row<float>(j) : 0;
+      }
+      return;
+    }
     Rows own = rows(scales, heads.begin, keys_.begin);
     own.width = heads.size();
     pack_transposed(to, own, keys_.size());

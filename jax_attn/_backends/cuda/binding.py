@@ -24,7 +24,7 @@ from jax import Array
 from jax_attn._backends.cuda import nvrtc, programs, summaries
 from jax_attn._backends.cuda.parameters import Absent, Buffer, Parameter, Strided
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div
-from jax_attn._problem.functions import MaskMod
+from jax_attn._mods.options import MaskMod
 from jax_attn._problem.kinds import KINDS
 from jax_attn._problem.operands import Arrays, Operand
 from jax_attn._problem.option import Option, ScoreChange

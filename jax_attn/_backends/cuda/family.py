@@ -11,7 +11,7 @@ from jax_attn._backends.backend import Backend
 from jax_attn._backends.cuda import binding, gpus, programs, schedule, stored
 from jax_attn._backends.cuda.plan import find_launches
 from jax_attn._backends.cuda.tiles import Tiles, sum_rows
-from jax_attn._problem.functions import ScoreMod
+from jax_attn._mods.options import ScoreMod
 from jax_attn._problem.kernel_use import KernelUse, TileShape
 from jax_attn._problem.operands import INPUTS, Arrays
 from jax_attn._problem.problem import Problem

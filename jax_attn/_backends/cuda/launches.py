@@ -14,10 +14,10 @@ from jax_attn._backends.cuda.parameters import Absent, Buffer, Strided, TensorMa
 from jax_attn._backends.cuda.plan import Plan
 from jax_attn._backends.cuda.source import Source
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div, lists_jobs, sum_rows
+from jax_attn._mods.program.steps import Program
 from jax_attn._problem import rows
 from jax_attn._problem.operands import OUTPUT_PARTS, RESULTS, Arrays
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.program.steps import Program
 from jax_attn._problem.storage import Storage
 
 _SPLITS_PER_LANE = 8  # As in splits.cuh.

@@ -12,11 +12,11 @@ from jax import Array
 from jax_attn._backends import functions, ragged_functions
 from jax_attn._backends.cuda.parameters import Absent, Buffer, Parameter, Strided
 from jax_attn._backends.cuda.tiles import Tiles, round_up
-from jax_attn._problem.functions import Function, MaskMod
+from jax_attn._mods.options import Function, MaskMod
+from jax_attn._mods.program import lowering
+from jax_attn._mods.program.steps import ADDITIONS, READS, Program, Step
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.program import lowering
-from jax_attn._problem.program.steps import ADDITIONS, READS, Program, Step
 from jax_attn._problem.storage import Ragged
 
 _TYPES = {"float": "float", "int": "int", "uint": "unsigned", "bool": "bool"}

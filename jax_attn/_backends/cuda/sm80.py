@@ -13,10 +13,10 @@ from jax_attn._backends.cuda.launches import BackwardLaunch, DerivativeLaunch, F
 from jax_attn._backends.cuda.parameters import Absent, Strided
 from jax_attn._backends.cuda.source import Source
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div
-from jax_attn._problem.functions import ScoreMod
+from jax_attn._mods.options import ScoreMod
+from jax_attn._mods.program import derivatives, lowering
 from jax_attn._problem.operands import Arrays
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.program import derivatives, lowering
 from jax_attn._problem.tangents import Tangents, tangent_of
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax_attn._backends.cuda import binding, gpus, nvrtc, programs, stored
 from jax_attn._backends.cuda.parameters import Parameters, declare
 from jax_attn._backends.cuda.tiles import Tiles, round_up
-from jax_attn._problem.functions import Function
+from jax_attn._mods.options import Function
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.softmax import OutputRemainder
 

@@ -12,7 +12,7 @@ from jax_attn._backends.backend import Backend
 from jax_attn._backends.cudnn import jax_primitives, limits
 from jax_attn._backends.cudnn.exact_delta import with_exact_delta
 from jax_attn._backends.cudnn.jax_primitives import CudnnCall
-from jax_attn._backends.xla import with_own_examples, zero_beyond
+from jax_attn._backends.reference import with_own_examples, zero_beyond
 from jax_attn._problem.kernel_use import KernelUse, TileShape
 from jax_attn._problem.masks import Left, Right
 from jax_attn._problem.operands import Arrays

@@ -14,7 +14,7 @@ from jax_attn._core.verification.comparison import Deviation
 from jax_attn._core.verification.sample_arrays import Sample, draw_sample, has_constant_value
 from jax_attn._core.verification.sample_calls import Purpose, SampleSizes
 from jax_attn._core.verification.sample_masks import HostArrays
-from jax_attn._problem.functions import Function, MaskMod, ScoreMod
+from jax_attn._mods.options import Function, MaskMod, ScoreMod
 from jax_attn._problem.operands import REMAINDER, Arrays, Types
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.rows import unrounded_output

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_attn._problem.functions import ScoreMod
+from jax_attn._mods.options import ScoreMod
 from jax_attn._problem.operands import REMAINDER
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.rows import unrounded_output

@@ -15,8 +15,8 @@ from jax_attn._core.verification.sample_calls import Purpose, SampleSizes
 from jax_attn._core.verification.sample_functions import function_operands
 from jax_attn._core.verification.sample_masks import HostArrays, masks_for
 from jax_attn._core.verification.sample_storage import as_stored
+from jax_attn._mods.options import ScoreMod
 from jax_attn._problem.dropout import Dropout
-from jax_attn._problem.functions import ScoreMod
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.softmax import OutputRemainder, Sinks
 from jax_attn._problem.storage import Latent, Pages, Ragged, Storage, ValueScales

@@ -8,9 +8,9 @@ import enum
 import math
 from dataclasses import dataclass, replace
 
+from jax_attn._mods.options import Function, MaskMod
 from jax_attn._problem.config import Config
 from jax_attn._problem.dropout import Dropout
-from jax_attn._problem.functions import Function, MaskMod
 from jax_attn._problem.kernel_use import KernelUse
 from jax_attn._problem.masks import DenseMask, Left, Right, Segments
 from jax_attn._problem.option import Option, ScoreChange

@@ -11,8 +11,8 @@ import numpy as np
 from jax_attn._backends import ragged_functions
 from jax_attn._core.verification.sample_calls import SampleSizes
 from jax_attn._core.verification.sample_masks import HostArrays
-from jax_attn._problem.functions import Function
-from jax_attn._problem.program.steps import READS, Step, dtype_of
+from jax_attn._mods.options import Function
+from jax_attn._mods.program.steps import READS, Step, dtype_of
 
 _MOST_ENTRIES = 37  # Of a table. Kernels clamp an index to its end.
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jax_attn._api.defaults import Name
-from jax_attn._api.serving.paged import paged_attention
+from jax_attn._kv_cache.paged import paged_attention
 from jax_attn._tools.bench.inputs import QUANTUM, Inputs
 from jax_attn._tools.bench.timing import Work
 from jax_attn._tools.bench.trial import Trial
@@ -56,7 +56,7 @@ def _through_layers(implementation: Name | None, inputs: Inputs) -> Trial:
     """Each layer has the case's cache, but for the last token, which the step appends."""
     from flax import linen as nn
 
-    from jax_attn._flax.linen_attention import DotProductAttention
+    from jax_attn._nn.linen_attention import DotProductAttention
 
     case, lengths, layers = inputs.case, inputs.case.lengths()[1], inputs.case.layers or 1
 

@@ -14,13 +14,13 @@ from jax import Array
 
 from jax_attn._api.attention import dot_product_attention
 from jax_attn._api.defaults import Name
-from jax_attn._api.explain import explain
 from jax_attn._core.verification import comparison
 from jax_attn._tools.bench import derivatives, serving, training
 from jax_attn._tools.bench.case import Case
 from jax_attn._tools.bench.inputs import Inputs, noise, relative_bias_of, shared_bias_of
 from jax_attn._tools.bench.timing import Work
 from jax_attn._tools.bench.trial import Trial
+from jax_attn._tools.explain import explain
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._api.alibi import alibi_slopes
-from jax_attn._api.serving.append import append_to_pages
+from jax_attn._kv_cache.append import append_to_pages
 
 _PAGE_SIZE = 16
 

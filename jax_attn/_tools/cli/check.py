@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from jax_attn._api.attention import dot_product_attention
-from jax_attn._api.serving.paged import paged_attention
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._core import choice
 from jax_attn._core.verification import comparison, reference
 from jax_attn._extension import native
+from jax_attn._kv_cache.paged import paged_attention
 from jax_attn._problem.operands import Arrays
 from jax_attn._tools import machine
 from jax_attn._tools.cli.calls import PagedCall, SampleCall, reasons_in

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from jax_attn._backends.cuda import nvrtc, programs
-from jax_attn._problem.functions import Function, ScoreMod
-from jax_attn._problem.program import lowering
+from jax_attn._mods.options import Function, ScoreMod
+from jax_attn._mods.program import lowering
 from jax_attn._tools.cli import flags as shared
 from jax_attn._tools.cli.calls import reasons_in
 from jax_attn._tools.cli.kernels import launches_of, problem_of

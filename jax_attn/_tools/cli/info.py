@@ -5,12 +5,12 @@ from pathlib import Path
 
 import jax
 
-from jax_attn._api.explain import explain
 from jax_attn._backends.cuda import cache, driver, nvrtc, verdicts
 from jax_attn._backends.cudnn import jax_primitives
 from jax_attn._extension import native
 from jax_attn._tools import machine
 from jax_attn._tools.cli import flags as shared
+from jax_attn._tools.explain import explain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

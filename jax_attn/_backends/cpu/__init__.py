@@ -1,0 +1,1 @@
+"""The `cpu` implementation, whose kernels are in csrc/cpu."""

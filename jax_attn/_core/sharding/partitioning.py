@@ -1,0 +1,49 @@
+"""Divides a pass over the Explicit mesh axes, then over the Auto ones. `shard_map` has done the Manual ones."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from jax_attn._core.sharding import explicit, jax_internals
+from jax_attn._problem.meshes import NO_MESH, mesh_of, without_shardings, without_varying_axes
+from jax_attn._problem.signature import Pass, Signature
+
+
+def lower(
+    ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signature, again: Pass, on_one_device: Pass
+) -> Sequence[Any]:
+    """`again` comes back here when it is lowered, for the axes that are left."""
+    if mesh_of(*ctx.avals_in).explicit_axes:
+        return explicit.lower(ctx, values, signature, again)
+    sizes, manual = jax_internals.devices_and_manual_axes(ctx)
+    if math.prod(size for axis, size in sizes.items() if axis not in manual) > 1:
+        if not manual or jax_internals.uses_shardy():
+            with jax_internals.guarded():
+                from jax_attn._core.sharding import auto
+            return auto.lower(ctx, values, signature, on_one_device)
+        warnings.warn(
+            "GSPMD cannot partition attention over Auto axes beside Explicit or manual ones, so its operands are "
+            "gathered along them. Leave `jax_use_shardy_partitioner` on, as it is by default.",
+            stacklevel=1,
+        )
+        return _lower_replicated(ctx, values, signature, again)
+    if signature.composite:  # Its collectives need the mesh.
+        return mlir.lower_fun(signature.positional(on_one_device))(ctx, *values)
+    with jax.sharding.use_abstract_mesh(NO_MESH):
+        return mlir.lower_fun(signature.positional(on_one_device))(without_shardings(ctx), *values)
+
+
+def _lower_replicated(
+    ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signature, run: Pass
+) -> Sequence[Any]:
+    """The whole pass on every device. Left to itself, XLA could put collectives in loops that skip different blocks."""
+    mesh = mesh_of(*ctx.avals_in)
+    replicated = jax.shard_map(
+        signature.positional(run), in_specs=jax.P(), out_specs=jax.P(), axis_names=set(mesh.auto_axes), check_vma=False
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        return mlir.lower_fun(replicated)(without_varying_axes(ctx), *values)

@@ -1,0 +1,113 @@
+"""The public function that sends other libraries' attention here."""
+
+import contextlib
+import functools
+import inspect
+import operator
+import sys
+import threading
+import warnings
+from types import ModuleType
+from typing import Self
+
+import jax
+
+from jax_attn._api import checks
+from jax_attn._integrations.patch import diversion
+from jax_attn._integrations.patch.hooks import HOOKS
+from jax_attn._integrations.patch.routing import PatchedCall, route
+
+_lock = threading.Lock()
+_active: list["Patch"] = []
+_undo = contextlib.ExitStack()
+
+# Part of JAX's own cache keys: None without a patch, and otherwise one token for each patch that reports.
+_trace_key = jax.make_user_context(None)
+
+
+def patch(*, report: bool = False) -> "Patch":
+    """Sends attention here from `jax.nn`, Flax, Keras and Equinox, with their code and checkpoints as they are.
+
+    Use it as `with jax_attn.patch():`, or for a whole program as `jax_attn.patch().start()`. It holds on all threads,
+    and reaches functions that are already compiled. A call that no kernel serves stays the library's, with a warning.
+
+    Args:
+        report: whether to list each call in the patch's `calls`. Every function is then traced and compiled again.
+    """
+    return Patch(checks.flag("report", report))
+
+
+class Patch:
+    """What `patch` returns. Printed, it is the report."""
+
+    def __init__(self, report: bool) -> None:
+        self._calls: dict[PatchedCall, None] | None = {} if report else None
+        self._token = object()
+
+    @property
+    def calls(self) -> list[PatchedCall]:
+        """Each different call so far, with its `library`, `query`, `implementation` and `reason`."""
+        if self._calls is None:
+            raise ValueError("This patch keeps no report. Make it with `jax_attn.patch(report=True)`.")
+        return list(self._calls)
+
+    def __str__(self) -> str:
+        return repr(self) if self._calls is None else "\n".join(map(str, self.calls)) or "No call so far."
+
+    def start(self) -> Self:
+        with _lock:
+            if not _active:
+                _install()
+            _active.append(self)
+            _tell_jax()
+        return self
+
+    def stop(self) -> None:
+        with _lock:
+            if self not in _active:
+                raise ValueError("This patch is not in force. `stop` undoes one `start`.")
+            _active.remove(self)
+            _tell_jax()
+            if not _active:
+                _undo.close()
+
+    __enter__ = start
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+def _tell_jax() -> None:
+    _trace_key.set_global(tuple(each._token for each in _active if each._calls is not None) if _active else None)
+
+
+def _record(call: PatchedCall) -> None:
+    for each in _active:
+        if each._calls is not None:
+            each._calls[call] = None
+
+
+def _install() -> None:
+    """In the libraries that are imported now, and in others as they come."""
+    hooks = {hook.module: hook for hook in HOOKS}
+
+    def hook_into(module: ModuleType) -> None:
+        hook = hooks[module.__name__]
+        try:
+            function = inspect.unwrap(operator.attrgetter(hook.function)(module))
+            _undo.callback(diversion.divert(function, functools.partial(route, hook, _record)))
+        except (AttributeError, TypeError) as error:
+            warnings.warn(
+                f"jax_attn.patch cannot reach {hook.module}.{hook.function}, which other code has replaced, or another "
+                f"version has changed ({error}). Those calls stay with {hook.library}.",
+                stacklevel=1,
+            )
+
+    try:
+        for name in hooks.keys() & sys.modules.keys():
+            hook_into(sys.modules[name])
+    except BaseException:  # Such as that warning, where warnings are errors.
+        _undo.close()
+        raise
+    sys.meta_path.insert(0, finder := diversion.AfterImport(hooks.keys(), hook_into))
+    _undo.callback(sys.meta_path.remove, finder)

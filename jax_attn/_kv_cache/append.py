@@ -1,0 +1,115 @@
+"""The public function that fills pages."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_attn._api import arguments, checks
+from jax_attn._api.keywords import Integers
+from jax_attn._kv_cache.paged import checked_pages, checked_scales, fixed_scales
+from jax_attn._kv_cache.places import Places, Pool, checked_layer
+from jax_attn._kv_cache.stores import quantised
+from jax_attn._kv_cache.validation import require_sound
+from jax_attn._kv_cache.writing import put_rows
+from jax_attn._problem import meshes
+from jax_attn._problem.operands import accumulation_dtype
+
+
+def append_to_pages(
+    pages: ArrayLike,
+    tokens: ArrayLike,
+    *,
+    page_table: Integers,
+    key_value_seq_lengths: Integers,
+    query_starts: Integers | None = None,
+    query_seq_lengths: Integers | None = None,
+    scales: ArrayLike | None = None,
+    layer: ArrayLike | None = None,
+) -> Any:
+    """Writes new keys, or new values, as each sequence's last tokens. Under `jit`, donated pages are updated in place.
+
+    It takes the arguments that `paged_attention` then takes, so the lengths already count these tokens.
+
+    Args:
+        pages: [P,Z,K,D], with a leading layer axis if there is a `layer`.
+        tokens: [B,T,K,D], or [tokens,K,D] with `query_starts`.
+        page_table, key_value_seq_lengths, query_starts, query_seq_lengths, layer: as for `paged_attention`.
+        scales: what stored values are multiplied by; int8 pages need them. With a scalar or [K], tokens are divided by
+            it, and saturate. With one for each token and head, those are chosen here, from their largest magnitude.
+
+    Returns:
+        The pages; or if there are `scales`, the pages and the scales.
+
+    Raises:
+        ValueError: if a token has no place, by a bad table, length, start or layer; or for a fixed scale of 0. Where
+            those are traced, the sequence's tokens that do have a place are stored as NaN, and `paged_attention` with
+            the same arguments gives it NaN.
+    """
+    given = dict(locals())
+    pages, tokens = checked_pages("pages", pages), checks.real_array("tokens", tokens)
+    pool = Pool.of("pages", pages, layer is not None)
+    places = Places.of("tokens", tokens, page_table, key_value_seq_lengths, query_starts, query_seq_lengths)
+    if tokens.shape[-2:] != pages.shape[-2:]:
+        raise ValueError(f"`tokens` must have the heads and head dim of `pages`; got {tokens.shape} and {pages.shape}.")
+    if scales is None and pages.dtype == np.int8:
+        raise ValueError("int8 `pages` need `scales`. Pass float32 zeros, of the pages' shape without the head dim.")
+    if scales is not None:
+        checked_scales("scales", scales, pages)
+        scales = jnp.asarray(scales) if jnp.asarray(scales).ndim > 1 else fixed_scales("scales", scales)
+        if scales.ndim > 1 and scales.dtype not in (np.float32, np.float64):
+            raise TypeError(f"`scales` that are chosen for each token must be float32, got {scales.dtype}. Cast them.")
+    layer = None if pool.layers is None else checked_layer("layer", layer, pool.layers)
+    require_sound(given, places, pool, tokens.shape[-3], lookback=0, rows_are_tokens=True)
+    return _append(pool, pages, tokens, scales, layer, places)
+
+
+@arguments.as_one_program(static_arguments=1)
+def _append(pool: Pool, pages: Array, tokens: Array, scales: Array | None, layer: Array | None, places: Places) -> Any:
+    shape = tokens.shape[:-2]
+    indices = places_in(pool, places, shape)
+    if layer is not None:
+        indices = (jnp.broadcast_to(layer, shape), *indices)
+    tokens = tokens.astype(accumulation_dtype(tokens.dtype))
+    is_owned, is_sound = (
+        x[..., None, None]
+        for x in meshes.by_propagation(_flags, (jax.P(), jax.P()), places, layer, static=(pool, shape))
+    )
+    # A sequence that loses a token must not look whole to later calls.
+    marked = jnp.where(is_sound, tokens, jnp.nan)
+    if scales is None:
+        return put_rows(pages, indices, marked)
+    if scales.ndim > 1:
+        stored, own = quantised(marked, pages.dtype)
+        return put_rows(pages, indices, stored), put_rows(scales, indices, own[..., 0])
+
+    fixed = jnp.expand_dims(scales, (*range(tokens.ndim - 1 - scales.ndim), -1))
+    if pages.dtype != np.int8:  # An infinity must not saturate.
+        stored, _ = quantised(jnp.where(jnp.isfinite(marked), marked, jnp.nan), pages.dtype, fixed)
+        return put_rows(pages, indices, stored), scales
+    # int8 has no NaN, so only the scale can say that a token was not finite.
+    is_lost = (is_owned & ~jnp.isfinite(tokens)).any(axis=(*range(tokens.ndim - 1 - scales.ndim), -1))
+    return put_rows(pages, indices, quantised(tokens, pages.dtype, fixed)[0]), jnp.where(is_lost, jnp.nan, scales)
+
+
+def _flags(pool: Pool, shape: tuple[int, ...], places: Places, layer: Array | None) -> tuple[Array, Array]:
+    """For each row of the call: whether it is a token, and whether all of its sequence's tokens have a place."""
+    sequence, _, is_owned = places.of_rows(shape)
+    return is_owned, jnp.append(places.are_sound(pool, layer, lookback=0, rows_are_tokens=True), False)[sequence]
+
+
+def places_in(pool: Pool, places: Places, shape: tuple[int, ...]) -> tuple[Array, ...]:
+    """The page and the slot in it, for each row of a call. The page is out of range where the row has no place."""
+    return meshes.by_propagation(_places_in, (jax.P(), jax.P()), places, static=(pool.page_size, shape))
+
+
+def _places_in(page_size: int, shape: tuple[int, ...], places: Places) -> tuple[Array, ...]:
+    if not places.page_table.size:
+        return jnp.full(shape, -1, np.int32), jnp.zeros(shape, np.int32)
+    sequence, position, is_owned = places.of_rows(shape)
+    entry = places.page_table.at[sequence, position // page_size]
+    page = entry.get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+    return jnp.where(is_owned, page, -1), position % page_size

@@ -1,0 +1,162 @@
+"""Where a paged call's tokens lie: in the rows of the call, in their sequences, and in the pool.
+
+Traced integers cannot raise an error. Here they become ones that are safe, with flags for what was wrong.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_attn._api import checks, integers
+from jax_attn._problem import meshes
+from jax_attn._problem.masks import UNLIMITED
+from jax_attn._problem.positions import excess
+from jax_attn._problem.storage import owners_of
+
+
+class Pool(NamedTuple):
+    """The leading sizes of an array of pages."""
+
+    layers: int | None
+    pages: int
+    page_size: int
+
+    @classmethod
+    def of(cls, name: str, x: Array, has_layers: bool) -> "Pool":
+        if x.ndim != 4 + has_layers or 0 in x.shape:
+            axes = f"[{'layers, ' * has_layers}pages, page size, heads, head dim]"
+            raise ValueError(
+                f"{'With' if has_layers else 'Without'} `layer`, `{name}` must have the shape {axes}, with no empty "
+                f"axis; got {x.shape}."
+            )
+        pool = cls(x.shape[0] if has_layers else None, *x.shape[-4:-2])
+        if isinstance(slots := pool.pages * pool.page_size, int) and slots > integers.INT32.max:
+            raise ValueError(f"`{name}` has {slots:,} slots in a layer, and int32 must count them. Use several pools.")
+        return pool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(size for size in self if size is not None)
+
+    def missing_pages(self, table: Any, begins: Any, ends: Any) -> Any:
+        """[B, pages]: the entries that name no page, though they hold some of their sequence's tokens `begins:ends`.
+
+        It takes NumPy arrays or JAX arrays.
+        """
+        firsts = self.page_size * table.__array_namespace__().arange(table.shape[1], dtype=np.int32)[None]
+        is_needed = (firsts < ends[:, None]) & (firsts > begins[:, None] - self.page_size)
+        return is_needed & ((table < 0) | (table >= self.pages))
+
+
+def checked_layer(name: str, layer: Any, layers: int) -> Array:
+    """An int32 scalar, which lies within the stack if it is known."""
+    layer = integers.as_integers(name, layer)
+    if layer.ndim:
+        raise ValueError(f"`{name}` must be one integer, got shape {layer.shape}.")
+    if (known := integers.if_known(layer)) is not None and not 0 <= known < layers:
+        raise ValueError(f"`{name}` is {known}, but the cache has {layers} layers. Count them from 0.")
+    return integers.clamp(layer)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Places:
+    page_table: Array  # [B, pages], as it was given.
+    lengths: Array  # [B], from 0 on. Each includes the sequence's rows in this call, which are its last tokens.
+    rows: Array  # [B]: how many those are.
+    starts: Array | None  # [B]: where they begin in a ragged call. No two sequences have a row in common.
+    has_bad_starts: Array | None  # [B]: whether its rows were out of order, outside the call, or another's too.
+
+    @classmethod
+    def of(cls, name: str, x: Array, page_table: Any, lengths: Any, query_starts: Any, query_lengths: Any) -> "Places":
+        """`x` is the array `name`, which has the call's rows."""
+        table = integers.clamp(integers.as_integers("page_table", page_table))
+        if table.ndim != 2 or table.shape[1] == 0:
+            raise ValueError(f"`page_table` must have the shape [sequences, pages], with a page; got {table.shape}.")
+        batch = table.shape[:1]
+
+        def per_sequence(name: str, values: Any, highest: int = integers.INT32.max) -> Array:
+            values = integers.as_integers(name, values)
+            checks.broadcastable(name, values.shape, batch, "[sequences]")
+            return jnp.broadcast_to(integers.clamp(values, 0, highest), batch)
+
+        lengths = per_sequence("key_value_seq_lengths", lengths)
+        if query_starts is None:
+            if x.ndim != 4 or x.shape[:1] != batch:
+                raise ValueError(
+                    f"`{name}` must have the shape [sequences, tokens, heads, head dim], with the {batch[0]} sequences "
+                    f"of `page_table`; got {x.shape}. For [tokens, heads, head dim], pass `query_starts`."
+                )
+            rows = x.shape[1] if query_lengths is None else query_lengths
+            return cls(table, lengths, per_sequence("query_seq_lengths", rows, x.shape[1]), None, None)
+
+        bounds = integers.clamp(integers.as_integers("query_starts", query_starts))
+        if query_lengths is not None:
+            raise ValueError(
+                "`query_starts` already says how many rows each sequence has. Leave `query_seq_lengths` out."
+            )
+        if x.ndim != 3 or bounds.shape != (batch[0] + 1,):
+            raise ValueError(
+                f"With `query_starts`, `{name}` must have the shape [tokens, heads, head dim], and `query_starts` one "
+                f"entry more than the {batch[0]} sequences of `page_table`; got {x.shape} and {bounds.shape}."
+            )
+        bounds = meshes.replicated(bounds)
+        return cls(meshes.replicated(table), meshes.replicated(lengths), *_disjoint_rows(bounds, len(x)))
+
+    def sound_lengths(self, pool: Pool, lookback: Array | int = UNLIMITED) -> tuple[Array, Array]:
+        """[B]: whether the pool has a page for each token that a sequence needs; and its length if so, or else 0.
+
+        It needs the call's own tokens, and the `lookback` tokens before them.
+        """
+        spec = jax.P(jax.typeof(self.page_table).sharding.spec[0])
+        lookback = jnp.asarray(lookback, np.uint32)
+        return meshes.by_propagation(_sound_lengths, (spec, spec), self, lookback, static=(pool,))
+
+    def are_sound(self, pool: Pool, layer: Array | None, lookback: Array | int, rows_are_tokens: bool) -> Array:
+        """[B]: whether all of a sequence's integers are right. One that has no rows needs no pages.
+
+        With `rows_are_tokens`, its length must count its rows, which queries that are not causal can do without.
+        On Explicit axes, call it within `meshes.by_propagation`.
+        """
+        is_served, _ = _sound_lengths(pool, self, jnp.asarray(lookback, np.uint32))
+        if rows_are_tokens:
+            is_served &= self.lengths >= self.rows
+        if layer is not None and pool.layers:
+            is_served &= (layer >= 0) & (layer < pool.layers)
+        is_served |= self.rows == 0
+        return is_served if self.has_bad_starts is None else is_served & ~self.has_bad_starts
+
+    def of_rows(self, shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
+        """For each row of the call, [tokens] or [B,T]: its sequence, its position there, and whether it has one."""
+        row = jax.lax.broadcasted_iota(np.int32, shape, len(shape) - 1)
+        if self.starts is None:
+            sequence = jax.lax.broadcasted_iota(np.int32, shape, 0)
+            return sequence, (self.lengths - self.rows)[:, None] + row, row < self.rows[:, None]
+        if not self.starts.size:
+            return row, row, row < 0
+        sequence = owners_of(self.starts, *shape)
+        row, rows = row - self.starts[sequence], self.rows[sequence]
+        return sequence, self.lengths[sequence] - rows + row, (row >= 0) & (row < rows)
+
+
+def _disjoint_rows(bounds: Array, rows: int) -> tuple[Array, Array, Array]:
+    """The last three fields of `Places`, from `query_starts`. Rows that two sequences claim go to the earlier one."""
+    starts, ends = bounds[:-1], bounds[1:]
+    is_in_order = (starts >= 0) & (starts <= ends) & (ends <= rows)
+    has_rows = is_in_order & (starts < ends)
+    earlier_end = jax.lax.cummax(jnp.pad(jnp.where(has_rows, ends, 0), (1, 0))[:-1])
+    later_start = jax.lax.cummin(jnp.append(jnp.where(has_rows, starts, rows), rows)[1:], reverse=True)
+    overlaps = has_rows & ((starts < earlier_end) | (ends > later_start))
+    starts = jnp.maximum(jnp.where(has_rows, starts, 0), earlier_end)
+    return jnp.where(has_rows, ends - starts, 0).clip(0), starts, ~is_in_order | overlaps
+
+
+def _sound_lengths(pool: Pool, places: Places, lookback: Array) -> tuple[Array, Array]:
+    table, lengths = places.page_table, places.lengths
+    begins = excess((lengths - places.rows).clip(0).astype(np.uint32), lookback).astype(np.int32)
+    are_sound = ~pool.missing_pages(table, begins, lengths).any(axis=1) & (lengths <= table.shape[1] * pool.page_size)
+    return are_sound, jnp.where(are_sound, lengths, 0)

@@ -1,0 +1,150 @@
+"""`dot_product_attention` behind the calling convention of Flax's `attention_fn`."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import DotAlgorithmPreset, Precision, PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_attn._api import checks, defaults
+from jax_attn._api.attention import dot_product_attention
+from jax_attn._api.keywords import Alignment, Integers
+from jax_attn._nn.mask import boolean, poison_if_additive
+from jax_attn._problem.operands import accumulation_dtype
+
+
+def flax_attention_fn(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    # Linen passes only the keywords that a signature names, so all of its own are named, even to be refused.
+    broadcast_dropout: bool = True,
+    dropout_rng: Array | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: PrecisionLike = None,
+    module: Any = None,
+    *,
+    force_fp32_for_softmax: bool = False,
+    qk_attn_weights_einsum: Callable[..., Array] | None = None,
+    attn_weights_value_einsum: Callable[..., Array] | None = None,
+    input_positions: Array | None = None,
+    causal_alignment: Alignment | None = None,
+    query_offset: Integers | None = None,
+    **options: Any,
+) -> Any:
+    """Fused attention for the `attention_fn` argument of Flax's own layers, in linen and NNX.
+
+    It takes the arguments of Flax's `dot_product_attention`. Bind any further option of
+    `jax_attn.dot_product_attention` with `functools.partial`.
+
+    Flax's layers do not say when they are decoding. So a single query under a mask is taken for a decoding step, and
+    placed at the last key that the mask shows, unless `causal_alignment` or `query_offset` places it.
+
+    Args:
+        mask: of any dtype; nonzero keeps. An additive one raises, or gives NaN for its example if it is traced.
+        deterministic: whether to leave dropout out.
+        dtype: to compute in; by default the common dtype of query, key and value.
+        precision: stands in for `jax.default_matmul_precision`.
+        module: where to sow the attention weights. They are computed on `xla`, with a warning.
+        force_fp32_for_softmax: the softmax is float32 either way.
+        qk_attn_weights_einsum, attn_weights_value_einsum, input_positions: refused.
+    """
+    if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
+        raise NotImplementedError(
+            "A fused kernel cannot call `qk_attn_weights_einsum` or `attn_weights_value_einsum`. "
+            "Leave them out, or pass `attention_fn=flax.linen.dot_product_attention`."
+        )
+    if input_positions is not None:
+        raise ValueError(
+            "`input_positions` was given, but no rotary embedding uses it. "
+            "Set `rope_theta` on a module of `jax_attn.nnx` or `jax_attn.linen`, or leave it out."
+        )
+    checks.optional_flags({"deterministic": deterministic, "force_fp32_for_softmax": force_fp32_for_softmax})
+    query, key, value = promote(query, key, value, dtype=dtype)
+    keeps = boolean(mask)
+    if causal_alignment is None and query_offset is None and keeps is not None:
+        options = _decoding_step(query, key, keeps, options) | options
+    else:
+        options |= {"causal_alignment": causal_alignment or "top_left", "query_offset": query_offset}
+
+    with matmul_precision(precision):
+        if module is not None:
+            _sow(module, _weights(query, key, bias, keeps, options))
+        if not deterministic:
+            options |= {"dropout_rate": dropout_rate, "dropout_rng": dropout_rng}
+        result = dot_product_attention(query, key, value, bias, keeps, broadcast_dropout=broadcast_dropout, **options)
+    results, structure = jax.tree.flatten(result)
+    return jax.tree.unflatten(structure, poison_if_additive(mask, results, options))
+
+
+def promote(query: Array, key: Array, value: Array, *, dtype: DTypeLike | None) -> tuple[Array, Array, Array]:
+    query, key, value = checks.array("query", query), checks.array("key", key), checks.array("value", value)
+    dtype = checks.common_dtype(query, key, value) if dtype is None else dtype
+    return query.astype(dtype), key.astype(dtype), value.astype(dtype)
+
+
+def matmul_precision(precision: PrecisionLike) -> contextlib.AbstractContextManager[Any]:
+    """Makes a layer's `precision` the ambient one, which is where attention functions look for it."""
+    if precision is None:
+        return contextlib.nullcontext()
+    if isinstance(precision, DotAlgorithmPreset):
+        return jax.default_matmul_precision("default" if precision.name == "DEFAULT" else precision.name)
+    if isinstance(precision, str):
+        return jax.default_matmul_precision("default" if precision == "fastest" else precision)
+    if isinstance(precision, jax.lax.DotAlgorithm):
+        raise NotImplementedError(f"`precision` cannot be {precision}. Pass a `Precision` or a `DotAlgorithmPreset`.")
+    sides = precision if isinstance(precision, tuple | list) else (precision,)
+    return jax.default_matmul_precision(max(map(Precision, sides), key=lambda side: side.value).name.lower())
+
+
+def _decoding_step(query: Array, key: Array, mask: Array, options: dict[str, Any]) -> dict[str, Any]:
+    """The options that put one query at the last visible key, and spare the kernel the empty rest of the cache."""
+    if options.get("time_major") or min(query.ndim, key.ndim) < 3 or query.shape[-3] != 1:
+        return {}
+    scores = (*query.shape[:-3], query.shape[-2], 1, key.shape[-3])
+    mask = mask.reshape(checks.broadcastable("mask", mask.shape, scores, "[batch, heads, queries, keys]"))
+    shown = mask.any(axis=(-3, -2))
+    ends = jnp.expand_dims(jnp.arange(key.shape[-3], dtype=jnp.int32) + 1, range(shown.ndim - 1))
+    filled = jnp.where(shown, ends, 0).max(axis=-1, initial=0)
+    is_placed = options.get("query_positions") is not None
+    return {"causal_alignment": "top_left" if is_placed else "bottom_right", "key_value_seq_lengths": filled}
+
+
+def _weights(query: Array, key: Array, bias: ArrayLike | None, mask: Array | None, options: dict[str, Any]) -> Array:
+    """The [*B,N,T,S] weights before dropout. They are the gradient of the log-sum-exp with respect to the scores."""
+    if (options.get("implementation") or defaults.current().implementation) != "xla":
+        warnings.warn(
+            "jax_attn falls back to `xla` for `sow_weights`, which is slower and needs quadratic memory: a fused "
+            "kernel never holds the weights.\nPass `implementation='xla'` to accept that without this warning.",
+            stacklevel=1,
+        )
+    options = options | {"implementation": "xla", "return_residual": True, "return_max_logit": False}
+
+    length_axis, wide = 0 if options.get("time_major") else -3, accumulation_dtype(query.dtype)
+
+    def log_sum_exp(scores: Array) -> Array:
+        if bias is not None:
+            given = checks.array("bias", bias)
+            axes = "[batch, heads, queries, keys]"
+            scores += given.astype(wide).reshape(checks.broadcastable("bias", given.shape, scores.shape, axes))
+        return dot_product_attention(query, key, key, scores, mask, **options)[1]
+
+    rows = jnp.moveaxis(jnp.zeros_like(query[..., :1], wide), length_axis, -2)
+    total, pull_back = jax.vjp(log_sum_exp, rows + jnp.zeros((*[1] * (rows.ndim - 1), key.shape[length_axis]), wide))
+    return pull_back(jnp.ones_like(total))[0].astype(query.dtype)
+
+
+def _sow(module: Any, weights: Array) -> None:
+    nnx = sys.modules.get("flax.nnx")  # An NNX module has imported it. For linen, it need not be importable.
+    collection = nnx.Intermediate if nnx and isinstance(module, nnx.Module) else "intermediates"
+    module.sow(collection, "attention_weights", weights)

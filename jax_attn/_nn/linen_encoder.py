@@ -1,0 +1,120 @@
+"""The transformer encoder of `jax_attn.linen`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from flax.core import FrozenDict
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.typing import DTypeLike
+
+from jax_attn._nn import core, encoder
+from jax_attn._nn.linen_attention import MultiHeadAttention, dot_general_contracting
+from jax_attn._parallel.context.attention import Method
+
+
+class _Settings(nn.Module):
+    """What a layer and a stack of them have in common."""
+
+    num_heads: int
+    mlp_features: int
+    _: dataclasses.KW_ONLY
+    norm_first: bool = False
+    activation: Callable[[Array], Array] = jax.nn.relu
+    dropout_rate: float = 0.0
+    deterministic: bool | None = None
+    epsilon: float = 1e-5
+    use_bias: bool = True
+    time_major: bool = False
+    decode: bool = False
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    precision: PrecisionLike = None
+    context_parallel: Method | None = None
+    context_axis: Hashable = None
+    attention_kwargs: Mapping[str, Any] = FrozenDict()
+    mlp_in_kwargs: Mapping[str, Any] = FrozenDict()
+    mlp_out_kwargs: Mapping[str, Any] = FrozenDict()
+
+    @nn.nowrap
+    def _pick(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
+
+    @nn.nowrap
+    def _norm(self, name: str) -> nn.LayerNorm:
+        settings = self._pick("epsilon", "use_bias", "dtype", "param_dtype")
+        return nn.LayerNorm(use_fast_variance=False, name=name, **settings)
+
+
+class _ShardedDropout(nn.Dropout):
+    """With the pattern of Flax's, which on Explicit axes takes no sharded input."""
+
+    def __call__(self, inputs: Array, deterministic: bool | None = None, rng: Array | None = None) -> Array:
+        sharding = jax.typeof(inputs).sharding
+        if self.deterministic or not 0 < self.rate < 1 or not any(sharding.spec):
+            return super().__call__(inputs, deterministic, rng)
+        kept = jax.random.bernoulli(self.make_rng("dropout"), 1 - self.rate, inputs.shape, out_sharding=sharding)
+        return jnp.where(kept, inputs / (1 - self.rate), 0)
+
+
+class TransformerEncoderLayer(_Settings):
+    """Self-attention and a two-layer MLP, each with a residual connection and a layer norm.
+
+    The attributes are the arguments of `jax_attn.nnx.TransformerEncoderLayer`, with two differences: the input gives
+    `in_features`, and `decode` turns on the cache. `mlp_in_kwargs` and `mlp_out_kwargs` go to `nn.Dense`.
+    """
+
+    @nn.compact
+    def __call__(self, inputs: Array, *, deterministic: bool | None = None, **options: Any) -> Array:
+        """`options` are keywords of `MultiHeadAttention`'s call: `key_value_seq_lengths`, `mask`, `is_causal`, ..."""
+        core.check_flags(self, deterministic=deterministic)
+        encoder.check_options(options)
+        dense = self._pick("use_bias", "dtype", "param_dtype", "precision")
+        passed_on = self._pick("dropout_rate", "context_parallel", "context_axis")
+        settings = {**dense, **passed_on, "broadcast_dropout": False, **self.attention_kwargs}
+        attention = MultiHeadAttention(name="attention", **self._pick("num_heads", "time_major", "decode"), **settings)
+        drops = self.dropout_rate or attention.dropout_rate
+        deterministic = not drops or nn.merge_param("deterministic", self.deterministic, deterministic)
+
+        def mlp_out(x: Array) -> Array:
+            settings = {**dense, "dot_general": dot_general_contracting(x, 1), **self.mlp_out_kwargs}
+            return nn.Dense(features=inputs.shape[-1], name="mlp_out", **settings)(x)
+
+        parts = encoder.Parts(
+            attention_norm=self._norm("attention_norm"),
+            attention=functools.partial(attention, deterministic=deterministic, **options),
+            mlp_norm=self._norm("mlp_norm"),
+            mlp_in=nn.Dense(features=self.mlp_features, name="mlp_in", **{**dense, **self.mlp_in_kwargs}),
+            activation=self.activation,
+            mlp_out=mlp_out,
+            dropout=_ShardedDropout(rate=self.dropout_rate, deterministic=deterministic, name="Dropout_0"),
+        )
+        return encoder.encode(inputs, parts, self.norm_first)
+
+
+class TransformerEncoder(_Settings):
+    """A stack of `TransformerEncoderLayer`s, each initialised on its own. It takes their attributes too.
+
+    Attributes:
+        num_layers: how many.
+        final_norm: whether one more layer norm ends the stack, as is usual with `norm_first`.
+    """
+
+    _: dataclasses.KW_ONLY
+    num_layers: int
+    final_norm: bool = False
+
+    @nn.compact
+    def __call__(self, inputs: Array, **options: Any) -> Array:
+        """Every layer gets the `options`: see `TransformerEncoderLayer`."""
+        core.check_flags(self)
+        fields = (field.name for field in dataclasses.fields(_Settings) if field.name not in ("parent", "name"))
+        settings = self._pick(*fields)
+        for n in range(core.positive("num_layers", self.num_layers)):
+            inputs = TransformerEncoderLayer(name=f"layers_{n}", **settings)(inputs, **options)
+        return self._norm("norm")(inputs) if self.final_norm else inputs

@@ -1,0 +1,140 @@
+"""The transformer encoder of `jax_attn.nnx`."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.sharding import Sharding
+from jax.typing import DTypeLike
+
+from jax_attn._nn import core, encoder
+from jax_attn._nn.layout import sharding_after_contracting
+from jax_attn._nn.nnx_attention import MultiHeadAttention
+from jax_attn._nn.nnx_state import Rngs
+from jax_attn._parallel.context.attention import Method
+
+
+class TransformerEncoderLayer(nnx.Module):
+    """Self-attention and a two-layer MLP, each with a residual connection and a layer norm.
+
+    It computes what `torch.nn.TransformerEncoderLayer` does.
+
+    Args:
+        num_heads: of the attention.
+        in_features: of the input and the output.
+        mlp_features: of the MLP's hidden layer.
+        norm_first: whether each branch normalises its input (pre-norm), or each sum is normalised (post-norm).
+        activation: of the MLP.
+        dropout_rate: for the attention weights, the MLP's hidden layer and each branch's result.
+        deterministic: whether dropout is off. `train()`, `eval()`, `nnx.view` and each call can change it.
+        epsilon: of the layer norms.
+        use_bias: in every projection and layer norm.
+        time_major: whether inputs and outputs are [length, *batch, features], not [*batch, length, features].
+        context_parallel, context_axis: how the attention splits the sequence, and over which mesh axis.
+        attention_kwargs: further arguments of `MultiHeadAttention`, such as `num_kv_heads` or `rope_theta`.
+        mlp_in_kwargs, mlp_out_kwargs: further arguments of the MLP's two `nnx.Linear`s, such as `kernel_metadata`.
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        in_features: int,
+        mlp_features: int,
+        *,
+        norm_first: bool = False,
+        activation: Callable[[Array], Array] = jax.nn.relu,
+        dropout_rate: float = 0.0,
+        deterministic: bool = False,
+        epsilon: float = 1e-5,
+        use_bias: bool = True,
+        time_major: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: PrecisionLike = None,
+        context_parallel: Method | None = None,
+        context_axis: Hashable = None,
+        attention_kwargs: Mapping[str, Any] = MappingProxyType({}),
+        mlp_in_kwargs: Mapping[str, Any] = MappingProxyType({}),
+        mlp_out_kwargs: Mapping[str, Any] = MappingProxyType({}),
+        rngs: nnx.Rngs,
+    ) -> None:
+        common: dict[str, Any] = {"use_bias": use_bias, "dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
+        dense = common | {"precision": precision}
+        attention = dense | {"dropout_rate": dropout_rate, "deterministic": deterministic, "broadcast_dropout": False}
+        attention |= {"context_parallel": context_parallel, "context_axis": context_axis}
+        self.norm_first = norm_first
+        core.check_flags(self)
+        self.activation = activation
+        self.attention = MultiHeadAttention(
+            num_heads, in_features, time_major=time_major, **{**attention, **attention_kwargs}
+        )
+        self.mlp_in = nnx.Linear(in_features, mlp_features, **{**dense, **mlp_in_kwargs})
+        self.mlp_out = nnx.Linear(mlp_features, in_features, **{**dense, **mlp_out_kwargs})
+        self.attention_norm, self.mlp_norm = (
+            nnx.LayerNorm(in_features, epsilon=epsilon, use_fast_variance=False, **common) for _ in range(2)
+        )
+        self.dropout = nnx.Dropout(dropout_rate, deterministic=deterministic, rngs=rngs if dropout_rate else None)
+
+    def __call__(
+        self, inputs: Array, *, deterministic: bool | None = None, rngs: Rngs | None = None, **options: Any
+    ) -> Array:
+        """`options` are keywords of `MultiHeadAttention`'s call: `key_value_seq_lengths`, `mask`, `is_causal`, ..."""
+        encoder.check_options(options)
+        parts = encoder.Parts(
+            attention_norm=self.attention_norm,
+            attention=functools.partial(self.attention, deterministic=deterministic, rngs=rngs, **options),
+            mlp_norm=self.mlp_norm,
+            mlp_in=self.mlp_in,
+            activation=self.activation,
+            mlp_out=lambda x: self.mlp_out(x, out_sharding=sharding_after_contracting(x, 1)),
+            dropout=functools.partial(self.dropout, deterministic=deterministic, rngs=rngs),
+        )
+        return encoder.encode(inputs, parts, self.norm_first)
+
+
+class TransformerEncoder(nnx.Module):
+    """A stack of `TransformerEncoderLayer`s, each initialised on its own.
+
+    Args:
+        num_layers: how many.
+        final_norm: whether one more layer norm ends the stack, as is usual with `norm_first`.
+        **layer_arguments: the keywords of `TransformerEncoderLayer`.
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        in_features: int,
+        mlp_features: int,
+        *,
+        num_layers: int,
+        final_norm: bool = False,
+        rngs: nnx.Rngs,
+        **layer_arguments: Any,
+    ) -> None:
+        core.check_flags(self, final_norm=final_norm)
+        self.layers = nnx.List(
+            TransformerEncoderLayer(num_heads, in_features, mlp_features, rngs=rngs, **layer_arguments)
+            for _ in range(core.positive("num_layers", num_layers))
+        )
+        # A fresh layer norm is all ones and zeros, so a copy of one is another with the same settings.
+        self.norm = jax.tree.map(jnp.copy, self.layers[0].mlp_norm) if final_norm else None
+
+    def __call__(self, inputs: Array, **options: Any) -> Array:
+        """Every layer gets the `options`: see `TransformerEncoderLayer`."""
+        for layer in self.layers:
+            inputs = layer(inputs, **options)
+        return inputs if self.norm is None else self.norm(inputs)
+
+    def init_cache(
+        self, input_shape: Sequence[int], dtype: DTypeLike | None = None, *, sharding: Sharding | None = None
+    ) -> None:
+        """Gives every layer an empty cache, for use as a decoder-only model. See `MultiHeadAttention.init_cache`."""
+        for layer in self.layers:
+            layer.attention.init_cache(input_shape, dtype, sharding=sharding)

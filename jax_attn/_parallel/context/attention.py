@@ -1,0 +1,132 @@
+"""The call is prepared as a whole, so positions, functions and dropout are those of one device. Then it is split."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import AbstractMesh
+
+from jax_attn._api import arguments, checks
+from jax_attn._api.arguments import Returns
+from jax_attn._api.attention import dot_product_attention
+from jax_attn._core.sharding import explicit
+from jax_attn._parallel.context import rings, ulysses
+from jax_attn._parallel.context.tokens import token_axis
+from jax_attn._parallel.ring.attention import require_ring
+from jax_attn._problem import meshes
+from jax_attn._problem.config import Config
+from jax_attn._problem.operands import Arrays
+
+Method = Literal["ring", "zigzag", "ulysses"]
+
+
+class Context(NamedTuple):
+    method: Method
+    axes: tuple[Any, ...]
+
+
+def context_of(method: Any, axis: Any) -> Context | None:
+    """From a layer's `context_parallel` and `context_axis`."""
+    checks.one_of("context_parallel", method, (None, *get_args(Method)))
+    if (method is None) != (axis is None):
+        raise ValueError("`context_parallel` and `context_axis`, the mesh axis to split over, go together. Pass both.")
+    return method and Context(method, tuple(axis) if isinstance(axis, tuple | list) else (axis,))
+
+
+def attend(context: Context, given: Mapping[str, Any]) -> Any:
+    """`dot_product_attention(**given)`, with results whose tokens are split over the context's axes."""
+    config, arrays, returns = arguments.prepare(given)
+    mesh = meshes.mesh_of(*map(jax.typeof, arrays.values()))
+    _require_axes(context.axes, mesh)
+    sizes, devices = config.sizes(arrays), math.prod(mesh.shape[axis] for axis in context.axes)
+    if 0 in sizes.values():
+        return dot_product_attention(**given)
+
+    what = f"`context_parallel={context.method!r}` over {devices} devices"
+    if context.method == "ulysses":
+        ulysses.require_fit(what, sizes["n"], devices)
+    else:
+        require_ring(arrays)
+        for name in {"bias", "mask"} & arrays.keys():
+            raise ValueError(f"{what} takes no `{name}`. Use lengths, segment ids or a function, or else 'ulysses'.")
+    pieces = devices * (2 if context.method == "zigzag" else 1)
+    if sizes["t"] % pieces or sizes["s"] % pieces:
+        raise ValueError(
+            f"{what} needs a multiple of {pieces} tokens, got {sizes['t']} queries and {sizes['s']} keys. "
+            "Pad the sequence, and pass its true lengths."
+        )
+    if devices == 1:
+        return dot_product_attention(**given)
+    return _attend(context, mesh, config, returns, arrays)
+
+
+def _require_axes(axes: tuple[Any, ...], mesh: AbstractMesh) -> None:
+    if set(axes) & set(mesh.manual_axes):
+        raise ValueError(
+            f"`context_axis` {axes} is already split by a `shard_map`. There, leave `context_parallel` out, and pass "
+            "`attention_fn=functools.partial(jax_attn.ring_attention, axis_name=...)`."
+        )
+    if not axes or len(set(axes) & set(mesh.axis_names)) < len(axes):
+        raise ValueError(
+            f"`context_axis` must name distinct axes of the mesh, which has {mesh.axis_names}; got {axes}. "
+            "Call the layer inside `jax.set_mesh`."
+        )
+
+
+@arguments.as_one_program(static_arguments=4)
+@jax.named_scope("jax_attn_context")
+def _attend(context: Context, mesh: AbstractMesh, config: Config, returns: Returns, arrays: Arrays) -> Any:
+    with jax.sharding.use_abstract_mesh(mesh):
+        types = explicit.forward_types(config, jax.tree.map(jax.typeof, arrays))
+        split = tuple(axis for axis in context.axes if axis in mesh.explicit_axes)
+        specs = tuple(_with_tokens_over(split, config, name, aval.sharding.spec) for name, aval in types.items())
+        output = types["output"]
+        head_shards = output.shape[-2] // output.sharding.shard_shape(output.shape)[-2]
+        found = meshes.by_propagation(_on_each_shard, specs, arrays, static=(context, head_shards, config))
+        return returns.of(arguments.finished(dict(zip(types, found, strict=True)), arrays["query"].dtype))
+
+
+def _with_tokens_over(axes: tuple[Any, ...], config: Config, name: str, spec: jax.P) -> jax.P:
+    def without_them(entry: Any) -> Any:
+        return tuple(axis for axis in (entry if isinstance(entry, tuple) else (entry,)) if axis not in (None, *axes))
+
+    entries = list(map(without_them, spec))
+    entries[config.axis_of(name, "t")] = axes
+    return jax.P(*(entry or None for entry in entries))
+
+
+# Never inlined: outside `jit`, `checkpoint` would run a bare `shard_map` one operation at a time, each its own program.
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _on_each_shard(context: Context, head_shards: int, config: Config, arrays: Arrays) -> tuple[Array, ...]:
+    """The batch and the heads are left to the compiler, which knows how they are split."""
+
+    def spec(name: str, shape: tuple[int, ...]) -> jax.P:
+        axis = token_axis(config, name, shape)
+        return jax.P() if axis is None else jax.P(*[None] * axis, context.axes)
+
+    results = {name: spec(name, config.full_shape(name, arrays)) for name, *_ in config.results}
+    axes = {name: token_axis(config, name, x.shape) for name, x in arrays.items()}
+    if context.method == "ulysses":
+        method = functools.partial(ulysses.attend, head_shards)
+    else:
+        method = functools.partial(rings.attend, context.method == "zigzag")
+    # Axes of size 1 become manual too. With no other axis left, Ulysses has a true all-to-all.
+    mesh = jax.sharding.get_abstract_mesh()
+    idle = (axis for axis in mesh.auto_axes if mesh.shape[axis] == 1)
+
+    # Each device gets its number as data, since beside Auto axes `DeviceGroup.index` costs a collective.
+    @jax.shard_map(
+        in_specs=(jax.P(context.axes), {name: spec(name, x.shape) for name, x in arrays.items()}),
+        out_specs=results,
+        axis_names={*context.axes, *idle},
+    )
+    def on_one_shard(device: Array, arrays: Arrays) -> Arrays:
+        device, arrays = meshes.varying_alike((device[0], arrays))
+        return method(context.axes, device, config, axes, arrays)
+
+    found = on_one_shard(jnp.arange(math.prod(mesh.shape[axis] for axis in context.axes), dtype=jnp.int32), arrays)
+    return tuple(found[name] for name in results)

@@ -1,0 +1,224 @@
+"""The public function of the ring."""
+
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+from typing import Any, Literal, Unpack, overload
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_attn._api import arguments, checks
+from jax_attn._api.arguments import Returns
+from jax_attn._api.attention import with_defaults
+from jax_attn._api.keywords import Options
+from jax_attn._core import primitives
+from jax_attn._parallel.ring.passes import Ring
+from jax_attn._parallel.ring.schedule import Shard
+from jax_attn._problem import meshes, rows
+from jax_attn._problem.config import Config
+from jax_attn._problem.device_group import DeviceGroup
+from jax_attn._problem.dropout import Dropout
+from jax_attn._problem.operands import Arrays
+from jax_attn._problem.signature import forward
+
+# The mesh axes along which a layer has just given each shard rotary positions from 0. JAX's caches see it.
+_rotated_locally = jax.make_user_context(())
+
+
+class RingOptions(Options, total=False):
+    bias: None
+    mask: None
+    deterministic: bool
+    zigzag: bool
+    chunk_size: int | None
+
+
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    return_residual: Literal[False] = False,
+    return_max_logit: Literal[False] = False,
+    **options: Unpack[RingOptions],
+) -> Array: ...
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    return_residual: Literal[True],
+    return_max_logit: Literal[False] = False,
+    **options: Unpack[RingOptions],
+) -> tuple[Array, Array]: ...
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    return_residual: bool = False,
+    return_max_logit: bool = False,
+    **options: Unpack[RingOptions],
+) -> Any: ...
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    bias: None = None,
+    mask: None = None,
+    zigzag: bool = False,
+    chunk_size: int | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: Array | None = None,
+    broadcast_dropout: bool = False,
+    deterministic: bool = False,
+    return_residual: bool = False,
+    return_max_logit: bool = False,
+    **options: Any,
+) -> Any:
+    """`dot_product_attention` over a sequence that is sharded along a mesh axis. Call it inside `jax.shard_map`.
+
+    Keys and values pass from device to device while the kernels run, so a device's memory is proportional to its shard.
+    Blocks of scores that are masked whole are skipped, and partial results are summed in float32. It has every
+    derivative.
+
+    Args:
+        query, key, value: this device's shards, laid out as for `dot_product_attention`.
+        axis_name: the mesh axis that shards the sequence, or a tuple of them, as in the `PartitionSpec`.
+        bias, mask: only None, as Flax's layers pass it. Their size is not proportional to the shard.
+        zigzag: whether the sequence was put in the order of `to_zigzag` before it was sharded, which gives each device
+            the same causal work. The results are in that order too.
+        chunk_size: about how many tokens travel together, and go to one kernel call. Smaller chunks save memory and
+            larger ones time. By default a sixteenth of the shard, but at least 256 on CPU and 8192 elsewhere.
+        dropout_rate, dropout_rng, broadcast_dropout: as for `dot_product_attention`. Flax's linen layers pass only
+            what is named here.
+        deterministic: whether to leave out dropout, as those layers pass it.
+        return_residual: whether to return the log-sum-exp too.
+        return_max_logit: whether to return each head's largest visible score too, over the whole sequence.
+        **options: those of `dot_product_attention`. Segment ids and positions are sharded like the tokens. Lengths,
+            offsets, windows and the two functions count in the whole sequence, in its natural order. They, and every
+            other option, must be the same on all devices of the ring. An example whose lengths, offset or window
+            differ between them gives NaN.
+
+    Returns:
+        As `dot_product_attention` does, with this device's shards of the output and the log-sum-exp.
+    """
+    _check_names([*options, *(name for name, x in {"bias": bias, "mask": mask}.items() if x is not None)])
+    axes = mesh_axes(axis_name)
+    if any(lax.axis_size(axis) > 1 for axis in axes if axis in _rotated_locally.value):
+        raise ValueError(
+            "The layer's rotary positions start at 0 on every device, since it cannot see that its `attention_fn` "
+            "calls a ring. Pass it `input_positions`, or make that a `functools.partial` of `ring_attention` itself."
+        )
+    zigzag = checks.flag("zigzag", zigzag)
+    if chunk_size is not None and (chunk_size := checks.integer("chunk_size", chunk_size)) < 1:
+        raise ValueError(f"`chunk_size` must be at least 1, got {chunk_size}. None is the default.")
+    if not checks.flag("deterministic", deterministic):
+        options |= {"dropout_rate": dropout_rate, "dropout_rng": dropout_rng, "broadcast_dropout": broadcast_dropout}
+    given = with_defaults(
+        query, key, value, return_residual=return_residual, return_max_logit=return_max_logit, **options
+    )
+
+    def places(length: int) -> Array:
+        shard = Shard(length, length, lax.axis_size(axes), zigzag)
+        return shard.position(DeviceGroup.along(axes).index(), jnp.arange(length, dtype=jnp.int32))
+
+    config, arrays, returns = arguments.prepare(given, axes, places)
+    require_ring(arrays)
+    return _attend(ring_for(config, arrays, axes, zigzag, chunk_size), config, returns, arrays)
+
+
+def after_local_rotation() -> AbstractContextManager[Any]:
+    """Within it, a ring over an axis that is manual by now would be wrong."""
+    return _rotated_locally(tuple(jax.sharding.get_abstract_mesh().manual_axes))
+
+
+def require_ring(arrays: Arrays) -> None:
+    if any(jax.export.is_symbolic_dim(size) for x in arrays.values() for size in x.shape):
+        raise ValueError(
+            "`ring_attention` needs concrete sizes: JAX cannot run a program with a dynamic slice of symbolic size "
+            "inside `shard_map`. Export one program for each shape, or call `dot_product_attention`."
+        )
+
+
+def ring_for(config: Config, arrays: Arrays, axes: tuple[Any, ...], zigzag: bool, chunk_size: int | None) -> Ring:
+    """For this device's shards."""
+    queries, keys = (config.sizes(arrays)[letter] for letter in "ts")
+    if zigzag and (queries % 2 or keys % 2):
+        raise ValueError(
+            f"With `zigzag=True` a shard has two equal halves, but this one has {queries} queries and {keys} keys. "
+            "Reorder the whole sequence with `to_zigzag` before sharding it."
+        )
+    shards = (Shard.of(length, chunk_size, lax.axis_size(axes), zigzag) for length in (queries, keys))
+    on_cuda = (config.arch is not None or jax.default_backend() == "gpu") and config.implementation != "xla"
+    return Ring(DeviceGroup.along(axes), next(shards), next(shards), on_cuda)
+
+
+def _check_names(names: list[str]) -> None:
+    for name in names:
+        if name == "dtype":
+            raise TypeError("`ring_attention` takes no `dtype`. In NNX, use it in jax_attn's layers, not in Flax's.")
+        if name in ("bias", "mask"):
+            raise TypeError(
+                f"`ring_attention` takes no `{name}`, whose size is not proportional to the shard. Use lengths, "
+                "segment ids, `mask_mod` or `score_mod`; or call `dot_product_attention` on sequence-sharded arrays."
+            )
+        if name not in Options.__annotations__:
+            raise TypeError(f"Unknown argument `{name}`. The options are {', '.join(RingOptions.__annotations__)}.")
+
+
+def mesh_axes(axis_name: Any) -> tuple[Any, ...]:
+    axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    if not axes or any(axis not in manual for axis in axes) or len(set(axes)) < len(axes):
+        raise ValueError(
+            f"`axis_name` must name distinct axes of an enclosing `jax.shard_map`, here {manual}; got {axis_name!r}. "
+            "Outside `shard_map`, call `dot_product_attention`, which follows the sharding of its arguments."
+        )
+    return axes
+
+
+@arguments.as_one_program(static_arguments=3)
+@jax.named_scope("jax_attn_ring")
+def _attend(ring: Ring, config: Config, returns: Returns, arrays: Arrays) -> Any:
+    may_differ = [name for name, x in arrays.items() if _may_differ_between_devices(ring, config, name, x)]
+    arrays, device = meshes.varying_alike((arrays, ring.group.index()))
+    if 0 in config.sizes(arrays).values():
+        config = config.keeping(lambda option: not isinstance(option, Dropout))
+        results = forward(primitives.run, config, config.own(arrays))
+    else:
+        if config.find(Dropout):  # Its words were drawn for the whole sequence.
+            arrays["query_noise"] = ring.queries.own_part(arrays["query_noise"], device)
+            arrays["key_noise"] = ring.keys.own_part(arrays["key_noise"], device)
+        results = forward(primitives.wrapping(ring), config, arrays)
+
+    for name in may_differ:
+        results = _nan_where_devices_disagree(ring, config, arrays[name], results)
+    results = arguments.finished(results, arrays["query"].dtype)
+    if "max_logit" in results:
+        results["max_logit"] = lax.pmax(results["max_logit"], ring.group.axes)
+    return returns.of(results)
+
+
+def _may_differ_between_devices(ring: Ring, config: Config, name: str, x: Array) -> bool:
+    """Whether it is a length, an offset or a window's side, and its type says that it varies along the ring."""
+    is_integer_per_example = config.axes_of(name) == "b" and jnp.issubdtype(x.dtype, jnp.integer)
+    return is_integer_per_example and not jax.typeof(x).manual_axis_type.varying.isdisjoint(ring.group.axes)
+
+
+def _nan_where_devices_disagree(ring: Ring, config: Config, per_example: Array, results: Arrays) -> Arrays:
+    """By a product, so that those examples' gradients are NaN too."""
+    agree = meshes.replicated(lax.pmin(per_example, ring.group.axes) == lax.pmax(per_example, ring.group.axes))
+    per_row = jnp.where(agree, 1, jnp.nan)[..., None, None]
+    factors = {"output": rows.by_position(per_row, config.time_major)[..., None], "row_sum": per_row}
+    return results | {name: results[name] * factor.astype(results[name].dtype) for name, factor in factors.items()}

@@ -1,0 +1,61 @@
+"""The order of tokens that gives every device of a ring the same share of causal work."""
+
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+
+from jax_attn._api import checks
+from jax_attn._problem.meshes import by_propagation
+
+Tokens = TypeVar("Tokens", Array, np.ndarray)
+
+
+def to_zigzag(x: Tokens, shards: int, *, axis: int) -> Tokens:
+    """Reorders a whole sequence for `ring_attention(..., zigzag=True)`.
+
+    The sequence is cut into `2 * shards` pieces, and shard r gets piece r and then piece `2 * shards - 1 - r`. Reorder
+    tokens, targets, positions and segment ids once, where they enter the model: only attention depends on their order.
+
+    Args:
+        x: any array with a sequence axis. A NumPy array stays one, and a JAX array keeps its Explicit sharding.
+        shards: the number of devices in the ring.
+        axis: the sequence axis. Its length must be a multiple of `2 * shards`.
+    """
+    return _reorder(x, shards, axis, restore=False)
+
+
+def from_zigzag(x: Tokens, shards: int, *, axis: int) -> Tokens:
+    """Undoes `to_zigzag` with the same `shards` and `axis`."""
+    return _reorder(x, shards, axis, restore=True)
+
+
+def positions(device: Any, places: Any, shard_length: int, shards: int) -> Any:
+    """Where in the sequence the tokens lie that have these `places` in a device's shard."""
+    half = shard_length // 2
+    return device * half + places + places // half * (shards - 1 - device) * shard_length
+
+
+def _reorder(x: Any, shards: int, axis: int, restore: bool) -> Any:
+    x = x if isinstance(x, np.ndarray) else checks.array("x", x)
+    shards, axis = checks.integer("shards", shards), checks.integer("axis", axis)
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(f"`axis` must be the sequence axis of `x`, which has shape {x.shape}; got {axis}.")
+    if shards < 1:
+        raise ValueError(f"`shards` must be the number of devices in the ring, at least 1; got {shards}.")
+    if x.shape[axis] % (2 * shards):
+        raise ValueError(
+            f"Zigzag order over `shards={shards}` needs a length that is a multiple of {2 * shards}, but axis {axis} "
+            f"of `x` has {x.shape[axis]}. Pad the sequence, and give attention the true lengths."
+        )
+    pieces = positions(np.arange(shards)[:, None], np.arange(2), 2, shards).ravel()
+    order = tuple((np.argsort(pieces) if restore else pieces).tolist())
+    if isinstance(x, np.ndarray):
+        return _take_pieces(order, axis % x.ndim, x)
+    return by_propagation(_take_pieces, jax.typeof(x).sharding.spec, x, static=(order, axis % x.ndim))
+
+
+def _take_pieces(order: tuple[int, ...], axis: int, x: Any) -> Any:
+    pieces = x.reshape(*x.shape[:axis], len(order), x.shape[axis] // len(order), *x.shape[axis + 1 :])
+    return pieces[(slice(None),) * axis + (np.array(order),)].reshape(x.shape)

@@ -1,0 +1,101 @@
+"""Small tools for shardings that are part of an array's type: Explicit mesh axes, and varying inside `shard_map`."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, NamedSharding
+
+from jax_attn._problem.device_group import DeviceGroup
+
+Tree = TypeVar("Tree")
+
+NO_MESH = AbstractMesh((), ())
+
+
+def mesh_of(*types: Any) -> AbstractMesh:
+    """The mesh that a call runs on. An array from the host has none, and neither need the caller have set one."""
+    meshes = (jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in types))
+    return next((mesh for mesh in meshes if not mesh.empty), NO_MESH)
+
+
+def without_shardings(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    def plain(types: Sequence[Any]) -> list[Any]:
+        return [
+            jax.core.ShapedArray(aval.shape, aval.dtype, sharding=NamedSharding(NO_MESH, jax.P())) for aval in types
+        ]
+
+    return ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
+
+
+def without_varying_axes(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """For a nested `shard_map` with `check_vma=False`. Only some operations keep them there, which breaks loops."""
+    types: Sequence[Any] = ctx.avals_in
+    return ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in types])
+
+
+def keeping_float64(types: Sequence[Any]) -> AbstractContextManager[Any]:
+    """On Auto axes a shard is traced while XLA compiles, which may be after the caller's `enable_x64` has ended."""
+    return jax.enable_x64(any(x.dtype == jnp.float64 for x in types))
+
+
+def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:
+    """`function` of small arrays of one rank, however each is sharded. The result follows the most finely split."""
+    shardings = [jax.typeof(x).sharding for x in arrays]
+    if len({sharding.spec for sharding in shardings if any(sharding.spec)}) <= 1:
+        return function(*arrays)
+    shape = jnp.broadcast_shapes(*(x.shape for x in arrays))
+    finest = min(shardings, key=lambda sharding: math.prod(sharding.shard_shape(shape)))
+    return by_propagation(function, finest.spec, *arrays)
+
+
+def by_propagation(function: Callable[..., Tree], specs: Hashable, *arguments: Any, static: tuple = ()) -> Tree:
+    """`function(*static, *arguments)` with the Explicit axes left to the compiler; its results get `specs`."""
+    mesh = mesh_of(*map(jax.typeof, jax.tree.leaves(arguments)))
+    if not mesh.explicit_axes:
+        return function(*static, *arguments)
+    return _with_auto_axes(function, static, mesh, specs, arguments)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _with_auto_axes(function: Any, static: tuple, mesh: AbstractMesh, specs: Any, arguments: tuple) -> Any:
+    with jax.sharding.use_abstract_mesh(mesh):
+        run = functools.partial(function, *static)
+        return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=specs)(*arguments)
+
+
+def replicated(x: Array) -> Array:
+    """Over the Explicit axes."""
+    return by_propagation(jnp.asarray, jax.P(), x) if any(jax.typeof(x).sharding.spec) else x
+
+
+def varying_alike(tree: Tree) -> Tree:
+    """Inside `shard_map`, marks each array as varying wherever one does. The transpose sums a shared one's gradient."""
+    types = list(map(jax.typeof, jax.tree.leaves(tree)))
+    return jax.tree.map(lambda x: varying_as(types, x), tree)
+
+
+def key_for_each_shard(rng: Array, x: Array, shared_over: Sequence[Any] = ()) -> Array:
+    """Inside `shard_map`, a random key that differs between devices wherever `x` does, but along `shared_over`."""
+    missing = jax.typeof(x).manual_axis_type.varying - jax.typeof(rng).manual_axis_type.varying - set(shared_over)
+    mesh = jax.sharding.get_abstract_mesh()
+    axes = tuple(axis for axis in mesh.axis_names if axis in missing and mesh.shape[axis] > 1)
+    return jax.random.fold_in(rng, DeviceGroup.along(axes).index()) if axes else rng
+
+
+def varying_as(types: Sequence[Any], x: Array) -> Array:
+    """`x`, marked as varying wherever one of these types does."""
+    mesh, own = jax.sharding.get_abstract_mesh(), jax.typeof(x).manual_axis_type.varying
+    missing = {axis for aval in types for axis in aval.manual_axis_type.varying} - own
+    if not (ordered := tuple(axis for axis in mesh.axis_names if axis in missing)):
+        return x
+    if x.dtype == jnp.bfloat16 and not mesh.are_all_axes_manual:
+        # The transpose is a sum over devices. Beside axes that are left to it, XLA aborts on one in bfloat16 on a CPU.
+        return jax.lax.pcast(x.astype(jnp.float32), ordered, to="varying").astype(x.dtype)
+    return jax.lax.pcast(x, ordered, to="varying")

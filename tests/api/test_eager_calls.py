@@ -1,0 +1,193 @@
+"""No public call compiles again when it is repeated eagerly with other values. Each compile is slow, and leaks."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_attn
+from support.compilations import compilations
+
+pytestmark = pytest.mark.interface
+BF16 = jnp.bfloat16
+
+# The public names that have no case here, and why.
+ELSEWHERE = {
+    "CacheSpec": "a value, which compiles nothing; tests/nn repeats decoding over each kind of cache",
+    "ring_attention": "it needs a mesh: see tests/core/sharding",
+    "patch": "it needs other libraries: see tests/integrations/patch",
+    "tune": "compiling candidates is its purpose",
+}
+
+
+def normal(n, *shape, dtype=np.float32):
+    """Call `n` gets other values than the one before, in a new array."""
+    return jnp.asarray(np.random.default_rng([n, *shape]).standard_normal(shape).astype(dtype))
+
+
+def attend(n, dtype=np.float32, **options):
+    return jax_attn.dot_product_attention(*[normal(n, 2, 8, 2, 8, dtype=dtype)] * 3, **options)
+
+
+def with_options(n, **more):
+    arrays = {"bias": normal(n, 8, 8), "mask": normal(n, 2, 1, 8, 8) > -1, "sinks": normal(n, 2), "scale": normal(n)}
+    integers = {"query_seq_lengths": [8, n], "key_value_seq_lengths": np.array([n, 7]), "query_offset": n}
+    constants = {"is_causal": True, "local_window_size": (3, 0), "logits_soft_cap": 5.0, "return_residual": True}
+    dropout = {"dropout_rate": 0.1, "dropout_rng": jax.random.key(n)}
+    segments = {"query_segment_ids": np.arange(8) // (n + 1) << 40, "alibi_slopes": jax_attn.alibi_slopes(2)}
+    return attend(n, BF16, **arrays, **integers, **constants, **dropout, **segments, **more)
+
+
+def functions(table, n):
+    """New lambdas, which close over new values."""
+    return {
+        "score_mod": lambda score, b, h, q, k: jnp.tanh(score) * (n + 2) + table[h, (k - q).clip(-2, 1)] + table[b, q],
+        "mask_mod": lambda b, h, q, k: (q // (n + 2) >= k % 3) | (table[0, k] > 0),
+    }
+
+
+def functions_with_rules(table, n):
+    """Each of these is traced to an equation that holds a jaxpr of its own."""
+
+    @jax.custom_jvp
+    def smooth(x):
+        return jnp.sin(x)
+
+    @jax.custom_vjp
+    def halved(x):
+        return x
+
+    smooth.defjvps(lambda tangent, _, x: tangent * jnp.cos(x))
+    halved.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent / 2,))
+
+    def score_mod(score, b, h, q, k):
+        return smooth(score) + halved(jax.nn.softplus(smooth(table[h, q]))) * jax.jit(lambda x: x * 2)(table[h, k])
+
+    return {"score_mod": score_mod}
+
+
+def squared(_, x):
+    return x * x
+
+
+def functions_with_control_flow(table, n):
+    """JAX itself compiles an eager loop again for each new body, and for each gradient. So this has neither."""
+
+    def score_mod(score, b, h, q, k):
+        of_query = jax.lax.cond(q > n, lambda: table[h, q], lambda: table[b, 0])
+        of_key = jax.lax.fori_loop(0, 2, squared, table[h, k])
+        return score * of_query + of_key
+
+    return {"score_mod": score_mod, "mask_mod": lambda b, h, q, k: jnp.searchsorted(jnp.array([2, 5]), k) <= q}
+
+
+def gradient_of(make_functions, n):
+    def loss(query, table):
+        return jax_attn.dot_product_attention(query, query, query, **make_functions(table, n)).sum()
+
+    return jax.grad(loss, (0, 1))(normal(n, 2, 8, 2, 8), normal(n, 2, 8))
+
+
+def self_attention(x):
+    return jax_attn.dot_product_attention(x, x, x, is_causal=True)
+
+
+def places(n, ragged):
+    rows = {"query_starts": np.array([0, n, 4])} if ragged else {"query_seq_lengths": [2, n % 2]}
+    return {"page_table": np.array([[n, 3], [4, 5]]), "key_value_seq_lengths": [n + 4, 6], "layer": n % 2} | rows
+
+
+def pool_and_tokens(n, dtype, ragged):
+    return normal(n, 2, 6, 4, 2, 8, dtype=dtype), normal(n, *((4,) if ragged else (2, 2)), 2, 8, dtype=BF16)
+
+
+def append(n, dtype, ragged=True, **more):
+    return jax_attn.append_to_pages(*pool_and_tokens(n, dtype, ragged), **places(n, ragged), **more)
+
+
+def paged(n, dtype, ragged=True, **more):
+    pages, query = pool_and_tokens(n, dtype, ragged)
+    return jax_attn.paged_attention(query, pages, pages, **places(n, ragged), **more)
+
+
+def in_blockwise(n):
+    with jax_attn.use_implementation("blockwise"):
+        return attend(n)
+
+
+def checkpointed(n):
+    saving = jax.checkpoint(self_attention, policy=jax_attn.remat_policy)
+    return jax.grad(lambda x: saving(x).sum())(normal(n, 2, 8, 2, 8))
+
+
+def merge(outputs):
+    return jax_attn.merge_attention(outputs, outputs[..., 0])[0].sum()
+
+
+slow, sweep = pytest.mark.slow, pytest.mark.sweep
+# By public name: each case as a function of the call's number, and its marks.
+CASES = {
+    "dot_product_attention": {
+        "options": (with_options, slow),
+        "options on xla": (lambda n: with_options(n, implementation="xla"), sweep),
+        "positions": (
+            lambda n: attend(n, query_positions=np.arange(8) + n, is_causal=True, return_max_logit=True),
+            slow,
+        ),
+        "functions": (lambda n: attend(n, **functions(normal(n, 2, 8), n)), sweep),
+        "grad of functions": (lambda n: gradient_of(functions, n), slow),
+        "grad of functions with rules": (lambda n: gradient_of(functions_with_rules, n), slow),
+        "functions with control flow": (lambda n: attend(n, **functions_with_control_flow(normal(n, 2, 8), n)), slow),
+        "vjp": (lambda n: jax.vjp(self_attention, x := normal(n, 2, 8, 2, 8, dtype=BF16))[1](x),),
+        "jvp": (lambda n: jax.jvp(self_attention, *[(normal(n, 2, 8, 2, 8),)] * 2), slow),
+        "hessian": (lambda n: jax.hessian(lambda x: self_attention(x).sum())(normal(n, 2, 1, 2)), sweep),
+        "vmap": (lambda n: jax.vmap(self_attention)(normal(n, 3, 8, 2, 8)),),
+        "vmap of functions": (lambda n: jax.vmap(lambda x: attend(n, **functions(x, n)))(normal(n, 3, 2, 8)), sweep),
+    },
+    "append_to_pages": {
+        "bfloat16": (lambda n: append(n, BF16),),
+        "padded float16": (lambda n: append(n, np.float16, ragged=False), sweep),
+        "int8": (lambda n: append(n, np.int8, scales=normal(n, 2, 6, 4, 2)), slow),
+        "float8": (lambda n: append(n, jnp.float8_e4m3fn, scales=n + 1.0), slow),
+    },
+    "paged_attention": {
+        "ragged": (lambda n: paged(n, BF16, local_window_size=(3, 0)),),
+        "padded int8": (lambda n: paged(n, np.int8, False, key_scales=n + 1.0, value_scales=normal(n, 2)), slow),
+        "functions": (lambda n: paged(n, BF16, **functions(normal(n, 2, 8), n)), slow),
+    },
+    "merge_attention": {"grad": (lambda n: jax.value_and_grad(merge)(normal(n, 2, 4, 8)), slow)},
+    "alibi_slopes": {"": (lambda n: jax_attn.alibi_slopes(6),)},
+    "explain": {"": (lambda n: jax_attn.explain(*[normal(n, 2, 8, 2, 8)] * 3, **functions(normal(n, 2, 8), n)),)},
+    "use_implementation": {"": (in_blockwise, slow)},
+    "remat_policy": {"": (checkpointed, slow)},
+    "flax_attention_fn": {"": (lambda n: jax_attn.flax_attention_fn(*[normal(n, 2, 8, 2, 8)] * 3),)},
+    "to_zigzag": {"": (lambda n: jax_attn.to_zigzag(normal(n, 2, 8), 2, axis=1),)},
+    "from_zigzag": {"": (lambda n: jax_attn.from_zigzag(normal(n, 2, 8), 2, axis=1),)},
+}
+
+
+def programs_made_by(call, n):
+    with compilations() as names:
+        jax.block_until_ready(call(n))
+    return names
+
+
+def test_a_new_program_is_seen():
+    assert len(programs_made_by(jax.jit(lambda x: x + 1), 0)) == 1
+
+
+def test_every_public_name_has_a_case_or_a_reason():
+    assert sorted([*CASES, *ELSEWHERE]) == sorted(jax_attn.__all__)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        pytest.param(call, marks=marks, id=f"{name} {label}".strip())
+        for name, cases in CASES.items()
+        for label, (call, *marks) in cases.items()
+    ],
+)
+def test_a_repeated_call_compiles_nothing(call):
+    call(1)
+    assert programs_made_by(call, 2) == []

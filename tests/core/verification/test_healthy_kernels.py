@@ -1,0 +1,156 @@
+"""Verification never vetoes a healthy kernel, nor fails to check one, whatever the call's options and sizes."""
+
+import contextlib
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_attn
+from jax_attn._backends.cuda import nvrtc
+from jax_attn._backends.cuda.verdicts import Outcome
+from support import derivatives, harness, pools
+from support.checked_kernels import collecting_kernels, kernels_of, verdict_on
+from support.harness import SM80, SM90, Backend, make_inputs, recipes
+from support.random_cases import random_case
+from support.random_programs import LEARNED, random_mask_with_keys, random_score_mod
+from support.stand_in_driver.simulated_launches import fused
+
+pytestmark = [pytest.mark.skipif(nvrtc.unavailable() is not None, reason="needs NVRTC"), pytest.mark.slow]
+both_families = pytest.mark.parametrize("family", [SM80, SM90], ids=str)
+
+
+def seeds(quick, count):
+    return pytest.mark.parametrize(
+        "seed", [seed if seed in quick else pytest.param(seed, marks=pytest.mark.sweep) for seed in range(count)]
+    )
+
+
+def assert_all_pass(uses, **simulation):
+    """With half of the tolerance to spare, also where ptxas fuses what it may."""
+    assert uses
+    for use in {use.digest: use for use in uses}.values():
+        verdict = verdict_on(use, edit=fused, **simulation)
+        print(verdict)
+        assert verdict.outcome is Outcome.PASSED, f"{verdict}\n{use.problem.label}"
+        error, allowed = map(float, re.search(r"error (\S+) in .*, (\S+) allowed", verdict.detail).groups())
+        assert error <= allowed / 2, f"{verdict}\n{use.problem.label}"
+
+
+@contextlib.contextmanager
+def verifying_what_runs(family, **simulation):
+    with collecting_kernels() as uses, family.active():
+        yield
+    assert_all_pass(uses, **simulation)
+
+
+@both_families
+@seeds({0, 2}, 48)
+def test_random_options(family, seed):
+    inputs, time_major = random_case(seed, dtypes=family.dtypes)
+    with verifying_what_runs(family, seed=seed):
+        harness.run(inputs, time_major=time_major)
+
+
+@both_families
+@seeds({4}, 12)
+def test_random_options_on_tensor_cores_that_truncate(family, seed):
+    inputs, time_major = random_case(seed, dtypes=family.dtypes)
+    with verifying_what_runs(family, seed=seed, truncates_sums=True):
+        harness.run(inputs, time_major=time_major)
+
+
+@seeds({0}, 16)
+def test_random_tangents(seed):
+    inputs, time_major = random_case(seed, dims=(8, 19, 64, 128))
+    with collecting_kernels() as uses, SM80.active():
+        derivatives.run(inputs, derivatives.FIRST[:1], time_major=time_major)
+    assert_all_pass([use for use in uses if "tangent" in use.name])
+
+
+@seeds({0, 1}, 40)
+def test_random_paged_calls(seed):
+    pool, options = pools.random_call(seed, SM80.dtypes)
+    with verifying_what_runs(SM80, seed=seed):
+        pools.run((pool.ragged() if options.pop("ragged") else pool.padded()) | options)
+
+
+@seeds({0}, 24)
+def test_random_functions(seed):
+    inputs = make_inputs(2, 140, 197, dim=16, dtype=(jnp.bfloat16, jnp.float16)[seed % 2], seed=seed)
+    inputs["learned"] = np.random.default_rng(seed).standard_normal((2, LEARNED), np.float32)
+    functions = {"score_mod": random_score_mod(seed, 2, 200), "mask_mod": random_mask_with_keys(seed, 2, 200)}
+    with verifying_what_runs((SM80, SM90)[seed // 2 % 2]):
+        harness.run(inputs | functions | {"query_offset": np.array([-7, 40]), "reproducible": seed % 2 == 0})
+
+
+FUNCTIONS = {name: {"mask_mod": mask_mod} for name, mask_mod in recipes.masks(16).items()} | {
+    "a step": {"score_mod": lambda score, *_: jnp.where(score > 1, score, -1e9)},
+    "a root": {"score_mod": lambda score, *_: jnp.sqrt(score)},
+    "a power": {"score_mod": lambda score, *_: jax.nn.relu(score) ** 2.0},
+    "a rounding": {"score_mod": lambda score, *_: (0.3 * score).astype(jnp.bfloat16)},
+    "a gap in time": {
+        "score_mod": lambda score, b, h, q, k: score + jnp.log(jnp.arange(256.0)[q] + 300 - jnp.arange(256.0)[k])
+    },
+    "a table of both tokens": {"mask_mod": lambda b, h, q, k: jnp.tri(256, dtype=bool)[q, k]},
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        if name in ("a root", "a rounding", "a table of both tokens")
+        else pytest.param(name, marks=pytest.mark.sweep)
+        for name in FUNCTIONS
+    ],
+)
+def test_recipes_and_functions_that_made_up_operands_could_upset(name):
+    with verifying_what_runs(SM80):
+        harness.run(make_inputs(4, 256, dim=16, dtype=jnp.float16) | FUNCTIONS[name])
+
+
+def training(**options):
+    return lambda *arrays: jax.vjp(functools.partial(jax_attn.dot_product_attention, **options), *arrays)[1](
+        jnp.zeros((*arrays[0].shape[:-1], arrays[2].shape[-1]), arrays[0].dtype)
+    )
+
+
+@pytest.mark.parametrize(
+    ("arch", "query", "key", "value_dim"),
+    [
+        ("sm_90", (8, 8192, 32, 128), (8, 8192, 8, 128), 128),
+        ("sm_90", (1, 2048, 32, 64), (1, 2048, 1, 64), 64),
+        ("sm_90", (8, 1, 32, 128), (8, 8192, 8, 128), 128),
+        *(
+            pytest.param(*case, marks=pytest.mark.sweep)
+            for case in [
+                ("sm_90", (1, 128, 2, 128), (1, 2**20, 2, 128), 128),
+                ("sm_90", (64, 80, 32, 128), (64, 4096, 4, 128), 128),
+                ("sm_90", (2, 4096, 8, 256), (2, 4096, 4, 256), 256),
+                ("sm_90", (2, 4096, 8, 192), (2, 4096, 8, 192), 128),
+                ("sm_90", (2, 3, 12, 96), (2, 5000, 4, 96), 96),
+                ("sm_86", (2, 4096, 8, 512), (2, 4096, 1, 512), 512),
+                ("sm_80", (1, 1, 1, 1), (1, 1, 1, 1), 1),
+                ("sm_120", (3, 5, 4096, 6, 19), (1, 5, 77, 3, 19), 20),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_the_kernels_of_large_calls_are_those_of_their_samples(arch, query, key, value_dim):
+    """Whole and divided groups of heads, packed heads and split keys each select another cubin."""
+    types = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in (query, key, (*key[:-1], value_dim))]
+    with jax_attn.use_implementation(None, arch=arch):
+        uses = kernels_of(training(is_causal=True, causal_alignment="bottom_right"), *types)
+    assert_all_pass(uses)
+
+
+@pytest.mark.sweep
+def test_wide_latent_pages():
+    pool = pools.Pool([200, 45], [1, 2], dtype=jnp.bfloat16, heads=64, key_heads=1, dim=576, value_dim=512, latent=True)
+    with verifying_what_runs(Backend("cuda_sm80", arch="sm_90")):
+        pools.run(pool.padded())

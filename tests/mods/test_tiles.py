@@ -1,0 +1,69 @@
+"""How tiles are classed: never wrongly, and for the recipes exactly."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_attn._api.arguments import prepare
+from jax_attn._api.attention import with_defaults
+from jax_attn._backends import functions
+from jax_attn._problem.problem import Problem, Target
+from support import dense
+from support.harness import recipes
+from support.random_programs import random_mask
+
+TRUE, FALSE = 1, 2
+
+
+def classes(mask_mod, batch, heads, queries, keys, tile, offsets=0):
+    """What each tile may hold by the library's bounds, and what it does hold."""
+
+    @jax.jit
+    def bounded(offsets):
+        query, key = (jnp.zeros((batch, length, heads, 8)) for length in (queries, keys))
+        config, arrays, _ = prepare(with_defaults(query, key, key, mask_mod=mask_mod, query_offset=offsets))
+        return functions.coverage(Problem.of(config, Target("cpu"), arrays), arrays, tile)
+
+    offsets = np.broadcast_to(np.int32(offsets), batch)
+    p, j = np.broadcast_arrays(np.arange(queries)[:, None] + offsets[:, None, None, None], np.arange(keys))
+    held = np.where(dense.mask(mask_mod, heads, p, j), TRUE, FALSE)
+    for axis, step in zip((2, 3), tile, strict=True):
+        held = np.bitwise_or.reduceat(held, np.arange(0, held.shape[axis], step), axis)
+    return np.broadcast_to(bounded(offsets), held.shape), held
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(12, 300))]
+)
+def test_random_masks_are_classed_soundly(seed):
+    tile = [(2, 3), (8, 8), (16, 5), (64, 64)][seed // 2 % 4]
+    possible, held = classes(random_mask(seed, 2, 200), 2, 2, 150, 197, tile, offsets=[-7, 40])
+    assert not (held & ~possible).any()
+
+
+@pytest.mark.parametrize("name", recipes.masks(6))
+def test_the_recipes_are_classed_exactly(name):
+    possible, held = classes(recipes.masks(32)[name], 1, 1, 1024, 1024, (32, 16))
+    assert FALSE in held
+    np.testing.assert_array_equal(possible, held)
+
+
+blocks = jnp.asarray(np.random.default_rng(0).random((4, 4)) < 0.5).repeat(64, 0).repeat(64, 1)
+heights = jnp.linspace(0, 9, 256)
+OTHERS = {
+    "a table of booleans": lambda batch, head, query, key: blocks[query, key],
+    "a table of blocks": lambda batch, head, query, key: (
+        blocks[::64, ::64].astype(np.int32)[query // 64, key // 64] > 0
+    ),
+    "floats": lambda batch, head, query, key: jnp.exp(-((heights[query] - heights[key]) ** 2)) > 0.1,
+    "a quotient": lambda batch, head, query, key: (query + key) // 100 < 2 + head,
+    "a remainder": lambda batch, head, query, key: (query + key) % 300 < 150,
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_so_are_other_masks(name):
+    possible, held = classes(OTHERS[name], 1, 2, 256, 256, (16, 16))
+    assert {TRUE, FALSE} <= set(held.flat)
+    np.testing.assert_array_equal(possible, held)

@@ -1,0 +1,1 @@
+"""Code that the tests share: references, input generators, the PTX simulator and the stand-in CUDA driver."""
