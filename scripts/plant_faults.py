@@ -50,20 +50,21 @@ class Fault(NamedTuple):
         return Path("csrc", self.platform, "kernels", self.file)
 
     def planted_in(self, text: str, form: str = r"\2") -> str:
+        """Applies the edit to `text`. In the template `form`, group 1 is the correct text and 2 the faulty one."""
         original = _CHANGE.sub(r"\1", self.edit)
         if text.count(original) != 1:
             raise ValueError(f"{self.path} has {text.count(original)} places like `{original}`. Update scripts/faults.")
         return text.replace(original, _CHANGE.sub(form, self.edit))
 
     def planted_in_cuda(self) -> AbstractContextManager[object]:
-        """Within it, NVRTC gets the faulty source."""
+        """A context manager within which NVRTC compiles the faulty source."""
         from jax_attn._backends.cuda import nvrtc
 
         faulty = nvrtc.sources() | {self.file: self.planted_in(nvrtc.sources()[self.file])}
         return mock.patch.object(nvrtc, "sources", lambda: faulty)
 
-    def is_among(self, number: int, names: list[str]) -> bool:
-        """With no names, every fault is."""
+    def is_selected(self, number: int, names: list[str]) -> bool:
+        """Whether `names` has this fault's number, platform or file. An empty list selects every fault."""
         return not names or bool({str(number), self.platform, self.file, self.path.name} & set(names))
 
 
@@ -82,6 +83,7 @@ def has_bfloat16_products() -> bool:
 
 
 def build_with_every_cpu_fault(scratch: Path) -> None:
+    """Builds the extension once, with each fault behind a switch that the variable PLANTED_FAULT sets."""
     shutil.copytree(ROOT / "csrc", scratch / "csrc")
     shutil.copy(ROOT / "CMakeLists.txt", scratch)
     (scratch / "switch.h").write_text(_SWITCH)
@@ -96,8 +98,8 @@ def build_with_every_cpu_fault(scratch: Path) -> None:
         subprocess.run(["cmake", *command], check=True, stdout=subprocess.DEVNULL)
 
 
-def finder_of(number: int, scratch: Path) -> str | None:
-    """The first test that fails with this fault. It must pass without it."""
+def first_failing_test(number: int, scratch: Path) -> str | None:
+    """The name of the first test that fails with this fault, or None. Raises if that test also fails without it."""
     fault = FAULTS[number]
     backend = "cpu" if fault.platform == "cpu" else f"cuda_{fault.family}-simulated"
     environment = os.environ | {"PLANTED_FAULT": str(number), "JAX_ATTN_CACHE_DIR": str(scratch / f"kernels{number}")}
@@ -105,13 +107,13 @@ def finder_of(number: int, scratch: Path) -> str | None:
         command = [sys.executable, __file__, "--inside", str(scratch), *TESTS[fault.platform], "-x", "-v", "--tb=line"]
         command += ["-m", marks, "-k", f"({backend} or not (simulated or xla or cpu or hardware)) and ({tests})"]
         command += ["-o", f"faulthandler_timeout={HANG_SECONDS}", "-o", "faulthandler_exit_on_timeout=true"]
-        ended = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-        started = re.findall(r"^(tests/\S+::\w+(?:\[.*\])?) (?:[A-Z]+ |$)", ended.stdout, re.MULTILINE)
-        if ended.returncode == _NO_TESTS:
+        result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+        started = re.findall(r"^(tests/\S+::\w+(?:\[.*\])?) (?:[A-Z]+ |$)", result.stdout, re.MULTILINE)
+        if result.returncode == _NO_TESTS:
             continue
-        if not started or "NVRTC could not compile" in ended.stdout:
-            raise RuntimeError(f"Fault {number} could not be tried:\n{ended.stdout}{ended.stderr}")
-        if ended.returncode:
+        if not started or "NVRTC could not compile" in result.stdout:
+            raise RuntimeError(f"Fault {number} could not be tried:\n{result.stdout}{result.stderr}")
+        if result.returncode:
             if not passes(started[-1]):
                 raise RuntimeError(f"{started[-1]} fails with no fault planted. Mend it first.")
             return started[-1].partition("::")[2]
@@ -144,7 +146,7 @@ def main() -> int:
     parser.add_argument("only", nargs="*", help="cuda, cpu, names of files or numbers of faults (default: all)")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many to try at once")
     flags = parser.parse_args()
-    chosen = [number for number, fault in enumerate(FAULTS) if fault.is_among(number, flags.only)]
+    chosen = [number for number, fault in enumerate(FAULTS) if fault.is_selected(number, flags.only)]
     if not chosen:
         parser.error(f"no fault matches {' '.join(flags.only)}")
     for number in [n for n in chosen if FAULTS[n].needs_bfloat16 and not has_bfloat16_products()]:
@@ -152,9 +154,9 @@ def main() -> int:
         chosen.remove(number)
 
     def survives(number: int) -> bool:
-        finder = finder_of(number, Path(scratch))
-        print(f"{number:3} {FAULTS[number]}\n      {f'caught by {finder}' if finder else 'MISSED'}", flush=True)
-        return finder is None
+        test = first_failing_test(number, Path(scratch))
+        print(f"{number:3} {FAULTS[number]}\n      {f'caught by {test}' if test else 'MISSED'}", flush=True)
+        return test is None
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(flags.jobs) as pool:
         if any(FAULTS[number].platform == "cpu" for number in chosen):

@@ -1,7 +1,7 @@
-"""Plants each CUDA fault of scripts/faults in turn, and asks verification at first use, alone, for its verdict.
+"""Plants each CUDA fault of scripts/faults in turn, and checks that verification at first use vetoes the kernel.
 
-The simulator stands in for the GPU. It also stops races that a GPU might let through, so those are counted apart. It
-exits with 1 if a fault passes whose entry does not say why it must.
+The simulator stands in for the GPU. It also stops races that a GPU might let through, so those are counted separately.
+The script exits with 1 if a fault passes verification and its entry has no `passes_verification`.
 """
 
 import argparse
@@ -20,8 +20,11 @@ from plant_faults import FAULTS, ROOT, Fault
 WRONG_VALUES, STOPPED, PASSED = "vetoed by its values", "stopped by the simulator", "passed"
 
 
-def kernels_with(fault: Fault) -> list[Any]:
-    """Those of the fault's call, whose words are keys of `OPTIONS`, fields of `SampleCall`, or named below."""
+def kernels_of_call(fault: Fault) -> list[Any]:
+    """The kernels that the fault's `call` launches.
+
+    Each word of `call` is a key of `OPTIONS`, a `field=value` of `SampleCall`, or one of the special words below.
+    """
     import jax
 
     import jax_attn
@@ -32,15 +35,17 @@ def kernels_with(fault: Fault) -> list[Any]:
     sizes: dict[str, Any] = {
         name: int(value) if value.isdigit() else value for name, _, value in (w.partition("=") for w in words) if value
     }
-    stored = sizes.pop("paged", None)
-    call = (PagedCall if stored else SampleCall)(head_dim=64, options=tuple(word for word in words if word in OPTIONS))
+    page_dtype = sizes.pop("paged", None)
+    call = (PagedCall if page_dtype else SampleCall)(
+        head_dim=64, options=tuple(word for word in words if word in OPTIONS)
+    )
     call = dataclasses.replace(call, **sizes)
 
     def passes() -> Any:
         arguments = call.arguments()
-        if stored:  # In a stack of layers.
+        if page_dtype:  # Stacked by layer, so that the layer strides are used too.
             stacked = {name: x[None] for name, x in arguments.items() if name.endswith(("_pages", "_scales"))}
-            stacked |= {name: stacked[name].astype(stored) for name in ("key_pages", "value_pages")}
+            stacked |= {name: stacked[name].astype(page_dtype) for name in ("key_pages", "value_pages")}
             return jax_attn.paged_attention(**arguments | stacked, layer=0)
         if "shared-values" in words:
             arguments["value"] = arguments["value"][:1]
@@ -51,22 +56,22 @@ def kernels_with(fault: Fault) -> list[Any]:
             varied["alibi_slopes"] = jax.numpy.asarray(arguments.pop("alibi_slopes"))
         score_mod = arguments.pop("score_mod", None)
 
-        def attend(varied: dict[str, Any], learned: Any) -> Any:
-            more = {"score_mod": functools.partial(with_learned, score_mod, learned)} if score_mod else {}
+        def attention_output(varied: dict[str, Any], learned: Any) -> Any:
+            more = {"score_mod": functools.partial(score_mod_with_table, score_mod, learned)} if score_mod else {}
             return jax.tree.leaves(jax_attn.dot_product_attention(**varied, **arguments, **more))[0]
 
         primals = varied, jax.numpy.ones((call.heads, 7))
         if "tangent" in words:
-            return jax.jvp(attend, primals, primals)
-        output, pull_back = jax.vjp(attend, *primals)
+            return jax.jvp(attention_output, primals, primals)
+        output, pull_back = jax.vjp(attention_output, *primals)
         return pull_back(output)
 
     with jax_attn.use_implementation(f"cuda_{fault.family}", arch=fault.family.replace("sm", "sm_")):
         return kernels_of(passes)
 
 
-def with_learned(score_mod: Any, table: Any, score: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
-    """It reads a learned operand of each kind: for a head, a query, a key and a distance, and a table of both."""
+def score_mod_with_table(score_mod: Any, table: Any, score: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
+    """Extends `score_mod` to read each kind of learned operand: per head, distance, query and key, and a gather."""
     score = score_mod(score, batch, head, query, key) * table[head, 0] + table[head, (key - query) % 7]
     return score + table[head, query % 7] * table[head, key % 7] + table[head, query * key % 7]
 
@@ -80,7 +85,7 @@ def outcome_of(number: int) -> tuple[str, str]:
 
     fault, stops = FAULTS[number], []
     with tempfile.TemporaryDirectory() as os.environ["JAX_ATTN_CACHE_DIR"], fault.planted_in_cuda(), overruns_allowed():
-        for use in kernels_with(fault):
+        for use in kernels_of_call(fault):
             try:
                 verdict = verdict_on(use, edit=fused)
             except SimulatorError as error:
@@ -98,7 +103,7 @@ def main() -> int:
     parser.add_argument("only", nargs="*", help="names of files or numbers of faults (default: all)")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many to try at once")
     flags = parser.parse_args()
-    chosen = [n for n, fault in enumerate(FAULTS) if fault.platform == "cuda" and fault.is_among(n, flags.only)]
+    chosen = [n for n, fault in enumerate(FAULTS) if fault.platform == "cuda" and fault.is_selected(n, flags.only)]
     if not chosen:
         parser.error(f"no CUDA fault matches {' '.join(flags.only)}")
 

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <string>
 
-// The driver's handles, under cuda.h's own tags.
+// The driver's opaque handles, with the struct names that cuda.h gives them.
 struct CUctx_st;
 struct CUmod_st;
 struct CUfunc_st;
@@ -26,7 +26,7 @@ enum class FunctionAttribute : int { kMaxDynamicSharedBytes = 8 };
 struct alignas(128) TensorMap {
   uint64_t opaque[16];
 };
-// A plan holds the driver's own numbers for these two.
+// These two need no enumerators: a plan holds the driver's numeric values.
 enum class TensorMapDataType : int {};
 enum class TensorMapSwizzle : int {};
 enum class TensorMapInterleave : int { kNone = 0 };
@@ -48,7 +48,7 @@ class Driver {
   // Throws, with the remedy, unless this driver can load cubins from that major release of CUDA.
   void require_cuda(int64_t major) const;
 
-  // Calls a driver function. If it fails, throws std::runtime_error with its name and the driver's for the error.
+  // Calls a driver function. If it fails, throws std::runtime_error with the function's and the error's names.
   template <typename... Arguments>
   void call(const Symbol<Arguments...>& symbol, auto... arguments) const {
     if (Result result = symbol.address(arguments...); result != Result::kSuccess) fail(symbol.name, result);

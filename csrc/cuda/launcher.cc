@@ -10,7 +10,7 @@ namespace {
 namespace ffi = xla::ffi;
 
 // Turns any exception into an error, since none may cross into XLA.
-ffi::Error guarded(auto work) {
+ffi::Error catch_exceptions(auto work) {
   try {
     work();
     return ffi::Error::Success();
@@ -24,7 +24,7 @@ ffi::Error guarded(auto work) {
 }
 
 // Adds the kernel's name to a failure of the driver.
-auto for_kernel(const Kernel& kernel, auto work) {
+auto with_kernel_name(const Kernel& kernel, auto work) {
   try {
     return work();
   } catch (const std::runtime_error& error) {
@@ -37,19 +37,20 @@ auto for_kernel(const Kernel& kernel, auto work) {
 Launcher::Launcher(std::string driver_path)
     : driver_path_(std::move(driver_path)),
       prepare_(ffi::Ffi::BindPrepare().Attrs().To(
-          [this](ffi::Dictionary attributes) { return guarded([&] { load_kernels(attributes); }); },
+          [this](ffi::Dictionary attributes) { return catch_exceptions([&] { load_kernels(attributes); }); },
           {ffi::Traits::kCmdBufferCompatible})),
       execute_(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<Stream>>().RemainingArgs().RemainingRets().Attrs().To(
           [this](Stream stream, ffi::RemainingArgs inputs, ffi::RemainingRets outputs, ffi::Dictionary attributes) {
-            return guarded([&] { enqueue(read_plan(attributes, inputs, outputs), stream); });
+            return catch_exceptions([&] { enqueue(read_plan(attributes, inputs, outputs), stream); });
           },
           {ffi::Traits::kCmdBufferCompatible})) {}
 
 void Launcher::load_kernels(ffi::Dictionary attributes) {
-  // XLA makes the device's context current for this stage, but does not promise to. Without one, execute loads.
+  // XLA makes the device's context current for this stage, but does not promise to. Without one, `execute` loads the
+  // kernels.
   Context context = current_context();
   if (context == nullptr) return;
-  for (const Kernel& kernel : read_kernels(attributes)) for_kernel(kernel, [&] { load(kernel, context); });
+  for (const Kernel& kernel : read_kernels(attributes)) with_kernel_name(kernel, [&] { load(kernel, context); });
 }
 
 void Launcher::enqueue(const Plan& plan, Stream stream) {
@@ -59,7 +60,7 @@ void Launcher::enqueue(const Plan& plan, Stream stream) {
     driver_->call(driver_->set_memory, reinterpret_cast<DevicePointer>(buffer.data), 0, buffer.bytes, stream);
   }
   for (const Launch& launch : plan.launches) {
-    for_kernel(launch.kernel, [&] { enqueue(launch, load(launch.kernel, context), stream); });
+    with_kernel_name(launch.kernel, [&] { enqueue(launch, load(launch.kernel, context), stream); });
   }
 }
 
@@ -85,8 +86,8 @@ Function Launcher::load(const Kernel& kernel, Context context) {
   std::unique_lock map_lock(mutex_);
   auto& by_digest = loaded_[context];
   auto found = by_digest.find(kernel.digest);
-  Loaded& loaded = found != by_digest.end() ? found->second : by_digest[std::string(kernel.digest)];
-  // Loading can wait for this GPU, which can wait for another, so it must not hold up the other's thread.
+  LoadedKernel& loaded = found != by_digest.end() ? found->second : by_digest[std::string(kernel.digest)];
+  // Loading can wait for this GPU, which can wait for another, so it must not block that other GPU's thread.
   map_lock.unlock();
 
   std::lock_guard lock(loaded.mutex);

@@ -19,8 +19,8 @@ class Launcher {
   // The driver is opened by the first plan, so a launcher can be made where there is none.
   explicit Launcher(std::string driver_path);
 
-  // Loads a plan's kernels. XLA runs this stage for a whole program before it enqueues any of it, which matters because
-  // loading waits for the GPU, and the GPU may be waiting in a collective for another that is loading too.
+  // Loads a plan's kernels. XLA runs this stage for a whole program before it enqueues any of it. Loading later could
+  // deadlock: it waits for the GPU, which may be in a collective with another GPU whose thread is loading too.
   XLA_FFI_Error* prepare(XLA_FFI_CallFrame* frame) { return prepare_->Call(frame); }
 
   // Enqueues a plan on XLA's stream and does nothing else, so that XLA can capture it into a CUDA graph.
@@ -28,7 +28,7 @@ class Launcher {
 
  private:
   // One kernel in one context. Modules stay loaded, for CUDA graphs may refer to them long after the call.
-  struct Loaded {
+  struct LoadedKernel {
     std::mutex mutex;
     Module module = nullptr;
     Function function = nullptr;
@@ -44,9 +44,9 @@ class Launcher {
   const std::string driver_path_;
   const std::unique_ptr<xla::ffi::Ffi> prepare_, execute_;
 
-  std::mutex mutex_;  // Guards opening the driver, and the map but not its values.
+  std::mutex mutex_;  // Guards `driver_` and the structure of `loaded_`, whose values have their own mutexes.
   std::optional<const Driver> driver_;
-  std::map<Context, std::map<std::string, Loaded, std::less<>>> loaded_;  // By context, then by digest.
+  std::map<Context, std::map<std::string, LoadedKernel, std::less<>>> loaded_;  // By context, then by digest.
 };
 
 }  // namespace jax_attn::cuda

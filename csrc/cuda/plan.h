@@ -15,7 +15,7 @@
 
 namespace jax_attn::cuda {
 
-inline constexpr size_t kMaxParameterBytes = 32764;  // Above 4,096, it takes a driver of CUDA 12.1.
+inline constexpr size_t kMaxParameterBytes = 32764;  // More than 4,096 needs a driver for CUDA 12.1 or newer.
 inline constexpr size_t kMaxTensorMapRank = 5;
 
 struct Buffer {
@@ -23,16 +23,16 @@ struct Buffer {
   size_t bytes;
 };
 
-// What must be loaded before a launch.
+// A compiled kernel, with all that is needed to load it.
 struct Kernel {
   std::string_view name;
-  std::string_view digest;  // Stands for the name and the cubin.
+  std::string_view digest;  // A hash of the name and the cubin, by which loaded kernels are looked up.
   std::string_view cubin;
   int64_t cuda_major;
   int shared_bytes;
 };
 
-// Places in a kernel's parameters that depend on a buffer's address.
+// Fields of a kernel's parameters that the launcher fills in at each launch, since they depend on a buffer's address.
 struct PointerSlot {
   size_t offset;
   void* address;

@@ -4,16 +4,22 @@ from unittest import mock
 
 from jax_attn._backends.cuda import nvrtc
 
-# A stride of wgmma's descriptors, as a misread manual would have it. It is in both of Hopper's kernels.
-HOPPER = ("sm90/mma.cuh", "kNextEightRows = 8 * Tile::kSpan / 16", "kNextEightRows = 0 * Tile::kSpan / 16")
-# In the forward kernels of both families.
-SOFTMAX = ("attention/softmax.cuh", "fmaf(sum_[r], decay_[r],", "fmaf(sum_[r], 1.0f,")
-TANGENT = ("attention/score_tangent.cuh", "tangent *= history.cap_slope;", "tangent *= 1;")
-PAGES = ("sm80/stored.cuh", "slot) + layer * scales.layer;", "slot);")
+# Each fault is (file, correct text, faulty text).
+# A wrong stride in wgmma's descriptors, which affects Hopper's forward and backward kernels.
+HOPPER = (
+    "sm90/mma.cuh",
+    "kNextEightRows = 8 * Tile::kSwizzleBytes / 16",
+    "kNextEightRows = 0 * Tile::kSwizzleBytes / 16",
+)
+# A missing rescale of the row sums, which affects the forward kernels of both families.
+SOFTMAX = ("attention/softmax.cuh", "fmaf(sum_[r], correction_[r],", "fmaf(sum_[r], 1.0f,")
+TANGENT = ("attention/score_tangent.cuh", "tangent *= intermediates.cap_derivative;", "tangent *= 1;")
+PAGES = ("sm80/kv_cache_loader.cuh", "slot) + layer * scales.layer;", "slot);")
 FUNCTION = ("attention/learned_sums.cuh", "distance < 32; distance", "distance < 16; distance")
 
 
 def planted(fault):
+    """A context manager within which NVRTC compiles the faulty source."""
     file, right, wrong = fault
     sources = nvrtc.sources()
     assert sources[file].count(right) == 1

@@ -60,15 +60,15 @@ class Product(NamedTuple):
 
 class Hazard(NamedTuple):
     instruction: Instruction
-    offence: str
+    violation: str
     hgmma: Instruction
 
     def __str__(self):
-        return f"{self.instruction} {self.offence} of {self.hgmma}"
+        return f"{self.instruction} {self.violation} of {self.hgmma}"
 
 
 def nvdisasm():
-    """Its path, or None."""
+    """The path of nvdisasm, or None if it is not installed."""
     return pathfinder.find_nvidia_binary_utility("nvdisasm")
 
 
@@ -81,7 +81,7 @@ def disassemble(cubin):
 
 
 def chart_columns(listing):
-    """Maps each column of the chart of general registers to its register. The heading spells the numbers downwards."""
+    """Maps each column of nvdisasm's life-range chart to its register, whose number is written vertically above it."""
     rows = re.findall(r"^ *// \|([ #\d]*\d[ \d]*)\|.*\n", listing.partition(".global")[0], re.MULTILINE)
     if len(re.findall(r"\.section\b", listing)) != 1 or not rows:
         raise UnknownSassError("expected one kernel, with a chart of life ranges")
@@ -118,7 +118,7 @@ def successors_in(instructions, labels):
     """For each instruction, those that may run next. A return may go to the instruction after any call."""
     after_calls = [index + 1 for index, instruction in enumerate(instructions) if instruction.family == "CALL"]
 
-    def of(index, instruction):
+    def successors(index, instruction):
         family, target = instruction.family, _TARGET.search(instruction.operands)
         if family in ("BRA", "CALL") and target and target[1] in labels:
             jumps, conditional = [labels[target[1]]], instruction.operands != target[0]
@@ -132,11 +132,11 @@ def successors_in(instructions, labels):
             jumps, conditional = [], True
         return [*jumps, index + 1] if conditional or instruction.guarded else jumps
 
-    return [of(index, instruction) for index, instruction in enumerate(instructions)]
+    return [successors(index, instruction) for index, instruction in enumerate(instructions)]
 
 
 def product_of(instruction):
-    """What the instruction holds, or None if it multiplies nothing."""
+    """The registers that an HGMMA holds while it is in flight, or None for any other instruction."""
     if not instruction.family.endswith("GMMA") or instruction.unguarded_text == _EMPTY_COMMIT:
         return None
     match = _PRODUCT.fullmatch(instruction.unguarded_text)
@@ -164,9 +164,9 @@ def _commits(instruction):
     return instruction.family == "HGMMA" and instruction.operands.endswith("gsb0") and not instruction.guarded
 
 
-def _under_way(start, instructions, successors, waits):
+def _reachable_in_flight(start, instructions, successors, waits):
     """The instructions that may run while the HGMMA at `start` is in flight, along any path."""
-    enough = 1 + max((wait for wait in waits if wait is not None), default=0)  # No wait tells higher counts apart.
+    max_closed = 1 + max((wait for wait in waits if wait is not None), default=0)  # No wait tells higher counts apart.
     # A state is an instruction about to run, and the number of groups closed so far, from the HGMMA's own on.
     pending, seen = [(index, int(_commits(instructions[start]))) for index in successors[start]], set()
     while pending:
@@ -176,15 +176,15 @@ def _under_way(start, instructions, successors, waits):
         if state in seen or (waits[index] is not None and closed > waits[index]):
             continue
         seen.add(state)
-        closed = min(closed + _commits(instructions[index]), enough)
+        closed = min(closed + _commits(instructions[index]), max_closed)
         pending += [(following, closed) for following in successors[index]]
     return sorted({index for index, _ in seen})
 
 
-def _offences(instruction, its_product, held):
+def _violations(instruction, own_product, held):
     reads, writes = instruction.reads, instruction.writes
-    if its_product and its_product.accumulator == held.accumulator:  # Products into one accumulator queue up.
-        reads, writes = its_product.a, writes - held.accumulator
+    if own_product and own_product.accumulator == held.accumulator:  # Products into one accumulator queue up.
+        reads, writes = own_product.a, writes - held.accumulator
     if reads & held.accumulator:
         yield "reads the accumulator"
     if writes & held.accumulator:
@@ -202,9 +202,9 @@ def hazards(listing):
     if not any(products):
         raise UnknownSassError("the kernel has no HGMMA")
     return [
-        Hazard(instructions[index], offence, instructions[start])
+        Hazard(instructions[index], violation, instructions[start])
         for start, held in enumerate(products)
         if held
-        for index in _under_way(start, instructions, successors, waits)
-        for offence in _offences(instructions[index], products[index], held)
+        for index in _reachable_in_flight(start, instructions, successors, waits)
+        for violation in _violations(instructions[index], products[index], held)
     ]

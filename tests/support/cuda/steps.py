@@ -1,4 +1,4 @@
-"""What a warp executes in one step of a kernel's walk, from its SASS."""
+"""The SASS instructions that a warp executes in one iteration of a kernel's main loop."""
 
 import collections
 import itertools
@@ -9,13 +9,13 @@ from support.cuda import sass
 
 @dataclass(frozen=True)
 class Step:
-    """The main loop is the shortest that has a matrix product."""
+    """One iteration of the main loop, which is taken to be the shortest loop with a tensor-core instruction."""
 
-    full: list[sass.Instruction]  # The shortest way round it that makes every product: that of a tile with no edge.
-    loop: list[sass.Instruction]  # All of it, with the code for edge tiles.
+    full: list[sass.Instruction]  # The shortest path that runs every GEMM: the one that an unmasked tile takes.
+    loop: list[sass.Instruction]  # The whole loop, including the masking code for edge tiles.
 
     @classmethod
-    def of(cls, kernel):
+    def from_kernel(cls, kernel):
         instructions, labels = sass.parse(sass.disassemble(kernel.cubin))
         successors = sass.successors_in(instructions, labels)
         products = [at for at, each in enumerate(instructions) if each.family in ("HMMA", "HGMMA")]
@@ -24,8 +24,8 @@ class Step:
             (loop for loop in loops if any(at in loop for at in products) and _is_cycle(successors, loop)), key=len
         )
         inside = [at for at in products if at in loop]
-        way = [at for pair in itertools.pairwise([*inside, inside[0]]) for at in _shortest_way(successors, *pair)]
-        return cls([instructions[at] for at in way], [instructions[at] for at in loop])
+        path = [at for pair in itertools.pairwise([*inside, inside[0]]) for at in _shortest_path(successors, *pair)]
+        return cls([instructions[at] for at in path], [instructions[at] for at in loop])
 
 
 def count(instructions, *families):
@@ -33,13 +33,13 @@ def count(instructions, *families):
 
 
 def _is_cycle(successors, loop):
-    """Code that ptxas has moved out of line also jumps backwards, but no short way leads from there to it again."""
+    """Whether a backward jump closes a real loop. Code that ptxas has moved out of line also jumps backwards."""
     inner = [[to for to in targets if to in loop] for targets in successors]
-    return _shortest_way(inner, loop[0], loop[-1]) is not None
+    return _shortest_path(inner, loop[0], loop[-1]) is not None
 
 
-def _shortest_way(successors, start, end):
-    """Without `end`; None if there is no way."""
+def _shortest_path(successors, start, end):
+    """The indices of the instructions from `start` up to but excluding `end`, or None if there is no path."""
     came_from, pending = {}, collections.deque([start])
     while pending and end not in came_from:
         at = pending.popleft()
@@ -49,7 +49,7 @@ def _shortest_way(successors, start, end):
                 pending.append(to)
     if end not in came_from:
         return None
-    way = [came_from[end]]
-    while way[-1] != start:
-        way.append(came_from[way[-1]])
-    return way[::-1]
+    path = [came_from[end]]
+    while path[-1] != start:
+        path.append(came_from[path[-1]])
+    return path[::-1]

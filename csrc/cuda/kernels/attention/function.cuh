@@ -1,36 +1,39 @@
-// What users' functions are written against. jax_attn/_backends/cuda/programs.py writes each as
+// The interface for the C++ that jax_attn/_backends/cuda/programs.py generates from a user's mask_mod and score_mod:
 //
 //   bool mask_mod(const Parameters& p, At at)
 //   Changed score_mod(const Parameters& p, At at, float score)
 #pragma once
 
-#include "attention/operations.cuh"
-#include "attention/place.cuh"
+#include "attention/elementwise.cuh"
+#include "attention/thread_coords.cuh"
 
 struct Changed {
-  float score, slope;  // The derivative by the old score. At a hidden one, it may be anything.
+  // The new score, and its derivative by the old one. At a masked score, the derivative may be anything.
+  float score, slope;
 };
 
-// One of a thread's scores, and how to read a function's operands there. XLA has padded them to whole tiles.
+// The position of one of a thread's scores, with methods that load a function's operands at that position. XLA has
+// padded the operands to whole tiles, so no load needs a bounds check.
 //
 // The compiler merges loads from one address, so a thread loads once for each query, key or diagonal that it holds.
-template <class P>
+template <class Coords>
 struct At {
   const int example;
-  const P& place;
+  const Coords& coords;
   const int q, k;
 
-  // A ragged batch's examples share one row of an operand, each from its own first entry.
+  // In a ragged batch, all examples share one row of an operand. This advances it to this example's first entry.
   template <class Operand>
   DEVICE Operand own_part(Operand operand, const int* firsts) const {
     operand.data += __ldg(firsts + example);
     return operand;
   }
 
-  // Where heads are packed, a thread's rows share an operand only if it is the same for all heads.
+  // The operand's row for this example and head. With pack-GQA a thread's rows belong to several heads, so kPerHead =
+  // false lets the compiler merge their loads.
   template <bool kPerHead, class Operand>
   DEVICE auto* row(const Operand& operand) const {
-    return operand.data + example * operand.batch + (kPerHead ? place.head(q) * operand.head : 0);
+    return operand.data + example * operand.batch + (kPerHead ? coords.head(q) * operand.head : 0);
   }
 
   template <bool kPerHead, class Operand>
@@ -39,17 +42,17 @@ struct At {
   }
   template <bool kPerHead, class Operand>
   DEVICE auto per_query(const Operand& operand) const {
-    return __ldg(row<kPerHead>(operand) + place.query_origin() + place.query_step(q));
+    return __ldg(row<kPerHead>(operand) + coords.query_origin() + coords.relative_query(q));
   }
   template <bool kPerHead, class Operand>
   DEVICE auto per_key(const Operand& operand) const {
-    return __ldg(row<kPerHead>(operand) + place.key_origin() + P::key_step(k));
+    return __ldg(row<kPerHead>(operand) + coords.key_origin() + Coords::relative_key(k));
   }
   template <bool kPerHead, class Operand>
   DEVICE auto per_diagonal(const Operand& operand) const {
     const auto* origin =
-        row<kPerHead>(operand) + (int(operand.main_diagonal) + place.key_origin() - place.query_origin());
-    return __ldg(origin + (P::key_step(k) - place.query_step(q)));
+        row<kPerHead>(operand) + (int(operand.main_diagonal) + coords.key_origin() - coords.query_origin());
+    return __ldg(origin + (Coords::relative_key(k) - coords.relative_query(q)));
   }
   template <bool kPerHead, class Operand>
   DEVICE auto entry(const Operand& operand, unsigned index) const {

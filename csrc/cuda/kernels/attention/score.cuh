@@ -1,111 +1,114 @@
-// From q.k to the score: scale, soft cap, bias, ALiBi and the user's function. No other file knows these.
+// Turns Q K^T into scores: scale, soft cap, bias, ALiBi and score_mod. score_tangent.cuh has their tangents.
 #pragma once
 
-#include "attention/walk.cuh"
+#include "attention/tile_iterator.cuh"
 
-// Where a thread's scores lie in the tile that is being visited, and what it is loading for them.
-template <class P>
+// A thread's state for the current tile: its coordinates, and the bias and mask loads that are in flight.
+template <class Coords>
 struct ScoreTile {
-  const Visit visit;
-  const P place;
-  BiasEntries<P> bias;
-  MaskBits<P> dense_mask;
+  const TileInfo info;
+  const Coords coords;
+  BiasFragment<Coords> bias;
+  MaskBits<Coords> dense_mask;
 
-  DEVICE ScoreTile(Visit visit, const P& place) : visit(visit), place(place) {}
+  DEVICE ScoreTile(TileInfo info, const Coords& coords) : info(info), coords(coords) {}
 };
 
-// ALiBi's |p - j|, for each of a thread's scores.
-template <class P>
-class Distances {
+// ALiBi's distance, |query position - key position|, for each of a thread's scores.
+template <class Coords>
+class AlibiDistances {
  public:
-  DEVICE Distances(const Parameters& p, int example, const P& place)
-      : place_(place),
-        of_origins_(int64(Options::kOffsets && Options::kAlibi ? p.offsets[example] : 0) + place.query_origin() -
-                    place.key_origin()),
-        positions_(p, p.query_positions, p.key_positions, example, place) {}
+  DEVICE AlibiDistances(const Parameters& p, int example, const Coords& coords)
+      : coords_(coords),
+        origin_distance_(int64(Options::kOffsets && Options::kAlibi ? p.offsets[example] : 0) + coords.query_origin() -
+                         coords.key_origin()),
+        positions_(p, p.query_positions, p.key_positions, example, coords) {}
 
   DEVICE float at(int q, int k) const {
-    if constexpr (Options::kPositions) return float(distance_between(positions_.of_query[q], positions_.of_key[k]));
-    return fabsf(of_origins_ + float(place_.query_step(q) - P::key_step(k)));
+    if constexpr (Options::kPositions) return float(distance_between(positions_.per_query[q], positions_.per_key[k]));
+    return fabsf(origin_distance_ + float(coords_.relative_query(q) - Coords::relative_key(k)));
   }
 
  private:
-  const P& place_;
-  const float of_origins_;
-  const PerToken<Options::kPositions && Options::kAlibi, P> positions_;
+  const Coords& coords_;
+  const float origin_distance_;
+  const TokenValues<Options::kPositions && Options::kAlibi, Coords> positions_;
 };
 
-// What the kernels of derivatives need to know of how one score came about.
-struct ScoreHistory {
-  float product, cap_slope = 1, distance = 0, function_input = 0, function_slope = 1;
+// The intermediate values of one score's computation that the backward and tangent kernels need.
+struct ScoreIntermediates {
+  float product, cap_derivative = 1, distance = 0, mod_input = 0, mod_derivative = 1;
 };
 
-// The score changes of one example.
+// The transform from q.k to the score, for one example.
 //
-// With nothing to add, `apply` leaves the scores in whatever unit is cheapest, and the last factor joins log2(e) in the
-// one FMA before each exp2. Otherwise they are in natural units, and may be huge: finfo.min * log2(e) overflows.
-class Score {
+// If nothing is added to the scores, `apply` leaves out the last multiplication, and the softmax folds that
+// `deferred_scale` and log2(e) into the one FMA before each exp2. With a bias, ALiBi or a score_mod (kAdditive),
+// nothing is deferred or folded, because a score may then be finfo.min, whose product with log2(e) overflows.
+class ScoreTransform {
   static constexpr bool kAdditive = Options::kAdditive;
 
  public:
   const float scale;
 
-  DEVICE Score(const Parameters& p, int example)
+  DEVICE ScoreTransform(const Parameters& p, int example)
       : scale(Options::kTracedScale ? p.scales[example] : p.scale),
         p_(p),
         example_(example),
         bias_(Options::kBias ? p.bias.data + p.bias_examples[example] * p.bias.batch : nullptr) {}
 
-  // A kernel calls this before it waits for a tile's products, so that the loads run under them.
-  template <class P>
-  DEVICE ScoreTile<P> start_tile(Visit visit, const P& place, const Mask& mask) const {
-    ScoreTile<P> tile(visit, place);
-    with_edge_flag(visit, [&](auto edge) {
-      if constexpr (Options::kBias)
-        tile.bias.template start<edge.value>(p_, bias_, place, mask.query_length, mask.key_length);
-      if constexpr (edge.value) mask.start_loads(tile.dense_mask, place);
+  // Starts a tile's bias and mask loads. Kernels call it before they wait for Q K^T, so that the two overlap.
+  template <class Coords>
+  DEVICE ScoreTile<Coords> start_tile(TileInfo tile_info, const Coords& coords, const Mask& mask) const {
+    ScoreTile<Coords> tile(tile_info, coords);
+    dispatch_on_edge(tile_info, [&](auto is_edge) {
+      if constexpr (Options::kBias) {
+        tile.bias.template start_load<is_edge.value>(p_, bias_, coords, mask.query_length, mask.key_length);
+      }
+      if constexpr (is_edge.value) mask.start_loads(tile.dense_mask, coords);
     });
     return tile;
   }
 
-  // What takes the results of `apply` to natural units. It is positive, so maxima can be taken before it.
-  DEVICE float unit() const {
+  // The factor that `apply` leaves out. It is positive, so a row's maximum can be taken before multiplying by it.
+  DEVICE float deferred_scale() const {
     if constexpr (kAdditive) return 1;
     return Options::kSoftCap ? p_.soft_cap : Options::kTracedScale ? 1 : scale;
   }
 
-  // A result of `apply` in natural units. It is never fused with what follows, so that a row's largest score less the
-  // row's maximum is exactly 0.
-  DEVICE float natural(float score) const { return kAdditive ? score : __fmul_rn(score, unit()); }
+  // Multiplies a result of `apply` by the deferred scale. The product is never fused with what follows, so that
+  // subtracting the row's maximum from its largest score gives exactly 0.
+  DEVICE float to_logit(float score) const { return kAdditive ? score : __fmul_rn(score, deferred_scale()); }
 
-  // Turns products into masked scores. It calls `on_history(q, k, history)` once for each.
-  template <class P, class OnHistory>
-  DEVICE void apply(typename P::Scores& scores, const ScoreTile<P>& tile, const Mask& mask,
-                    OnHistory on_history) const {
-    change(scores, tile.place, tile.bias.landed(), on_history);
-    if (tile.visit.edge) mask.apply(scores, tile.place, tile.dense_mask);
+  // Turns q.k into masked scores, in place. It calls `callback(q, k, intermediates)` once for each score.
+  template <class Coords, class Callback>
+  DEVICE void apply(typename Coords::Scores& scores, const ScoreTile<Coords>& tile, const Mask& mask,
+                    Callback callback) const {
+    apply_unmasked(scores, tile.coords, tile.bias.finish_load(), callback);
+    if (tile.info.is_edge) mask.apply(scores, tile.coords, tile.dense_mask);
   }
 
-  template <class P>
-  DEVICE void apply(typename P::Scores& scores, const ScoreTile<P>& tile, const Mask& mask) const {
-    apply(scores, tile, mask, [](int, int, ScoreHistory) {});
+  template <class Coords>
+  DEVICE void apply(typename Coords::Scores& scores, const ScoreTile<Coords>& tile, const Mask& mask) const {
+    apply(scores, tile, mask, [](int, int, ScoreIntermediates) {});
   }
 
  private:
-  template <class P, class OnHistory>
-  DEVICE void change(typename P::Scores& scores, const P& place, const BiasEntries<P>& bias,
-                     OnHistory on_history) const {
+  template <class Coords, class Callback>
+  DEVICE void apply_unmasked(typename Coords::Scores& scores, const Coords& coords, const BiasFragment<Coords>& bias,
+                             Callback callback) const {
     const float inner_scale = Options::kSoftCap ? scale * p_.inverse_soft_cap : scale;
-    const Distances<P> distances(p_, example_, place);
+    const AlibiDistances<Coords> distances(p_, example_, coords);
 
-    P::for_each([&](int q, int k) {
-      float score = P::at(scores, q, k);
-      ScoreHistory history{score};
+    Coords::for_each([&](int q, int k) {
+      float score = Coords::at(scores, q, k);
+      ScoreIntermediates intermediates{score};
       if constexpr (Options::kSoftCap) {
         score = fast_tanh(score * inner_scale);
-        history.cap_slope = 1 - score * score;
+        intermediates.cap_derivative = 1 - score * score;
       }
-      // Every rounding is spelled out: the two passes must find the same score, and a compiler may fuse either way.
+      // Every FMA and multiplication is explicit, so that the compiler cannot fuse them differently in the forward and
+      // backward kernels, which must compute identical scores.
       const float factor = Options::kSoftCap ? p_.soft_cap : scale;
       if constexpr (Options::kBias) {
         score = fmaf(score, factor, bias.at(q, k));
@@ -113,17 +116,17 @@ class Score {
         score = __fmul_rn(score, factor);
       }
       if constexpr (Options::kAlibi) {
-        const float slope = __ldg(p_.slopes + head_start(p_, example_, place.head(q)));
-        history.distance = distances.at(q, k);
-        score = fmaf(-slope, history.distance, score);
+        const float slope = __ldg(p_.slopes + head_offset(p_, example_, coords.head(q)));
+        intermediates.distance = distances.at(q, k);
+        score = fmaf(-slope, intermediates.distance, score);
       }
       if constexpr (Options::kScoreMod) {
-        const Changed changed = score_mod(p_, At<P>{example_, place, q, k}, score);
-        history.function_input = score, history.function_slope = changed.slope;
+        const Changed changed = score_mod(p_, At<Coords>{example_, coords, q, k}, score);
+        intermediates.mod_input = score, intermediates.mod_derivative = changed.slope;
         score = changed.score;
       }
-      on_history(q, k, history);
-      P::at(scores, q, k) = score;
+      callback(q, k, intermediates);
+      Coords::at(scores, q, k) = score;
     });
   }
 

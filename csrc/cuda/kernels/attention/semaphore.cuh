@@ -1,22 +1,22 @@
-// The order in which blocks add to dQ, when that must be reproducible.
+// Fixes the order in which blocks add to dQ, for `reproducible=True`.
 #pragma once
 
-#include "attention/walk.cuh"
+#include "attention/tile_iterator.cuh"
 #include "ptx/wait.cuh"
 
-// Key tiles add to one tile of dQ from the last to the first. That is also the order of their blocks' tickets, so a
-// block waits only for one that is already running; and under a causal mask each finds its first query tile free.
-// The tile's counter holds 1 + the key tile that added last.
+// Guards one tile of dQ, to which the key tiles add from the last to the first. Their blocks start in that same order
+// (see `logical_block_id`), so a block waits only for one that is already running. Under a causal mask, it also means
+// that no block waits for its first query tile. The counter holds 1 + the index of the key tile that added last.
 class Semaphore {
  public:
   DEVICE Semaphore(const Parameters& p, int example, int head, int query_tile, int key_tile)
       : p_(p), example_(example), head_(head), query_tile_(query_tile), key_tile_(key_tile) {}
 
-  // One warp calls each, with a barrier between it and the additions of any other warp.
+  // One warp calls `wait` and `signal`. A barrier must separate each call from other warps' additions to dQ.
   DEVICE void wait(const Mask& mask) const {
-    Walk<Along::kKeys> later(mask, query_tile_);
-    later.keep({key_tile_ + 1, p_.tiles});
-    const Visit previous = later.next(head_);
+    TileIterator<Along::kKeys> later_tiles(mask, query_tile_);
+    later_tiles.restrict_to({key_tile_ + 1, p_.tiles});
+    const TileInfo previous = later_tiles.next(head_);
     if (previous) wait_until_equal(counter(), previous.index + 1);
   }
 

@@ -8,7 +8,7 @@ DEVICE float fast_exp2(float x) {
   return x;
 }
 
-// Both are within two roundings.
+// Approximate division and square root, each within 2 ulp.
 DEVICE float fast_divide(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -18,33 +18,33 @@ DEVICE float fast_sqrt(float x) {
   return x;
 }
 
-DEVICE float min_or_nan(float a, float b) {
+DEVICE float min_propagate_nan(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
-DEVICE float max_or_nan(float a, float b) {
+DEVICE float max_propagate_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
 
-// The instruction is good to 11 bits, which would show in any element finer than bfloat16.
+// tanh.approx is accurate to 11 bits, which is enough only for bfloat16 inputs. Other types go through exp2.
 DEVICE float fast_tanh(float x) {
-  if constexpr (kSame<Element, BFloat16>) {
+  if constexpr (kIsSame<Element, BFloat16>) {
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));
     return x;
   } else {
-    // Near 0 the exponential's form cancels, and the series takes over. Either is good to 17 bits.
+    // 1 - 2 / (exp(2x) + 1) cancels near 0, so the Taylor series is used there. Both are accurate to 17 bits.
     float inverse = fast_exp2(2 * kLog2E * x) + 1;
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(inverse));
     return fabsf(x) < 0.0625f ? fmaf(x * x, x * (-1.0f / 3), x) : fmaf(inverse, -2, 1);
   }
 }
 
-// Two floats as two 16-bit numbers in one word.
+// Rounds two floats to the 16-bit type T, and packs them into one 32-bit word.
 template <class T>
-DEVICE unsigned pack(float low, float high) {
+DEVICE unsigned pack_pair(float low, float high) {
   unsigned word;
-  if constexpr (kSame<T, BFloat16>) {
+  if constexpr (kIsSame<T, BFloat16>) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
@@ -52,25 +52,26 @@ DEVICE unsigned pack(float low, float high) {
   return word;
 }
 
-// The T in the low bits of a word.
+// Converts the T in the low bits of a word to float.
 template <class T>
 DEVICE float to_float(unsigned bits) {
-  if constexpr (kSame<T, Float16>) {
+  if constexpr (kIsSame<T, Float16>) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<unsigned short>(bits)));
     return value;
   } else {
-    return __uint_as_float(kSame<T, BFloat16> ? bits << 16 : bits);
+    return __uint_as_float(kIsSame<T, BFloat16> ? bits << 16 : bits);
   }
 }
 
-// What rounding to the 16-bit T takes from x.
+// Returns x - round(x), where round converts to the 16-bit type T.
 template <class T>
-DEVICE float rounding_loss(float x) {
-  return __fadd_rn(x, -to_float<T>(pack<T>(x, 0)));
+DEVICE float rounding_remainder(float x) {
+  return __fadd_rn(x, -to_float<T>(pack_pair<T>(x, 0)));
 }
 
-// The tensor cores would truncate. Before Hopper this takes three instructions.
+// Rounds to the nearest TF32, since the tensor cores would otherwise truncate. Before Hopper this takes three
+// instructions.
 DEVICE unsigned round_to_tf32(unsigned bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
   return bits;

@@ -1,15 +1,15 @@
-// Loads, stores and copies that threads make themselves. A shared-memory address is 32 bits.
+// Per-thread loads, stores, atomics and cp.async copies. Shared-memory addresses are 32-bit integers.
 #pragma once
 
 #include "ptx/base.cuh"
 
-// kBytes of read-only global memory, or 0 unless `wanted`. It is predicated rather than branched around.
+// Loads kBytes of read-only global memory if `predicate` holds, and otherwise returns 0. It compiles to no branch.
 template <int kBytes>
-DEVICE auto load_if(bool wanted, const void* address) {
+DEVICE auto predicated_load(bool predicate, const void* address) {
 #define PREDICATED_LOAD(type, constraint)                                                   \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc." type " %0, [%1]; }" \
                : constraint(bits)                                                           \
-               : "l"(address), "r"(int(wanted)))
+               : "l"(address), "r"(int(predicate)))
   if constexpr (kBytes == 8) {
     uint64 bits = 0;
     PREDICATED_LOAD("u64", "+l");
@@ -23,24 +23,24 @@ DEVICE auto load_if(bool wanted, const void* address) {
 #undef PREDICATED_LOAD
 }
 
-// Adds to one number, or on Hopper and newer to four neighbours, atomically.
-DEVICE void add_one(float* address, float value) {
+// Atomic additions to global memory that return nothing. The form for four consecutive floats needs Hopper or newer.
+DEVICE void atomic_add(float* address, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value) : "memory");
 }
-DEVICE void add_one(int64* address, int64 value) {
+DEVICE void atomic_add(int64* address, int64 value) {
   asm volatile("red.global.add.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
-DEVICE void add_four(float* address, const float* values) {
+DEVICE void atomic_add_v4(float* address, const float* values) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(values[0]), "f"(values[1]),
                "f"(values[2]), "f"(values[3])
                : "memory");
 }
 
-// For the counters that `wait_until_equal` reads.
+// Release writes to the counters that `wait_until_equal` polls.
 DEVICE void store_release(int* address, int value) {
   asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
-DEVICE void increment_release(int* address) {
+DEVICE void atomic_increment_release(int* address) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(address) : "memory");
 }
 
@@ -68,7 +68,7 @@ DEVICE void store_shared(unsigned address, uint4 words) {
                : "memory");
 }
 
-// The first kBytes of the result.
+// Loads 4, 8 or 16 bytes of shared memory into the first words of the result.
 template <int kBytes>
 DEVICE uint4 load_shared_bytes(unsigned address) {
   uint4 words = {};
@@ -85,9 +85,9 @@ DEVICE uint4 load_shared_bytes(unsigned address) {
   return words;
 }
 
-// Four 8 x 8 matrices of 16-bit elements. Each eight lanes give the addresses of one's rows.
+// Loads four 8 x 8 matrices of 16-bit elements. Lanes 8i to 8i + 7 give the row addresses of matrix i.
 template <bool kTranspose>
-DEVICE void load_matrices(unsigned (&words)[4], unsigned address) {
+DEVICE void ldmatrix(unsigned (&words)[4], unsigned address) {
 #define LDMATRIX(form)                                                                 \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0,%1,%2,%3}, [%4];" \
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])        \
@@ -98,21 +98,21 @@ DEVICE void load_matrices(unsigned (&words)[4], unsigned address) {
 #undef LDMATRIX
 }
 
-DEVICE void store_matrices(unsigned address, const unsigned (&words)[4]) {
+DEVICE void stmatrix(unsigned address, const unsigned (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
                "r"(words[1]), "r"(words[2]), "r"(words[3])
                : "memory");
 }
 
-// Starts to copy 4, 8 or 16 bytes to shared memory. Unless they are `wanted`, nothing is read, and zeros arrive.
+// Starts to copy 4, 8 or 16 bytes to shared memory. If `predicate` is false, it reads nothing and writes zeros.
 template <int kBytes>
-DEVICE void copy_async(unsigned to, const void* from, bool wanted) {
-#define COPY(cache)                                                                                      \
-  asm volatile("cp.async." cache ".shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes), \
-               "r"(wanted ? kBytes : 0)                                                                  \
+DEVICE void cp_async(unsigned destination, const void* source, bool predicate) {
+#define COPY(cache)                                                                                                 \
+  asm volatile("cp.async." cache ".shared.global [%0], [%1], %2, %3;" ::"r"(destination), "l"(source), "n"(kBytes), \
+               "r"(predicate ? kBytes : 0)                                                                          \
                : "memory")
   if constexpr (kBytes == 16) COPY("cg");
   if constexpr (kBytes != 16) COPY("ca");
 #undef COPY
 }
-DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -1,12 +1,13 @@
-// Lanes, and what a warp does together.
+// Thread indices, warp-level collectives, and register reallocation between warpgroups.
 #pragma once
 
 #include "ptx/base.cuh"
 
-constexpr unsigned kAllLanes = 0xffffffff;
+constexpr unsigned kFullWarpMask = 0xffffffff;
 
-// A kernel that spills is compiled again as FRUGAL. What depends on the thread is then worked out where it is needed,
-// and not kept in registers across the walk.
+// threadIdx.x. A kernel that spills is compiled again with FRUGAL, which hides from the compiler that all calls give
+// the same value. Values derived from it are then recomputed at each use, and not kept in registers across the main
+// loop.
 DEVICE unsigned thread_index() {
   unsigned index = threadIdx.x;
 #ifdef FRUGAL
@@ -17,37 +18,37 @@ DEVICE unsigned thread_index() {
 
 DEVICE int lane_index() { return thread_index() % 32; }
 
-// A value that all lanes share, through a shuffle, so that the compiler knows it.
-DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+// Broadcasts lane 0's value, which tells the compiler that the result is warp-uniform.
+DEVICE int warp_uniform(int value) { return __shfl_sync(kFullWarpMask, value, 0); }
 
-DEVICE bool any_lane(bool condition) { return __ballot_sync(kAllLanes, condition) != 0; }
+DEVICE bool warp_any(bool condition) { return __ballot_sync(kFullWarpMask, condition) != 0; }
 
-DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
+DEVICE int warp_index() { return warp_uniform(threadIdx.x / 32); }
 
-// The four lanes of a quad share the rows of a fragment.
+// Reductions over a quad: the four consecutive lanes that hold the same rows of a fragment.
 DEVICE float quad_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
-  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+  x = fmaxf(x, __shfl_xor_sync(kFullWarpMask, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kFullWarpMask, x, 2));
 }
 
 DEVICE float quad_sum(float x) {
-  x += __shfl_xor_sync(kAllLanes, x, 1);
-  return x + __shfl_xor_sync(kAllLanes, x, 2);
+  x += __shfl_xor_sync(kFullWarpMask, x, 1);
+  return x + __shfl_xor_sync(kFullWarpMask, x, 2);
 }
 
 // True in one lane of the warp, the same one every time.
-DEVICE bool elected() {
+DEVICE bool elect_one() {
   unsigned chosen;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
   return chosen;
 }
 
-// A whole warpgroup gives up registers, or takes those that others gave up.
+// Lowers or raises the number of registers per thread to kRegisters. A whole warpgroup must call it.
 template <int kRegisters>
-DEVICE void release_registers() {
+DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 template <int kRegisters>
-DEVICE void claim_registers() {
+DEVICE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }

@@ -1,14 +1,14 @@
 // The backward pass on mma.sync, for Ampere and newer.
 //
-// A block keeps a tile of K and V, and their gradients in registers, and walks along the queries of every head that
-// reads them. A step has five products:
+// A block keeps one tile of K and V in shared memory, and dK and dV in registers. It iterates over the query tiles of
+// every head that reads those keys. Each step has five GEMMs:
 //
 //   S = Q K^T     dP = dO V^T     then, with P and dS in shared memory,     dV += P^T dO     dK += dS^T Q     dQ = dS K
 //
-// The warps divide each product in the way that suits its shape. dQ is added, unscaled, to its sums in global memory.
+// Each GEMM has its own warp layout, to suit its shape. dQ is added, unscaled, to its accumulator in global memory.
 #include "attention/query_gradient.cuh"
-#include "attention/schedule.cuh"
 #include "attention/semaphore.cuh"
+#include "attention/tile_scheduler.cuh"
 #include "sm80/copy.cuh"
 #include "sm80/score_gradient.cuh"
 
@@ -17,56 +17,60 @@ static_assert(KeyTile::kBytes + ValueTile::kBytes + Tiles::kStages * (QueryTile:
                   2 * WeightTile::kBytes ==
               Tiles::kSharedBytes);
 
-using QueryPart = WarpTile<Tiles::kQueries, Tiles::kQueryGradientColumns, Tiles::QueryGradient>;
-using KeyPart = WarpTile<Tiles::kKeys, Tiles::kHeadDim, Tiles::KeyGradient>;
-using ValuePart = WarpTile<Tiles::kKeys, Tiles::kValueDim, Tiles::ValueGradient>;
+using QueryWarpTile = WarpTile<Tiles::kQueries, Tiles::kQueryGradientColumns, Tiles::QueryGradient>;
+using KeyWarpTile = WarpTile<Tiles::kKeys, Tiles::kHeadDim, Tiles::KeyGradient>;
+using ValueWarpTile = WarpTile<Tiles::kKeys, Tiles::kValueDim, Tiles::ValueGradient>;
 
 // Writes the warp's part of dK or dV.
-template <int kWidth, class Tensor, class Part, class Values>
-DEVICE void write_part(const Parameters& p, const Tensor& gradient, Work work, const Part& part, const Values& values) {
-  if (!part.active) return;
-  UNROLLED_FOR (int r = 0; r < Values::kThreadRows; ++r) {
-    const int key = work.tile * Tiles::kKeys + part.row + lane_row() + Values::row_step(r);
-    write_row<kWidth>(row_of(gradient, work.example, work.head, key), key < p.keys, values, r, part.column);
+template <int kWidth, class Tensor, class WarpTileType, class Accumulator>
+DEVICE void store_key_gradient(const Parameters& p, const Tensor& gradient, WorkTile work,
+                               const WarpTileType& warp_tile, const Accumulator& values) {
+  if (!warp_tile.active) return;
+  UNROLLED_FOR (int r = 0; r < Accumulator::kThreadRows; ++r) {
+    const int key = work.tile * Tiles::kKeys + warp_tile.row + lane_row() + Accumulator::row_offset(r);
+    store_global_row<kWidth>(row_pointer(gradient, work.example, work.head, key), key < p.keys, values, r,
+                             warp_tile.column);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const __grid_constant__ Parameters p) {
-  const Work work = locate</*kLastTileFirst=*/Options::kReproducible>(p, draw_ticket<Options::kReproducible>(p));
+  const WorkTile work =
+      work_tile_at</*kLastTileFirst=*/Options::kReproducible>(p, logical_block_id<Options::kReproducible>(p));
   const Range heads = {work.head * p.heads_per_block, (work.head + 1) * p.heads_per_block};
   const int example = work.example, key_head = unsigned(heads.begin) / p.group, first_key = work.tile * Tiles::kKeys;
 
   const Mask mask(p, example);
-  const Score score(p, example);
-  GroupWalk walk(mask, work.tile, heads);
+  const ScoreTransform transform(p, example);
+  GroupTileIterator iterator(mask, work.tile, heads);
 
   const int warp = warp_index();
-  const ScorePart score_part(warp);
-  const QueryPart query_part(warp);
-  const KeyPart key_part(warp);
-  const ValuePart value_part(warp);
+  const ScoreWarpTile score_warp(warp);
+  const QueryWarpTile query_warp(warp);
+  const KeyWarpTile key_warp(warp);
+  const ValueWarpTile value_warp(warp);
 
   const KeyTile keys{shared_address(shared_memory)};
   const ValueTile values{keys.end()};
   const QueryTile query_stages{values.end()};
   const OutputTile d_output_stages{query_stages.stage(Tiles::kStages).base};
   const WeightTile weights{d_output_stages.stage(Tiles::kStages).base}, d_scores{weights.end()};
-  auto start_rows = [&](GroupWalk::Step step, int stage) {
+  auto load_queries = [&](GroupTileIterator::Step step, int stage) {
     const int first = step.index * Tiles::kQueries, length = mask.query_length;
-    start_copy<Options::kHeadDim>(query_stages.stage(stage), p.query, example, step.head, first, length);
-    start_copy<Options::kValueDim>(d_output_stages.stage(stage), p.d_output, example, step.head, first, length);
+    async_copy_tile<Options::kHeadDim>(query_stages.stage(stage), p.query, example, step.head, first, length);
+    async_copy_tile<Options::kValueDim>(d_output_stages.stage(stage), p.d_output, example, step.head, first, length);
   };
 
-  GroupWalk::Step step = walk.next();
+  GroupTileIterator::Step step = iterator.next();
   if (step) {
-    start_copy<Options::kHeadDim>(keys, p.key, key_example(p, example), key_head, first_key, mask.key_length);
-    start_copy<Options::kValueDim>(values, p.value, value_example(p, example), key_head, first_key, mask.key_length);
-    start_rows(step, 0);
-    round_copies(keys, values);
+    async_copy_tile<Options::kHeadDim>(keys, p.key, key_example(p, example), key_head, first_key, mask.key_length);
+    async_copy_tile<Options::kValueDim>(values, p.value, value_example(p, example), key_head, first_key,
+                                        mask.key_length);
+    load_queries(step, 0);
+    round_tiles_to_tf32(keys, values);
   }
 
-  KeyPart::Values d_keys;
-  ValuePart::Values d_values;
+  KeyWarpTile::Accumulator d_keys;
+  ValueWarpTile::Accumulator d_values;
   d_keys.clear();
   d_values.clear();
 
@@ -74,51 +78,50 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
     const QueryTile queries = query_stages.stage(stage);
     const OutputTile d_outputs = d_output_stages.stage(stage);
 
-    // Q and dO have landed, and the last step's P, dS, Q and dO are free.
-    finish_copies(queries, d_outputs);
-    const GroupWalk::Step next = walk.next();
-    if (Tiles::kStages == 2 && next) start_rows(next, stage ^ 1);
+    // After this barrier Q and dO have arrived, and the previous step's P, dS, Q and dO may be overwritten.
+    wait_for_tiles(queries, d_outputs);
+    const GroupTileIterator::Step next = iterator.next();
+    if (Tiles::kStages == 2 && next) load_queries(next, stage ^ 1);
 
-    if (score_part.active) {
-      score_gradient<GradientOf::kProducts>(p, example, step.head, step, first_key, mask, score,
-                                            {queries, keys, d_outputs, values}, score_part,
-                                            [&](const Scores& weight, const Scores& gradient, const Scores&) {
-                                              store_operand(weights, weight, score_part.row, score_part.column);
-                                              store_operand(d_scores, gradient, score_part.row, score_part.column);
-                                            });
+    if (score_warp.active) {
+      compute_score_gradient<GradientOf::kProducts>(
+          p, example, step.head, step, first_key, mask, transform, {queries, keys, d_outputs, values}, score_warp,
+          [&](const Scores& weight, const Scores& gradient, const Scores&) {
+            store_operand(weights, weight, score_warp.row, score_warp.column);
+            store_operand(d_scores, gradient, score_warp.row, score_warp.column);
+          });
     }
     __syncthreads();
 
-    if (value_part.active) {
-      multiply_add(d_values, left<SumOver::kRows>(weights, value_part.row),
-                   right<SumOver::kRows>(d_outputs, value_part.column));
+    if (value_warp.active) {
+      gemm(d_values, operand_a<Major::kMN>(weights, value_warp.row),
+           operand_b<Major::kMN>(d_outputs, value_warp.column));
     }
-    if (key_part.active) {
-      multiply_add(d_keys, left<SumOver::kRows>(d_scores, key_part.row),
-                   right<SumOver::kRows>(queries, key_part.column));
+    if (key_warp.active) {
+      gemm(d_keys, operand_a<Major::kMN>(d_scores, key_warp.row), operand_b<Major::kMN>(queries, key_warp.column));
     }
 
-    // With one stage, the next Q and dO can load only behind the last product.
+    // With one stage, loading the next Q and dO can overlap only the dQ GEMM, which reads neither.
     if (Tiles::kStages == 1 && next) {
       __syncthreads();
-      start_rows(next, 0);
+      load_queries(next, 0);
     }
 
     const Semaphore semaphore(p, example, step.head, step.index, work.tile);
     UNROLLED_FOR (int first = 0; first < Tiles::kHeadDim; first += Tiles::kQueryGradientColumns) {
-      QueryPart::Values d_queries;
+      QueryWarpTile::Accumulator d_queries;
       d_queries.clear();
-      if (query_part.active) {
-        multiply_add(d_queries, left<SumOver::kColumns>(d_scores, query_part.row),
-                     right<SumOver::kRows>(keys, first + query_part.column));
+      if (query_warp.active) {
+        gemm(d_queries, operand_a<Major::kK>(d_scores, query_warp.row),
+             operand_b<Major::kMN>(keys, first + query_warp.column));
       }
       if (Options::kReproducible && first == 0) {
         if (warp == 0) semaphore.wait(mask);
         __syncthreads();
       }
-      if (query_part.active) {
-        add_query_gradient(p, mask, example, step.head, step.index * Tiles::kQueries + query_part.row,
-                           first + query_part.column, d_queries);
+      if (query_warp.active) {
+        atomic_add_query_gradient(p, mask, example, step.head, step.index * Tiles::kQueries + query_warp.row,
+                                  first + query_warp.column, d_queries);
       }
     }
     if constexpr (Options::kReproducible) {
@@ -129,8 +132,8 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
   }
 
   // The epilogue.
-  finish_key_gradient(d_keys, score.scale, mask, first_key + key_part.row);
-  finish_key_gradient(d_values, survivor_scale(p), mask, first_key + value_part.row);
-  write_part<Options::kHeadDim>(p, p.d_key, work, key_part, d_keys);
-  write_part<Options::kValueDim>(p, p.d_value, work, value_part, d_values);
+  scale_and_mask_key_gradient(d_keys, transform.scale, mask, first_key + key_warp.row);
+  scale_and_mask_key_gradient(d_values, dropout_scale(p), mask, first_key + value_warp.row);
+  store_key_gradient<Options::kHeadDim>(p, p.d_key, work, key_warp, d_keys);
+  store_key_gradient<Options::kValueDim>(p, p.d_value, work, value_warp, d_values);
 }

@@ -1,4 +1,4 @@
-// The first half of a backward step on mma.sync: from tiles of Q, K, dO and V to the weights and the scores' gradient.
+// The first half of a backward step on mma.sync: computes P and dS from tiles of Q, K, dO and V.
 #pragma once
 
 #include "attention/softmax_gradient.cuh"
@@ -9,42 +9,42 @@ using KeyTile = SharedTile<Element, Tiles::kKeys, Tiles::kHeadDim>;
 using OutputTile = SharedTile<Element, Tiles::kQueries, Tiles::kValueDim>;
 using ValueTile = SharedTile<Element, Tiles::kKeys, Tiles::kValueDim>;
 
-using ScorePart = WarpTile<Tiles::kQueries, Tiles::kKeys, Tiles::Scores>;
-using Scores = ScorePart::Values;
-using ScorePlace = Place<RowsAre::kQueries, Scores>;
+using ScoreWarpTile = WarpTile<Tiles::kQueries, Tiles::kKeys, Tiles::Scores>;
+using Scores = ScoreWarpTile::Accumulator;
+using ScoreCoords = ThreadCoords<RowAxis::kQueries, Scores>;
 
-struct Operands {
+struct InputTiles {
   QueryTile queries;
   KeyTile keys;
   OutputTile d_outputs;
   ValueTile values;
 };
 
-// Computes the warp's part of the tile (head, query tile `visit`, first_key) and hands `use` the dropped-out weights,
-// the gradient, and what `SoftmaxGradient` has kept.
-template <GradientOf kOf, class Use>
-DEVICE void score_gradient(const Parameters& p, int example, int head, Visit visit, int first_key, const Mask& mask,
-                           const Score& score, const Operands& tiles, const ScorePart& part, Use use) {
-  const ScorePlace place(head, visit.index * Tiles::kQueries + part.row, first_key + part.column);
-  const auto tile = score.start_tile(visit, place, mask);
-  RowStatistics rows[ScorePlace::kQueries];
-  bool shifted = false;
-  UNROLLED_FOR (int q = 0; q < ScorePlace::kQueries; ++q) {
-    rows[q] = RowStatistics::load(p, example, head, place.query(q));
-    shifted |= rows[q].shift != 0;
+// Computes the warp's part of the score tile at (head, query tile `tile_info`, first_key). It then calls
+// `consume(weights after dropout, gradient, SoftmaxGradient::saved())`.
+template <GradientOf kTarget, class Consumer>
+DEVICE void compute_score_gradient(const Parameters& p, int example, int head, TileInfo tile_info, int first_key,
+                                   const Mask& mask, const ScoreTransform& transform, const InputTiles& tiles,
+                                   const ScoreWarpTile& warp_tile, Consumer consume) {
+  const ScoreCoords coords(head, tile_info.index * Tiles::kQueries + warp_tile.row, first_key + warp_tile.column);
+  const auto tile = transform.start_tile(tile_info, coords, mask);
+  BackwardStatistics rows[ScoreCoords::kQueries];
+  bool has_shift = false;
+  UNROLLED_FOR (int q = 0; q < ScoreCoords::kQueries; ++q) {
+    rows[q] = BackwardStatistics::load(p, example, head, coords.query(q));
+    has_shift |= rows[q].shift != 0;
   }
   auto statistics = [&](int q) { return rows[q]; };
 
   Scores weights, gradient;
   weights.clear();
-  multiply_add(weights, left<SumOver::kColumns>(tiles.queries, part.row),
-               right<SumOver::kColumns>(tiles.keys, part.column));
-  SoftmaxGradient<ScorePlace, kOf> softmax(score, tile);
-  softmax.recompute_weights(weights, mask, statistics, any_lane(shifted));
+  gemm(weights, operand_a<Major::kK>(tiles.queries, warp_tile.row), operand_b<Major::kK>(tiles.keys, warp_tile.column));
+  SoftmaxGradient<ScoreCoords, kTarget> softmax(transform, tile);
+  softmax.recompute_weights(weights, mask, statistics, warp_any(has_shift));
 
   gradient.clear();
-  multiply_add(gradient, left<SumOver::kColumns>(tiles.d_outputs, part.row),
-               right<SumOver::kColumns>(tiles.values, part.column));
+  gemm(gradient, operand_a<Major::kK>(tiles.d_outputs, warp_tile.row),
+       operand_b<Major::kK>(tiles.values, warp_tile.column));
   softmax.differentiate(weights, gradient, p, example, statistics);
-  use(weights, gradient, softmax.kept());
+  consume(weights, gradient, softmax.saved());
 }

@@ -1,83 +1,88 @@
-// The backward pass on wgmma, for Hopper, where a warpgroup has the registers for the dK and dV of 64 keys.
+// The backward pass on wgmma, for Hopper, for head dims at which a warpgroup's registers hold dK and dV of 64 keys.
 //
-// A block keeps a tile of K and V, and their gradients in registers, and walks along the queries of every head that
-// reads them. The scores are transposed, so that the weights and their gradient come out as left operands. A step is:
+// A block keeps one tile of K and V in shared memory, and dK and dV in registers. It iterates over the query tiles of
+// every head that reads those keys. The scores are transposed, so that P^T and dS^T are A operands in registers. Each
+// step is:
 //
 //   S^T = K Q^T     dP^T = V dO^T     dV += P^T dO     dQ = dS K     dK += dS^T Q
 //
-// With Tiles::kSerialScores there is no room for S beside dP. P is then rounded before dP starts, and dK takes dS from
-// shared memory.
-#include "sm90/backward_block.cuh"
+// With Tiles::kSerialScores, the registers cannot hold S and dP at once. P is then rounded to 16 bits before dP starts,
+// and the dK GEMM reads dS from shared memory.
+#include "sm90/backward_common.cuh"
 
-static_assert(Tiles::kKeys == 64 * kConsumerGroups);
-static_assert(!Tiles::kSerialScores || !Options::kDropout, "There dV starts before the weights are dropped.");
+static_assert(Tiles::kKeys == 64 * kConsumerWarpgroups);
+static_assert(!Tiles::kSerialScores || !Options::kDropout, "With serial scores, dV starts before dropout.");
 
-// The warpgroups divide dQ by rows, 64 each, and if those run out by columns: a whole number of K's panels.
-constexpr int kGroupsDown = Tiles::kQueries / 64, kQueryWidth = Tiles::kHeadDim * kGroupsDown / kConsumerGroups;
+// Warpgroups divide dQ by rows, 64 each. If there are more warpgroups than that takes, they also divide its columns, in
+// whole panels of K's tile.
+constexpr int kRowWarpgroups = Tiles::kQueries / 64;
+constexpr int kQueryWidth = Tiles::kHeadDim * kRowWarpgroups / kConsumerWarpgroups;
 
 using QueryTile = SharedTile<Element, Tiles::kQueries, Tiles::kHeadDim>;
 using OutputTile = SharedTile<Element, Tiles::kQueries, Tiles::kValueDim>;
-using KeyTile = SharedTile<Element, Tiles::kKeys, Tiles::kHeadDim, widest_span(kQueryWidth * sizeof(Element))>;
+using KeyTile = SharedTile<Element, Tiles::kKeys, Tiles::kHeadDim, widest_swizzle(kQueryWidth * sizeof(Element))>;
 using ValueTile = SharedTile<Element, Tiles::kKeys, Tiles::kValueDim>;
 using WeightTile = SharedTile<Element, Tiles::kKeys, Tiles::kQueries>;
 
 using Scores = Fragment<16, Tiles::kQueries>;
-using ScorePlace = Place<RowsAre::kKeys, Scores>;
+using ScoreCoords = ThreadCoords<RowAxis::kKeys, Scores>;
 
-struct Shared {
-  Buffers<KeyTile> keys;
-  Buffers<ValueTile> values;
-  Buffers<QueryTile, Tiles::kStages> queries;
-  Buffers<OutputTile, Tiles::kStages> d_outputs;
-  Buffers<WeightTile, Tiles::kScoreStages> d_scores;
-  Buffers<QueryGradientTile, kStaged> d_queries;
-  Statistics statistics[Tiles::kStages];
+struct SharedStorage {
+  StageBuffers<KeyTile> keys;
+  StageBuffers<ValueTile> values;
+  StageBuffers<QueryTile, Tiles::kStages> queries;
+  StageBuffers<OutputTile, Tiles::kStages> d_outputs;
+  StageBuffers<WeightTile, Tiles::kScoreStages> d_scores;
+  StageBuffers<QueryGradientTile, kViaSharedMemory> d_queries;
+  SharedStatistics statistics[Tiles::kStages];
 
-  Mbarrier keys_and_values, loader_barrier;  // The producer signals, once; and its own.
-  Pipeline<Tiles::kStages> row_pipeline;     // Q, dO and statistics: from the producer to the consumers.
-  Pipeline<1> d_query_pipeline;              // From the consumers to the dQ writer.
+  // The producer signals the first once, when K and V have been requested. The second is private to its TmaLoader.
+  Mbarrier keys_and_values, loader_barrier;
+  Pipeline<Tiles::kStages> row_pipeline;  // Q, dO and statistics: from the producer to the consumers.
+  Pipeline<1> d_query_pipeline;           // From the consumers to the dQ writer.
 };
-static_assert(sizeof(Shared) <= Tiles::kSharedBytes);
+static_assert(sizeof(SharedStorage) <= Tiles::kSharedBytes);
 
-DEVICE void produce(const Parameters& p, Shared& shared, unsigned ticket) {
-  Block block(p, ticket);
-  BlockLoader loader(p, block, shared.loader_barrier);
-  Writer<Tiles::kStages> rows(shared.row_pipeline);
+DEVICE void producer_mainloop(const Parameters& p, SharedStorage& shared, unsigned block_id) {
+  BlockInfo block(p, block_id);
+  BackwardLoader loader(p, block, shared.loader_barrier);
+  PipelineWriter<Tiles::kStages> rows(shared.row_pipeline);
 
-  GroupWalk::Step step = block.walk.next();
+  GroupTileIterator::Step step = block.iterator.next();
   if (step) loader.load_keys_and_values(shared.keys[0], shared.values[0], shared.keys_and_values);
   shared.keys_and_values.arrive();
 
-  for (; step; step = block.walk.next()) {
-    const Corner corner = block.corner_of(step);
+  for (; step; step = block.iterator.next()) {
+    const TileCoord coord = block.tile_coord(step);
     rows.acquire();
-    loader.load_rows(shared.queries[rows.stage()], p.query_map, corner, rows.full());
-    loader.load_rows(shared.d_outputs[rows.stage()], p.d_output_map, corner, rows.full());
-    shared.statistics[rows.stage()].load(p, corner);
+    loader.load_query_rows(shared.queries[rows.stage()], p.query_map, coord, rows.full());
+    loader.load_query_rows(shared.d_outputs[rows.stage()], p.d_output_map, coord, rows.full());
+    shared.statistics[rows.stage()].load(p, coord);
     rows.release();
   }
 }
 
-// Sends the warp's rows of dK or dV out through the shared memory at `address`, and returns where that ends.
+// Stores the warp's rows of dK or dV by TMA, staged in a tile at `address`. Returns the end of that tile. The first
+// argument only gives the element type.
 template <class T, int kColumns>
-DEVICE unsigned send_rows(T*, const TensorMap& map, Corner corner, unsigned address, int first_row,
-                          const Fragment<16, kColumns>& gradient) {
+DEVICE unsigned tma_store_gradient(T*, const TensorMap& map, TileCoord coord, unsigned address, int first_row,
+                                   const Fragment<16, kColumns>& gradient) {
   const SharedTile<T, Tiles::kKeys, kColumns> tile{address};
-  send_fragment(map, corner, tile, gradient, first_row);
+  tma_store_fragment(map, coord, tile, gradient, first_row);
   return tile.end();
 }
 
-DEVICE void consume(const Parameters& p, Shared& shared, unsigned ticket, unsigned warp) {
-  Block block(p, ticket);
+DEVICE void consumer_mainloop(const Parameters& p, SharedStorage& shared, unsigned block_id, unsigned warp) {
+  BlockInfo block(p, block_id);
   const Mask& mask = block.mask;
   const int example = block.work.example;
-  const Score score(p, example);
-  Reader<Tiles::kStages> rows(shared.row_pipeline);
-  QueryGradientSender d_query_sender(shared.d_query_pipeline, shared.d_queries[0]);
+  const ScoreTransform transform(p, example);
+  PipelineReader<Tiles::kStages> rows(shared.row_pipeline);
+  QueryGradientStore d_query_store(shared.d_query_pipeline, shared.d_queries[0]);
 
-  const int group_key = warp / 4 * 64, warp_key = 16 * warp;
-  const int group_query = warp / 4 % kGroupsDown * 64,
-            group_column = warp / 4 / kGroupsDown % kConsumerGroups * kQueryWidth;
+  const int warpgroup_key = warp / 4 * 64, warp_key = 16 * warp;
+  const int warpgroup_query = warp / 4 % kRowWarpgroups * 64;
+  const int warpgroup_column = warp / 4 / kRowWarpgroups % kConsumerWarpgroups * kQueryWidth;
   const KeyTile keys = shared.keys[0];
   const ValueTile values = shared.values[0];
 
@@ -87,108 +92,113 @@ DEVICE void consume(const Parameters& p, Shared& shared, unsigned ticket, unsign
   d_values.clear();
   shared.keys_and_values.wait(0);
 
-  for (int score_stage = 0; const GroupWalk::Step step = block.walk.next(); score_stage ^= Tiles::kScoreStages - 1) {
+  for (int score_stage = 0; const GroupTileIterator::Step step = block.iterator.next();
+       score_stage ^= Tiles::kScoreStages - 1) {
     const QueryTile queries = shared.queries[rows.stage()];
     const OutputTile d_outputs = shared.d_outputs[rows.stage()];
     const WeightTile d_scores = shared.d_scores[score_stage];
     auto statistics = [&](int q) {
-      return shared.statistics[rows.stage()].of_pair(lane_column() + Scores::column_step(q - q % 2), q % 2);
+      return shared.statistics[rows.stage()].row_from_pair(lane_column() + Scores::column_offset(q - q % 2), q % 2);
     };
 
     Scores weight, gradient;
     Fragment<16, kQueryWidth> d_queries;
-    auto start_scores = [&](Scores& result, auto by_key, auto by_query) {
-      start_product<Result::kAssign>(result, operand<SumOver::kColumns>(by_key, group_key),
-                                     operand<SumOver::kColumns>(by_query));
+    auto start_scores = [&](Scores& result, auto key_rows, auto query_rows) {
+      gemm_async<Accumulate::kNo>(result, shared_operand<Major::kK>(key_rows, warpgroup_key),
+                                  shared_operand<Major::kK>(query_rows));
     };
-    auto start_d_values = [&](auto left) {
-      start_product<Result::kAdd>(d_values, left, operand<SumOver::kRows>(d_outputs));
+    auto start_d_values = [&](auto a) {
+      gemm_async<Accumulate::kYes>(d_values, a, shared_operand<Major::kMN>(d_outputs));
     };
-    auto start_d_queries_and_keys = [&](auto left) {
-      start_product<Result::kAssign>(d_queries, operand<SumOver::kRows>(d_scores, group_query),
-                                     operand<SumOver::kRows>(keys, group_column));
-      start_product<Result::kAdd>(d_keys, left, operand<SumOver::kRows>(queries));
+    auto start_d_queries_and_keys = [&](auto a) {
+      gemm_async<Accumulate::kNo>(d_queries, shared_operand<Major::kMN>(d_scores, warpgroup_query),
+                                  shared_operand<Major::kMN>(keys, warpgroup_column));
+      gemm_async<Accumulate::kYes>(d_keys, a, shared_operand<Major::kMN>(queries));
     };
 
-    // P, while the tensor cores work on dP.
-    const ScorePlace place(step.head, step.index * Tiles::kQueries, block.first_key() + warp_key);
-    const auto tile = score.start_tile(step, place, mask);
-    SoftmaxGradient<ScorePlace> softmax(score, tile);
+    // Computes P while the tensor cores compute dP.
+    const ScoreCoords coords(step.head, step.index * Tiles::kQueries, block.first_key() + warp_key);
+    const auto tile = transform.start_tile(step, coords, mask);
+    SoftmaxGradient<ScoreCoords> softmax(transform, tile);
     rows.acquire();
     start_scores(weight, keys, queries);
     if constexpr (!Tiles::kSerialScores) start_scores(gradient, values, d_outputs);
-    finish_products<Tiles::kSerialScores ? 0 : 1>(weight);
-    softmax.recompute_weights(weight, mask, statistics, shared.statistics[rows.stage()].shifted);
+    gemm_wait<Tiles::kSerialScores ? 0 : 1>(weight);
+    softmax.recompute_weights(weight, mask, statistics, shared.statistics[rows.stage()].has_shift);
 
-    // dS.
+    // Computes dS.
     if constexpr (Tiles::kSerialScores) {
       RegisterOperand rounded(weight);
-      pin(rounded);
+      fence_operand(rounded);
       start_scores(gradient, values, d_outputs);
       start_d_values(rounded);
-      finish_products<1>(gradient, rounded);
-      weight = rounded.unpacked();
+      gemm_wait<1>(gradient, rounded);
+      weight = rounded.to_fragment();
     } else {
-      finish_products<0>(gradient, weight);
+      gemm_wait<0>(gradient, weight);
     }
     softmax.differentiate(weight, gradient, p, example, statistics);
 
-    // dQ needs the dS of every warpgroup. With two stages, the last step's barrier has already freed this one.
+    // dQ needs every warpgroup's dS, so dS goes through shared memory. With two stages, the previous step's barrier has
+    // already freed this one.
     if constexpr (Tiles::kScoreStages == 1) sync_consumers();
     store_fragment(d_scores, gradient, warp_key);
     if constexpr (Tiles::kSerialScores) {
-      exchange_scores();
-      finish_products<0>(d_values);  // dQ takes the registers of P.
-      start_d_queries_and_keys(operand<SumOver::kColumns>(d_scores, group_key));
+      publish_scores();
+      gemm_wait<0>(d_values);  // Frees the registers of P for dQ.
+      start_d_queries_and_keys(shared_operand<Major::kK>(d_scores, warpgroup_key));
     } else {
       RegisterOperand rounded(gradient);
-      pin(rounded);
+      fence_operand(rounded);
       start_d_values(RegisterOperand(weight));
-      exchange_scores();
+      publish_scores();
       start_d_queries_and_keys(rounded);
     }
 
-    // dQ leaves while the tensor cores work on dK.
-    d_query_sender.acquire();
-    finish_products<1>(d_values, d_queries);
-    d_query_sender.send(p, block, step, group_query + warp % 4 * 16, group_column, d_queries);
-    d_query_sender.release();
+    // Stores dQ while the tensor cores compute dK.
+    d_query_store.acquire();
+    gemm_wait<1>(d_values, d_queries);
+    d_query_store.store(p, block, step, warpgroup_query + warp % 4 * 16, warpgroup_column, d_queries);
+    d_query_store.release();
 
-    finish_products<0>(d_keys);
+    gemm_wait<0>(d_keys);
     rows.release();
   }
 
-  // The epilogue: dK and dV go out through the tiles that the walk has finished with.
-  finish_key_gradient(d_keys, score.scale, mask, block.first_key() + warp_key);
-  finish_key_gradient(d_values, survivor_scale(p), mask, block.first_key() + warp_key);
-  static_assert(Tiles::kStages * Tiles::kQueries >= Tiles::kKeys, "Partial sums take twice the room of K and V.");
+  // The epilogue: dK and dV are staged in the input tiles, which the main loop no longer needs.
+  scale_and_mask_key_gradient(d_keys, transform.scale, mask, block.first_key() + warp_key);
+  scale_and_mask_key_gradient(d_values, dropout_scale(p), mask, block.first_key() + warp_key);
+  static_assert(Tiles::kStages * Tiles::kQueries >= Tiles::kKeys, "Float32 dK and dV must fit the input tiles.");
   sync_consumers();
-  const Corner corner = {example, block.work.head, block.first_key()};
-  const unsigned rest = send_rows(p.d_key.data, p.d_key_map, corner, keys.base, warp_key, d_keys);
-  send_rows(p.d_value.data, p.d_value_map, corner, rest, warp_key, d_values);
-  finish_reading();
+  const TileCoord coord = {example, block.work.head, block.first_key()};
+  const unsigned d_value_address = tma_store_gradient(p.d_key.data, p.d_key_map, coord, keys.base, warp_key, d_keys);
+  tma_store_gradient(p.d_value.data, p.d_value_map, coord, d_value_address, warp_key, d_values);
+  tma_store_wait();
 }
 
 extern "C" __global__ void __launch_bounds__(Tiles::kThreads, 1) KERNEL_NAME(const __grid_constant__ Parameters p) {
-  const unsigned ticket = draw_ticket<Options::kReproducible>(p);
-  Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
+  const unsigned block_id = logical_block_id<Options::kReproducible>(p);
+  SharedStorage& shared = *reinterpret_cast<SharedStorage*>(shared_memory);
   if (threadIdx.x == 0) {
-    prefetch(p.key_map), prefetch(p.value_map), prefetch(p.query_map), prefetch(p.d_output_map);
-    shared.keys_and_values.initialise(1);
-    shared.loader_barrier.initialise(1);
-    shared.row_pipeline.initialise(1, kConsumerWarps);
-    initialise_query_gradient(shared.d_query_pipeline);
-    fence_for_async_units();
+    prefetch_tensor_map(p.key_map);
+    prefetch_tensor_map(p.value_map);
+    prefetch_tensor_map(p.query_map);
+    prefetch_tensor_map(p.d_output_map);
+    shared.keys_and_values.init(1);
+    shared.loader_barrier.init(1);
+    shared.row_pipeline.init(1, kConsumerWarps);
+    init_query_gradient_pipeline(shared.d_query_pipeline);
+    fence_proxy_async_shared();
   }
   __syncthreads();
 
   const int warp = warp_index();
   if (warp < 4) {
     become_producer();
-    if (warp == 0) produce(p, shared, ticket);
-    if (warp == 1 && kHasWriter) write_query_gradients(p, ticket, shared.d_query_pipeline, shared.d_queries[0]);
+    if (warp == 0) producer_mainloop(p, shared, block_id);
+    if (warp == 1 && kHasWriterWarp) write_query_gradients(p, block_id, shared.d_query_pipeline, shared.d_queries[0]);
   } else {
     become_consumer();
-    consume(p, shared, ticket, warp - 4);
+    consumer_mainloop(p, shared, block_id, warp - 4);
   }
 }

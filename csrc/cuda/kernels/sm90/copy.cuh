@@ -1,67 +1,70 @@
-// Tiles between global and shared memory, by TMA; and from registers to shared memory, on their way out.
+// TMA loads and stores of tiles, and the stores from registers to shared memory that precede a TMA store.
 //
-// A tensor map's box is one panel of its tile wide.
+// A tensor map's box is as wide as one panel of its SharedTile.
 #pragma once
 
 #include "ptx/tma.cuh"
 #include "sm90/pipeline.cuh"
 #include "tile/fragment.cuh"
 
-// The producer warp's means of filling tiles.
-class Loader {
+// Loads tiles by TMA. Only the producer warp uses it.
+class TmaLoader {
  public:
-  DEVICE explicit Loader(Mbarrier& own) : own_(own) {}
+  DEVICE explicit TmaLoader(Mbarrier& private_barrier) : private_barrier_(private_barrier) {}
 
-  // Starts to fill `tile`, and has `full` wait for that. What lies beyond the array arrives as zeros.
+  // Starts to fill `tile`, and adds its bytes to the barrier `full`. Rows beyond the array are zero-filled.
   template <class Tile>
-  static DEVICE void load(Tile tile, const TensorMap& map, Corner corner, Mbarrier& full) {
-    if (!elected()) return;
-    full.expect(Tile::kBytes);
+  static DEVICE void load(Tile tile, const TensorMap& map, TileCoord coord, Mbarrier& full) {
+    if (!elect_one()) return;
+    full.expect_tx(Tile::kBytes);
     UNROLLED_FOR (int column = 0; column < Tile::kColumns; column += Tile::kPanelColumns) {
-      tma_load(tile.address(0, column), map, corner, column, full);
+      tma_load(tile.address(0, column), map, coord, column, full);
     }
   }
 
-  // The same, with zeros also from row `length` to the array's `extent`. TMA knows no lengths, and 0 * NaN would poison
-  // a product; so the one tile that a length cuts lands on a private barrier and is wiped before consumers hear of it.
+  // Like `load`, but also zero-fills the rows from `length` to the array's `extent`, where a NaN would give 0 * NaN in
+  // a GEMM. TMA cannot do that. So the one tile that straddles `length` is loaded on a private barrier, and this warp
+  // clears its padding before it signals the consumers.
   template <bool kHasLengths, class Tile>
-  DEVICE void load_clean(Tile tile, const TensorMap& map, Corner corner, int length, int extent, Mbarrier& full) {
-    const int rows = length - corner.row;
-    if (!kHasLengths || rows >= Tile::kRows || length == extent) return load(tile, map, corner, full);
+  DEVICE void load_zero_padded(Tile tile, const TensorMap& map, TileCoord coord, int length, int extent,
+                               Mbarrier& full) {
+    const int rows = length - coord.row;
+    if (!kHasLengths || rows >= Tile::kRows || length == extent) return load(tile, map, coord, full);
 
-    load(tile, map, corner, own_);
-    own_.arrive();
-    own_.wait(parity_);
+    load(tile, map, coord, private_barrier_);
+    private_barrier_.arrive();
+    private_barrier_.wait(parity_);
     parity_ ^= 1;
-    _Pragma("unroll 1") for (int byte = rows * Tile::kSpan + 16 * lane_index(); byte < Tile::kPanelBytes; byte += 512) {
+    _Pragma("unroll 1") for (int byte = rows * Tile::kSwizzleBytes + 16 * lane_index(); byte < Tile::kPanelBytes;
+                             byte += 512) {
       UNROLLED_FOR (int panel = 0; panel < Tile::kPanels; ++panel) {
         store_shared(tile.base + panel * Tile::kPanelBytes + byte, uint4{});
       }
     }
-    fence_for_async_units();
+    fence_proxy_async_shared();
   }
 
  private:
-  Mbarrier& own_;
+  Mbarrier& private_barrier_;
   unsigned parity_ = 0;
 };
 
-// Writes a warp's 16 rows to `tile`, in 16 bits or in 32, with no bank conflict either way.
-template <class T, int kRows, int kColumns, int kWidestSpan, int kWidth>
-DEVICE void store_fragment(SharedTile<T, kRows, kColumns, kWidestSpan> tile, const Fragment<16, kWidth>& fragment,
+// Stores a warp's 16 rows to `tile`, as 16-bit or 32-bit elements, without bank conflicts.
+template <class T, int kRows, int kColumns, int kMaxSwizzleBytes, int kWidth>
+DEVICE void store_fragment(SharedTile<T, kRows, kColumns, kMaxSwizzleBytes> tile, const Fragment<16, kWidth>& fragment,
                            int first_row) {
   using Tile = decltype(tile);
-  if constexpr (kSame<T, float>) {
-    // A half-warp stores four rows at once. Those that the swizzle would put in the same banks take the two halves of
-    // a panel in the opposite order.
+  if constexpr (kIsSame<T, float>) {
+    // A half-warp stores four rows at once. Rows that the swizzle would map to the same banks write the two halves of a
+    // panel in opposite orders.
     constexpr int kHalf = Tile::kPanelColumns / 2;
     static_assert(kHalf >= 8 && kWidth % Tile::kPanelColumns == 0);
-    const bool swapped = lane_row() * Tile::kSpan / 128 % 2;
+    const bool swapped = lane_row() * Tile::kSwizzleBytes / 128 % 2;
     const unsigned first = tile.address(first_row + lane_row(), lane_column() + swapped * kHalf);
     UNROLLED_FOR (int c = 0; c < fragment.kThreadColumns; c += 2) {
       UNROLLED_FOR (int r = 0; r < 2; ++r) {
         auto value = [&](int column) { return swapped ? fragment.at(r, column ^ kHalf / 4) : fragment.at(r, column); };
-        store_shared_pair(Tile::step(first, 8 * r, fragment.column_step(c)), value(c), value(c + 1));
+        store_shared_pair(Tile::advance(first, 8 * r, fragment.column_offset(c)), value(c), value(c + 1));
       }
     }
   } else {
@@ -69,26 +72,27 @@ DEVICE void store_fragment(SharedTile<T, kRows, kColumns, kWidestSpan> tile, con
     UNROLLED_FOR (int block = 0; block < kWidth / 16; ++block) {
       unsigned words[4];
       fragment.pack_block(words, 0, block);
-      store_matrices(Tile::step(first, 0, 16 * block), words);
+      stmatrix(Tile::advance(first, 0, 16 * block), words);
     }
   }
 }
 
-// Sends a warp's 16 rows to global memory through its own part of `tile`, so that it waits for no other warp. What
-// would lie beyond the array is dropped, and `corner` is the whole tile's. The warp must `finish_reading` before it
-// comes here again, or exits.
+// Stores a warp's 16 rows to global memory by TMA, staged in the warp's own rows of `tile`, so it waits for no other
+// warp. `coord` is that of the whole tile, and rows beyond the array are dropped. The warp must call `tma_store_wait`
+// before it calls this again or exits.
 template <class Tile, int kWidth>
-DEVICE void send_fragment(const TensorMap& map, Corner corner, Tile tile, const Fragment<16, kWidth>& fragment,
-                          int first_row) {
+DEVICE void tma_store_fragment(const TensorMap& map, TileCoord coord, Tile tile, const Fragment<16, kWidth>& fragment,
+                               int first_row) {
   store_fragment(tile, fragment, first_row);
-  fence_for_async_units();
+  fence_proxy_async_shared();
   __syncwarp();
-  corner.row += first_row;
-  if (elected()) {
+  coord.row += first_row;
+  if (elect_one()) {
     UNROLLED_FOR (int column = 0; column < kWidth; column += Tile::kPanelColumns) {
-      tma_write<Write::kStore>(map, corner, column, tile.address(first_row, column));
+      tma_store<TmaStoreOp::kCopy>(map, coord, column, tile.address(first_row, column));
     }
-    tma_commit();
+    tma_store_commit();
   }
-  __syncwarp();  // Or the compiler takes the caller's loop for divergent, and keeps its state in vector registers.
+  // Without this, the compiler assumes that the caller's loop diverges, and keeps its state out of uniform registers.
+  __syncwarp();
 }

@@ -1,19 +1,19 @@
 // The forward pass on wgmma, for Hopper.
 //
-// A block stays on its multiprocessor and draws tiles of queries from a counter, longest first. The producer warp loads
-// Q, K and V by TMA. Each consumer warpgroup owns 64 queries, and keeps the tensor cores busy during its softmax in two
+// The kernel is persistent: a block fetches query tiles from an atomic counter, longest first. The producer warp loads
+// Q, K and V by TMA. Each consumer warpgroup owns 64 queries. As in FlashAttention-3, softmax and GEMMs overlap in two
 // ways:
 //
-//   - it starts the next S = Q K^T together with the last O += P V, and does the softmax of the one under the other;
-//   - the warpgroups alternate in starting their products (ping-pong), so that one's softmax also runs under another's.
-#include "attention/schedule.cuh"
+//   - a warpgroup issues the next S = Q K^T together with the previous O += P V, and runs the softmax during P V;
+//   - the warpgroups take turns to issue their GEMMs (ping-pong), so one's softmax runs during another's GEMMs.
 #include "attention/softmax.cuh"
-#include "attention/splits.cuh"
-#include "attention/walk.cuh"
+#include "attention/split_kv.cuh"
+#include "attention/tile_iterator.cuh"
+#include "attention/tile_scheduler.cuh"
 #include "sm90/copy.cuh"
 #include "sm90/mma.cuh"
 
-static_assert(Tiles::kQueries == 64 * kConsumerGroups);
+static_assert(Tiles::kQueries == 64 * kConsumerWarpgroups);
 
 using QueryTile = SharedTile<Element, Tiles::kQueries, Tiles::kHeadDim>;
 using KeyTile = SharedTile<Element, Tiles::kKeys, Tiles::kHeadDim>;
@@ -21,227 +21,240 @@ using ValueTile = SharedTile<Element, Tiles::kKeys, Tiles::kValueDim>;
 using OutputTile = SharedTile<Element, Tiles::kQueries, Tiles::kValueDim>;
 
 using Scores = Fragment<16, Tiles::kKeys>;
-using ScorePlace = Place<RowsAre::kQueries, Scores>;
+using ScoreCoords = ThreadCoords<RowAxis::kQueries, Scores>;
 
-// A tile of queries against one split of the keys. `head` is the tile's first. A negative `split` ends the work.
-struct alignas(16) Job : Work {
+// One tile of queries against one split of the keys. `head` is the first of the packed heads. A negative `split` means
+// that no work is left.
+struct alignas(16) SplitWorkTile : WorkTile {
   int split;
 };
 
 // The producer writes every pipeline, and the consumers read them.
-struct Shared {
-  Buffers<QueryTile> queries;
-  Buffers<KeyTile, Tiles::kStages> keys;
-  Buffers<ValueTile, Tiles::kStages> values;
-  Buffers<OutputTile, Tiles::kStagesOutput> outputs;
-  Job job;  // Travels with the queries.
+struct SharedStorage {
+  StageBuffers<QueryTile> queries;
+  StageBuffers<KeyTile, Tiles::kStages> keys;
+  StageBuffers<ValueTile, Tiles::kStages> values;
+  StageBuffers<OutputTile, Tiles::kStagesOutput> outputs;
+  SplitWorkTile work;  // Guarded by query_pipeline, like the queries.
   Pipeline<1> query_pipeline;
   Pipeline<Tiles::kStages> key_pipeline, value_pipeline;
   Mbarrier loader_barrier;
 };
-static_assert(sizeof(Shared) <= Tiles::kSharedBytes);
+static_assert(sizeof(SharedStorage) <= Tiles::kSharedBytes);
 
-DEVICE Job draw_job(const Parameters& p) {
+DEVICE SplitWorkTile fetch_next_work(const Parameters& p) {
   unsigned index = 0;
   if (lane_index() == 0) index = atomicAdd(p.tickets_drawn, 1);
-  index = uniform(index);
+  index = warp_uniform(index);
   if (index >= p.jobs) return {{}, -1};
   const unsigned splits = Tiles::kSplitKeys ? p.splits : 1;
-  Work work = locate</*kLastTileFirst=*/Options::kRight>(p, index / splits);
-  work.head *= Tiles::kPackedHeads;
-  return {work, int(index % splits)};
+  WorkTile tile = work_tile_at</*kLastTileFirst=*/Options::kRight>(p, index / splits);
+  tile.head *= Tiles::kPackedHeads;
+  return {tile, int(index % splits)};
 }
 
-DEVICE Walk<Along::kKeys> walk_of(const Parameters& p, const Mask& mask, Job job) {
-  Walk<Along::kKeys> walk(mask, job.tile);
-  if constexpr (Tiles::kSplitKeys) walk.keep_split(job.split, p.splits);
-  return walk;
+DEVICE TileIterator<Along::kKeys> make_tile_iterator(const Parameters& p, const Mask& mask, SplitWorkTile work) {
+  TileIterator<Along::kKeys> iterator(mask, work.tile);
+  if constexpr (Tiles::kSplitKeys) iterator.restrict_to_split(work.split, p.splits);
+  return iterator;
 }
 
-// With pack-GQA, the tensor map has its heads inside its rows.
-DEVICE Corner query_corner(Job job) {
-  const int query = query_tile_range(job.tile).begin;
-  return Tiles::kPackedHeads == 1 ? Corner{job.example, job.head, query} : Corner{job.example, query, job.head};
+// The tile's coordinates in Q's tensor map. With pack-GQA, that map's head and row axes are swapped.
+DEVICE TileCoord query_coord(SplitWorkTile work) {
+  const int query = query_tile_range(work.tile).begin;
+  return Tiles::kPackedHeads == 1 ? TileCoord{work.example, work.head, query}
+                                  : TileCoord{work.example, query, work.head};
 }
 
-// Loads in the order of use: K runs one tile ahead of V, and a job's first K does not wait for the last job's end.
-DEVICE void produce(const Parameters& p, Shared& shared) {
-  Writer<1> queries(shared.query_pipeline);
-  Writer<Tiles::kStages> keys(shared.key_pipeline), values(shared.value_pipeline);
-  Loader loader(shared.loader_barrier);
+// Loads tiles in the order of their use: K runs one tile ahead of V, and a work tile's first K is requested before the
+// previous work tile is done.
+DEVICE void producer_mainloop(const Parameters& p, SharedStorage& shared) {
+  PipelineWriter<1> queries(shared.query_pipeline);
+  PipelineWriter<Tiles::kStages> keys(shared.key_pipeline), values(shared.value_pipeline);
+  TmaLoader loader(shared.loader_barrier);
 
-  for (Job job = draw_job(p); job.split >= 0; job = draw_job(p)) {
-    const Mask mask(p, job.example);
-    const int key_head = unsigned(job.head) / p.group;
-    auto corner_of = [&](int example, Visit visit) { return Corner{example, key_head, visit.index * Tiles::kKeys}; };
-    auto load_keys = [&](Visit visit) {
+  for (SplitWorkTile work = fetch_next_work(p); work.split >= 0; work = fetch_next_work(p)) {
+    const Mask mask(p, work.example);
+    const int key_head = unsigned(work.head) / p.group;
+    auto tile_coord = [&](int example, TileInfo tile_info) {
+      return TileCoord{example, key_head, tile_info.index * Tiles::kKeys};
+    };
+    auto load_keys = [&](TileInfo tile_info) {
       keys.acquire();
-      loader.load(shared.keys[keys.stage()], p.key_map, corner_of(key_example(p, job.example), visit), keys.full());
+      loader.load(shared.keys[keys.stage()], p.key_map, tile_coord(key_example(p, work.example), tile_info),
+                  keys.full());
       keys.release();
     };
 
-    auto walk = walk_of(p, mask, job);
-    Visit visit = walk.next(job.head);
-    if (visit) load_keys(visit);
+    auto iterator = make_tile_iterator(p, mask, work);
+    TileInfo tile_info = iterator.next(work.head);
+    if (tile_info) load_keys(tile_info);
 
     queries.acquire();
-    if (elected()) shared.job = job;
-    if (visit) loader.load(shared.queries[0], p.query_map, query_corner(job), queries.full());
+    if (elect_one()) shared.work = work;
+    if (tile_info) loader.load(shared.queries[0], p.query_map, query_coord(work), queries.full());
     queries.release();
 
-    while (visit) {
-      const Visit next = walk.next(job.head);
+    while (tile_info) {
+      const TileInfo next = iterator.next(work.head);
       if (next) load_keys(next);
-      // Q and K may be dirty beyond their lengths, since that reaches only scores that are discarded.
+      // Only V needs zeros beyond its length. Padding in Q and K reaches only scores that are discarded.
       values.acquire();
-      loader.load_clean<Options::kKeyLengths>(shared.values[values.stage()], p.value_map,
-                                              corner_of(value_example(p, job.example), visit), mask.key_length, p.keys,
-                                              values.full());
+      loader.load_zero_padded<Options::kKeyLengths>(shared.values[values.stage()], p.value_map,
+                                                    tile_coord(value_example(p, work.example), tile_info),
+                                                    mask.key_length, p.keys, values.full());
       values.release();
-      visit = next;
+      tile_info = next;
     }
   }
 
   queries.acquire();
-  if (elected()) shared.job.split = -1;
+  if (elect_one()) shared.work.split = -1;
   queries.release();
 }
 
-// The order of the warpgroups at the tensor cores. Each waits at a barrier of its own, which the one before it signals.
+// Makes the warpgroups take turns at the tensor cores. Each waits at its own named barrier, which its predecessor
+// signals.
 class PingPong {
  public:
-  DEVICE explicit PingPong(int group) : group_(group) {
-    if (group == kConsumerGroups - 1) pass();
+  DEVICE explicit PingPong(int warpgroup) : warpgroup_(warpgroup) {
+    if (warpgroup == kConsumerWarpgroups - 1) signal_next();
   }
   DEVICE void wait() const {
-    if constexpr (Tiles::kPingPong) sync_at<256>(kFirstPingPong + group_);
+    if constexpr (Tiles::kPingPong) named_barrier_sync<256>(kFirstPingPong + warpgroup_);
   }
-  DEVICE void pass() const {
-    if constexpr (Tiles::kPingPong) arrive_at<256>(kFirstPingPong + (group_ + 1 == kConsumerGroups ? 0 : group_ + 1));
+  DEVICE void signal_next() const {
+    if constexpr (Tiles::kPingPong) {
+      named_barrier_arrive<256>(kFirstPingPong + (warpgroup_ + 1 == kConsumerWarpgroups ? 0 : warpgroup_ + 1));
+    }
   }
 
  private:
-  const int group_;
+  const int warpgroup_;
 };
 
-DEVICE void consume(const Parameters& p, Shared& shared, int warp) {
-  Reader<1> queries(shared.query_pipeline);
-  Reader<Tiles::kStages> keys(shared.key_pipeline), values(shared.value_pipeline);
+DEVICE void consumer_mainloop(const Parameters& p, SharedStorage& shared, int warp) {
+  PipelineReader<1> queries(shared.query_pipeline);
+  PipelineReader<Tiles::kStages> keys(shared.key_pipeline), values(shared.value_pipeline);
   const PingPong ping_pong(warp / 4);
 
   while (true) {
     queries.acquire();
-    const Job job = shared.job;
-    if (job.split < 0) break;
+    const SplitWorkTile work = shared.work;
+    if (work.split < 0) break;
 
-    const Mask mask(p, job.example);
-    const Score score(p, job.example);
-    auto walk = walk_of(p, mask, job);
-    auto place_at = [&](int key) { return ScorePlace(job.head, job.tile * Tiles::kQueries + 16 * warp, key); };
+    const Mask mask(p, work.example);
+    const ScoreTransform transform(p, work.example);
+    auto iterator = make_tile_iterator(p, mask, work);
+    auto coords_at = [&](int key) { return ScoreCoords(work.head, work.tile * Tiles::kQueries + 16 * warp, key); };
 
-    Softmax<ScorePlace> softmax(score);
+    OnlineSoftmax<ScoreCoords> softmax(transform);
     Scores scores;
-    Fragment<16, Tiles::kValueDim> output;
-    output.clear();
+    Fragment<16, Tiles::kValueDim> output_accumulator;
+    output_accumulator.clear();
 
     auto start_scores = [&] {
-      start_product<Result::kAssign>(scores, operand<SumOver::kColumns>(shared.queries[0], warp / 4 * 64),
-                                     operand<SumOver::kColumns>(shared.keys[keys.stage()]));
+      gemm_async<Accumulate::kNo>(scores, shared_operand<Major::kK>(shared.queries[0], warp / 4 * 64),
+                                  shared_operand<Major::kK>(shared.keys[keys.stage()]));
     };
-    // Waits for the scores, but not for a P V that follows them, and turns them into weights.
-    auto weigh = [&](Visit visit, auto output_running) {
-      const auto tile = score.start_tile(visit, place_at(visit.index * Tiles::kKeys), mask);
-      finish_products<output_running.value>(scores);
+    // Waits for S, but not for a P V that was issued after it, and turns S into weights.
+    auto softmax_step = [&](TileInfo tile_info, auto output_in_flight) {
+      const auto tile = transform.start_tile(tile_info, coords_at(tile_info.index * Tiles::kKeys), mask);
+      gemm_wait<output_in_flight.value>(scores);
       keys.release();
-      score.apply(scores, tile, mask);
-      softmax.absorb(scores);
-      if constexpr (Options::kDropout) softmax.sum_rounded(scores);
-      drop(p, job.example, scores, tile.place);
+      transform.apply(scores, tile, mask);
+      softmax.update(scores);
+      if constexpr (Options::kDropout) softmax.add_rounded_weights(scores);
+      apply_dropout(p, work.example, scores, tile.coords);
     };
-    // Summing the weights here shares their rounding, and keeps mma.sync from waiting behind this warpgroup's wgmma.
+    // Converts the weights to P V's A operand. Taking their rounded sums here reuses that conversion, and keeps the
+    // sums' mma.sync from queueing behind this warpgroup's wgmma. With dropout, the sums had to be taken before it.
     auto round_weights = [&] {
-      if constexpr (!Options::kDropout) softmax.sum_rounded(scores);
+      if constexpr (!Options::kDropout) softmax.add_rounded_weights(scores);
       return RegisterOperand(scores);
     };
     auto start_output = [&](RegisterOperand<Tiles::kKeys> weights) {
-      if constexpr (Tiles::kRescaleEarly) softmax.rescale(output);
+      if constexpr (Tiles::kRescaleEarly) softmax.rescale_output(output_accumulator);
       values.acquire();
-      start_product<Result::kAdd>(output, weights, operand<SumOver::kRows>(shared.values[values.stage()]));
+      gemm_async<Accumulate::kYes>(output_accumulator, weights,
+                                   shared_operand<Major::kMN>(shared.values[values.stage()]));
     };
 
-    // Finds the next tile and waits for its keys. As a branch, this also keeps ptxas from moving the wait for P V
-    // ahead of the softmax that is meant to run under it.
-    auto next_keys = [&] {
-      const Visit visit = walk.next(job.head);
-      if (visit) keys.acquire();
-      return visit;
+    // Finds the next tile and waits for its keys. The branch also keeps ptxas from moving the wait for P V ahead of the
+    // softmax that should overlap it.
+    auto acquire_next_keys = [&] {
+      const TileInfo tile_info = iterator.next(work.head);
+      if (tile_info) keys.acquire();
+      return tile_info;
     };
 
-    if (Visit visit = next_keys()) {
+    if (TileInfo tile_info = acquire_next_keys()) {
       start_scores();
-      weigh(visit, Flag<false>{});
+      softmax_step(tile_info, BoolConstant<false>{});
       RegisterOperand weights = round_weights();
 
-      for (visit = next_keys(); visit;) {
+      for (tile_info = acquire_next_keys(); tile_info;) {
         ping_pong.wait();
         start_scores();
         start_output(weights);
-        ping_pong.pass();
+        ping_pong.signal_next();
 
-        weigh(visit, Flag<true>{});
-        pin(scores);
-        visit = next_keys();
+        softmax_step(tile_info, BoolConstant<true>{});
+        fence_operand(scores);
+        tile_info = acquire_next_keys();
 
-        finish_products<0>(output, scores);
+        gemm_wait<0>(output_accumulator, scores);
         values.release();
         weights = round_weights();
-        if constexpr (!Tiles::kRescaleEarly) softmax.rescale(output);
+        if constexpr (!Tiles::kRescaleEarly) softmax.rescale_output(output_accumulator);
       }
 
       queries.release();
       start_output(weights);
-      finish_products<0>(output);
+      gemm_wait<0>(output_accumulator);
       values.release();
     } else {
       queries.release();
     }
 
     // The epilogue.
-    const OwnRows own = OwnRows::of(p, job.example);
-    softmax.finish(p, job.example, job.split, mask, place_at(0), output, own);
+    const QueryRows query_rows = QueryRows::for_example(p, work.example);
+    softmax.finalize(p, work.example, work.split, mask, coords_at(0), output_accumulator, query_rows);
     if constexpr (Tiles::kStagesOutput) {
-      finish_reading();
-      send_fragment(p.output_map, query_corner(job), shared.outputs[0], output, 16 * warp);
+      tma_store_wait();
+      tma_store_fragment(p.output_map, query_coord(work), shared.outputs[0], output_accumulator, 16 * warp);
     } else {
-      write_output(p, p.output, own, job.split, place_at(0), output);
+      write_output(p, p.output, query_rows, work.split, coords_at(0), output_accumulator);
     }
-    softmax.write_remainder(p, own, job.split, place_at(0), output);
-    if constexpr (Tiles::kSplitKeys) report_split(p);
+    softmax.write_remainder(p, query_rows, work.split, coords_at(0), output_accumulator);
+    if constexpr (Tiles::kSplitKeys) signal_split_written(p);
   }
-  finish_reading();
+  tma_store_wait();
   if constexpr (Tiles::kSplitKeys) {
     merge_splits<kConsumerWarps>(p, blockIdx.x * kConsumerWarps + warp, gridDim.x * kConsumerWarps);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(Tiles::kThreads, 1) KERNEL_NAME(const __grid_constant__ Parameters p) {
-  Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
+  SharedStorage& shared = *reinterpret_cast<SharedStorage*>(shared_memory);
   if (threadIdx.x == 0) {
-    prefetch(p.key_map), prefetch(p.query_map), prefetch(p.value_map);
-    shared.query_pipeline.initialise(1, kConsumerWarps);
-    shared.key_pipeline.initialise(1, kConsumerWarps);
-    shared.value_pipeline.initialise(1, kConsumerWarps);
-    shared.loader_barrier.initialise(1);
-    fence_for_async_units();
+    prefetch_tensor_map(p.key_map);
+    prefetch_tensor_map(p.query_map);
+    prefetch_tensor_map(p.value_map);
+    shared.query_pipeline.init(1, kConsumerWarps);
+    shared.key_pipeline.init(1, kConsumerWarps);
+    shared.value_pipeline.init(1, kConsumerWarps);
+    shared.loader_barrier.init(1);
+    fence_proxy_async_shared();
   }
   __syncthreads();
 
   const int warp = warp_index();
   if (warp < 4) {
     become_producer();
-    if (warp == 0) produce(p, shared);
+    if (warp == 0) producer_mainloop(p, shared);
   } else {
     become_consumer();
-    consume(p, shared, warp - 4);
+    consumer_mainloop(p, shared, warp - 4);
   }
 }

@@ -1,25 +1,27 @@
-// Warpgroup matrix products on wgmma: 64 rows, 16 to a warp, running behind the instructions that follow.
+// Asynchronous warpgroup GEMMs on wgmma. A result has 64 rows, 16 in each warp.
 #pragma once
 
 #include "ptx/mma.cuh"
 #include "tile/fragment.cuh"
 #include "tile/shared_tile.cuh"
 
-// An operand in shared memory. Its other axis, m or n, begins at `origin`: a multiple of 8 rows, or of a panel.
-template <SumOver kSumOver, class Tile>
+// A GEMM operand in shared memory. Its m or n axis starts at `origin`, which is a multiple of 8 rows if it is K-major,
+// and of a panel if it is MN-major.
+template <Major kMajor, class Tile>
 class SharedOperand {
  public:
-  static constexpr bool kTransposed = kSumOver == SumOver::kRows;
-  static constexpr int kDepth = kTransposed ? Tile::kRows : Tile::kColumns;
+  static constexpr bool kTransposed = kMajor == Major::kMN;
+  static constexpr int kExtentK = kTransposed ? Tile::kRows : Tile::kColumns;
 
   DEVICE SharedOperand(Tile tile, int origin)
-      : start_((kTransposed ? tile.address(0, origin) : tile.base + origin * Tile::kSpan) % (1 << 18) / 16) {}
+      : start_((kTransposed ? tile.address(0, origin) : tile.base + origin * Tile::kSwizzleBytes) % (1 << 18) / 16) {}
 
-  // The descriptor of the 16 steps of k from `depth` on. It counts in units of 16 bytes.
-  DEVICE uint64 at(int depth) const {
-    constexpr unsigned kNextPanel = kTransposed ? Tile::kPanelBytes / 16 : 1, kNextEightRows = 8 * Tile::kSpan / 16;
-    constexpr unsigned kSwizzle = Tile::kSpan == 128 ? 1 : Tile::kSpan == 64 ? 2 : 3;
-    const unsigned bytes = kTransposed ? depth * Tile::kSpan : Tile{0}.address(0, depth);
+  // The matrix descriptor of the 16 values of k from `k` on. Its addresses and strides are in units of 16 bytes.
+  DEVICE uint64 at(int k) const {
+    constexpr unsigned kNextPanel = kTransposed ? Tile::kPanelBytes / 16 : 1;
+    constexpr unsigned kNextEightRows = 8 * Tile::kSwizzleBytes / 16;
+    constexpr unsigned kSwizzle = Tile::kSwizzleBytes == 128 ? 1 : Tile::kSwizzleBytes == 64 ? 2 : 3;
+    const unsigned bytes = kTransposed ? k * Tile::kSwizzleBytes : Tile{0}.address(0, k);
     return wgmma_descriptor<kNextEightRows | kSwizzle << 30>(start_ + (bytes / 16 + (kNextPanel << 16)));
   }
 
@@ -27,24 +29,24 @@ class SharedOperand {
   unsigned start_;
 };
 
-template <SumOver kSumOver, class Tile>
-DEVICE auto operand(Tile tile, int origin = 0) {
-  return SharedOperand<kSumOver, Tile>(tile, origin);
+template <Major kMajor, class Tile>
+DEVICE auto shared_operand(Tile tile, int origin = 0) {
+  return SharedOperand<kMajor, Tile>(tile, origin);
 }
 
-// An accumulator, rounded to be the left operand of the next product.
+// An accumulator, rounded to be the A operand of the next GEMM.
 template <int kColumns>
 struct RegisterOperand {
   static constexpr bool kTransposed = false;
-  static constexpr int kDepth = kColumns;
+  static constexpr int kExtentK = kColumns;
   unsigned blocks[kColumns / 16][4];
 
   DEVICE explicit RegisterOperand(const Fragment<16, kColumns>& fragment) {
     UNROLLED_FOR (int k = 0; k < kColumns / 16; ++k) fragment.pack_block(blocks[k], 0, k);
   }
-  DEVICE auto& at(int depth) const { return blocks[depth / 16]; }
+  DEVICE auto& at(int k) const { return blocks[k / 16]; }
 
-  DEVICE Fragment<16, kColumns> unpacked() const {
+  DEVICE Fragment<16, kColumns> to_fragment() const {
     Fragment<16, kColumns> fragment;
     UNROLLED_FOR (int i = 0; i < kColumns / 2; ++i) {
       fragment.values[0][i] = to_float<Element>(blocks[i / 8][i % 8 / 2] >> i % 2 * 16);
@@ -53,40 +55,40 @@ struct RegisterOperand {
   }
 };
 
-// Pins all of an operand's or a result's registers.
+// Applies `fence_operand` to every register of an accumulator or an operand.
 template <int kColumns>
-DEVICE void pin(Fragment<16, kColumns>& fragment) {
-  UNROLLED_FOR (float& value : fragment.values[0]) pin(value);
+DEVICE void fence_operand(Fragment<16, kColumns>& fragment) {
+  UNROLLED_FOR (float& value : fragment.values[0]) fence_operand(value);
 }
 template <int kColumns>
-DEVICE void pin(RegisterOperand<kColumns>& left) {
-  UNROLLED_FOR (int i = 0; i < kColumns / 4; ++i) pin(left.blocks[i / 4][i % 4]);
+DEVICE void fence_operand(RegisterOperand<kColumns>& a) {
+  UNROLLED_FOR (int i = 0; i < kColumns / 4; ++i) fence_operand(a.blocks[i / 4][i % 4]);
 }
-template <SumOver kSumOver, class Tile>
-DEVICE void pin(const SharedOperand<kSumOver, Tile>&) {}
+template <Major kMajor, class Tile>
+DEVICE void fence_operand(const SharedOperand<kMajor, Tile>&) {}
 
-enum class Result { kAssign, kAdd };
+enum class Accumulate { kNo, kYes };
 
-// Starts result = a b, or result += a b. Nothing may touch the result, or change an operand, before `finish_products`.
-template <Result kResult, int kColumns, class Left, class Right>
-DEVICE void start_product(Fragment<16, kColumns>& result, Left a, Right b) {
-  static_assert(Left::kDepth == Right::kDepth);
-  if constexpr (kResult == Result::kAdd) pin(result);
-  pin(a);
+// Issues result = a b, or result += a b. Until `gemm_wait`, nothing may read or write the result, or change an operand.
+template <Accumulate kAccumulate, int kColumns, class OperandA, class OperandB>
+DEVICE void gemm_async(Fragment<16, kColumns>& result, OperandA a, OperandB b) {
+  static_assert(OperandA::kExtentK == OperandB::kExtentK);
+  if constexpr (kAccumulate == Accumulate::kYes) fence_operand(result);
+  fence_operand(a);
   wgmma_fence();
-  UNROLLED_FOR (int k = 0; k < Right::kDepth; k += 16) {
-    if (kResult == Result::kAssign && k == 0) {
-      wgmma<false, Left::kTransposed, Right::kTransposed>(result.values[0], a.at(k), b.at(k));
+  UNROLLED_FOR (int k = 0; k < OperandB::kExtentK; k += 16) {
+    if (kAccumulate == Accumulate::kNo && k == 0) {
+      wgmma<false, OperandA::kTransposed, OperandB::kTransposed>(result.values[0], a.at(k), b.at(k));
     } else {
-      wgmma<true, Left::kTransposed, Right::kTransposed>(result.values[0], a.at(k), b.at(k));
+      wgmma<true, OperandA::kTransposed, OperandB::kTransposed>(result.values[0], a.at(k), b.at(k));
     }
   }
   wgmma_commit();
 }
 
-// Waits for all but the latest kStillRunning products. `results` are those of the products that this ends.
-template <int kStillRunning, class... Results>
-DEVICE void finish_products(Results&... results) {
-  wgmma_wait<kStillRunning>();
-  (pin(results), ...);
+// Waits until at most kPending GEMMs are in flight. `results` are the registers that the completed GEMMs used.
+template <int kPending, class... Results>
+DEVICE void gemm_wait(Results&... results) {
+  wgmma_wait<kPending>();
+  (fence_operand(results), ...);
 }

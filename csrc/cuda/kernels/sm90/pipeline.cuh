@@ -1,4 +1,4 @@
-// How the warps of a Hopper block divide into roles, and hand shared memory to one another.
+// Warp specialisation on Hopper, and the mbarrier pipelines that pass shared-memory buffers between warps.
 //
 // Warpgroup 0 is the producer: it moves data, and gives most of its registers to the consumers, which compute.
 #pragma once
@@ -6,39 +6,39 @@
 #include "ptx/barrier.cuh"
 #include "tile/shared_tile.cuh"
 
-constexpr int kConsumerGroups = Tiles::kThreads / 128 - 1, kConsumerWarps = 4 * kConsumerGroups;
+constexpr int kConsumerWarpgroups = Tiles::kThreads / 128 - 1, kConsumerWarps = 4 * kConsumerWarpgroups;
 
-DEVICE void become_producer() { release_registers<Tiles::kProducerRegisters>(); }
-DEVICE void become_consumer() { claim_registers<Tiles::kConsumerRegisters>(); }
+DEVICE void become_producer() { setmaxnreg_dec<Tiles::kProducerRegisters>(); }
+DEVICE void become_consumer() { setmaxnreg_inc<Tiles::kConsumerRegisters>(); }
 
 // Named barriers; __syncthreads has number 0.
 enum BarrierId { kAllConsumers = 1, kFirstPingPong };
 
-DEVICE void sync_consumers() { sync_at<32 * kConsumerWarps>(kAllConsumers); }
+DEVICE void sync_consumers() { named_barrier_sync<32 * kConsumerWarps>(kAllConsumers); }
 
-// The barriers of kStages buffers that go round between writers and readers. Writers wait on `empty` and signal `full`;
-// readers do the converse.
+// The barriers of a ring of kStages buffers. Writers wait on `empty` and signal `full`; readers wait on `full` and
+// signal `empty`.
 template <int kStages>
 struct Pipeline {
   Mbarrier full[kStages], empty[kStages];
 
-  DEVICE void initialise(int writer_warps, int reader_warps) {
+  DEVICE void init(int writer_warps, int reader_warps) {
     UNROLLED_FOR (int stage = 0; stage < kStages; ++stage) {
-      full[stage].initialise(writer_warps);
-      empty[stage].initialise(reader_warps);
+      full[stage].init(writer_warps);
+      empty[stage].init(reader_warps);
     }
   }
 };
 
 enum class Role { kWriter, kReader };
 
-// A warp's place in a pipeline. It holds one stage at a time, from `acquire` to `release`.
+// A warp's stage and phase in a pipeline. It holds one stage at a time, from `acquire` to `release`.
 template <Role kRole, int kStages>
-class Cursor {
+class PipelineState {
   static constexpr bool kWrites = kRole == Role::kWriter;
 
  public:
-  DEVICE explicit Cursor(Pipeline<kStages>& pipeline) : pipeline_(pipeline) {}
+  DEVICE explicit PipelineState(Pipeline<kStages>& pipeline) : pipeline_(pipeline) {}
 
   DEVICE int stage() const { return count_ % kStages; }
   DEVICE Mbarrier& full() const { return pipeline_.full[stage()]; }
@@ -58,13 +58,14 @@ class Cursor {
 };
 
 template <int kStages>
-using Writer = Cursor<Role::kWriter, kStages>;
+using PipelineWriter = PipelineState<Role::kWriter, kStages>;
 template <int kStages>
-using Reader = Cursor<Role::kReader, kStages>;
+using PipelineReader = PipelineState<Role::kReader, kStages>;
 
-// Room for kStages tiles, as a member of a kernel's shared-memory struct. Tiles come first there, so all are aligned.
+// Storage for kStages tiles in a kernel's SharedStorage. Such members must come first there, which keeps them 1024-byte
+// aligned.
 template <class Tile, int kStages = 1>
-class Buffers {
+class StageBuffers {
   static_assert(Tile::kBytes % 1024 == 0);
 
  public:

@@ -38,7 +38,7 @@ def steps_of(call, arch="sm_90a"):
     """Of the forward and the backward kernel, which must not spill."""
     kernels = [launch.kernel for launch in launches_of(call, arch)[:2]]
     assert [(kernel.spill_bytes, kernel.advisories) for kernel in kernels] == [(0, ())] * 2
-    return [Step.of(kernel) for kernel in kernels]
+    return [Step.from_kernel(kernel) for kernel in kernels]
 
 
 @pytest.mark.parametrize("option", ["soft-cap", "segments", "mask", "alibi", "dropout", "bias"])

@@ -45,8 +45,8 @@ def sweep():
     yield SampleCall(batch=1, heads=2, query_length=128, key_length=16384)  # Its keys are split between blocks.
 
 
-def offences(listing):
-    return {hazard.offence for hazard in sass.hazards(listing)}
+def violations(listing):
+    return {hazard.violation for hazard in sass.hazards(listing)}
 
 
 @both_passes
@@ -71,7 +71,7 @@ def test_a_fault_in_any_one_wait_is_found(which, change):
     waits = list(WAIT.finditer(listing))
     assert len(waits) >= 4
     for wait in waits:
-        assert "reads the accumulator" in offences(listing[: wait.start()] + change(wait) + listing[wait.end() :])
+        assert "reads the accumulator" in violations(listing[: wait.start()] + change(wait) + listing[wait.end() :])
 
 
 def line(heading, text, reads=(), writes=()):
@@ -97,7 +97,7 @@ def test_a_planted_access_is_found(which, held, access, expected):
     register = max(getattr(sass.product_of(hgmma), held))
     text = f"MOV R{register}, RZ" if access == "writes" else f"R2UR UR4, R{register}"
     planted = line(listing, text, **{access: [register]})
-    assert offences(re.sub(rf"/\*{hgmma.address}\*/.*\n", rf"\g<0>{planted}\n", listing)) == expected
+    assert violations(re.sub(rf"/\*{hgmma.address}\*/.*\n", rf"\g<0>{planted}\n", listing)) == expected
 
 
 HEADING = """.section .text.small

@@ -1,0 +1,113 @@
+// Loads tiles of keys or values from a KV cache that may be paged, quantised or stacked by layer. See
+// jax_attn/_problem/storage.py for those formats.
+//
+// Elements that are narrower than Element are copied to the start of the 16-byte chunk that they will fill. The thread
+// that copied them then widens and scales them in place, so dequantising takes no extra shared memory or barrier.
+#pragma once
+
+#include "sm80/copy.cuh"
+
+// Converts element i of a packed array of T to float.
+template <class T>
+DEVICE float element_at(const unsigned* words, int i) {
+  const unsigned bits = words[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8;
+  if constexpr (kIsSame<T, signed char>) {
+    // Puts byte + 128 in the low mantissa bits of the float 2^23, and subtracts both again.
+    return __uint_as_float(0x4B000000 | (bits & 0xFF) ^ 0x80) - (0x1p23f + 128);
+  } else if constexpr (kIsSame<T, Float8>) {
+    // Shifted into a float16, an e4m3 number has 1/256 of its value. For NaN, whose seven bits are all ones, adding 1
+    // carries into the top bit of the float16's exponent, which makes that a NaN too.
+    const unsigned magnitude = (bits & 0x7F) << 7;
+    return 256 * to_float<Float16>((bits & 0x80) << 8 | magnitude | (magnitude + 0x80) & 0x4000);
+  } else {
+    return to_float<T>(bits);
+  }
+}
+
+// Loads a `Tile` from a cache whose rows have kWidth elements of type T, and with kScaled one scale each.
+template <class Tile, int kWidth, class T, bool kScaled>
+class KvCacheLoader {
+  using Chunks = ThreadChunks<Tile>;
+  static constexpr int kBytes = Chunks::kChunkElements * sizeof(T), kPageSize = Options::Storage::kPageSize;
+  static constexpr bool kNeedsNoConversion = kIsSame<T, Element> && !kScaled;
+
+ public:
+  // Starts to load the tile. `cache_example` is the batch index in the cache, which several examples may share. Keys
+  // outside `valid_keys`, which must not be empty, are zero-filled: neither their slots nor their page-table entries
+  // are read.
+  template <class Tensor, class Scales>
+  DEVICE void start(const Parameters& p, Tile tile, const Tensor& tensor, const Scales& scales, int example,
+                    int cache_example, int head, int first_key, Range valid_keys) {
+    const int layer = Options::Storage::kLayers ? p.layers[example] : 0;
+    const T* rows = row_pointer(tensor, cache_example, head, 0) + layer * tensor.layer;
+    if constexpr (kNeedsNoConversion && !kPageSize) {
+      rows += first_key * tensor.row;
+      return async_copy_tile<kWidth>(tile, valid_keys.end - first_key,
+                                     [&](int row) { return rows + row * tensor.row; });
+    }
+
+    const Chunks chunks{tile};
+    int slot = 0;
+    chunks.for_each([&](unsigned destination, int row_offset, int column_offset) {
+      const unsigned key = first_key + chunks.row + row_offset;
+      float& row_scale = row_scales_[row_offset / Chunks::kRowsPerPass];
+      // One unsigned comparison checks both ends of the range.
+      const bool is_valid = key - valid_keys.begin < unsigned(valid_keys.end) - valid_keys.begin;
+      if (column_offset == 0) {
+        slot = slot_of_key(p, example, key, is_valid);
+        const float* scale_pointer = row_pointer(scales, cache_example, head, slot) + layer * scales.layer;
+        if constexpr (kScaled) row_scale = __uint_as_float(predicated_load<4>(is_valid, scale_pointer));
+      }
+      const T* source = rows + slot * tensor.row + chunks.column + column_offset;
+      const bool should_load =
+          is_valid && (column_offset + Tile::kPanelColumns <= kWidth || column_offset + chunks.column < kWidth);
+      if constexpr (kBytes <= 16) {
+        cp_async<kBytes>(destination, source, should_load);
+      } else {  // Elements wider than Element would not fit the chunk, so they are loaded and converted synchronously.
+        uint4 words[2] = {};
+        if (should_load) {
+          words[0] = __ldg(reinterpret_cast<const uint4*>(source));
+          words[1] = __ldg(reinterpret_cast<const uint4*>(source) + 1);
+        }
+        convert_and_store(destination, &words[0].x, row_scale);
+      }
+    });
+  }
+
+  // Waits for all threads' copies and converts them. Like `wait_for_tiles`, it is a barrier of the block.
+  DEVICE void wait(Tile tile) const {
+    if constexpr (kNeedsNoConversion) return wait_for_tiles(tile);
+    cp_async_wait_all();
+    if constexpr (kBytes <= 16) {
+      Chunks{tile}.for_each([&](unsigned address, int row_offset, int) {
+        const uint4 words = load_shared_bytes<kBytes>(address);
+        convert_and_store(address, &words.x, row_scales_[row_offset / Chunks::kRowsPerPass]);
+      });
+    }
+    __syncthreads();
+  }
+
+ private:
+  static DEVICE int slot_of_key(const Parameters& p, int example, unsigned key, bool should_load) {
+    if constexpr (kPageSize == 0) {
+      return key;
+    } else {
+      const int* entries = p.page_table + int64(example) * (p.keys / kPageSize);
+      return predicated_load<4>(should_load, entries + key / kPageSize) * kPageSize + key % kPageSize;
+    }
+  }
+
+  static DEVICE void convert_and_store(unsigned destination, const unsigned* words, float row_scale) {
+    auto value = [&](int i) { return kScaled ? element_at<T>(words, i) * row_scale : element_at<T>(words, i); };
+    auto word = [&](int i) {
+      if constexpr (kIsSame<Element, float>) {
+        return round_to_tf32(__float_as_uint(value(i)));
+      } else {
+        return pack_pair<Element>(value(2 * i), value(2 * i + 1));
+      }
+    };
+    store_shared(destination, {word(0), word(1), word(2), word(3)});
+  }
+
+  float row_scales_[ceil_div(Tile::kRows, Chunks::kRowsPerPass)];  // Optimised away unless kScaled.
+};
