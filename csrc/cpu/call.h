@@ -1,6 +1,7 @@
-// One call as the kernels see it: its sizes, and checked views of its arguments, which they ask for by name.
+// One FFI call as the kernels see it: its sizes, and validated views of its arguments, which kernels look up by name.
 //
-// Letters: B batch, T query length, S key length, N query heads, K key/value heads, D head dim, Dv value head dim.
+// Letters: B batch, T query length, S key length, N query heads, K key/value heads, D head dim, Dv value head dim. An
+// "example" is one entry of the batch.
 #pragma once
 
 #include <algorithm>
@@ -17,20 +18,20 @@ namespace jax_attn::cpu {
 
 using Index = std::int64_t;
 
-// Scores are computed in tiles of this many queries by this many keys, with the keys along the lanes.
+// Scores are computed in tiles of this many queries by this many keys. Keys run along the SIMD lanes.
 constexpr Index kTile = 64;
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
-// Half-open, and empty whenever `end` is not beyond `begin`.
+// The half-open interval [begin, end). `&` intersects two ranges.
 struct Range {
   Index begin = 0, end = 0;
 
   bool empty() const { return end <= begin; }
   Index size() const { return std::max<Index>(end - begin, 0); }
   Range operator&(Range other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
-  // The least that holds both.
+  // The smallest range that contains both ranges.
   Range operator|(Range other) const {
     if (empty() || other.empty()) return empty() ? other : *this;
     return {std::min(begin, other.begin), std::max(end, other.end)};
@@ -38,11 +39,11 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
-// The `number`th of the equal pieces into which an axis is cut.
-constexpr Range piece(Index number, Index size) { return {number * size, (number + 1) * size}; }
+// Interval `number` of an axis that is cut into intervals of `size` elements, such as tiles, pages or splits.
+constexpr Range nth_interval(Index number, Index size) { return {number * size, (number + 1) * size}; }
 
-// The numbers of the pieces that `range` touches.
-inline Range pieces_of(Range range, Index size) {
+// The numbers of the intervals of `size` elements that overlap `range`.
+inline Range intervals_covering(Range range, Index size) {
   return range.empty() ? Range{} : Range{range.begin / size, ceil_div(range.end, size)};
 }
 
@@ -53,23 +54,23 @@ constexpr Index bytes_of(DType dtype) {
   return dtype >= DType::kBool && dtype <= DType::kFloat8 ? 1 : 4;
 }
 
-// Which of an array's examples serves each of the call's. Several may share one.
-struct Examples {
+// Maps the call's examples to an array's batch indices, so that an array can be broadcast over several examples.
+struct ExampleMap {
   Index count = 1;
-  const std::int32_t* of_call = nullptr;  // [B]; when null, they are the same.
+  const std::int32_t* indices = nullptr;  // [B]. Null means the identity map.
 
   Index operator[](Index example) const {
-    return of_call ? std::clamp<Index>(of_call[example], 0, count - 1) : example;
+    return indices ? std::clamp<Index>(indices[example], 0, count - 1) : example;
   }
 };
 
-// Rows of `width` contiguous elements in one of XLA's buffers.
-struct Rows {
+// A strided view of rows in one of XLA's buffers. Each row has `width` contiguous elements.
+struct RowView {
   std::byte* data;
   DType dtype;
   Index width;
   Index stride;                         // In bytes, as are all strides in this file.
-  const std::int32_t* slots = nullptr;  // Where each row lies, unless they follow one another.
+  const std::int32_t* slots = nullptr;  // If not null, row i is at index slots[i], as in a paged KV cache.
 
   template <typename Element>
   Element* row(Index i) const {
@@ -77,7 +78,7 @@ struct Rows {
   }
 };
 
-using Shape = std::array<Index, 4>;  // Batch, length, heads and head dim, whatever their order in memory.
+using Shape = std::array<Index, 4>;  // Batch, length, heads and head dim, regardless of their order in memory.
 
 // Where an array has its batch, sequence and head axes. The head dim is always last.
 struct Layout {
@@ -88,76 +89,83 @@ struct Layout {
   }
 };
 
-// A query, key, value, output or one of their gradients, in any layout.
-struct Sequence {
+// A strided view of a query, key, value or output, or of one of their gradients, in any layout.
+struct TensorView {
   std::byte* data = nullptr;
   DType dtype = DType::kFloat32;
   Index width = 0, example_stride = 0, position_stride = 0, head_stride = 0;
-  Examples examples = {};
-  const Index* origins =
-      nullptr;  // [B]: how many bytes on each example begins, in a stack of layers or a ragged batch.
+  ExampleMap examples = {};
+  const Index* example_offsets =
+      // [B] or null: an extra byte offset for each example, which selects its layer of a stacked KV cache or its first
+      // row in a ragged batch.
+      nullptr;
 
-  Rows from(Index example, Index head, Index position) const {
-    std::byte* first = data + examples[example] * example_stride + (origins ? origins[example] : 0);
+  // The rows of one head, from `position` on.
+  RowView from(Index example, Index head, Index position) const {
+    std::byte* first = data + examples[example] * example_stride + (example_offsets ? example_offsets[example] : 0);
     return {first + head * head_stride + position * position_stride, dtype, width, position_stride};
   }
 
-  Rows at(Index example, Index head, const std::int32_t* slots) const {
-    Rows rows = from(example, head, 0);
+  // The rows of one head that lie in these `slots` of a KV cache.
+  RowView at(Index example, Index head, const std::int32_t* slots) const {
+    RowView rows = from(example, head, 0);
     rows.slots = slots;
     return rows;
   }
 
-  // Whether one token's rows of neighbouring heads follow each other in memory, as in every layout but heads-first.
+  // Whether one token's rows for consecutive heads are contiguous, as in every layout but heads-first.
   bool has_adjacent_heads() const { return head_stride == width * bytes_of(dtype); }
 };
 
-// Where a cache keeps each key: in a page of a pool, or else in the slot of its own number.
-struct Pages {
-  const std::int32_t* table = nullptr;  // [B, entries]
+// Maps keys to the slots of a KV cache. Without a table the cache is contiguous, and key j is in slot j.
+struct PageTable {
+  const std::int32_t* table = nullptr;  // [B, entries] page numbers, into a pool of `count` pages of `size` slots.
   Index entries = 0, size = 1, count = 0;
 
-  // Writes a slot for each of these keys. Whatever the table holds, they lie within the pool.
-  void find(Index example, Range keys, std::int32_t* slots) const;
+  // Writes the slot of each of `keys`. Page numbers are clamped, so even a corrupt table gives slots within the pool.
+  void find_slots(Index example, Range keys, std::int32_t* slots) const;
 };
 
-// A bias, a mask or a bias's gradient: [B,N,T,S], where any axis may have size 1 instead.
-struct PerScore {
+// A view of a bias, a dense mask or a bias's gradient: [B,N,T,S], where any axis may be broadcast from size 1.
+struct ScoreMatrixView {
   std::byte* data = nullptr;
   DType dtype = DType::kFloat32;
-  Examples examples = {};
+  ExampleMap examples = {};
   Index heads = 1, queries = 1, keys = 1;
 
   explicit operator bool() const { return data != nullptr; }
 
-  // It has a T x S matrix for each of its examples and heads, and one of them serves each head of the call.
+  // The array holds one T x S matrix for each of its own examples and heads. `matrix_of` finds the one for a head of
+  // the call.
   Index matrices() const { return examples.count * heads; }
   Index elements() const { return matrices() * queries * keys; }
   Index matrix_of(Index example, Index head) const { return examples[example] * heads + (heads > 1 ? head : 0); }
 
-  // One row for each query. Its width is 1 if the keys share one element.
-  Rows from(Index matrix, Index query, Range columns) const {
+  // The rows of a matrix from `query` on, restricted to `columns`. They have width 1 if the key axis is broadcast.
+  RowView from(Index matrix, Index query, Range columns) const {
     const Index first = (matrix * queries + (queries > 1 ? query : 0)) * keys + (keys > 1 ? columns.begin : 0);
     return {data + first * bytes_of(dtype), dtype, keys > 1 ? columns.size() : 1,
             queries > 1 ? keys * bytes_of(dtype) : 0};
   }
 };
 
-// [B, N, entries], where B and N may be 1 instead. The entries may have several axes.
-struct Table {
+// A view of an array that belongs to a user's function: [B, N, entries], where B and N may be broadcast from size 1.
+// Any further axes are flattened into the entries.
+struct OperandTable {
   std::byte* data = nullptr;
   DType dtype = DType::kOther;
   Index examples = 1, heads = 1, entries = 0;
-  const std::int32_t* firsts = nullptr;  // [B]: where each example's entries begin, if a ragged batch shares a row.
+  // [B] or null: each example's first entry, when the examples of a ragged batch share one row.
+  const std::int32_t* example_starts = nullptr;
 
   explicit operator bool() const { return data != nullptr; }
   Index row_of(Index example, Index head) const {
     return (examples > 1 ? example : 0) * heads + (heads > 1 ? head : 0);
   }
 
-  // Where `count` of an example's entries lie in its row, from its own `entry` on.
-  Index place_of(Index example, Index entry, Index count) const {
-    return firsts ? std::clamp<Index>(firsts[example] + entry, 0, entries - count) : entry;
+  // The offset within the row of an example's `entry`, clamped so that `count` entries can be read from there.
+  Index entry_offset(Index example, Index entry, Index count) const {
+    return example_starts ? std::clamp<Index>(example_starts[example] + entry, 0, entries - count) : entry;
   }
 
   template <typename T>
@@ -166,63 +174,68 @@ struct Table {
   }
 };
 
-// A buffer or a number, as XLA hands it over.
+// A named buffer or scalar constant, as XLA passes it.
 struct Argument {
   std::string_view name;
   std::byte* data = nullptr;
   DType dtype = DType::kOther;
   std::span<const Index> shape = {};
-  double number = 0;
+  double constant = 0;
   mutable bool is_read = false;
 };
 
-// Throws std::invalid_argument.
-void require(bool condition, std::string_view name, const char* complaint);
+// Throws std::invalid_argument with "`name` message" unless `condition` holds.
+void require(bool condition, std::string_view name, const char* message);
 
-// The arguments have the names that jax_attn/_problem gives them, and `axes` are in its letters, with q for the query's
-// own examples. Each view checks what it is made from, and is null or empty if the call has no such argument. Kernels
-// ask before they start any thread.
+// Arguments have the names that the Python side gives them. `axes` spell a shape in the lower-case letters above, with
+// v for Dv and q for the query's own batch size. Each accessor validates its argument, and returns a null or empty view
+// if the call has no such argument. Kernels must call the accessors before they start any thread.
 class Call {
  public:
   explicit Call(std::vector<Argument> arguments);
-  Call(const Call&) = delete;  // Its views point into it.
+  Call(const Call&) = delete;  // The views point into this object.
 
   Index batch, queries, keys, heads, key_heads;
-  Sequence query, key, value;
+  TensorView query, key, value;
 
-  // How a cache is stored: see jax_attn/_problem/storage.py. Only the forward kernels read these.
-  bool is_stored, is_ragged;
-  Pages pages;
-  Sequence key_scales, value_scales;  // float32, of width 1.
+  // How the KV cache is stored: paged, quantised, stacked by layer, or with a ragged (varlen) batch of queries. Only
+  // the forward kernels read these.
+  bool reads_kv_cache, is_ragged;
+  PageTable pages;
+  TensorView key_scales, value_scales;  // float32, of width 1.
 
-  // Whether the keys and values are the bfloat16 that they seem, as the query is.
+  // Whether the query, keys and values are all bfloat16, with no quantisation scales.
   bool is_all_bfloat16() const;
 
-  // An example's rows in the query and in the results: all, unless the batch is ragged. They are numbered from 0.
+  // How many rows of the query and the results an example has, and where they begin. Only in a ragged batch do these
+  // differ from T and 0. Kernels number an example's rows from 0.
   Index rows_of(Index example) const { return is_ragged ? ragged_rows_[example].size() : queries; }
   Index first_row_of(Index example) const { return is_ragged ? ragged_rows_[example].begin : 0; }
 
-  // What a work item may keep while the other side streams past, unless the call has been tuned. Measured on Zen 4:
-  // overflowing the L2 cache a little costs less than packing the other side more often.
+  // The size of the block that a work item keeps in cache (queries in the forward pass, keys in the backward pass)
+  // while it streams over the other operand, unless the call has been tuned. Measured on Zen 4: overflowing the L2
+  // cache a little costs less than packing the streamed operand more often.
   static constexpr Index kResidentBytes = 1280 << 10;
   Index resident_bytes;
 
-  Index group() const { return heads / key_heads; }
+  // The number of query heads for each key head (GQA).
+  Index group_size() const { return heads / key_heads; }
   Index head_index(Index example, Index head) const { return example * heads + head; }
 
-  // Up to this many queries, a pass over the keys is bound by memory, and the decode kernel serves.
+  // With up to this many queries, the forward pass is memory-bound and uses the decode kernel.
   static constexpr Index kShortQuery = 16;
   bool is_short() const { return queries <= kShortQuery; }
   bool is_short(Index example) const { return rows_of(example) <= kShortQuery; }
 
-  // Up to these sizes a head is too little for a tile, and the kernels for tiny sequences take several at once.
+  // Up to these sizes one head would leave a tile nearly empty, so the kernels in tiny.h process several at once.
   static constexpr Index kTinyLength = 32, kTinyWidth = 64, kTinyVolume = 12 << 10;
   static bool is_tiny(Index queries, Index keys, Index width) {
     return std::max(queries, keys) <= kTinyLength && width <= kTinyWidth && queries * keys * width <= kTinyVolume;
   }
-  bool is_tiny() const { return !is_stored && is_tiny(queries, keys, std::max(query.width, value.width)); }
+  bool is_tiny() const { return !reads_kv_cache && is_tiny(queries, keys, std::max(query.width, value.width)); }
 
-  double number(const char* name, double otherwise) const;
+  // Returns a scalar constant, or `fallback` if the call has none of that name.
+  double constant(const char* name, double fallback) const;
 
   template <typename T>
   T* array(const char* name, std::string_view axes) const {
@@ -233,42 +246,44 @@ class Call {
     return reinterpret_cast<T*>(data(name, axes, kDType));
   }
 
-  // In the query's dtype or in float32. `axes` are batch-major, whatever the layout is.
-  Sequence sequence(const char* name, std::string_view axes) const;
+  // Returns a view of a rank-4 array in the query's dtype or in float32. `axes` are batch-major, whatever the layout.
+  TensorView tensor(const char* name, std::string_view axes) const;
 
-  // What must be added to a 16-bit output to undo its rounding. It has data only for precise gradients.
-  Sequence remainder() const;
+  // The rounding error of a 16-bit output: adding it restores the unrounded value. It has data only when precise
+  // gradients are requested.
+  TensorView remainder() const;
 
-  // Boolean if `is_mask`, and otherwise of any float dtype.
-  PerScore per_score(const char* name, bool is_mask) const;
+  // The array must be boolean if `is_mask`, and otherwise of any float dtype.
+  ScoreMatrixView score_matrix(const char* name, bool is_mask) const;
 
-  Table table(const char* name) const;
+  OperandTable table(const char* name) const;
 
-  // The output, with what makes its rows the query's. `origins` is the memory for that.
-  Sequence output(std::vector<Index>& origins) const;
+  // Returns a view of the output. In a ragged batch the view points into `example_offsets`, which must outlive it.
+  TensorView output(std::vector<Index>& example_offsets) const;
 
   void require_present(const char* name) const;
 
-  // So that no option is ever ignored.
+  // Throws if the kernel did not look up every argument, so that no option is ever silently ignored.
   void require_all_read() const;
 
  private:
   const Argument* find(std::string_view name) const;
   Index size_of(char axis) const;
   std::byte* data(const char* name, std::string_view axes, DType dtype) const;
-  Examples examples_of(const char* name, Index count) const;
+  ExampleMap examples_of(const char* name, Index count) const;
   void read_ragged_rows();
   Layout layout_of(const std::string& name) const;
-  Shape stored_shape(const Argument& argument) const;
-  void read_stored(Index slots);
-  Sequence stored(const char* name, Index slots, Index width, std::vector<Index>& origins) const;
-  Sequence view_of(const Argument& argument, const Shape& shape, const Layout& layout) const;
+  Shape cache_shape(const Argument& argument) const;
+  void read_kv_cache(Index slots);
+  TensorView cache_tensor(const char* name, Index slots, Index width, std::vector<Index>& example_offsets) const;
+  TensorView view_of(const Argument& argument, const Shape& shape, const Layout& layout) const;
 
   const std::vector<Argument> arguments_;
   const Layout query_layout_,
-      key_layout_;  // They differ for a heads-first query over pages, which are always token-major.
+      // The two layouts differ for a heads-first query over a paged cache, whose pages are always token-major.
+      key_layout_;
   std::vector<Range> ragged_rows_;
-  std::vector<Index> query_origins_, stored_origins_[4];
+  std::vector<Index> query_offsets_, cache_offsets_[4];
 };
 
 }  // namespace jax_attn::cpu

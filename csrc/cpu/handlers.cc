@@ -26,14 +26,16 @@ DType dtype_of(ffi::DataType type) {
       {ffi::F32, DType::kFloat32}, {ffi::BF16, DType::kBFloat16}, {ffi::F16, DType::kFloat16},
       {ffi::PRED, DType::kBool},   {ffi::S32, DType::kInt32},     {ffi::U32, DType::kUInt32},
       {ffi::U8, DType::kUInt8},    {ffi::S8, DType::kInt8},       {ffi::F8E4M3FN, DType::kFloat8}};
-  for (const auto& [theirs, ours] : kKnown) {
-    if (type == theirs) return ours;
+  for (const auto& [xla_type, dtype] : kKnown) {
+    if (type == xla_type) return dtype;
   }
   return DType::kOther;
 }
 
-// The attribute `names` lists the inputs, then the results, then the `constants`, with spaces between them.
-std::vector<Argument> named(ffi::RemainingArgs inputs, ffi::RemainingRets results, ffi::Dictionary attributes) {
+// Pairs each buffer and constant with its name. The attribute `names` lists the inputs, then the results, then the
+// `constants`, separated by spaces.
+std::vector<Argument> named_arguments(ffi::RemainingArgs inputs, ffi::RemainingRets results,
+                                      ffi::Dictionary attributes) {
   std::string_view names = value_of(attributes.get<std::string_view>("names"), "names");
   const auto next_name = [&] {
     require(!names.empty(), "names", "is too short");
@@ -51,17 +53,18 @@ std::vector<Argument> named(ffi::RemainingArgs inputs, ffi::RemainingRets result
   for (std::size_t i = 0; i < inputs.size(); ++i) add(value_of(inputs.get<ffi::AnyBuffer>(i), "inputs"));
   for (std::size_t i = 0; i < results.size(); ++i) add(*value_of(results.get<ffi::AnyBuffer>(i), "results"));
   for (const double number : value_of(attributes.get<ffi::Span<const double>>("constants"), "constants")) {
-    arguments.push_back({.name = next_name(), .number = number});
+    arguments.push_back({.name = next_name(), .constant = number});
   }
   require(names.empty(), "names", "is too long");
   return arguments;
 }
 
 const Variant& variant_for(const Call& call, bool is_short) {
-  return choose_variant(call.is_all_bfloat16(), is_short || call.is_tiny(), call.number("variant", -1));
+  return choose_variant(call.is_all_bfloat16(), is_short || call.is_tiny(), call.constant("variant", -1));
 }
 
-// A ragged batch takes both kernels.
+// A ragged batch may run two kernels: the forward kernel for its long examples, and the decode kernel for its short
+// ones.
 void forward(const Call& call, const Workers& workers) {
   if (call.is_tiny()) return variant_for(call, true).forward(call, workers);
   if (!call.is_short()) variant_for(call, false).forward(call, workers);
@@ -69,19 +72,19 @@ void forward(const Call& call, const Workers& workers) {
 }
 
 template <Pass Variant::* kPass>
-void derivative(const Call& call, const Workers& workers) {
-  require(!call.is_stored, "is_stored", "is for the forward pass alone");
+void derivative_pass(const Call& call, const Workers& workers) {
+  require(!call.reads_kv_cache, "is_stored", "is for the forward pass alone");
   (variant_for(call, call.is_short()).*kPass)(call, workers);
 }
 
 template <Pass kPass>
-ffi::Error guarded(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
-                   ffi::Dictionary attributes) {
+ffi::Error run_and_catch(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
+                         ffi::Dictionary attributes) {
   const auto failure = [](ffi::ErrorCode code, const char* what) {
     return ffi::Error(code, std::string("jax_attn's CPU kernel: ") + what);
   };
   try {
-    const Call call(named(inputs, outputs, attributes));
+    const Call call(named_arguments(inputs, outputs, attributes));
     const Index assumed = assumed_threads;
     const Workers workers(assumed > 0 ? assumed : pool.num_threads(),
                           [&](std::function<void()> task) { pool.Schedule(std::move(task)); });
@@ -99,16 +102,21 @@ ffi::Error guarded(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Remaini
 
 template <Pass kPass>
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
-  static auto* const handler =
-      ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs().To(guarded<kPass>).release();
+  static auto* const handler = ffi::Ffi::Bind()
+                                   .Ctx<ffi::ThreadPool>()
+                                   .RemainingArgs()
+                                   .RemainingRets()
+                                   .Attrs()
+                                   .To(run_and_catch<kPass>)
+                                   .release();
   return handler->Call(frame);
 }
 
 }  // namespace
 
 XLA_FFI_Error* forward_handler(XLA_FFI_CallFrame* frame) { return handle<forward>(frame); }
-XLA_FFI_Error* tangent_handler(XLA_FFI_CallFrame* frame) { return handle<derivative<&Variant::tangent>>(frame); }
-XLA_FFI_Error* backward_handler(XLA_FFI_CallFrame* frame) { return handle<derivative<&Variant::backward>>(frame); }
+XLA_FFI_Error* tangent_handler(XLA_FFI_CallFrame* frame) { return handle<derivative_pass<&Variant::tangent>>(frame); }
+XLA_FFI_Error* backward_handler(XLA_FFI_CallFrame* frame) { return handle<derivative_pass<&Variant::backward>>(frame); }
 
 void assume_threads(Index threads) { assumed_threads = threads; }
 

@@ -1,4 +1,4 @@
-// The XLA FFI handlers. jax_attn/_backends/cpu.py builds their calls.
+// The XLA FFI handlers. jax_attn/_backends/cpu/backend.py builds their calls.
 #pragma once
 
 #include "cpu/call.h"

@@ -1,5 +1,5 @@
-// A user's function, as instructions for kernels/interpreter.h. jax_attn/_problem/program gives them their meaning, and
-// jax_attn/_backends/cpu_programs.py assembles them.
+// A user's function, as instructions for kernels/interpreter.h. jax_attn/_mods defines their meaning, and
+// jax_attn/_backends/cpu/programs.py assembles them.
 #pragma once
 
 #include <array>
@@ -9,7 +9,8 @@
 
 namespace jax_attn::cpu {
 
-// Each with the number of its inputs. Exported programs hold their places in this list, so new ones go at its end.
+// X(enumerator, name, number of inputs). Exported programs store indices into this list, so add new operations at the
+// end.
 // clang-format off
 #define JAX_ATTN_OPERATIONS(X)                                                                                       \
   X(Result, "result", 1) X(Literal, "literal", 0) X(Score, "score", 0) X(Store, "store", 1)                          \
@@ -35,7 +36,7 @@ inline constexpr std::array kOperationNames = {JAX_ATTN_OPERATIONS(AS_NAME)};
 #undef AS_ENUMERATOR
 #undef AS_NAME
 
-// The tiles that a "score" reads and a "store" writes. Those with tangents lie as `Directions` numbers them.
+// The tiles that the operation "score" reads and "store" writes. A tile's tangents follow it in `DirectionSet` order.
 // clang-format off
 inline constexpr std::array kTileNames = {
     "score",    "t1_score",    "t2_score",   "t2_t1_score",
@@ -43,7 +44,7 @@ inline constexpr std::array kTileNames = {
     "addend",   "t1_addend",   "t2_addend",
     "gradient", "t1_gradient", "d_product",  "t1_d_product", "t1_d_addend"};
 // clang-format on
-enum TileNumber {
+enum ProgramTile {
   kScoreTile = 0,
   kProductTile = 4,
   kAddendTile = 8,
@@ -57,31 +58,33 @@ enum class Type : std::int32_t { kFloat, kInt, kUInt };
 
 struct Instruction {
   Operation operation;
-  Type type;                       // Of its first input.
-  std::int32_t target, inputs[3];  // Registers.
-  std::int32_t detail;             // A literal's bits, a tile's number, or an operand's.
+  Type type;                       // The type of the first input.
+  std::int32_t target, inputs[3];  // Register numbers.
+  std::int32_t immediate;          // A literal's bits, a tile's number or an operand's number.
 };
 
-// Checked, so that it can touch no memory but its registers, tiles and operands.
+// A validated program: it can touch no memory but its registers, tiles and operands.
 struct Program {
-  // What a kernel gives it: a bit for each tile, and whether it may add to gradients.
-  struct Use {
+  // What the kernel allows: a bit for each tile that it provides, and whether the program may accumulate gradients.
+  struct Permissions {
     unsigned tiles = 0;
-    bool may_add = false;
+    bool may_accumulate = false;
   };
 
-  // Operand n is the argument operand_n. A call without the argument `name` gives an empty program.
-  Program(const Call& call, const char* name, Use use);
+  // Reads the instructions from the argument `name`, and operand n from `operand_n`. Without `name` the program is
+  // empty.
+  Program(const Call& call, const char* name, Permissions permissions);
 
   explicit operator bool() const { return !instructions.empty(); }
 
   bool reads(int tile) const { return tiles_read >> tile & 1; }
 
   std::span<const Instruction> instructions;
-  std::vector<Table> operands, gradients;  // Null where no instruction names them.
+  // Indexed by operand number. An entry that no instruction uses is null.
+  std::vector<OperandTable> operands, gradients;
   Index queries, registers = 0;
   unsigned tiles_read = 0;
-  bool has_additions = false;
+  bool accumulates_gradients = false;
 };
 
 }  // namespace jax_attn::cpu

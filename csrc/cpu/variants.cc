@@ -14,10 +14,11 @@
 namespace jax_attn::cpu {
 namespace {
 
-// Each `detect` gives the variants that the processor can run, the fastest first.
+// Each version of `detect` returns the variants that the processor can run, fastest first.
 #if defined(JAX_ATTN_X86)
 
-// Not `__builtin_cpu_supports`: that reads a table which the compiler's runtime must fill, and Zig's leaves it empty.
+// This avoids `__builtin_cpu_supports`, which reads a table that the compiler's runtime must fill. Zig's leaves it
+// empty.
 struct Cpuid {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   explicit Cpuid(unsigned leaf, unsigned subleaf = 0) { __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx); }
@@ -25,16 +26,16 @@ struct Cpuid {
 
 bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 
-unsigned registers_that_the_system_saves() {
-  unsigned kinds;
-  asm volatile("xgetbv" : "=a"(kinds) : "c"(0) : "edx");
-  return kinds;
+unsigned os_enabled_state() {
+  unsigned state_bits;
+  asm volatile("xgetbv" : "=a"(state_bits) : "c"(0) : "edx");
+  return state_bits;
 }
 
 std::vector<const Variant*> detect() {
   constexpr unsigned kYmm = 0x6, kZmm = 0xE6, kAvx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
   if (!has_all(Cpuid(1).ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return {&portable};
-  const unsigned extensions = Cpuid(7).ebx, saved = registers_that_the_system_saves();
+  const unsigned extensions = Cpuid(7).ebx, saved = os_enabled_state();
   if (!has_all(extensions, bit_AVX2) || !has_all(saved, kYmm)) return {&portable};
   if (!has_all(extensions, kAvx512) || !has_all(saved, kZmm)) return {&avx2, &portable};
   if (!has_all(Cpuid(7, 1).eax, bit_AVX512BF16)) return {&avx512, &avx2, &portable};
@@ -89,13 +90,15 @@ std::vector<std::string> runnable_variants() {
   return names;
 }
 
-const Variant& choose_variant(bool is_all_bfloat16, bool is_small, double wish) {
+const Variant& choose_variant(bool is_all_bfloat16, bool is_small, double tuned_variant) {
   const Variant* variant = preferred;
-  if (!variant && wish >= 0 && wish < kVariantNames.size()) variant = find_runnable(kVariantNames[std::size_t(wish)]);
+  if (!variant && tuned_variant >= 0 && tuned_variant < kVariantNames.size())
+    variant = find_runnable(kVariantNames[std::size_t(tuned_variant)]);
   if (!variant) variant = runnable().front();
-  const auto serves_all = [](const Variant* each) { return each->decode != nullptr; };
-  return serves_all(variant) || (is_all_bfloat16 && !is_small) ? *variant
-                                                               : **std::ranges::find_if(runnable(), serves_all);
+  const auto has_all_kernels = [](const Variant* each) { return each->decode != nullptr; };
+  return has_all_kernels(variant) || (is_all_bfloat16 && !is_small)
+             ? *variant
+             : **std::ranges::find_if(runnable(), has_all_kernels);
 }
 
 void prefer_variant(const std::string& name) {

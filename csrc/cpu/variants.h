@@ -1,4 +1,4 @@
-// The kernels are compiled once for each instruction set, and chosen when they run.
+// A variant is the kernels compiled for one instruction set. The variant for a call is chosen at run time.
 #pragma once
 
 #include <array>
@@ -21,17 +21,17 @@ struct Variant {
 // Each is defined by one compilation of kernels/variant.cc.
 extern const Variant portable, avx2, avx512, avx512_bf16, neon, neon_bf16;
 
-// Compiled programs hold indices into this.
+// Compiled and exported programs store indices into this list.
 inline constexpr std::array<std::string_view, 6> kVariantNames = {"portable",    "avx2", "avx512",
                                                                   "avx512_bf16", "neon", "neon_bf16"};
 
-// The names of those that this processor can run, fastest first.
+// Returns the names of the variants that this processor can run, fastest first.
 std::vector<std::string> runnable_variants();
 
-// `is_small` is for a call that is short or tiny. All passes of a call get the same variant, so they see the same
-// scores. A tuned call has a `wish`, which indexes `kVariantNames`. On a processor that cannot run it, it gets the
-// usual one.
-const Variant& choose_variant(bool is_all_bfloat16, bool is_small, double wish);
+// `is_small` says that the call is short or tiny. All passes of a call get the same variant, so they compute the same
+// scores. `tuned_variant` is the tuner's choice as an index into `kVariantNames`, or -1. If this processor cannot run
+// that variant, the default is used.
+const Variant& choose_variant(bool is_all_bfloat16, bool is_small, double tuned_variant);
 
 // For tests and the benchmark: makes this variant the first choice of the whole process. An empty name undoes that.
 void prefer_variant(const std::string& name);

@@ -17,11 +17,11 @@ namespace {
 
 constexpr std::align_val_t kCacheLine{64};
 
-// About 25 microseconds of one core, which is what waking a thread takes.
-constexpr double kCostOfWaking = 1.5e6;
+// The cost of waking a thread, in multiply-adds: about 25 microseconds of one core.
+constexpr double kThreadWakeCost = 1.5e6;
 
-// Waking from sleep takes up to a tenth of this, on a virtual machine.
-constexpr std::chrono::microseconds kLongestSpin{1000};
+// How long a waiting thread spins before it sleeps. Waking takes up to a tenth of this on a virtual machine.
+constexpr std::chrono::microseconds kMaxSpinTime{1000};
 
 struct Block {
   struct Free {
@@ -31,7 +31,7 @@ struct Block {
   std::size_t bytes = 0;
 };
 
-// Small weights are denormal all the time, and x86 takes over a hundred cycles for each operation on one.
+// Small softmax weights are often denormal, and x86 takes over a hundred cycles for each operation on a denormal.
 class FlushDenormals {
 #if defined(__x86_64__)
  public:
@@ -55,8 +55,9 @@ class FlushDenormals {
 #endif
 };
 
-// The caller may itself be one of the pool's threads, and the others may all be busy. So it works too, and waits for
-// items, never for helpers. A helper that starts late finds no item left, and touches nothing but this object.
+// One parallel loop over work items. The calling thread may itself belong to the pool, whose other threads may all be
+// busy. So it works too, and waits for items to finish, never for helper threads to start. A helper that starts late
+// finds no item left, and touches nothing but this object.
 class Job {
  public:
   Job(Index count, const Workers::Item& item) : count_(count), item_(item) {}
@@ -91,22 +92,23 @@ class Job {
 
 }  // namespace
 
-void* Scratch::take_bytes(std::size_t bytes) {
+void* Scratch::allocate_bytes(std::size_t bytes) {
   thread_local std::vector<Block> blocks;
-  if (taken_ == blocks.size()) blocks.emplace_back();
-  Block& block = blocks[taken_++];
+  if (allocated_ == blocks.size()) blocks.emplace_back();
+  Block& block = blocks[allocated_++];
   if (block.bytes < bytes) {
     block.data.reset(::operator new(bytes, kCacheLine));
     block.bytes = bytes;
   }
 #ifdef __SANITIZE_ADDRESS__
-  std::memset(block.data.get(), 0xFF, bytes);  // NaN, so that tests see where stale scratch reaches a result.
+  // Fill with NaN, so that tests notice if uninitialised scratch reaches a result.
+  std::memset(block.data.get(), 0xFF, bytes);
 #endif
   return block.data.get();
 }
 
 Index Workers::threads_for(double cost) const {
-  return static_cast<Index>(std::clamp(cost / kCostOfWaking, 1.0, static_cast<double>(threads_)));
+  return static_cast<Index>(std::clamp(cost / kThreadWakeCost, 1.0, static_cast<double>(threads_)));
 }
 
 void Workers::run(Index count, double cost, const Item& item) const {
@@ -115,7 +117,7 @@ void Workers::run(Index count, double cost, const Item& item) const {
   try {
     for (Index helper = 1; helper < std::min(count, threads_for(cost)); ++helper) schedule_([job] { job->work(); });
   } catch (const std::bad_alloc&) {
-    // The helpers that did start refer to `item`, so the job must still be seen to its end.
+    // The helpers that did start refer to `item`, so the job must still run to completion.
   }
   job->work();
   job->wait();
@@ -130,10 +132,10 @@ void Progress::reach(Index step) {
 void Progress::wait_for(Index step) const {
   const auto is_reached = [&] { return step_ >= step; };
   if (is_reached()) return;
-  const auto deadline = std::chrono::steady_clock::now() + kLongestSpin;
+  const auto deadline = std::chrono::steady_clock::now() + kMaxSpinTime;
   while (std::chrono::steady_clock::now() < deadline) {
     if (is_reached()) return;
-    std::this_thread::yield();  // The other may be waiting for this core.
+    std::this_thread::yield();  // The thread that we are waiting for may need this core.
   }
   std::unique_lock lock(mutex_);
   advanced_.wait(lock, is_reached);

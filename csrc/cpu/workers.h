@@ -1,4 +1,4 @@
-// Runs work items on a thread pool, and gives them what they need to cooperate: scratch memory and an order.
+// Runs work items on a thread pool, and gives them scratch memory and a way to wait for each other.
 #pragma once
 
 #include <atomic>
@@ -11,19 +11,19 @@
 
 namespace jax_attn::cpu {
 
-// A work item's temporary memory. Each thread keeps its blocks from call to call; their sizes are bounded by the head
-// dims, whatever the lengths.
+// A work item's temporary memory. Each thread reuses its allocations from call to call. Their sizes depend on the head
+// dims, and do not grow with the sequence lengths.
 class Scratch {
  public:
-  // Uninitialised, aligned to a cache line, and valid until the item ends.
+  // The memory is uninitialised, aligned to a cache line, and valid until the work item ends.
   template <typename T = float>
-  T* take(Index count) {
-    return static_cast<T*>(take_bytes(count * sizeof(T)));
+  T* allocate(Index count) {
+    return static_cast<T*>(allocate_bytes(count * sizeof(T)));
   }
 
  private:
-  void* take_bytes(std::size_t bytes);
-  std::size_t taken_ = 0;
+  void* allocate_bytes(std::size_t bytes);
+  std::size_t allocated_ = 0;
 };
 
 class Workers {
@@ -33,11 +33,11 @@ class Workers {
 
   Workers(Index threads, Schedule schedule) : threads_(std::max<Index>(threads, 1)), schedule_(std::move(schedule)) {}
 
-  // How many threads are worth waking for work that takes about this many multiply-adds, or as long.
+  // Returns how many threads are worth waking for work that takes as long as `cost` multiply-adds.
   Index threads_for(double cost) const;
 
-  // Runs items 0 to `count` - 1, and rethrows if one throws. Items start in order, so one may wait for an earlier one.
-  // Denormals are flushed to zero meanwhile.
+  // Runs items 0 to `count` - 1 with denormals flushed to zero, and rethrows if one throws. Items start in order, so an
+  // item may wait for an earlier one without deadlock.
   void run(Index count, double cost, const Item& item) const;
 
  private:
@@ -45,8 +45,8 @@ class Workers {
   Schedule schedule_;
 };
 
-// How far one item has come. Items that add to the same memory wait for each other's progress, which fixes the order of
-// the sum whatever the threads do.
+// A counter of the steps that one work item has completed. Items that add to the same memory wait for each other's
+// progress, which fixes the order of the sum however the threads are scheduled.
 class Progress {
  public:
   void reach(Index step);
@@ -61,11 +61,11 @@ class Progress {
   mutable std::condition_variable advanced_;
 };
 
-// Finishes an item's progress, if it has any. It does so also when the item throws, or others would wait for ever.
-struct Finishing {
+// Marks a work item as finished when it leaves scope, even by an exception. Otherwise other items would wait for ever.
+struct ProgressGuard {
   Progress* progress;
 
-  ~Finishing() {
+  ~ProgressGuard() {
     if (progress) progress->finish();
   }
 };

@@ -1,49 +1,49 @@
-// The backward kernel: five products for each tile, with nothing computed twice.
+// The backward kernel: one pass over the scores, with five matrix products for each tile. key_block.h has its loops.
 #pragma once
 
 #include "cpu/kernels/key_block.h"
-#include "cpu/kernels/patch_gradient.h"
+#include "cpu/kernels/score_gradient.h"
 
 namespace jax_attn::cpu {
 namespace {
 
 class BackwardItem final : public KeyBlockItem {
  public:
-  BackwardItem(const BackwardCall& whole, const KeyBlock& block, Scratch& scratch)
-      : KeyBlockItem(whole, block, scratch),
-        weights_(Panel::take_tile(scratch)),
-        d_scores_(Panel::take_tile(scratch)),
-        gradient_(whole, gradients_.d_bias, learned_, scratch) {}
+  BackwardItem(const BackwardCall& pass, const KeyBlock& block, Scratch& scratch)
+      : KeyBlockItem(pass, block, scratch),
+        weights_(Panel::allocate_tile(scratch)),
+        d_scores_(Panel::allocate_tile(scratch)),
+        gradient_(pass, gradients_.d_bias, learned_sums_, scratch) {}
 
  private:
-  void differentiate(const Patch& patch, Index key) override {
-    const Index rows = patch.queries.size(), keys = patch.keys.size(), row = patch.first_row();
-    const float scale = options_.changes.scale_of(example_);
+  void differentiate(const Subtile& subtile, Index key) override {
+    const Index rows = subtile.queries.size(), keys = subtile.keys.size(), row = subtile.first_row();
+    const float scale = options_.score_transform.scale_of(example_);
 
-    // S = Q K^T and dP = dO V^T, and from those P and dS
-    recompute_products(call_, patch, scale, queries_.by_features.from(row), inputs_.transposed_keys(key), weights_,
-                       lookahead_);
-    multiply(d_scores_, as_is(d_outputs_.by_features.from(row)), inputs_.transposed_values(key),
-             {rows, keys, value_dim_}, assign(), lookahead_);
-    gradient_.apply(patch, softmax_, weights_, d_scores_);
+    // S = Q K^T and dP = dO V^T, then P and dS in their place
+    recompute_qk(call_, subtile, scale, queries_.lhs.from(row), packed_kv_.transposed_keys(key), weights_, prefetcher_);
+    gemm(d_scores_, untransposed(d_outputs_.lhs.from(row)), packed_kv_.transposed_values(key), {rows, keys, value_dim_},
+         assign(), prefetcher_);
+    gradient_.apply(subtile, softmax_, weights_, d_scores_);
 
     // dV += P^T dO, dK += dS^T Q and dQ += dS K
-    multiply(d_values_.from(key), transposed(by_rows(weights_, rows, keys, spare_)),
-             d_outputs_.by_rows.from(row / kPerWord), {keys, value_dim_, rows}, add(), lookahead_);
-    multiply(d_keys_.from(key), transposed(by_rows(d_scores_, rows, keys, spare_)),
-             queries_.by_rows.from(row / kPerWord), {keys, dim_, rows}, add(scale), lookahead_);
-    multiply(d_queries_.from(row), as_is(by_keys(d_scores_, rows, keys, spare_)), inputs_.key_rows(key),
-             {rows, dim_, keys}, add(gradients_.omits_scale ? 1 : scale), lookahead_);
+    gemm(d_values_.from(key), transposed(pack_along_queries(weights_, rows, keys, pack_buffer_)),
+         d_outputs_.rhs.from(row / kElementsPerWord), {keys, value_dim_, rows}, add(), prefetcher_);
+    gemm(d_keys_.from(key), transposed(pack_along_queries(d_scores_, rows, keys, pack_buffer_)),
+         queries_.rhs.from(row / kElementsPerWord), {keys, dim_, rows}, add(scale), prefetcher_);
+    gemm(d_queries_.from(row), untransposed(pack_along_keys(d_scores_, rows, keys, pack_buffer_)),
+         packed_kv_.key_rows(key), {rows, dim_, keys}, add(gradients_.d_query_omits_scale ? 1 : scale), prefetcher_);
   }
 
   const Panel weights_, d_scores_;
-  PatchGradient gradient_;
+  ScoreGradient gradient_;
 };
 
-void run_backward(const BackwardCall& whole, const Workers& workers) {
-  for_each_key_block(whole, workers, 1, 5, [&](const KeyBlock& block, const Dependencies& order, Scratch& scratch) {
-    BackwardItem(whole, block, scratch).run(order);
-  });
+void run_backward(const BackwardCall& pass, const Workers& workers) {
+  for_each_key_block(pass, workers, 1, 5,
+                     [&](const KeyBlock& block, const Dependencies& dependencies, Scratch& scratch) {
+                       BackwardItem(pass, block, scratch).run(dependencies);
+                     });
 }
 
 }  // namespace

@@ -1,38 +1,45 @@
-// Which keys a tile of queries may see at all, so that kernels never visit the others.
+// Bounds the keys that a tile of queries can see, so that kernels never visit the other tiles of keys.
 #pragma once
 
 namespace jax_attn::cpu {
 namespace {
 
-// How far from a query's position a key's may be.
+// A sliding window: how far a key's position may be to the left and to the right of the query's.
 struct Window {
-  static constexpr Index kUnlimited = Index{1} << 40;  // Beyond any distance, and far from overflow.
+  static constexpr Index kUnlimited = Index{1} << 40;  // Larger than any distance, and far from overflow.
   Index left = kUnlimited, right = kUnlimited;
 };
 
-// One example's geometry: query i sees key j if both are within their lengths and j - i is from `lowest` to `highest`.
+// One example's lengths and window: query i sees key j only if both are within their lengths and min_diagonal <= j - i
+// <= max_diagonal.
 struct Band {
   Range queries, keys;
-  Index lowest, highest;
-  const Range* hulls = nullptr;  // If there are any, a tile of queries sees no key outside its own.
+  Index min_diagonal, max_diagonal;
+  // If not null: for each tile of queries, a range that contains all keys that its segment ids and positions let it
+  // see.
+  const Range* key_bounds = nullptr;
 
-  // The keys that any of `some` sees.
-  Range keys_of(Range some) const {
-    some = some & queries;
-    if (some.empty()) return {};
-    const Range by_diagonals = Range{some.begin + lowest, some.end + highest} & keys;
-    if (!hulls) return by_diagonals;
-    Range hull;
-    for (Index tile = some.begin / kTile; tile * kTile < some.end; ++tile) hull = hull | hulls[tile];
-    return by_diagonals & hull;
+  // A range that contains every key that a query in `query_range` sees.
+  Range visible_keys(Range query_range) const {
+    query_range = query_range & queries;
+    if (query_range.empty()) return {};
+    const Range by_diagonals = Range{query_range.begin + min_diagonal, query_range.end + max_diagonal} & keys;
+    if (!key_bounds) return by_diagonals;
+    Range bounds;
+    for (Index tile = query_range.begin / kTile; tile * kTile < query_range.end; ++tile)
+      bounds = bounds | key_bounds[tile];
+    return by_diagonals & bounds;
   }
 
-  bool contains(Range some, Range of_keys) const {
-    return of_keys.begin - (some.end - 1) >= lowest && (of_keys.end - 1) - some.begin <= highest;
+  // Whether every score of this rectangle lies between the two diagonals.
+  bool contains(Range query_range, Range key_range) const {
+    return key_range.begin - (query_range.end - 1) >= min_diagonal &&
+           (key_range.end - 1) - query_range.begin <= max_diagonal;
   }
 };
 
-// In order, so that two masks together have the lesser.
+// Whether none, some or all of a tile's scores are visible. The intersection of two masks has at most the smaller
+// value.
 enum class Coverage : std::uint8_t { kEmpty, kPartial, kFull };
 
 }  // namespace

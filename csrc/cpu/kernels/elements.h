@@ -1,4 +1,4 @@
-// Reads elements as float32 vectors, and writes them back, rounding to nearest even. Those of 8 bits are only read.
+// Conversions between stored dtypes and float32 vectors. Stores round to nearest even. 8-bit dtypes are only loaded.
 #pragma once
 
 #include "cpu/kernels/simd.h"
@@ -15,27 +15,28 @@ using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
 
 // Calls `body` with a value of the dtype's element type.
 template <typename Body>
-ALWAYS_INLINE void with_element(DType dtype, Body body) {
+ALWAYS_INLINE void dispatch_dtype(DType dtype, Body body) {
   if (dtype == DType::kBFloat16) return body(BFloat16{});
   if (dtype == DType::kFloat16) return body(Float16{});
   body(float{});
 }
 
-// The same for what a cache may hold.
+// Like `dispatch_dtype`, but also for the 8-bit dtypes of a quantised KV cache.
 template <typename Body>
-ALWAYS_INLINE void with_stored_element(DType dtype, Body body) {
+ALWAYS_INLINE void dispatch_cache_dtype(DType dtype, Body body) {
   if (dtype == DType::kInt8) return body(std::int8_t{});
   if (dtype == DType::kFloat8) return body(Float8{});
-  with_element(dtype, body);
+  dispatch_dtype(dtype, body);
 }
 
-// On x86 one permutation moves each to the top of its lane.
+// `widen` converts to float32, and `narrow` from it. On x86, one permutation moves each bfloat16 to its lane's top
+// half.
 ALWAYS_INLINE Vec widen(Halves x, BFloat16) {
 #if defined(JAX_ATTN_AVX512)
-  const __m512i from = __m512i(lane_numbers() << 16);
+  const __m512i from = __m512i(lane_indices() << 16);
   return Vec(_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, from, _mm512_castsi256_si512(__m256i(x))));
 #elif defined(JAX_ATTN_AVX2)
-  const __m256i from = __m256i(lane_numbers() * 0x02020000 + 0x01008080);
+  const __m256i from = __m256i(lane_indices() * 0x02020000 + 0x01008080);
   return Vec(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(x)), from));
 #else
   return Vec(__builtin_convertvector(x, Words) << 16);
@@ -47,8 +48,8 @@ ALWAYS_INLINE Halves narrow(Vec x, BFloat16) {
   return __builtin_convertvector((x == x ? rounded : bits | 0x400000) >> 16, Halves);
 }
 
-// Nearly `narrow`, in a third of the instructions: ties round away from zero, and a NaN may be lost.
-ALWAYS_INLINE Halves narrow_roughly(Vec x) { return __builtin_convertvector((Words(x) + 0x8000) >> 16, Halves); }
+// Rounds to bfloat16 in a third of `narrow`'s instructions, but ties round away from zero and a NaN may be lost.
+ALWAYS_INLINE Halves narrow_fast(Vec x) { return __builtin_convertvector((Words(x) + 0x8000) >> 16, Halves); }
 
 #if defined(JAX_ATTN_AVX512)
 ALWAYS_INLINE Vec widen(Halves x, Float16) { return _mm512_maskz_cvtph_ps(0xFFFF, __m256i(x)); }
@@ -62,7 +63,7 @@ ALWAYS_INLINE Halves narrow(Vec x, Float16) { return Halves(_mm256_cvtps_ph(x, _
 ALWAYS_INLINE Vec widen(Halves x, Float16) { return Vec(vcvt_f32_f16(load<float16x4_t>(&x))); }
 ALWAYS_INLINE Halves narrow(Vec x, Float16) { return Halves(vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(x)))); }
 #else
-constexpr std::uint32_t kExponentGap = (127 - 15) << 23;  // Between the two formats' biases.
+constexpr std::uint32_t kExponentGap = (127 - 15) << 23;  // The difference of the exponent biases.
 
 // In float32, 0.5 plus a float16 subnormal has that subnormal's bits as its mantissa.
 ALWAYS_INLINE Vec widen(Halves x, Float16) {
@@ -92,8 +93,8 @@ ALWAYS_INLINE Vec widen(Bytes x, std::int8_t) {
   return __builtin_convertvector(wide, Vec);
 }
 
-// Moved into a float16, it is a 256th of itself. The exponent's top bit then repeats the sign, and must be set for NaN
-// alone, whose seven ones carry into it.
+// Shifting a float8's bits into a float16 gives 1/256 of its value. The sign extension leaves a copy of the sign in the
+// exponent's top bit, which must instead be set only for NaN: adding 0x80 carries into it when all seven bits are ones.
 ALWAYS_INLINE Vec widen(Bytes x, Float8) {
 #if defined(JAX_ATTN_AVX512)
   const Halves bits = Halves(_mm256_cvtepi8_epi16(__m128i(x))) << 7;
@@ -103,18 +104,18 @@ ALWAYS_INLINE Vec widen(Bytes x, Float8) {
   return widen(bits ^ ((bits + 0x80) & 0x4000), Float16{}) * 256;
 }
 
-// Products work on 32-bit words. A word is one float32, or a pair of bfloat16 whose two products are summed at once.
-// Two float32 vectors make a vector of pairs: one after the other, or lane by lane.
+// GEMMs work on 32-bit words. A word is one float32 or, with bfloat16 dot-product instructions, a pair of bfloat16.
+// `concatenate` and `interleave` round two float32 vectors into one vector of pairs, end to end or lane by lane.
 #if defined(JAX_ATTN_AVX512_BF16)
-constexpr Index kPerWord = 2;
+constexpr Index kElementsPerWord = 2;
 ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
 ALWAYS_INLINE Vec concatenate(Vec first, Vec second) { return Vec(_mm512_cvtne2ps_pbh(second, first)); }
 ALWAYS_INLINE Vec interleave(Vec first, Vec second) {
-  const Ints order = lane_numbers() | (lane_numbers() + kLanes) << 16;
+  const Ints order = lane_indices() | (lane_indices() + kLanes) << 16;
   return Vec(_mm512_permutexvar_epi16(__m512i(order), __m512i(concatenate(first, second))));
 }
 #elif defined(JAX_ATTN_NEON_BF16)
-constexpr Index kPerWord = 2;
+constexpr Index kElementsPerWord = 2;
 ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
   return Vec(vbfdotq_f32(float32x4_t(sum), load<bfloat16x8_t>(&a), load<bfloat16x8_t>(&b)));
 }
@@ -127,37 +128,37 @@ ALWAYS_INLINE Vec interleave(Vec first, Vec second) {
   return Vec(vzip1q_u16(load<uint16x8_t>(&a), load<uint16x8_t>(&b)));
 }
 #else
-constexpr Index kPerWord = 1;
+constexpr Index kElementsPerWord = 1;
 ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return a * b + sum; }
 #endif
 
 // Adds the elements of each word to its lane of `sums`.
 ALWAYS_INLINE Vec add_elements(Vec words, Vec sums) {
-#ifdef JAX_ATTN_PAIRS
+#ifdef JAX_ATTN_BF16_DOT
   return multiply_add(words, concatenate(splat(1), splat(1)), sums);
 #else
   return sums + words;
 #endif
 }
 
-// The next vector of a row that has `left` elements left; zeros beyond them.
+// Loads one vector from a row that has `remaining` elements left. Lanes beyond the row's end are zero.
 template <typename Element>
-ALWAYS_INLINE Vec read(const Element* from, Index left) {
+ALWAYS_INLINE Vec load_as_float(const Element* from, Index remaining) {
   if constexpr (std::is_same_v<Element, float>) {
-    return load_up_to(from, left * 4);
+    return load_partial(from, remaining * 4);
   } else if constexpr (sizeof(Element) == 1) {
-    return widen(load_up_to<Bytes>(from, left), Element{});
+    return widen(load_partial<Bytes>(from, remaining), Element{});
   } else {
-    return widen(load_up_to<Halves>(from, left * 2), Element{});
+    return widen(load_partial<Halves>(from, remaining * 2), Element{});
   }
 }
 
 template <typename Element>
-ALWAYS_INLINE void write(Element* to, Vec x, Index left) {
+ALWAYS_INLINE void store_from_float(Element* to, Vec x, Index remaining) {
   if constexpr (std::is_same_v<Element, float>) {
-    store_up_to(to, x, left * 4);
+    store_partial(to, x, remaining * 4);
   } else {
-    store_up_to(to, narrow(x, Element{}), left * 2);
+    store_partial(to, narrow(x, Element{}), remaining * 2);
   }
 }
 

@@ -1,4 +1,4 @@
-// What a backward call reads and writes, whichever kernel serves it.
+// The inputs and outputs of a backward call, shared by all the backward kernels.
 #pragma once
 
 #include "cpu/kernels/softmax_gradient.h"
@@ -10,31 +10,34 @@ void clear_floats(std::byte* floats, Index count, const Workers& workers) {
   constexpr Index kChunk = 1 << 18;
   constexpr double kCostOfElement = 24;
   workers.run(ceil_div(count, kChunk), kCostOfElement * count, [&](Index chunk, Scratch&) {
-    const Range own = piece(chunk, kChunk) & Range{0, count};
-    std::fill_n(reinterpret_cast<float*>(floats) + own.begin, own.size(), 0.0f);
+    const Range range = nth_interval(chunk, kChunk) & Range{0, count};
+    std::fill_n(reinterpret_cast<float*>(floats) + range.begin, range.size(), 0.0f);
   });
 }
 
-// Where the gradients go. Where several examples share one of `d_key` and `d_value`, one item sums over them all.
+// The gradient buffers. If several examples share their keys and values, one work item sums dK and dV over all of them.
 struct Gradients {
-  // With a traced scale it is `d_scaled_query`, which lacks that factor: the scale's own gradient is made from it.
-  const bool omits_scale;
-  const Sequence d_query, d_key, d_value;
-  Sequence d_query_sums;          // float32, for partial sums: `d_query` itself if that is float32, else a workspace.
-  const PerScore d_bias;          // float32. If it has one row for all queries, then it has all B x N matrices.
-  float* const d_slopes_by_key;   // [B,N,S]. With a sum for each key, no item waits for another.
-  const Program through_changes;  // From a score's gradient back, also to those of the operands that are learned.
-  std::vector<Index> readers;     // The call's examples, in equal runs for each example of `d_key`.
+  // With a traced scale, dQ is written without that factor, as `d_scaled_query`. Python derives both dQ and the scale's
+  // gradient from it.
+  const bool d_query_omits_scale;
+  const TensorView d_query, d_key, d_value;
+  TensorView d_query_sums;       // dQ's float32 accumulator: `d_query` itself if that is float32, else a workspace.
+  const ScoreMatrixView d_bias;  // float32. If it is broadcast over the queries, it has all B x N matrices.
+  // [B,N,S]: the ALiBi slopes' gradient, with a term for each key so that no work item waits for another.
+  float* const d_slopes_by_key;
+  const Program score_vjp;  // Backpropagates dS through the `score_mod`, and to the arrays that it reads.
+  // The call's examples, sorted into equal runs by the example of `d_key` that they use.
+  std::vector<Index> sharing_examples;
 
   Gradients(const Call& call, unsigned program_tiles)
-      : omits_scale(call.sequence("d_scaled_query", "btnd").data),
-        d_query(call.sequence(omits_scale ? "d_scaled_query" : "d_query", "btnd")),
-        d_key(call.sequence("d_key", "bskd")),
-        d_value(call.sequence("d_value", "bskv")),
+      : d_query_omits_scale(call.tensor("d_scaled_query", "btnd").data),
+        d_query(call.tensor(d_query_omits_scale ? "d_scaled_query" : "d_query", "btnd")),
+        d_key(call.tensor("d_key", "bskd")),
+        d_value(call.tensor("d_value", "bskv")),
         d_query_sums(d_query),
-        d_bias(call.per_score("d_bias", false)),
+        d_bias(call.score_matrix("d_bias", false)),
         d_slopes_by_key(call.array<float>("d_slopes_by_key", "bns")),
-        through_changes(call, "change_gradients", {program_tiles, true}) {
+        score_vjp(call, "change_gradients", {program_tiles, true}) {
     require(d_query.data, "d_query", "is missing");
     for (const char* name : {"d_key", "d_value"}) call.require_present(name);
     if (d_query.dtype != DType::kFloat32) {
@@ -45,48 +48,50 @@ struct Gradients {
     }
     require(!d_bias || (d_bias.dtype == DType::kFloat32 && d_bias.keys == call.keys), "d_bias", "has the wrong type");
     require(call.batch % d_key.examples.count == 0, "d_key", "has the wrong shape");
-    readers.resize(call.batch);
-    std::iota(readers.begin(), readers.end(), 0);
-    if (d_key.examples.of_call) std::ranges::stable_sort(readers, {}, [&](Index each) { return d_key.examples[each]; });
+    sharing_examples.resize(call.batch);
+    std::iota(sharing_examples.begin(), sharing_examples.end(), 0);
+    if (d_key.examples.indices)
+      std::ranges::stable_sort(sharing_examples, {}, [&](Index each) { return d_key.examples[each]; });
   }
 
-  std::span<const Index> readers_of(Index key_example) const {
-    const Index count = std::ssize(readers) / d_key.examples.count;
-    return std::span(readers).subspan(key_example * count, count);
+  std::span<const Index> examples_sharing(Index key_example) const {
+    const Index count = std::ssize(sharing_examples) / d_key.examples.count;
+    return std::span(sharing_examples).subspan(key_example * count, count);
   }
 
-  // Those that kernels add to.
+  // Zeroes the gradients that kernels accumulate into.
   void clear_sums(const Call& call, const Workers& workers) const {
     if (d_slopes_by_key)
       clear_floats(reinterpret_cast<std::byte*>(d_slopes_by_key), call.batch * call.heads * call.keys, workers);
     if (d_bias) clear_floats(d_bias.data, d_bias.elements(), workers);
-    for (const Table& sums : through_changes.gradients) {
+    for (const OperandTable& sums : score_vjp.gradients) {
       if (sums) clear_floats(sums.data, sums.examples * sums.heads * sums.entries, workers);
     }
   }
 };
 
-// What all work items have in common.
+// The read-only state that all work items of a backward call share.
 struct BackwardCall {
   const Call& call;
-  const Options options;
-  const Statistics statistics;
-  const RowSources rows;
+  const ScoreOptions options;
+  const SoftmaxStatistics statistics;
+  const DeltaInputs delta_inputs;
   const Gradients gradients;
 
   BackwardCall(const Call& call, const Workers& workers, unsigned program_tiles)
-      : call(call), options(call, workers), statistics(call), rows(call), gradients(call, program_tiles) {}
+      : call(call), options(call, workers), statistics(call), delta_inputs(call), gradients(call, program_tiles) {}
 };
 
-void add_to_bias_gradient(const PerScore& d_bias, const Patch& patch, Panel amounts) {
-  const Rows sums = d_bias.from(d_bias.matrix_of(patch.example, patch.head), patch.queries.begin, patch.keys);
-  const Index rows = patch.queries.size(), together = sums.stride == 0 ? rows : 1;
-  for (Index first = 0; first < rows; first += together) {
+void add_to_bias_gradient(const ScoreMatrixView& d_bias, const Subtile& subtile, Panel d_scores) {
+  const RowView sums =
+      d_bias.from(d_bias.matrix_of(subtile.example, subtile.head), subtile.queries.begin, subtile.keys);
+  const Index rows = subtile.queries.size(), rows_per_sum = sums.stride == 0 ? rows : 1;
+  for (Index first = 0; first < rows; first += rows_per_sum) {
     for (Index j = 0; j < sums.width; j += kLanes) {
       Vec sum{};
-      for (Index i = first; i < first + together; ++i) sum += load(amounts[i] + j);
+      for (Index i = first; i < first + rows_per_sum; ++i) sum += load(d_scores[i] + j);
       float* to = sums.row<float>(first) + j;
-      write(to, read(to, sums.width - j) + sum, sums.width - j);
+      store_from_float(to, load_as_float(to, sums.width - j) + sum, sums.width - j);
     }
   }
 }

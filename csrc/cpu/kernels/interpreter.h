@@ -1,5 +1,5 @@
-// Runs a user's function over a rectangle of scores: an instruction at a time, over a strip of rows that is small
-// enough for all registers to stay in the L1 cache.
+// Interprets a user's `score_mod` or `mask_mod` over a region of scores. Each instruction runs over a whole strip of
+// rows, which is small enough for all the program's registers to stay in the L1 cache.
 #pragma once
 
 #include "cpu/kernels/operations.h"
@@ -10,16 +10,17 @@ namespace {
 
 constexpr Index kStrip = 16;
 
-// Of one head's scores, within one tile.
-struct Rectangle {
+// A rectangle of one head's scores, within one tile.
+struct ScoreRegion {
   Index example, head;
   Range queries, keys;
 };
 
-// A strip of 32-bit values. What is the same along rows, columns or diagonals is held once, and the steps say so.
+// One 32-bit value for each score of a strip. A value that is constant along rows, columns or diagonals is stored once,
+// and broadcast by the steps.
 struct Register {
   const float* data;
-  Index row_step, column_step;  // The second is 1; or 0, and then each row has a vector of equal values.
+  Index row_step, column_step;  // `column_step` is 1, or 0 if each row is one vector of equal values.
 
   template <typename V>
   ALWAYS_INLINE V at(Index row, Index column) const {
@@ -27,11 +28,11 @@ struct Register {
   }
 };
 
-// One work item's part of the gradients of a function's operands.
+// One work item's contribution, summed in float64, to the gradients of the arrays that a user's function reads.
 class LearnedSums {
  public:
-  double* row_for(const Table& gradient, const Rectangle& where) {
-    const Index number = gradient.row_of(where.example, where.head);
+  double* row_for(const OperandTable& gradient, const ScoreRegion& region) {
+    const Index number = gradient.row_of(region.example, region.head);
     Sums& sums = rows_[gradient.row<float>(number)];
     sums.entries.resize(gradient.entries);
     return sums.entries.data();
@@ -50,15 +51,16 @@ class LearnedSums {
   std::map<float*, Sums> rows_;
 };
 
-// What a program finds beside its operands. The tiles are those of `kTileNames`, and begin at the rectangle's corner.
-struct Context {
+// The memory that a program uses besides its operands. `tiles` is indexed like `kTileNames`, and each points to the
+// region's first score.
+struct ProgramContext {
   float* tiles[kTileNames.size()] = {};
   LearnedSums* sums = nullptr;
 };
 
 class StripInterpreter {
  public:
-  StripInterpreter(const Program& program, const Rectangle& strip, const Context& context, Index first_row)
+  StripInterpreter(const Program& program, const ScoreRegion& strip, const ProgramContext& context, Index first_row)
       : program_(program),
         strip_(strip),
         context_(context),
@@ -78,9 +80,9 @@ class StripInterpreter {
       if (operation == Operation::kStore) {
         write_to(tile(instruction), input(instruction, 0));
       } else if (operation <= Operation::kEntry) {
-        slots_[instruction.target].value = read(instruction, slots_[instruction.target].memory);
+        slots_[instruction.target].value = read_operand(instruction, slots_[instruction.target].memory);
       } else if (operation <= Operation::kAddEntry) {
-        add(instruction);
+        accumulate_gradient(instruction);
       } else {
         dispatch(instruction, [&](auto function, auto type) { map(instruction, function, type); });
       }
@@ -96,7 +98,9 @@ class StripInterpreter {
 
   Register input(const Instruction& instruction, int number) const { return slots_[instruction.inputs[number]].value; }
 
-  float* tile(const Instruction& instruction) const { return context_.tiles[instruction.detail] + first_row_ * kTile; }
+  float* tile(const Instruction& instruction) const {
+    return context_.tiles[instruction.immediate] + first_row_ * kTile;
+  }
 
   void write_to(float* to, Register values) const {
     if (values.data == to) return;
@@ -105,7 +109,8 @@ class StripInterpreter {
     }
   }
 
-  // The strip's last query and its first key lie on this diagonal.
+  // The strip's lowest diagonal: that of its last query and first key. Diagonal 0 is the call's last query and first
+  // key.
   Index first_diagonal() const { return strip_.keys.begin + program_.queries - strip_.queries.end; }
 
   template <typename Function, typename V>
@@ -127,15 +132,16 @@ class StripInterpreter {
     slots_[instruction.target].value = {to, kTile, 1};
   }
 
-  Register read(const Instruction& instruction, float* to) {
+  Register read_operand(const Instruction& instruction, float* to) {
     if (instruction.operation == Operation::kScore) return {tile(instruction), kTile, 1};
-    if (instruction.operation == Operation::kLiteral) return store(to, Ints{} + instruction.detail), Register{to, 0, 0};
+    if (instruction.operation == Operation::kLiteral)
+      return store(to, Ints{} + instruction.immediate), Register{to, 0, 0};
 
-    const Table& table = program_.operands[instruction.detail];
+    const OperandTable& table = program_.operands[instruction.immediate];
     const auto* row = table.row<const std::uint32_t>(table.row_of(strip_.example, strip_.head));
-    const auto repeated = [&](Index entry) { return Words{} + load<std::uint32_t>(row + entry); };
-    // In place, unless whole vectors would reach beyond the row.
-    const auto run_from = [&](Index first, Index count) -> const float* {
+    const auto broadcast = [&](Index entry) { return Words{} + load<std::uint32_t>(row + entry); };
+    // Points into the operand, or into a padded copy if loading whole vectors would overrun its row.
+    const auto contiguous = [&](Index first, Index count) -> const float* {
       if (first + count + kLanes <= table.entries) return reinterpret_cast<const float*>(row + first);
       store(to + count, Words{});
       return static_cast<float*>(std::memcpy(to, row + first, 4 * count));
@@ -143,82 +149,83 @@ class StripInterpreter {
 
     switch (instruction.operation) {
       case Operation::kPerHead:
-        store(to, repeated(0));
+        store(to, broadcast(0));
         return {to, 0, 0};
       case Operation::kPerQuery: {
-        const Index first = table.place_of(strip_.example, strip_.queries.begin, rows_);
-        for (Index i = 0; i < rows_; ++i) store(to + i * kLanes, repeated(first + i));
+        const Index first = table.entry_offset(strip_.example, strip_.queries.begin, rows_);
+        for (Index i = 0; i < rows_; ++i) store(to + i * kLanes, broadcast(first + i));
         return {to, kLanes, 0};
       }
       case Operation::kPerKey:
-        return {run_from(strip_.keys.begin, columns_), 0, 1};
+        return {contiguous(strip_.keys.begin, columns_), 0, 1};
       case Operation::kPerDiagonal: {
         const Index count = rows_ + columns_ - 1;
-        return {run_from(table.place_of(strip_.example, first_diagonal(), count), count) + rows_ - 1, -1, 1};
+        return {contiguous(table.entry_offset(strip_.example, first_diagonal(), count), count) + rows_ - 1, -1, 1};
       }
       default:
         map(
-            instruction, [row, last = Words{} + last_of(table)](Words at) { return gather(row, least(at, last)); },
+            instruction, [row, last = Words{} + last_entry(table)](Words at) { return gather(row, minimum(at, last)); },
             Words{});
         return {to, kTile, 1};
     }
   }
 
-  static std::uint32_t last_of(const Table& table) { return std::min<Index>(table.entries - 1, INT32_MAX); }
+  static std::uint32_t last_entry(const OperandTable& table) { return std::min<Index>(table.entries - 1, INT32_MAX); }
 
-  void add(const Instruction& instruction) const {
-    const Table& gradient = program_.gradients[instruction.detail];
+  void accumulate_gradient(const Instruction& instruction) const {
+    const OperandTable& gradient = program_.gradients[instruction.immediate];
     double* const sums = context_.sums->row_for(gradient, strip_);
-    const Register amounts = input(instruction, 0);
-    const auto is_key = [&](Index j) { return lane_numbers() < std::int32_t(columns_ - j); };
-    const auto amount = [&](Index i, Index j) { return is_key(j) ? amounts.at<Vec>(i, j) : Vec{}; };
+    const Register addends = input(instruction, 0);
+    const auto is_key = [&](Index j) { return lane_indices() < std::int32_t(columns_ - j); };
+    const auto addend = [&](Index i, Index j) { return is_key(j) ? addends.at<Vec>(i, j) : Vec{}; };
 
     switch (instruction.operation) {
       case Operation::kAddPerHead:
       case Operation::kAddPerQuery: {
-        const bool each = instruction.operation == Operation::kAddPerQuery;
+        const bool is_per_query = instruction.operation == Operation::kAddPerQuery;
         for (Index first = 0; first < rows_; first += kLanes) {
           Vec by_lane[kLanes] = {};
           const Index count = std::min<Index>(kLanes, rows_ - first);
           for (Index i = 0; i < count; ++i) {
-            for (Index j = 0; j < columns_; j += kLanes) by_lane[i] += amount(first + i, j);
+            for (Index j = 0; j < columns_; j += kLanes) by_lane[i] += addend(first + i, j);
           }
-          const Vec totals = reduce_each<Reduction::kSum>(by_lane);
-          for (Index i = 0; i < count; ++i) sums[each ? strip_.queries.begin + first + i : 0] += totals[i];
+          const Vec totals = reduce_rows<Reduction::kSum>(by_lane);
+          for (Index i = 0; i < count; ++i) sums[is_per_query ? strip_.queries.begin + first + i : 0] += totals[i];
         }
         return;
       }
       case Operation::kAddPerKey:
-        return add_lines(sums + strip_.keys.begin, columns_, [&](Index i, Index j) { return amounts.at<Vec>(i, j); });
+        return add_column_sums(sums + strip_.keys.begin, columns_,
+                               [&](Index i, Index j) { return addends.at<Vec>(i, j); });
       case Operation::kAddPerDiagonal: {
-        // With zeros on both sides of each row, a step back along the rows makes the diagonals columns.
+        // Pad each row with zeros on both sides. Reading with a stride of one more then turns diagonals into columns.
         constexpr Index kStride = kStrip + kTile;
         alignas(64) float rows[kStrip * kStride + 2 * kStrip];
         for (Index i = 0; i <= rows_; ++i) {
           for (Index j = 0; j < (i < rows_ ? kStride : 2 * kStrip); j += kLanes) {
             const bool is_within = i < rows_ && j >= kStrip && j - kStrip < columns_;
-            store(rows + i * kStride + j, is_within ? amount(i, j - kStrip) : Vec{});
+            store(rows + i * kStride + j, is_within ? addend(i, j - kStrip) : Vec{});
           }
         }
         const float* first = rows + kStrip - (rows_ - 1);
-        return add_lines(sums + first_diagonal(), rows_ + columns_ - 1,
-                         [&](Index i, Index j) { return load(first + i * (kStride + 1) + j); });
+        return add_column_sums(sums + first_diagonal(), rows_ + columns_ - 1,
+                               [&](Index i, Index j) { return load(first + i * (kStride + 1) + j); });
       }
       default:
         const Register indices = input(instruction, 1);
         for (Index j = 0; j < columns_; j += kLanes) {
           for (Index i = 0; i < rows_; ++i) {
-            const Vec values = amount(i, j);
-            const Words at = least(indices.at<Words>(i, j), Words{} + last_of(gradient));
+            const Vec values = addend(i, j);
+            const Words at = minimum(indices.at<Words>(i, j), Words{} + last_entry(gradient));
             UNROLLED for (int lane = 0; lane < kLanes; ++lane) sums[at[lane]] += values[lane];
           }
         }
     }
   }
 
-  // Adds `vector_at(i, j)` of every row i to `count` sums.
+  // For each of `count` columns j, adds the sum over the rows i of `vector_at(i, j)` to sums[j].
   template <typename VectorAt>
-  ALWAYS_INLINE void add_lines(double* sums, Index count, VectorAt vector_at) const {
+  ALWAYS_INLINE void add_column_sums(double* sums, Index count, VectorAt vector_at) const {
     float totals[kStrip + kTile];
     for (Index j = 0; j < count; j += kLanes) {
       Vec total{};
@@ -229,25 +236,25 @@ class StripInterpreter {
   }
 
   const Program& program_;
-  const Rectangle strip_;
-  const Context& context_;
+  const ScoreRegion strip_;
+  const ProgramContext& context_;
   const Index first_row_, rows_, columns_;
   Slot* slots_;
 };
 
-// Calls `use(first row, rows, result)` for each strip.
-template <typename Use>
-void interpret(const Program& program, const Rectangle& where, const Context& context, Use use) {
-  for (Index first = 0; first < where.queries.size(); first += kStrip) {
-    const Range queries = Range{where.queries.begin + first, where.queries.begin + first + kStrip} & where.queries;
-    use(first, queries.size(),
-        StripInterpreter(program, {where.example, where.head, queries, where.keys}, context, first).run());
+// Runs the program on each strip of the region, and calls `callback(first_row, rows, result)` after each.
+template <typename Callback>
+void interpret(const Program& program, const ScoreRegion& region, const ProgramContext& context, Callback callback) {
+  for (Index first = 0; first < region.queries.size(); first += kStrip) {
+    const Range queries = Range{region.queries.begin + first, region.queries.begin + first + kStrip} & region.queries;
+    callback(first, queries.size(),
+             StripInterpreter(program, {region.example, region.head, queries, region.keys}, context, first).run());
   }
 }
 
-// For a program that stores its results.
-void interpret(const Program& program, const Rectangle& where, const Context& context) {
-  interpret(program, where, context, [](Index, Index, Register) {});
+// Runs a program that writes its results to the context's tiles.
+void interpret(const Program& program, const ScoreRegion& region, const ProgramContext& context) {
+  interpret(program, region, context, [](Index, Index, Register) {});
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/elements.h"
-#include "cpu/kernels/functions.h"
+#include "cpu/kernels/vector_math.h"
 
 namespace jax_attn::cpu {
 namespace {
@@ -10,13 +10,13 @@ namespace {
 template <typename V>
 constexpr bool kIsFloat = std::is_same_v<V, Vec>;
 
-// Integers wrap around, which C++ allows only to unsigned ones.
+// Casts integers to unsigned, because XLA's integers wrap on overflow and C++'s signed ones may not.
 template <typename V>
 ALWAYS_INLINE auto wrapping(V x) {
   return std::conditional_t<kIsFloat<V>, Vec, Words>(x);
 }
 
-// Towards zero. A double holds any quotient of integers closely enough for that. x / 0 has all bits set.
+// Integer division rounds towards zero, and is done in double, which is precise enough. x / 0 has all bits set.
 template <typename V>
 ALWAYS_INLINE V quotient(V a, V b) {
   if constexpr (kIsFloat<V>) {
@@ -31,7 +31,7 @@ ALWAYS_INLINE V quotient(V a, V b) {
   }
 }
 
-// With the sign of `a`.
+// The result has the sign of `a`.
 template <typename V>
 ALWAYS_INLINE V remainder(V a, V b) {
   if constexpr (kIsFloat<V>) {
@@ -51,17 +51,17 @@ ALWAYS_INLINE V magnitude(V x) {
   }
 }
 
-// NaN if either is.
+// `minimum` and `maximum` return NaN if either argument is NaN.
 template <typename V>
-ALWAYS_INLINE V least(V a, V b) {
+ALWAYS_INLINE V minimum(V a, V b) {
   return ((a < b) | (a != a)) ? a : b;
 }
 template <typename V>
-ALWAYS_INLINE V greatest(V a, V b) {
+ALWAYS_INLINE V maximum(V a, V b) {
   return ((a > b) | (a != a)) ? a : b;
 }
 
-// Floats saturate, and NaN gives 0.
+// Converts to an integer type. Floats saturate, and NaN gives 0.
 template <typename To, typename V>
 ALWAYS_INLINE To to_integers(V x) {
   if constexpr (kIsFloat<V>) {
@@ -85,7 +85,7 @@ ALWAYS_INLINE Vec square_root(Vec x) {
 #endif
 }
 
-// `table[indices]`, which lie within it.
+// Returns `table[indices]`. The indices must be in bounds.
 ALWAYS_INLINE Words gather(const std::uint32_t* table, Words indices) {
 #if defined(JAX_ATTN_AVX512)
   return Words(_mm512_mask_i32gather_epi32(__m512i{}, 0xFFFF, __m512i(indices), table, 4));
@@ -97,7 +97,7 @@ ALWAYS_INLINE Words gather(const std::uint32_t* table, Words indices) {
 #endif
 }
 
-// Calls `body` with a vector of that type.
+// Calls `body` with a zero vector whose C++ type matches `type`.
 template <typename Body>
 ALWAYS_INLINE void with_type(Type type, Body body) {
   if (type == Type::kFloat) return body(Vec{});
@@ -105,54 +105,56 @@ ALWAYS_INLINE void with_type(Type type, Body body) {
   body(Words{});
 }
 
-// Hands an elementwise instruction to `map`, as a function of vectors and a vector of its inputs' type.
-// The lambdas have a capture: without one, GCC adds a plain function for each, and leaves out the instruction set.
+// Calls `map(function, zero)`, where `function` computes the instruction on vectors and `zero` has its inputs' type.
+// The lambdas must have a capture: otherwise GCC also emits a plain function for each, without the instruction set.
 template <typename Map>
 ALWAYS_INLINE void dispatch(const Instruction& instruction, Map map) {
-  const auto of_any = [&](auto function) { with_type(instruction.type, [&](auto type) { map(function, type); }); };
-  const auto of_words = [&](auto function) { map(function, Words{}); };
-  const auto of_floats = [&](auto function) { map(function, Vec{}); };
+  const auto map_any_type = [&](auto function) {
+    with_type(instruction.type, [&](auto type) { map(function, type); });
+  };
+  const auto map_words = [&](auto function) { map(function, Words{}); };
+  const auto map_floats = [&](auto function) { map(function, Vec{}); };
 
   // clang-format off
   switch (instruction.operation) {
     using enum Operation;
-    case kAdd: return of_any([=](auto a, auto b) { return wrapping(a) + wrapping(b); });
-    case kSub: return of_any([=](auto a, auto b) { return wrapping(a) - wrapping(b); });
-    case kMul: return of_any([=](auto a, auto b) { return wrapping(a) * wrapping(b); });
-    case kDiv: return of_any([=](auto a, auto b) { return quotient(a, b); });
-    case kRem: return of_any([=](auto a, auto b) { return remainder(a, b); });
-    case kNeg: return of_any([=](auto x) { return -wrapping(x); });
-    case kAbs: return of_any([=](auto x) { return magnitude(x); });
-    case kMin: return of_any([=](auto a, auto b) { return least(a, b); });
-    case kMax: return of_any([=](auto a, auto b) { return greatest(a, b); });
+    case kAdd: return map_any_type([=](auto a, auto b) { return wrapping(a) + wrapping(b); });
+    case kSub: return map_any_type([=](auto a, auto b) { return wrapping(a) - wrapping(b); });
+    case kMul: return map_any_type([=](auto a, auto b) { return wrapping(a) * wrapping(b); });
+    case kDiv: return map_any_type([=](auto a, auto b) { return quotient(a, b); });
+    case kRem: return map_any_type([=](auto a, auto b) { return remainder(a, b); });
+    case kNeg: return map_any_type([=](auto x) { return -wrapping(x); });
+    case kAbs: return map_any_type([=](auto x) { return magnitude(x); });
+    case kMin: return map_any_type([=](auto a, auto b) { return minimum(a, b); });
+    case kMax: return map_any_type([=](auto a, auto b) { return maximum(a, b); });
 
-    case kEq: return of_any([=](auto a, auto b) { return (a == b) & 1; });
-    case kNe: return of_any([=](auto a, auto b) { return (a != b) & 1; });
-    case kLt: return of_any([=](auto a, auto b) { return (a < b) & 1; });
-    case kLe: return of_any([=](auto a, auto b) { return (a <= b) & 1; });
-    case kSelect: return of_words([=](Words condition, Words a, Words b) { return condition != 0 ? a : b; });
+    case kEq: return map_any_type([=](auto a, auto b) { return (a == b) & 1; });
+    case kNe: return map_any_type([=](auto a, auto b) { return (a != b) & 1; });
+    case kLt: return map_any_type([=](auto a, auto b) { return (a < b) & 1; });
+    case kLe: return map_any_type([=](auto a, auto b) { return (a <= b) & 1; });
+    case kSelect: return map_words([=](Words condition, Words a, Words b) { return condition != 0 ? a : b; });
 
-    case kAnd: return of_words([=](Words a, Words b) { return a & b; });
-    case kOr: return of_words([=](Words a, Words b) { return a | b; });
-    case kXor: return of_words([=](Words a, Words b) { return a ^ b; });
-    case kShiftLeft: return of_words([=](Words a, Words by) { return by < 32 ? a << (by & 31) : Words{}; });
-    case kShiftRightLogical: return of_words([=](Words a, Words by) { return by < 32 ? a >> (by & 31) : Words{}; });
-    case kShiftRightArithmetic: return of_words([=](Words a, Words by) { return Ints(a) >> Ints(least(by, Words{} + 31)); });
+    case kAnd: return map_words([=](Words a, Words b) { return a & b; });
+    case kOr: return map_words([=](Words a, Words b) { return a | b; });
+    case kXor: return map_words([=](Words a, Words b) { return a ^ b; });
+    case kShiftLeft: return map_words([=](Words a, Words by) { return by < 32 ? a << (by & 31) : Words{}; });
+    case kShiftRightLogical: return map_words([=](Words a, Words by) { return by < 32 ? a >> (by & 31) : Words{}; });
+    case kShiftRightArithmetic: return map_words([=](Words a, Words by) { return Ints(a) >> Ints(minimum(by, Words{} + 31)); });
 
-    case kToFloat: return of_any([=](auto x) { return __builtin_convertvector(x, Vec); });
-    case kToInt: return of_any([=](auto x) { return to_integers<Ints>(x); });
-    case kToUInt: return of_any([=](auto x) { return to_integers<Words>(x); });
-    case kToBFloat16: return of_floats([=](Vec x) { return widen(narrow(x, BFloat16{}), BFloat16{}); });
-    case kToFloat16: return of_floats([=](Vec x) { return widen(narrow(x, Float16{}), Float16{}); });
+    case kToFloat: return map_any_type([=](auto x) { return __builtin_convertvector(x, Vec); });
+    case kToInt: return map_any_type([=](auto x) { return to_integers<Ints>(x); });
+    case kToUInt: return map_any_type([=](auto x) { return to_integers<Words>(x); });
+    case kToBFloat16: return map_floats([=](Vec x) { return widen(narrow(x, BFloat16{}), BFloat16{}); });
+    case kToFloat16: return map_floats([=](Vec x) { return widen(narrow(x, Float16{}), Float16{}); });
 
-    case kFloor: return of_floats([=](Vec x) { return floor(x); });
-    case kRound: return of_floats([=](Vec x) { return round(x); });
-    case kSqrt: return of_floats([=](Vec x) { return square_root(x); });
-    case kExp: return of_floats([=](Vec x) { return exp_of_any(x); });
-    case kLog: return of_floats([=](Vec x) { return log(x); });
-    case kTanh: return of_floats([=](Vec x) { return tanh(x); });
-    case kSin: return of_floats([=](Vec x) { return sine(x, 0); });
-    case kCos: return of_floats([=](Vec x) { return sine(x, 1); });
+    case kFloor: return map_floats([=](Vec x) { return floor(x); });
+    case kRound: return map_floats([=](Vec x) { return round(x); });
+    case kSqrt: return map_floats([=](Vec x) { return square_root(x); });
+    case kExp: return map_floats([=](Vec x) { return exp_full_range(x); });
+    case kLog: return map_floats([=](Vec x) { return log(x); });
+    case kTanh: return map_floats([=](Vec x) { return tanh(x); });
+    case kSin: return map_floats([=](Vec x) { return sine(x, 0); });
+    case kCos: return map_floats([=](Vec x) { return sine(x, 1); });
     default: return;
   }
   // clang-format on

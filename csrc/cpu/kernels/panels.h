@@ -1,8 +1,8 @@
-// Panels are the matrices that the kernels compute on, in scratch memory. Here rows move between them and XLA's
-// buffers.
+// Panels are the packed matrices, in scratch memory, that the GEMMs read and write. This file packs rows of XLA's
+// buffers into panels, and stores results back.
 //
-// An operand of a product is made of 32-bit words. A word is one float32, except in the bfloat16 variants, where it is
-// two neighbours along the axis that the product sums over. Each packing below is named for that axis.
+// A GEMM operand is made of 32-bit words. A word is one float32, except in the bfloat16 variants, where it is two
+// consecutive elements along the contraction axis. So there the packing depends on which axis the GEMM contracts.
 #pragma once
 
 #include "cpu/kernels/elements.h"
@@ -10,71 +10,76 @@
 namespace jax_attn::cpu {
 namespace {
 
-static_assert(kTile == 8 * sizeof(Bits), "a row of a tile's mask is one integer");
+static_assert(kTile == 8 * sizeof(BitMask), "a row of a tile's mask is one integer");
 
-constexpr Index words_for(Index elements) { return ceil_div(elements, kPerWord); }
+constexpr Index words_for(Index elements) { return ceil_div(elements, kElementsPerWord); }
 
-// Rows that start on a cache line, and that may be read and written up to a whole vector.
+// A row-major matrix. Each row starts on a cache line, and is padded so that whole vectors can be read and written.
 struct Panel {
   float* data;
   Index stride;
 
-  // An odd number of cache lines a row spreads the columns over all of the cache's sets.
+  // A stride of an odd number of cache lines spreads each column over all cache sets.
   static constexpr Index stride_for(Index width) { return round_up(width, 16) | 16; }
-  static Panel take(Scratch& scratch, Index rows, Index width) {
-    return {scratch.take(rows * stride_for(width)), stride_for(width)};
+  static Panel allocate(Scratch& scratch, Index rows, Index width) {
+    return {scratch.allocate(rows * stride_for(width)), stride_for(width)};
   }
-  // One column for each key of a tile.
-  static Panel take_tile(Scratch& scratch, Index rows = kTile) { return {scratch.take(rows * kTile), kTile}; }
+  // Allocates a panel with one column for each key of a tile.
+  static Panel allocate_tile(Scratch& scratch, Index rows = kTile) { return {scratch.allocate(rows * kTile), kTile}; }
 
   float* operator[](Index row) const { return data + row * stride; }
   Panel from(Index row, Index column = 0) const { return {data + row * stride + column, stride}; }
-  Rows as_rows(Index width) const { return {reinterpret_cast<std::byte*>(data), DType::kFloat32, width, stride * 4}; }
+  RowView as_rows(Index width) const {
+    return {reinterpret_cast<std::byte*>(data), DType::kFloat32, width, stride * 4};
+  }
 };
 
 void clear(Panel panel, Index rows) { std::memset(panel.data, 0, rows * panel.stride * sizeof(float)); }
 
-void clear(Rows to, Index rows) {
+void clear(RowView to, Index rows) {
   for (Index i = 0; i < rows; ++i) std::memset(to.row<std::byte>(i), 0, to.width * bytes_of(to.dtype));
 }
 
-// As float32, with zeros up to a whole vector.
-void read_rows(Panel to, Rows from, Index rows) {
-  with_stored_element(from.dtype, [=]<typename Element>(Element) {
+// Loads rows as float32, padded with zeros to a whole vector.
+void load_rows(Panel to, RowView from, Index rows) {
+  dispatch_cache_dtype(from.dtype, [=]<typename Element>(Element) {
     for (Index i = 0; i < rows; ++i) {
-      for (Index d = 0; d < from.width; d += kLanes) store(to[i] + d, read(from.row<Element>(i) + d, from.width - d));
+      for (Index d = 0; d < from.width; d += kLanes)
+        store(to[i] + d, load_as_float(from.row<Element>(i) + d, from.width - d));
     }
   });
 }
 
-// Each row is multiplied by its factor, if there are any. A factor of 0 gives zeros, whatever the row holds.
-void write_rows(Rows to, Panel from, Index rows, const float* factors = nullptr) {
-  with_element(to.dtype, [=]<typename Element>(Element) {
+// Stores rows in the dtype of `to`, each times its factor if `factors` is given. A factor of 0 gives zeros, even for
+// NaN.
+void store_rows(RowView to, Panel from, Index rows, const float* factors = nullptr) {
+  dispatch_dtype(to.dtype, [=]<typename Element>(Element) {
     for (Index i = 0; i < rows; ++i) {
       const float factor = factors ? factors[i] : 1;
       for (Index d = 0; d < to.width; d += kLanes) {
-        write(to.row<Element>(i) + d, factor == 0 ? Vec{} : load(from[i] + d) * factor, to.width - d);
+        store_from_float(to.row<Element>(i) + d, factor == 0 ? Vec{} : load(from[i] + d) * factor, to.width - d);
       }
     }
   });
 }
 
-// The vector that starts at word `word` of a row.
+// Loads the vector of GEMM words that starts at word `word` of a row of `width` elements.
 template <typename Element>
-ALWAYS_INLINE Vec read_words(const Element* row, Index word, Index width) {
-  if constexpr (kPerWord == 1) return read(row + word, width - word);
-  return load_up_to(row + 2 * word, (width - 2 * word) * 2);
+ALWAYS_INLINE Vec load_words(const Element* row, Index word, Index width) {
+  if constexpr (kElementsPerWord == 1) return load_as_float(row + word, width - word);
+  return load_partial(row + 2 * word, (width - 2 * word) * 2);
 }
 
-// [words of features][rows], with zeros up to a whole vector of rows: the right operand of a sum over features.
-void pack_transposed(Panel to, Rows from, Index rows) {
+// Packs into [head dim words][rows], padded with zeros to a whole vector of rows. This is the right operand of a GEMM
+// that contracts the head dim, such as K^T in Q K^T.
+void pack_rhs_transposed(Panel to, RowView from, Index rows) {
   const Index words = words_for(from.width);
-  with_stored_element(from.dtype, [=]<typename Element>(Element) {
+  dispatch_cache_dtype(from.dtype, [=]<typename Element>(Element) {
     for (Index row = 0; row < rows; row += kLanes) {
       for (Index word = 0; word < words; word += kLanes) {
         Vec block[kLanes];
         UNROLLED for (int i = 0; i < kLanes; ++i) {
-          block[i] = row + i < rows ? read_words(from.row<Element>(row + i), word, from.width) : Vec{};
+          block[i] = row + i < rows ? load_words(from.row<Element>(row + i), word, from.width) : Vec{};
         }
         transpose(block);
         UNROLLED for (int i = 0; i < kLanes; ++i) store(to[word + i] + row, block[i]);
@@ -83,92 +88,92 @@ void pack_transposed(Panel to, Rows from, Index rows) {
   });
 }
 
-// How many rows `pack_transposed` writes.
+// The number of panel rows that `pack_rhs_transposed` writes for a head dim of `width`.
 constexpr Index transposed_rows(Index width) { return round_up(words_for(width), kLanes); }
 
-#ifdef JAX_ATTN_PAIRS
+#ifdef JAX_ATTN_BF16_DOT
 
-// [rows][words of features]: the left operand of a sum over features.
-void pack_by_features(Panel to, Rows from, Index rows) {
+// Packs into [rows][head dim words]: the left operand of a GEMM that contracts the head dim, such as Q in Q K^T.
+void pack_lhs(Panel to, RowView from, Index rows) {
   for (Index i = 0; i < rows; ++i) {
     for (Index word = 0; word < words_for(from.width); word += kLanes) {
-      store(to[i] + word, read_words(from.row<BFloat16>(i), word, from.width));
+      store(to[i] + word, load_words(from.row<BFloat16>(i), word, from.width));
     }
   }
 }
 
-// [words of rows][features]: the right operand of a sum over rows.
-void pack_by_rows(Panel to, Rows from, Index rows) {
+// Packs into [row words][head dim]: the right operand of a GEMM that contracts the rows, such as V in P V.
+void pack_rhs(Panel to, RowView from, Index rows) {
   for (Index i = 0; i < rows; i += 2) {
     for (Index d = 0; d < from.width; d += kLanes) {
-      const Vec second = i + 1 < rows ? read(from.row<BFloat16>(i + 1) + d, from.width - d) : Vec{};
-      store(to[i / 2] + d, interleave(read(from.row<BFloat16>(i) + d, from.width - d), second));
+      const Vec second = i + 1 < rows ? load_as_float(from.row<BFloat16>(i + 1) + d, from.width - d) : Vec{};
+      store(to[i / 2] + d, interleave(load_as_float(from.row<BFloat16>(i) + d, from.width - d), second));
     }
   }
 }
 
-// A float32 tile as the left operand of a sum over its keys. It is rounded into `spare`.
-Panel by_keys(Panel tile, Index rows, Index keys, Panel spare) {
+// Rounds a float32 tile into `buffer`, as the left operand of a GEMM that contracts the keys, such as P in P V.
+Panel pack_along_keys(Panel tile, Index rows, Index keys, Panel buffer) {
   for (Index i = 0; i < rows; ++i) {
     for (Index j = 0; j < keys; j += 2 * kLanes) {
-      store(spare[i] + j / 2, concatenate(load(tile[i] + j), load(tile[i] + j + kLanes)));
+      store(buffer[i] + j / 2, concatenate(load(tile[i] + j), load(tile[i] + j + kLanes)));
     }
   }
-  return spare;
+  return buffer;
 }
 
-// The same for a sum over its rows.
-Panel by_rows(Panel tile, Index rows, Index keys, Panel spare) {
+// Rounds a float32 tile into `buffer`, as the left operand of a GEMM that contracts the queries, such as P in P^T dO.
+Panel pack_along_queries(Panel tile, Index rows, Index keys, Panel buffer) {
   for (Index i = 0; i < rows; i += 2) {
     for (Index j = 0; j < keys; j += kLanes) {
-      store(spare[i / 2] + j, interleave(load(tile[i] + j), i + 1 < rows ? load(tile[i + 1] + j) : Vec{}));
+      store(buffer[i / 2] + j, interleave(load(tile[i] + j), i + 1 < rows ? load(tile[i + 1] + j) : Vec{}));
     }
   }
-  return spare;
+  return buffer;
 }
 
-#else  // With one element to a word, the axis makes no difference.
+#else  // With one element in a word, the packing does not depend on the contraction axis.
 
-void pack_by_features(Panel to, Rows from, Index rows) { read_rows(to, from, rows); }
-void pack_by_rows(Panel to, Rows from, Index rows) { read_rows(to, from, rows); }
-Panel by_keys(Panel tile, Index, Index, Panel) { return tile; }
-Panel by_rows(Panel tile, Index, Index, Panel) { return tile; }
+void pack_lhs(Panel to, RowView from, Index rows) { load_rows(to, from, rows); }
+void pack_rhs(Panel to, RowView from, Index rows) { load_rows(to, from, rows); }
+Panel pack_along_keys(Panel tile, Index, Index, Panel) { return tile; }
+Panel pack_along_queries(Panel tile, Index, Index, Panel) { return tile; }
 
 #endif
 
-// Adds each row of a tile that is packed `by_keys` to that row's vector of partial sums in `totals`. With `decay`,
-// those are first multiplied by the row's factor.
-void add_to_totals(Panel totals, Panel packed, Index rows, Index keys, const float* decay = nullptr) {
-  const Index words = words_for(keys), whole = words - words % kLanes;
+// Adds each row of a tile from `pack_along_keys` to that row's vector in `partial_sums`. If `row_scale` is given, the
+// old partial sums are first multiplied by it.
+void add_to_row_sums(Panel partial_sums, Panel packed, Index rows, Index keys, const float* row_scale = nullptr) {
+  const Index words = words_for(keys), full_words = words - words % kLanes;
   for (Index i = 0; i < rows; ++i) {
-    Vec sums = load(totals[i]) * (decay ? decay[i] : 1);
-    for (Index word = 0; word < whole; word += kLanes) sums = add_elements(load(packed[i] + word), sums);
-    if (whole < words) sums = add_elements(load_up_to(packed[i] + whole, (words - whole) * 4), sums);
-    store(totals[i], sums);
+    Vec sums = load(partial_sums[i]) * (row_scale ? row_scale[i] : 1);
+    for (Index word = 0; word < full_words; word += kLanes) sums = add_elements(load(packed[i] + word), sums);
+    if (full_words < words) sums = add_elements(load_partial(packed[i] + full_words, (words - full_words) * 4), sums);
+    store(partial_sums[i], sums);
   }
 }
 
-// Adds up the partial sums of each row of `totals`. It reads up to a whole vector of rows.
-void write_totals(float* to, Panel totals, Index rows) {
+// Reduces each row's vector of partial sums to one number. It reads the number of rows rounded up to kLanes.
+void write_row_sums(float* to, Panel partial_sums, Index rows) {
   for (Index first = 0; first < rows; first += kLanes) {
     Vec by_lane[kLanes];
-    UNROLLED for (int i = 0; i < kLanes; ++i) by_lane[i] = load(totals[first + i]);
-    write(to + first, reduce_each<Reduction::kSum>(by_lane), rows - first);
+    UNROLLED for (int i = 0; i < kLanes; ++i) by_lane[i] = load(partial_sums[first + i]);
+    store_from_float(to + first, reduce_rows<Reduction::kSum>(by_lane), rows - first);
   }
 }
 
-// A tile of rows that is summed over both ways. It is held once if the two packings are the same.
-struct BothWays {
-  Panel by_features, by_rows;
+// A tile of Q or dO, packed both as a left and as a right operand. In the float32 variants the two are the same panel.
+struct PackedRows {
+  Panel lhs, rhs;
 
-  static BothWays take(Scratch& scratch, Index width) {
-    const Panel first = Panel::take(scratch, kTile, words_for(width));
-    return {first, kPerWord == 1 ? first : Panel::take(scratch, words_for(kTile), width)};
+  static PackedRows allocate(Scratch& scratch, Index width) {
+    const Panel first = Panel::allocate(scratch, kTile, words_for(width));
+    return {first, kElementsPerWord == 1 ? first : Panel::allocate(scratch, words_for(kTile), width)};
   }
 
-  void pack(Rows from, Index rows) const {
-    pack_by_features(by_features, from, rows);
-    if (kPerWord > 1) pack_by_rows(by_rows, from, rows);
+  void pack(RowView from, Index rows) const {
+    pack_lhs(lhs, from, rows);
+    if (kElementsPerWord > 1) pack_rhs(rhs, from, rows);
   }
 };
 

@@ -1,110 +1,114 @@
-// The running softmax of the forward kernels, and their epilogue.
+// The online softmax of the forward kernels, and their epilogue.
 #pragma once
 
-#include "cpu/kernels/functions.h"
 #include "cpu/kernels/panels.h"
+#include "cpu/kernels/vector_math.h"
 
 namespace jax_attn::cpu {
 namespace {
 
-// What scores are measured from. Subtracting comes before any multiplication, so a bias of -3e38 does not overflow.
-ALWAYS_INLINE Vec origin_of(Vec largest) { return largest == -kInfinity ? Vec{} : largest; }
+// The value to subtract from a row's scores: its maximum, or 0 if all are masked, since -inf - -inf is NaN. Kernels
+// subtract it before they multiply by log2(e), so a bias of -3e38 does not overflow.
+ALWAYS_INLINE Vec safe_max(Vec row_max) { return row_max == -kInfinity ? Vec{} : row_max; }
 
-// For each row, over the keys so far: the largest score, the sum of exp(score - largest), and the values summed with
-// those weights. Statistics are handled a vector of rows at a time, and may be rewritten, unchanged, up to the next
-// one.
-struct Softmax {
-  float *largest, *total;
-  Panel mixed;
+// For each row, over the keys so far: the maximum score, the sum of exp(score - row_max), and the values summed with
+// those weights. The statistics are processed kLanes rows at a time, so those just past the last row may be read and
+// written back unchanged.
+struct OnlineSoftmax {
+  float *row_max, *row_sum;
+  Panel output_accumulator;
 
-  static Softmax take(Scratch& scratch, Index rows, Index value_dim) {
-    return {scratch.take(rows), scratch.take(rows), Panel::take(scratch, rows, value_dim)};
+  static OnlineSoftmax allocate(Scratch& scratch, Index rows, Index value_dim) {
+    return {scratch.allocate(rows), scratch.allocate(rows), Panel::allocate(scratch, rows, value_dim)};
   }
 
-  Softmax from(Index row) const { return {largest + row, total + row, mixed.from(row)}; }
+  OnlineSoftmax from(Index row) const { return {row_max + row, row_sum + row, output_accumulator.from(row)}; }
 
   void reset_statistics(Index rows) const {
-    std::fill_n(largest, round_up(rows, kLanes), -kInfinity);
-    std::fill_n(total, round_up(rows, kLanes), 0.0f);
+    std::fill_n(row_max, round_up(rows, kLanes), -kInfinity);
+    std::fill_n(row_sum, round_up(rows, kLanes), 0.0f);
   }
 
-  void reset(Index rows) const { reset_statistics(rows), clear(mixed, rows); }
+  void reset(Index rows) const { reset_statistics(rows), clear(output_accumulator, rows); }
 
-  void copy(const Softmax& other, Index rows) const {
-    std::copy_n(other.largest, round_up(rows, kLanes), largest);
-    std::copy_n(other.total, round_up(rows, kLanes), total);
-    std::copy(other.mixed[0], other.mixed[rows], mixed.data);
+  void copy(const OnlineSoftmax& other, Index rows) const {
+    std::copy_n(other.row_max, round_up(rows, kLanes), row_max);
+    std::copy_n(other.row_sum, round_up(rows, kLanes), row_sum);
+    std::copy(other.output_accumulator[0], other.output_accumulator[rows], output_accumulator.data);
   }
 
-  // Turns a tile's scores into weights in place, and spoils its rows up to the next multiple of kChains. The caller
-  // must multiply each row of `mixed` by its `decay`. A NaN score reaches the total.
-  void absorb(float* scores, Index rows, Index keys, float* decay) const {
-    const auto is_row = [rows](Index first) { return lane_numbers() < static_cast<std::int32_t>(rows - first); };
-    float origins[kTile];
+  // One step of the online softmax. Turns a tile's scores into unnormalised weights in place, updates the statistics,
+  // and writes the `row_scale` by which the caller must multiply each row of `output_accumulator`. It clobbers the
+  // tile's rows up to the next multiple of kExpInterleave. A NaN score makes `row_sum` NaN.
+  void update(float* scores, Index rows, Index keys, float* row_scale) const {
+    const auto is_row = [rows](Index first) { return lane_indices() < static_cast<std::int32_t>(rows - first); };
+    float offsets[kTile];
     for (Index first = 0; first < rows; first += kLanes) {
-      const Vec before = load(largest + first);
-      const Vec after = is_row(first) ? max(largest_of_each(scores + first * kTile, keys), before) : before;
-      store(largest + first, after);
-      store(origins + first, origin_of(after));
-      store(decay + first, exp(before - origin_of(after)));
+      const Vec old_max = load(row_max + first);
+      const Vec new_max = is_row(first) ? max(max_of_rows(scores + first * kTile, keys), old_max) : old_max;
+      store(row_max + first, new_max);
+      store(offsets + first, safe_max(new_max));
+      store(row_scale + first, exp(old_max - safe_max(new_max)));
     }
     for (Index first = 0; first < rows; first += kLanes) {
       Vec sums[kLanes];
-      for (Index i = first; i < first + kLanes; i += kChains)
-        exponentiate(scores + i * kTile, i < rows ? keys : 0, origins + i, sums + (i - first));
-      const Vec sum = is_row(first) ? reduce_each<Reduction::kSum>(sums) : Vec{};
-      store(total + first, load(total + first) * load(decay + first) + sum);
+      for (Index i = first; i < first + kLanes; i += kExpInterleave)
+        exponentiate(scores + i * kTile, i < rows ? keys : 0, offsets + i, sums + (i - first));
+      const Vec sum = is_row(first) ? reduce_rows<Reduction::kSum>(sums) : Vec{};
+      store(row_sum + first, load(row_sum + first) * load(row_scale + first) + sum);
     }
   }
 
-  // Takes in the same rows' state over other keys.
-  void merge(const Softmax& other, Index rows, Index value_dim) const {
+  // Merges in the state of the same rows over another split of the keys.
+  void merge(const OnlineSoftmax& other, Index rows, Index value_dim) const {
     for (Index first = 0; first < rows; first += kLanes) {
-      const Vec mine = load(largest + first), theirs = load(other.largest + first), both = max(mine, theirs);
-      const Vec my_decay = exp(mine - origin_of(both)), their_decay = exp(theirs - origin_of(both));
-      store(largest + first, both);
-      store(total + first, load(total + first) * my_decay + load(other.total + first) * their_decay);
+      const Vec this_max = load(row_max + first), other_max = load(other.row_max + first),
+                new_max = max(this_max, other_max);
+      const Vec this_scale = exp(this_max - safe_max(new_max)), other_scale = exp(other_max - safe_max(new_max));
+      store(row_max + first, new_max);
+      store(row_sum + first, load(row_sum + first) * this_scale + load(other.row_sum + first) * other_scale);
       for (Index i = first; i < std::min(first + kLanes, rows); ++i) {
         for (Index d = 0; d < value_dim; d += kLanes) {
-          store(mixed[i] + d,
-                load(mixed[i] + d) * my_decay[i - first] + load(other.mixed[i] + d) * their_decay[i - first]);
+          store(output_accumulator[i] + d, load(output_accumulator[i] + d) * this_scale[i - first] +
+                                               load(other.output_accumulator[i] + d) * other_scale[i - first]);
         }
       }
     }
   }
 
  private:
-  // Of kLanes rows.
-  static ALWAYS_INLINE Vec largest_of_each(const float* scores, Index keys) {
+  // Returns the maximum of each of kLanes rows, one in each lane.
+  static ALWAYS_INLINE Vec max_of_rows(const float* scores, Index keys) {
     Vec by_lane[kLanes];
     UNROLLED for (int i = 0; i < kLanes; ++i) by_lane[i] = load(scores + i * kTile);
     for (Index j = kLanes; j < keys; j += kLanes) {
       UNROLLED for (int i = 0; i < kLanes; ++i) by_lane[i] = max(by_lane[i], load(scores + i * kTile + j));
     }
-    return reduce_each<Reduction::kMax>(by_lane);
+    return reduce_rows<Reduction::kMax>(by_lane);
   }
 
-  // For kChains rows. Each one's sum is left spread over the lanes.
-  static ALWAYS_INLINE void exponentiate(float* scores, Index keys, const float* origins, Vec* sums) {
-    Vec sum[kChains] = {}, weights[kChains];
+  // Replaces the scores of kExpInterleave rows by exp(score - offset). Each row gets a vector of partial sums in
+  // `sums`.
+  static ALWAYS_INLINE void exponentiate(float* scores, Index keys, const float* offsets, Vec* sums) {
+    Vec sum[kExpInterleave] = {}, weights[kExpInterleave];
     for (Index j = 0; j < keys; j += kLanes) {
-      UNROLLED for (int i = 0; i < kChains; ++i) weights[i] = load(scores + i * kTile + j) - origins[i];
-      exp_each(weights);
-      UNROLLED for (int i = 0; i < kChains; ++i) store(scores + i * kTile + j, weights[i]), sum[i] += weights[i];
+      UNROLLED for (int i = 0; i < kExpInterleave; ++i) weights[i] = load(scores + i * kTile + j) - offsets[i];
+      exp_interleaved(weights);
+      UNROLLED for (int i = 0; i < kExpInterleave; ++i) store(scores + i * kTile + j, weights[i]), sum[i] += weights[i];
     }
-    UNROLLED for (int i = 0; i < kChains; ++i) sums[i] = sum[i];
+    UNROLLED for (int i = 0; i < kExpInterleave; ++i) sums[i] = sum[i];
   }
 };
 
-// The end of a row: its sink, its statistics and its output.
+// Finishes rows: adds the attention sink, normalises the output, and writes it with the softmax statistics.
 class Epilogue {
-  std::vector<Index> output_origins_;
+  std::vector<Index> output_offsets_;
 
  public:
-  const Sequence output, remainder;
+  const TensorView output, remainder;
 
   explicit Epilogue(const Call& call)
-      : output(call.output(output_origins_)),
+      : output(call.output(output_offsets_)),
         remainder(call.remainder()),
         call_(call),
         sinks_(call.array<float>("sinks", "bn")),
@@ -115,46 +119,47 @@ class Epilogue {
     require(!remainder.data || output.dtype != DType::kFloat32, "output_remainder", "needs an output of 16 bits");
   }
 
-  // For up to a tile of one head's queries. `scale` is a factor that the weights lacked when they met the values. If
-  // they were rounded for that, `rounded_totals` are their sums.
-  void write(const Softmax& softmax, Index example, Index head, Range queries, float scale = 1,
-             const float* rounded_totals = nullptr) const {
+  // Writes up to one tile of one head's queries. `scale` is an extra factor for the output, which is dropout's. If the
+  // weights were rounded to bfloat16 for P V, `rounded_sums` are their row sums after rounding.
+  void write(const OnlineSoftmax& softmax, Index example, Index head, Range queries, float scale = 1,
+             const float* rounded_sums = nullptr) const {
     const Index first =
         call_.head_index(output.examples[example], head) * call_.queries + call_.first_row_of(example) + queries.begin;
     const float sink = sinks_ ? sinks_[call_.head_index(example, head)] : -kInfinity;
-    float factors[kTile], shortfalls[kTile];
+    float factors[kTile], corrections[kTile];
     for (Index i = 0; i < queries.size(); ++i) {
-      const float total = softmax.total[i], key_max = total == 0 ? -kInfinity : softmax.largest[i];
-      float row_max = total == 0 ? 0 : key_max, row_sum = total, key_weight = 1;
+      const float key_sum = softmax.row_sum[i], key_max = key_sum == 0 ? -kInfinity : softmax.row_max[i];
+      float row_max = key_sum == 0 ? 0 : key_max, row_sum = key_sum, key_weight = 1;
       if (sink != -kInfinity) {
         row_max = std::max(key_max, sink);
         key_weight = std::exp(key_max - row_max);
-        row_sum = total * key_weight + std::exp(sink - row_max);
+        row_sum = key_sum * key_weight + std::exp(sink - row_max);
       }
-      factors[i] = total == 0 ? 0 : scale * key_weight / row_sum;
-      shortfalls[i] = rounded_totals && total != 0 ? (total - rounded_totals[i]) / rounded_totals[i] : 0;
+      factors[i] = key_sum == 0 ? 0 : scale * key_weight / row_sum;
+      corrections[i] = rounded_sums && key_sum != 0 ? (key_sum - rounded_sums[i]) / rounded_sums[i] : 0;
       row_max_[first + i] = row_max, row_sum_[first + i] = row_sum;
       if (max_logit_) max_logit_[first + i] = key_max;
     }
-    const Rows rows = output.from(example, head, queries.begin);
-    if (!remainder.data) return write_rows(rows, softmax.mixed, queries.size(), factors);
-    write_with_remainder(rows, remainder.from(example, head, queries.begin), softmax.mixed, queries.size(), factors,
-                         shortfalls);
+    const RowView rows = output.from(example, head, queries.begin);
+    if (!remainder.data) return store_rows(rows, softmax.output_accumulator, queries.size(), factors);
+    write_with_remainder(rows, remainder.from(example, head, queries.begin), softmax.output_accumulator, queries.size(),
+                         factors, corrections);
   }
 
  private:
-  // The two add up to the rows of `from` times factor * (1 + shortfall). The output is what `write_rows` would give.
-  static void write_with_remainder(Rows to, Rows remainders, Panel from, Index rows, const float* factors,
-                                   const float* shortfalls) {
+  // Writes the same output as `store_rows`, and a remainder such that output + remainder = from * factor * (1 +
+  // correction). The correction renormalises a row by the sum of its rounded weights.
+  static void write_with_remainder(RowView to, RowView remainders, Panel from, Index rows, const float* factors,
+                                   const float* corrections) {
     const auto write_as = [=]<typename Element>(Element) {
       for (Index i = 0; i < rows; ++i) {
-        const float factor = factors[i], shortfall = shortfalls[i];
+        const float factor = factors[i], correction = corrections[i];
         for (Index d = 0; d < to.width; d += kLanes) {
           const Vec exact = factor == 0 ? Vec{} : load(from[i] + d) * factor;
           const Halves rounded = narrow(exact, Element{});
-          store_up_to(to.row<Element>(i) + d, rounded, (to.width - d) * 2);
-          store_up_to(remainders.row<BFloat16>(i) + d,
-                      narrow_roughly(exact - widen(rounded, Element{}) + exact * shortfall), (to.width - d) * 2);
+          store_partial(to.row<Element>(i) + d, rounded, (to.width - d) * 2);
+          store_partial(remainders.row<BFloat16>(i) + d,
+                        narrow_fast(exact - widen(rounded, Element{}) + exact * correction), (to.width - d) * 2);
         }
       }
     };

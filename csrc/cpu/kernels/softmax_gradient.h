@@ -1,51 +1,53 @@
-// The backward kernels' softmax: from the weights' gradients to the scores'.
+// The softmax's backward step: dS = P (dP - delta).
 #pragma once
 
-#include "cpu/kernels/recomputed.h"
+#include "cpu/kernels/recompute.h"
 
 namespace jax_attn::cpu {
 namespace {
 
-// What the forward pass and the caller say of each row. `Rows` of jax_attn/_problem/rows.py defines what follows.
-struct RowSources {
-  const Sequence output, remainder, d_output;  // An output or a remainder without data counts as zeros.
+// The inputs for delta = dO . O - d(log-sum-exp), one number for each row. jax_attn/_problem/rows.py has the
+// definition.
+struct DeltaInputs {
+  const TensorView output, remainder, d_output;  // An output or a remainder without data counts as zeros.
   const float* const d_log_sum_exp;
 
-  explicit RowSources(const Call& call)
-      : output(call.sequence("output", "btnv")),
+  explicit DeltaInputs(const Call& call)
+      : output(call.tensor("output", "btnv")),
         remainder(call.remainder()),
-        d_output(call.sequence("d_output", "btnv")),
+        d_output(call.tensor("d_output", "btnv")),
         d_log_sum_exp(call.array<float>("d_log_sum_exp", "bnt")) {
     require(d_output.data && d_output.dtype == call.query.dtype, "d_output", "is missing, or has the wrong dtype");
     require(!output.data || output.dtype == call.query.dtype, "output", "has the wrong dtype");
   }
 };
 
-// For one tile of queries. A score's gradient is weight * (d_weight - delta).
+// Holds the statistics and delta of one tile of queries.
 class SoftmaxGradient {
  public:
-  Weights weights;
+  RecomputedWeights weights;
 
-  void start(const Call& call, const Statistics& statistics, const RowSources& rows, Index example, Index head,
-             Range queries) {
+  void start(const Call& call, const SoftmaxStatistics& statistics, const DeltaInputs& inputs, Index example,
+             Index head, Range queries) {
     weights.start(call, statistics, example, head, queries);
-    // A row's sum of weight * d_weight is d_output . output.
-    if (rows.output.data) {
-      dot_pairs(delta_, rows.d_output.from(example, head, queries.begin),
-                rows.output.from(example, head, queries.begin),
-                rows.remainder.data ? rows.remainder.from(example, head, queries.begin) : Rows{}, queries.size());
+    // A row's sum of P * dP equals dO . O.
+    if (inputs.output.data) {
+      row_dots(delta_, inputs.d_output.from(example, head, queries.begin),
+               inputs.output.from(example, head, queries.begin),
+               inputs.remainder.data ? inputs.remainder.from(example, head, queries.begin) : RowView{}, queries.size());
     } else {
       std::fill_n(delta_, kTile, 0.0f);
     }
     const Index first = call.head_index(example, head) * call.queries + queries.begin;
-    for (Index i = 0; i < round_up(queries.size(), kChains); ++i) {
-      delta_[i] = weights.is_empty(i) ? 0 : delta_[i] - (rows.d_log_sum_exp ? rows.d_log_sum_exp[first + i] : 0);
+    for (Index i = 0; i < round_up(queries.size(), kExpInterleave); ++i) {
+      delta_[i] = weights.is_empty(i) ? 0 : delta_[i] - (inputs.d_log_sum_exp ? inputs.d_log_sum_exp[first + i] : 0);
     }
   }
 
   float delta(Index row) const { return delta_[row]; }
 
-  // In place, as `Weights::recompute` is: from scores to weights, and from the weights' gradients to the scores'.
+  // In place: turns `scores` into P, and `gradients` from dP into dS. Rows are padded as in
+  // `RecomputedWeights::recompute`.
   void differentiate(float* scores, float* gradients, Range rows, Index keys) const {
     weights.recompute(scores, rows, keys, [=, delta = delta_ + rows.begin](Vec weight, Index i, Index j) {
       store(gradients + i * kTile + j, weight * (load(gradients + i * kTile + j) - delta[i]));
@@ -53,22 +55,22 @@ class SoftmaxGradient {
   }
 
  private:
-  // dots[i] = a[i] . (b[i] + remainder[i]), up to a whole vector of rows.
-  static void dot_pairs(float* dots, Rows a, Rows b, Rows remainder, Index rows) {
-    with_element(a.dtype, [=]<typename Element>(Element) {
+  // dots[i] = a[i] . (b[i] + remainder[i]). It writes the number of rows rounded up to kLanes.
+  static void row_dots(float* dots, RowView a, RowView b, RowView remainder, Index rows) {
+    dispatch_dtype(a.dtype, [=]<typename Element>(Element) {
       for (Index first = 0; first < rows; first += kLanes) {
         Vec sums[kLanes] = {};
         for (Index i = first; i < std::min(first + kLanes, rows); ++i) {
           Vec sum{};
           for (Index d = 0; d < a.width; d += kLanes) {
-            const Index left = a.width - d;
-            Vec whole = read(b.row<Element>(i) + d, left);
-            if (remainder.data) whole += read(remainder.row<BFloat16>(i) + d, left);
-            sum += read(a.row<Element>(i) + d, left) * whole;
+            const Index remaining = a.width - d;
+            Vec precise_b = load_as_float(b.row<Element>(i) + d, remaining);
+            if (remainder.data) precise_b += load_as_float(remainder.row<BFloat16>(i) + d, remaining);
+            sum += load_as_float(a.row<Element>(i) + d, remaining) * precise_b;
           }
           sums[i - first] = sum;
         }
-        store(dots + first, reduce_each<Reduction::kSum>(sums));
+        store(dots + first, reduce_rows<Reduction::kSum>(sums));
       }
     });
   }

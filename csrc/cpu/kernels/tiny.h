@@ -1,12 +1,13 @@
-// Both passes for sequences so short that one would leave a tile nearly empty.
+// The forward and backward kernels for sequences so short that one would leave a tile nearly empty.
 //
-// A job is one key head of one example, and jobs go through the products together, one in each lane of a bundle. For
-// all between the products, their scores are stacked in one tile, where each job has a patch as in any other kernel.
+// A job is one key head of one example. The GEMMs process kLanes jobs at once, one in each SIMD lane (batched_gemm.h).
+// Between the GEMMs, the jobs' scores are stacked in one row-major panel. There each job is a subtile, to which masks,
+// score changes and the softmax apply as in the other kernels.
 #pragma once
 
-#include "cpu/kernels/bundles.h"
-#include "cpu/kernels/patch_gradient.h"
-#include "cpu/kernels/planning.h"
+#include "cpu/kernels/batched_gemm.h"
+#include "cpu/kernels/scheduling.h"
+#include "cpu/kernels/score_gradient.h"
 #include "cpu/kernels/softmax.h"
 
 namespace jax_attn::cpu {
@@ -14,15 +15,15 @@ namespace {
 
 static_assert(Call::kTinyLength <= kTile && Call::kTinyWidth <= kBlockDepth, "the tangent kernels see the same scores");
 
-// Up to kLanes jobs. A `member` is the number of a query head within its group.
-class Jobs {
+// Up to kLanes jobs, one for each lane.
+class LaneJobs {
  public:
-  Jobs(const Call& call, const Options& options, Range numbers)
+  LaneJobs(const Call& call, const ScoreOptions& options, Range numbers)
       : call_(call), options_(options), size_(numbers.size()) {
     for (int lane = 0; lane < size_; ++lane) {
       const Index example = (numbers.begin + lane) / call.key_heads;
       jobs_[lane] = {example, (numbers.begin + lane) % call.key_heads, options.masks.band_of(example)};
-      scales[lane] = options.changes.scale_of(example);
+      scales[lane] = options.score_transform.scale_of(example);
     }
   }
 
@@ -30,47 +31,47 @@ class Jobs {
 
   Index size() const { return size_; }
 
-  // Inputs end at the job's length, and results are whole.
-  enum Extent { kWithinLength, kWhole };
+  // Inputs are read only within the example's length, while results are written for the whole padded length.
+  enum Extent { kWithinLength, kPadded };
 
-  Strands by_query(const Sequence& sequence, Index member, Extent extent = kWithinLength) const {
-    Strands all(to_next_bundle(sequence));
+  LaneViews query_views(const TensorView& tensor, Index head_in_group, Extent extent = kWithinLength) const {
+    LaneViews views(prefetch_distance(tensor));
     for (int lane = 0; lane < size_; ++lane) {
       const Job& job = jobs_[lane];
-      all.set(lane, sequence.from(job.example, head_of(job, member), 0),
-              extent == kWhole ? call_.queries : job.band.queries.end);
+      views.set(lane, tensor.from(job.example, head_of(job, head_in_group), 0),
+                extent == kPadded ? call_.queries : job.band.queries.end);
     }
-    return all;
+    return views;
   }
 
-  Strands by_key(const Sequence& sequence, Extent extent = kWithinLength) const {
-    Strands all(to_next_bundle(sequence));
+  LaneViews key_views(const TensorView& tensor, Extent extent = kWithinLength) const {
+    LaneViews views(prefetch_distance(tensor));
     for (int lane = 0; lane < size_; ++lane) {
       const Job& job = jobs_[lane];
-      all.set(lane, sequence.from(job.example, job.key_head, 0), extent == kWhole ? call_.keys : job.band.keys.end);
+      views.set(lane, tensor.from(job.example, job.key_head, 0), extent == kPadded ? call_.keys : job.band.keys.end);
     }
-    return all;
+    return views;
   }
 
-  // The jobs' scores in a stack of tiles, which start so many rows apart.
-  Strands by_score(Panel stack, Index step) const {
-    return Strands::in(stack, size_, step, call_.queries, round_up(call_.keys, kLanes));
+  // Views of the jobs' scores in the stacked panel, where consecutive jobs start `step` rows apart.
+  LaneViews score_views(Panel stack, Index step) const {
+    return LaneViews::in_panel(stack, size_, step, call_.queries, round_up(call_.keys, kLanes));
   }
 
-  // All of a job's scores within its lengths, or none if none is visible. It refers to `visible`.
-  Patch patch_of(Index lane, Index member, Bits* visible) const {
+  // Returns a job's scores within its lengths, or an empty subtile if none is visible. The result points to `visible`.
+  Subtile subtile_of(Index lane, Index head_in_group, BitMask* visible) const {
     const auto& [example, key_head, band] = jobs_[lane];
-    const Index head = head_of(jobs_[lane], member);
-    const Coverage coverage = options_.masks.cover(band, example, head, band.queries, band.keys, visible);
+    const Index head = head_of(jobs_[lane], head_in_group);
+    const Coverage coverage = options_.masks.classify_tile(band, example, head, band.queries, band.keys, visible);
     if (coverage == Coverage::kEmpty) return {{example, head, {}, {}}, nullptr};
     return {{example, head, band.queries, band.keys}, coverage == Coverage::kFull ? nullptr : visible};
   }
 
-  // Sets those of a job's scores that lie beyond the patch's vectors.
-  void fill_around(const Patch& patch, Panel tile, float value) const {
-    if (patch.queries.end == call_.queries && patch.keys.end == call_.keys) return;
+  // Sets a job's scores outside the subtile to `value`, except those that share a vector with the subtile's last keys.
+  void fill_outside(const Subtile& subtile, Panel tile, float value) const {
+    if (subtile.queries.end == call_.queries && subtile.keys.end == call_.keys) return;
     for (Index i = 0; i < call_.queries; ++i) {
-      const Index first = i < patch.queries.end ? round_up(patch.keys.end, kLanes) : 0;
+      const Index first = i < subtile.queries.end ? round_up(subtile.keys.end, kLanes) : 0;
       for (Index j = first; j < call_.keys; j += kLanes) store(tile[i] + j, splat(value));
     }
   }
@@ -81,207 +82,213 @@ class Jobs {
     Band band;
   };
 
-  Index to_next_bundle(const Sequence& sequence) const {
-    return ceil_div(kLanes, call_.key_heads) * sequence.example_stride;
+  Index prefetch_distance(const TensorView& tensor) const {
+    return ceil_div(kLanes, call_.key_heads) * tensor.example_stride;
   }
 
-  Index head_of(const Job& job, Index member) const { return job.key_head * call_.group() + member; }
+  Index head_of(const Job& job, Index head_in_group) const { return job.key_head * call_.group_size() + head_in_group; }
 
   const Call& call_;
-  const Options& options_;
+  const ScoreOptions& options_;
   const Index size_;
   Job jobs_[kLanes];
 };
 
 class TinyForwardItem {
  public:
-  TinyForwardItem(const Call& call, const Options& options, const Epilogue& epilogue, Scratch& scratch)
+  TinyForwardItem(const Call& call, const ScoreOptions& options, const Epilogue& epilogue, Scratch& scratch)
       : call_(call),
         options_(options),
         epilogue_(epilogue),
         length_(call.queries),
-        queries_(Bundle::take(scratch, length_, call.query.width)),
-        keys_(Bundle::take(scratch, call.keys, call.key.width)),
-        values_(Bundle::take(scratch, call.keys, call.value.width)),
-        scores_(Bundle::take(scratch, length_, call.keys)),
-        mixed_(Bundle::take(scratch, length_, call.value.width)),
-        stack_(Panel::take_tile(scratch, kLanes * length_)),
-        softmax_(Softmax::take(scratch, kLanes * length_, call.value.width)) {}
+        queries_(InterleavedMatrix::allocate(scratch, length_, call.query.width)),
+        keys_(InterleavedMatrix::allocate(scratch, call.keys, call.key.width)),
+        values_(InterleavedMatrix::allocate(scratch, call.keys, call.value.width)),
+        scores_(InterleavedMatrix::allocate(scratch, length_, call.keys)),
+        output_accumulator_(InterleavedMatrix::allocate(scratch, length_, call.value.width)),
+        stack_(Panel::allocate_tile(scratch, kLanes * length_)),
+        softmax_(OnlineSoftmax::allocate(scratch, kLanes * length_, call.value.width)) {}
 
-  void run(const Jobs& jobs) {
-    keys_.gather(jobs.by_key(call_.key));
-    values_.gather(jobs.by_key(call_.value));
-    for (Index member = 0; member < call_.group(); ++member) attend(jobs, member);
+  void run(const LaneJobs& jobs) {
+    keys_.gather(jobs.key_views(call_.key));
+    values_.gather(jobs.key_views(call_.value));
+    for (Index head_in_group = 0; head_in_group < call_.group_size(); ++head_in_group)
+      process_head(jobs, head_in_group);
   }
 
  private:
-  void attend(const Jobs& jobs, Index member) {
-    const Strands stacked = jobs.by_score(stack_, length_);
-    queries_.gather(jobs.by_query(call_.query, member));
-    multiply(scores_, queries_, keys_.transposed(), jobs.scales);
+  void process_head(const LaneJobs& jobs, Index head_in_group) {
+    const LaneViews stacked = jobs.score_views(stack_, length_);
+    queries_.gather(jobs.query_views(call_.query, head_in_group));
+    batched_gemm(scores_, queries_, keys_.transposed(), jobs.scales);
     scores_.scatter(stacked);
 
-    Patch patches[kLanes];
-    Bits visible[kLanes][kTile];
+    Subtile subtiles[kLanes];
+    BitMask visible[kLanes][kTile];
     for (Index lane = 0; lane < jobs.size(); ++lane) {
-      const Patch& patch = patches[lane] = jobs.patch_of(lane, member, visible[lane]);
-      options_.changes.finish(patch, stack_.from(lane * length_));
-      jobs.fill_around(patch, stack_.from(lane * length_), -kInfinity);
+      const Subtile& subtile = subtiles[lane] = jobs.subtile_of(lane, head_in_group, visible[lane]);
+      options_.score_transform.apply(subtile, stack_.from(lane * length_));
+      jobs.fill_outside(subtile, stack_.from(lane * length_), -kInfinity);
     }
 
     const Index rows = jobs.size() * length_;
     softmax_.reset_statistics(rows);
     for (Index row = 0; row < rows; row += kTile) {
-      float decay[kTile];
-      softmax_.from(row).absorb(stack_[row], std::min(kTile, rows - row), call_.keys, decay);
+      float row_scale[kTile];
+      softmax_.from(row).update(stack_[row], std::min(kTile, rows - row), call_.keys, row_scale);
     }
-    for (Index lane = 0; lane < jobs.size(); ++lane) options_.dropout.apply(patches[lane], stack_.from(lane * length_));
+    for (Index lane = 0; lane < jobs.size(); ++lane)
+      options_.dropout.apply(subtiles[lane], stack_.from(lane * length_));
 
     scores_.gather(stacked);
-    multiply(mixed_, scores_, values_, splat(1));
-    mixed_.scatter(Strands::in(softmax_.mixed, jobs.size(), length_, length_, round_up(mixed_.columns, kLanes)));
+    batched_gemm(output_accumulator_, scores_, values_, splat(1));
+    output_accumulator_.scatter(LaneViews::in_panel(softmax_.output_accumulator, jobs.size(), length_, length_,
+                                                    round_up(output_accumulator_.columns, kLanes)));
     for (Index lane = 0; lane < jobs.size(); ++lane) {
-      epilogue_.write(softmax_.from(lane * length_), patches[lane].example, patches[lane].head, {0, length_});
+      epilogue_.write(softmax_.from(lane * length_), subtiles[lane].example, subtiles[lane].head, {0, length_});
     }
   }
 
   const Call& call_;
-  const Options& options_;
+  const ScoreOptions& options_;
   const Epilogue& epilogue_;
   const Index length_;
-  const Bundle queries_, keys_, values_, scores_, mixed_;
+  const InterleavedMatrix queries_, keys_, values_, scores_, output_accumulator_;
   const Panel stack_;
-  const Softmax softmax_;
+  const OnlineSoftmax softmax_;
 };
 
 class TinyBackwardItem {
  public:
-  TinyBackwardItem(const BackwardCall& whole, const PerScore& d_bias, LearnedSums& learned, Scratch& scratch)
-      : whole_(whole),
-        call_(whole.call),
-        step_(round_up(call_.queries, kChains)),
-        queries_(Bundle::take(scratch, call_.queries, call_.query.width)),
-        keys_(Bundle::take(scratch, call_.keys, call_.key.width)),
-        values_(Bundle::take(scratch, call_.keys, call_.value.width)),
-        weights_(Bundle::take(scratch, call_.queries, call_.keys)),
-        d_outputs_(Bundle::take(scratch, call_.queries, call_.value.width)),
-        d_scores_(Bundle::take(scratch, call_.queries, call_.keys)),
-        d_keys_(Bundle::take(scratch, call_.keys, call_.key.width)),
-        d_values_(Bundle::take(scratch, call_.keys, call_.value.width)),
-        weight_stack_(Panel::take_tile(scratch, kLanes * step_)),
-        d_score_stack_(Panel::take_tile(scratch, kLanes * step_)),
-        gradient_(whole, d_bias, learned, scratch) {}
+  TinyBackwardItem(const BackwardCall& pass, const ScoreMatrixView& d_bias, LearnedSums& learned_sums, Scratch& scratch)
+      : pass_(pass),
+        call_(pass.call),
+        step_(round_up(call_.queries, kExpInterleave)),
+        queries_(InterleavedMatrix::allocate(scratch, call_.queries, call_.query.width)),
+        keys_(InterleavedMatrix::allocate(scratch, call_.keys, call_.key.width)),
+        values_(InterleavedMatrix::allocate(scratch, call_.keys, call_.value.width)),
+        weights_(InterleavedMatrix::allocate(scratch, call_.queries, call_.keys)),
+        d_outputs_(InterleavedMatrix::allocate(scratch, call_.queries, call_.value.width)),
+        d_scores_(InterleavedMatrix::allocate(scratch, call_.queries, call_.keys)),
+        d_keys_(InterleavedMatrix::allocate(scratch, call_.keys, call_.key.width)),
+        d_values_(InterleavedMatrix::allocate(scratch, call_.keys, call_.value.width)),
+        weight_stack_(Panel::allocate_tile(scratch, kLanes * step_)),
+        d_score_stack_(Panel::allocate_tile(scratch, kLanes * step_)),
+        gradient_(pass, d_bias, learned_sums, scratch) {}
 
-  void run(const Jobs& jobs) {
-    keys_.gather(jobs.by_key(call_.key));
-    values_.gather(jobs.by_key(call_.value));
+  void run(const LaneJobs& jobs) {
+    keys_.gather(jobs.key_views(call_.key));
+    values_.gather(jobs.key_views(call_.value));
     d_keys_.clear(), d_values_.clear();
-    for (Index member = 0; member < call_.group(); ++member) differentiate(jobs, member);
-    d_keys_.scatter(jobs.by_key(whole_.gradients.d_key, Jobs::kWhole));
-    d_values_.scatter(jobs.by_key(whole_.gradients.d_value, Jobs::kWhole));
+    for (Index head_in_group = 0; head_in_group < call_.group_size(); ++head_in_group)
+      differentiate(jobs, head_in_group);
+    d_keys_.scatter(jobs.key_views(pass_.gradients.d_key, LaneJobs::kPadded));
+    d_values_.scatter(jobs.key_views(pass_.gradients.d_value, LaneJobs::kPadded));
   }
 
  private:
-  void differentiate(const Jobs& jobs, Index member) {
-    const Strands stacked_weights = jobs.by_score(weight_stack_, step_),
-                  stacked_d_scores = jobs.by_score(d_score_stack_, step_);
+  void differentiate(const LaneJobs& jobs, Index head_in_group) {
+    const LaneViews stacked_weights = jobs.score_views(weight_stack_, step_),
+                    stacked_d_scores = jobs.score_views(d_score_stack_, step_);
 
     // S = Q K^T and dP = dO V^T
-    queries_.gather(jobs.by_query(call_.query, member));
-    multiply(weights_, queries_, keys_.transposed(), jobs.scales);
+    queries_.gather(jobs.query_views(call_.query, head_in_group));
+    batched_gemm(weights_, queries_, keys_.transposed(), jobs.scales);
     weights_.scatter(stacked_weights);
-    d_outputs_.gather(jobs.by_query(whole_.rows.d_output, member));
-    multiply(d_scores_, d_outputs_, values_.transposed(), splat(1));
+    d_outputs_.gather(jobs.query_views(pass_.delta_inputs.d_output, head_in_group));
+    batched_gemm(d_scores_, d_outputs_, values_.transposed(), splat(1));
     d_scores_.scatter(stacked_d_scores);
 
     // P and dS
     for (Index lane = 0; lane < jobs.size(); ++lane) {
-      Bits visible[kTile];
-      const Patch patch = jobs.patch_of(lane, member, visible);
+      BitMask visible[kTile];
+      const Subtile subtile = jobs.subtile_of(lane, head_in_group, visible);
       const Panel weights = weight_stack_.from(lane * step_), d_scores = d_score_stack_.from(lane * step_);
-      softmax_.start(call_, whole_.statistics, whole_.rows, patch.example, patch.head, patch.queries);
-      gradient_.apply(patch, softmax_, weights, d_scores);
-      for (const Panel& each : {weights, d_scores}) jobs.fill_around(patch, each, 0);
+      softmax_.start(call_, pass_.statistics, pass_.delta_inputs, subtile.example, subtile.head, subtile.queries);
+      gradient_.apply(subtile, softmax_, weights, d_scores);
+      for (const Panel& each : {weights, d_scores}) jobs.fill_outside(subtile, each, 0);
     }
     weights_.gather(stacked_weights);
     d_scores_.gather(stacked_d_scores);
 
     // dV += P^T dO, dK += dS^T Q and dQ = dS K
-    const Bundle& d_queries = queries_;
-    multiply<true>(d_values_, weights_.transposed(), d_outputs_, splat(1));
-    multiply<true>(d_keys_, d_scores_.transposed(), queries_, jobs.scales);
-    multiply(d_queries, d_scores_, keys_, whole_.gradients.omits_scale ? splat(1) : jobs.scales);
-    d_queries.scatter(jobs.by_query(whole_.gradients.d_query, member, Jobs::kWhole));
+    const InterleavedMatrix& d_queries = queries_;
+    batched_gemm<true>(d_values_, weights_.transposed(), d_outputs_, splat(1));
+    batched_gemm<true>(d_keys_, d_scores_.transposed(), queries_, jobs.scales);
+    batched_gemm(d_queries, d_scores_, keys_, pass_.gradients.d_query_omits_scale ? splat(1) : jobs.scales);
+    d_queries.scatter(jobs.query_views(pass_.gradients.d_query, head_in_group, LaneJobs::kPadded));
   }
 
-  const BackwardCall& whole_;
+  const BackwardCall& pass_;
   const Call& call_;
-  const Index step_;  // From one job's rows in a stack to the next one's.
-  const Bundle queries_, keys_, values_, weights_, d_outputs_, d_scores_, d_keys_, d_values_;
+  const Index step_;  // The number of rows from one job to the next in the stacked panels.
+  const InterleavedMatrix queries_, keys_, values_, weights_, d_outputs_, d_scores_, d_keys_, d_values_;
   const Panel weight_stack_, d_score_stack_;
   SoftmaxGradient softmax_;
-  PatchGradient gradient_;
+  ScoreGradient gradient_;
 };
 
-// A work item's jobs: whole examples and whole bundles. The threads have no say, since gradients are summed by item.
+// Divides the jobs into work items, each with whole examples and a multiple of kLanes jobs. The division must not
+// depend on the number of threads, because shared gradients are summed item by item.
 class TinyPlan {
  public:
   const double cost;
 
-  TinyPlan(const Call& call, const Options& options, double products, Index least_examples = 1)
-      : cost(cost_of(call, call.batch, call.queries, call.keys, call.keys, products) +
-             products * kCostOfPatch * call.batch * call.heads),
+  TinyPlan(const Call& call, const ScoreOptions& options, double products, Index min_examples = 1)
+      : cost(estimate_cost(call, call.batch, call.queries, call.keys, call.keys, products) +
+             products * kCostOfSubtile * call.batch * call.heads),
         call_(call),
         options_(options),
         jobs_(call.batch * call.key_heads),
-        run_(round_up(std::max<Index>(jobs_ * kCostOfItem / cost, least_examples * call.key_heads),
-                      std::lcm(call.key_heads, kLanes))) {}
+        jobs_per_item_(round_up(std::max<Index>(jobs_ * kCostOfItem / cost, min_examples * call.key_heads),
+                                std::lcm(call.key_heads, kLanes))) {}
 
-  Index items() const { return ceil_div(jobs_, run_); }
+  Index items() const { return ceil_div(jobs_, jobs_per_item_); }
 
   template <typename Kernel>
   void run(Index item, Kernel&& kernel) const {
-    const Range own = piece(item, run_) & Range{0, jobs_};
-    for (Index first = own.begin; first < own.end; first += kLanes) {
-      kernel.run(Jobs(call_, options_, Range{first, first + kLanes} & own));
+    const Range item_jobs = nth_interval(item, jobs_per_item_) & Range{0, jobs_};
+    for (Index first = item_jobs.begin; first < item_jobs.end; first += kLanes) {
+      kernel.run(LaneJobs(call_, options_, Range{first, first + kLanes} & item_jobs));
     }
   }
 
  private:
-  static constexpr double kCostOfPatch = 3e3, kCostOfItem = 2e6;
+  static constexpr double kCostOfSubtile = 3e3, kCostOfItem = 2e6;
 
   const Call& call_;
-  const Options& options_;
-  const Index jobs_, run_;
+  const ScoreOptions& options_;
+  const Index jobs_, jobs_per_item_;
 };
 
 void run_tiny_forward(const Call& call, const Workers& workers) {
-  const Options options(call, workers);
+  const ScoreOptions options(call, workers);
   const Epilogue epilogue(call);
   const TinyPlan plan(call, options, 1);
   workers.run(plan.items(), plan.cost,
               [&](Index item, Scratch& scratch) { plan.run(item, TinyForwardItem(call, options, epilogue, scratch)); });
 }
 
-// What examples share, an item sums by itself, and adds when the item before it has. Their keys must be their own.
-void run_tiny_backward(const BackwardCall& whole, const Workers& workers) {
-  const PerScore& d_bias = whole.gradients.d_bias;
-  const bool shares_bias = d_bias && d_bias.examples.of_call;
-  const TinyPlan plan(whole.call, whole.options, 2.5, shares_bias ? d_bias.examples.count : 1);
-  std::vector<Progress> progress(shares_bias || whole.gradients.through_changes.has_additions ? plan.items() : 0);
-  whole.gradients.clear_sums(whole.call, workers);
+// Each item sums the gradients that examples share privately, and adds them after the previous item has added its own.
+// Examples must not share their keys.
+void run_tiny_backward(const BackwardCall& pass, const Workers& workers) {
+  const ScoreMatrixView& d_bias = pass.gradients.d_bias;
+  const bool shares_bias = d_bias && d_bias.examples.indices;
+  const TinyPlan plan(pass.call, pass.options, 2.5, shares_bias ? d_bias.examples.count : 1);
+  std::vector<Progress> progress(shares_bias || pass.gradients.score_vjp.accumulates_gradients ? plan.items() : 0);
+  pass.gradients.clear_sums(pass.call, workers);
 
   workers.run(plan.items(), plan.cost, [&](Index item, Scratch& scratch) {
-    const Finishing finishing{progress.empty() ? nullptr : &progress[item]};
+    const ProgressGuard guard{progress.empty() ? nullptr : &progress[item]};
     std::vector<float> bias_sums(shares_bias ? d_bias.elements() : 0);
-    PerScore own_d_bias = d_bias;
-    if (shares_bias) own_d_bias.data = reinterpret_cast<std::byte*>(bias_sums.data());
-    LearnedSums learned;
-    plan.run(item, TinyBackwardItem(whole, own_d_bias, learned, scratch));
+    ScoreMatrixView item_d_bias = d_bias;
+    if (shares_bias) item_d_bias.data = reinterpret_cast<std::byte*>(bias_sums.data());
+    LearnedSums learned_sums;
+    plan.run(item, TinyBackwardItem(pass, item_d_bias, learned_sums, scratch));
 
-    if (finishing.progress && item > 0) progress[item - 1].wait_until_finished();
+    if (guard.progress && item > 0) progress[item - 1].wait_until_finished();
     for (std::size_t i = 0; i < bias_sums.size(); ++i) reinterpret_cast<float*>(d_bias.data)[i] += bias_sums[i];
-    learned.add_to_gradients();
+    learned_sums.add_to_gradients();
   });
 }
 

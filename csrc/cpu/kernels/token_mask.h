@@ -1,4 +1,4 @@
-// The masks that have one integer for each token: positions and segment ids.
+// The masks that are defined by one integer for each token: positions and segment ids.
 #pragma once
 
 #include "cpu/kernels/band.h"
@@ -7,10 +7,10 @@
 namespace jax_attn::cpu {
 namespace {
 
-// Where the values of one example's keys occur.
-class Occurrences {
+// An index of one example's keys by their position or segment id, which finds the keys that have given values.
+class KeyRangeIndex {
  public:
-  Occurrences(const std::int32_t* values, Index length) {
+  KeyRangeIndex(const std::int32_t* values, Index length) {
     for (Index key = 0; key < length; ++key) {
       if (key == 0 || values[key] != values[key - 1]) runs_.push_back({values[key], {key, key}});
       ++runs_.back().keys.end;
@@ -26,29 +26,30 @@ class Occurrences {
 
     Index begin = length, end = 0;
     for (Index i = 0, mirrored = count - 1; i < count; ++i, --mirrored) {
-      runs_[i].end_up_to_here = end = std::max(end, runs_[i].keys.end);
-      runs_[mirrored].begin_from_here = begin = std::min(begin, runs_[mirrored].keys.begin);
+      runs_[i].prefix_max_end = end = std::max(end, runs_[i].keys.end);
+      runs_[mirrored].suffix_min_begin = begin = std::min(begin, runs_[mirrored].keys.begin);
     }
   }
 
-  // Keys among which are all with a value from `least` to `greatest`. It is tight for one value, and for sorted ones.
-  Range hull(Index least, Index greatest) const {
-    const auto first = std::ranges::lower_bound(runs_, least, {}, &Run::value);
-    const auto end = std::ranges::upper_bound(runs_, greatest, {}, &Run::value);
+  // Returns a range that contains every key with min_value <= value <= max_value. It is the smallest such range if only
+  // one value matches, or if the keys are sorted by value.
+  Range key_range(Index min_value, Index max_value) const {
+    const auto first = std::ranges::lower_bound(runs_, min_value, {}, &Run::value);
+    const auto end = std::ranges::upper_bound(runs_, max_value, {}, &Run::value);
     if (end <= first) return {};
-    return end - first == 1 ? first->keys : Range{first->begin_from_here, end[-1].end_up_to_here};
+    return end - first == 1 ? first->keys : Range{first->suffix_min_begin, end[-1].prefix_max_end};
   }
 
  private:
   struct Run {
     Index value;
     Range keys;
-    Index begin_from_here = 0, end_up_to_here = 0;
+    Index suffix_min_begin = 0, prefix_max_end = 0;
   };
-  std::vector<Run> runs_;  // One for each value, in their order.
+  std::vector<Run> runs_;  // One for each distinct value, sorted by value.
 };
 
-// A query sees the keys whose values are within a window of its own. For segment ids that is a window of nothing.
+// A query sees the keys whose values are within a window around its own value. For segment ids that window is {0, 0}.
 class TokenMask {
  public:
   TokenMask(const Call& call, const char* query_name, const char* key_name)
@@ -59,44 +60,48 @@ class TokenMask {
 
   explicit operator bool() const { return queries_.values; }
 
-  // Narrows the hull of each tile of an example's queries.
-  void narrow(Window window, Index example, Range* hulls) const {
+  // Intersects each query tile's entry in `key_bounds` with the range of keys that this mask lets it see.
+  void narrow_key_bounds(Window window, Index example, Range* key_bounds) const {
     if (!*this) return;
-    const Occurrences keys(keys_.from(example, 0), keys_.length);
+    const KeyRangeIndex keys(keys_.from(example, 0), keys_.length);
     const std::int32_t* values = queries_.from(example, 0);
     for (Index tile = 0; tile < queries_.tiles; ++tile) {
-      const Range some = piece(tile, kTile) & Range{0, queries_.length};
-      const auto [least, greatest] = queries_.span_of(example, some);
-      Range hull;
+      const Range tokens = nth_interval(tile, kTile) & Range{0, queries_.length};
+      const auto [min_value, max_value] = queries_.min_max_of(example, tokens);
+      Range key_range;
       if (window.left + window.right > 0) {
-        hull = keys.hull(least - window.left, greatest + window.right);
-      } else {  // Neighbouring documents may have any ids.
-        for (Index i = some.begin; i < some.end; ++i) {
-          if (i == some.begin || values[i] != values[i - 1]) hull = hull | keys.hull(values[i], values[i]);
+        key_range = keys.key_range(min_value - window.left, max_value + window.right);
+      } else {  // Look up each id separately: adjacent documents may have unrelated ids.
+        for (Index i = tokens.begin; i < tokens.end; ++i) {
+          if (i == tokens.begin || values[i] != values[i - 1])
+            key_range = key_range | keys.key_range(values[i], values[i]);
         }
       }
-      hulls[tile] = hulls[tile] & hull;
+      key_bounds[tile] = key_bounds[tile] & key_range;
     }
   }
 
-  Coverage cover(Window window, Index example, Range queries, Range keys) const {
+  Coverage classify_tile(Window window, Index example, Range queries, Range keys) const {
     if (!*this) return Coverage::kFull;
-    const Span q = queries_.span_of(example, queries), k = keys_.span_of(example, keys);
-    if (q.least - k.greatest > window.left || k.least - q.greatest > window.right) return Coverage::kEmpty;
-    const bool all_within = q.greatest - k.least <= window.left && k.greatest - q.least <= window.right;
+    const MinMax q = queries_.min_max_of(example, queries), k = keys_.min_max_of(example, keys);
+    if (q.min_value - k.max_value > window.left || k.min_value - q.max_value > window.right) return Coverage::kEmpty;
+    const bool all_within = q.max_value - k.min_value <= window.left && k.max_value - q.min_value <= window.right;
     return all_within ? Coverage::kFull : Coverage::kPartial;
   }
 
-  void keep_within(Window window, Index example, Range queries, Range keys, Bits* visible) const {
-    const std::int32_t *of_query = queries_.from(example, queries.begin), *of_key = keys_.from(example, keys.begin);
-    Bits within = 0;
+  // Clears the bits of `visible` for the scores that this mask hides.
+  void apply(Window window, Index example, Range queries, Range keys, BitMask* visible) const {
+    const std::int32_t *query_values = queries_.from(example, queries.begin),
+                       *key_values = keys_.from(example, keys.begin);
+    BitMask within = 0;
     for (Index i = 0; i < queries.size(); ++i) {
-      if (i == 0 || of_query[i] != of_query[i - 1]) {
-        const std::int32_t least = std::max<Index>(of_query[i] - window.left, INT32_MIN);
-        const std::int32_t greatest = std::min<Index>(of_query[i] + window.right, INT32_MAX);
+      if (i == 0 || query_values[i] != query_values[i - 1]) {
+        const std::int32_t min_value = std::max<Index>(query_values[i] - window.left, INT32_MIN);
+        const std::int32_t max_value = std::min<Index>(query_values[i] + window.right, INT32_MAX);
         within = 0;
         for (Index j = 0; j < keys.size(); j += kLanes) {
-          within |= lanes_within(load_up_to<Ints>(of_key + j, (keys.size() - j) * 4), least, greatest) << j;
+          within |= lanes_in_range(load_partial<Ints>(key_values + j, (keys.size() - j) * 4), min_value, max_value)
+                    << j;
         }
       }
       visible[i] &= within;
@@ -104,30 +109,31 @@ class TokenMask {
   }
 
  private:
-  struct Span {
-    Index least, greatest;
+  struct MinMax {
+    Index min_value, max_value;
   };
 
-  // [B][length] values, and the span of each tile of them.
-  struct Side {
+  // The [B][length] values of the queries or of the keys, with the minimum and maximum of each tile.
+  struct TokenValues {
     const std::int32_t* values;
     Index length, tiles;
-    std::vector<Span> spans;
+    std::vector<MinMax> tile_min_max;
 
-    Side(const std::int32_t* values, Index batch, Index length)
-        : values(values), length(length), tiles(ceil_div(length, kTile)), spans(values ? batch * tiles : 0) {
-      for (Index at = 0; at < std::ssize(spans); ++at) {
-        const Range some = piece(at % tiles, kTile) & Range{0, length};
-        const auto [least, greatest] = std::minmax_element(from(at / tiles, some.begin), from(at / tiles, some.end));
-        spans[at] = {*least, *greatest};
+    TokenValues(const std::int32_t* values, Index batch, Index length)
+        : values(values), length(length), tiles(ceil_div(length, kTile)), tile_min_max(values ? batch * tiles : 0) {
+      for (Index at = 0; at < std::ssize(tile_min_max); ++at) {
+        const Range tokens = nth_interval(at % tiles, kTile) & Range{0, length};
+        const auto [min_value, max_value] =
+            std::minmax_element(from(at / tiles, tokens.begin), from(at / tiles, tokens.end));
+        tile_min_max[at] = {*min_value, *max_value};
       }
     }
 
     const std::int32_t* from(Index example, Index token) const { return values + example * length + token; }
-    Span span_of(Index example, Range tile) const { return spans[example * tiles + tile.begin / kTile]; }
+    MinMax min_max_of(Index example, Range tile) const { return tile_min_max[example * tiles + tile.begin / kTile]; }
   };
 
-  const Side queries_, keys_;
+  const TokenValues queries_, keys_;
 };
 
 }  // namespace

@@ -1,8 +1,8 @@
-// All the kernels, for one instruction set. CMake compiles this file once for each.
+// All the kernels, for one instruction set. CMake compiles this file once for each instruction set.
 //
-// The instruction set is switched on by a pragma after the shared headers, and not by a compiler flag. With a flag,
-// their inline functions would be compiled for it too, and the linker might keep that copy for processors without it.
-// For the same reason the kernels' own headers have internal linkage, and include no shared header.
+// The instruction set is enabled by a pragma after the shared headers, and not by a compiler flag. With a flag, those
+// headers' inline functions would be compiled for it too, and the linker might keep that copy for processors that lack
+// it. For the same reason the kernels' own headers have internal linkage, and include no shared header.
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -23,7 +23,7 @@
 
 #if defined(JAX_ATTN_AVX512_BF16)
 #define JAX_ATTN_AVX512
-#define JAX_ATTN_PAIRS
+#define JAX_ATTN_BF16_DOT
 #define VARIANT avx512_bf16
 #define FEATURES "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16"
 #elif defined(JAX_ATTN_AVX512)
@@ -34,7 +34,7 @@
 #define FEATURES "avx2,fma,f16c"
 #elif defined(JAX_ATTN_NEON_BF16)
 #define JAX_ATTN_NEON
-#define JAX_ATTN_PAIRS
+#define JAX_ATTN_BF16_DOT
 #define VARIANT neon_bf16
 #ifdef __clang__
 #define FEATURES "bf16"
@@ -76,23 +76,23 @@ PRAGMA(GCC target(FEATURES))
 namespace jax_attn::cpu {
 namespace {
 
-// Calls that are short or tiny never come to a variant of pairs.
-constexpr bool kServesAll = kPerWord == 1;
+// The bfloat16 variants lack the decode and tiny kernels. `choose_variant` never gives them a short or tiny call.
+constexpr bool kHasAllKernels = kElementsPerWord == 1;
 
 void forward(const Call& call, const Workers& workers) {
-  (kServesAll && call.is_tiny() ? run_tiny_forward : run_forward)(call, workers);
+  (kHasAllKernels && call.is_tiny() ? run_tiny_forward : run_forward)(call, workers);
 }
 
 void backward(const Call& call, const Workers& workers) {
-  if (call.number("directions", 0)) return run_backward_tangent(call, workers);
-  const BackwardCall whole(call, workers, 1 << kScoreTile | 1 << kGradientTile);
-  const bool shares_keys = whole.gradients.d_key.examples.count < call.batch;
-  (kServesAll && call.is_tiny() && !shares_keys ? run_tiny_backward : run_backward)(whole, workers);
+  if (call.constant("directions", 0)) return run_backward_tangent(call, workers);
+  const BackwardCall pass(call, workers, 1 << kScoreTile | 1 << kGradientTile);
+  const bool shares_keys = pass.gradients.d_key.examples.count < call.batch;
+  (kHasAllKernels && call.is_tiny() && !shares_keys ? run_tiny_backward : run_backward)(pass, workers);
 }
 
 }  // namespace
 
-constinit const Variant VARIANT = {EXPANDED_AND_QUOTED(VARIANT), forward, kServesAll ? run_decode : nullptr,
+constinit const Variant VARIANT = {EXPANDED_AND_QUOTED(VARIANT), forward, kHasAllKernels ? run_decode : nullptr,
                                    run_tangent, backward};
 
 }  // namespace jax_attn::cpu

@@ -1,0 +1,82 @@
+// Recomputes the forward pass's scores and softmax weights, for the backward and tangent kernels.
+#pragma once
+
+#include "cpu/kernels/gemm.h"
+#include "cpu/kernels/scores.h"
+#include "cpu/kernels/skinny_gemm.h"
+
+namespace jax_attn::cpu {
+namespace {
+
+// Computes scale * Q K^T, rounded exactly as in the forward pass. The panels begin at the subtile's first query and
+// key.
+void recompute_qk(const Call& call, const Subtile& subtile, float scale, Panel queries, Panel transposed_keys,
+                  Panel products, Prefetcher& prefetcher) {
+  const Index rows = subtile.queries.size(), keys = subtile.keys.size();
+  if (uses_skinny_gemm(call, call.queries)) {
+    StreamPrefetcher no_prefetch;
+    skinny_qk(products, queries, rows,
+              call.key.from(subtile.example, subtile.head / call.group_size(), subtile.keys.begin), keys, no_prefetch);
+  } else {
+    gemm(products, untransposed(queries), transposed_keys, {rows, keys, call.query.width},
+         assign(call.is_short() ? 1 : scale), prefetcher);
+  }
+  if (call.is_short()) apply_scale(scale, subtile, products);  // The decode kernel scales after the GEMM.
+}
+
+// Each row's maximum score and sum of exponentials, as saved by the forward pass.
+struct SoftmaxStatistics {
+  const float *const row_max, *const row_sum;
+
+  explicit SoftmaxStatistics(const Call& call)
+      : row_max(call.array<float>("row_max", "bnt")), row_sum(call.array<float>("row_sum", "bnt")) {
+    for (const char* name : {"row_max", "row_sum"}) call.require_present(name);
+  }
+};
+
+// Recomputes the softmax weights P = exp(score - row_max) / row_sum for one tile of queries.
+class RecomputedWeights {
+ public:
+  void start(const Call& call, const SoftmaxStatistics& statistics, Index example, Index head, Range queries) {
+    const Index first = call.head_index(example, head) * call.queries + queries.begin;
+    for (Index i = 0; i < round_up(queries.size(), kExpInterleave); ++i) {
+      const bool is_empty = i >= queries.size() || statistics.row_sum[first + i] == 0;
+      row_max_[i] = is_empty ? kInfinity : statistics.row_max[first + i];
+      inverse_sum_[i] = is_empty ? 0 : 1 / statistics.row_sum[first + i];
+    }
+  }
+
+  bool is_empty(Index row) const { return inverse_sum_[row] == 0; }
+
+  // Turns scores into weights in place, and calls `callback(weights, i, j)` on each vector. `scores` starts at the
+  // first of `rows`. The number of rows is rounded up to a multiple of kExpInterleave.
+  template <typename Callback>
+  ALWAYS_INLINE void recompute(float* scores, Range rows, Index keys, Callback callback) const {
+    for (Index first = 0; first < rows.size(); first += kExpInterleave) {
+      Vec row_max[kExpInterleave], inverse_sum[kExpInterleave], weights[kExpInterleave];
+      UNROLLED for (int i = 0; i < kExpInterleave; ++i) {
+        row_max[i] = splat(row_max_[rows.begin + first + i]);
+        inverse_sum[i] = splat(inverse_sum_[rows.begin + first + i]);
+      }
+      for (Index j = 0; j < keys; j += kLanes) {
+        UNROLLED for (int i = 0; i < kExpInterleave; ++i) weights[i] =
+            load(scores + (first + i) * kTile + j) - row_max[i];
+        exp_interleaved(weights);
+        UNROLLED for (int i = 0; i < kExpInterleave; ++i) {
+          weights[i] *= inverse_sum[i];
+          store(scores + (first + i) * kTile + j, weights[i]);
+          callback(weights[i], first + i, j);
+        }
+      }
+    }
+  }
+
+ private:
+  float row_max_[kTile], inverse_sum_[kTile];
+};
+
+// Returns weight * x, but 0 where the weight is 0, because the tangent of a masked score may be NaN or infinite.
+ALWAYS_INLINE Vec weighted(Vec weight, Vec x) { return weight == 0 ? Vec{} : weight * x; }
+
+}  // namespace
+}  // namespace jax_attn::cpu
