@@ -16,7 +16,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 pytest.register_assert_rewrite("support.accuracy", "support.harness")
 
-from jax_attn._core import choice, primitives  # noqa: E402
+from jax_attn._core import choice, primitive  # noqa: E402
 from support import ci_cases, cudnn_stand_in  # noqa: E402
 from support.harness import BACKENDS, BLOCKWISE, HARDWARE, SM80, SM90, XLA  # noqa: E402
 from support.ptx_simulator import build  # noqa: E402
@@ -36,10 +36,10 @@ ABOUT_BLOCKS = ("test_random_options.py", "test_long_inputs.py")
 def lower_as_cuda_if_an_arch_is_named(context, *values, signature):
     """On CPU devices, `use_implementation(..., arch=)` then gives CUDA launches, which `simulated_launches` runs."""
     platform = "cuda" if signature.config.arch else "cpu"
-    return primitives.lowering_for(platform)(context, *values, signature=signature)
+    return primitive.lowering_for(platform)(context, *values, signature=signature)
 
 
-mlir.register_lowering(primitives.per_device_p, lower_as_cuda_if_an_arch_is_named, platform="cpu")
+mlir.register_lowering(primitive.per_device_p, lower_as_cuda_if_an_arch_is_named, platform="cpu")
 
 
 def pytest_addoption(parser):

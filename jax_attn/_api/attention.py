@@ -1,23 +1,16 @@
-"""The public function."""
+"""`dot_product_attention`, the main public function."""
 
 import inspect
 from collections.abc import Sequence
 from typing import Any, Literal, Unpack, overload
 
-import jax
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._api import arguments
-from jax_attn._api.arguments import Returns
 from jax_attn._api.defaults import Name
-from jax_attn._api.keywords import Alignment, Integers, MaskFunction, Options, ScoreFunction, Window
-from jax_attn._core import primitives
-from jax_attn._core.sharding import explicit
-from jax_attn._problem import meshes
-from jax_attn._problem.config import Config
-from jax_attn._problem.operands import Arrays
-from jax_attn._problem.signature import forward
+from jax_attn._api.keywords import Alignment, AttentionOptions, Integers, MaskFunction, ScoreFunction, Window
+from jax_attn._api.running import AttentionResult, run_call
 
 
 @overload
@@ -30,7 +23,7 @@ def dot_product_attention(
     *,
     return_residual: Literal[False] = False,
     return_max_logit: Literal[False] = False,
-    **options: Unpack[Options],
+    **options: Unpack[AttentionOptions],
 ) -> Array: ...
 @overload
 def dot_product_attention(
@@ -42,7 +35,7 @@ def dot_product_attention(
     *,
     return_residual: Literal[True],
     return_max_logit: Literal[False] = False,
-    **options: Unpack[Options],
+    **options: Unpack[AttentionOptions],
 ) -> tuple[Array, Array]: ...
 @overload
 def dot_product_attention(
@@ -52,10 +45,10 @@ def dot_product_attention(
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
-    return_residual: bool,
-    return_max_logit: Literal[False] = False,
-    **options: Unpack[Options],
-) -> Array | tuple[Array, Array]: ...
+    return_residual: bool = False,
+    return_max_logit: Literal[True],
+    **options: Unpack[AttentionOptions],
+) -> tuple[Array, ...]: ...
 @overload
 def dot_product_attention(
     query: ArrayLike,
@@ -65,9 +58,9 @@ def dot_product_attention(
     mask: ArrayLike | None = None,
     *,
     return_residual: bool = False,
-    return_max_logit: bool,
-    **options: Unpack[Options],
-) -> Any: ...
+    return_max_logit: bool = False,
+    **options: Unpack[AttentionOptions],
+) -> AttentionResult: ...
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -100,7 +93,8 @@ def dot_product_attention(
     precise_gradients: bool = True,
     score_mod: ScoreFunction | None = None,
     mask_mod: MaskFunction | None = None,
-) -> Any:
+    heads_first: bool = False,
+) -> AttentionResult:
     """Fused scaled dot-product attention: `jax.nn.dot_product_attention`, with more options, in linear memory.
 
     B is the batch (absent, one axis or several), T and S the query and key lengths, N and K the query and key/value
@@ -160,6 +154,8 @@ def dot_product_attention(
         score_mod: a JAX function of the scalars (score, batch, head, query, key) that gives the new score. It is
             compiled into the kernels. It may close over any arrays and index them, and float ones get gradients.
         mask_mod: likewise, of (batch, head, query, key), and True where a query may attend. Empty tiles are skipped.
+        heads_first: whether query, key, value and the output are [B,N,T,D], as in PyTorch, and the log-sum-exp
+            [B,N,T]. Nothing is transposed.
 
     Returns:
         The output, [B,T,N,Dv]. If more is asked for, a tuple: the output, then with `return_residual` the
@@ -170,21 +166,11 @@ def dot_product_attention(
         NotImplementedError: if a named implementation cannot serve the call, or a function cannot be compiled or
             differentiated.
     """
-    config, arrays, returns = arguments.prepare(locals())
-    return _attend(config, returns, arrays)
+    config, arrays, output_spec = arguments.prepare(locals())
+    return run_call(config, output_spec, arrays)
 
 
-@arguments.as_one_program(static_arguments=2)
-def _attend(config: Config, returns: Returns, arrays: Arrays) -> Any:
-    with jax.named_scope("jax_attn"):
-        if config.implementation == "xla":
-            results = explicit.attend_in_plain_jax(config, arrays)
-        else:
-            results = forward(primitives.run, config, meshes.varying_alike(arrays))
-        return returns.of(arguments.finished(results, arrays["query"].dtype))
-
-
-def with_defaults(*positional: Any, **named: Any) -> dict[str, Any]:
+def with_defaults(*positional: object, **named: object) -> dict[str, Any]:
     """Every argument of a call of `dot_product_attention`, by name."""
     bound = inspect.signature(dot_product_attention).bind(*positional, **named)
     bound.apply_defaults()

@@ -4,15 +4,19 @@ import math
 import numbers
 import operator
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_attn._problem.layout import Layout
 
-def _require_static(name: str, value: Any) -> None:
+Choice = TypeVar("Choice", bound=str | None)
+
+
+def _require_static(name: str, value: object) -> None:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"`{name}` selects the kernel, so it must be a Python value, but it is traced. "
@@ -20,34 +24,41 @@ def _require_static(name: str, value: Any) -> None:
         )
 
 
-def _scalar(name: str, value: Any) -> Any:
-    """A Python scalar in place of a NumPy or JAX one."""
+def _scalar(name: str, value: object) -> object:
+    """Returns a Python scalar in place of a NumPy or JAX one."""
     _require_static(name, value)
     return value.item() if isinstance(value, np.generic | np.ndarray | Array) and value.ndim == 0 else value
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     value = _scalar(name, value)
     if not (isinstance(value, int) and value in (0, 1)):
         raise TypeError(f"`{name}` must be True or False, got {value!r}.")
     return bool(value)
 
 
-def optional_flags(values: Mapping[str, Any]) -> None:
+def layout(time_major: object, heads_first: object) -> Layout:
+    time_major, heads_first = flag("time_major", time_major), flag("heads_first", heads_first)
+    if time_major and heads_first:
+        raise ValueError("`time_major` is [T,B,N,D] and `heads_first` is [B,N,T,D]. Pass only one of them.")
+    return Layout.TIME_MAJOR if time_major else Layout.HEADS_FIRST if heads_first else Layout.BATCH_MAJOR
+
+
+def optional_flags(values: Mapping[str, object]) -> None:
     """For flags that are only ever tested for truth, which would take a string such as "rms" or "no" for True."""
     for name, value in values.items():
         if value is not None and not isinstance(value, jax.core.Tracer):
             flag(name, value)
 
 
-def integer(name: str, value: Any) -> int:
+def integer(name: str, value: object) -> int:
     value = _scalar(name, value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"`{name}` must be an integer, got {value!r}.")
     return operator.index(value)
 
 
-def number(name: str, value: Any) -> float:
+def number(name: str, value: object) -> float:
     value = _scalar(name, value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"`{name}` must be a real number, got {value!r}.")
@@ -56,21 +67,21 @@ def number(name: str, value: Any) -> float:
     return float(value)
 
 
-def one_of(name: str, value: Any, choices: Collection[str | None]) -> Any:
+def one_of(name: str, value: object, choices: Collection[Choice]) -> Choice:
     _require_static(name, value)
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}; got {value!r}.")
-    return value
+    return cast(Choice, value)
 
 
-def array(name: str, value: Any) -> Array:
+def array(name: str, value: object) -> Array:
     try:
         return jnp.asarray(value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"`{name}` must be an array, got {type(value).__name__}.") from error
 
 
-def real_array(name: str, value: Any) -> Array:
+def real_array(name: str, value: object) -> Array:
     result = array(name, value)
     if not (jnp.issubdtype(result.dtype, jnp.floating) or jnp.issubdtype(result.dtype, jnp.integer)):
         raise TypeError(f"`{name}` must hold real numbers, got dtype {result.dtype}. Cast it to float32.")
@@ -84,7 +95,7 @@ def common_dtype(*arrays: Array) -> np.dtype:
 
 
 def broadcastable(name: str, got: tuple[int, ...], needed: tuple[int, ...], axes: str) -> tuple[int, ...]:
-    """`got` right-aligned with `needed`, to which it must broadcast. `axes` describes `needed` to the user."""
+    """Returns the shape `got` padded to the rank of `needed`, to which it must broadcast. `axes` names those axes."""
     aligned = (1,) * (len(needed) - len(got)) + got
     if len(aligned) > len(needed) or any(size not in (1, full) for size, full in zip(aligned, needed, strict=True)):
         raise ValueError(f"`{name}` has shape {got}, which does not broadcast to {axes} = {needed}.")
@@ -92,7 +103,7 @@ def broadcastable(name: str, got: tuple[int, ...], needed: tuple[int, ...], axes
 
 
 def random_key(name: str, value: Any) -> Array:
-    """One typed key, from a typed or a raw one."""
+    """Returns one typed key, from a typed or a raw one."""
     try:
         key = value if jnp.issubdtype(value.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(value)
     except (AttributeError, TypeError) as error:

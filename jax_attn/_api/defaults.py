@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import jax
 
@@ -27,7 +27,7 @@ def current() -> Defaults:
     return _context.value
 
 
-def use_implementation(name: Name | None, *, arch: str | None = None) -> AbstractContextManager[Any]:
+def use_implementation(name: Name | None, *, arch: str | None = None) -> AbstractContextManager[object]:
     """Sets, inside a `with` block and on this thread, the implementation of calls that name none.
 
     It also reaches functions that `jax.jit` has already compiled: they are compiled again.
@@ -42,5 +42,5 @@ def use_implementation(name: Name | None, *, arch: str | None = None) -> Abstrac
     return _context(current()._replace(implementation=checks.one_of("name", name, NAMES), arch=arch or current().arch))
 
 
-def watched_by(watcher: Callable[..., None]) -> AbstractContextManager[Any]:
+def watched_by(watcher: Callable[..., None]) -> AbstractContextManager[object]:
     return _context(current()._replace(watcher=watcher))

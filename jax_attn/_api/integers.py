@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_attn._problem.device_group import MeshAxes
 from jax_attn._problem.meshes import by_propagation
 
+IntegerArray = Array | np.ndarray
 INT32 = np.iinfo(np.int32)
 
 
-def as_integers(name: str, value: Any) -> Array | np.ndarray:
+def as_integers(name: str, value: object) -> IntegerArray:
     """`value` as an array. Host values stay in NumPy, since JAX would silently truncate 64-bit ones."""
     on_host = not any(isinstance(leaf, Array) or jax.export.is_symbolic_dim(leaf) for leaf in jax.tree.leaves(value))
     try:
@@ -26,7 +28,7 @@ def as_integers(name: str, value: Any) -> Array | np.ndarray:
     return array
 
 
-def if_known(value: Any) -> np.ndarray | None:
+def if_known(value: object) -> np.ndarray | None:
     """`value` on the host, so that it can be checked. None if it is traced, or if other processes hold parts of it."""
 
     def is_known(leaf: Any) -> bool:
@@ -37,7 +39,7 @@ def if_known(value: Any) -> np.ndarray | None:
     return np.asarray(jax.device_get(value)) if all(map(is_known, jax.tree.leaves(value))) else None
 
 
-def clamp(values: Array | np.ndarray, lowest: int = INT32.min, highest: int = INT32.max) -> Array:
+def clamp(values: IntegerArray, lowest: int = INT32.min, highest: int = INT32.max) -> Array:
     """int32 values, each the nearest one within the bounds."""
     if jax.export.is_symbolic_dim(highest):
         return jnp.minimum(clamp(values, lowest), jnp.asarray(highest, jnp.int32))
@@ -45,14 +47,14 @@ def clamp(values: Array | np.ndarray, lowest: int = INT32.min, highest: int = IN
     return jnp.asarray(values.clip(max(lowest, own.min), min(highest, own.max)).astype(np.int32))
 
 
-def within_int32(name: str, values: Array | np.ndarray) -> Array:
+def within_int32(name: str, values: IntegerArray) -> Array:
     """int32 values. Those that are known must fit; traced ones saturate, and `beyond_int32` finds those."""
     if not _fits_int32(values) and (known := if_known(values)) is not None and not _fits_int32(known):
         raise ValueError(f"`{name}` must fit int32, got {known.min()} to {known.max()}. Subtract the least.")
     return clamp(values)
 
 
-def beyond_int32(values: Array | np.ndarray) -> Array | None:
+def beyond_int32(values: IntegerArray) -> Array | None:
     """Which of the traced `values` do not fit int32; None if their type says that all do, or if they are known."""
     return (
         values != clamp(values).astype(values.dtype)
@@ -61,7 +63,7 @@ def beyond_int32(values: Array | np.ndarray) -> Array | None:
     )
 
 
-def relabel(query_ids: Array | np.ndarray, key_ids: Array | np.ndarray, ring: tuple[Any, ...]) -> tuple[Array, Array]:
+def relabel(query_ids: IntegerArray, key_ids: IntegerArray, ring: MeshAxes) -> tuple[Array, Array]:
     """int32 labels, equal within an example exactly where the ids are.
 
     The last axis is the sequence, or a shard of one that is spread over the mesh axes `ring`.
@@ -76,7 +78,7 @@ def relabel(query_ids: Array | np.ndarray, key_ids: Array | np.ndarray, ring: tu
     return by_propagation(_ranks, specs, query_words, key_words, static=(ring,))
 
 
-def _ranks(ring: tuple[Any, ...], query_words: list[Array], key_words: list[Array]) -> tuple[Array, Array]:
+def _ranks(ring: MeshAxes, query_words: list[Array], key_words: list[Array]) -> tuple[Array, Array]:
     """Each id's rank among its example's distinct ids."""
     words = [jnp.concatenate(pair, axis=-1) for pair in zip(query_words, key_words, strict=True)]
     own = words[0].shape[-1]
@@ -91,13 +93,13 @@ def _ranks(ring: tuple[Any, ...], query_words: list[Array], key_words: list[Arra
     return ranks[..., :queries], ranks[..., queries:]
 
 
-def _fits_int32(ids: Array | np.ndarray) -> bool:
+def _fits_int32(ids: IntegerArray) -> bool:
     if isinstance(ids, np.ndarray):
         return bool(INT32.min <= ids.min(initial=0) and ids.max(initial=0) <= INT32.max)
     return bool(np.can_cast(ids.dtype, np.int32))
 
 
-def _words(ids: Array | np.ndarray) -> list[Any]:
+def _words(ids: IntegerArray) -> list[IntegerArray]:
     """Three uint32 words that identify an integer of any type: its sign, and the halves of its low 64 bits."""
     high = ids >> 32 if ids.dtype.itemsize == 8 else -(ids < 0).astype(np.int32)
     return [word.astype(np.uint32) for word in (ids < 0, high, ids)]

@@ -14,9 +14,12 @@ Alignment = Literal["top_left", "bottom_right"]
 ScoreFunction = Callable[[Array, Array, Array, Array, Array], ArrayLike]
 MaskFunction = Callable[[Array, Array, Array, Array], ArrayLike]
 
+# The keywords, beside `is_causal`, that make the results depend on where the queries are in the sequence.
+POSITIONAL_OPTIONS = frozenset({"local_window_size", "alibi_slopes", "score_mod", "mask_mod"})
+
 
 class CommonOptions(TypedDict, total=False):
-    """Those of `dot_product_attention` that `ring_attention` and each call of a module take as they are."""
+    """The keywords of `dot_product_attention` that `ring_attention` and each call of a module pass on unchanged."""
 
     scale: ArrayLike | None
     query_seq_lengths: Integers | None
@@ -37,12 +40,25 @@ class CommonOptions(TypedDict, total=False):
     mask_mod: MaskFunction | None
 
 
-class Options(CommonOptions, total=False):
-    """All that leave the return type alone."""
+class AttentionOptions(CommonOptions, total=False):
+    """Every keyword of `dot_product_attention` that does not change its return type."""
 
     is_causal: bool
     time_major: bool
+    heads_first: bool
     causal_alignment: Alignment
     dropout_rate: float
     dropout_rng: Array | None
     broadcast_dropout: bool
+
+
+class Arguments(AttentionOptions, total=False):
+    """Every argument of `dot_product_attention`, as the checks read them."""
+
+    query: ArrayLike
+    key: ArrayLike
+    value: ArrayLike
+    bias: ArrayLike | None
+    mask: ArrayLike | None
+    return_residual: bool
+    return_max_logit: bool

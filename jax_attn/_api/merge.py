@@ -7,9 +7,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._api import checks
-from jax_attn._api.arguments import as_one_program
+from jax_attn._api.running import as_one_program
 from jax_attn._problem import rows
-from jax_attn._problem.operands import accumulation_dtype
+from jax_attn._problem.layout import Layout
+from jax_attn._problem.operands import OUTPUT, ROW_MAX, ROW_SUM, accumulation_dtype
 
 
 def merge_attention(outputs: Sequence[ArrayLike], log_sum_exps: Sequence[ArrayLike]) -> tuple[Array, Array]:
@@ -45,7 +46,7 @@ def merge_attention(outputs: Sequence[ArrayLike], log_sum_exps: Sequence[ArrayLi
 def _merge(outputs: list[Array], log_sum_exps: list[Array]) -> tuple[Array, Array]:
     """Each row counts as an example of one head and one query. Its maximum is the log-sum-exp, and so its sum is 1."""
     row_max = jnp.stack(log_sum_exps)[..., None, None]
-    parts = {"output": jnp.stack(outputs)[..., None, None, :], "row_max": row_max, "row_sum": jnp.ones_like(row_max)}
-    merged = rows.merge_stacked(parts, time_major=False)
-    log_sum_exp = rows.log_sum_exp(merged["row_max"], merged["row_sum"])
-    return merged["output"][..., 0, 0, :].astype(outputs[0].dtype), log_sum_exp[..., 0, 0]
+    parts = {OUTPUT: jnp.stack(outputs)[..., None, None, :], ROW_MAX: row_max, ROW_SUM: jnp.ones_like(row_max)}
+    merged = rows.merge_stacked(parts, Layout.BATCH_MAJOR)
+    log_sum_exp = rows.log_sum_exp(merged[ROW_MAX], merged[ROW_SUM])
+    return merged[OUTPUT][..., 0, 0, :].astype(outputs[0].dtype), log_sum_exp[..., 0, 0]

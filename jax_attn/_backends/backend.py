@@ -4,77 +4,79 @@ import math
 
 from jax import Array
 
-from jax_attn._problem.operands import Arrays
+from jax_attn._problem.operands import QUERY, Arrays, Operand
+from jax_attn._problem.option import Option
+from jax_attn._problem.passes import Pass
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.rows import Rows
-from jax_attn._problem.scores import Scale
-from jax_attn._problem.tuning import Direction, Settings
+from jax_attn._problem.rows import RowStatistics
+from jax_attn._problem.scores import SCALES, Scale
+from jax_attn._problem.tuning import Settings
 
 
 class Backend:
-    """Its arrays have exactly one batch axis, and no empty axis.
+    """An implementation declares what it can serve in `options`, `highest_order` and `limits`, and runs the passes.
 
-    Operands have their full size, unless they are large or keep their shape. Those have only their own examples, and
-    `Problem.examples_of` says which.
+    Its arrays have exactly one batch axis, and no empty axis. Small operands are broadcast to their full size. Those
+    that are large or keep their shape have only their own examples, and `Problem.examples_of` says which to read.
     """
 
     name: str
-    platform: str | None = None  # None for all of them.
-    group: str | None = None  # Another value of `implementation` that may choose it.
-    # The settings on which a call's two passes must agree, to find the very same scores.
-    common_settings: tuple[str, ...] = ()
-    # Of the derivatives that it has. A tangent pass's is its count of directions, and a backward pass's one more.
+    platform: str | None = None  # None if it runs on every platform.
+    group: str | None = None  # Another value of `implementation` that may choose it, such as "cuda".
+    options: tuple[type[Option], ...] | None = None  # The exact types that it applies. None means any option.
+    # The highest order of derivative that it has. A tangent pass's order is its number of directions, and a backward
+    # pass's is one more. Higher ones run on `blockwise`.
     highest_order: float = math.inf
+    common_settings: tuple[str, ...] = ()  # Those on which a call's passes must agree, to compute identical scores.
 
-    def refusals(self, problem: Problem) -> list[str]:
-        """Every reason for which it cannot serve the problem's forward pass, nor so any other."""
-        return []
+    def refusals(self, problem: Problem, pass_: Pass) -> list[str]:
+        """Every reason why it cannot serve this pass. An option that it does not declare is one, so none is ignored."""
+        return self.unsupported_options(problem) + self.limits(problem, pass_)
 
-    def derivative_refusals(self, problem: Problem, is_tangent: bool) -> list[str]:
-        """Every further one for its tangent or its backward pass."""
+    def unsupported_options(self, problem: Problem) -> list[str]:
+        unknown = (option for option in problem.config.options if self.options and type(option) not in self.options)
+        return list(dict.fromkeys(f"it does not take {option.argument}" for option in unknown))
+
+    def limits(self, problem: Problem, pass_: Pass) -> list[str]:
+        """The reasons that are not options: dtypes, sizes and hardware."""
         return []
 
     def drawbacks(self, problem: Problem) -> list[str]:
-        """Every reason to prefer another one, although it can serve."""
+        """Every reason to prefer another implementation, although this one can serve."""
         return []
 
-    def candidates(self, problem: Problem, direction: Direction) -> list[Settings]:
+    def candidates(self, problem: Problem, pass_: Pass) -> list[Settings]:
         """Every valid value of `Problem.settings` that is worth timing. The first is what it does without any."""
         return [Settings()]
 
-    def describe(self, problem: Problem, direction: Direction) -> list[str]:
-        """How it would run a pass, in a few lines for people."""
-        raise NotImplementedError
-
-    def describe_tangents(self, problem: Problem) -> str:
-        """Likewise, along a direction that moves the query, the key and the value. Only kernels are asked."""
+    def describe(self, problem: Problem, pass_: Pass) -> list[str]:
+        """How it would run a pass, in a few lines for `explain`."""
         raise NotImplementedError
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
-        """Each of `Config.results`, in its `Config.result_dtype`."""
+        """Returns each of `Config.results`, in its `Config.result_dtype`."""
         raise NotImplementedError
 
     def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
-        """Each of `TANGENT_RESULTS` in at least float32, for a pass that has no `output`."""
+        """Returns `TANGENT_RESULTS` in at least float32. It is never given the `OUTPUT`."""
         raise NotImplementedError
 
-    def sums_shared_keys(self, problem: Problem) -> bool:
-        """Whether `backward` needs no gradient of the keys and values for each example that shares them."""
-        return False
-
-    def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
-        """At least the `wanted` gradients, in any float dtype. `Rows` says what the arrays' statistics mean.
+    def backward(self, problem: Problem, arrays: Arrays, wrt: tuple[Operand, ...]) -> Arrays:
+        """Returns at least the gradients with respect to `wrt`, in any float dtype. See `RowStatistics`.
 
         The gradient of a shared operand may still have the call's examples or heads, and the caller then sums it.
         """
         raise NotImplementedError
 
+    def sums_shared_keys(self, problem: Problem) -> bool:
+        """Whether `backward` sums the gradients of shared keys and values itself, without one for each example."""
+        return False
 
-def through_the_scale(problem: Problem, arrays: Arrays, d_scaled_query: Array) -> Arrays:
-    """The gradients of the query and of a traced scale, from the float32 gradient of their product."""
-    config = problem.config
-    if scale := config.find(Scale):
-        return {"d_query": d_scaled_query * scale.factor}
-    scales = arrays["scales"].reshape((1, -1, 1, 1) if config.time_major else (-1, 1, 1, 1))
-    d_scales = Rows(arrays, config.time_major).dots(arrays["query"], d_scaled_query).sum(axis=(1, 2))
-    return {"d_query": d_scaled_query * scales, "d_scales": d_scales}
+
+def query_and_scale_gradients(problem: Problem, arrays: Arrays, d_scaled_query: Array) -> Arrays:
+    """Returns the gradients of the query and of a traced scale, from the float32 gradient of their product."""
+    layout = problem.config.layout
+    if scale := problem.config.find(Scale):
+        return {QUERY.gradient: d_scaled_query * scale.factor}
+    d_scales = RowStatistics(arrays, layout).dots(arrays[QUERY], d_scaled_query).sum(axis=(1, 2))
+    return {QUERY.gradient: d_scaled_query * layout.broadcast_examples(arrays[SCALES]), SCALES.gradient: d_scales}

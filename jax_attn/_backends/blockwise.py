@@ -16,30 +16,30 @@ from jax import Array
 from jax_attn._backends import reference, unpacked
 from jax_attn._backends.backend import Backend
 from jax_attn._problem import blocks, rows
+from jax_attn._problem.blocks import Accumulate
 from jax_attn._problem.config import Config
 from jax_attn._problem.grid import Grid
-from jax_attn._problem.operands import Arrays, Operand, widened
+from jax_attn._problem.operands import D_LOG_SUM_EXP, OUTPUT, ROW_MAX, ROW_SUM, Arrays, Operand, upcast
 from jax_attn._problem.option import Mask
+from jax_attn._problem.passes import Pass
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.softmax import Sinks
+from jax_attn._problem.softmax import OutputRemainder, Sinks
 from jax_attn._problem.storage import Storage
-from jax_attn._problem.tuning import Direction
 
 # A block's side. On a CPU a few heads' scores then stay in the cache. The other is an estimate, never measured.
 _SIDE_ON_CPU, _SIDE_ELSEWHERE = 256, 512
 
-# From a block's call and the totals so far, cut to that block, to the new totals.
-Accumulate = Callable[[Config, Arrays, Arrays], Arrays]
+_REPEATED_QUERIES, _REPEATED_KEYS = Operand("repeated_queries", "b", np.int32), Operand("repeated_keys", "b", np.int32)
 
 
 @dataclass(frozen=True)
 class _Repeats(Mask):
     """So many of a block's first queries and keys belong to the block before."""
 
-    operands = (Operand("repeated_queries", "b", np.int32), Operand("repeated_keys", "b", np.int32))
+    operands = (_REPEATED_QUERIES, _REPEATED_KEYS)
 
     def visible(self, grid: Grid) -> Array:
-        return (grid.queries.least >= grid["repeated_queries"]) & (grid.keys.least >= grid["repeated_keys"])
+        return (grid.queries.least >= grid[_REPEATED_QUERIES]) & (grid.keys.least >= grid[_REPEATED_KEYS])
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Blockwise(Backend):
     def drawbacks(self, problem: Problem) -> list[str]:
         return ["it is slower than the kernels"]
 
-    def describe(self, problem: Problem, direction: Direction) -> list[str]:
+    def describe(self, problem: Problem, pass_: Pass) -> list[str]:
         queries, keys = _axes(problem, {})
         return [f"plain JAX, over blocks of {queries.size} queries x {keys.size} keys"]
 
@@ -82,26 +82,26 @@ class Blockwise(Backend):
         if problem.config.find(Storage):
             return unpacked.forward(self.forward, problem, arrays)
         wanted = problem.config.results
-        config, arrays = problem.config.without_remainder(), reference.with_own_examples(problem, arrays)
+        config, arrays = problem.config.without(OutputRemainder), reference.gather_examples(problem, arrays)
 
         # Attention to no keys is where the totals start: it counts the sinks, once.
-        start = reference.attend(config, widened(blocks.cut(config, arrays, "s", 0, 0)))
-        problem = replace(problem, config=config.keeping(lambda option: not isinstance(option, Sinks)))
-        results = _over_blocks(problem, problem.config.own(arrays), _absorb, start)
-        results["output"] /= _over_features(config, jnp.where(results["row_sum"] == 0, 1, results["row_sum"]))
-        results |= rows.split_output(results["output"], problem.dtype)
-        return {result.name: results[result.name] for result in wanted}
+        start = reference.forward(config, upcast(blocks.cut(config, arrays, "s", 0, 0)))
+        problem = replace(problem, config=config.without(Sinks))
+        results = _over_blocks(problem, problem.config.select(arrays), _absorb, start)
+        results[OUTPUT] /= config.layout.broadcast_rows(jnp.where(results[ROW_SUM] == 0, 1, results[ROW_SUM]))
+        results |= rows.split_output(results[OUTPUT], problem.dtype)
+        return {result: results[result] for result in wanted}
 
     def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
         return _summed(problem, arrays, reference.tangent)
 
-    def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
-        if "output" in arrays and problem.config.has_all_keys:
+    def backward(self, problem: Problem, arrays: Arrays, wrt: tuple[Operand, ...]) -> Arrays:
+        if OUTPUT in arrays and problem.config.has_all_keys:
             # `delta` takes a sweep of its own. From the output, its rounding errors would not cancel the scores'.
-            arrays = rows.apart_from_output(arrays)
-            found = _summed(problem, arrays, reference.through_the_output)
-            arrays["d_log_sum_exp"] = arrays.get("d_log_sum_exp", 0) + found["d_log_sum_exp"]
-        return _summed(problem, arrays, functools.partial(reference.backward, wanted=wanted))
+            arrays = rows.drop_output(arrays)
+            found = _summed(problem, arrays, reference.negative_delta)
+            arrays[D_LOG_SUM_EXP] = arrays.get(D_LOG_SUM_EXP, 0) + found[D_LOG_SUM_EXP]
+        return _summed(problem, arrays, functools.partial(reference.backward, wrt=wrt))
 
 
 def _axes(problem: Problem, totals: Arrays) -> tuple[_Tiling, _Tiling]:
@@ -114,38 +114,34 @@ def _axes(problem: Problem, totals: Arrays) -> tuple[_Tiling, _Tiling]:
     return queries, _Tiling.of("s", problem.key_length, side * stretch)
 
 
-def _of_all_scores(problem: Problem, totals: Arrays) -> list[str]:
+def _of_all_scores(problem: Problem, totals: Arrays) -> list[Operand]:
     """The totals that run along neither the queries nor the keys."""
     return [name for name in totals if not set("ts") & set(problem.config.axes_of(name))]
 
 
 def _absorb(config: Config, block: Arrays, totals: Arrays) -> Arrays:
     """The totals' output is not yet divided by their row sums, which would round it once more for each block."""
-    part = reference.attend(config, block)
-    old_max, new_max = (jnp.where(each["row_sum"] == 0, -jnp.inf, each["row_max"]) for each in (totals, part))
+    part = reference.forward(config, block)
+    old_max, new_max = (jnp.where(each[ROW_SUM] == 0, -jnp.inf, each[ROW_MAX]) for each in (totals, part))
     row_max = jnp.maximum(old_max, new_max)
     row_max = jnp.where(row_max == -jnp.inf, 0, row_max)
-    decay, weight = jnp.exp(old_max - row_max), jnp.exp(new_max - row_max) * part["row_sum"]
-    output = totals["output"] * _over_features(config, decay) + part["output"] * _over_features(config, weight)
-    merged = {"output": output, "row_max": row_max, "row_sum": totals["row_sum"] * decay + weight}
+    decay, weight = jnp.exp(old_max - row_max), jnp.exp(new_max - row_max) * part[ROW_SUM]
+    output = totals[OUTPUT] * config.layout.broadcast_rows(decay) + part[OUTPUT] * config.layout.broadcast_rows(weight)
+    merged = {OUTPUT: output, ROW_MAX: row_max, ROW_SUM: totals[ROW_SUM] * decay + weight}
     return merged | {name: jnp.maximum(x, part[name]) for name, x in totals.items() if name not in merged}
-
-
-def _over_features(config: Config, per_row: Array) -> Array:
-    return rows.by_position(per_row, config.time_major)[..., None]
 
 
 def _summed(problem: Problem, arrays: Arrays, part: Callable[[Config, Arrays], Arrays]) -> Arrays:
     def add(config: Config, block: Arrays, totals: Arrays) -> Arrays:
         return jax.tree.map(jnp.add, totals, part(config, block))
 
-    arrays = reference.with_own_examples(problem, arrays)
-    types = jax.eval_shape(lambda arrays: part(problem.config, widened(arrays)), arrays)
+    arrays = reference.gather_examples(problem, arrays)
+    types = jax.eval_shape(lambda arrays: part(problem.config, upcast(arrays)), arrays)
     return _over_blocks(problem, arrays, add, jax.tree.map(jnp.zeros_like, types), _of_all_scores(problem, types))
 
 
 def _over_blocks(
-    problem: Problem, arrays: Arrays, accumulate: Accumulate, totals: Arrays, long_sums: Sequence[str] = ()
+    problem: Problem, arrays: Arrays, accumulate: Accumulate, totals: Arrays, long_sums: Sequence[Operand] = ()
 ) -> Arrays:
     """`totals` after `accumulate` has seen every block that may have a visible score.
 
@@ -161,30 +157,30 @@ def _over_blocks(
 
     def one_row(row: Array, arrays: Arrays, totals: Arrays) -> Arrays:
         def one_block(column: Array, arrays: Arrays, totals: Arrays) -> Arrays:
-            own, block = config.at_block(widened(arrays), queries.first(row), keys.first(column))
-            repeats = {"repeated_queries": queries.repeated(row), "repeated_keys": keys.repeated(column)}
+            own, block = config.at_block(upcast(arrays), queries.first(row), keys.first(column))
+            repeats = {_REPEATED_QUERIES: queries.repeated(row), _REPEATED_KEYS: keys.repeated(column)}
             return accumulate(replace(own, options=(*own.options, _Repeats())), block | repeats, totals)
 
         def step(column: Array, totals: Arrays) -> Arrays:
             return within(keys, column, arrays, totals, functools.partial(one_block, column))
 
-        return blocks.for_each_wanted(is_wanted[row], step, totals)
+        return blocks.loop_where(is_wanted[row], step, totals)
 
     def step(row: Array, totals: Arrays) -> Arrays:
         afresh = {name: jnp.zeros_like(totals[name]) for name in long_sums}
         found = within(queries, row, arrays, totals | afresh, functools.partial(one_row, row))
         return found | {name: totals[name] + found[name] for name in long_sums}
 
-    return blocks.for_each_wanted(is_wanted.any(axis=1), step, totals)
+    return blocks.loop_where(is_wanted.any(axis=1), step, totals)
 
 
 def _may_be_visible(config: Config, arrays: Arrays, queries: _Tiling, keys: _Tiling) -> Array:
     """[blocks of queries, blocks of keys], for any example and head. A dense mask has no say."""
-    config = config.keeping(lambda option: not any(operand.is_large for operand in option.operands))
+    config = config.filter_options(lambda option: not any(operand.is_large for operand in option.operands))
     arrays = dict(arrays)
     for operand in (operand for mask in config.options for operand in mask.operands):
         for axis in (axis for axis in (queries, keys) if operand.axes[-1] == axis.letter):
             tokens = axis.firsts()[:, None] + jnp.arange(axis.size, dtype=np.int32)[None]
-            arrays[operand.name] = arrays[operand.name].take(tokens.reshape(-1), axis=-1, mode="clip")
+            arrays[operand] = arrays[operand].take(tokens.reshape(-1), axis=-1, mode="clip")
     visible = config.visible(config.grid(arrays, queries.firsts(), keys.firsts(), (queries.size, keys.size)))
     return jnp.broadcast_to(visible.any(axis=(0, 1)), (queries.count, keys.count))

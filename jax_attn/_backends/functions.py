@@ -11,27 +11,27 @@ from jax import Array, lax
 from jax_attn._backends import ragged_functions
 from jax_attn._mods.options import Function, MaskMod, ScoreMod
 from jax_attn._mods.program.steps import Program
-from jax_attn._problem.operands import Arrays
+from jax_attn._problem.operands import Arrays, Operand
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Ragged
-from jax_attn._problem.tangents import primal_of
 
 Padding = tuple[int, int]  # So many queries and keys beyond the call's, which kernels may then read.
 
 
 def operands(problem: Problem, programs: Iterable[Program], arrays: Arrays, padding: Padding = (0, 0)) -> Arrays:
     """Those that one of the `programs` reads, as [B or 1, N or 1, entries]."""
-    names = [name for program in programs for name in program.reads()]
+    by_name = problem.config.operands_by_name
+    names = [by_name[name] for program in programs for name in program.reads()]
     return {name: _laid_out(problem, arrays, padding, name, arrays[name]) for name in names}
 
 
-def _laid_out(problem: Problem, arrays: Arrays, padding: Padding, name: str, x: Array) -> Array:
+def _laid_out(problem: Problem, arrays: Arrays, padding: Padding, name: Operand, x: Array) -> Array:
     """An operand or its tangent. Diagonals are cut to the call's own: its last query and first key read the first."""
-    primal, x = primal_of(name), problem.for_each_example(name, x)
-    function = next((each for each in problem.config.every(Function) if primal in each.program.reads()), None)
+    primal, x = name.primal, problem.for_each_example(name, x)
+    function = next((each for each in problem.config.find_all(Function) if primal in each.operands), None)
     if function is None:
         return x[:, None, None]  # A traced scale.
-    if ragged_functions.is_shared(problem, read := function.program.reads()[primal]):
+    if ragged_functions.is_shared(problem, read := function.reads()[primal]):
         x = ragged_functions.in_one_row(problem, name, arrays[name])
     elif read == "per_diagonal":
         first = arrays[function.origin][0] - (problem.query_length - 1)
@@ -42,18 +42,18 @@ def _laid_out(problem: Problem, arrays: Arrays, padding: Padding, name: str, x: 
 
 
 def gradients(
-    problem: Problem, arrays: Arrays, wanted: tuple[str, ...], sums: Arrays, padding: Padding = (0, 0)
+    problem: Problem, arrays: Arrays, wrt: tuple[Operand, ...], sums: Arrays, padding: Padding = (0, 0)
 ) -> Arrays:
-    """All the `wanted` ones of `score_mod`, from the `sums` of those that are not 0, laid out as `operands` are."""
+    """The gradients of `score_mod`'s operands in `wrt`. `sums` has the nonzero ones, laid out as by `operands`."""
 
-    def one(name: str) -> Array:
+    def one(name: Operand) -> Array:
         if name not in sums:
             return jnp.zeros_like(arrays[name])
         own = problem.for_each_example(name, arrays[name])
         return jax.vjp(lambda x: _laid_out(problem, arrays, padding, name, x), own)[1](sums[name])[0]
 
-    names = (name for function in problem.config.every(ScoreMod) for name in function.program.reads())
-    return {f"d_{name}": one(name) for name in (*names, *sums) if f"d_{name}" in wanted}
+    names = (name for function in problem.config.find_all(ScoreMod) for name in function.reads())
+    return {name.gradient: one(name) for name in (*names, *sums) if name in wrt}
 
 
 def coverage(problem: Problem, arrays: Arrays, tile: tuple[int, int]) -> Array:
@@ -61,11 +61,15 @@ def coverage(problem: Problem, arrays: Arrays, tile: tuple[int, int]) -> Array:
 
     A ragged call has one example, whose tiles of queries are those of `ragged_functions.first_tiles`.
     """
-    (mask,) = problem.config.every(MaskMod)
-    config, lengths = problem.config.keeping(lambda option: option is mask), (problem.query_length, problem.key_length)
+    (mask,) = problem.config.find_all(MaskMod)
+    config, lengths = (
+        problem.config.filter_options(lambda option: option is mask),
+        (problem.query_length, problem.key_length),
+    )
     counts = [(length + step - 1) // step for length, step in zip(lengths, tile, strict=True)]
 
-    def in_whole_tiles(name: str, axes: str) -> Array:
+    def in_whole_tiles(name: Operand) -> Array:
+        axes = name.axes
         x = problem.for_each_example(name, arrays[name])
         if name == mask.origin:
             return x[:1]
@@ -74,7 +78,7 @@ def coverage(problem: Problem, arrays: Arrays, tile: tuple[int, int]) -> Array:
         side = "ts".index(axes[-1])
         return x.take(jnp.arange(counts[side] * tile[side], dtype=np.int32), axis=2, mode="clip")
 
-    own = {operand.name: in_whole_tiles(operand.name, operand.axes) for operand in mask.operands}
+    own = {operand: in_whole_tiles(operand) for operand in mask.operands}
     if is_ragged := problem.config.find(Ragged):
         own, counts[0] = ragged_functions.tiles_as_examples(problem, arrays, own, tile[0]), 1
     first_queries, first_keys = (

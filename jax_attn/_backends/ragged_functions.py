@@ -11,9 +11,10 @@ import numpy as np
 from jax import Array
 
 from jax_attn._mods.options import Function, MaskMod
-from jax_attn._problem.operands import Arrays
+from jax_attn._problem.masks import QUERY_LENGTHS
+from jax_attn._problem.operands import QUERY, Arrays, Operand
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.storage import Ragged, owners_of
+from jax_attn._problem.storage import QUERY_STARTS, Ragged, owners_of
 
 
 def is_shared(problem: Problem, read: str) -> bool:
@@ -21,34 +22,34 @@ def is_shared(problem: Problem, read: str) -> bool:
     return read in ("per_query", "per_diagonal") and problem.config.find(Ragged) is not None
 
 
-def in_one_row(problem: Problem, name: str, x: Array) -> Array:
+def in_one_row(problem: Problem, name: Operand, x: Array) -> Array:
     """[1, N or 1, entries]. Under `vmap`, the entries of the mapped calls lie end to end."""
     own = x.shape[1:]
-    x = jnp.broadcast_to(x.reshape(*problem.batch_shape(name), *own), (*problem.batch_shape("query"), *own))
+    x = jnp.broadcast_to(x.reshape(*problem.batch_shape(name), *own), (*problem.batch_shape(QUERY), *own))
     return jnp.moveaxis(x, -2, 0).reshape(1, own[0], -1)
 
 
 def first_entries(problem: Problem, arrays: Arrays) -> Arrays:
     """int32 [B] for each shared operand: what a kernel adds to the index that it would read in a dense call."""
     found = {}
-    for function in problem.config.every(Function):
-        for name, read in function.program.reads().items():
+    for function in problem.config.find_all(Function):
+        for name, read in function.reads().items():
             if is_shared(problem, read):
                 is_diagonal = read == "per_diagonal"
-                own = arrays[function.origin] - (problem.query_length - 1) if is_diagonal else arrays["query_starts"]
-                found[name] = problem.examples_of("query") * arrays[name].shape[-1] + own
+                own = arrays[function.origin] - (problem.query_length - 1) if is_diagonal else arrays[QUERY_STARTS]
+                found[name] = problem.examples_of(QUERY) * arrays[name].shape[-1] + own
     return found
 
 
 def first_tiles(problem: Problem, arrays: Arrays, tile: int) -> Array:
     """int32 [B]: where each example's tiles of queries begin, in a list that leaves room for each one's last."""
-    starts = problem.examples_of("query") * problem.query_length + arrays["query_starts"]
+    starts = problem.examples_of(QUERY) * problem.query_length + arrays[QUERY_STARTS]
     return starts // tile + jnp.arange(problem.batch, dtype=np.int32)
 
 
 def count_tiles(problem: Problem, tile: int) -> int:
     """The length of that list."""
-    return math.prod(problem.batch_shape("query")) * problem.query_length // tile + problem.batch
+    return math.prod(problem.batch_shape(QUERY)) * problem.query_length // tile + problem.batch
 
 
 def tiles_as_examples(problem: Problem, arrays: Arrays, of_examples: Arrays, tile: int) -> Arrays:
@@ -56,16 +57,16 @@ def tiles_as_examples(problem: Problem, arrays: Arrays, of_examples: Arrays, til
 
     `of_examples` has those that are not shared, with one example or all.
     """
-    (mask,), firsts = problem.config.every(MaskMod), first_tiles(problem, arrays, tile)
+    (mask,), firsts = problem.config.find_all(MaskMod), first_tiles(problem, arrays, tile)
     owners = owners_of(firsts, count_tiles(problem, tile))
     first_queries = (jnp.arange(owners.size, dtype=np.int32) - firsts[owners]) * tile
     # A sequence's last query stands in for those beyond it, which would only make its last tile look mixed.
     queries = first_queries[:, None] + jnp.arange(tile, dtype=np.int32)[None]
-    queries = jnp.minimum(queries, arrays["query_lengths"][owners, None] - 1)
+    queries = jnp.minimum(queries, arrays[QUERY_LENGTHS][owners, None] - 1)
 
     found = {name: x if x.shape[0] == 1 else x[owners] for name, x in of_examples.items()}
     entries = first_entries(problem, arrays)
-    for name, read in mask.program.reads().items():
+    for name, read in mask.reads().items():
         if read == "per_query":
             row = in_one_row(problem, name, arrays[name])[0]
             found[name] = row.take(entries[name][owners, None] + queries, axis=1, mode="clip").swapaxes(0, 1)

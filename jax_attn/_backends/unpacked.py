@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array, lax
 
 from jax_attn._problem import blocks
-from jax_attn._problem.masks import Left
-from jax_attn._problem.operands import Arrays, accumulation_dtype
-from jax_attn._problem.positions import excess
+from jax_attn._problem.masks import LEFT_SIDES, QUERY_LENGTHS, Left
+from jax_attn._problem.operands import KEY, QUERY, VALUE, Arrays, Operand, accumulation_dtype
+from jax_attn._problem.positions import OFFSETS, excess
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.storage import Layers, Pages, Ragged, Storage
+from jax_attn._problem.storage import LAYER_INDICES, PAGE_TABLE, QUERY_STARTS, SCALES_OF, Layers, Pages, Ragged, Storage
 
 Forward = Callable[[Problem, Arrays], Arrays]
 
@@ -22,24 +22,24 @@ _ROWS_AT_ONCE = 256  # Of a ragged call. An example takes a call for so many of 
 def forward(inner: Forward, problem: Problem, arrays: Arrays) -> Arrays:
     """The results of `inner`, a backend's forward pass."""
     config = problem.config
-    plain = config.keeping(lambda option: not isinstance(option, Storage))
+    plain = config.without(Storage)
 
     def one_example(example: Array, totals: Arrays) -> Arrays:
-        def number_in(name: str) -> Array:
+        def number_in(name: Operand) -> Array:
             has_all = arrays[name].shape[config.axis_of(name, "b")] == problem.batch
             return example if has_all else problem.examples_of(name)[example]
 
-        def one_of(name: str, x: Array, number: Array) -> Array:
+        def one_of(name: Operand, x: Array, number: Array) -> Array:
             return lax.dynamic_slice_in_dim(x, number, 1, config.axis_of(name, "b"))
 
         call = {
-            name: one_of(name, arrays[name], number_in(name)) for name, *_ in (plain.operands[0], *plain.operands[3:])
+            name: one_of(name, arrays[name], number_in(name)) for name in plain.operands if name not in (KEY, VALUE)
         }
-        call |= {name: _read(problem, arrays, name, example) for name in ("key", "value")}
-        own, number = Problem.of(plain, problem.target, call), number_in("query")
+        call |= {name: _read(problem, arrays, name, example) for name in (KEY, VALUE)}
+        own, number = Problem.create(plain, problem.target, call), number_in(QUERY)
         if config.find(Ragged):
             so_far = {name: one_of(name, total, number) for name, total in totals.items()}
-            results = _in_own_rows(inner, own, call, arrays["query_starts"][example], so_far)
+            results = _in_own_rows(inner, own, call, arrays[QUERY_STARTS][example], so_far)
         else:
             results = inner(own, call)
         return {
@@ -54,15 +54,15 @@ def forward(inner: Forward, problem: Problem, arrays: Arrays) -> Arrays:
 
 def _in_own_rows(inner: Forward, problem: Problem, call: Arrays, start: Array, totals: Arrays) -> Arrays:
     """`totals`, with the results of one example of a ragged call in its rows, which begin at `start`."""
-    config, rows = problem.config, call["query_lengths"][0]
+    config, rows = problem.config, call[QUERY_LENGTHS][0]
     size = jax.core.min_dim(problem.query_length, _ROWS_AT_ONCE)
 
     def one_block(number: Array, totals: Arrays) -> Arrays:
         first = jnp.minimum(start + number * size, problem.query_length - size)  # The last is moved back to fit.
         of_block, block = config.at_block(blocks.cut(config, call, "t", first, size), first - start, 0)
-        results = inner(Problem.of(of_block, problem.target, block), block)
+        results = inner(Problem.create(of_block, problem.target, block), block)
 
-        def kept(name: str, old: Array) -> Array:
+        def kept(name: Operand, old: Array) -> Array:
             query = lax.broadcasted_iota(np.int32, old.shape, config.axis_of(name, "t") % old.ndim) + (first - start)
             return jnp.where((query >= 0) & (query < rows), results[name], old)
 
@@ -72,23 +72,29 @@ def _in_own_rows(inner: Forward, problem: Problem, call: Arrays, start: Array, t
     return lax.fori_loop(0, (rows + (size - 1)) // size, one_block, totals)
 
 
-def _read(problem: Problem, arrays: Arrays, name: str, example: Array) -> Array:
+def _read(problem: Problem, arrays: Arrays, name: Operand, example: Array) -> Array:
     """An example's keys or values, in order and in the query's dtype."""
     config, keys = problem.config, jnp.arange(problem.key_length, dtype=np.int32)
     slots = keys
     if pages := config.find(Pages):
-        slots = arrays["page_table"][example, keys // pages.size] * pages.size + keys % pages.size
-    places = {"l": arrays["layers"][example] if config.find(Layers) else 0, "s": slots, "p": slots}
+        slots = arrays[PAGE_TABLE][example, keys // pages.size] * pages.size + keys % pages.size
+    places: dict[str, Array | int | slice] = {
+        "l": arrays[LAYER_INDICES][example] if config.find(Layers) else 0,
+        "s": slots,
+        "p": slots,
+    }
 
-    def rows(name: str) -> Array:
+    def rows(name: Operand) -> Array:
         indices = places | {"b": problem.examples_of(name)[example]}
-        index = tuple(indices[axis] for axis in config.axes_of(name)[:-2])
+        index = tuple(
+            indices.get(axis, slice(None)) for axis in config.axes_of(name)
+        )  # It gives [S,K,D] in any layout.
         return arrays[name].at[index].get(mode="clip").astype(accumulation_dtype(problem.dtype))
 
-    found = rows(name)[..., : problem.head_dim if name == "key" else problem.value_dim]
-    if f"{name}_scales" in arrays:
-        found *= rows(f"{name}_scales")
-    if pages and (window := config.find(Left)) and "offsets" in arrays:  # Pages before it may have been freed.
-        side = arrays["lefts"][example] if window.operands else np.uint32(window.side)
-        found = jnp.where((excess(arrays["offsets"][example], keys) <= side)[:, None, None], found, 0)
-    return jnp.expand_dims(found.astype(problem.dtype), int(config.time_major))
+    found = rows(name)[..., : problem.head_dim if name == KEY else problem.value_dim]
+    if SCALES_OF[name] in arrays:
+        found *= rows(SCALES_OF[name])
+    if pages and (window := config.find(Left)) and OFFSETS in arrays:  # Pages before it may have been freed.
+        side = arrays[LEFT_SIDES][example] if window.operands else np.uint32(window.side)
+        found = jnp.where((excess(arrays[OFFSETS][example], keys) <= side)[:, None, None], found, 0)
+    return config.layout.from_batch_major(found.astype(problem.dtype)[None])

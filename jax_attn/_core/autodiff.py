@@ -1,7 +1,7 @@
-"""The primitive's rules of derivation, and what is worth keeping between its passes.
+"""The primitive's JVP and transpose rules, and what `jax.checkpoint` should keep between its passes.
 
-The forward pass's derivative is the tangent pass. Reverse mode transposes that one, and so arrives at the `custom_vjp`
-rule and the backward pass. terms.py has the rules for all that lies beyond.
+The JVP of the forward pass is the tangent pass. Reverse mode transposes that, and so arrives at the `custom_vjp` rule,
+which runs the backward pass. terms.py has the rules for higher derivatives.
 """
 
 import functools
@@ -14,25 +14,46 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from jax_attn._backends.reference import zero_beyond
-from jax_attn._core import primitives, terms
-from jax_attn._core.terms import TANGENTS, Term
+from jax_attn._core import primitive, terms
+from jax_attn._core.terms import Term
 from jax_attn._mods.program.derivatives import after_derivative
 from jax_attn._problem import rows
 from jax_attn._problem.config import Config
+from jax_attn._problem.layout import Layout
+from jax_attn._problem.masks import QUERY_LENGTHS
 from jax_attn._problem.meshes import by_propagation
-from jax_attn._problem.operands import OUTPUT_PARTS, REMAINDER, RESULTS, Arrays, Types, widened
-from jax_attn._problem.signature import Pass, Signature, forward, is_forward, is_tangent
+from jax_attn._problem.operands import (
+    D_OUTPUT,
+    LOG_SUM_EXP,
+    OUTPUT,
+    QUERY,
+    REMAINDER,
+    RESULTS,
+    ROW_MAX,
+    ROW_SUM,
+    T_LOG_SUM_EXP,
+    T_OUTPUT,
+    VALUE,
+    Arrays,
+    Avals,
+    Operand,
+    upcast,
+)
+from jax_attn._problem.passes import FORWARD, TANGENT, BackwardPass, ForwardPass, Runner, Signature, TangentPass
+from jax_attn._problem.softmax import OutputRemainder
 from jax_attn._problem.storage import Storage
-from jax_attn._problem.tangents import Tangents, primal_of, tangent_of
+from jax_attn._problem.tangents import Tangents
 
 _SAVED = "jax_attn"
 _save_only_attention = jax.checkpoint_policies.save_only_these_names(_SAVED)
+# Residuals may hold only arrays, so the operands to differentiate by are the keys of a dictionary with no leaves.
+Residuals = tuple[Arrays, dict[Operand, None]]
 
 
-def remat_policy(primitive: Any, *args: Any, **params: Any) -> bool:
+def remat_policy(primitive: Primitive, *args: object, **params: object) -> bool:
     """A `jax.checkpoint` policy that keeps attention's output and row statistics, so its kernel is not run again.
 
     Use it as `jax.checkpoint(layer, policy=jax_attn.remat_policy)`, or join it with another policy by
@@ -41,164 +62,157 @@ def remat_policy(primitive: Any, *args: Any, **params: Any) -> bool:
     return _save_only_attention(primitive, *args, **params)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attention(run: Pass, config: Config, arrays: Arrays) -> Arrays:
-    """It stands for the output and the log-sum-exp, of which only types are needed: the forward pass has run."""
-    return {"output": arrays["output"], "log_sum_exp": arrays["row_max"]}
-
-
-def _forward_rule(run: Pass, config: Config, primals: dict[str, CustomVJPPrimal]) -> tuple[Arrays, Any]:
-    arrays = {name: primal.value for name, primal in primals.items()}
-    # Residuals must be arrays, so the names travel as the keys of a dictionary with no leaves.
-    wanted = {f"d_{name}": None for name, x in primals.items() if x.perturbed}
-    return _attention.fun(run, config, arrays), (arrays, wanted)
-
-
-def _backward_rule(run: Pass, config: Config, residuals: Any, cotangents: Any) -> tuple[dict[str, Array | None]]:
-    arrays, wanted = residuals
-    upstream = {f"d_{name}": x for name, x in cotangents.items() if not isinstance(x, SymbolicZero)}
-    d_output = upstream["d_output"] if "d_output" in upstream else jnp.zeros_like(arrays["output"])
-    gradients = run(config, arrays | upstream | {"d_output": d_output.astype(arrays["query"].dtype)}, tuple(wanted))
-    return ({name: gradients.get(f"d_{name}") for name in arrays},)
-
-
-_attention.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
-
-
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, signature: Signature) -> tuple[list[Array], list[Any]]:
+    config, pass_, run = signature.config, signature.pass_, primitive.wrapping(signature.composite)
     arrays = dict(zip(signature.inputs, primals, strict=True))
-    moving = {name: x for name, x in zip(signature.inputs, tangents, strict=True) if not isinstance(x, ad.Zero)}
-    if signature.config.find(Storage):
+    nonzero = {each: x for each, x in zip(signature.inputs, tangents, strict=True) if not isinstance(x, ad.Zero)}
+    if config.find(Storage):
         raise NotImplementedError(
-            "`paged_attention` and the modules' paged, quantised and stacked caches are for inference, and have no "
+            "`paged_attention` and paged, quantised and stacked caches are for inference, and have no "
             "derivative. Train with `dot_product_attention`, or put `jax.lax.stop_gradient` around the inputs."
         )
-    if is_forward(signature.outputs):
-        results, found = _of_the_forward_pass(signature, arrays, moving)
-    elif signature.config.precise_gradients and "row_sum" in moving:
-        results, found = _recomputed_in_float32(signature, arrays, moving)
-    elif is_tangent(signature.outputs) and "output" in arrays:
-        results, found = _through_the_output(signature, arrays, moving)
+    if isinstance(pass_, ForwardPass):
+        results, out = _jvp_of_forward(run, config, arrays, nonzero)
+    elif config.precise_gradients and ROW_SUM in nonzero:
+        results, out = _jvp_in_float32(run, signature, arrays, nonzero)
+    elif isinstance(pass_, TangentPass) and OUTPUT in arrays:
+        results, out = _jvp_of_normalised_tangent(run, signature, arrays, nonzero)
     else:
-        results = _run_of(signature)(signature.config, arrays, signature.outputs)
-        term, moved = (_term_within_lengths(signature, arrays, each) for each in (arrays, moving))
-        found = terms.tangent(term, moved, results)
-    zeros = {name: ad.Zero(jax.typeof(x).to_tangent_aval()) for name, x in results.items()}
-    return [results[name] for name in signature.outputs], [(zeros | found)[name] for name in signature.outputs]
+        results = run(config, pass_, arrays)
+        term, term_tangents = (_term_within_lengths(run, signature, arrays, each) for each in (arrays, nonzero))
+        out = terms.jvp(term, pass_, term_tangents, results)
+    zeros = {result: ad.Zero(jax.typeof(x).to_tangent_aval()) for result, x in results.items()}
+    return [results[each] for each in signature.outputs], [(zeros | out)[each] for each in signature.outputs]
 
 
-def _of_the_forward_pass(signature: Signature, arrays: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
-    """Only `output` and `row_sum` have a derivative."""
-    run, config = _run_of(signature), signature.config.for_differentiation()
-    primals = forward(run, after_derivative(config, moving), arrays)
-    results = {name: checkpoint_name(x, _SAVED) for name, x in primals.items()}
-    kept = {name: x for name, x in results.items() if name in (*OUTPUT_PARTS, "row_max", "row_sum")}
-    direction = {name: x for name, x in moving.items() if config.operand(name).has_gradient}
-    found = Term(run, config, arrays | kept, (direction,)).evaluate(TANGENTS)
-    if not found:
-        return results, {}
-    return results, {"output": found["t_output"], "row_sum": found["t_log_sum_exp"] * results["row_sum"]}
+def _jvp_of_forward(run: Runner, config: Config, arrays: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+    """Returns the forward pass's results and their tangents. Only `OUTPUT` and `ROW_SUM` have one."""
+    config = config.for_differentiation()
+    primals = run(after_derivative(config, tangents), FORWARD, arrays)
+    results = {result: checkpoint_name(x, _SAVED) for result, x in primals.items()}
+    saved = {result: x for result, x in results.items() if result in (*RESULTS, REMAINDER)}
+    direction = {operand: x for operand, x in tangents.items() if operand.has_gradient}
+    out = Term(run, config, arrays | saved, (direction,)).evaluate(TANGENT)
+    return results, {OUTPUT: out[T_OUTPUT], ROW_SUM: out[T_LOG_SUM_EXP] * results[ROW_SUM]} if out else {}
 
 
-def _recomputed_in_float32(signature: Signature, arrays: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
-    """A precise derivative of a derivative, for 16-bit inputs.
+def _jvp_in_float32(run: Runner, signature: Signature, arrays: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+    """The precise JVP of a tangent or backward pass that has 16-bit inputs.
 
     Part of it comes directly from the operands, and part through the forward pass's results. The two nearly cancel, and
     JAX would round each to 16 bits before adding them. So the forward pass is repeated here, and both are float32.
     """
-    run, dtype = _run_of(signature), arrays["query"].dtype
-    config = replace(
-        signature.config.without_remainder(), precise_gradients=False, precision="highest", widened_from=dtype
-    )
-    first_moved = config.every(Tangents)[0].moving if config.directions else signature.outputs
-    plain = after_derivative(config.without_tangents(), [name.removeprefix("d_") for name in first_moved])
-    of_the_forward_pass = {REMAINDER.name, *(result.name for result in config.results)}
-    results = run(signature.config, arrays, signature.outputs)
+    config, pass_ = signature.config.without(OutputRemainder), signature.pass_
+    config = replace(config, precise_gradients=False, precision="highest", upcast_from=arrays[QUERY].dtype)
+    first_derivative = config.directions[0].primals if config.directions else signature.outputs
+    forward_config = after_derivative(config.without(Tangents), [operand.wrt for operand in first_derivative])
+    forward_results = {REMAINDER, *config.results}
+    results = run(signature.config, pass_, arrays)
 
     def in_float32(varied: Arrays) -> Arrays:
-        given = widened({name: x for name, x in (arrays | varied).items() if name not in of_the_forward_pass})
-        again = forward(run, plain, {operand.name: given[operand.name] for operand in plain.operands})
-        found = run(config, given | {name: again[name] for name, *_ in RESULTS}, signature.outputs)
-        return {name: x.astype(results[name].dtype) for name, x in found.items()}
+        wide = upcast({operand: x for operand, x in (arrays | varied).items() if operand not in forward_results})
+        again = run(forward_config, FORWARD, {operand: wide[operand] for operand in forward_config.operands})
+        found = run(config, pass_, wide | {result: again[result] for result in RESULTS})
+        return {result: x.astype(results[result].dtype) for result, x in found.items()}
 
-    tangents = {name: x for name, x in moving.items() if name not in of_the_forward_pass}
-    return results, jax.jvp(in_float32, ({name: arrays[name] for name in tangents},), (tangents,))[1]
+    tangents = {operand: x for operand, x in tangents.items() if operand not in forward_results}
+    return results, jax.jvp(in_float32, ({operand: arrays[operand] for operand in tangents},), (tangents,))[1]
 
 
-def _through_the_output(signature: Signature, arrays: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
-    def spelled_out(varied: Arrays) -> Arrays:
-        given = arrays | varied
-        sums = _run_of(signature)(signature.config, rows.apart_from_output(given), TANGENTS)
-        found = rows.normalised_tangents(sums, given, signature.config.time_major)
-        return found | {"t_output": _within_lengths(signature, arrays, found["t_output"])}  # For its cotangent's sake.
+def _jvp_of_normalised_tangent(
+    run: Runner, signature: Signature, arrays: Arrays, tangents: Arrays
+) -> tuple[Arrays, Arrays]:
+    """Splits a tangent pass that has the output into one that has not and plain JAX, and differentiates those."""
 
-    return jax.jvp(spelled_out, ({name: arrays[name] for name in moving},), (moving,))
+    def in_two_steps(varied: Arrays) -> Arrays:
+        sums = run(signature.config, TANGENT, rows.drop_output(arrays | varied))
+        found = rows.normalise_tangents(sums, arrays | varied, signature.config.layout)
+        # These rows are 0 already, but the transpose of masking them keeps NaN out of their cotangent.
+        return found | {T_OUTPUT: _zero_beyond_lengths(signature, arrays, found[T_OUTPUT])}
+
+    return jax.jvp(in_two_steps, ({operand: arrays[operand] for operand in tangents},), (tangents,))
 
 
 def _transpose(cotangents: Sequence[Any], *inputs: Any, signature: Signature) -> list[Array | None]:
-    """It comes after any `vmap` has batched the primitive.
+    """JAX calls this after any `vmap` has batched the primitive, which is why the `custom_vjp` is entered from here.
 
     JAX would batch a `custom_vjp` by giving each example its own gradient of what they share, and adding those later.
     """
-    given = {name: x for name, x in zip(signature.outputs, cotangents, strict=True) if not isinstance(x, ad.Zero)}
+    nonzero = {each: x for each, x in zip(signature.outputs, cotangents, strict=True) if not isinstance(x, ad.Zero)}
     arrays = dict(zip(signature.inputs, inputs, strict=True))
-    types = {name: arrays.pop(name).aval for name in signature.inputs if ad.is_undefined_primal(arrays[name])}
-    term, linear = (Term.of(_run_of(signature), signature.config, each) for each in (arrays, types))
-    if not given:
+    avals = {each: arrays.pop(each).aval for each in signature.inputs if ad.is_undefined_primal(arrays[each])}
+    term = Term.create(primitive.wrapping(signature.composite), signature.config, arrays)
+    linear_point, linear_directions = terms.split_directions(signature.config, avals)
+    if not nonzero:
         found = {}
-    elif is_forward(signature.outputs):
-        found = _through_the_value(term, types, given)
-    elif is_tangent(signature.outputs) and "output" in arrays:
-        gradients = _pulled_back(term, linear.directions[0], {name.removeprefix("t_"): x for name, x in given.items()})
-        found = {tangent_of(name): x for name, x in gradients.items()}
+    elif isinstance(signature.pass_, ForwardPass):
+        found = _transpose_of_forward(term, avals, nonzero)
+    elif isinstance(signature.pass_, TangentPass) and OUTPUT in arrays:  # An ordinary first gradient.
+        gradients = _pull_back(term, linear_directions[0], {result.primal: x for result, x in nonzero.items()})
+        found = {operand.tangent(): x for operand, x in gradients.items()}
     else:
-        found = terms.transposed(term, linear, given)
-    return [found.get(name) for name in signature.inputs]
+        found = terms.transpose(term, signature.pass_, linear_point, linear_directions, nonzero)
+    return [found.get(operand) for operand in signature.inputs]
 
 
-def _through_the_value(term: Term, types: Types, cotangents: Arrays) -> Arrays:
+def _transpose_of_forward(term: Term, avals: Avals, cotangents: Arrays) -> Arrays:
     """For `jax.linear_transpose` of attention itself."""
-    if types.keys() != {"value"} or cotangents.keys() != {"output"}:
+    if avals.keys() != {VALUE} or cotangents.keys() != {OUTPUT}:
         raise NotImplementedError("Only attention's output is linear, and only in `value`. Use `jax.vjp` for the rest.")
-    point = term.point | {"value": ad.zeros_like_aval(types["value"])}
-    results = term.run(term.config, point, tuple(result.name for result in RESULTS))
-    return _pulled_back(replace(term, point=point | results), types, cotangents)
+    point = term.point | {VALUE: ad.zeros_like_aval(avals[VALUE])}
+    results = term.run(term.config, FORWARD, point)
+    return _pull_back(replace(term, point=point | {result: results[result] for result in RESULTS}), avals, cotangents)
 
 
-def _pulled_back(term: Term, types: Types, cotangents: Arrays) -> Arrays:
-    """By the `custom_vjp` rule, from the cotangents of its results to those of the operands in `types`."""
+def _pull_back(term: Term, avals: Avals, cotangents: Arrays) -> Arrays:
+    """Runs the `custom_vjp` rule, from the cotangents of `OUTPUT` and `LOG_SUM_EXP` to those of `avals`."""
 
-    def attend(varied: Arrays) -> Arrays:
+    def attention(varied: Arrays) -> Arrays:
         results = _attention(term.run, term.config, term.point | varied)
-        return {name: results[name] for name in cotangents}
+        return {result: results[result] for result in cotangents}
 
-    (gradients,) = jax.vjp(attend, terms.as_shared_as(term.point, types))[1](cotangents)
-    return {name: terms.as_cotangent(x, types[name]) for name, x in gradients.items()}
-
-
-def _run_of(signature: Signature) -> Pass:
-    return primitives.wrapping(signature.composite) if signature.composite else primitives.run
+    (gradients,) = jax.vjp(attention, terms.broadcast_to_tangents(term.point, avals))[1](cotangents)
+    return {operand: terms.as_cotangent(x, avals[operand]) for operand, x in gradients.items()}
 
 
-def _term_within_lengths(signature: Signature, arrays: Arrays, own: Arrays) -> Term:
-    cleared = {name: _within_lengths(signature, arrays, x) for name, x in own.items() if primal_of(name) == "d_output"}
-    return Term.of(_run_of(signature), signature.config, own | cleared)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attention(run: Runner, config: Config, arrays: Arrays) -> Arrays:
+    """The forward pass has already run, so these stand in for its results. Only their types matter."""
+    return {OUTPUT: arrays[OUTPUT], LOG_SUM_EXP: arrays[ROW_MAX]}
 
 
-def _within_lengths(signature: Signature, arrays: Arrays, d_output: Array) -> Array:
-    """With zeros beyond them, where a cotangent may hold anything."""
-    if "query_lengths" not in arrays:
-        return d_output
-    lengths = (
-        signature.composite.own_lengths(arrays["query_lengths"]) if signature.composite else arrays["query_lengths"]
+def _vjp_forward(run: Runner, config: Config, primals: dict[Operand, CustomVJPPrimal]) -> tuple[Arrays, Residuals]:
+    arrays = {operand: primal.value for operand, primal in primals.items()}
+    wrt = dict.fromkeys(operand for operand, primal in primals.items() if primal.perturbed)
+    return _attention.fun(run, config, arrays), (arrays, wrt)
+
+
+def _vjp_backward(
+    run: Runner, config: Config, residuals: Residuals, cotangents: dict[Operand, Array | SymbolicZero]
+) -> tuple[dict[Operand, Array | None]]:
+    arrays, wrt = residuals
+    upstream = {result.gradient: x for result, x in cotangents.items() if not isinstance(x, SymbolicZero)}
+    d_output = upstream[D_OUTPUT] if D_OUTPUT in upstream else jnp.zeros_like(arrays[OUTPUT])
+    upstream[D_OUTPUT] = d_output.astype(arrays[QUERY].dtype)
+    gradients = run(config, BackwardPass(tuple(wrt)), arrays | upstream)
+    return ({operand: gradients.get(operand.gradient) for operand in arrays},)
+
+
+def _term_within_lengths(run: Runner, signature: Signature, arrays: Arrays, values: Arrays) -> Term:
+    """The term of `values`, which are `arrays` or their tangents. A cotangent may hold NaN beyond the query lengths."""
+    zeroed = {each: _zero_beyond_lengths(signature, arrays, x) for each, x in values.items() if each.primal == D_OUTPUT}
+    return Term.create(run, signature.config, values | zeroed)
+
+
+def _zero_beyond_lengths(signature: Signature, arrays: Arrays, x: Array) -> Array:
+    if QUERY_LENGTHS not in arrays:
+        return x
+    lengths = signature.composite.local_lengths(arrays[QUERY_LENGTHS]) if signature.composite else arrays[QUERY_LENGTHS]
+    return by_propagation(
+        Layout.zero_beyond, jax.typeof(x).sharding.spec, x, lengths, static=(signature.config.layout,)
     )
-    spec = jax.typeof(d_output).sharding.spec
-    return by_propagation(_zero_beyond, spec, d_output, lengths, static=(signature.config.time_major,))
 
 
-def _zero_beyond(time_major: bool, x: Array, lengths: Array) -> Array:
-    return jnp.moveaxis(zero_beyond(jnp.moveaxis(x, 0, -3), lengths), -3, 0) if time_major else zero_beyond(x, lengths)
-
-
-ad.primitive_jvps[primitives.attention_p] = _jvp
-ad.primitive_transposes[primitives.attention_p] = _transpose
+_attention.defvjp(_vjp_forward, _vjp_backward, symbolic_zeros=True)
+ad.primitive_jvps[primitive.attention_p] = _jvp
+ad.primitive_transposes[primitive.attention_p] = _transpose

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -16,10 +16,9 @@ from jax_attn._backends.cudnn import limits as cudnn_limits
 from jax_attn._backends.cudnn.backend import Cudnn
 from jax_attn._backends.reference import Xla
 from jax_attn._problem.config import Config
+from jax_attn._problem.passes import FORWARD, BackwardPass, Pass
 from jax_attn._problem.problem import Problem, Target
 from jax_attn._problem.softmax import OutputRemainder
-
-Kind = Literal["forward", "tangent", "backward"]  # Of a pass.
 
 BLOCKWISE, CUDNN = Blockwise(), Cudnn()
 # In order of preference, among those with no drawback. cuDNN has one wherever it is not known to be faster.
@@ -28,21 +27,21 @@ BACKENDS: dict[str, Backend] = {each.name: each for each in (Sm90(), CUDNN, Sm80
 _warned_of: set[str] = set()
 
 
-class Choice(NamedTuple):
+class Ranking(NamedTuple):
     able: list[Backend]  # In order of preference.
     refused: dict[str, str]  # The reasons of each candidate that cannot serve.
 
     @property
-    def backend(self) -> Backend | None:
+    def best(self) -> Backend | None:
         """None when what was asked for cannot serve."""
         return next(iter(self.able), None)
 
 
 def target_of(platform: str, config: Config) -> Target:
     if platform != "cuda":
-        return Target(platform, kind=processor() if platform == "cpu" else platform)
+        return Target(platform, device_kind=processor() if platform == "cpu" else platform)
     if config.arch is not None:
-        return Target(platform, capability_of(config.arch), kind=config.arch)
+        return Target(platform, capability_of(config.arch), device_kind=config.arch)
     try:
         device = jax.local_devices(backend="cuda")[0]
     except RuntimeError as error:
@@ -53,37 +52,38 @@ def target_of(platform: str, config: Config) -> Target:
     return Target(platform, capability_of_device(device), device.core_count, device.device_kind)
 
 
+def backends_named(implementation: str | None) -> list[Backend]:
+    """The backends that a value of `implementation` allows, in order of preference."""
+    return [backend for backend in BACKENDS.values() if implementation in (None, backend.name, backend.group)]
+
+
 def platform_of(implementation: str | None) -> str | None:
     """The platform that a value of `implementation` needs, if any."""
-    named = (backend for backend in BACKENDS.values() if implementation in (backend.name, backend.group))
-    return next(named).platform if implementation else None
+    return backends_named(implementation)[0].platform if implementation else None
 
 
-def refusal(backend: Backend, problem: Problem, kind: Kind = "forward") -> str:
+def refusal(backend: Backend, problem: Problem, pass_: Pass = FORWARD) -> str:
     """Why `backend` cannot serve; empty when it can."""
     if backend.platform and backend.platform != problem.target.platform:
         return f"it needs a {backend.platform.upper()} device, and the call is compiled for {problem.target}"
-    reasons = backend.refusals(problem)
-    return "; ".join(
-        reasons if reasons or kind == "forward" else backend.derivative_refusals(problem, kind == "tangent")
-    )
+    return "; ".join(backend.refusals(problem, pass_))
 
 
-def consider(problem: Problem, kind: Kind = "forward") -> Choice:
+def rank(problem: Problem, pass_: Pass = FORWARD) -> Ranking:
     asked = problem.config.implementation
-    candidates = [backend for backend in BACKENDS.values() if asked in (None, backend.name, backend.group)]
+    candidates = backends_named(asked)
     if asked is None and CUDNN.drawbacks(problem):
         candidates.remove(CUDNN)  # It is no fallback either: a call that our kernels refuse would get it by surprise.
-    refused = {backend.name: reason for backend in candidates if (reason := refusal(backend, problem, kind))}
+    refused = {backend.name: reason for backend in candidates if (reason := refusal(backend, problem, pass_))}
     able = (backend for backend in candidates if backend.name not in refused)
-    return Choice(sorted(able, key=lambda backend: bool(backend.drawbacks(problem))), refused)
+    return Ranking(sorted(able, key=lambda backend: bool(backend.drawbacks(problem))), refused)
 
 
-def choose(problem: Problem, kind: Kind) -> Backend:
+def choose(problem: Problem, pass_: Pass) -> Backend:
     """Raises if a named implementation cannot serve, and warns if the automatic choice is not fused."""
-    able, refused = consider(problem, kind)
+    able, refused = rank(problem, pass_)
     if not able:
-        raise unserved(problem.config, refused)
+        raise unserved_error(problem.config, refused)
     backend = able[0]
     if backend is BLOCKWISE and problem.config.implementation is None:
         local = {name: why for name, why in refused.items() if BACKENDS[name].platform == problem.target.platform}
@@ -95,7 +95,7 @@ def choose(problem: Problem, kind: Kind) -> Backend:
     return backend
 
 
-def beyond_the_kernels(backend: Backend) -> str:
+def higher_order_warning(backend: Backend) -> str:
     return (
         f"jax_attn runs derivatives above order {backend.highest_order} on `blockwise`, since `{backend.name}` has no "
         "kernel for them. That is plain JAX in linear memory, and the lower orders stay fused. Filter this warning to "
@@ -103,7 +103,7 @@ def beyond_the_kernels(backend: Backend) -> str:
     )
 
 
-def slowness_warning(problem: Problem, kind: Kind) -> str | None:
+def performance_warning(problem: Problem, pass_: Pass) -> str | None:
     """Why the automatic choice, though fused, is probably far from the fastest: cuDNN would be, and is passed over."""
     config = problem.config
     if config.implementation or not cudnn_limits.is_faster(problem):
@@ -111,9 +111,9 @@ def slowness_warning(problem: Problem, kind: Kind) -> str | None:
     is_needlessly_precise = config.precise_gradients and not config.find(OutputRemainder)
     if is_needlessly_precise:
         problem = replace(problem, config=replace(config, precise_gradients=False))
-    if cudnn_limits.of_both_passes(problem):
+    if CUDNN.unsupported_options(problem) or cudnn_limits.of_both_passes(problem):
         return None
-    if kind == "backward" and cudnn_limits.of_the_backward_pass(problem):
+    if isinstance(pass_, BackwardPass) and cudnn_limits.of_the_backward_pass(problem):
         return None
     if missing := cudnn_limits.of_the_installation(problem):
         remedy = f"But {missing[0]}. Install it, as `jax[cuda13]` does"
@@ -129,7 +129,7 @@ def slowness_warning(problem: Problem, kind: Kind) -> str | None:
     )
 
 
-def unserved(config: Config, refused: dict[str, str]) -> NotImplementedError:
+def unserved_error(config: Config, refused: dict[str, str]) -> NotImplementedError:
     return NotImplementedError(
         f"`implementation={config.implementation!r}` cannot serve this call:{_listed(refused)}\n"
         "Pass `implementation=None` to get one that can."

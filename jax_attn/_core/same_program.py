@@ -30,7 +30,9 @@ def require_alike_hosts(config: Config) -> None:
     facts |= {} if missing else {"NVRTC's version": nvrtc.version_text()}
     facts |= {} if config.arch else {"the GPU": f"sm_{target.capability} with {target.multiprocessors} multiprocessors"}
     facts |= (
-        {"the kind of GPU, which the tuning file goes by,": target.kind} if config.winners and not config.arch else {}
+        {"the kind of GPU, which the tuning file goes by,": target.device_kind}
+        if config.winners and not config.arch
+        else {}
     )
     hosts.require_alike(facts)
 

@@ -14,23 +14,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_attn._problem.config import Config
-from jax_attn._problem.operands import Arrays, Types, accumulation_dtype, sum_to
-from jax_attn._problem.signature import Pass, is_forward
+from jax_attn._problem.config import Config, batch_labels
+from jax_attn._problem.operands import KEY, QUERY, VALUE, Arrays, Operand, Shapes, accumulation_dtype, sum_to
+from jax_attn._problem.passes import BACKWARD, ForwardPass, Pass, Runner
 from jax_attn._problem.storage import Storage
 
 _SHORT = 64  # With more queries than this, a forward kernel's tiles are full, and packing would be a needless copy.
 _SMALL = 2**21  # So many elements of per-example gradients are never worth a loop.
 
 
-def run_packed(inner: Pass, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
-    packing = Packing.of(config, arrays, is_forward(outputs))
-    results = inner(config, packing.pack(arrays), outputs)
-    return {name: packing.unpack(name, results[name], arrays.get(name.removeprefix("d_"))) for name in outputs}
+def run_packed(inner: Runner, config: Config, pass_: Pass, arrays: Arrays) -> Arrays:
+    packing = Packing.create(config, arrays, pass_)
+    results = inner(config, pass_, packing.pack(arrays))
+    return {name: packing.unpack(name, results[name], arrays.get(name.wrt)) for name in pass_.results(config)}
 
 
-def describe(config: Config, types: Types) -> list[str]:
-    sizes, packed = config.sizes(types), Packing.of(config, types, is_forward=False).labels
+def describe(config: Config, types: Shapes) -> list[str]:
+    sizes, packed = config.sizes(types), Packing.create(config, types, BACKWARD).labels
     lines: list[str] = []
     if config.find(Storage):
         return lines
@@ -51,14 +51,18 @@ class Packing:
     labels: tuple[str, ...]
 
     @classmethod
-    def of(cls, config: Config, types: Types, is_forward: bool) -> "Packing":
+    def create(cls, config: Config, types: Shapes, pass_: Pass) -> "Packing":
         sizes = config.sizes(types)
         beside_queries = (operand for operand in config.operands if not operand.axes.startswith("btn"))
-        others = {operand: config.sizes_in(operand.name, types[operand.name].shape) for operand in beside_queries}
+        others = {operand: config.sizes_of(operand, types[operand].shape) for operand in beside_queries}
         # A small operand with heads is rearranged as the query is. The others must stay as they are.
         fixed = [own for operand, own in others.items() if operand.is_large or operand.is_table or "n" not in own]
         is_long = isinstance(sizes["t"], int) and sizes["t"] > _SHORT
-        if (is_forward and is_long) or config.find(Storage) or any(own.get("n", 1) != 1 for own in fixed):
+        if (
+            (isinstance(pass_, ForwardPass) and is_long)
+            or config.find(Storage)
+            or any(own.get("n", 1) != 1 for own in fixed)
+        ):
             return cls(config, sizes, ())
         labels = (label for label in _batch_labels(sizes) if all(own[label] == 1 for own in fixed))
         return cls(config, sizes, tuple(labels))
@@ -66,21 +70,21 @@ class Packing:
     def pack(self, arrays: Arrays) -> Arrays:
         return {name: self._pack(name, x) if self._moves(name, x) else x for name, x in arrays.items()}
 
-    def unpack(self, name: str, x: Array, operand: Array | None) -> Array:
-        """A result, or the gradient of `operand`."""
+    def unpack(self, name: Operand, x: Array, primal: Array | None) -> Array:
+        """Undoes `pack` for a result. If it is a gradient, `primal` is the unpacked array that it belongs to."""
         if not self._moves(name, x):
             return x
-        own = self.config.sizes_in(name, x.shape)
+        own = self.config.sizes_of(name, x.shape)
         moved, heads = self._axes(own)
         group = self.sizes["n"] // self.sizes["k"]
         x = x.squeeze(moved)
         at = heads - len(moved)
         x = x.reshape(*x.shape[:at], self.sizes["k"], *map(self.sizes.get, self.labels), group, *x.shape[at + 1 :])
         x = jnp.moveaxis(x, range(at + 1, heads + 1), moved).reshape(self._whole(own))
-        return x if operand is None else sum_to(x, operand.shape).astype(operand.dtype)
+        return x if primal is None else sum_to(x, primal.shape).astype(primal.dtype)
 
-    def _pack(self, name: str, x: Array) -> Array:
-        own = self.config.sizes_in(name, x.shape)
+    def _pack(self, name: Operand, x: Array) -> Array:
+        own = self.config.sizes_of(name, x.shape)
         moved, heads = self._axes(own)
         x = jnp.broadcast_to(x, self._whole(own))
         x = x.reshape(*x.shape[:heads], self.sizes["k"], self.sizes["n"] // self.sizes["k"], *x.shape[heads + 1 :])
@@ -88,8 +92,8 @@ class Packing:
         all_heads = math.prod(self.sizes[label] for label in (*self.labels, "n"))
         return x.reshape(tuple((own | dict.fromkeys(self.labels, 1) | {"n": all_heads}).values()))
 
-    def _moves(self, name: str, x: Array) -> bool:
-        own = self.config.sizes_in(name, x.shape)
+    def _moves(self, name: Operand, x: Array) -> bool:
+        own = self.config.sizes_of(name, x.shape)
         return bool(self.labels) and "n" in own and any(own[label] != 1 for label in (*self.labels, "n"))
 
     def _axes(self, own: dict[str, int]) -> tuple[list[int], int]:
@@ -101,44 +105,44 @@ class Packing:
 
 def _batch_labels(sizes: dict[str, int]) -> list[str]:
     """Those along which there are several examples."""
-    return [label for label, size in sizes.items() if label.startswith("b") and size != 1]
+    return [label for label in batch_labels(len(sizes)) if sizes.get(label, 1) != 1]
 
 
-def _sharing_labels(config: Config, types: Types) -> list[str]:
-    inputs = [config.sizes_in(name, types[name].shape) for name in ("key", "value")]
+def _sharing_labels(config: Config, types: Shapes) -> list[str]:
+    inputs = [config.sizes_of(name, types[name].shape) for name in (KEY, VALUE)]
     return [label for label in _batch_labels(config.sizes(types)) if any(own[label] == 1 for own in inputs)]
 
 
-def run_in_groups(inner: Pass, config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
+def run_in_groups(inner: Runner, config: Config, pass_: Pass, arrays: Arrays) -> Arrays:
     """The backward pass, over so few examples at a time that their keys' gradients are no larger than the query."""
     sizes = config.sizes(arrays)
     groups = {label: _group_size(config, arrays, sizes[label]) for label in _sharing_labels(config, arrays)}
     label, group = next(((label, size) for label, size in groups.items() if size != sizes[label]), (None, 0))
     if label is None:
-        return inner(config, arrays, wanted)
+        return inner(config, pass_, arrays)
 
-    def window(name: str, x: Array, number: Array) -> tuple[Array | int, int, int]:
-        axis = config.labels_of(name, x.ndim).index(label)
+    def window(name: Operand, x: Array, number: Array) -> tuple[Array | int, int, int]:
+        axis = config.axis_labels(name, x.ndim).index(label)
         return (0, 1, axis) if x.shape[axis] == 1 else (number * group, group, axis)
 
     def add_group(number: Array, totals: Arrays) -> Arrays:
         some = {name: lax.dynamic_slice_in_dim(x, *window(name, x, number)) for name, x in arrays.items()}
-        for name, part in run_in_groups(inner, config, some, wanted).items():
+        for name, part in run_in_groups(inner, config, pass_, some).items():
             first, size, axis = window(name, totals[name], number)
             part = lax.dynamic_slice_in_dim(totals[name], first, size, axis) + part.astype(totals[name].dtype)
             totals[name] = lax.dynamic_update_slice_in_dim(totals[name], part, first, axis)
         return totals
 
-    operands = {name: arrays[name.removeprefix("d_")] for name in wanted}
+    operands = {name: arrays[name.wrt] for name in pass_.results(config)}
     zeros = {name: jnp.zeros(x.shape, accumulation_dtype(x.dtype)) for name, x in operands.items()}
     totals = lax.fori_loop(0, sizes[label] // group, add_group, zeros)
     return {name: totals[name].astype(x.dtype) for name, x in operands.items()}
 
 
-def _group_size(config: Config, types: Types, examples: int) -> int:
+def _group_size(config: Config, types: Shapes, examples: int) -> int:
     """A divisor of `examples`."""
-    expanded = sum(math.prod(config.full_shape(name, types)) for name in ("key", "value")) // 2
-    query = types["query"].size
+    expanded = sum(math.prod(config.full_shape(name, types)) for name in (KEY, VALUE)) // 2
+    query = math.prod(types[QUERY].shape)
     if jax.export.is_symbolic_dim(expanded * query):
         return 1
     most = max(1, min(examples, examples * max(query, _SMALL) // expanded))

@@ -11,7 +11,7 @@ from jax import Array
 from jax.experimental import jet
 from jax.extend.core.primitives import name_p
 
-from jax_attn._core.primitives import attention_p
+from jax_attn._core.primitive import attention_p
 
 Curve = Callable[[Array], list[list[Array]]]  # From a time to the results' derivatives of order 0, 1, ... at that time.
 

@@ -10,10 +10,10 @@ import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from jax_attn._backends.cuda import cache
-from jax_attn._problem.tuning import DIRECTIONS, Candidate, Settings, Winner
+from jax_attn._problem.passes import BACKWARD, FORWARD
+from jax_attn._problem.tuning import Candidate, Settings, Winner
 
 _FORMAT = 1
 _EMPTY = json.dumps({"format": _FORMAT, "devices": {}}).encode()
@@ -87,9 +87,9 @@ def _set_aside(file: Path, error: Exception) -> None:
 def text_of(winners: Iterable[Winner], earlier: bytes = _EMPTY) -> str:
     """The valid file `earlier`, with the winners added. A later winner replaces an earlier one for the same pass."""
     content = json.loads(earlier)
-    for device, call, direction, (implementation, settings) in winners:
+    for device, call, pass_name, (implementation, settings) in winners:
         passes = content["devices"].setdefault(device, {}).setdefault(call, {})
-        passes[direction] = {"implementation": implementation, "settings": dict(settings)}
+        passes[pass_name] = {"implementation": implementation, "settings": dict(settings)}
     return json.dumps(content, indent=1)
 
 
@@ -98,26 +98,26 @@ def winners_in(text: str | bytes) -> tuple[Winner, ...]:
     match json.loads(text):
         case {"format": int(number), "devices": devices} if number == _FORMAT:
             return tuple(
-                _winner(device, call, direction, entry)
+                _winner(device, call, pass_name, entry)
                 for device, calls in _items(devices)
                 for call, passes in _items(calls)
-                for direction, entry in _items(passes)
+                for pass_name, entry in _items(passes)
             )
     raise ValueError(f'it needs "format": {_FORMAT} and "devices"')
 
 
-def _items(content: Any) -> Iterable[tuple[str, Any]]:
+def _items(content: object) -> Iterable[tuple[str, object]]:
     if not isinstance(content, dict):
         raise ValueError(f"it has {content!r:.40} in place of an object")
     return content.items()
 
 
-def _winner(device: str, call: str, direction: Any, entry: Any) -> Winner:
+def _winner(device: str, call: str, pass_name: str, entry: object) -> Winner:
     match entry:
-        case {"implementation": str(name), "settings": dict(settings)} if direction in DIRECTIONS:
+        case {"implementation": str(name), "settings": dict(settings)} if pass_name in (FORWARD.name, BACKWARD.name):
             if all(isinstance(value, int | str) for value in settings.values()):
-                return Winner(device, call, direction, Candidate(name, Settings.of(**settings)))
-    raise ValueError(f"it has no valid winner under {direction!r} for {call!r}")
+                return Winner(device, call, pass_name, Candidate(name, Settings.create(**settings)))
+    raise ValueError(f"it has no valid winner under {pass_name!r} for {call!r}")
 
 
 @functools.lru_cache(maxsize=1)

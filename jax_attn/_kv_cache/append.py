@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_attn._api import arguments, checks
+from jax_attn._api import checks
 from jax_attn._api.keywords import Integers
+from jax_attn._api.running import as_one_program
 from jax_attn._kv_cache.paged import checked_pages, checked_scales, fixed_scales
 from jax_attn._kv_cache.places import Places, Pool, checked_layer
 from jax_attn._kv_cache.stores import quantised
@@ -67,7 +68,7 @@ def append_to_pages(
     return _append(pool, pages, tokens, scales, layer, places)
 
 
-@arguments.as_one_program(static_arguments=1)
+@as_one_program(static_arguments=1)
 def _append(pool: Pool, pages: Array, tokens: Array, scales: Array | None, layer: Array | None, places: Places) -> Any:
     shape = tokens.shape[:-2]
     indices = places_in(pool, places, shape)

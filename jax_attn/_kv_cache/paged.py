@@ -10,20 +10,21 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_attn._api import arguments, checks, integers
-from jax_attn._api.arguments import Prepared, Returns
+from jax_attn._api import checks, integers
+from jax_attn._api.arguments import PreparedCall
 from jax_attn._api.attention import with_defaults
 from jax_attn._api.defaults import Name
 from jax_attn._api.keywords import Integers, MaskFunction, ScoreFunction, Window
+from jax_attn._api.running import OutputSpec, as_one_program, run_call
 from jax_attn._kv_cache import stores
 from jax_attn._kv_cache.places import Places, Pool, checked_layer
 from jax_attn._kv_cache.stores import Store
 from jax_attn._kv_cache.validation import require_sound
 from jax_attn._problem import meshes
 from jax_attn._problem.config import Config
-from jax_attn._problem.masks import Left
-from jax_attn._problem.operands import Arrays
-from jax_attn._problem.storage import STORED_DTYPES
+from jax_attn._problem.masks import KEY_LENGTHS, LEFT_SIDES, Left
+from jax_attn._problem.operands import QUERY, Arrays
+from jax_attn._problem.storage import LAYER_INDICES, STORED_DTYPES
 
 
 class PagedOptions(TypedDict, total=False):
@@ -87,7 +88,7 @@ def paged_attention(
     (config, arrays, returns), places, pool = prepare(given)
     is_causal, window = bool(is_causal), config.find(Left) or Left()
     lookback = None if window.operands else window.side
-    require_sound(given | dict(options), places, pool, arrays["query"].shape[1], lookback, rows_are_tokens=is_causal)
+    require_sound(given | dict(options), places, pool, arrays[QUERY].shape[1], lookback, rows_are_tokens=is_causal)
     return _attend(config, returns, pool, is_causal, arrays, places)
 
 
@@ -98,7 +99,7 @@ def bound(*positional: Any, **named: Any) -> dict[str, Any]:
     return found.arguments
 
 
-def prepare(given: Mapping[str, Any]) -> tuple[Prepared, Places, Pool]:
+def prepare(given: Mapping[str, Any]) -> tuple[PreparedCall, Places, Pool]:
     """Checks every argument, but for the values of the integers that say where tokens lie."""
     options = dict(given["options"])
     if unknown := options.keys() - PagedOptions.__annotations__.keys():
@@ -209,18 +210,18 @@ def as_slots(x: Array) -> Array:
     return jax.lax.reshape(x, (*layers, 1, pages * page_size, heads, dim), out_sharding=sharding)
 
 
-@arguments.as_one_program(static_arguments=4)
-def _attend(config: Config, returns: Returns, pool: Pool, is_causal: bool, arrays: Arrays, places: Places) -> Any:
-    layer = arrays["layers"][0] if "layers" in arrays else None
-    lookback = arrays["lefts"][0] if "lefts" in arrays else (config.find(Left) or Left()).side
+@as_one_program(static_arguments=4)
+def _attend(config: Config, returns: OutputSpec, pool: Pool, is_causal: bool, arrays: Arrays, places: Places) -> Any:
+    layer = arrays[LAYER_INDICES][0] if LAYER_INDICES in arrays else None
+    lookback = arrays[LEFT_SIDES][0] if LEFT_SIDES in arrays else (config.find(Left) or Left()).side
     lookback = jnp.asarray(lookback, np.uint32)
-    arrays = arrays | {"key_lengths": places.sound_lengths(pool, lookback)[1]}  # So that no bad page is read.
-    results = jax.tree.leaves(stores.attend(config, returns, arrays))
+    arrays = arrays | {KEY_LENGTHS: places.sound_lengths(pool, lookback)[1]}  # So that no bad page is read.
+    results = jax.tree.leaves(run_call(config, returns, arrays))
     if places.starts is not None:
         results = [x[0] for x in results]
     specs = tuple(jax.typeof(x).sharding.spec for x in results)
     finished = meshes.by_propagation(_settled, specs, results, places, layer, lookback, static=(pool, is_causal))
-    return finished if returns.log_sum_exp else finished[0]
+    return finished if returns.returns_log_sum_exp else finished[0]
 
 
 def _settled(

@@ -9,15 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._api import arguments
-from jax_attn._api.arguments import Prepared, Returns
-from jax_attn._api.shapes import Sizes
-from jax_attn._core import primitives
-from jax_attn._problem import meshes, storage
-from jax_attn._problem.config import Config
-from jax_attn._problem.operands import Arrays
+from jax_attn._api import arguments, checks, shapes
+from jax_attn._api.arguments import PreparedCall
+from jax_attn._problem import storage
+from jax_attn._problem.operands import KEY, QUERY, VALUE
 from jax_attn._problem.option import Option
-from jax_attn._problem.signature import forward
+from jax_attn._problem.shapes import CallShape
 
 
 class Store(NamedTuple):
@@ -32,14 +29,14 @@ class Store(NamedTuple):
     page_size: int = 1
     query_starts: Array | None = None  # [B], for a query of [1, tokens, N, D].
 
-    def options(self, sizes: Sizes) -> dict[Option, tuple[Array, ...]]:
+    def options(self, sizes: CallShape) -> dict[Option, tuple[Array, ...]]:
         key_scales, value_scales = (
-            x if x is None else x.astype(sizes.wide) for x in (self.key_scales, self.value_scales)
+            x if x is None else x.astype(sizes.accumulation_dtype) for x in (self.key_scales, self.value_scales)
         )
         found: dict[Option, tuple[Array | None, ...]] = {
             storage.Stored(): (),
             storage.Pages(self.page_size): (self.page_table,),
-            storage.Layers(): (None if self.layer is None else sizes.for_all(self.layer),),
+            storage.Layers(): (None if self.layer is None else sizes.shared_by_batch(self.layer),),
             storage.KeyScales(): (key_scales,),
             storage.ValueScales(): (value_scales,),
             storage.Ragged(): (self.query_starts,),
@@ -53,25 +50,18 @@ class Store(NamedTuple):
         }
 
 
-def prepare(query: Array, store: Store, given: Mapping[str, Any]) -> Prepared:
+def prepare(query: Array, store: Store, given: Mapping[str, Any]) -> PreparedCall:
     """`given` has every other argument of `dot_product_attention`. The query has at least one batch axis."""
-    time_major = given["time_major"]
-    sizes = Sizes.of({"query": query, "key": query}, time_major, ())
+    layout = checks.layout(given["time_major"], given["heads_first"])
+    sizes = shapes.call_shape(query, query, layout)
     if store.page_table is None:
-        sizes = replace(sizes, keys=store.key.shape[int(store.layer is not None) if time_major else -3])
+        sizes = replace(sizes, keys=store.key.shape[store.layer is not None :][layout.length_axis])
     else:
         sizes = replace(sizes, keys=store.page_table.shape[-1] * store.page_size)
     if store.query_starts is not None:
         sizes = replace(sizes, batch=store.query_starts.shape)
-    arrays = {"query": query, "key": store.key, "value": store.key if isinstance(store.value, int) else store.value}
-    return arguments.with_options(given, arrays, sizes, store.options(sizes))
-
-
-@arguments.as_one_program(static_arguments=2)
-@jax.named_scope("jax_attn")
-def attend(config: Config, returns: Returns, arrays: Arrays) -> Any:
-    results = forward(primitives.run, config, meshes.varying_alike(arrays))
-    return returns.of(arguments.finished(results, arrays["query"].dtype))
+    arrays = {QUERY: query, KEY: store.key, VALUE: store.key if isinstance(store.value, int) else store.value}
+    return arguments.prepare_options(given, arrays, sizes, store.options(sizes))
 
 
 def quantised(x: Array, dtype: np.dtype, scales: Array | None = None) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """Users' own functions, as options: a program, and the operands that XLA has computed for it."""
 
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -12,7 +13,7 @@ from jax import Array
 from jax_attn._mods.program import bounds, lowering
 from jax_attn._mods.program.steps import READS, Program, Step, apply
 from jax_attn._problem.grid import Grid, Span
-from jax_attn._problem.operands import Arrays, Operand, Types
+from jax_attn._problem.operands import Arrays, Operand, Shapes
 from jax_attn._problem.option import Block, Mask, Option, ScoreChange
 
 
@@ -27,12 +28,19 @@ class Function(Option):
     reads_at_once: ClassVar[int] = 1  # How many operands of a token cost as many registers as one.
     program: Program = field(default_factory=Program)
     operands: tuple[Operand, ...] = ()  # type: ignore[misc]
-    bakes_positions = True
+    origin: ClassVar[Operand]
 
-    @property
-    def origin(self) -> str:
-        """The name of that operand."""
-        return f"{self.name}_origin"
+    def operand_named(self, name: str) -> Operand:
+        """The operand that a step of the program refers to."""
+        return self._operands_by_name[name]
+
+    @functools.cached_property
+    def _operands_by_name(self) -> dict[str, Operand]:
+        return {operand.name: operand for operand in self.operands}
+
+    def reads(self) -> dict[Operand, str]:
+        """Each operand that the program reads, with the operation that reads it."""
+        return {self.operand_named(name): read for name, read in self.program.reads().items()}
 
     @property
     def registers_per_score(self) -> float:  # type: ignore[override]
@@ -49,9 +57,9 @@ class Function(Option):
             return {}
         return {self.origin: arrays[self.origin] + jnp.int32(block.first_key - block.first_query)}
 
-    def describe(self, types: Types) -> list[str]:
+    def describe(self, types: Shapes) -> list[str]:
         """For people."""
-        operands = {name: f"{types[name].dtype}{list(types[name].shape)}" for name in self.program.reads()}
+        operands = {each.name: f"{types[each].dtype}{list(types[each].shape)}" for each in self.reads()}
         return [
             f"{self.name}, as the kernel runs it:",
             *(f"  {line}" for line in lowering.value_of(self.program).lines(operands)),
@@ -72,7 +80,7 @@ class Function(Option):
         return self.program.run(compute)[0]
 
     def _read(self, step: Step, inputs: list[Array], grid: Grid) -> Array:
-        x = grid[step.detail]
+        x = grid[self.operand_named(step.detail)]
         if step.operation == "per_diagonal":
             return bounds.take(x, self._first_diagonals(grid))
         if step.operation == "entry":
@@ -87,6 +95,7 @@ class Function(Option):
 @dataclass(frozen=True)
 class ScoreMod(Function, ScoreChange):
     name = "score_mod"
+    origin = Operand("score_mod_origin", "b", np.int32)
     argument = "`score_mod`"
     is_additive = True
 
@@ -103,6 +112,7 @@ class ScoreMod(Function, ScoreChange):
 @dataclass(frozen=True)
 class MaskMod(Function, Mask):
     name = "mask_mod"
+    origin = Operand("mask_mod_origin", "b", np.int32)
     argument = "`mask_mod`"
     reads_at_once = 2  # Each soon becomes one bit.
 
@@ -115,11 +125,13 @@ class MaskMod(Function, Mask):
         def compute(_: int, step: Step, inputs: list[Span]) -> Span:
             if step.operation == "entry":
                 flat = Span(*(jnp.expand_dims(end, range(grid.first_keys.ndim - end.ndim)) for end in inputs[0]))
-                span = bounds.of_entries(grid[step.detail], flat, inputs[1:])
+                span = bounds.of_entries(grid[self.operand_named(step.detail)], flat, inputs[1:])
             elif step.operation == "per_diagonal":
-                span = bounds.of_windows(grid[step.detail], self._first_diagonals(grid), sum(grid.tile) - 1)
+                span = bounds.of_windows(
+                    grid[self.operand_named(step.detail)], self._first_diagonals(grid), sum(grid.tile) - 1
+                )
             elif step.operation in READS:
-                span = grid.span(step.detail)
+                span = grid.span(self.operand_named(step.detail))
             else:
                 return bounds.bound(step, inputs, np.dtype(grid.dtype))
             return Span(*(end.astype(bool) for end in span)) if step.kind == "bool" else span

@@ -19,9 +19,9 @@ from jax_attn._nn import cache_write
 from jax_attn._nn.cache_spec import CacheSpec, checked_dtype
 from jax_attn._nn.layout import Layout
 from jax_attn._problem import meshes
-from jax_attn._problem.operands import Arrays
 from jax_attn._problem.storage import QUANTISED_DTYPES
 
+Arrays = dict[str, Array]
 SCALES = ("key_scales", "value_scales")
 _ROLLING = ("slot_tokens", "slot_positions", "kept_from")
 VARIABLES = ("cached_key", "cached_value", "key_pages", "value_pages", "cache_index", *SCALES, *_ROLLING)

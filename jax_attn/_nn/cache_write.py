@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_attn._api.arguments import as_one_program
+from jax_attn._api.running import as_one_program
 from jax_attn._kv_cache.writing import put_rows, put_windows
 from jax_attn._nn.layout import Layout
 

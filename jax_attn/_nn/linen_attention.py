@@ -18,7 +18,6 @@ from jax_attn._nn.cache import Cache
 from jax_attn._nn.cache_spec import CacheSpec
 from jax_attn._nn.layout import sharding_after_contracting
 from jax_attn._parallel.context.attention import Method
-from jax_attn._problem.operands import Arrays
 
 
 class MultiHeadAttention(nn.MultiHeadAttention):
@@ -258,6 +257,6 @@ def _read_cache(layer: Layer, inputs: core.Inputs, call: core.LayerCall) -> Cach
     return call.cache_of(layer, functools.partial(layer.get_variable, "cache"))
 
 
-def _write_cache(layer: Layer, variables: Arrays) -> None:
+def _write_cache(layer: Layer, variables: dict[str, Array]) -> None:
     for name, x in variables.items():
         layer.put_variable("cache", name, x)

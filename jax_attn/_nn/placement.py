@@ -10,10 +10,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._api import integers
+from jax_attn._api.keywords import POSITIONAL_OPTIONS
 from jax_attn._nn import delegate
 from jax_attn._nn.cache import Cache
 from jax_attn._nn.layout import Layout
-from jax_attn._problem.kinds import needs_positions
 from jax_attn._problem.masks import UNLIMITED
 
 
@@ -55,7 +55,7 @@ def require_place_across(options: dict[str, Any], is_rotary: bool, has_keys: boo
     """A cross cache does not count the queries, so a call that goes by their positions must give those."""
     if options.get("causal_alignment", "top_left") != "top_left":
         raise ValueError("A cross cache cannot apply `causal_alignment`. Place the queries with `query_offset`.")
-    goes_by_positions = is_rotary or options.get("is_causal") or any(map(needs_positions, options))
+    goes_by_positions = is_rotary or options.get("is_causal") or POSITIONAL_OPTIONS & options.keys()
     if goes_by_positions and not has_keys and not {"query_offset", "query_positions"} & options.keys():
         raise ValueError(
             "This call depends on its queries' positions, which a cross cache does not count. Pass `query_offset`."
@@ -125,7 +125,7 @@ def over_cache(
         lengths["query_seq_lengths"] = place.queries
     if "query_positions" in options:
         return options | lengths
-    if delegate.names(function, "causal_alignment") or any(map(needs_positions, options)):
+    if delegate.names(function, "causal_alignment") or POSITIONAL_OPTIONS & options.keys():
         return options | lengths | {"causal_alignment": "bottom_right"}
 
     # A function that knows nothing of positions gets a mask, as it does from Flax.

@@ -1,11 +1,13 @@
 """In the place of `attention_fn`, for a cache that is not simply keys and values: paged, quantised, or of a stack."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
+from jax_attn._api.running import run_call
 from jax_attn._kv_cache import stores
 from jax_attn._kv_cache.paged import as_slots
 from jax_attn._nn import delegate
@@ -30,4 +32,4 @@ def attend(function: Callable[..., Any], query: Array, cache: Cache, options: di
     )
     query = query if layout.batch else jnp.expand_dims(query, int(layout.time_major))
     config, arrays, returns = stores.prepare(query, store, given)
-    return stores.attend(config, returns.with_added_axes(int(not layout.batch)), arrays)
+    return run_call(config, replace(returns, added_axes=int(not layout.batch)), arrays)

@@ -1,1 +1,1 @@
-"""The vocabulary that every layer shares: operands and their axes, options, and targets."""
+"""The description of an attention call: its operands, shapes, layout, options and passes. No kernel runs here."""

@@ -1,13 +1,14 @@
 """Sending arrays between the devices along some mesh axes of a `shard_map`, in whichever order those are named."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+MeshAxes = tuple[Hashable, ...]  # Names of mesh axes, the major one first.
 
 
 @dataclass(frozen=True)
@@ -17,11 +18,11 @@ class DeviceGroup:
     `lax.ppermute` does not: it goes by the mesh's order of axes, whatever order it is given. Only this class calls it.
     """
 
-    axes: tuple[Any, ...]
-    in_mesh_order: tuple[Any, ...]
+    axes: MeshAxes
+    in_mesh_order: MeshAxes
 
     @classmethod
-    def along(cls, axes: tuple[Any, ...]) -> "DeviceGroup":
+    def along(cls, axes: MeshAxes) -> "DeviceGroup":
         return cls(axes, tuple(axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in axes))
 
     @property

@@ -17,12 +17,15 @@ from jax_attn._problem.grid import Grid
 from jax_attn._problem.operands import Operand
 from jax_attn._problem.option import Option
 
+QUERY_NOISE = Operand("query_noise", "bnt", np.uint32)
+KEY_NOISE = Operand("key_noise", "bns", np.uint32)
+
 
 @dataclass(frozen=True)
 class Dropout(Option):
     rate: float = 0.0
     argument = "dropout"
-    operands = (Operand("query_noise", "bnt", np.uint32), Operand("key_noise", "bns", np.uint32))
+    operands = (QUERY_NOISE, KEY_NOISE)
     registers_per_score = 0.5
 
     def constants(self) -> dict[str, np.generic]:
@@ -35,13 +38,13 @@ class Dropout(Option):
         return bits >= jnp.asarray(self.constants()["drop_below"])
 
     def apply(self, weights: Array, grid: Grid) -> Array:
-        return jnp.where(self.keep(grid["query_noise"], grid["key_noise"]), weights / (1 - self.rate), 0)
+        return jnp.where(self.keep(grid[QUERY_NOISE], grid[KEY_NOISE]), weights / (1 - self.rate), 0)
 
 
 def draw_noise(
     rng: Array, shape: tuple[int, ...], lengths: tuple[int, int], broadcast: bool, rows: NamedSharding | None = None
 ) -> tuple[Array, Array]:
-    """The queries' and the keys' words, for `shape` = (*batch, heads). `rows` is the first one's Explicit sharding."""
+    """Draws the queries' and the keys' words, for `shape` = (*batch, heads). `rows` is the former's sharding."""
 
     def draw(rng: Array, length: int, sharding: NamedSharding | None) -> Array:
         if broadcast:

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._problem.operands import Arrays
+from jax_attn._problem.operands import Arrays, Operand
 
 
 class Span(NamedTuple):
-    """The least and the greatest value of something in each tile."""
+    """An interval for each tile: the least and the greatest value that something takes in it."""
 
     least: Array
     greatest: Array
@@ -31,11 +31,11 @@ class Grid:
     dtype: np.dtype  # Of the scores.
     tile: tuple[int, int] = (1, 1)
 
-    def __getitem__(self, name: str) -> Array:
-        return self.operands[name]
+    def __getitem__(self, operand: Operand) -> Array:
+        return self.operands[operand]
 
-    def __contains__(self, name: str) -> bool:
-        return name in self.operands
+    def __contains__(self, operand: Operand) -> bool:
+        return operand in self.operands
 
     @property
     def queries(self) -> Span:
@@ -45,9 +45,9 @@ class Grid:
     def keys(self) -> Span:
         return Span(self.first_keys, self.first_keys + (self.tile[1] - 1))
 
-    def span(self, name: str) -> Span:
-        """Of an operand that has a value for each query, or for each key."""
-        x = self[name]
+    def span(self, operand: Operand) -> Span:
+        """The range, within each tile, of an operand that has a value for each query or for each key."""
+        x = self[operand]
         if self.tile == (1, 1):
             return Span(x, x)
         rows, columns = (1 if size == 1 else step for size, step in zip(x.shape[-2:], self.tile, strict=True))

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from jax_attn._problem.operands import Arrays, Types
+from jax_attn._problem.operands import Arrays, Shapes
+from jax_attn._problem.passes import Pass
 
 if TYPE_CHECKING:
     from jax_attn._problem.problem import Problem
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 class TileShape(NamedTuple):
     """What a sample must know of a kernel's tiles: where their corners are, and which sizes the cubin can take."""
 
-    queries: int  # Of one head.
+    queries: int  # For each head in the tile.
     keys: int
     least_group: int = 1  # The query heads of a key head must be a multiple of this.
     splits_keys: bool = False
@@ -22,13 +23,15 @@ class TileShape(NamedTuple):
 
 @dataclass(frozen=True)
 class KernelUse:
+    """One launch of a GPU kernel, as verification needs to know it."""
+
     name: str
-    digest: str  # Of the cubin; or for a library's kernel, of all that selects it.
+    digest: str  # The hash of the cubin; or for cuDNN, of all that selects its kernel.
     problem: "Problem"
-    inputs: Types
-    outputs: tuple[str, ...]
+    inputs: Shapes
+    pass_: Pass  # A backward pass names the gradients that this kernel writes.
     tile: TileShape
-    run: Callable[["Problem", Arrays], Arrays]  # The very same kernel, on a problem of other sizes.
+    run: Callable[["Problem", Arrays], Arrays]  # Runs the same cubin on a problem of other sizes.
     is_cudnn: bool = False  # XLA builds cuDNN's kernels for the call's shapes, while it compiles.
 
 

@@ -72,6 +72,10 @@ class Layout(enum.Enum):
     def from_batch_major(self, x: Array) -> Array:
         return jnp.moveaxis(x, -3, self.length_axis)
 
+    def from_heads_first(self, x: Array) -> Array:
+        """Transposes [*B,N,T,D] to this layout."""
+        return jnp.moveaxis(x, -2, self.length_axis)
+
     def to_rows(self, x: Array) -> Array:
         """Transposes an array that has the query's axes without the head dim to [*B,N,T], like the row statistics."""
         return jnp.moveaxis(x, min(self.length_axis + 1, 0), -1)
@@ -86,3 +90,11 @@ class Layout(enum.Enum):
     def broadcast_examples(self, per_example: Array) -> Array:
         """Gives a [*B] array the query's axes, with size 1 on all but the batch axes."""
         return jnp.expand_dims(per_example, (self.length_axis, self.head_axis, -1))
+
+    def zero_beyond(self, x: Array, lengths: Array | None) -> Array:
+        """Zeroes the tokens beyond each example's length. Masking only the scores would let 0 * NaN through."""
+        if lengths is None:
+            return x
+        positions = jnp.arange(x.shape[self.length_axis], dtype=jnp.int32)
+        positions = positions.reshape(self.shape([1] * lengths.ndim, positions.shape[0], 1, 1))
+        return jnp.where(positions < self.broadcast_examples(lengths), x, 0)

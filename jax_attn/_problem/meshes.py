@@ -4,45 +4,53 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import ShapedArray
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
 
-from jax_attn._problem.device_group import DeviceGroup
+from jax_attn._problem.device_group import DeviceGroup, MeshAxes
+from jax_attn._problem.operands import Shaped
 
 Tree = TypeVar("Tree")
 
 NO_MESH = AbstractMesh((), ())
 
 
-def mesh_of(*types: Any) -> AbstractMesh:
+def mesh_of(*avals: ShapedArray) -> AbstractMesh:
     """The mesh that a call runs on. An array from the host has none, and neither need the caller have set one."""
-    meshes = (jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in types))
+    meshes = (jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals))
     return next((mesh for mesh in meshes if not mesh.empty), NO_MESH)
 
 
-def without_shardings(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
-    def plain(types: Sequence[Any]) -> list[Any]:
-        return [
-            jax.core.ShapedArray(aval.shape, aval.dtype, sharding=NamedSharding(NO_MESH, jax.P())) for aval in types
-        ]
+def input_avals(ctx: mlir.LoweringRuleContext) -> Sequence[ShapedArray]:
+    return cast(Sequence[ShapedArray], ctx.avals_in)
 
-    return ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
+
+def output_avals(ctx: mlir.LoweringRuleContext) -> Sequence[ShapedArray]:
+    return cast(Sequence[ShapedArray], ctx.avals_out)
+
+
+def without_shardings(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    def plain(avals: Sequence[ShapedArray]) -> list[ShapedArray]:
+        return [ShapedArray(aval.shape, aval.dtype, sharding=NamedSharding(NO_MESH, jax.P())) for aval in avals]
+
+    return ctx.replace(avals_in=plain(input_avals(ctx)), avals_out=plain(output_avals(ctx)))
 
 
 def without_varying_axes(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
     """For a nested `shard_map` with `check_vma=False`. Only some operations keep them there, which breaks loops."""
-    types: Sequence[Any] = ctx.avals_in
-    return ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in types])
+    avals = input_avals(ctx)
+    return ctx.replace(avals_in=[ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in avals])
 
 
-def keeping_float64(types: Sequence[Any]) -> AbstractContextManager[Any]:
+def keeping_float64(avals: Sequence[Shaped]) -> AbstractContextManager[object]:
     """On Auto axes a shard is traced while XLA compiles, which may be after the caller's `enable_x64` has ended."""
-    return jax.enable_x64(any(x.dtype == jnp.float64 for x in types))
+    return jax.enable_x64(any(x.dtype == jnp.float64 for x in avals))
 
 
 def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:
@@ -55,7 +63,7 @@ def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:
     return by_propagation(function, finest.spec, *arrays)
 
 
-def by_propagation(function: Callable[..., Tree], specs: Hashable, *arguments: Any, static: tuple = ()) -> Tree:
+def by_propagation(function: Callable[..., Tree], specs: Hashable, *arguments: object, static: tuple = ()) -> Tree:
     """`function(*static, *arguments)` with the Explicit axes left to the compiler; its results get `specs`."""
     mesh = mesh_of(*map(jax.typeof, jax.tree.leaves(arguments)))
     if not mesh.explicit_axes:
@@ -64,7 +72,9 @@ def by_propagation(function: Callable[..., Tree], specs: Hashable, *arguments: A
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _with_auto_axes(function: Any, static: tuple, mesh: AbstractMesh, specs: Any, arguments: tuple) -> Any:
+def _with_auto_axes(
+    function: Callable[..., Tree], static: tuple, mesh: AbstractMesh, specs: Hashable, arguments: tuple
+) -> Tree:
     with jax.sharding.use_abstract_mesh(mesh):
         run = functools.partial(function, *static)
         return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=specs)(*arguments)
@@ -77,11 +87,11 @@ def replicated(x: Array) -> Array:
 
 def varying_alike(tree: Tree) -> Tree:
     """Inside `shard_map`, marks each array as varying wherever one does. The transpose sums a shared one's gradient."""
-    types = list(map(jax.typeof, jax.tree.leaves(tree)))
-    return jax.tree.map(lambda x: varying_as(types, x), tree)
+    avals = list(map(jax.typeof, jax.tree.leaves(tree)))
+    return jax.tree.map(lambda x: varying_as(avals, x), tree)
 
 
-def key_for_each_shard(rng: Array, x: Array, shared_over: Sequence[Any] = ()) -> Array:
+def key_for_each_shard(rng: Array, x: Array, shared_over: MeshAxes = ()) -> Array:
     """Inside `shard_map`, a random key that differs between devices wherever `x` does, but along `shared_over`."""
     missing = jax.typeof(x).manual_axis_type.varying - jax.typeof(rng).manual_axis_type.varying - set(shared_over)
     mesh = jax.sharding.get_abstract_mesh()
@@ -89,10 +99,10 @@ def key_for_each_shard(rng: Array, x: Array, shared_over: Sequence[Any] = ()) ->
     return jax.random.fold_in(rng, DeviceGroup.along(axes).index()) if axes else rng
 
 
-def varying_as(types: Sequence[Any], x: Array) -> Array:
-    """`x`, marked as varying wherever one of these types does."""
+def varying_as(avals: Sequence[ShapedArray], x: Array) -> Array:
+    """`x`, marked as varying wherever one of these avals does."""
     mesh, own = jax.sharding.get_abstract_mesh(), jax.typeof(x).manual_axis_type.varying
-    missing = {axis for aval in types for axis in aval.manual_axis_type.varying} - own
+    missing = {axis for aval in avals for axis in aval.manual_axis_type.varying} - own
     if not (ordered := tuple(axis for axis in mesh.axis_names if axis in missing)):
         return x
     if x.dtype == jnp.bfloat16 and not mesh.are_all_axes_manual:

@@ -1,6 +1,5 @@
 """From q.k to the score. Changes apply in the order of `READERS` in _api/options.py, which both kernels repeat."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -8,19 +7,22 @@ import numpy as np
 from jax import Array
 
 from jax_attn._problem.grid import Grid
-from jax_attn._problem.operands import Operand, Types
-from jax_attn._problem.option import ScoreChange
-from jax_attn._problem.positions import excess, relative_positions_in
-from jax_attn._problem.rows import Rows
+from jax_attn._problem.operands import Operand, Shapes
+from jax_attn._problem.option import RowGradient, ScoreChange
+from jax_attn._problem.positions import excess, relative_positions
+
+SCALES = Operand("scales", "b", np.float32, has_gradient=True)
+BIAS = Operand("bias", "bnts", has_gradient=True, is_large=True)
+SLOPES = Operand("slopes", "bn", np.float32, has_gradient=True)
 
 
 @dataclass(frozen=True)
 class Scale(ScoreChange):
-    """Positive, and of an ordinary size. Kernels make it part of their products, and need no derivative of it."""
+    """A constant, positive scale of ordinary size. Kernels fold it into their exponentials, and it has no gradient."""
 
     factor: float = 1.0
     argument = "`scale`"
-    label = ""
+    tuning_key = ""
 
     def constants(self) -> dict[str, np.generic]:
         return {"scale": np.float32(self.factor)}
@@ -31,13 +33,13 @@ class Scale(ScoreChange):
 
 @dataclass(frozen=True)
 class TracedScale(ScoreChange):
-    """Of any sign and size. A call has either this or `Scale`."""
+    """A scale that is an operand, and may have any sign and size. A call has either this or `Scale`."""
 
     argument = "a traced or non-positive `scale`"
-    operands = (Operand("scales", "b", np.float32, has_gradient=True),)
+    operands = (SCALES,)
 
     def apply(self, scores: Array, grid: Grid) -> Array:
-        return scores * grid["scales"]
+        return scores * grid[SCALES]
 
 
 @dataclass(frozen=True)
@@ -58,28 +60,28 @@ class SoftCap(ScoreChange):
 
 @dataclass(frozen=True)
 class Bias(ScoreChange):
-    """In float32, bfloat16 or float16, whatever the query's dtype."""
+    """Adds an array to the scores. It is float32, bfloat16 or float16, whatever the query's dtype."""
 
     argument = "`bias`"
-    label = ""  # Its operand's shape says it.
-    operands = (Operand("bias", "bnts", has_gradient=True, is_large=True),)
+    tuning_key = ""  # The key has the shape of its operand instead.
+    operands = (BIAS,)
     is_additive = True
 
     def apply(self, scores: Array, grid: Grid) -> Array:
-        return scores + grid["bias"].astype(scores.dtype)
+        return scores + grid[BIAS].astype(scores.dtype)
 
-    def gradients_from_rows(self, types: Types) -> dict[str, Callable[[Rows], Array]]:
-        return {"d_bias": lambda rows: rows.d_all_scores[..., None]} if types["bias"].shape[-1] == 1 else {}
+    def gradients_from_rows(self, shapes: Shapes) -> dict[Operand, RowGradient]:
+        return {BIAS: lambda rows: rows.d_all_scores[..., None]} if shapes[BIAS].shape[-1] == 1 else {}
 
 
 @dataclass(frozen=True)
 class Alibi(ScoreChange):
     argument = "`alibi_slopes`"
-    operands = (Operand("slopes", "bn", np.float32, has_gradient=True),)
+    operands = (SLOPES,)
     needs_positions = True
     registers_per_score = 0.25
     is_additive = True
 
     def apply(self, scores: Array, grid: Grid) -> Array:
-        (p, _), (j, _) = relative_positions_in(grid)
-        return scores - grid["slopes"] * (excess(p, j) + excess(j, p)).astype(scores.dtype)
+        (p, _), (j, _) = relative_positions(grid)
+        return scores - grid[SLOPES] * (excess(p, j) + excess(j, p)).astype(scores.dtype)

@@ -1,15 +1,16 @@
 """The options that act on a whole row."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._problem.operands import REMAINDER, Arrays, Operand, Types
-from jax_attn._problem.option import Block, Option
-from jax_attn._problem.rows import Rows
+from jax_attn._problem.operands import REMAINDER, ROW_MAX, ROW_SUM, Arrays, Operand, Shapes
+from jax_attn._problem.option import Block, Option, RowGradient
+
+SINKS = Operand("sinks", "bn", np.float32, has_gradient=True)
+MAX_LOGIT = Operand("max_logit", "bnt", np.float32)
 
 
 @dataclass(frozen=True)
@@ -17,23 +18,21 @@ class Sinks(Option):
     """One more logit in each row, with no value."""
 
     argument = "`sinks`"
-    operands = (Operand("sinks", "bn", np.float32, has_gradient=True),)
+    operands = (SINKS,)
     is_forward_only = True
 
     def at_block(self, arrays: Arrays, block: Block) -> Arrays:
         """The sink goes with the first key, so that a row's blocks count it once."""
-        return {"sinks": jnp.where(block.first_key == 0, arrays["sinks"], -jnp.inf)}
+        return {SINKS: jnp.where(block.first_key == 0, arrays[SINKS], -jnp.inf)}
 
-    def gradients_from_rows(self, types: Types) -> dict[str, Callable[[Rows], Array]]:
-        return {"d_sinks": lambda rows: rows.d_sink.sum(axis=-1)}
+    def gradients_from_rows(self, shapes: Shapes) -> dict[Operand, RowGradient]:
+        return {SINKS: lambda rows: rows.d_sink.sum(axis=-1)}
 
     @staticmethod
     def weights(arrays: Arrays) -> Array:
         """[*B,N,T]: what the sink adds to each row's sum of weights, with the statistics held fixed."""
-        sinks, row_sum = arrays["sinks"][..., None], arrays["row_sum"]
-        return jnp.exp(jnp.where(row_sum == 0, -jnp.inf, sinks - arrays["row_max"])) / jnp.where(
-            row_sum == 0, 1, row_sum
-        )
+        sinks, row_sum = arrays[SINKS][..., None], arrays[ROW_SUM]
+        return jnp.exp(jnp.where(row_sum == 0, -jnp.inf, sinks - arrays[ROW_MAX])) / jnp.where(row_sum == 0, 1, row_sum)
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class MaxLogit(Option):
     """Returns each row's largest visible score, or -inf. Unlike `row_max`, it leaves the sink out."""
 
     argument = "`return_max_logit`"
-    results = (Operand("max_logit", "bnt", np.float32),)
+    results = (MAX_LOGIT,)
     is_forward_only = True
 
 
@@ -58,6 +57,6 @@ class OutputRemainder(Option):
     """
 
     argument = "`precise_gradients`"
-    label = ""
+    tuning_key = ""
     results = (REMAINDER,)
     is_forward_only = True

@@ -11,29 +11,37 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._problem.operands import Operand, Types
+from jax_attn._problem.operands import KEY, VALUE, Operand, Shapes
 from jax_attn._problem.option import Option
+from jax_attn._problem.rows import AnyArray
 
 QUANTISED_DTYPES = (np.dtype(np.int8), np.dtype(jnp.float8_e4m3fn))
 STORED_DTYPES = (*map(np.dtype, (np.float32, jnp.bfloat16, np.float16)), *QUANTISED_DTYPES)
 
+PAGE_TABLE = Operand("page_table", "b0", np.int32)
+LAYER_INDICES = Operand("layers", "b", np.int32)
+KEY_SCALES = Operand("key_scales", "bsku", np.float32, is_large=True)
+VALUE_SCALES = Operand("value_scales", "bsku", np.float32, is_large=True)
+QUERY_STARTS = Operand("query_starts", "b", np.int32)
+SCALES_OF = {KEY: KEY_SCALES, VALUE: VALUE_SCALES}
+
 
 @dataclass(frozen=True)
 class Storage(Option):
-    whole_axes: ClassVar[str] = ""  # Those that no mesh may split.
+    whole_axes: ClassVar[str] = ""  # The letters of the axes that no mesh may split.
 
     def stored_axes(self, axes: str) -> str:
-        """Of the keys, the values or their scales, from those that they would have without it."""
+        """The axes of the keys, the values or their scales, given the axes that they would have without it."""
         return axes
 
-    def sizes(self, types: Types) -> dict[str, int]:
-        """Those of the call that the query, the keys and the values do not show."""
+    def sizes(self, shapes: Shapes) -> dict[str, int]:
+        """The call's sizes that the shapes of the query, the keys and the values do not show."""
         return {}
 
 
 @dataclass(frozen=True)
 class Stored(Storage):
-    """Every call that reads a cache as it is stored has this one."""
+    """Marks a call that reads a KV cache in its stored form. Every call with another `Storage` option has it."""
 
     argument = "a cache as it is stored"
 
@@ -50,21 +58,21 @@ class Pages(Storage):
 
     size: int = 1
     argument = "`page_table`"
-    operands = (Operand("page_table", "b0", np.int32),)
+    operands = (PAGE_TABLE,)
     whole_axes = "ps"
 
     @property
-    def label(self) -> str:
+    def tuning_key(self) -> str:
         return f"pages of {self.size}"
 
     def constants(self) -> dict[str, np.generic]:
         return {"page_size": np.int32(self.size)}
 
     def stored_axes(self, axes: str) -> str:
-        return axes.replace("s", "p")
+        return axes.replace("ks", "sk").replace("s", "p")  # A pool is never heads-first.
 
-    def sizes(self, types: Types) -> dict[str, int]:
-        return {"s": types["page_table"].shape[-1] * self.size}
+    def sizes(self, shapes: Shapes) -> dict[str, int]:
+        return {"s": shapes[PAGE_TABLE].shape[-1] * self.size}
 
 
 @dataclass(frozen=True)
@@ -72,7 +80,7 @@ class Layers(Storage):
     """The cache has a leading axis l, of which one entry is read."""
 
     argument = "`layer`"
-    operands = (Operand("layers", "b", np.int32),)
+    operands = (LAYER_INDICES,)
     whole_axes = "l"
 
     def stored_axes(self, axes: str) -> str:
@@ -84,48 +92,53 @@ class KeyScales(Storage):
     """What stored keys are multiplied by. Its last axis, u, has size 1, and so may any other but k."""
 
     argument = "`key_scales`"
-    operands = (Operand("key_scales", "bsku", np.float32, is_large=True),)
+    operands = (KEY_SCALES,)
 
 
 @dataclass(frozen=True)
 class ValueScales(Storage):
     argument = "`value_scales`"
-    operands = (Operand("value_scales", "bsku", np.float32, is_large=True),)
+    operands = (VALUE_SCALES,)
 
 
 @dataclass(frozen=True)
 class Latent(Storage):
-    """The values are the first `width` features of the keys. The operands `value` and `key` are one array."""
+    """The values are the first `width` features of the keys, as in MLA. `VALUE` and `KEY` are then one array."""
 
     width: int = 0
     argument = "`value_head_dim`"
 
     @property
-    def label(self) -> str:
+    def tuning_key(self) -> str:
         return f"latent {self.width}"
 
     def constants(self) -> dict[str, np.generic]:
         return {"latent_width": np.int32(self.width)}
 
-    def sizes(self, types: Types) -> dict[str, int]:
+    def sizes(self, shapes: Shapes) -> dict[str, int]:
         return {"v": self.width}
 
 
 @dataclass(frozen=True)
 class Ragged(Storage):
-    """The examples along the last batch axis share one query and one set of results, in rows of their own.
+    """Varlen queries: the examples of the last batch axis lie end to end in one query array, and in one output.
 
     Query i of an example is row `query_starts + i`, up to its `QueryLengths`. Other rows of the results hold anything.
     The starts never fall. What a user's function has for each query lies in the same rows, and the examples share it.
     """
 
     argument = "`query_starts`"
-    operands = (Operand("query_starts", "b", np.int32),)
+    operands = (QUERY_STARTS,)
     whole_axes = "t"
 
-    def sizes(self, types: Types) -> dict[str, int]:
-        *_, examples = shape = types["query_starts"].shape
+    def sizes(self, shapes: Shapes) -> dict[str, int]:
+        *_, examples = shape = shapes[QUERY_STARTS].shape
         return {f"b{len(shape) - 1}": examples}
+
+
+def with_latent_values(arrays: dict[Operand, AnyArray]) -> dict[Operand, AnyArray]:
+    """For made-up operands of a `Latent` call: replaces the values and their scales by the keys and theirs."""
+    return arrays | {own: arrays[key] for own, key in ((VALUE, KEY), (VALUE_SCALES, KEY_SCALES)) if own in arrays}
 
 
 def owners_of(starts: Array, count: int) -> Array:

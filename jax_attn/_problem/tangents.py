@@ -1,63 +1,62 @@
 """The directions along which a pass is differentiated."""
 
 import functools
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jax_attn._problem.operands import Arrays, Operand
 from jax_attn._problem.option import Option
 
+Key = TypeVar("Key")
+Result = TypeVar("Result")
+
 
 @dataclass(frozen=True)
 class Tangents(Option):
-    """One direction. Its operands are the tangents that are not 0, and examples may share them in their own ways.
+    """One direction. Its operands are the nonzero tangents, which examples may share differently from the primals.
 
-    A call's directions are numbered from 1. Along the second, the tangent of `key` is called `t2_key`.
-    They are taken in that order, and a backward pass takes its gradient after those that are `inner`. The order matters
-    only where a `score_mod` has its own rule of derivation, which need not be any function's derivative.
+    A call's directions are numbered from 1, and differentiated in that order. A backward pass takes its gradient after
+    those that are `is_inner`. The order matters only where a `score_mod` has a custom derivative rule, which need not
+    be the derivative of any function.
     """
 
     number: int = 1
     is_inner: bool = False
     operands: tuple[Operand, ...] = ()  # type: ignore[misc]
-    label = ""
+    argument = "forward-mode derivatives"
+    tuning_key = ""
 
     @property
-    def moving(self) -> tuple[str, ...]:
-        """The names of the arrays that have a tangent."""
-        return tuple(primal_of(operand.name) for operand in self.operands)
+    def primals(self) -> tuple[Operand, ...]:
+        """The operands that have a tangent."""
+        return tuple(operand.primal for operand in self.operands)
 
 
-def tangent_of(name: str, number: int = 1) -> str:
-    return f"t{number}_{name}"
+def jvp_along(
+    function: Callable[[dict[Key, Array]], Result], tangent_key: Callable[[Key, int], Key], direction: int
+) -> Callable[[dict[Key, Array]], tuple[Result, Result]]:
+    """Returns the JVP of `function`. That finds the tangent of `arrays[key]`, if any, under its `tangent_key`."""
 
-
-def primal_of(name: str) -> str:
-    """Any other name stays as it is."""
-    return re.sub(r"^(t\d+_)+", "", name)
-
-
-def along(function: Callable[[Arrays], Any], number: int) -> Callable[[Arrays], tuple[Any, Any]]:
-    """What gives the results of `function` and their tangents along one direction, whose own are among the arrays."""
-
-    def with_tangents(arrays: Arrays) -> tuple[Any, Any]:
-        names = [name for name in arrays if tangent_of(name, number) in arrays]
-        pairs = [jnp.broadcast_arrays(arrays[name], arrays[tangent_of(name, number)]) for name in names]
+    def jvp(arrays: dict[Key, Array]) -> tuple[Result, Result]:
+        keys = [key for key in arrays if tangent_key(key, direction) in arrays]
+        pairs = [jnp.broadcast_arrays(arrays[key], arrays[tangent_key(key, direction)]) for key in keys]
         primals, tangents = ([pair[side] for pair in pairs] for side in (0, 1))
-        return jax.jvp(lambda *varied: function(arrays | dict(zip(names, varied, strict=True))), primals, tangents)
+        return jax.jvp(lambda *varied: function(arrays | dict(zip(keys, varied, strict=True))), primals, tangents)
 
-    return with_tangents
+    return jvp
 
 
-def along_all(function: Callable[[Arrays], Any], directions: Iterable[Tangents]) -> Callable[[Arrays], Any]:
-    """The mixed derivative of `function` along the `directions`, in turn."""
+def mixed_derivative(
+    function: Callable[[Arrays], Result], directions: Iterable[Tangents]
+) -> Callable[[Arrays], Result]:
+    """Returns the derivative of `function` along each of the `directions` in turn."""
 
-    def derivative(inner: Callable[[Arrays], Any], direction: Tangents) -> Callable[[Arrays], Any]:
-        return lambda arrays: along(inner, direction.number)(arrays)[1]
+    def differentiate(inner: Callable[[Arrays], Result], direction: Tangents) -> Callable[[Arrays], Result]:
+        return lambda arrays: jvp_along(inner, Operand.tangent, direction.number)(arrays)[1]
 
-    return functools.reduce(derivative, directions, function)
+    return functools.reduce(differentiate, directions, function)

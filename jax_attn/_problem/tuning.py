@@ -1,16 +1,13 @@
 """What a measurement can decide about a call."""
 
-from typing import Any, Literal, NamedTuple
-
-Direction = Literal["forward", "backward"]
-DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
+from typing import NamedTuple
 
 
-class Settings(tuple[tuple[str, Any], ...]):
-    """One of the ways in which an implementation can run a pass: numbers, flags and words, by name."""
+class Settings(tuple[tuple[str, int | str], ...]):
+    """How an implementation runs a pass, such as its tile sizes: a hashable mapping from names to values."""
 
     @classmethod
-    def of(cls, /, **values: Any) -> "Settings":
+    def create(cls, /, **values: int | str) -> "Settings":
         return cls(sorted(values.items()))
 
 
@@ -22,7 +19,7 @@ class Candidate(NamedTuple):
 class Winner(NamedTuple):
     """The fastest candidate for one pass of one call, on one kind of device."""
 
-    device: str  # `Target.kind`
-    call: str  # `Problem.label`
-    direction: Direction
+    device_kind: str
+    tuning_key: str  # The call's `Problem.tuning_key`.
+    pass_name: str  # "forward" or "backward".
     candidate: Candidate

@@ -1,6 +1,7 @@
 """What a call would run, and why."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,16 +12,16 @@ from jax_attn._api import arguments
 from jax_attn._api.attention import with_defaults
 from jax_attn._backends.backend import Backend
 from jax_attn._core import choice, shared_keys, tuned, tuning_file
-from jax_attn._core.sharding.partition_plan import MeshLayout, Splits, leaders, splits_in
-from jax_attn._core.tuned import Way
+from jax_attn._core.sharding.partition_plan import PartitionPlan, Splits, leaders, splits_in
+from jax_attn._core.tuned import KernelChoice
 from jax_attn._core.verification.status import status_of
 from jax_attn._kv_cache import paged
 from jax_attn._mods.options import Function
 from jax_attn._problem.config import Config
-from jax_attn._problem.operands import Arrays, Types
+from jax_attn._problem.operands import Arrays, Operand, Shapes
+from jax_attn._problem.passes import BACKWARD, FORWARD, TANGENT, Pass
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Storage
-from jax_attn._problem.tuning import DIRECTIONS, Direction
 
 
 @dataclass(frozen=True)
@@ -67,18 +68,18 @@ def explain(query: Any, key: Any, value: Any, *args: Any, arch: str | None = Non
         config = replace(config, arch=arch or config.arch)
         target = choice.target_of("cuda" if config.arch else _default_platform(), config)
         config, shard = _one_shard(config, arrays, given)
-        answers.append(_explain(Problem.of(config, target, shard)))
+        answers.append(_explain(Problem.create(config, target, shard)))
 
     jax.eval_shape(trace, abstract)
     return answers[0]
 
 
-def _one_shard(config: Config, arrays: Arrays, given: dict[str, Any]) -> tuple[Config, Types]:
+def _one_shard(config: Config, arrays: Arrays, given: dict[str, Any]) -> tuple[Config, Shapes]:
     """One device's call, going by the shardings of the arguments as they were `given`."""
-    mesh: dict[Any, int] = {}
-    arriving: dict[str, Splits] = {}
+    mesh: dict[Hashable, int] = {}
+    arriving: dict[Operand, Splits] = {}
     for name in leaders(config, arrays):
-        x, spec = given[name], []
+        x, spec = given[name.name], []
         sharding = getattr(jax.typeof(x) if isinstance(x, jax.core.Tracer) else x, "sharding", None)
         if isinstance(sharding, jax.NamedSharding):
             mesh |= sharding.mesh.shape
@@ -87,7 +88,7 @@ def _one_shard(config: Config, arrays: Arrays, given: dict[str, Any]) -> tuple[C
         first = config.axis_of(name, "b")
         spec[first:first] = [None] * (arrays[name].ndim - len(spec))  # The axes that were left out.
         arriving[name] = splits_in(spec, name, config, len(spec))
-    return MeshLayout.following(config, arrays, arriving, mesh).one_shard(arrays)
+    return PartitionPlan.following(config, arrays, arriving, mesh).one_shard(arrays)
 
 
 def _default_platform() -> str:
@@ -97,19 +98,19 @@ def _default_platform() -> str:
 
 def _explain(whole: Problem) -> Explanation:
     config, asked = whole.config, whole.config.implementation
-    directions = DIRECTIONS[: 1 if config.find(Storage) else None]
-    problems = {direction: tuned.as_given_to_a_backend(whole, direction) for direction in directions}
-    defaults = {direction: choice.consider(problems[direction], direction).backend for direction in directions}
+    passes: tuple[Pass, ...] = (FORWARD, BACKWARD)[: 1 if config.find(Storage) else None]
+    problems = {pass_: tuned.backend_problem(whole, pass_) for pass_ in passes}
+    defaults = {pass_: choice.rank(problems[pass_], pass_).best for pass_ in passes}
     statuses = {
-        direction: status_of(whole, direction, tuned.way_of(whole, direction, default))
-        for direction, default in defaults.items()
-        if default and defaults["forward"]
+        pass_: status_of(whole, pass_, tuned.choose_kernel(whole, pass_, default))
+        for pass_, default in defaults.items()
+        if default and defaults[FORWARD]
     }
-    ways = {direction: status.way for direction, status in statuses.items() if status.way}
-    chosen, details = (ways["forward"].backend.name, _details(whole, ways)) if "forward" in ways else (None, [])
+    kernels = {pass_: status.kernel for pass_, status in statuses.items() if status.kernel}
+    chosen, details = (kernels[FORWARD].backend.name, _details(whole, kernels)) if FORWARD in kernels else (None, [])
     details += dict.fromkeys(line for status in statuses.values() for line in status.lines)
-    problem, last = problems["forward"], directions[-1]
-    if (default := defaults["forward"]) and (reason := choice.refusal(default, problems[last], last)):
+    problem, last = problems[FORWARD], passes[-1]
+    if (default := defaults[FORWARD]) and (reason := choice.refusal(default, problems[last], last)):
         details.append(f"{default.name} has no backward pass here: {reason}")
 
     not_preferred = f"`implementation={asked!r}` was asked for" if asked else f"{chosen} is preferred"
@@ -117,37 +118,37 @@ def _explain(whole: Problem) -> Explanation:
         name: choice.refusal(other, problem) or ": ".join([not_preferred, *other.drawbacks(problem) * (not asked)])
         for name, other in choice.BACKENDS.items()
     }
-    for name, other in tuned.backends_for(whole).items() if any(way.is_tuned for way in ways.values()) else ():
+    for name, other in tuned.backends_for(whole).items() if any(kernel.is_tuned for kernel in kernels.values()) else ():
         passed_over[name] = choice.refusal(other, problem) or f"`tune` found {chosen} faster"
     for status in statuses.values():
         passed_over |= status.vetoes
-    for way in ways.values() if chosen else ():
-        passed_over.pop(way.backend.name, None)
+    for kernel in kernels.values() if chosen else ():
+        passed_over.pop(kernel.backend.name, None)
     return Explanation(chosen, str(problem.target), tuple(details), passed_over)
 
 
 def _of_other_derivatives(call: Problem, backend: Backend) -> list[str]:
     if not backend.highest_order:  # cuDNN leaves them to the next in line, if there is one.
-        backend = choice.consider(call, "tangent").backend or backend
+        backend = choice.rank(call, TANGENT).best or backend
     if backend.highest_order == math.inf or call.config.find(Storage):
         return []
     beyond = f"derivatives above order {backend.highest_order}, if wanted: `blockwise`"
-    reason = choice.refusal(backend, call, "tangent")
+    reason = choice.refusal(backend, call, TANGENT)
     return [
-        f"tangents, if wanted: {f'not on {backend.name}; {reason}' if reason else backend.describe_tangents(call)}",
+        f"tangents, if wanted: {f'not on {backend.name}; {reason}' if reason else backend.describe(call, TANGENT)[0]}",
         beyond,
     ]
 
 
-def _details(call: Problem, ways: dict[Direction, Way]) -> list[str]:
+def _details(call: Problem, kernels: dict[Pass, KernelChoice]) -> list[str]:
     lines = []
-    for direction, way in ways.items():
-        problem = replace(tuned.as_given_to_a_backend(call, direction), settings=way.settings)
-        lines += way.backend.describe(problem, direction)
-    lines += _of_other_derivatives(call, ways["forward"].backend)
+    for pass_, kernel in kernels.items():
+        problem = replace(tuned.backend_problem(call, pass_), settings=kernel.settings)
+        lines += kernel.backend.describe(problem, pass_)
+    lines += _of_other_derivatives(call, kernels[FORWARD].backend)
     lines += shared_keys.describe(call.config, call.shapes)
-    if winners := [f"{direction} on {way.backend.name}" for direction, way in ways.items() if way.is_tuned]:
-        lines.append(f"tuned for {call.target.kind}, in {tuning_file.path()}: {', '.join(winners)}")
-    lines += [way.warning for way in ways.values() if way.warning]
-    programs = (line for function in call.config.every(Function) for line in function.describe(call.shapes))
+    if winners := [f"{pass_.name} on {kernel.backend.name}" for pass_, kernel in kernels.items() if kernel.is_tuned]:
+        lines.append(f"tuned for {call.target.device_kind}, in {tuning_file.path()}: {', '.join(winners)}")
+    lines += [kernel.warning for kernel in kernels.values() if kernel.warning]
+    programs = (line for function in call.config.find_all(Function) for line in function.describe(call.shapes))
     return [*dict.fromkeys(lines), *programs]

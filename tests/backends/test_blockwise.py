@@ -9,7 +9,9 @@ import jax_attn
 from jax_attn._api.arguments import prepare
 from jax_attn._api.attention import with_defaults
 from jax_attn._backends import blockwise, reference
-from jax_attn._core import passes
+from jax_attn._core.device_pass import runner_for
+from jax_attn._problem.operands import D_OUTPUT
+from jax_attn._problem.passes import FORWARD, BackwardPass
 from jax_attn._problem.problem import Target
 from support import derivatives
 from support.derivative_inputs import with_all_that_is_learned
@@ -87,10 +89,10 @@ def blocks_of_both_passes(monkeypatch, options):
     monkeypatch.setattr(reference, "_scores", counted)
     x = make_inputs(1, 128, heads=1, dim=8, dtype=np.float32)["query"]
     config, arrays, _ = prepare(with_defaults(x, x, x, **options))
-    run = jax.jit(passes.on(Target("cpu")), static_argnums=(0, 2))
-    results = run(config, arrays, ("output", "row_max", "row_sum"))
-    wanted = tuple(f"d_{name}" for name in arrays if config.operand(name).has_gradient)
-    jax.block_until_ready(run(config, arrays | results | {"d_output": x}, wanted))
+    run = jax.jit(runner_for(Target("cpu")), static_argnums=(0, 1))
+    results = run(config, FORWARD, arrays)
+    backward = BackwardPass(tuple(operand for operand in arrays if operand.has_gradient))
+    jax.block_until_ready(run(config, backward, arrays | results | {D_OUTPUT: x}))
     jax.effects_barrier()
     return len(visits)
 

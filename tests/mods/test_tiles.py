@@ -23,7 +23,7 @@ def classes(mask_mod, batch, heads, queries, keys, tile, offsets=0):
     def bounded(offsets):
         query, key = (jnp.zeros((batch, length, heads, 8)) for length in (queries, keys))
         config, arrays, _ = prepare(with_defaults(query, key, key, mask_mod=mask_mod, query_offset=offsets))
-        return functions.coverage(Problem.of(config, Target("cpu"), arrays), arrays, tile)
+        return functions.coverage(Problem.create(config, Target("cpu"), arrays), arrays, tile)
 
     offsets = np.broadcast_to(np.int32(offsets), batch)
     p, j = np.broadcast_arrays(np.arange(queries)[:, None] + offsets[:, None, None, None], np.arange(keys))

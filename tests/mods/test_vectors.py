@@ -10,6 +10,7 @@ import pytest
 import jax_attn
 from jax_attn._api.arguments import prepare
 from jax_attn._api.attention import with_defaults
+from jax_attn._problem.operands import KEY
 from support import harness
 from support.harness import BLOCKWISE, SM80, SM90, XLA, Backend, make_inputs
 
@@ -39,7 +40,7 @@ def check(backend, inputs, **layout):
 def key_shape(inputs):
     """The heads and the head dim of the keys that kernels get."""
     arguments = {name: x for name, x in inputs.items() if name != "d_output"}
-    return jax.eval_shape(lambda: prepare(harness.taking_learned(with_defaults)(**arguments)).arrays["key"]).shape[-2:]
+    return jax.eval_shape(lambda: prepare(harness.taking_learned(with_defaults)(**arguments)).arrays[KEY]).shape[-2:]
 
 
 def product(w, score, batch, head, query, key):

@@ -9,6 +9,7 @@ import pytest
 
 import jax_attn
 from jax_attn import dot_product_attention, ring_attention
+from jax_attn._problem.passes import FORWARD
 from support import harness
 from support.accuracy import slopes_may_miss
 from support.meshes import (
@@ -251,7 +252,7 @@ def test_remat_policy_spares_the_forward_ring():
         ring = jax.shard_map(ring, mesh=make_mesh(AUTO, ring=1), in_specs=SEQUENCE, out_specs=SEQUENCE)
         step = jax.make_jaxpr(jax.value_and_grad(lambda x: ring(x, x, x).sum()))
         calls = equations(step(np.zeros((1, 8, 1, 8), np.float32)).jaxpr, "jax_attn")
-        return sum("output" in call.params["signature"].outputs for call in calls)
+        return sum(call.params["signature"].pass_ == FORWARD for call in calls)
 
     assert forward_calls(None) == 2 * forward_calls(jax_attn.remat_policy) > 0
 

@@ -10,10 +10,12 @@ import pytest
 from jax.extend.core import Literal
 
 import jax_attn
-from jax_attn._core import primitives
+from jax_attn._core import primitive
 from jax_attn._parallel.ring.passes import Ring
 from jax_attn._parallel.ring.schedule import Shard
-from jax_attn._problem.masks import Left, Right
+from jax_attn._problem.masks import KEY_LENGTHS, KEY_SEGMENTS, QUERY_LENGTHS, QUERY_SEGMENTS, Left, Right
+from jax_attn._problem.operands import KEY, QUERY
+from jax_attn._problem.positions import OFFSETS
 from support.meshes import EXPLICIT, make_mesh, sweep
 from support.rings import equations
 
@@ -75,24 +77,23 @@ def blocks(monkeypatch):
     seen = {"forward": defaultdict(list), "backward": defaultdict(list)}
 
     def record(name, config, device, arrays):
-        i, j = np.ogrid[: arrays["query"].shape[1], : arrays["key"].shape[1]]
-        position = i + np.asarray(arrays.get("offsets", 0), np.int64)
-        visible = (i < arrays.get("query_lengths", i.size)) & (j < arrays.get("key_lengths", j.size))
+        i, j = np.ogrid[: arrays[QUERY].shape[1], : arrays[KEY].shape[1]]
+        position = i + np.asarray(arrays.get(OFFSETS, 0), np.int64)
+        visible = (i < arrays.get(QUERY_LENGTHS, i.size)) & (j < arrays.get(KEY_LENGTHS, j.size))
         visible &= j <= position + (config.find(Right) or Right()).side
         visible &= j >= position - (config.find(Left) or Left()).side
-        if "query_segments" in arrays:
-            visible &= arrays["key_segments"] == arrays["query_segments"].T
+        if QUERY_SEGMENTS in arrays:
+            visible &= arrays[KEY_SEGMENTS] == arrays[QUERY_SEGMENTS].T
         if visible.size:
             seen[name][int(device)].append(np.asarray(visible))
 
-    def spy(config, arrays, outputs, run=primitives.run):
-        name = "forward" if "output" in outputs else "backward"
+    def spy(config, pass_, arrays, run=primitive.run):
         jax.debug.callback(
-            lambda *x: record(name, config, *jax.tree.map(np.asarray, x)), jax.lax.axis_index("ring"), arrays
+            lambda *x: record(pass_.name, config, *jax.tree.map(np.asarray, x)), jax.lax.axis_index("ring"), arrays
         )
-        return run(config, arrays, outputs)
+        return run(config, pass_, arrays)
 
-    monkeypatch.setattr(primitives, "run", spy)
+    monkeypatch.setattr(primitive, "run", spy)
     return seen
 
 
@@ -140,9 +141,9 @@ def test_transfers_and_kernels_do_not_wait_for_each_other(monkeypatch):
     """In the loop over the steps of either pass, neither takes what the other makes."""
     passes, run = {}, Ring.__call__
 
-    def recorded(ring, config, arrays, outputs):
-        passes[outputs] = jax.make_jaxpr(lambda arrays: run(ring, config, arrays, outputs))(arrays)
-        return run(ring, config, arrays, outputs)
+    def recorded(ring, config, pass_, arrays):
+        passes[pass_] = jax.make_jaxpr(lambda arrays: run(ring, config, pass_, arrays))(arrays)
+        return run(ring, config, pass_, arrays)
 
     monkeypatch.setattr(Ring, "__call__", recorded)
     x = sharded_like((1, 64, 1, 8), jnp.float32, 8)

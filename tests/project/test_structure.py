@@ -6,13 +6,20 @@ from collections import Counter
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
-from jax_attn._backends.cuda import binding, nvrtc
-from jax_attn._backends.cuda.sm80 import Sm80
+from jax_attn._api.arguments import prepare
+from jax_attn._api.attention import with_defaults
+from jax_attn._api.keywords import POSITIONAL_OPTIONS, CommonOptions
+from jax_attn._backends.cuda import nvrtc
+from jax_attn._backends.kernel_options import ATTENTION_OPTIONS
+from jax_attn._core.choice import BACKENDS
+from jax_attn._mods.options import Function
 from jax_attn._problem.config import Config
-from jax_attn._problem.kinds import KINDS
+from jax_attn._problem.operands import INPUTS
 from jax_attn._problem.option import Option
+from jax_attn._problem.passes import FORWARD
 from jax_attn._problem.problem import Problem, Target
 
 ROOT = Path(__file__).parents[2]
@@ -52,12 +59,40 @@ def test_includes_point_down_and_inline_ptx_has_one_folder():
         assert folder == "ptx" or not re.search(r"\basm\b", text), name
 
 
-def test_the_cuda_kernels_read_every_option_and_refuse_one_that_they_do_not():
-    assert [kind for kind in KINDS if not binding.is_read(kind)] == []
+def test_the_cuda_kernels_read_all_that_they_declare():
+    """An option that the backend declared and no kernel read would be ignored."""
+    code = re.sub("//.*", "", "\n".join(nvrtc.sources().values()))
+    for option in ATTENTION_OPTIONS:
+        names = [*(operand.name for operand in (*option.operands, *option.results)), *option().constants()]
+        for pattern in [rf"\bp_?\.{name}\b" for name in names] or [rf"Options::k{option.__name__}\b"]:
+            assert re.search(pattern, code), option
 
+
+@pytest.mark.parametrize("name", ["cpu", "cuda_sm80", "cuda_sm90", "cudnn"])
+def test_a_fused_backend_refuses_an_option_that_it_does_not_declare(name):
     class Novelty(Option):
         argument = "`novelty`"
 
-    shapes = dict.fromkeys(("query", "key", "value"), jax.ShapeDtypeStruct((1, 8, 1, 8), "float16"))
-    problem = Problem(Config((Novelty(),)), Target("cuda", 80), shapes)
-    assert "the kernels do not apply `novelty`" in Sm80().refusals(problem)
+    shapes = dict.fromkeys(INPUTS, jax.ShapeDtypeStruct((1, 8, 1, 8), "float16"))
+    problem = Problem(Config((Novelty(),)), Target("cuda", 90), shapes)
+    assert "it does not take `novelty`" in BACKENDS[name].refusals(problem, FORWARD)
+
+
+def test_the_keywords_that_go_by_positions_are_listed():
+    """A cache must know them, to place its queries. These are all the keywords that a module passes on."""
+    x = np.zeros((1, 4, 2, 8), np.float32)
+    tokens, per_head = np.arange(4)[None], np.ones(2, np.float32)
+    values = {
+        **dict.fromkeys(("query_seq_lengths", "key_value_seq_lengths", "local_window_size", "query_offset"), 2),
+        **dict.fromkeys(("query_positions", "query_segment_ids"), tokens),
+        **{"scale": 0.5, "logits_soft_cap": 3.0, "alibi_slopes": per_head, "sinks": per_head},
+        **{"implementation": "cpu", "reproducible": True, "precise_gradients": False},
+        **{"score_mod": lambda score, b, h, q, k: score * q * k, "mask_mod": lambda b, h, q, k: q * k < 5},
+    }
+    assert {*values, "key_value_positions", "key_value_segment_ids"} == CommonOptions.__annotations__.keys()
+
+    def goes_by_positions(name):
+        config = prepare(with_defaults(x, x, x, **{name: values[name]})).config
+        return config.needs_positions or config.find(Function)
+
+    assert set(filter(goes_by_positions, values)) == POSITIONAL_OPTIONS

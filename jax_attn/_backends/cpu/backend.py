@@ -6,6 +6,7 @@ import math
 import platform
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -14,20 +15,24 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from jax_attn._backends import functions
-from jax_attn._backends.backend import Backend, through_the_scale
+from jax_attn._backends.backend import Backend, query_and_scale_gradients
 from jax_attn._backends.cpu.programs import Programs
+from jax_attn._backends.kernel_options import KERNEL_OPTIONS
 from jax_attn._extension import native
-from jax_attn._problem.operands import INPUTS, TANGENT_RESULTS, Arrays
+from jax_attn._problem.operands import INPUTS, KEY, OUTPUT, QUERY, TANGENT_RESULTS, VALUE, Arrays, Operand
+from jax_attn._problem.passes import BACKWARD, FORWARD, TANGENT, BackwardPass, ForwardPass, Pass, TangentPass
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.scores import TracedScale
+from jax_attn._problem.scores import BIAS, SLOPES, TracedScale
 from jax_attn._problem.storage import STORED_DTYPES, KeyScales, Pages, Ragged, Stored, ValueScales
-from jax_attn._problem.tangents import primal_of
-from jax_attn._problem.tuning import Direction, Settings
+from jax_attn._problem.tuning import Settings
 
-FORWARD, TANGENT, BACKWARD = "jax_attn_cpu_forward", "jax_attn_cpu_tangent", "jax_attn_cpu_backward"
-jax.ffi.register_ffi_target(FORWARD, native.cpu.forward, platform="cpu")
-jax.ffi.register_ffi_target(TANGENT, native.cpu.tangent, platform="cpu")
-jax.ffi.register_ffi_target(BACKWARD, native.cpu.backward, platform="cpu")
+for _pass, _handler in ((FORWARD, native.cpu.forward), (TANGENT, native.cpu.tangent), (BACKWARD, native.cpu.backward)):
+    jax.ffi.register_ffi_target(f"jax_attn_cpu_{_pass.name}", _handler, platform="cpu")
+
+# Results that only these kernels have.
+_D_SCALED_QUERY = Operand("d_scaled_query", "btnd")
+_D_SLOPES_BY_KEY = Operand("d_slopes_by_key", "bns")
+_WORKSPACE = Operand("workspace", "bntd")  # The float32 sums of a 16-bit dQ.
 
 _LONGEST_AXIS = 2**31 - 1  # Lengths and example numbers are int32.
 _WIDEST_HEAD = 2**14  # Each thread keeps a few hundred rows of scratch.
@@ -59,13 +64,14 @@ def _model_in(cpuinfo: str) -> str:
 class Cpu(Backend):
     name = platform = "cpu"
     common_settings = ("instruction_set",)
+    options = KERNEL_OPTIONS
     highest_order = 2
 
-    def refusals(self, problem: Problem) -> list[str]:
+    def limits(self, problem: Problem, pass_: Pass) -> list[str]:
         reasons = []
         if problem.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
             reasons.append(f"it takes float32, bfloat16 and float16, not {problem.dtype}")
-        elif any(problem.shapes[name].dtype not in STORED_DTYPES for name in ("key", "value")):
+        elif any(problem.shapes[name].dtype not in STORED_DTYPES for name in (KEY, VALUE)):
             reasons.append("it reads no float64 cache")
         limits = {
             "batch size": (problem.batch, _LONGEST_AXIS),
@@ -80,20 +86,22 @@ class Cpu(Backend):
             f"its largest {name} is {most}, not {size}" for name, (size, most) in known.items() if size > most
         ]
 
-    def candidates(self, problem: Problem, direction: Direction) -> list[Settings]:
+    def candidates(self, problem: Problem, pass_: Pass) -> list[Settings]:
         """The portable build is one only where there is no other."""
         names = [None, *(native.cpu.runnable_variants()[:-1] or ["portable"])]
         instruction_sets = dict.fromkeys(_instruction_set(problem, name) for name in names)
-        if _is_tiny(problem) or (direction == "forward" and _is_short(problem)):
-            return [Settings.of(instruction_set=name) for name in instruction_sets]
-        return [Settings.of(instruction_set=name, block_kib=kib) for name in instruction_sets for kib in _BLOCK_KIB]
+        if _is_tiny(problem) or (isinstance(pass_, ForwardPass) and _is_short(problem)):
+            return [Settings.create(instruction_set=name) for name in instruction_sets]
+        return [Settings.create(instruction_set=name, block_kib=kib) for name in instruction_sets for kib in _BLOCK_KIB]
 
-    def describe(self, problem: Problem, direction: Direction) -> list[str]:
+    def describe(self, problem: Problem, pass_: Pass) -> list[str]:
+        if isinstance(pass_, TangentPass):
+            return ["kernels for the forward pass's, to second order, and for the backward pass's"]
         settings = dict(problem.settings)
         size = f" of up to {settings['block_kib']} KiB" if "block_kib" in settings else ""
-        if _is_tiny(problem) and (direction == "forward" or not self._sums_over_examples(problem)):
+        if _is_tiny(problem) and (isinstance(pass_, ForwardPass) or not self._sums_over_examples(problem)):
             work = "the kernel for tiny sequences, which takes one in each lane of a vector"
-        elif direction == "backward":
+        elif isinstance(pass_, BackwardPass):
             work = f"blocks of keys{size} across threads, summed in a fixed order"
         elif _is_short(problem):
             work = "the decode kernel, which splits the keys across threads"
@@ -104,60 +112,56 @@ class Cpu(Backend):
             )
         return [
             f"instruction set: {_instruction_set(problem, settings.get('instruction_set'))}",
-            f"{direction}: {work}",
+            f"{pass_.name}: {work}",
         ]
 
-    def describe_tangents(self, problem: Problem) -> str:
-        return "kernels for the forward pass's, to second order, and for the backward pass's"
-
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
-        arrays = arrays | {name: problem.as_pages(name, arrays[name]) for name in ("key", "value")}
-        if problem.is_shared("query"):
-            arrays = arrays | {"output_examples": problem.examples_of("query")}
-        return _call(FORWARD, problem, Programs(problem), arrays, problem.results())
+        arrays = arrays | {name: problem.as_pages(name, arrays[name]) for name in (KEY, VALUE)}
+        shared = [(OUTPUT, QUERY)] * problem.is_shared(QUERY)
+        return _call(FORWARD, problem, Programs(problem), arrays, problem.results(), shared)
 
     def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
-        shapes = {name: problem.config.full_shape(name, arrays) for name, *_ in TANGENT_RESULTS}
+        shapes = {name: problem.config.full_shape(name, arrays) for name in TANGENT_RESULTS}
         results = {name: ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
         return _call(TANGENT, problem, Programs(problem), arrays, results)
 
     def sums_shared_keys(self, problem: Problem) -> bool:
-        return len({problem.batch_shape(name) for name in problem.shapes if primal_of(name) in ("key", "value")}) == 1
+        return len({problem.batch_shape(name) for name in problem.shapes if name.primal in (KEY, VALUE)}) == 1
 
     def _sums_over_examples(self, problem: Problem) -> bool:
-        return problem.is_shared("key") and self.sums_shared_keys(problem)
+        return problem.is_shared(KEY) and self.sums_shared_keys(problem)
 
-    def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
+    def backward(self, problem: Problem, arrays: Arrays, wrt: tuple[Operand, ...]) -> Arrays:
         config, batch, heads = problem.config, problem.batch, problem.heads
-        programs, inputs = Programs(problem, wanted), dict(arrays)
+        programs, shared = Programs(problem, wrt), []
         results = {
             name: ShapeDtypeStruct(config.full_shape(name, arrays), problem.dtype)
-            for name in ("d_query", "d_key", "d_value")
+            for name in (QUERY.gradient, KEY.gradient, VALUE.gradient)
         }
         if self._sums_over_examples(problem):
-            results |= {f"d_{name}": ShapeDtypeStruct(arrays[name].shape, problem.dtype) for name in ("key", "value")}
-            inputs |= {f"d_{name}_examples": problem.examples_of(name) for name in ("key", "value")}
+            results |= {name.gradient: ShapeDtypeStruct(arrays[name].shape, problem.dtype) for name in (KEY, VALUE)}
+            shared += [(KEY.gradient, KEY), (VALUE.gradient, VALUE)]
         if config.find(TracedScale) and not config.directions:
-            results["d_scaled_query"] = results.pop("d_query").update(dtype=np.float32)
+            results[_D_SCALED_QUERY] = results.pop(QUERY.gradient).update(dtype=np.float32)
         elif problem.dtype != np.float32:
-            results["workspace"] = ShapeDtypeStruct((batch, heads, problem.query_length, problem.head_dim), np.float32)
-        if "d_bias" in wanted:
-            shape = arrays["bias"].shape
+            results[_WORKSPACE] = ShapeDtypeStruct((batch, heads, problem.query_length, problem.head_dim), np.float32)
+        if BIAS in wrt:
+            shape = arrays[BIAS].shape
             if shape[2] == 1:  # With a row for each example and head, those need not wait for each other.
                 shape = (batch, heads, *shape[2:])
-            elif problem.is_shared("bias"):
-                inputs["d_bias_examples"] = problem.examples_of("bias")
-            results["d_bias"] = ShapeDtypeStruct(shape, np.float32)
-        if "d_slopes" in wanted:
-            results["d_slopes_by_key"] = ShapeDtypeStruct((batch, heads, problem.key_length), np.float32)
+            elif problem.is_shared(BIAS):
+                shared.append((BIAS.gradient, BIAS))
+            results[BIAS.gradient] = ShapeDtypeStruct(shape, np.float32)
+        if SLOPES in wrt:
+            results[_D_SLOPES_BY_KEY] = ShapeDtypeStruct((batch, heads, problem.key_length), np.float32)
 
-        gradients = _call(BACKWARD, problem, programs, inputs, results)
-        if "d_slopes" in wanted:
-            gradients["d_slopes"] = gradients["d_slopes_by_key"].sum(axis=-1)
-        sums = {name: gradients[f"d_{programs.argument(name)}"] for name in programs.learned}
-        gradients |= functions.gradients(problem, arrays, wanted, sums)
-        if "d_scaled_query" in gradients:
-            gradients |= through_the_scale(problem, arrays, gradients["d_scaled_query"])
+        gradients = _call(BACKWARD, problem, programs, arrays, results, shared)
+        if SLOPES in wrt:
+            gradients[SLOPES.gradient] = gradients[_D_SLOPES_BY_KEY].sum(axis=-1)
+        sums = {name: gradients[name.gradient] for name in programs.learned}
+        gradients |= functions.gradients(problem, arrays, wrt, sums)
+        if _D_SCALED_QUERY in gradients:
+            gradients |= query_and_scale_gradients(problem, arrays, gradients[_D_SCALED_QUERY])
         return gradients
 
 
@@ -173,48 +177,58 @@ def _is_tiny(problem: Problem) -> bool:
     return native.cpu.is_tiny(*sizes[:2], max(sizes[2:]))
 
 
-def _instruction_set(problem: Problem, wish: str | None) -> str:
+def _instruction_set(problem: Problem, wish: int | str | None) -> str:
     number = native.cpu.VARIANTS.index(wish) if wish else -1
     is_scaled = problem.config.find(KeyScales) or problem.config.find(ValueScales)
-    is_bfloat16 = not is_scaled and all(problem.shapes[name].dtype == jnp.bfloat16 for name, *_ in INPUTS)
+    is_bfloat16 = not is_scaled and all(problem.shapes[name].dtype == jnp.bfloat16 for name in INPUTS)
     return native.cpu.chosen_variant(is_bfloat16, _is_short(problem) or _is_tiny(problem), number)
 
 
 def _call(
-    target: str, problem: Problem, programs: Programs, arrays: Arrays, results: dict[str, ShapeDtypeStruct]
+    pass_: Pass,
+    problem: Problem,
+    programs: Programs,
+    arrays: Arrays,
+    results: dict[Operand, ShapeDtypeStruct],
+    shared_results: Sequence[tuple[Operand, Operand]] = (),
 ) -> Arrays:
+    """`shared_results` pairs each result that has fewer examples than the call with the operand that it follows."""
     config = problem.config
-    shared = (operand.name for operand in config.operands if operand.is_large and problem.is_shared(operand.name))
-    inputs = programs.inputs(arrays) | {f"{name}_examples": problem.examples_of(name) for name in shared}
-    learned = map(programs.argument, programs.learned)
-    results = results | {f"d_{name}": ShapeDtypeStruct(inputs[name].shape, np.float32) for name in learned}
+    shared = [*shared_results, *((x, x) for x in config.operands if x.is_large and problem.is_shared(x))]
+    inputs = programs.inputs(arrays) | {f"{x.name}_examples": problem.examples_of(model) for x, model in shared}
+    result_names = [result.name for result in results] + [f"d_{programs.argument(x)}" for x in programs.learned]
+    results = results | {
+        x.gradient: ShapeDtypeStruct(inputs[programs.argument(x)].shape, np.float32) for x in programs.learned
+    }
     work = problem.batch * problem.heads * problem.query_length * problem.key_length * problem.head_dim
     if not isinstance(work, int) or work >= _WORTH_DISPATCHING:
         # XLA runs a program of under 1,000 FLOP on the calling thread, where Ctrl-C must wait for it, and cannot be
         # told what a custom call costs. Making this operand counts as more.
         inputs["ballast"] = jax.lax.iota(np.int32, 2048) + 1
     constants: dict[str, np.generic] = {}
-    for name in ("query", "key"):
-        constants |= {
-            f"{name}_batch_axis": np.int32(config.time_major),
-            f"{name}_length_axis": np.int32(not config.time_major),
-        }
+    for operand, length in ((QUERY, "t"), (KEY, "p" if config.find(Pages) else "s")):
+        axes = config.axes_of(operand)[-4:]
+        constants[f"{operand.name}_batch_axis"] = np.int32(axes.index("b"))
+        constants[f"{operand.name}_length_axis"] = np.int32(axes.index(length))
     if config.find(Pages):
         constants |= {
-            f"{name}_is_pages": np.bool_(math.prod(problem.batch_shape(name)) == 1) for name in ("key", "value")
+            f"{name.name}_is_pages": np.bool_(math.prod(problem.batch_shape(name)) == 1) for name in (KEY, VALUE)
         }
     if config.directions:
-        constants |= {"directions": np.int32(config.directions), "programs_have_scale": np.bool_(programs.has_scale)}
+        constants |= {
+            "directions": np.int32(len(config.directions)),
+            "programs_have_scale": np.bool_(programs.has_scale),
+        }
     settings = dict(problem.settings)
     if "instruction_set" in settings:
         constants["variant"] = np.int32(native.cpu.VARIANTS.index(settings["instruction_set"]))
     if "block_kib" in settings:
-        constants["resident_bytes"] = np.int32(settings["block_kib"] * 1024)
+        constants["resident_bytes"] = np.int32(int(settings["block_kib"]) * 1024)
     for option in config.options:
         constants |= option.constants()
-    found = jax.ffi.ffi_call(target, list(results.values()))(
+    found = jax.ffi.ffi_call(f"jax_attn_cpu_{pass_.name}", list(results.values()))(
         *inputs.values(),
-        names=" ".join([*inputs, *results, *constants]),
+        names=" ".join([*inputs, *result_names, *constants]),
         constants=np.array(list(constants.values()), np.float64),
     )
     return dict(zip(results, found, strict=True))

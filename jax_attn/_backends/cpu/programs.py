@@ -12,11 +12,10 @@ from jax_attn._extension import native
 from jax_attn._mods.options import Function, MaskMod, ScoreMod
 from jax_attn._mods.program import derivatives, lowering
 from jax_attn._mods.program.steps import Program, Step
-from jax_attn._problem.operands import Arrays
+from jax_attn._problem.operands import Arrays, Operand
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.scores import SoftCap
+from jax_attn._problem.scores import BIAS, SCALES, SLOPES, SoftCap
 from jax_attn._problem.storage import Ragged
-from jax_attn._problem.tangents import Tangents, primal_of
 
 _TYPES = {"float": 0, "int": 1, "bool": 1, "uint": 2}
 
@@ -24,57 +23,57 @@ _TYPES = {"float": 0, "int": 1, "bool": 1, "uint": 2}
 class Programs:
     """The arguments of one pass. The kernels call the nth operand of any of its programs `operand_n`."""
 
-    def __init__(self, problem: Problem, wanted: tuple[str, ...] = ()) -> None:
-        """A backward pass says which gradients are `wanted`."""
+    def __init__(self, problem: Problem, wrt: tuple[Operand, ...] = ()) -> None:
+        """A backward pass says which operands it differentiates with respect to."""
         config, self._problem = problem.config, problem
         self._programs = {
             function.name: (lowering.forward(function.program), ("score",) * isinstance(function, ScoreMod))
-            for function in config.every(Function)
+            for function in config.find_all(Function)
         }
-        names = tuple(name.removeprefix("d_") for name in wanted)
-        moving = [each.moving for each in config.every(Tangents)]
-        self.has_scale = bool(moving) and "scales" in itertools.chain(names, *moving)
+        moving = [each.primals for each in config.directions]
+        self.has_scale = bool(moving) and SCALES in itertools.chain(wrt, *moving)
         function = config.find(ScoreMod)
-        if function and wanted and not moving:
-            self._programs["change_gradients"] = (lowering.backward(function.program, names), ("gradient",))
+        if function and wrt and not moving:
+            self._programs["change_gradients"] = (lowering.backward(function.program, _names(wrt)), ("gradient",))
         elif moving and (function or self.has_scale or config.find(SoftCap)):
-            self._add_derivatives(derivatives.of_score_changes(config, self.has_scale), moving, names)
+            self._add_derivatives(derivatives.of_score_changes(config, self.has_scale), moving, wrt)
 
         self._operands = list(dict.fromkeys(name for each, _ in self._programs.values() for name in each.reads()))
-        self.learned = tuple(dict.fromkeys(name for each, _ in self._programs.values() for name in each.additions()))
+        learned = dict.fromkeys(name for each, _ in self._programs.values() for name in each.additions())
+        self.learned = tuple(config.operands_by_name[name] for name in learned)
 
-    def _add_derivatives(self, changes: Program, moving: list[tuple[str, ...]], wanted: tuple[str, ...]) -> None:
+    def _add_derivatives(self, changes: Program, moving: list[tuple[Operand, ...]], wrt: tuple[Operand, ...]) -> None:
         config = self._problem.config
 
-        def with_scores(names: tuple[str, ...], *scores: str) -> tuple[str, ...]:
-            return (*names, *scores) if derivatives.moves_score(config, names) else names
+        def with_scores(names: tuple[Operand, ...], *scores: str) -> tuple[str, ...]:
+            return _names(names) + scores * derivatives.moves_score(config, names)
 
         inputs = tuple(
-            with_scores(names, "product", "t1_product", *["addend"] * ("bias" in names or "slopes" in names))
+            with_scores(names, "product", "t1_product", *["addend"] * (BIAS in names or SLOPES in names))
             for names in moving
         )
         results = ("t1_score", "t2_score", "t2_t1_score")[: 2 ** len(moving) - 1]
         of_gradients = {}
-        if wanted:
-            (direction,) = config.every(Tangents)
-            wanted = with_scores(wanted, "product", "addend")
+        if wrt:
+            (direction,) = config.directions
+            wanted = with_scores(wrt, "product", "addend")
             program = derivatives.gradient_tangents(changes, inputs[0], wanted, direction.is_inner)
             of_gradients["change_gradients"] = (program, ("d_product", "t1_d_product", "t1_d_addend"))
             if not direction.is_inner:
                 changes = derivatives.with_primals_of_rules(changes, frozenset(wanted))
         self._programs |= {"change_tangents": (derivatives.tangents(changes, inputs), results), **of_gradients}
 
-    def argument(self, name: str) -> str:
-        return f"operand_{self._operands.index(name)}"
+    def argument(self, operand: Operand) -> str:
+        return f"operand_{self._operands.index(operand.name)}"
 
-    def inputs(self, arrays: Arrays) -> Arrays:
+    def inputs(self, arrays: Arrays) -> dict[str, Array]:
         """All of the pass's, from its own `arrays`."""
         problem = self._problem
-        of_functions = {operand.name for function in problem.config.every(Function) for operand in function.operands}
+        of_functions = {operand for function in problem.config.find_all(Function) for operand in function.operands}
         inputs = {
-            name: x
+            name.name: x
             for name, x in arrays.items()
-            if primal_of(name) not in of_functions and (name == "scales" or primal_of(name) != "scales")
+            if name.primal not in of_functions and (name == SCALES or name.primal != SCALES)
         }
         numbers = {name: number for number, name in enumerate(self._operands)}
         inputs |= {name: assembled(program, numbers, stored) for name, (program, stored) in self._programs.items()}
@@ -88,6 +87,10 @@ class Programs:
                 first_tiles = ragged_functions.first_tiles(problem, arrays, native.cpu.TILE)
                 inputs["mask_mod_tiles_firsts"] = first_tiles * tiles.shape[-1]
         return inputs
+
+
+def _names(operands: Sequence[Operand]) -> tuple[str, ...]:
+    return tuple(operand.name for operand in operands)
 
 
 def _detail(step: Step, operands: Mapping[str, int]) -> int:

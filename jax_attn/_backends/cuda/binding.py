@@ -12,58 +12,46 @@
 What a call lacks is a null pointer or a default, so that the code which `if constexpr` discards still compiles.
 """
 
-import functools
 import math
-import re
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 from jax import Array
 
-from jax_attn._backends.cuda import nvrtc, programs, summaries
+from jax_attn._backends.cuda import programs, summaries
 from jax_attn._backends.cuda.parameters import Absent, Buffer, Parameter, Strided
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div
+from jax_attn._backends.kernel_options import ATTENTION_OPTIONS
 from jax_attn._mods.options import MaskMod
-from jax_attn._problem.kinds import KINDS
 from jax_attn._problem.operands import Arrays, Operand
-from jax_attn._problem.option import Option, ScoreChange
+from jax_attn._problem.option import ScoreChange
 from jax_attn._problem.problem import Problem
 
-_OPERANDS = [operand for kind in KINDS for operand in kind.operands]
-RESULTS = [result for kind in KINDS for result in kind.results]
+# In the order of the parameters, which affects the machine code.
+_OPTIONS = sorted(ATTENTION_OPTIONS, key=lambda option: option.__name__)
+_OPERANDS = [operand for kind in _OPTIONS for operand in kind.operands]
+RESULTS = [result for kind in _OPTIONS for result in kind.results]
 
 
 def flags(problem: Problem) -> dict[str, Any]:
     """The options' compile-time constants."""
     config = problem.config
-    found: dict[str, Any] = {kind.__name__: config.find(kind) is not None for kind in KINDS}
+    found: dict[str, Any] = {kind.__name__: config.find(kind) is not None for kind in _OPTIONS}
     found["additive"] = is_additive(problem)
     found["has_derivative"] = has_derivative(problem)
-    for name in (operand.name for operand in _OPERANDS if operand.is_large and operand.dtype is not np.bool_):
+    for name in (operand for operand in _OPERANDS if operand.is_large and operand.dtype is not np.bool_):
         queries, keys = problem.shapes[name].shape[-2:] if name in problem.shapes else (1, 1)
-        found[name] = {"per_query": queries > 1, "per_key": keys > 1, "paired": keys % 2 == 0}
+        found[name.name] = {"per_query": queries > 1, "per_key": keys > 1, "paired": keys % 2 == 0}
     return found
 
 
 def is_additive(problem: Problem) -> bool:
-    return any(change.is_additive for change in problem.config.every(ScoreChange))
+    return any(change.is_additive for change in problem.config.find_all(ScoreChange))
 
 
 def has_derivative(problem: Problem) -> bool:
-    return any(change.has_derivative for change in problem.config.every(ScoreChange))
-
-
-def is_read(kind: type[Option]) -> bool:
-    """Whether the kernels' code names all that is bound for it. An option that they did not know would be ignored."""
-    names = [*(array.name for array in (*kind.operands, *kind.results)), *kind().constants()]
-    patterns = [rf"\bp_?\.{name}\b" for name in names] or [rf"Options::k{kind.__name__}\b"]
-    return all(re.search(pattern, _code()) for pattern in patterns)
-
-
-@functools.cache
-def _code() -> str:
-    return re.sub("//.*", "", "\n".join(nvrtc.sources().values()))
+    return any(change.has_derivative for change in problem.config.find_all(ScoreChange))
 
 
 class Carrier(Protocol):
@@ -76,10 +64,10 @@ class Carrier(Protocol):
 def parameters(problem: Problem, arrays: Arrays, tiles: Tiles, inputs: Carrier) -> dict[str, Parameter]:
     """The options' arguments."""
     found: dict[str, Parameter] = {}
-    for option in (*(kind() for kind in KINDS), *problem.config.options):
+    for option in (*(kind() for kind in _OPTIONS), *problem.config.options):
         found |= option.constants()
     for operand in _OPERANDS:
-        found |= _pointers(operand, problem, arrays.get(operand.name), tiles, inputs)
+        found |= _pointers(operand, problem, arrays.get(operand), tiles, inputs)
     coverage = (
         inputs.input(programs.coverage(problem, arrays, tiles)) if problem.config.find(MaskMod) else Absent(np.uint8)
     )
@@ -94,7 +82,7 @@ def _pointers(
 
     name, dtype = operand.name, operand.dtype or problem.dtype
     if operand.is_large:
-        found = {f"{name}_examples": pointer(np.int32, lambda _: problem.examples_of(name), inputs.small)}
+        found = {f"{name}_examples": pointer(np.int32, lambda _: problem.examples_of(operand), inputs.small)}
         if dtype is not np.bool_:
             return found | {name: strided(pointer(dtype))}
         return found | {

@@ -11,13 +11,14 @@ from jax_attn._backends.backend import Backend
 from jax_attn._backends.cuda import binding, gpus, programs, schedule, stored
 from jax_attn._backends.cuda.plan import find_launches
 from jax_attn._backends.cuda.tiles import Tiles, sum_rows
+from jax_attn._backends.kernel_options import KERNEL_OPTIONS
 from jax_attn._mods.options import ScoreMod
 from jax_attn._problem.kernel_use import KernelUse, TileShape
-from jax_attn._problem.operands import INPUTS, Arrays
+from jax_attn._problem.operands import INPUTS, Arrays, Operand
+from jax_attn._problem.passes import BACKWARD, FORWARD, TANGENT, BackwardPass, ForwardPass, Pass, TangentPass
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.storage import Storage
-from jax_attn._problem.tangents import tangent_of
-from jax_attn._problem.tuning import Direction, Settings
+from jax_attn._problem.scores import BIAS, SCALES, SLOPES
+from jax_attn._problem.tuning import Settings
 
 T = TypeVar("T", bound=Tiles)
 
@@ -49,7 +50,7 @@ class KernelSpec(Generic[T]):
     def describe(self, problem: Problem) -> str:
         return f"{self.instruction}, {self.tiles_for(problem)}"
 
-    def run(self, problem: Problem, arrays: Arrays, *more: Any) -> Arrays:
+    def run(self, problem: Problem, pass_: Pass, arrays: Arrays, *more: object) -> Arrays:
         tiles = self.tiles_for(problem)
         if problem.gate is None:
             return self.launch(problem, arrays, tiles, *more)
@@ -57,8 +58,8 @@ class KernelSpec(Generic[T]):
         # Traced apart, so that the kernel is known before it is part of the program.
         launch = jax.jit(lambda arrays: self.launch(problem, arrays, tiles, *more), inline=True)
         traced = launch.trace(arrays)
-        # The scale's gradient is XLA's work, and one sum that may cancel.
-        outputs = tuple(name for name in traced.out_info if name != "d_scales")
+        if isinstance(pass_, BackwardPass):  # The scale's gradient is left out: XLA computes it, and it may cancel.
+            pass_ = BackwardPass(tuple(gradient.wrt for gradient in traced.out_info if gradient.wrt != SCALES))
         divides_group = (
             self.divides_groups and schedule.heads_per_block(problem, tiles) < problem.heads // problem.key_heads
         )
@@ -75,7 +76,7 @@ class KernelSpec(Generic[T]):
             most_queries=rows_of_sums if rows_of_sums < 16 else None,
         )
         for each in find_launches(traced.jaxpr):
-            problem.gate(KernelUse(each.kernel.name, each.kernel.digest, problem, arrays, outputs, tile, on_a_sample))
+            problem.gate(KernelUse(each.kernel.name, each.kernel.digest, problem, arrays, pass_, tile, on_a_sample))
         return launch(arrays)
 
 
@@ -93,6 +94,7 @@ def _pinned(sample: Problem, tiles: T, divides_group: bool) -> T:
 
 class Family(Backend):
     platform = group = "cuda"
+    options = KERNEL_OPTIONS
     highest_order = 1
     widest: tuple[int, int]  # D and Dv. The backward pass takes no D above that Dv.
     forward_kernel: KernelSpec[Any]
@@ -101,20 +103,17 @@ class Family(Backend):
     bias_gradient_kernel: KernelSpec[Any]
     function_gradient_kernel: KernelSpec[Any]
 
-    def refusals(self, problem: Problem) -> list[str]:
-        meant = (option for option in problem.config.options if not isinstance(option, Storage))
-        unknown = [f"the kernels do not apply {each.argument}" for each in meant if not binding.is_read(type(each))]
-        reasons = gpus.refusals(problem)
-        return unknown + (
-            reasons
+    def limits(self, problem: Problem, pass_: Pass) -> list[str]:
+        reasons = (
+            gpus.refusals(problem)
             or programs.refusals(problem)
             or stored.refusals(problem) + self._too_wide(problem, self.widest, self.forward_kernel)
         )
-
-    def derivative_refusals(self, problem: Problem, is_tangent: bool) -> list[str]:
+        if reasons or isinstance(pass_, ForwardPass):
+            return reasons
         if reasons := programs.refusals(problem, is_derivative=True):
             return reasons
-        if is_tangent:
+        if isinstance(pass_, TangentPass):
             return self._too_wide(_with_tangents(problem), self.widest, self.tangent_kernel)
         kernels = [self.backward_kernel, *[self.function_gradient_kernel] * binding.is_additive(problem)]
         return self._too_wide(problem, (self.widest[1],) * 2, *kernels)
@@ -127,21 +126,23 @@ class Family(Backend):
             return []
         return [f"for this pass, no tile of head dims {dims} in {problem.dtype} fits this GPU's shared memory"]
 
-    def candidates(self, problem: Problem, direction: Direction) -> list[Settings]:
-        kernel = self.forward_kernel if direction == "forward" else self.backward_kernel
+    def candidates(self, problem: Problem, pass_: Pass) -> list[Settings]:
+        kernel = self.forward_kernel if isinstance(pass_, ForwardPass) else self.backward_kernel
         return list(dict.fromkeys(tiles.settings() for tiles in kernel.valid_tiles(problem)))
 
-    def describe(self, problem: Problem, direction: Direction) -> list[str]:
-        if direction == "forward":
+    def describe(self, problem: Problem, pass_: Pass) -> list[str]:
+        if isinstance(pass_, ForwardPass):
             return [f"forward: {self.forward_kernel.describe(problem)}"]
+        if isinstance(pass_, TangentPass):
+            return [self.tangent_kernel.describe(_with_tangents(problem))]
         lines = [f"backward: {self.backward_kernel.describe(problem)}"]
-        if "bias" in problem.shapes and "d_bias" not in problem.config.gradients_from_rows(problem.shapes):
+        if BIAS in problem.shapes and BIAS not in problem.config.gradients_from_rows(problem.shapes):
             lines.append(f"bias gradient, if wanted: {self.bias_gradient_kernel.describe(_untuned(problem))}")
-        if "slopes" in problem.shapes:
+        if SLOPES in problem.shapes:
             lines.append(
                 f"gradient of ALiBi's slopes, if wanted: {self.bias_gradient_kernel.describe(_untuned(problem))}"
             )
-        if any(operand.has_gradient for each in problem.config.every(ScoreMod) for operand in each.operands):
+        if any(operand.has_gradient for each in problem.config.find_all(ScoreMod) for operand in each.operands):
             lines.append(
                 f"gradients within score_mod, if wanted: {self.function_gradient_kernel.describe(_untuned(problem))}"
             )
@@ -151,25 +152,24 @@ class Family(Backend):
             lines.append("float32 products run in TF32")
         return lines
 
-    def describe_tangents(self, problem: Problem) -> str:
-        return self.tangent_kernel.describe(_with_tangents(problem))
-
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
         config = replace(problem.config, reproducible=False)  # It always is, so both settings get one kernel.
-        return self.forward_kernel.run(replace(problem, config=config), arrays)
+        return self.forward_kernel.run(replace(problem, config=config), FORWARD, arrays)
 
     def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
-        return self.tangent_kernel.run(replace(problem, config=replace(problem.config, reproducible=False)), arrays)
+        return self.tangent_kernel.run(
+            replace(problem, config=replace(problem.config, reproducible=False)), TANGENT, arrays
+        )
 
-    def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
-        gradients = self.backward_kernel.run(problem, arrays)
-        for name in (name for name in wanted if name in ("d_bias", "d_slopes")):
-            gradients |= self.bias_gradient_kernel.run(_untuned(problem), arrays, name)
-        return gradients | self.function_gradient_kernel.run(_untuned(problem), arrays, wanted)
+    def backward(self, problem: Problem, arrays: Arrays, wrt: tuple[Operand, ...]) -> Arrays:
+        gradients = self.backward_kernel.run(problem, BACKWARD, arrays)
+        for name in (name for name in wrt if name in (BIAS, SLOPES)):
+            gradients |= self.bias_gradient_kernel.run(_untuned(problem), BACKWARD, arrays, name)
+        return gradients | self.function_gradient_kernel.run(_untuned(problem), BACKWARD, arrays, wrt)
 
 
 def _with_tangents(problem: Problem) -> Problem:
-    return replace(problem, shapes=problem.shapes | {tangent_of(name): problem.shapes[name] for name, *_ in INPUTS})
+    return replace(problem, shapes=problem.shapes | {name.tangent(): problem.shapes[name] for name in INPUTS})
 
 
 def _untuned(problem: Problem) -> Problem:

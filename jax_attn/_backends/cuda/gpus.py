@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_attn._backends.cuda import nvrtc
+from jax_attn._problem.operands import QUERY
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Storage
 
@@ -81,7 +82,7 @@ def refusals(problem: Problem) -> list[str]:
             f"({problem.config.precision!r})"
         )
     longest = max(problem.query_length, problem.key_length)
-    rows = math.prod(problem.batch_shape("query")) * (problem.query_length if problem.config.find(Storage) else longest)
+    rows = math.prod(problem.batch_shape(QUERY)) * (problem.query_length if problem.config.find(Storage) else longest)
     if longest > _LONGEST or problem.heads * rows > _MOST_ROWS:
         reasons.append("a length must be below 2**30, and batch * heads * length below 2**31")
     return reasons

@@ -4,11 +4,12 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._backends.backend import through_the_scale
+from jax_attn._backends.backend import query_and_scale_gradients
 from jax_attn._backends.cuda import binding, gpus, programs, schedule, source, stored
 from jax_attn._backends.cuda.parameters import Absent, Buffer, Strided, TensorMap, Within
 from jax_attn._backends.cuda.plan import Plan
@@ -16,7 +17,8 @@ from jax_attn._backends.cuda.source import Source
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div, lists_jobs, sum_rows
 from jax_attn._mods.program.steps import Program
 from jax_attn._problem import rows
-from jax_attn._problem.operands import OUTPUT_PARTS, RESULTS, Arrays
+from jax_attn._problem.masks import QUERY_LENGTHS
+from jax_attn._problem.operands import D_OUTPUT, KEY, OUTPUT_PARTS, QUERY, RESULTS, VALUE, Arrays, Operand
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Storage
 
@@ -38,9 +40,9 @@ class LaunchBuilder:
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *more: Program) -> None:
         self.problem, self.arrays, self.tiles, self._plan = problem, arrays, tiles, Plan()
         self.parameters: dict[str, Any] = {
-            "query": self.rows(arrays["query"]),
-            "key": self._stored("key"),
-            "value": self._stored("value"),
+            "query": self.rows(arrays[QUERY]),
+            "key": self._stored(KEY),
+            "value": self._stored(VALUE),
             "examples": np.int32(problem.batch),
             "heads": np.int32(problem.heads),
             "group": np.int32(problem.heads // problem.key_heads),
@@ -49,9 +51,9 @@ class LaunchBuilder:
             **binding.parameters(problem, arrays, tiles, self),
             **programs.parameters(problem, arrays, tiles, self.input, *more),
         }
-        for name in ("key", "value"):
+        for name in (KEY, VALUE):
             examples = self.small(problem.examples_of(name)) if problem.is_shared(name) else Absent(np.int32)
-            self.parameters[f"{name}_examples"] = examples
+            self.parameters[f"{name.name}_examples"] = examples
 
     def input(self, array: Array) -> Buffer:
         return self._plan.input(array)
@@ -72,15 +74,15 @@ class LaunchBuilder:
         missing = source.stored_dim(array.shape[-1]) - array.shape[-1]
         return self._by_row(self._plan.input(jnp.pad(array, [(0, 0)] * 3 + [(0, missing)]) if missing else array))
 
-    def _stored(self, name: str) -> Strided:
+    def _stored(self, name: Operand) -> Strided:
         if self.problem.config.find(Storage):
             return stored.array(self.problem, name, self.arrays[name], self)
         rows = self.rows(self.arrays[name])
         return Strided(rows.data, **rows.strides, layer=0)
 
     def output_rows(self, batch: int, length: int, heads: int, dim: int, dtype: Any) -> Strided:
-        leading = (length, batch) if self.problem.config.time_major else (batch, length)
-        return self._by_row(self.output((*leading, heads, source.stored_dim(dim)), dtype))
+        shape = self.problem.config.layout.shape([batch], length, heads, source.stored_dim(dim))
+        return self._by_row(self.output(shape, dtype))
 
     def add_map(self, name: str, rows: int, columns: int, packed_heads: int = 1) -> None:
         """Adds `name`_map, by which TMA moves the array `name` in boxes of so many rows and one swizzled panel.
@@ -89,11 +91,10 @@ class LaunchBuilder:
         the rows.
         """
         tensor = self.parameters[name]
-        *leading, heads, dim = tensor.data.shape
-        length, batch = leading if self.problem.config.time_major else reversed(leading)
+        *leading, dim = tensor.data.shape
         itemsize = tensor.data.dtype.itemsize
         span = math.gcd(128, columns * itemsize)
-        sizes = {"row": length, "head": heads, "batch": batch}
+        sizes = dict(zip(self.problem.config.layout.ordered("batch", "row", "head"), leading, strict=True))
         box = {"row": rows // packed_heads, "head": packed_heads, "batch": 1}
         axes = ("row", "head", "batch") if packed_heads == 1 else ("head", "row", "batch")
         self.parameters[f"{name}_map"] = TensorMap(
@@ -110,7 +111,7 @@ class LaunchBuilder:
         self.parameters |= {name: np.int32(count) for name, count in counts.items()}
         return self.problem.batch * heads * tiles
 
-    def run(self, file: Source, blocks: int) -> Arrays:
+    def run(self, file: Source, blocks: int) -> dict[str, Array]:
         """Compiles and launches the kernel, and returns its outputs by their parameters' names."""
         tiles, parameters = self.tiles, self.parameters | self._joined_small_inputs()
         kernel = source.specialise(file, self.problem, tiles, parameters)
@@ -135,8 +136,7 @@ class LaunchBuilder:
         }
 
     def _by_row(self, buffer: Buffer) -> Strided:
-        outer, inner, head = (math.prod(buffer.shape[axis:]) for axis in (1, 2, 3))
-        batch, row = (inner, outer) if self.problem.config.time_major else (outer, inner)
+        batch, row, head = self.problem.config.layout.strides(buffer.shape)
         return Strided(buffer, batch=batch, row=row, head=head)
 
 
@@ -149,7 +149,7 @@ class ForwardLaunch(LaunchBuilder):
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles) -> None:
         super().__init__(problem, arrays, tiles)
         is_split = tiles.splits > 1
-        examples, heads = math.prod(problem.batch_shape("query")), problem.heads // tiles.packed_heads
+        examples, heads = math.prod(problem.batch_shape(QUERY)), problem.heads // tiles.packed_heads
         self._add_results("", tiles.splits * examples, np.float32 if is_split else problem.dtype)
         self._add_results("merged_", is_split * examples, problem.dtype)
 
@@ -179,7 +179,7 @@ class ForwardLaunch(LaunchBuilder):
         for result in (*RESULTS, *binding.RESULTS):
             dtype, is_present = result.dtype or output_dtype, examples and result in problem.config.results
             buffer: Strided | Buffer | Absent
-            if result.name not in OUTPUT_PARTS:
+            if result not in OUTPUT_PARTS:
                 buffer = self.output((examples, heads, queries), dtype) if is_present else Absent(dtype)
             elif is_present:
                 buffer = self.output_rows(examples, queries, heads, problem.value_dim, dtype)
@@ -189,7 +189,7 @@ class ForwardLaunch(LaunchBuilder):
 
     def finish(self, file: Source, blocks: int) -> Arrays:
         found, prefix = self.run(file, blocks), "merged_" * (self.tiles.splits > 1)
-        results = {name: found[prefix + name] for name, *_ in self.problem.config.results}
+        results = {name: found[prefix + name.name] for name in self.problem.config.results}
         return {name: x[..., : self.problem.value_dim] if name in OUTPUT_PARTS else x for name, x in results.items()}
 
 
@@ -198,7 +198,7 @@ class DerivativeLaunch(LaunchBuilder):
 
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *more: Program) -> None:
         super().__init__(problem, arrays, tiles, *more)
-        row = rows.Rows(arrays, problem.config.time_major)
+        row = rows.RowStatistics(arrays, problem.config.layout)
         is_shifted = binding.is_additive(problem) | (abs(row.row_max) > source.LARGEST_FUSED_SHIFT)
         shift = jnp.where(is_shifted, row.row_max, 0)
         self.parameters |= {
@@ -212,17 +212,17 @@ class GradientLaunch(DerivativeLaunch):
 
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *more: Program) -> None:
         super().__init__(problem, arrays, tiles, *more)
-        delta = rows.Rows(_with_tf32_cotangent(arrays), problem.config.time_major).delta
-        self.parameters |= {"d_output": self.rows(arrays["d_output"]), "delta": self.input(delta)}
+        delta = rows.RowStatistics(_with_tf32_cotangent(arrays), problem.config.layout).delta
+        self.parameters |= {"d_output": self.rows(arrays[D_OUTPUT]), "delta": self.input(delta)}
 
 
 def _with_tf32_cotangent(arrays: Arrays) -> Arrays:
     """Rounds a float32 `d_output` as the kernels do, so that `delta` cancels against their d_output . value."""
-    if arrays["d_output"].dtype != jnp.float32:
+    if arrays[D_OUTPUT].dtype != jnp.float32:
         return arrays
-    bits = arrays["d_output"].view(jnp.uint32)
+    bits = arrays[D_OUTPUT].view(jnp.uint32)
     rounded = ((bits + jnp.uint32(0x1000)) & jnp.uint32(0xFFFFE000)).view(jnp.float32)
-    return arrays | {"d_output": jnp.where(jnp.isnan(arrays["d_output"]), jnp.nan, rounded)}
+    return arrays | {D_OUTPUT: jnp.where(jnp.isnan(arrays[D_OUTPUT]), jnp.nan, rounded)}
 
 
 class BackwardLaunch(GradientLaunch):
@@ -257,17 +257,17 @@ class BackwardLaunch(GradientLaunch):
         problem, found = self.problem, self.run(file, self.blocks)
 
         def per_key_head(x: Array, dim: int) -> Array:
-            if x.shape[2] > problem.key_heads:
-                x = x.reshape(*x.shape[:2], problem.key_heads, -1, x.shape[3]).sum(axis=3)
+            if x.shape[at := problem.config.layout.head_axis] > problem.key_heads:
+                x = x.reshape(*x.shape[:at], problem.key_heads, -1, *x.shape[at + 1 :]).sum(axis=at)
             return x[..., :dim]
 
         d_query = _from_fragment_order(problem, found["d_query"])
-        if "query_lengths" in self.arrays:  # A row beyond them has weights of 0, which a visible NaN would still spoil.
-            is_within = rows.Rows(self.arrays, problem.config.time_major).is_within_length
-            d_query = jnp.where(rows.by_position(is_within, problem.config.time_major)[..., None], d_query, 0)
-        return through_the_scale(problem, self.arrays, d_query) | {
-            "d_key": per_key_head(found["d_key"], problem.head_dim),
-            "d_value": per_key_head(found["d_value"], problem.value_dim),
+        if QUERY_LENGTHS in self.arrays:  # A row beyond them has weights of 0, which a visible NaN would still spoil.
+            is_within = rows.RowStatistics(self.arrays, problem.config.layout).is_within_length
+            d_query = jnp.where(problem.config.layout.broadcast_rows(is_within), d_query, 0)
+        return query_and_scale_gradients(problem, self.arrays, d_query) | {
+            KEY.gradient: per_key_head(found["d_key"], problem.head_dim),
+            VALUE.gradient: per_key_head(found["d_value"], problem.value_dim),
         }
 
 
@@ -279,8 +279,7 @@ def _from_fragment_order(problem: Problem, sums: Array) -> Array:
     sizes = {"g": min(height, 8), "r": ceil_div(height, 8), "t": 4, "c": 2}
     block = "gtrc" if gpus.adds_four_at_once(problem) and height == 16 else "crgt"
     sums = sums.reshape(batch, heads, down, across, *(sizes[axis] for axis in block))
-    if problem.config.time_major:
-        ordered = jnp.einsum(f"bnij{block}->irgbnjtc", sums).reshape(height * down, batch, heads, 8 * across)
-        return ordered[: problem.query_length, ..., : problem.head_dim]
-    ordered = jnp.einsum(f"bnij{block}->birgnjtc", sums).reshape(batch, height * down, heads, 8 * across)
-    return ordered[:, : problem.query_length, :, : problem.head_dim]
+    layout = problem.config.layout
+    ordered = jnp.einsum(f"bnij{block}->{''.join(layout.ordered('b', 'irg', 'n'))}jtc", sums)
+    ordered = ordered.reshape(layout.shape([batch], height * down, heads, 8 * across))
+    return jax.lax.slice(ordered, (0,) * 4, layout.shape([batch], problem.query_length, heads, problem.head_dim))

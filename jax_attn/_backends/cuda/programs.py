@@ -15,7 +15,7 @@ from jax_attn._backends.cuda.tiles import Tiles, round_up
 from jax_attn._mods.options import Function, MaskMod
 from jax_attn._mods.program import lowering
 from jax_attn._mods.program.steps import ADDITIONS, READS, Program, Step
-from jax_attn._problem.operands import Arrays
+from jax_attn._problem.operands import QUERY, Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Ragged
 
@@ -31,7 +31,7 @@ _MOST_OPERANDS, _MOST_LEARNED_OPERANDS = 512, 64
 
 
 def refusals(problem: Problem, is_derivative: bool = False) -> list[str]:
-    operands = [operand for function in problem.config.every(Function) for operand in function.operands]
+    operands = [operand for function in problem.config.find_all(Function) for operand in function.operands]
     count = sum(operand.has_gradient for operand in operands) if is_derivative else len(operands)
     most, what = (_MOST_LEARNED_OPERANDS, "floats") if is_derivative else (_MOST_OPERANDS, "values")
     return [f"for this pass, functions may read up to {most} {what} for a score, and these read {count}"] * (
@@ -42,7 +42,7 @@ def refusals(problem: Problem, is_derivative: bool = False) -> list[str]:
 def source(problem: Problem) -> str:
     """The call's functions."""
     text = []
-    for function in problem.config.every(Function):
+    for function in problem.config.find_all(Function):
         is_mask = isinstance(function, MaskMod)
         head = (
             "bool mask_mod(const Parameters& p, At<P> at)"
@@ -97,7 +97,9 @@ def _expression(problem: Problem, step: Step) -> str:
         with np.errstate(over="ignore"):
             return f"__uint_as_float({np.float32(step.value).view(np.uint32):#x}) /* {step.value:.9g} */"
     if operation in READS:
-        is_per_head = problem.shapes[step.detail].shape[problem.shapes["query"].ndim - 3] > 1
+        is_per_head = (
+            problem.shapes[problem.config.operands_by_name[step.detail]].shape[problem.shapes[QUERY].ndim - 3] > 1
+        )
         operand = f"p.{step.detail}"
         if ragged_functions.is_shared(problem, operation):
             operand = f"at.own_part({operand}, {operand}_firsts)"
@@ -123,11 +125,11 @@ def parameters(
     problem: Problem, arrays: Arrays, tiles: Tiles, add: Callable[[Array], Buffer], *more: Program
 ) -> dict[str, Parameter]:
     """The operands of the call's functions, and of `more` programs. `add` makes an input of an array."""
-    programs = [*map(_program_of, problem.config.every(Function)), *more]
+    programs = [*map(_program_of, problem.config.find_all(Function)), *more]
     operands = functions.operands(problem, programs, arrays, padding(problem, tiles))
-    found: dict[str, Parameter] = {name: _rows(problem, tiles, add(x), x.shape) for name, x in operands.items()}
+    found: dict[str, Parameter] = {name.name: _rows(problem, tiles, add(x), x.shape) for name, x in operands.items()}
     firsts = ragged_functions.first_entries(problem, arrays)
-    found |= {f"{name}_firsts": add(x) for name, x in firsts.items() if name in operands}
+    found |= {f"{name.name}_firsts": add(x) for name, x in firsts.items() if name in operands}
     found["mask_mod_first_tiles"] = Absent(np.int32)
     if problem.config.find(Ragged) and problem.config.find(MaskMod):
         found["mask_mod_first_tiles"] = add(ragged_functions.first_tiles(problem, arrays, tiles.positions))

@@ -21,9 +21,9 @@ from jax_attn._backends.cuda.tiles import (
     round_up,
     sum_rows,
 )
+from jax_attn._problem.operands import KEY, QUERY, VALUE
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Latent, Ragged, Storage
-from jax_attn._problem.tangents import tangent_of
 
 # (queries, keys, warps)
 FORWARD = (
@@ -121,9 +121,9 @@ def forward_fits(problem: Problem, tiles: Tiles) -> bool:
 
 def tangent(problem: Problem) -> Iterator[Tiles]:
     head_dim, value_dim, value_warps = _forward_dims(problem)
-    copies = {name: 1 + (tangent_of(name) in problem.shapes) for name in ("query", "key", "value")}
+    copies = {name: 1 + (name.tangent() in problem.shapes) for name in (QUERY, KEY, VALUE)}
     for queries, keys in _least_padded_first(problem, TANGENT[2 * (value_warps > 1) :]):
-        elements = (copies["query"] * queries + copies["key"] * keys) * head_dim + copies["value"] * keys * value_dim
+        elements = (copies[QUERY] * queries + copies[KEY] * keys) * head_dim + copies[VALUE] * keys * value_dim
         yield Tiles(
             queries=queries,
             keys=keys,

@@ -11,6 +11,7 @@ from jax_attn._backends.cuda.parameters import TensorMap
 from jax_attn._backends.cuda.sm80 import Sm80
 from jax_attn._backends.cuda.source import Source
 from jax_attn._problem.operands import Arrays
+from jax_attn._problem.passes import Pass
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Storage
 
@@ -60,14 +61,14 @@ class Sm90(Family):
     bias_gradient_kernel = Sm80.bias_gradient_kernel
     function_gradient_kernel = Sm80.function_gradient_kernel
 
-    def refusals(self, problem: Problem) -> list[str]:
+    def limits(self, problem: Problem, pass_: Pass) -> list[str]:
         if problem.target.capability != 90:
             return [f"wgmma exists only on Hopper (sm_90), and this is sm_{problem.target.capability}"]
         if problem.dtype == jnp.float32:
             return ["wgmma cannot transpose 32-bit operands, so these kernels take only bfloat16 and float16"]
         if problem.config.find(Storage):
             return ["only cuda_sm80 reads paged, quantised and stacked caches"]
-        return super().refusals(problem)
+        return super().limits(problem, pass_)
 
     def drawbacks(self, problem: Problem) -> list[str]:
         if problem.query_length > sm80_tiles.SHORT:

@@ -119,7 +119,7 @@ def forward(problem: Problem) -> Iterator[ForwardTiles]:
     """The table's choice; narrower ones, for options that need registers; and others that are worth timing."""
     row = row_of(problem)
     best = row.forward
-    skips = any(not isinstance(mask, QueryLengths | KeyLengths) for mask in problem.config.every(Mask))
+    skips = any(not isinstance(mask, QueryLengths | KeyLengths) for mask in problem.config.find_all(Mask))
     padded, widely_padded = (round_up(problem.key_length, choice.keys) for choice in (best, row.unmasked_forward))
     choices = [row.unmasked_forward] * (not skips and widely_padded <= 1.04 * padded) + [best]
     choices += [best._replace(queries=128, keys=keys) for keys in range(best.keys, max(best.keys // 2, 48) - 17, -16)]

@@ -15,6 +15,7 @@ from jax_attn._backends.cuda import binding, gpus, nvrtc, programs, stored
 from jax_attn._backends.cuda.parameters import Parameters, declare
 from jax_attn._backends.cuda.tiles import Tiles, round_up
 from jax_attn._mods.options import Function
+from jax_attn._problem.operands import KEY, VALUE
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.softmax import OutputRemainder
 
@@ -54,8 +55,8 @@ def specialise(source: Source, problem: Problem, tiles: Tiles, parameters: Param
         "storage": stored.flags(problem),
         "head_dim": head_dim,
         "value_dim": value_dim,
-        "shared_key": problem.is_shared("key"),
-        "shared_value": problem.is_shared("value"),
+        "shared_key": problem.is_shared(KEY),
+        "shared_value": problem.is_shared(VALUE),
         "reproducible": problem.config.reproducible,
         "adds_four": gpus.adds_four_at_once(problem),
         "largest_fused_shift": LARGEST_FUSED_SHIFT,
@@ -72,7 +73,7 @@ def specialise(source: Source, problem: Problem, tiles: Tiles, parameters: Param
     ]
     arch = source.arch or f"sm_{problem.target.capability}"
     kernels = []
-    steps = sum(len(function.program.steps) for function in problem.config.every(Function))
+    steps = sum(len(function.program.steps) for function in problem.config.find_all(Function))
     for economies in _ECONOMIES[: 1 if steps > _LONG_PROGRAM else None]:
         kernels.append(nvrtc.compile_kernel("\n".join(text), name, arch, *economies))
         if not kernels[-1].spill_bytes:

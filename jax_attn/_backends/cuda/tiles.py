@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from jax_attn._backends.cuda.gpus import Gpu
+from jax_attn._problem.operands import OUTPUT
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.scores import BIAS
 from jax_attn._problem.storage import Pages
 from jax_attn._problem.tuning import Settings
 
@@ -41,7 +43,7 @@ class Tiles:
         )
 
     def settings(self) -> Settings:
-        return Settings.of(**{name: getattr(self, name) for name in self.chosen})
+        return Settings.create(**{name: getattr(self, name) for name in self.chosen})
 
     def constants(self) -> dict[str, Any]:
         """The members of the kernel's `Tiles`. How the work is divided is an argument, and needs no new kernel."""
@@ -107,7 +109,7 @@ def key_splits(problem: Problem, room: int, rows: int, packed_heads: int) -> int
     blocks = problem.heads // packed_heads
     most = min(problem.key_length // shortest_split(rows), _MOST_SPLITS)
     if lists_jobs(problem):  # One sequence may have nearly all the keys.
-        most = min(most, _MOST_PARTIAL_BYTES // max(4 * problem.results()["output"].size, 1))
+        most = min(most, _MOST_PARTIAL_BYTES // max(4 * problem.results()[OUTPUT].size, 1))
     else:
         blocks *= problem.batch * ceil_div(problem.query_length * packed_heads, rows)
     return max(1, min(room // max(blocks, 1), most))
@@ -133,7 +135,7 @@ def registers_per_score(problem: Problem) -> float:
     They apply one after another, so the dearest counts. But a bias is on its way while the others apply.
     """
     needed = max((option.registers_per_score for option in problem.config.options), default=0)
-    if bias := problem.shapes.get("bias"):
+    if bias := problem.shapes.get(BIAS):
         queries, keys = bias.shape[-2:]
         needed += 0.5 if 1 in (queries, keys) or (bias.dtype.itemsize == 2 and keys % 2 == 0) else 1
     return min(needed, _MOST_REGISTERS_PER_SCORE)

@@ -12,119 +12,136 @@ from jax_attn._backends.backend import Backend
 from jax_attn._backends.cudnn import jax_primitives, limits
 from jax_attn._backends.cudnn.exact_delta import with_exact_delta
 from jax_attn._backends.cudnn.jax_primitives import CudnnCall
-from jax_attn._backends.reference import with_own_examples, zero_beyond
+from jax_attn._backends.reference import gather_examples
 from jax_attn._problem.kernel_use import KernelUse, TileShape
-from jax_attn._problem.masks import Left, Right
-from jax_attn._problem.operands import Arrays
+from jax_attn._problem.masks import (
+    DENSE_MASK,
+    KEY_LENGTHS,
+    QUERY_LENGTHS,
+    DenseMask,
+    KeyLengths,
+    Left,
+    QueryLengths,
+    Right,
+)
+from jax_attn._problem.operands import D_OUTPUT, INPUTS, KEY, OUTPUT, QUERY, ROW_MAX, ROW_SUM, VALUE, Arrays, Operand
+from jax_attn._problem.passes import FORWARD, BackwardPass, ForwardPass, Pass, TangentPass
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.rows import unrounded_output
-from jax_attn._problem.scores import Scale
-from jax_attn._problem.tuning import Direction
+from jax_attn._problem.scores import BIAS, Bias, Scale
+from jax_attn._problem.softmax import OutputRemainder
+from jax_attn._problem.tangents import Tangents
 
 _TILE = TileShape(queries=128, keys=128)  # Its own tiles are not documented. Those of its known faults divide these.
 
 
 class Cudnn(Backend):
     name, platform = "cudnn", "cuda"
+    options = (Scale, Bias, DenseMask, QueryLengths, KeyLengths, Left, Right, Tangents, OutputRemainder)
     highest_order = 0  # It has no tangent pass.
 
-    def refusals(self, problem: Problem) -> list[str]:
+    def limits(self, problem: Problem, pass_: Pass) -> list[str]:
         is_named = problem.config.implementation == self.name
         reasons = limits.of_both_passes(problem) + ([] if is_named else limits.differences(problem))
-        return reasons or limits.of_the_installation(problem)
-
-    def derivative_refusals(self, problem: Problem, is_tangent: bool) -> list[str]:
-        return ["it has no forward mode"] if is_tangent else limits.of_the_backward_pass(problem)
+        if reasons or self.unsupported_options(problem):
+            return reasons
+        if (reasons := limits.of_the_installation(problem)) or isinstance(pass_, ForwardPass):
+            return reasons
+        return ["it has no forward mode"] if isinstance(pass_, TangentPass) else limits.of_the_backward_pass(problem)
 
     def drawbacks(self, problem: Problem) -> list[str]:
         return [] if limits.is_faster(problem) else ["it is not known to be faster for this call; `tune` measures that"]
 
-    def describe(self, problem: Problem, direction: Direction) -> list[str]:
+    def describe(self, problem: Problem, pass_: Pass) -> list[str]:
         second_pass = "forward, if differentiated: also this library's kernel, unless `precise_gradients=False`"
-        return [f"{direction}: cuDNN", *[second_pass] * problem.config.precise_gradients]
+        return [f"{pass_.name}: cuDNN", *[second_pass] * problem.config.precise_gradients]
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
-        return _through_the_gate("forward", _forward, problem, arrays)
+        return _through_the_gate(FORWARD, _forward, problem, arrays)
 
-    def backward(self, problem: Problem, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
-        return _through_the_gate("backward", functools.partial(_backward, "d_bias" in wanted), problem, arrays)
+    def backward(self, problem: Problem, arrays: Arrays, wrt: tuple[Operand, ...]) -> Arrays:
+        pass_ = BackwardPass(INPUTS + (BIAS,) * (BIAS in wrt))
+        return _through_the_gate(pass_, functools.partial(_backward, BIAS in wrt), problem, arrays)
 
 
 def _through_the_gate(
-    direction: Direction, run: Callable[[Problem, Arrays], Arrays], problem: Problem, arrays: Arrays
+    pass_: Pass, run: Callable[[Problem, Arrays], Arrays], problem: Problem, arrays: Arrays
 ) -> Arrays:
     """A call that names cuDNN gets it unchecked, as it would from `jax.nn`."""
     if problem.gate and problem.config.implementation != Cudnn.name:
-        selects = (direction, problem.label, jax_primitives.version(), jax.__version__)
+        selects = (pass_.name, problem.tuning_key, jax_primitives.version(), jax.__version__)
         digest = hashlib.sha256(repr(selects).encode()).hexdigest()
-        outputs = tuple(jax.eval_shape(functools.partial(run, problem), arrays))
-        problem.gate(KernelUse(f"cudnn_{direction}", digest, problem, arrays, outputs, _TILE, run, is_cudnn=True))
+        problem.gate(KernelUse(f"cudnn_{pass_.name}", digest, problem, arrays, pass_, _TILE, run, is_cudnn=True))
     return run(problem, arrays)
 
 
 def _forward(problem: Problem, arrays: Arrays) -> Arrays:
+    zero_beyond = problem.config.layout.zero_beyond
     output, log_sum_exp = jax_primitives.forward(_call_of(problem, arrays))
     rows = _rows_with_keys(problem, arrays)
     is_live = jnp.broadcast_to(_is_below(problem, rows), log_sum_exp.shape)
     return {
-        "output": zero_beyond(output, rows),
-        "row_max": jnp.where(is_live, log_sum_exp, 0),
-        "row_sum": is_live.astype(jnp.float32),
+        OUTPUT: zero_beyond(output, rows),
+        ROW_MAX: jnp.where(is_live, log_sum_exp, 0),
+        ROW_SUM: is_live.astype(jnp.float32),
     }
 
 
 def _backward(wants_d_bias: bool, problem: Problem, arrays: Arrays) -> Arrays:
-    rows, keys = _rows_with_keys(problem, arrays), arrays.get("key_lengths")
-    is_live = _is_below(problem, rows) & (arrays["row_sum"] != 0)
-    log_sum_exp = jnp.where(is_live, arrays["row_max"] + jnp.log(arrays["row_sum"]), 0)
-    output, d_output = unrounded_output(arrays), zero_beyond(arrays["d_output"], rows)
+    zero_beyond = problem.config.layout.zero_beyond
+    rows, keys = _rows_with_keys(problem, arrays), arrays.get(KEY_LENGTHS)
+    is_live = _is_below(problem, rows) & (arrays[ROW_SUM] != 0)
+    log_sum_exp = jnp.where(is_live, arrays[ROW_MAX] + jnp.log(arrays[ROW_SUM]), 0)
+    output, d_output = unrounded_output(arrays), zero_beyond(arrays[D_OUTPUT], rows)
     if output.dtype != d_output.dtype:
         output, d_output = with_exact_delta(output, d_output)
     d_query, d_key, d_value, *d_bias = jax_primitives.backward(
         _call_of(problem, arrays), output, log_sum_exp, d_output, wants_d_bias=wants_d_bias
     )
-    gradients = {"d_query": zero_beyond(d_query, rows), "d_key": zero_beyond(d_key, keys)}
-    return gradients | {"d_value": zero_beyond(d_value, keys)} | ({"d_bias": d_bias[0]} if d_bias else {})
+    gradients = {QUERY.gradient: zero_beyond(d_query, rows), KEY.gradient: zero_beyond(d_key, keys)}
+    return gradients | {VALUE.gradient: zero_beyond(d_value, keys)} | ({BIAS.gradient: d_bias[0]} if d_bias else {})
 
 
 def _call_of(problem: Problem, arrays: Arrays) -> CudnnCall:
     """cuDNN gets each example's own keys, zeros beyond the lengths, and no length of 0."""
-    config, arrays = problem.config, with_own_examples(problem, arrays)
-    query = zero_beyond(arrays["query"], _rows_with_keys(problem, arrays))
+    zero_beyond = problem.config.layout.zero_beyond
+    config, arrays = problem.config, gather_examples(problem, arrays)
+    query = zero_beyond(arrays[QUERY], _rows_with_keys(problem, arrays))
     key, value = (
-        zero_beyond(jnp.broadcast_to(arrays[name], (problem.batch, *arrays[name].shape[1:])), arrays.get("key_lengths"))
-        for name in ("key", "value")
+        zero_beyond(jnp.broadcast_to(arrays[name], (problem.batch, *arrays[name].shape[1:])), arrays.get(KEY_LENGTHS))
+        for name in (KEY, VALUE)
     )
 
-    def lengths(name: str, longest: int) -> Array:
+    def lengths(name: Operand, longest: int) -> Array:
         return jnp.maximum(arrays[name], 1) if name in arrays else jnp.full(problem.batch, longest, jnp.int32)
 
-    (scale,), left = config.every(Scale), config.find(Left)
+    (scale,), left = config.find_all(Scale), config.find(Left)
     return CudnnCall(
         query,
         key,
         value,
         _bias_and_mask(problem, arrays),
-        (lengths("query_lengths", problem.query_length), lengths("key_lengths", problem.key_length))
+        (lengths(QUERY_LENGTHS, problem.query_length), lengths(KEY_LENGTHS, problem.key_length))
         if limits.has_lengths(problem)
         else None,
         scale.factor,
         is_causal=config.find(Right) is not None,
         window=None if left is None else min(left.side, problem.query_length) + 1,
+        layout=config.layout,
     )
 
 
 def _bias_and_mask(problem: Problem, arrays: Arrays) -> Array | None:
-    bias = arrays.get("bias")
-    if "mask" in arrays:
-        hiding = jnp.where(arrays["mask"], 0, jax_primitives.hiding_bias(problem.dtype))
+    bias = arrays.get(BIAS)
+    if DENSE_MASK in arrays:
+        hiding = jnp.where(arrays[DENSE_MASK], 0, jax_primitives.hiding_bias(problem.dtype))
         bias = hiding if bias is None else bias + hiding.astype(bias.dtype)
     return None if bias is None else jnp.broadcast_to(bias, (*bias.shape[:2], problem.query_length, problem.key_length))
 
 
 def _rows_with_keys(problem: Problem, arrays: Arrays) -> Array | None:
     """[B]: how many of each example's first rows see a key; or None if all do."""
-    rows, keys = arrays.get("query_lengths"), arrays.get("key_lengths")
+    rows, keys = arrays.get(QUERY_LENGTHS), arrays.get(KEY_LENGTHS)
     return rows if keys is None else jnp.where(keys == 0, 0, problem.query_length if rows is None else rows)
 
 

@@ -14,9 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_attn._problem.layout import Layout
+
 
 class CudnnCall(NamedTuple):
-    """What both passes take. Arrays are batch-major, with one batch axis."""
+    """What both passes take. Arrays have one batch axis, and are batch-major or heads-first."""
 
     query: Array
     key: Array
@@ -26,6 +28,7 @@ class CudnnCall(NamedTuple):
     scale: float = 1.0
     is_causal: bool = False
     window: int | None = None  # How many keys a causal query sees, with its own.
+    layout: Layout = Layout.BATCH_MAJOR
 
 
 def _module() -> ModuleType:
@@ -95,7 +98,7 @@ def _bind(function: Callable[..., Any], call: CudnnCall, wants_d_bias: bool, **m
         dropout_rate=0.0,
         variadic_args=(call.bias is not None, wants_d_bias),
         mask_type=padded if call.lengths else unpadded,
-        layout=_module().AttentionLayout.BTNH.value,
+        layout=_module().AttentionLayout[f"{call.layout.value.upper()}H"].value,
         sliding_window_length=call.window,
         **more,
     )

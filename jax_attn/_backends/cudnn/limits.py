@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_attn._backends.cudnn import jax_primitives
+from jax_attn._problem.layout import Layout
 from jax_attn._problem.masks import DenseMask, KeyLengths, Left, QueryLengths, Right
+from jax_attn._problem.operands import KEY, VALUE
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.scores import Bias, Scale
-from jax_attn._problem.softmax import OutputRemainder
-from jax_attn._problem.tangents import Tangents
+from jax_attn._problem.scores import Bias
 
-_OFFERED = (Scale, Bias, DenseMask, QueryLengths, KeyLengths, Left, Right, Tangents, OutputRemainder)
 _DATA_CENTRE_BLACKWELL = (100, 103)
 
 
@@ -32,13 +31,9 @@ def of_both_passes(problem: Problem) -> list[str]:
     config, capability = problem.config, problem.target.capability or 0
     if any(map(jax.export.is_symbolic_dim, config.sizes(problem.shapes).values())):
         return ["it needs concrete sizes, and these are symbolic"]
-    lacks = {option.argument: True for option in config.options if type(option) not in _OFFERED}
-    lacks |= {
-        "`time_major`": config.time_major,
-        "a `local_window_size` that is not causal": (config.find(Left) or config.find(Right)) is not None
-        and config.find(Right) != Right(0),
-    }
-    reasons = [f"it does not take {argument}" for argument, is_used in lacks.items() if is_used]
+    reasons = ["it does not take `time_major`"] * (config.layout is Layout.TIME_MAJOR)
+    if (config.find(Left) or config.find(Right)) and config.find(Right) != Right(0):
+        reasons.append("it does not take a `local_window_size` that is not causal")
     if config.precise_gradients and config.implementation != "cudnn":
         reasons.append("its forward pass does not return the output's remainder, which `precise_gradients` needs")
     if capability < 80:
@@ -60,7 +55,7 @@ def of_the_backward_pass(problem: Problem) -> list[str]:
     has_bias = config.find(Bias) or config.find(DenseMask)
     odd_length = problem.query_length % 2 or problem.key_length % 2
     refused = {
-        "it cannot differentiate the log-sum-exp": problem.has_row_gradient,
+        "it cannot differentiate the log-sum-exp": problem.has_lse_cotangent,
         "its backward pass is not `reproducible`": config.reproducible,
         "on this GPU its backward pass takes head dims up to 128": not _has_backward_kernel(problem, version),
         "its backward pass refuses one query with one key": problem.query_length == problem.key_length == 1,
@@ -94,7 +89,7 @@ def is_faster(problem: Problem) -> bool:
         and min(problem.query_length, problem.key_length) >= 1024
         and problem.key_length % 128 == 0
         # Each of these would cost a copy of the inputs.
-        and not (has_lengths(problem) or problem.is_shared("key") or problem.is_shared("value"))
+        and not (has_lengths(problem) or problem.is_shared(KEY) or problem.is_shared(VALUE))
     )
 
 

@@ -7,30 +7,35 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_attn._backends.cuda import nvrtc, verdicts
 from jax_attn._backends.cudnn import jax_primitives
 from jax_attn._core.sharding import hosts, jax_internals
-from jax_attn._core.sharding.partition_plan import MeshLayout, Splits, leaders
+from jax_attn._core.sharding.partition_plan import PartitionPlan, Splits, leaders
 from jax_attn._extension import native
-from jax_attn._problem.meshes import NO_MESH, keeping_float64, without_shardings
-from jax_attn._problem.operands import Types
-from jax_attn._problem.signature import Pass, Signature
+from jax_attn._problem.device_group import MeshAxes
+from jax_attn._problem.meshes import NO_MESH, input_avals, keeping_float64, output_avals, without_shardings
+from jax_attn._problem.operands import QUERY, Operand
+from jax_attn._problem.passes import Runner, Signature
 
 
-def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signature, run: Pass) -> Sequence[Any]:
+def lower(
+    ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], signature: Signature, run: Runner
+) -> Sequence[ir.Value]:
     """One call that XLA replaces with `run` on each device's shard."""
     signature = replace(signature, config=replace(signature.config, is_lowered_by_xla=True))
     sizes, manual = jax_internals.devices_and_manual_axes(ctx)
@@ -49,14 +54,14 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signa
 
     # The manual axes keep their names, since a ring's collectives use them.
     strides = {axis: math.prod(list(sizes.values())[at + 1 :]) for at, axis in enumerate(sizes)}
-    manual_axes = [_Axis(axis, sizes[axis], np.array([strides[axis]])) for axis in sizes if axis in manual]
-    partitioner = _Partitioner(signature, run, ids, manual_axes, ctx.avals_out)
+    manual_axes = [_Axis(cast(str, axis), sizes[axis], np.array([strides[axis]])) for axis in sizes if axis in manual]
+    partitioner = _Partitioner(signature, run, ids, manual_axes, output_avals(ctx))
     with jax_internals.guarded():
         call = custom_partitioning(partitioner.placeholder)
         call.def_partition(
             partitioner.partition,
             infer_sharding_from_operands=partitioner.result_shardings,  # GSPMD asks this.
-            sharding_rule=_propagation_rule(signature, ctx.avals_in, ctx.avals_out),  # Shardy reads this.
+            sharding_rule=_propagation_rule(signature, input_avals(ctx), output_avals(ctx)),  # Shardy reads this.
             decode_shardings=False,
         )
     platforms = tuple(ctx.platforms or ctx.module_context.platforms)
@@ -67,16 +72,18 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signa
         return jax_internals.lower_custom_partitioning(without_shardings(ctx), call, values, ids.shape[1], name)
 
 
-def _propagation_rule(signature: Signature, inputs: Sequence[Any], outputs: Sequence[Any]) -> SdyShardingRule:
+def _propagation_rule(
+    signature: Signature, inputs: Sequence[ShapedArray], outputs: Sequence[ShapedArray]
+) -> SdyShardingRule:
     """What to shard alike: examples, heads and queries everywhere; any other axis in an array and its gradient."""
     config = signature.config
-    common = config.sizes_in("query", inputs[signature.inputs.index("query")].shape)
+    common = config.sizes_of(QUERY, inputs[signature.inputs.index(QUERY)].shape)
     del common["d"]
 
-    def factors(name: str, aval: Any) -> ArrayMapping:
-        labels = ("n" if label == "k" else label for label in config.labels_of(name, aval.ndim))
+    def factors(name: Operand, aval: ShapedArray) -> ArrayMapping:
+        labels = ("n" if label == "k" else label for label in config.axis_labels(name, aval.ndim))
         pairs = zip(labels, aval.shape, strict=True)
-        return ArrayMapping(*(x if size == common.get(x) else f"{name.removeprefix('d_')}_{x}" for x, size in pairs))
+        return ArrayMapping(*(x if size == common.get(x) else f"{name.wrt.name}_{x}" for x, size in pairs))
 
     device_order = [ArrayMapping("device_order")] * (len(inputs) - len(signature.inputs))
     return SdyShardingRule(
@@ -119,27 +126,29 @@ class _Partitioner:
     """XLA calls its methods while it compiles."""
 
     signature: Signature
-    run: Pass
+    run: Runner
     ids: np.ndarray
     manual_axes: list[_Axis]
-    result_types: Sequence[Any]
+    result_types: Sequence[ShapedArray]
 
     def placeholder(self, *_: Array) -> tuple[Array, ...]:
         """JAX traces it for the results' types. What runs is the function that `partition` returns."""
         return tuple(jnp.full(aval.shape, jnp.nan, aval.dtype) for aval in self.result_types)
 
-    def result_shardings(self, _: Any, operands: Sequence[Any], results: Sequence[Any]) -> Any:
+    def result_shardings(
+        self, _: object, operands: Sequence[jax.ShapeDtypeStruct], results: Sequence[jax.ShapeDtypeStruct]
+    ) -> Any:
         return self.partition(_, operands, results)[2]
 
     def partition(
-        self, _: Any, operands: Sequence[Any], results: Sequence[Any]
+        self, _: object, operands: Sequence[jax.ShapeDtypeStruct], results: Sequence[jax.ShapeDtypeStruct]
     ) -> tuple[AbstractMesh, Callable[..., Any], Any, Any]:
         """A mesh, one device's function, and its results' and operands' shardings."""
         types = dict(zip(self.signature.inputs, operands, strict=False))
         device_order = operands[len(types) :]
         axes, arriving = self._recover_mesh(types, device_order)
         row = _mesh(axes)
-        layout = MeshLayout.following(
+        plan = PartitionPlan.following(
             self.signature.config, types, arriving, row.shape, self.signature.composite is not None
         )
         result_shapes = {name: x.shape for name, x in zip(self.signature.outputs, results, strict=True)}
@@ -150,20 +159,24 @@ class _Partitioner:
                 keeping_float64(operands),
                 jax_internals.without_source_lines(),
             ):
-                found = layout.run_shard(self.run, dict(zip(types, arrays, strict=False)), result_shapes)
+                found = plan.run_shard(
+                    self.run, self.signature.pass_, dict(zip(types, arrays, strict=False)), result_shapes
+                )
                 return tuple(found[name] for name in result_shapes)
 
         # Shardings speak of one row, in XLA's numbering; collectives of all devices, in the program's.
         program = _mesh(sorted(axes + self.manual_axes, key=lambda axis: -axis.step[-1]))
-        result_shardings = tuple(NamedSharding(row, layout.spec(name, shape)) for name, shape in result_shapes.items())
-        shardings = [NamedSharding(row, layout.spec(name, x.shape)) for name, x in types.items()]
+        result_shardings = tuple(NamedSharding(row, plan.spec(name, shape)) for name, shape in result_shapes.items())
+        shardings = [NamedSharding(row, plan.spec(name, x.shape)) for name, x in types.items()]
         return program, on_one_shard, result_shardings, (*shardings, *(x.sharding for x in device_order))
 
-    def _recover_mesh(self, types: Types, device_order: Sequence[Any]) -> tuple[list[_Axis], dict[str, Splits]]:
+    def _recover_mesh(
+        self, types: Mapping[Operand, jax.ShapeDtypeStruct], device_order: Sequence[jax.ShapeDtypeStruct]
+    ) -> tuple[list[_Axis], dict[Operand, Splits]]:
         """A mesh that explains as many of the leaders' tilings as one can, and how it splits each of them."""
         config, devices = self.signature.config, self.ids.shape[1]
 
-        def tiles(x: Any) -> np.ndarray:
+        def tiles(x: jax.ShapeDtypeStruct) -> np.ndarray:
             return jax_internals.tile_coordinates(x.sharding, x.ndim, devices)
 
         own_ids = self.ids[0, tiles(*device_order)] if device_order else self.ids.T
@@ -174,20 +187,20 @@ class _Partitioner:
             tilings[name] = np.zeros_like(tilings[name])
         axes = _find_axes(np.hstack([*tilings.values(), own_ids]))
 
-        def splitting(column: int) -> tuple[str, ...]:
+        def splitting(column: int) -> MeshAxes:
             return tuple(axis.name for axis in sorted(axes, key=lambda axis: -axis.step[column]) if axis.step[column])
 
         columns = itertools.count()
-        labels = {name: config.labels_of(name, types[name].ndim) for name in tilings}
+        labels = {name: config.axis_labels(name, types[name].ndim) for name in tilings}
         return axes, {name: {label: splitting(next(columns)) for label in labels[name]} for name in tilings}
 
 
-def _beyond_the_call(platforms: tuple[str, ...]) -> list[Any]:
+def _beyond_the_call(platforms: tuple[str, ...]) -> list[object]:
     """All else that decides what a device runs. JAX's compilation cache sees the program before that is filled in.
 
     A hit there skips verification too. So the verdicts are part of it, those of one process standing for all.
     """
-    facts: list[Any] = [hosts.source_digest()]
+    facts: list[object] = [hosts.source_digest()]
     if "cpu" in platforms:
         facts.append(_extension_digest())
     if "cuda" in platforms:

@@ -1,36 +1,38 @@
 """Explicit mesh axes, whose shardings are known while tracing: the types of a pass's results, and its lowering."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import ShapedArray
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
 from jax_attn._backends import reference
-from jax_attn._core.sharding.partition_plan import MeshLayout, Splits, leaders, splits_in
+from jax_attn._core.sharding.partition_plan import PartitionPlan, Splits, leaders, splits_in
 from jax_attn._mods.options import Function
 from jax_attn._problem.config import Config
-from jax_attn._problem.meshes import by_propagation, mesh_of, without_varying_axes
-from jax_attn._problem.operands import Arrays, Types
-from jax_attn._problem.signature import Pass, Signature
+from jax_attn._problem.layout import Layout
+from jax_attn._problem.meshes import by_propagation, input_avals, mesh_of, output_avals, without_varying_axes
+from jax_attn._problem.operands import KEY, QUERY, ROW_MAX, VALUE, Arrays, Avals, Operand
+from jax_attn._problem.passes import Runner, Signature
 
 
-def _splits(config: Config, name: str, aval: Any) -> Splits:
+def _splits(config: Config, name: Operand, aval: ShapedArray) -> Splits:
     return splits_in(aval.sharding.spec, name, config, aval.ndim)
 
 
-def _layout_of(config: Config, types: Types, is_ring: bool = False) -> MeshLayout:
+def _plan_for(config: Config, types: Avals, is_ring: bool = False) -> PartitionPlan:
     arriving = {name: _splits(config, name, types[name]) for name in leaders(config, types)}
-    return MeshLayout.following(config, types, arriving, mesh_of(*types.values()).shape, is_ring)
+    return PartitionPlan.following(config, types, arriving, mesh_of(*types.values()).shape, is_ring)
 
 
-def forward_types(config: Config, types: Types) -> dict[str, Any]:
+def forward_avals(config: Config, types: Avals) -> dict[Operand, ShapedArray]:
     """The types of `Config.results`: split as the query is, whichever way the work is divided."""
-    query = types["query"]
-    splits, key = _splits(config, "query", query), _splits(config, "key", types["key"])
+    query = types[QUERY]
+    splits, key = _splits(config, QUERY, query), _splits(config, KEY, types[KEY])
     del splits["d"]
     # What the query leaves whole follows the key, as when one learned query meets a sharded batch.
     taken = {axis for axes in splits.values() for axis in axes}
@@ -39,36 +41,38 @@ def forward_types(config: Config, types: Types) -> dict[str, Any]:
         if not axes and taken.isdisjoint(offered):
             splits[label] = offered
 
-    def result(name: str) -> Any:
+    def result(name: Operand) -> ShapedArray:
         shape = config.full_shape(name, types)
-        spec = jax.P(*(splits.get(label) or None for label in config.labels_of(name, len(shape))))
+        spec = jax.P(*(splits.get(label) or None for label in config.axis_labels(name, len(shape))))
         sharding = NamedSharding(mesh_of(*types.values()), spec)
         dtype = config.result_dtype(name, query.dtype)
         return query.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
 
-    return {name: result(name) for name, *_ in config.results}
+    return {name: result(name) for name in config.results}
 
 
-def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signature, run: Pass) -> Sequence[Any]:
+def lower(
+    ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], signature: Signature, run: Runner
+) -> Sequence[ir.Value]:
     """`run` on each device's shard, in a `shard_map` over the Explicit axes."""
     config = signature.config
-    types: dict[str, Any] = dict(zip(signature.inputs, ctx.avals_in, strict=True))
-    results: dict[str, Any] = dict(zip(signature.outputs, ctx.avals_out, strict=True))
-    mesh, layout = mesh_of(*types.values()), _layout_of(config, types, signature.composite is not None)
+    types = dict(zip(signature.inputs, input_avals(ctx), strict=True))
+    results = dict(zip(signature.outputs, output_avals(ctx), strict=True))
+    mesh, plan = mesh_of(*types.values()), _plan_for(config, types, signature.composite is not None)
     result_shapes = {name: aval.shape for name, aval in results.items()}
-    specs = {name: layout.spec(name, aval.shape) for name, aval in types.items()}
+    specs = {name: plan.spec(name, aval.shape) for name, aval in types.items()}
     on_each_shard = jax.shard_map(
-        lambda arrays: layout.run_shard(run, arrays, result_shapes),
+        lambda arrays: plan.run_shard(run, signature.pass_, arrays, result_shapes),
         in_specs=(specs,),
-        out_specs={name: layout.spec(name, shape) for name, shape in result_shapes.items()},
+        out_specs={name: plan.spec(name, shape) for name, shape in result_shapes.items()},
         axis_names=set(mesh.explicit_axes),
         check_vma=False,
     )
 
     def whole(*arrays: Array) -> list[Array]:
-        if 0 in (types["query"].size, types["key"].size):  # XLA fails on a `shard_map` or a scatter of nothing.
+        if 0 in (types[QUERY].size, types[KEY].size):  # XLA fails on a `shard_map` or a scatter of nothing.
             wanted = tuple(aval.sharding.spec for aval in results.values())
-            return list(by_propagation(lambda *arrays: tuple(signature.positional(run)(*arrays)), wanted, *arrays))
+            return list(by_propagation(lambda *arrays: tuple(signature.flat(run)(*arrays)), wanted, *arrays))
         found = on_each_shard(jax.reshard(dict(zip(types, arrays, strict=True)), specs))
         return [jax.reshard(found[name], aval.sharding.spec) for name, aval in results.items()]
 
@@ -76,39 +80,41 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signa
         return mlir.lower_fun(whole)(without_varying_axes(ctx), *values)
 
 
-def row_sharding(query: Array, key: Array, time_major: bool) -> NamedSharding | None:
+def row_sharding(query: Array, key: Array, layout: Layout) -> NamedSharding | None:
     """The sharding of [*B,N,T], for operands that are made to fit it. JAX makes sharded arrays only in a set mesh."""
     if not jax.sharding.get_abstract_mesh().explicit_axes:
         return None
-    types = {"query": jax.typeof(query), "key": jax.typeof(key), "value": jax.typeof(key)}
-    return forward_types(Config(time_major=time_major), types)["row_max"].sharding
+    types = {QUERY: jax.typeof(query), KEY: jax.typeof(key), VALUE: jax.typeof(key)}
+    return forward_avals(Config(layout=layout), types)[ROW_MAX].sharding
 
 
-def attend_in_plain_jax(config: Config, arrays: Arrays) -> Arrays:
-    """`xla.attend`, on operands that are first sharded alike, so that JAX's own rules accept its every step."""
+def reference_forward(config: Config, arrays: Arrays) -> Arrays:
+    """`reference.forward`, on operands that are first sharded alike, so that JAX's own rules accept its every step."""
     types = jax.tree.map(jax.typeof, arrays)
     mesh = mesh_of(*types.values())
     if not mesh.explicit_axes:
-        return reference.attend(config, arrays)
+        return reference.forward(config, arrays)
     if config.find(Function):  # JAX has no rule for the sharding of a look-up.
-        specs = tuple(aval.sharding.spec for aval in forward_types(config, types).values())
-        results = by_propagation(_attend_in_order, specs, arrays, static=(config,))
-        return {name: x for (name, *_), x in zip(config.results, results, strict=True)}
-    layout = _layout_of(config, types)
+        specs = tuple(aval.sharding.spec for aval in forward_avals(config, types).values())
+        results = by_propagation(_flat_reference_forward, specs, arrays, static=(config,))
+        return {name: x for name, x in zip(config.results, results, strict=True)}
+    plan = _plan_for(config, types)
     with jax.sharding.use_abstract_mesh(mesh):
-        arrays = {name: jax.reshard(x, layout.spec(name, x.shape)) for name, x in arrays.items()}
-        if layout.splits["k"] != layout.splits["n"]:  # There are too few key heads to split, so each head gets its own.
-            arrays |= {name: _for_each_head(layout, name, arrays[name]) for name in ("key", "value")}
-        found, wanted = reference.attend(config, arrays), forward_types(config, types)
+        arrays = {name: jax.reshard(x, plan.spec(name, x.shape)) for name, x in arrays.items()}
+        if plan.splits["k"] != plan.splits["n"]:  # There are too few key heads to split, so each head gets its own.
+            arrays |= {name: _for_each_head(plan, name, arrays[name]) for name in (KEY, VALUE)}
+        found, wanted = reference.forward(config, arrays), forward_avals(config, types)
         return {name: jax.reshard(x, wanted[name].sharding.spec) for name, x in found.items()}
 
 
-def _attend_in_order(config: Config, arrays: Arrays) -> tuple[Array, ...]:
-    return tuple(reference.attend(config, arrays).values())
+def _flat_reference_forward(config: Config, arrays: Arrays) -> tuple[Array, ...]:
+    return tuple(reference.forward(config, arrays).values())
 
 
-def _for_each_head(layout: MeshLayout, name: str, x: Array) -> Array:
-    *leading, heads, dim = x.shape
-    repeated = jnp.broadcast_to(x[..., None, :], (*leading, heads, layout.sizes["n"] // heads, dim))
-    spec = jax.P(*tuple(layout.spec(name, x.shape))[:-2], layout.splits["n"], None)
-    return jax.reshard(repeated.reshape(*leading, layout.sizes["n"], dim), spec)
+def _for_each_head(plan: PartitionPlan, name: Operand, x: Array) -> Array:
+    """Repeats each key head for the query heads that read it, and shards the result as those are."""
+    at, heads, spec = plan.config.layout.head_axis, plan.sizes["n"], list(plan.spec(name, x.shape))
+    before, key_heads, after = x.shape[:at], x.shape[at], x.shape[at + 1 :]
+    repeated = jnp.broadcast_to(jnp.expand_dims(x, at), (*before, key_heads, heads // key_heads, *after))
+    spec[at] = plan.splits["n"]
+    return jax.reshard(repeated.reshape(*before, heads, *after), jax.P(*spec))

@@ -2,16 +2,17 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jax_attn._problem.meshes import mesh_of
+from jax_attn._problem.meshes import input_avals, mesh_of
 
 _LABELS = "mhlo.frontend_attributes"
 _partitioners: dict[str, Any] = {}  # JAX's own table holds them only weakly.
@@ -35,7 +36,7 @@ def uses_shardy() -> bool:
     return getattr(jax.config, "jax_use_shardy_partitioner", True)
 
 
-def devices_and_manual_axes(ctx: mlir.LoweringRuleContext) -> tuple[dict[Any, int], frozenset[Any]]:
+def devices_and_manual_axes(ctx: mlir.LoweringRuleContext) -> tuple[dict[Hashable, int], frozenset[Hashable]]:
     """The sizes of the axes that number the program's devices, and those that `shard_map` has made manual.
 
     Every call asks this, so it must not fail. The operands' types say the same wherever they name a mesh.
@@ -45,7 +46,7 @@ def devices_and_manual_axes(ctx: mlir.LoweringRuleContext) -> tuple[dict[Any, in
         if hasattr(context, "manual_axes"):
             return dict(context.mesh.shape), context.manual_axes
         return {None: context.num_devices}, frozenset()
-    mesh = mesh_of(*ctx.avals_in)
+    mesh = mesh_of(*input_avals(ctx))
     return dict(mesh.shape), frozenset(mesh.manual_axes)
 
 
@@ -78,8 +79,8 @@ def key_value_store() -> Any:
 
 @guarded()
 def lower_custom_partitioning(
-    ctx: mlir.LoweringRuleContext, function: Callable[..., Any], values: Sequence[Any], devices: int, name: str
-) -> Sequence[Any]:
+    ctx: mlir.LoweringRuleContext, function: Callable[..., Any], values: Sequence[ir.Value], devices: int, name: str
+) -> Sequence[ir.Value]:
     """Lowers `function`, which returns the results of one `custom_partitioning` call, with `name` as its identity.
 
     JAX would identify the call by an address, which differs in each process and so defeats the compilation cache.
@@ -87,7 +88,6 @@ def lower_custom_partitioning(
     """
     from jax._src.custom_partitioning import _sharding_callbacks as callbacks
     from jax._src.sharding_impls import ShardingContext
-    from jax.extend.mlir import ir
 
     stand_ins = (jax.local_devices()[0],) * devices
     module = ctx.module_context.replace(axis_context=ShardingContext(devices, stand_ins))

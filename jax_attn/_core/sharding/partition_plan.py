@@ -8,62 +8,62 @@ its own array.
 import functools
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from types import EllipsisType
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_attn._problem.config import Config
+from jax_attn._problem.device_group import MeshAxes
 from jax_attn._problem.meshes import NO_MESH
-from jax_attn._problem.operands import Arrays, Types, accumulation_dtype
-from jax_attn._problem.rows import merge_parts, with_rounded_output
-from jax_attn._problem.signature import Pass, is_forward
+from jax_attn._problem.operands import KEY, OUTPUT, QUERY, VALUE, Arrays, Operand, Shaped, Shapes, accumulation_dtype
+from jax_attn._problem.passes import BACKWARD, ForwardPass, Pass, Runner
+from jax_attn._problem.rows import merge_parts, round_output
 from jax_attn._problem.storage import Storage
 
-MeshAxes = tuple[Any, ...]
-Splits = dict[str, MeshAxes]  # For each label of `Config.labels_of`, the mesh axes that split it, major first.
+Splits = dict[str, MeshAxes]  # For each label of `Config.axis_labels`, the mesh axes that split it, major first.
 
 # Moving the query also moves the output, the statistics and their gradients, and split keys cost a float32 sum.
 _WEIGHT_OF_THE_QUERY = 4
 
 
-def splits_in(spec: Iterable[Any], name: str, config: Config, ndim: int) -> Splits:
+def splits_in(spec: Iterable[Hashable], name: Operand, config: Config, ndim: int) -> Splits:
     """From a `PartitionSpec` with an entry for each axis of the array `name`."""
     axes = (() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in spec)
-    return dict(zip(config.labels_of(name, ndim), axes, strict=True))
+    return dict(zip(config.axis_labels(name, ndim), axes, strict=True))
 
 
-def leaders(config: Config, types: Types) -> list[str]:
+def leaders(config: Config, types: Shapes) -> list[Operand]:
     """The operands whose shardings a layout follows, the dearest to move first."""
-    names = [operand.name for operand in config.operands if operand.is_large and "u" not in operand.axes]
+    names = [operand for operand in config.operands if operand.is_large and "u" not in operand.axes]
     sizes = {name: math.prod(types[name].shape) for name in names}
     if any(map(jax.export.is_symbolic_dim, sizes.values())):
-        return ["query", "key"]
-    names = [name for name in names if name in ("key", "value") or sizes[name] >= sizes["query"]]
-    sizes["query"] *= _WEIGHT_OF_THE_QUERY
+        return [QUERY, KEY]
+    names = [name for name in names if name in (KEY, VALUE) or sizes[name] >= sizes[QUERY]]
+    sizes[QUERY] *= _WEIGHT_OF_THE_QUERY
     return sorted(names, key=lambda name: -sizes[name])
 
 
 @dataclass(frozen=True)
-class MeshLayout:
+class PartitionPlan:
     config: Config
     sizes: dict[str, int]  # Of the whole call, by label.
     splits: Splits
     scattered: MeshAxes  # Over these the keys arrive split and are gathered. Their gradients are scattered again.
-    mesh: Mapping[Any, int]
+    mesh: Mapping[Hashable, int]
 
     @classmethod
     def following(
         cls,
         config: Config,
-        types: Types,
-        arriving: Mapping[str, Splits],
-        mesh: Mapping[Any, int],
+        types: Shapes,
+        arriving: Mapping[Operand, Splits],
+        mesh: Mapping[Hashable, int],
         is_ring: bool = False,
-    ) -> "MeshLayout":
+    ) -> "PartitionPlan":
         """The layout that moves the least. `arriving` says how each of the `leaders` is split, in their order.
 
         A ring has divided the queries and the keys already, so only its examples and heads are split further.
@@ -78,9 +78,9 @@ class MeshLayout:
 
         # Each leader keeps those of its mesh axes that no earlier one has put to another use.
         splits: Splits = {label: () for label in sizes if label not in "kdv"}
-        whole = set("ts" if is_ring else "").union(*(option.whole_axes for option in config.every(Storage)))
+        whole = set("ts" if is_ring else "").union(*(option.whole_axes for option in config.find_all(Storage)))
         for name, offered in arriving.items():
-            for label, size in config.sizes_in(name, types[name].shape).items():
+            for label, size in config.sizes_of(name, types[name].shape).items():
                 if (target := "n" if label == "k" else label) in splits.keys() - whole and size == sizes[label]:
                     taken = {axis for axes in splits.values() for axis in axes}
                     free = tuple(axis for axis in offered[label] if axis not in taken)
@@ -89,84 +89,90 @@ class MeshLayout:
             splits["s"] = ()
 
         # Too few key heads stay as they are, on several devices each: cutting them would mean gathering their gradient.
-        key = arriving["key"]
+        key = arriving[KEY]
         enough = sizes["k"] % shards(splits["n"]) == 0
         splits["k"] = splits["n"] if enough else dividing(math.gcd(sizes["k"], shards(key["k"])), splits["n"])
         is_gathered = key.get("s") == splits["t"] == dividing(sizes["s"], splits["t"]) and not splits["s"]
         return cls(config, sizes, splits, splits["t"] if is_gathered else (), mesh)
 
-    def spec(self, name: str, shape: tuple[int, ...]) -> jax.P:
+    def spec(self, name: Operand, shape: tuple[int, ...]) -> jax.P:
         """How a device holds the array `name`."""
         return jax.P(*(axes or None for axes in self._splits_of(name, shape).values()))
 
-    def _splits_of(self, name: str, shape: tuple[int, ...]) -> Splits:
+    def _splits_of(self, name: Operand, shape: tuple[int, ...]) -> Splits:
         splits = self.splits | {"s": self.scattered} if self._is_scattered(name) else self.splits
-        own = self.config.sizes_in(name, shape)
+        own = self.config.sizes_of(name, shape)
         return {label: splits.get(label, ()) if size == self.sizes.get(label) else () for label, size in own.items()}
 
-    def _is_scattered(self, name: str) -> bool:
-        return bool(self.scattered) and name in ("d_key", "d_value")
+    def _is_scattered(self, name: Operand) -> bool:
+        return bool(self.scattered) and name in (KEY.gradient, VALUE.gradient)
 
-    def one_shard(self, types: Types) -> tuple[Config, Types]:
+    def one_shard(self, types: Shapes) -> tuple[Config, Shapes]:
         """The call that `run_shard` hands to its pass."""
         seen = []
 
-        def record(config: Config, shard: Arrays, _: tuple[str, ...]) -> Arrays:
+        def record(config: Config, _: Pass, shard: Arrays) -> Arrays:
             seen.append((config, {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in shard.items()}))
             return {}
 
-        def held(name: str, x: Any) -> jax.ShapeDtypeStruct:
+        def held(name: Operand, x: Shaped) -> jax.ShapeDtypeStruct:
             shards = (math.prod(self.mesh[axis] for axis in axes) for axes in self._splits_of(name, x.shape).values())
             return jax.ShapeDtypeStruct(tuple(map(operator.floordiv, x.shape, shards)), x.dtype)
 
         with jax.sharding.use_abstract_mesh(NO_MESH):
-            trace = jax.make_jaxpr(lambda shard: self.run_shard(record, shard, {}), axis_env=list(self.mesh.items()))
+            trace = jax.make_jaxpr(
+                lambda shard: self.run_shard(record, BACKWARD, shard, {}), axis_env=list(self.mesh.items())
+            )
             trace({name: held(name, x) for name, x in types.items()})
         return seen[0]
 
-    def run_shard(self, run: Pass, arrays: Arrays, result_shapes: Mapping[str, tuple[int, ...]]) -> Arrays:
+    def run_shard(
+        self, run: Runner, pass_: Pass, arrays: Arrays, result_shapes: Mapping[Operand, tuple[int, ...]]
+    ) -> Arrays:
         """One device's results from its operands, both as `spec` says. `result_shapes` are the whole call's."""
-        config, outputs, keys = self.config, tuple(result_shapes), self.splits["s"]
+        config, keys = self.config, self.splits["s"]
         if self.splits["t"] or keys:
             config, arrays = config.at_block(arrays, self._first("t"), self._first("s"))
             config = replace(config, has_all_keys=config.has_all_keys and not keys)
         if self.splits["k"] != self.splits["n"]:
             run = functools.partial(self._with_own_key_heads, run)
-        results = run(config, arrays, outputs)
+        results = run(config, pass_, arrays)
 
-        if not is_forward(outputs):
-            for name in config.gradients_from_rows(arrays).keys() & outputs if keys and "output" in arrays else ():
+        if not isinstance(pass_, ForwardPass):
+            from_rows = config.gradients_from_rows(arrays) if keys and OUTPUT in arrays else {}
+            for name in (name for name in results if name.gradient_of in from_rows):
                 results[name] = jnp.where(lax.axis_index(keys) == 0, results[name], 0)  # It already counts every key.
             return {name: self._summed(name, results[name], shape) for name, shape in result_shapes.items()}
         if not keys:
             return results
-        merged = merge_parts(results, config.time_major, lambda x, _: lax.pmax(x, keys), lambda x, _: lax.psum(x, keys))
-        return with_rounded_output(merged, results["output"].dtype)
+        merged = merge_parts(results, config.layout, lambda x, _: lax.pmax(x, keys), lambda x, _: lax.psum(x, keys))
+        return round_output(merged, results[OUTPUT].dtype)
 
     def _first(self, label: str) -> Array | int:
         axes = self.splits[label]
         return lax.axis_index(axes) * (self.sizes[label] // lax.axis_size(axes)) if axes else 0
 
-    def _with_own_key_heads(self, run: Pass, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
+    def _with_own_key_heads(self, run: Runner, config: Config, pass_: Pass, arrays: Arrays) -> Arrays:
         """Picks, from the key heads that several devices hold, those that this one's query heads read."""
-        heads, group = arrays["query"].shape[-2], self.sizes["n"] // self.sizes["k"]
-        if arrays["key"].shape[-2] == 1:
-            return run(config, arrays, outputs)
+        shard = config.sizes(arrays)
+        heads, group = shard["n"], self.sizes["n"] // self.sizes["k"]
+        if shard["k"] == 1:
+            return run(config, pass_, arrays)
         first = heads * lax.axis_index(self.splits["n"][len(self.splits["k"]) :])
         own = (first + jnp.arange(0, heads, math.gcd(heads, group), dtype=jnp.int32)) // group
 
-        def has_key_heads(name: str) -> bool:
-            return "k" in config.axes_of(name)
+        def own_heads(name: Operand) -> tuple[EllipsisType | Array | slice, ...]:
+            return (..., own, *[slice(None)] * (-1 - config.axis_of(name, "k")))
 
-        picked = {name: arrays[name][..., own, :] for name in filter(has_key_heads, arrays)}
-        results = run(config, arrays | picked, outputs)
-        for name in filter(has_key_heads, results):
-            held = arrays[name.removeprefix("d_")]
+        picked = {name: x[own_heads(name)] for name, x in arrays.items() if "k" in name.axes}
+        results = run(config, pass_, arrays | picked)
+        for name in (name for name in results if "k" in name.axes):
+            held = arrays[name.wrt]
             part = results[name].astype(accumulation_dtype(held.dtype))
-            results[name] = jnp.zeros(held.shape, part.dtype).at[..., own, :].add(part).astype(held.dtype)
+            results[name] = jnp.zeros(held.shape, part.dtype).at[own_heads(name)].add(part).astype(held.dtype)
         return results
 
-    def _summed(self, name: str, part: Array, shape: tuple[int, ...]) -> Array:
+    def _summed(self, name: Operand, part: Array, shape: tuple[int, ...]) -> Array:
         own = self._splits_of(name, shape)
         kept = {axis for axes in own.values() for axis in axes}
         over = tuple(dict.fromkeys(axis for axes in self.splits.values() for axis in axes if axis not in kept))

@@ -3,21 +3,25 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import jax
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_attn._core.sharding import explicit, jax_internals
-from jax_attn._problem.meshes import NO_MESH, mesh_of, without_shardings, without_varying_axes
-from jax_attn._problem.signature import Pass, Signature
+from jax_attn._problem.meshes import NO_MESH, input_avals, mesh_of, without_shardings, without_varying_axes
+from jax_attn._problem.passes import Runner, Signature
 
 
 def lower(
-    ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signature, again: Pass, on_one_device: Pass
-) -> Sequence[Any]:
+    ctx: mlir.LoweringRuleContext,
+    values: Sequence[ir.Value],
+    signature: Signature,
+    again: Runner,
+    on_one_device: Runner,
+) -> Sequence[ir.Value]:
     """`again` comes back here when it is lowered, for the axes that are left."""
-    if mesh_of(*ctx.avals_in).explicit_axes:
+    if mesh_of(*input_avals(ctx)).explicit_axes:
         return explicit.lower(ctx, values, signature, again)
     sizes, manual = jax_internals.devices_and_manual_axes(ctx)
     if math.prod(size for axis, size in sizes.items() if axis not in manual) > 1:
@@ -32,18 +36,18 @@ def lower(
         )
         return _lower_replicated(ctx, values, signature, again)
     if signature.composite:  # Its collectives need the mesh.
-        return mlir.lower_fun(signature.positional(on_one_device))(ctx, *values)
+        return mlir.lower_fun(signature.flat(on_one_device))(ctx, *values)
     with jax.sharding.use_abstract_mesh(NO_MESH):
-        return mlir.lower_fun(signature.positional(on_one_device))(without_shardings(ctx), *values)
+        return mlir.lower_fun(signature.flat(on_one_device))(without_shardings(ctx), *values)
 
 
 def _lower_replicated(
-    ctx: mlir.LoweringRuleContext, values: Sequence[Any], signature: Signature, run: Pass
-) -> Sequence[Any]:
+    ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], signature: Signature, run: Runner
+) -> Sequence[ir.Value]:
     """The whole pass on every device. Left to itself, XLA could put collectives in loops that skip different blocks."""
-    mesh = mesh_of(*ctx.avals_in)
+    mesh = mesh_of(*input_avals(ctx))
     replicated = jax.shard_map(
-        signature.positional(run), in_specs=jax.P(), out_specs=jax.P(), axis_names=set(mesh.auto_axes), check_vma=False
+        signature.flat(run), in_specs=jax.P(), out_specs=jax.P(), axis_names=set(mesh.auto_axes), check_vma=False
     )
     with jax.sharding.use_abstract_mesh(mesh):
         return mlir.lower_fun(replicated)(without_varying_axes(ctx), *values)

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -21,8 +21,9 @@ from jax_attn._backends.cuda.verdicts import Outcome, Verdict
 from jax_attn._core.verification import comparison
 from jax_attn._core.verification.cases import SampleCase, cases_for, input_types
 from jax_attn._core.verification.sample_calls import SampleSizes, sample_sizes
+from jax_attn._core.verification.sample_masks import HostArrays
 from jax_attn._problem.kernel_use import KernelUse
-from jax_attn._problem.operands import Arrays, Types, sum_to
+from jax_attn._problem.operands import Arrays, Shapes, sum_to
 from jax_attn._problem.problem import Problem
 
 Result = TypeVar("Result")
@@ -65,7 +66,7 @@ def _plain_settings() -> Iterator[None]:
         yield
 
 
-def _compile(function: Program, types: Types, gpu: jax.Device) -> tuple[Program, list[str]]:
+def _compile(function: Program, types: Shapes, gpu: jax.Device) -> tuple[Program, list[str]]:
     """The program, and the digests of our kernels in it."""
     on_gpu = jax.sharding.make_single_device_sharding(gpu)
     traced = jax.jit(function).trace(
@@ -99,8 +100,10 @@ def _compiled(sizes: SampleSizes, gpu: jax.Device) -> Program:
 def _results(use: KernelUse, problem: Problem, arrays: Arrays) -> Arrays:
     found = use.run(problem, arrays)
     # A shared operand's gradient may be unsummed.
-    shapes = {f"d_{name}": x.shape for name, x in problem.shapes.items()}
-    return {name: sum_to(found[name], shapes.get(name, found[name].shape)) for name in use.outputs}
+    shapes = {name.gradient: x.shape for name, x in problem.shapes.items()}
+    return {
+        name: sum_to(found[name], shapes.get(name, found[name].shape)) for name in use.pass_.results(problem.config)
+    }
 
 
 _cases = _plain_settings()(cases_for)
@@ -136,11 +139,11 @@ def _verdict_in_time(use: KernelUse, gpu: jax.Device, runs: list[tuple[Program, 
 
 
 @_plain_settings()
-def _run(program: Program, case: SampleCase, gpu: jax.Device) -> Any:
+def _run(program: Program, case: SampleCase, gpu: jax.Device) -> HostArrays:
     return jax.device_get(program(jax.device_put(case.inputs, gpu)))
 
 
-def _in_background(function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+def _in_background(function: Callable[..., Result], *arguments: object) -> Future[Result]:
     """On a daemon thread. Python would wait for an executor's thread at exit, and this one may never end."""
     future: Future[Result] = Future()
 

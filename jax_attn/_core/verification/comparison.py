@@ -10,18 +10,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jax_attn._mods.options import ScoreMod
-from jax_attn._problem.operands import REMAINDER
+from jax_attn._problem.operands import KEY, OUTPUT, QUERY, REMAINDER, ROW_MAX, ROW_SUM, VALUE, Operand
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.rows import unrounded_output
+from jax_attn._problem.scores import BIAS
 
 # XLA launches a program's kernels directly at first, then captures a CUDA graph, and only then surely replays that.
 RUNS_UNTIL_REPLAY = 3
 ALWAYS_CAPTURE = {"xla_gpu_graph_min_graph_size": 1}  # A compiler option, for programs of few kernels.
 
 # Where a row has one key, these gradients are differences of equal terms. Those are about as large as another result.
-_YARDSTICKS = {"d_query": "output", "d_key": "d_value", "d_bias": "output"}
+_YARDSTICKS = {QUERY.gradient: OUTPUT, KEY.gradient: VALUE.gradient, BIAS.gradient: OUTPUT}
 
 
 class Deviation(NamedTuple):
@@ -40,7 +42,7 @@ class Deviation(NamedTuple):
         return f"error {self.error:.1e} in {self.result}, {self.allowed:.1e} allowed"
 
 
-def tolerance(dtype: Any, platform: str) -> float:
+def tolerance(dtype: DTypeLike, platform: str) -> float:
     """Four roundings of the type that products are made in. In float32 the long sums cost more than the products.
 
     Tensor cores truncate their float32 sums, which after 10,000 terms is still below a fifth of the least of these.
@@ -52,7 +54,7 @@ def tolerance(dtype: Any, platform: str) -> float:
 
 def coarsest_type(problem: Problem) -> np.dtype:
     """That of the call, or one that its `score_mod` rounds to."""
-    operations = {step.operation for each in problem.config.every(ScoreMod) for step in each.program.steps}
+    operations = {step.operation for each in problem.config.find_all(ScoreMod) for step in each.program.steps}
     rounded = [np.dtype(each) for each in (jnp.bfloat16, jnp.float16) if f"to_{np.dtype(each)}" in operations]
     return max([problem.dtype, *rounded], key=lambda each: float(jnp.finfo(each).eps))
 
@@ -65,22 +67,24 @@ def results_to_check(run: Callable[[], Any]) -> list[Any]:
     return [first, [run() for _ in range(RUNS_UNTIL_REPLAY - 1)][-1]]
 
 
-def worst_deviation(got: Mapping[str, Any], expected: Mapping[str, Any], dtype: Any, platform: str) -> Deviation:
+def worst_deviation(
+    got: Mapping[Operand, Any], expected: Mapping[Operand, Any], dtype: DTypeLike, platform: str
+) -> Deviation:
     """Among the results in `got`, of a call in `dtype`.
 
     A row's maximum and sum count as its log-sum-exp, and the remainder as its sum with the output.
     """
     deviations = []
-    for name in [name for name in got if name != "row_max"]:
+    for name in [name for name in got if name != ROW_MAX]:
         allowed = max(tolerance(each, platform) for each in (dtype, got[name].dtype))
-        if name == REMAINDER.name:
-            error = relative_error(unrounded_output(got), expected["output"])
-            deviations.append(Deviation(error, name, tolerance(dtype, platform)))
-        elif name == "row_sum":
+        if name == REMAINDER:
+            error = relative_error(unrounded_output(got), expected[OUTPUT])
+            deviations.append(Deviation(error, name.name, tolerance(dtype, platform)))
+        elif name == ROW_SUM:
             deviations.append(Deviation(_error_of_log_sum_exp(got, expected), "log_sum_exp", allowed))
         else:
             yardstick = expected.get(_YARDSTICKS.get(name, name))
-            deviations.append(Deviation(relative_error(got[name], expected[name], yardstick), name, allowed))
+            deviations.append(Deviation(relative_error(got[name], expected[name], yardstick), name.name, allowed))
     return max(deviations, key=Deviation.severity)
 
 
@@ -104,11 +108,11 @@ def relative_error(got: Any, expected: Any, yardstick: Any = None) -> float:
 
 
 @np.errstate(all="ignore")
-def _error_of_log_sum_exp(got: Mapping[str, Any], expected: Mapping[str, Any]) -> float:
+def _error_of_log_sum_exp(got: Mapping[Operand, Any], expected: Mapping[Operand, Any]) -> float:
     """It is absolute, as the relative error of the row's weights. Summing it up first would round a huge row's away."""
-    xp = got["row_sum"].__array_namespace__()
-    errors = (got["row_max"] - expected["row_max"]) + xp.log(got["row_sum"] / expected["row_sum"])
-    are_empty = (got["row_sum"] == 0) & (expected["row_sum"] == 0)
+    xp = got[ROW_SUM].__array_namespace__()
+    errors = (got[ROW_MAX] - expected[ROW_MAX]) + xp.log(got[ROW_SUM] / expected[ROW_SUM])
+    are_empty = (got[ROW_SUM] == 0) & (expected[ROW_SUM] == 0)
     return _or_infinite(float(abs(xp.where(are_empty, 0, errors)).max()))
 
 

@@ -73,10 +73,10 @@ def _admit(gpu: jax.Device, is_lowered_by_xla: bool, use: KernelUse) -> None:
         raise RuntimeError(
             f"jax_attn checked a kernel before its first use, and {verdict}. This process cannot go on using the GPU. "
             "The verdict is stored, so start it again: calls that name no `implementation` will then fall back by "
-            f"themselves, unless the job has several processes.\n{_for_a_report(store, use)}"
+            f"themselves, unless the job has several processes.\n{_report(store, use)}"
         )
     if verdict.is_veto:
-        raise Veto(verdict, _for_a_report(store, use))
+        raise Veto(verdict, _report(store, use))
     choice.warn_once(
         f"jax_attn runs a kernel unverified: {verdict}. Run `python -m jax_attn check` to test this machine, or set "
         "JAX_ATTN_VERIFY=0 to go without checks.",
@@ -106,11 +106,11 @@ def _check_and_store(use: KernelUse, gpu: jax.Device, store: VerdictStore) -> Ve
     return verdict
 
 
-def _for_a_report(store: VerdictStore, use: KernelUse) -> str:
+def _report(store: VerdictStore, use: KernelUse) -> str:
     compiler = "" if use.is_cudnn else f", NVRTC {nvrtc.version_text()}"
     advice = "" if use.is_cudnn or not (faults := nvrtc.known_faults()) else f" {faults}"
     return (
         f"Please report this, with the output of `python -m jax_attn info`: {store.machine}{compiler}; "
-        f"kernel {use.digest[:16]}; {use.problem.label}.{advice} To have the kernel checked again, delete "
+        f"kernel {use.digest[:16]}; {use.problem.tuning_key}.{advice} To have the kernel checked again, delete "
         f"{store.path_of(use.digest)} in the kernel cache."
     )

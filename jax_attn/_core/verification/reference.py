@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_attn._core import passes
-from jax_attn._problem.operands import Arrays
+from jax_attn._core import device_pass
+from jax_attn._problem.operands import RESULTS, ROW_MAX, ROW_SUM, Arrays, Operand
+from jax_attn._problem.passes import FORWARD, BackwardPass, ForwardPass, Pass, TangentPass
 from jax_attn._problem.problem import Problem, Target
-from jax_attn._problem.signature import forward, is_forward, is_tangent
 from jax_attn._problem.storage import QUANTISED_DTYPES
+from jax_attn._problem.tangents import Tangents
 
 Tree = TypeVar("Tree")
 
@@ -38,7 +39,7 @@ def in_float64(function: Callable[..., Tree], *arguments: Any) -> Tree:
         return jax.device_get(function(*_widened(arguments, np.float64)))
 
 
-def of_pass(problem: Problem, outputs: tuple[str, ...], arrays: Arrays) -> tuple[Arrays, Arrays]:
+def of_pass(problem: Problem, pass_: Pass, arrays: Arrays) -> tuple[Arrays, Arrays]:
     """The forward pass's output and statistics, which the other passes take; and the results that are named.
 
     They are float32, which is the precision of every kernel's scores.
@@ -46,19 +47,19 @@ def of_pass(problem: Problem, outputs: tuple[str, ...], arrays: Arrays) -> tuple
     scores = problem.batch * problem.heads * problem.query_length * problem.key_length
     implementation = IMPLEMENTATION if scores <= _MOST_SCORES_AT_ONCE else "blockwise"
     config = replace(problem.config, precision="highest", implementation=implementation, winners=(), watcher=None)
-    run, arrays = passes.on(Target(problem.target.platform)), _widened(arrays, np.float32)
+    run, arrays = device_pass.runner_for(Target(problem.target.platform)), _widened(arrays, np.float32)
 
-    plain = config.without_tangents()
-    results = forward(run, plain, {operand.name: arrays[operand.name] for operand in plain.operands})
-    if is_forward(outputs):
+    plain = config.without(Tangents)
+    results = run(plain, FORWARD, {operand: arrays[operand] for operand in plain.operands})
+    if isinstance(pass_, ForwardPass):
         return {}, results
-    statistics = {name: results[name] for name in statistics_for(outputs)}
-    return statistics, run(config, arrays | statistics, outputs)
+    statistics = {name: results[name] for name in statistics_for(pass_)}
+    return statistics, run(config, pass_, arrays | statistics)
 
 
-def statistics_for(outputs: tuple[str, ...]) -> tuple[str, ...]:
-    """The forward pass's results that a kernel with these outputs takes."""
-    return () if is_forward(outputs) else ("row_max", "row_sum") + ("output",) * (not is_tangent(outputs))
+def statistics_for(pass_: Pass) -> tuple[Operand, ...]:
+    """The forward pass's results that this pass's kernel takes."""
+    return RESULTS if isinstance(pass_, BackwardPass) else (ROW_MAX, ROW_SUM) if isinstance(pass_, TangentPass) else ()
 
 
 def _widened(tree: Tree, dtype: Any) -> Tree:

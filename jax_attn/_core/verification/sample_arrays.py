@@ -16,11 +16,14 @@ from jax_attn._core.verification.sample_functions import function_operands
 from jax_attn._core.verification.sample_masks import HostArrays, masks_for
 from jax_attn._core.verification.sample_storage import as_stored
 from jax_attn._mods.options import ScoreMod
-from jax_attn._problem.dropout import Dropout
+from jax_attn._problem.dropout import KEY_NOISE, QUERY_NOISE, Dropout
+from jax_attn._problem.layout import Layout
+from jax_attn._problem.masks import KEY_LENGTHS, QUERY_LENGTHS
+from jax_attn._problem.operands import D_LOG_SUM_EXP, D_OUTPUT, KEY, QUERY, VALUE, Operand
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.softmax import OutputRemainder, Sinks
+from jax_attn._problem.scores import BIAS, SCALES, SLOPES
+from jax_attn._problem.softmax import SINKS, OutputRemainder, Sinks
 from jax_attn._problem.storage import Latent, Pages, Ragged, Storage, ValueScales
-from jax_attn._problem.tangents import Tangents, primal_of
 
 _CORNER_KEY, _CORNER_SCORE = 8, 6
 _SHIFT_KEY = 12
@@ -39,7 +42,7 @@ class Sample:
     @property
     def problem(self) -> Problem:
         """Planned for two multiprocessors, so that each persistent block takes several jobs."""
-        return Problem.of(self.sizes.config, replace(self.sizes.use.problem.target, multiprocessors=2), self.arrays)
+        return Problem.create(self.sizes.config, replace(self.sizes.use.problem.target, multiprocessors=2), self.arrays)
 
 
 def has_constant_value(sizes: SampleSizes) -> bool:
@@ -54,20 +57,20 @@ def draw_sample(sizes: SampleSizes, seed: int, attempt: int = 0, is_extreme: boo
     found = masks_for(sizes, rng, with_empty_example=is_extreme) | function_operands(sizes, rng, attempt)
     found |= _per_head(sizes, rng) | _inputs(sizes, rng, attempt)
     special_features = _add_special_features(sizes, rng, found, is_extreme)
-    if "bias" in problem.shapes:
-        found["bias"] = _bias(sizes, rng)
-    for operand in (operand for direction in config.every(Tangents) for operand in direction.operands):
-        found[operand.name] = _tangent(rng, found, operand.name, special_features, is_extreme)
+    if BIAS in problem.shapes:
+        found[BIAS] = _bias(sizes, rng)
+    for operand in (operand for direction in config.directions for operand in direction.operands):
+        found[operand] = _tangent(rng, found, operand, special_features, is_extreme)
     _poison_beyond_lengths(sizes, found)
     if config.find(Storage):
-        found |= as_stored(sizes, rng, found["key"], found["value"])
+        found |= as_stored(sizes, rng, found[KEY], found[VALUE])
 
     dtypes = {name: x.dtype for name, x in problem.shapes.items()}
     if sizes.walks_queries:
-        dtypes["d_output"] = problem.dtype
+        dtypes[D_OUTPUT] = problem.dtype
         # Without this, a row's score gradients sum to 0, and those of slopes and of functions' operands would cancel.
-        if config.find(ScoreMod) or "d_slopes" in sizes.use.outputs:
-            dtypes["d_log_sum_exp"] = np.dtype(np.float32)
+        if config.find(ScoreMod) or SLOPES.gradient in sizes.use.pass_.results(config):
+            dtypes[D_LOG_SUM_EXP] = np.dtype(np.float32)
     arrays = {name: _in_layout(sizes, name, found[name].astype(dtype)) for name, dtype in dtypes.items()}
     return Sample(sizes, arrays, special_features)
 
@@ -80,12 +83,12 @@ def _on_grid(rng: np.random.Generator, shape: tuple[int, ...], steps: int) -> np
 def _per_head(sizes: SampleSizes, rng: np.random.Generator) -> HostArrays:
     shape = (sizes.batch, sizes.heads)
     return {
-        "scales": sizes.applied_scale * np.array([1, 0.5, -1])[: sizes.batch],
-        "slopes": 2.0 ** -rng.integers(2, 6, shape),
-        "sinks": 4 + _on_grid(rng, shape, 4),
-        "query_noise": rng.integers(2**32, size=(*shape, sizes.queries)),
-        "key_noise": rng.integers(2**32, size=(*shape, sizes.keys)),
-        "d_log_sum_exp": rng.uniform(1, 8, (*shape, sizes.queries)),
+        SCALES: sizes.applied_scale * np.array([1, 0.5, -1])[: sizes.batch],
+        SLOPES: 2.0 ** -rng.integers(2, 6, shape),
+        SINKS: 4 + _on_grid(rng, shape, 4),
+        QUERY_NOISE: rng.integers(2**32, size=(*shape, sizes.queries)),
+        KEY_NOISE: rng.integers(2**32, size=(*shape, sizes.keys)),
+        D_LOG_SUM_EXP: rng.uniform(1, 8, (*shape, sizes.queries)),
     }
 
 
@@ -95,27 +98,27 @@ def _inputs(sizes: SampleSizes, rng: np.random.Generator, attempt: int) -> HostA
     head_dim, value_dim = (dim + -dim % 8 for dim in (problem.head_dim, problem.value_dim))
     rows = (1 if config.find(Ragged) else sizes.batch, sizes.queries, sizes.heads)
 
-    def columns(name: str) -> tuple[int, ...]:
+    def columns(name: Operand) -> tuple[int, ...]:
         is_shared = problem.is_shared(name) and not config.find(Pages)
         return (1 if is_shared else sizes.batch, sizes.keys, sizes.key_heads)
 
     found = {
-        "query": _on_grid(rng, (*rows, head_dim), 4),
-        "key": _on_grid(rng, (*columns("key"), head_dim), 4),
-        "value": _on_grid(rng, (*columns("value"), value_dim), 32),
-        "d_output": _on_grid(rng, (*rows, value_dim), 32),
+        QUERY: _on_grid(rng, (*rows, head_dim), 4),
+        KEY: _on_grid(rng, (*columns(KEY), head_dim), 4),
+        VALUE: _on_grid(rng, (*columns(VALUE), value_dim), 32),
+        D_OUTPUT: _on_grid(rng, (*rows, value_dim), 32),
     }
     if has_constant_value(sizes):
-        found["value"][..., -1] = 1
+        found[VALUE][..., -1] = 1
     if attempt >= _ATTEMPTS_WITH_SIGNS:
-        found |= {name: abs(found[name]) for name in ("query", "key")}
+        found |= {name: abs(found[name]) for name in (QUERY, KEY)}
     return found
 
 
 def _add_special_features(
     sizes: SampleSizes, rng: np.random.Generator, found: HostArrays, is_extreme: bool
 ) -> tuple[int, ...]:
-    config, tile, query, key = sizes.config, sizes.use.tile, found["query"], found["key"]
+    config, tile, query, key = sizes.config, sizes.use.tile, found[QUERY], found[KEY]
     # Latent values are the keys' first features.
     first = min(sizes.use.problem.value_dim, query.shape[-1] - 2) if config.find(Latent) else 0
     corner, shift = map(int, rng.choice(np.arange(first, query.shape[-1]), 2, replace=False))
@@ -145,7 +148,7 @@ def _add_special_features(
 
 def _bias(sizes: SampleSizes, rng: np.random.Generator) -> np.ndarray:
     """Whether it varies along the queries, and along the keys, is part of the cubin."""
-    queries, keys = sizes.use.problem.shapes["bias"].shape[-2:]
+    queries, keys = sizes.use.problem.shapes[BIAS].shape[-2:]
     leading = (sizes.batch, sizes.heads) if sizes.purpose is Purpose.FULL_TILES else (1, 1)
     bias = _on_grid(rng, (*leading, sizes.queries if queries > 1 else 1, sizes.keys if keys > 1 else 1), 4)
     bias[1:][rng.random(bias[1:].shape) < 0.02] = -np.inf
@@ -153,33 +156,32 @@ def _bias(sizes: SampleSizes, rng: np.random.Generator) -> np.ndarray:
 
 
 def _tangent(
-    rng: np.random.Generator, found: HostArrays, name: str, special_features: tuple[int, ...], is_extreme: bool
+    rng: np.random.Generator, found: HostArrays, name: Operand, special_features: tuple[int, ...], is_extreme: bool
 ) -> np.ndarray:
-    primal = primal_of(name)
-    if primal == "scales":  # It multiplies whole scores.
-        return found["scales"] / 16 * (not is_extreme)
-    if primal == "slopes":  # It multiplies distances, of which float16 could not hold every multiple.
-        return found["slopes"] / 16
+    primal = name.primal
+    if primal == SCALES:  # It multiplies whole scores.
+        return found[SCALES] / 16 * (not is_extreme)
+    if primal == SLOPES:  # It multiplies distances, of which float16 could not hold every multiple.
+        return found[SLOPES] / 16
     tangent = _on_grid(rng, found[primal].shape, 4)
-    if primal in ("query", "key"):
+    if primal in (QUERY, KEY):
         tangent[..., special_features] = 0
     return tangent
 
 
 def _poison_beyond_lengths(sizes: SampleSizes, found: HostArrays) -> None:
     """With NaN, in each example's own arrays. Kernels promise that it reaches no result."""
-    config = replace(sizes.config, time_major=False)
-    for axis, lengths in (("t", found["query_lengths"]), ("s", found["key_lengths"])):
+    for axis, lengths in (("t", found[QUERY_LENGTHS]), ("s", found[KEY_LENGTHS])):
         for name, x in found.items():
-            if primal_of(name) not in ("query", "key", "value", "d_output", "bias") or len(x) != sizes.batch:
+            if name.primal not in (QUERY, KEY, VALUE, D_OUTPUT, BIAS) or len(x) != sizes.batch:
                 continue
-            axes = config.operand(primal_of(name)).axes
+            axes = name.axes
             if axis in axes and x.shape[axes.index(axis)] > 1:
                 for example, length in enumerate(lengths):
                     np.moveaxis(x, axes.index(axis), 1)[example, length:] = np.nan
 
 
-def _in_layout(sizes: SampleSizes, name: str, x: np.ndarray) -> np.ndarray:
+def _in_layout(sizes: SampleSizes, name: Operand, x: np.ndarray) -> np.ndarray:
     config = sizes.config
-    batch_major = replace(config, time_major=False).axes_of(name)
+    batch_major = replace(config, layout=Layout.BATCH_MAJOR).axes_of(name)
     return np.ascontiguousarray(x.transpose([batch_major.index(axis) for axis in config.axes_of(name)]))

@@ -14,9 +14,9 @@ from jax_attn._problem.dropout import Dropout
 from jax_attn._problem.kernel_use import KernelUse
 from jax_attn._problem.masks import DenseMask, Left, Right, Segments
 from jax_attn._problem.option import Option, ScoreChange
+from jax_attn._problem.passes import BackwardPass
 from jax_attn._problem.positions import Positions
-from jax_attn._problem.scores import Scale, SoftCap
-from jax_attn._problem.signature import is_forward, is_tangent
+from jax_attn._problem.scores import BIAS, Scale, SoftCap
 from jax_attn._problem.storage import Pages
 
 _LONG_WALK = 67  # In tiles. A warp looks up 32 at a time, so this leaves room for a batch that is all empty.
@@ -58,7 +58,7 @@ class SampleSizes:
     @property
     def has_huge_scores(self) -> bool:
         """A huge score would round what is added to it, and cuDNN's log-sum-exp would lose the row's sum."""
-        is_additive = any(change.is_additive for change in self.use.problem.config.every(ScoreChange))
+        is_additive = any(change.is_additive for change in self.use.problem.config.find_all(ScoreChange))
         return self.purpose is Purpose.SPARSE_TILES and not is_additive and not self.use.is_cudnn
 
     @property
@@ -156,7 +156,7 @@ def _like_the_call(use: KernelUse) -> SampleSizes:
 
 def _for_the_same_cubin(sizes: SampleSizes) -> SampleSizes:
     problem, keys = sizes.use.problem, sizes.keys
-    if (bias := problem.shapes.get("bias")) and bias.shape[-1] > 1 and (bias.shape[-1] - keys) % 2:
+    if (bias := problem.shapes.get(BIAS)) and bias.shape[-1] > 1 and (bias.shape[-1] - keys) % 2:
         keys -= 1  # A bias is loaded in pairs where its rows are even.
     if pages := problem.config.find(Pages):
         keys = math.ceil(keys / pages.size) * pages.size
@@ -164,4 +164,4 @@ def _for_the_same_cubin(sizes: SampleSizes) -> SampleSizes:
 
 
 def _is_backward(use: KernelUse) -> bool:
-    return not is_forward(use.outputs) and not is_tangent(use.outputs)
+    return isinstance(use.pass_, BackwardPass)

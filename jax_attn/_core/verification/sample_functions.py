@@ -13,25 +13,27 @@ from jax_attn._core.verification.sample_calls import SampleSizes
 from jax_attn._core.verification.sample_masks import HostArrays
 from jax_attn._mods.options import Function
 from jax_attn._mods.program.steps import READS, Step, dtype_of
+from jax_attn._problem.operands import Operand
 
 _MOST_ENTRIES = 37  # Of a table. Kernels clamp an index to its end.
 
 
 def function_operands(sizes: SampleSizes, rng: np.random.Generator, attempt: int) -> HostArrays:
     found = {}
-    for function in sizes.use.problem.config.every(Function):
+    for function in sizes.use.problem.config.find_all(Function):
         found[function.origin] = np.full(sizes.batch, sizes.queries - 1)
         for step in (step for step in function.program.steps if step.operation in READS):
-            shape = _shape_of(sizes, step)
+            operand = function.operand_named(step.detail)
+            shape = _shape_of(sizes, operand, step)
             draw = {"float": _floats, "bool": _booleans}.get(step.kind, _integers)
-            found[step.detail] = draw(sizes, rng, step, shape, attempt).astype(dtype_of(step.kind))
+            found[operand] = draw(sizes, rng, step, shape, attempt).astype(dtype_of(step.kind))
     return found
 
 
-def _shape_of(sizes: SampleSizes, step: Step) -> tuple[int, ...]:
+def _shape_of(sizes: SampleSizes, operand: Operand, step: Step) -> tuple[int, ...]:
     """Whether it has a value for each head is part of the cubin."""
     problem = sizes.use.problem
-    given = problem.config.sizes_in(step.detail, problem.shapes[step.detail].shape)
+    given = problem.config.sizes_of(operand, problem.shapes[operand].shape)
     own = [size for label, size in given.items() if label.isdigit()]
     along = {
         "per_head": (),

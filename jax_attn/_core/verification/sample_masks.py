@@ -7,11 +7,22 @@ second has documents, padding and a dense mask. A third has the extremes: no key
 import numpy as np
 
 from jax_attn._core.verification.sample_calls import Purpose, SampleSizes
-from jax_attn._problem.masks import Right
+from jax_attn._problem.masks import (
+    DENSE_MASK,
+    KEY_LENGTHS,
+    KEY_SEGMENTS,
+    LEFT_SIDES,
+    QUERY_LENGTHS,
+    QUERY_SEGMENTS,
+    RIGHT_SIDES,
+    Right,
+)
+from jax_attn._problem.operands import Operand
 from jax_attn._problem.option import ScoreChange
-from jax_attn._problem.storage import Ragged
+from jax_attn._problem.positions import KEY_POSITIONS, OFFSETS, QUERY_POSITIONS
+from jax_attn._problem.storage import QUERY_STARTS, Ragged
 
-HostArrays = dict[str, np.ndarray]
+HostArrays = dict[Operand, np.ndarray]
 
 _INT32 = np.iinfo(np.int32)
 _FAR = 1 << 16  # Beyond every sample's window.
@@ -21,26 +32,26 @@ def masks_for(sizes: SampleSizes, rng: np.random.Generator, with_empty_example: 
     """Of every option, for the caller to choose from."""
     found = _lengths(sizes, with_empty_example)
     query_ids, key_ids = _segments(sizes)
-    found |= {"query_segments": query_ids, "key_segments": key_ids, "mask": _dense_mask(sizes, rng, query_ids, key_ids)}
+    found |= {QUERY_SEGMENTS: query_ids, KEY_SEGMENTS: key_ids, DENSE_MASK: _dense_mask(sizes, rng, query_ids, key_ids)}
     found |= _positions(sizes, rng, query_ids, key_ids)
 
-    found["offsets"] = found["key_lengths"] - found["query_lengths"]  # The queries are the last tokens.
-    found["offsets"][0] *= sizes.purpose is Purpose.LONG_WALK
+    found[OFFSETS] = found[KEY_LENGTHS] - found[QUERY_LENGTHS]  # The queries are the last tokens.
+    found[OFFSETS][0] *= sizes.purpose is Purpose.LONG_WALK
     if not with_empty_example:
-        found["offsets"][2:] = -(sizes.queries + sizes.right + 5)  # Every key lies ahead of every query.
+        found[OFFSETS][2:] = -(sizes.queries + sizes.right + 5)  # Every key lies ahead of every query.
     narrowing = 1 + np.arange(sizes.batch) * (sizes.purpose is Purpose.FULL_TILES)
     widening = 7 * np.arange(sizes.batch)
-    return found | {"lefts": sizes.left // narrowing + widening, "rights": sizes.right // narrowing + widening}
+    return found | {LEFT_SIDES: sizes.left // narrowing + widening, RIGHT_SIDES: sizes.right // narrowing + widening}
 
 
 def _lengths(sizes: SampleSizes, with_empty_example: bool) -> HostArrays:
     """The second example ends one token before a tile does, or one token into a tile."""
     config, tile = sizes.config, sizes.use.tile
     queries, keys = np.full(sizes.batch, sizes.queries), np.full(sizes.batch, sizes.keys)
-    if "query_lengths" in sizes.use.problem.shapes:
+    if QUERY_LENGTHS in sizes.use.problem.shapes:
         shorter = 2 * tile.queries - 1 if sizes.purpose is Purpose.FULL_TILES else sizes.queries - 1
         queries[1] = np.clip(shorter, 1, sizes.queries)
-    if "key_lengths" in sizes.use.problem.shapes:
+    if KEY_LENGTHS in sizes.use.problem.shapes:
         shorter = (
             2 * tile.keys - 1 if sizes.purpose is Purpose.FULL_TILES else (sizes.keys - 2) // tile.keys * tile.keys + 1
         )
@@ -49,7 +60,7 @@ def _lengths(sizes: SampleSizes, with_empty_example: bool) -> HostArrays:
     if config.find(Ragged):  # The examples divide the rows between them.
         queries[1:] = max(1, sizes.queries // 8)
         queries[0] = sizes.queries - queries[1:].sum()
-    return {"query_lengths": queries, "key_lengths": keys, "query_starts": queries.cumsum() - queries}
+    return {QUERY_LENGTHS: queries, KEY_LENGTHS: keys, QUERY_STARTS: queries.cumsum() - queries}
 
 
 def _segments(sizes: SampleSizes) -> tuple[np.ndarray, np.ndarray]:
@@ -75,18 +86,18 @@ def _positions(sizes: SampleSizes, rng: np.random.Generator, query_ids: np.ndarr
     if sizes.purpose is Purpose.LONG_WALK:  # The window hides what the segments do.
         hidden_side = _FAR if config.find(Right) else -_FAR
         queries, keys = queries % tile.queries - hidden_side * query_ids, keys % tile.keys + hidden_side * key_ids
-        return {"query_positions": queries, "key_positions": keys}
+        return {QUERY_POSITIONS: queries, KEY_POSITIONS: keys}
 
     keys[1] = np.roll(keys[1], tile.keys // 2)  # As in a rolling cache.
-    if sizes.batch > 2 and not any(change.is_additive for change in config.every(ScoreChange)):
+    if sizes.batch > 2 and not any(change.is_additive for change in config.find_all(ScoreChange)):
         for each in (queries, keys):  # Their differences do not fit int32.
             each[2] = np.where(rng.random(each.shape[1]) < 0.5, _INT32.min + each[2], _INT32.max - each[2])
-    return {"query_positions": queries, "key_positions": keys}
+    return {QUERY_POSITIONS: queries, KEY_POSITIONS: keys}
 
 
 def _dense_mask(sizes: SampleSizes, rng: np.random.Generator, query_ids: np.ndarray, key_ids: np.ndarray) -> np.ndarray:
     """Each head's tiles are empty, full or half visible at random. One sample shares the axes that the call's does."""
-    tile, given = sizes.use.tile, sizes.use.problem.shapes.get("mask")
+    tile, given = sizes.use.tile, sizes.use.problem.shapes.get(DENSE_MASK)
     if given is None:
         return np.ones((), bool)
     if sizes.purpose is Purpose.LONG_WALK:

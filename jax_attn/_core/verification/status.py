@@ -7,42 +7,42 @@ from typing import NamedTuple
 import jax
 
 from jax_attn._backends.cuda import nvrtc, verdicts
-from jax_attn._core import passes
+from jax_attn._core import device_pass
 from jax_attn._core.fallback import Veto
-from jax_attn._core.tuned import Way
+from jax_attn._core.tuned import KernelChoice
 from jax_attn._core.verification import first_use
 from jax_attn._problem.kernel_use import KernelUse
-from jax_attn._problem.operands import RESULTS
+from jax_attn._problem.operands import D_OUTPUT, OUTPUT, RESULTS, Shapes
+from jax_attn._problem.passes import BackwardPass, ForwardPass, Pass
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.tuning import Direction
 
 _NOT_YET = "will be checked on this GPU at its first use"
 
 
 class PassStatus(NamedTuple):
-    way: Way | None  # What serves after any vetoes; None if the call would raise.
+    kernel: KernelChoice | None  # What serves after any vetoes; None if the call would raise.
     lines: list[str]
     vetoes: dict[str, str]  # By implementation.
 
 
-def status_of(call: Problem, direction: Direction, way: Way) -> PassStatus:
-    """`way` is the choice before verification. Precise gradients have a forward kernel whose veto counts too."""
-    plain = _status_of_one_pass(call, direction, way)
-    if direction == "backward" or not call.config.precise_gradients or plain.way is None:
+def status_of(call: Problem, pass_: Pass, kernel: KernelChoice) -> PassStatus:
+    """`kernel` is the choice before verification. Precise gradients have a forward kernel whose veto counts too."""
+    plain = _status_of_one_pass(call, pass_, kernel)
+    if isinstance(pass_, BackwardPass) or not call.config.precise_gradients or plain.kernel is None:
         return plain
-    precise = _status_of_one_pass(replace(call, config=call.config.for_differentiation()), direction, plain.way)
-    return PassStatus(precise.way, plain.lines + precise.lines, plain.vetoes | precise.vetoes)
+    precise = _status_of_one_pass(replace(call, config=call.config.for_differentiation()), pass_, plain.kernel)
+    return PassStatus(precise.kernel, plain.lines + precise.lines, plain.vetoes | precise.vetoes)
 
 
-def _status_of_one_pass(call: Problem, direction: Direction, way: Way) -> PassStatus:
-    if way.backend.platform != "cuda":
-        return PassStatus(way, [], {})
+def _status_of_one_pass(call: Problem, pass_: Pass, kernel: KernelChoice) -> PassStatus:
+    if kernel.backend.platform != "cuda":
+        return PassStatus(kernel, [], {})
     if reason := first_use.why_unchecked(call.target):
-        return PassStatus(way, [f"verification: kernels are not checked, since {reason}"], {})
+        return PassStatus(kernel, [f"verification: kernels are not checked, since {reason}"], {})
     if call.config.implementation == "cudnn":
-        return PassStatus(way, ["verification: cuDNN is not checked where a call names it"], {})
+        return PassStatus(kernel, ["verification: cuDNN is not checked where a call names it"], {})
     gpu, lines = verdicts.gpu_to_verify_on(call.target.capability), []
-    types, outputs = _types_of(call, direction)
+    types, pass_ = _types_of(call, pass_)
 
     def look_up(use: KernelUse) -> None:
         verdict = first_use.known_verdict(gpu, use.digest)
@@ -50,29 +50,29 @@ def _status_of_one_pass(call: Problem, direction: Direction, way: Way) -> PassSt
         if verdict and verdict.is_veto:
             raise Veto(verdict, "")
 
-    def trace(each: Way) -> bool:
+    def trace(each: KernelChoice) -> bool:
         try:
             with nvrtc.only_from_the_cache():  # A kernel that was never compiled has no verdict.
-                jax.eval_shape(functools.partial(passes.run_by, each, replace(call, gate=look_up), outputs), types)
+                jax.eval_shape(functools.partial(device_pass.run_on, each, replace(call, gate=look_up), pass_), types)
         except nvrtc.NotCompiled as missing:
             lines.append(f"verification: {missing} {_NOT_YET}")
         return True
 
-    served = passes.first_admitted(way, call, outputs, trace)
-    if served.way is None:
-        lines.append(f"so the {direction} pass would raise an error, since it may not fall back")
-    return PassStatus(served.way, lines, {name: str(veto) for name, veto in served.vetoes.items()})
+    served = device_pass.first_admitted(kernel, call, pass_, trace)
+    if served.kernel is None:
+        lines.append(f"so the {pass_.name} pass would raise an error, since it may not fall back")
+    return PassStatus(served.kernel, lines, {name: str(veto) for name, veto in served.vetoes.items()})
 
 
-def _types_of(call: Problem, direction: Direction) -> tuple[dict[str, jax.ShapeDtypeStruct], tuple[str, ...]]:
+def _types_of(call: Problem, pass_: Pass) -> tuple[Shapes, Pass]:
     """The inputs and the outputs of the forward pass, or of a backward pass with every gradient."""
     config = call.config
-    if direction == "forward":
-        return call.shapes, tuple(result.name for result in config.results)
+    if isinstance(pass_, ForwardPass):
+        return call.shapes, pass_
     results = {
         name: jax.ShapeDtypeStruct(config.full_shape(name, call.shapes), config.result_dtype(name, call.dtype))
-        for name, *_ in RESULTS
+        for name in RESULTS
     }
-    gradients = [f"d_{operand.name}" for operand in config.operands if operand.has_gradient]
-    outputs = tuple(name for name in gradients if name not in config.gradients_from_rows(call.shapes))
-    return call.shapes | results | {"d_output": results["output"].update(dtype=call.dtype)}, outputs
+    from_rows = config.gradients_from_rows(call.shapes)
+    pass_ = BackwardPass(tuple(each for each in config.operands if each.has_gradient and each not in from_rows))
+    return call.shapes | results | {D_OUTPUT: results[OUTPUT].update(dtype=call.dtype)}, pass_

@@ -5,7 +5,7 @@ an input or of an operand has that one's name with the prefix of its direction.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,34 +18,35 @@ from jax_attn._mods.program.builder import Builder
 from jax_attn._mods.program.lowering import KernelBuilder
 from jax_attn._mods.program.steps import LEAVES, READS, Program, Step, apply
 from jax_attn._problem.config import Config
-from jax_attn._problem.operands import Arrays
+from jax_attn._problem.operands import KEY, QUERY, Operand, tangent_name
 from jax_attn._problem.option import ScoreChange
-from jax_attn._problem.scores import SoftCap, TracedScale
-from jax_attn._problem.tangents import along, tangent_of
+from jax_attn._problem.scores import SCALES, SoftCap
+from jax_attn._problem.tangents import jvp_along
 
 Moving = tuple[tuple[str, ...], ...]  # For each direction, the inputs and operands that have a tangent.
 
+Variables = dict[str, Array]  # The values of a program's leaves, by name.
 _SCALAR = jax.ShapeDtypeStruct((), np.float32)
 
 
-def score_sources(config: Config) -> set[str]:
-    """The names of the arrays that make the score which a `score_mod` gets."""
-    changes = (change for change in config.every(ScoreChange) if not isinstance(change, ScoreMod))
-    return {"query", "key", *(operand.name for change in changes for operand in change.operands)}
+def score_sources(config: Config) -> set[Operand]:
+    """The operands that make the score which a `score_mod` gets."""
+    changes = (change for change in config.find_all(ScoreChange) if not isinstance(change, ScoreMod))
+    return {QUERY, KEY, *(operand for change in changes for operand in change.operands)}
 
 
-def moves_score(config: Config, moving: Iterable[str]) -> bool:
+def moves_score(config: Config, moving: Collection[Operand]) -> bool:
     """Otherwise its tangent must be left out. A tangent of 0 would become NaN at an infinite slope."""
     return not score_sources(config).isdisjoint(moving)
 
 
-def after_derivative(config: Config, moving: Iterable[str]) -> Config:
+def after_derivative(config: Config, moving: Collection[Operand]) -> Config:
     """The call that gives the primal results, once JAX has differentiated this one along the `moving` arrays.
 
     JAX then takes the primal output of a `custom_jvp` or `custom_vjp` from its rule. The values are the same. But a
     second derivative goes through that output, which need not have the derivative that the rule declares.
     """
-    leaves = frozenset({*moving, *["score"] * moves_score(config, moving)})
+    leaves = frozenset({*(operand.name for operand in moving), *["score"] * moves_score(config, moving)})
     options = (
         replace(option, program=with_primals_of_rules(option.program, leaves))
         if isinstance(option, ScoreMod)
@@ -89,9 +90,7 @@ def of_score_changes(config: Config, with_scale: bool) -> Program:
     builder = Builder()
     score = builder.emit("score", "float", detail="product")
     if with_scale:
-        score = builder.emit(
-            "mul", "float", score, builder.emit("per_head", "float", detail=TracedScale.operands[0].name)
-        )
+        score = builder.emit("mul", "float", score, builder.emit("per_head", "float", detail=SCALES.name))
     if cap := config.find(SoftCap):
         (score,) = builder.call(cap.squash, [_SCALAR], score)
     score = builder.emit("add", "float", score, builder.emit("score", "float", detail="addend"))
@@ -112,9 +111,9 @@ def tangents(program: Program, moving: Moving) -> Program:
     They may be anything at a hidden score.
     """
     leaves = _Leaves(program, moving)
-    function: Callable[[Arrays], Any] = leaves.evaluate
+    function: Callable[[Variables], Any] = leaves.evaluate
     for number in range(1, len(moving) + 1):
-        function = along(function, number)
+        function = jvp_along(function, tangent_name, number)
     return leaves.builder.program(*leaves.traced(function)[1:])
 
 
@@ -130,21 +129,21 @@ def gradient_tangents(program: Program, moving: tuple[str, ...], wanted: tuple[s
     builder = leaves.builder
     floats = [name for name, at in leaves.own.items() if builder.steps[at].detail in wanted]
 
-    def pulled_back(function: Callable[[Arrays], Any], values: Arrays, cotangent: Any) -> tuple[Array, ...]:
+    def pulled_back(function: Callable[[Variables], Any], values: Variables, cotangent: Any) -> tuple[Array, ...]:
         primals = (values[name] for name in floats)
         return jax.vjp(lambda *each: function(values | dict(zip(floats, each, strict=True))), *primals)[1](cotangent)
 
-    def gradients(values: Arrays) -> tuple[Array, ...]:
+    def gradients(values: Variables) -> tuple[Array, ...]:
         return pulled_back(leaves.evaluate, values, values["gradient"])
 
-    def tangent_first(values: Arrays) -> tuple[tuple[Array, ...], ...]:
-        cotangents = (values[tangent_of("gradient")], values["gradient"])
-        return gradients(values), pulled_back(along(leaves.evaluate, 1), values, cotangents)
+    def tangent_first(values: Variables) -> tuple[tuple[Array, ...], ...]:
+        cotangents = (values[tangent_name("gradient")], values["gradient"])
+        return gradients(values), pulled_back(jvp_along(leaves.evaluate, tangent_name, 1), values, cotangents)
 
     zero = builder.literal(0, "float")
-    are_zero = (builder.emit("eq", "bool", leaves.all[name], zero) for name in ("gradient", tangent_of("gradient")))
+    are_zero = (builder.emit("eq", "bool", leaves.all[name], zero) for name in ("gradient", tangent_name("gradient")))
     is_hidden = builder.emit("and", "bool", *are_zero)
-    steps = leaves.traced(tangent_first if is_inner else along(gradients, 1))
+    steps = leaves.traced(tangent_first if is_inner else jvp_along(gradients, tangent_name, 1))
     found = [builder.emit("select", "float", is_hidden, zero, each) for each in steps]
     plain, moved = (dict(zip(floats, half, strict=True)) for half in (found[: len(floats)], found[len(floats) :]))
     reads = ((builder.steps[leaves.own[name]], amount) for name, amount in moved.items() if amount != zero)
@@ -175,17 +174,17 @@ class _Leaves:
         for number, names in enumerate(moving, 1):
             for name, step in [(name, self.builder.steps[at]) for name, at in self.all.items()]:
                 if step.detail in names:
-                    detail = tangent_of(step.detail, number)
-                    self.all[tangent_of(name, number)] = self.builder.emit(
+                    detail = tangent_name(step.detail, number)
+                    self.all[tangent_name(name, number)] = self.builder.emit(
                         step.operation, "float", *step.inputs, detail=detail
                     )
 
-    def evaluate(self, values: Arrays) -> Array:
+    def evaluate(self, values: Variables) -> Array:
         return self._program.run(
             lambda at, step, inputs: values[self._names[at]] if at in self._names else apply(step, inputs)
         )[0]
 
-    def traced(self, function: Callable[[Arrays], Any]) -> list[int]:
+    def traced(self, function: Callable[[Variables], Any]) -> list[int]:
         """The steps that give the leaves of its result."""
         numbers = tuple(self.all.values())
 

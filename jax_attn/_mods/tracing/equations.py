@@ -1,7 +1,10 @@
 """Runs one equation of a jaxpr by itself."""
 
+from typing import cast
+
 import jax
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend import core
 
 from jax_attn._mods.program.builder import Equation
@@ -13,7 +16,7 @@ def results_of(equation: Equation, *arrays: Array) -> list[Array]:
     debug_info = core.DebugInfo("jax_attn", equation.primitive.name, None, None)
     alone = core.Jaxpr((), inputs, outputs, [equation.replace(invars=inputs, outvars=outputs)], debug_info=debug_info)
     return jax.core.eval_jaxpr(
-        alone, (), *(meshes.varying_as([var.aval], x) for var, x in zip(inputs, arrays, strict=True))
+        alone, (), *(meshes.varying_as([cast(ShapedArray, var.aval)], x) for var, x in zip(inputs, arrays, strict=True))
     )
 
 

@@ -26,7 +26,7 @@ _MISTAKES: tuple[tuple[type[Exception], str], ...] = (
     (
         jax.errors.TracerIntegerConversionError,
         "uses a traced value as a Python integer. Wrap a list or a tuple in `jnp.asarray` before you index it. "
-        "Sizes and the bounds of a `range` cannot depend on the function's arguments",
+        "CallShape and the bounds of a `range` cannot depend on the function's arguments",
     ),
     (
         jax.errors.NonConcreteBooleanIndexError,
@@ -35,7 +35,7 @@ _MISTAKES: tuple[tuple[type[Exception], str], ...] = (
     (
         jax.errors.ConcretizationTypeError,
         "needs a traced value as a Python number. Write `.astype` in place of `int`, `float` and `.item()`, and call "
-        "`jnp` functions in place of `math` ones. Sizes cannot depend on the function's arguments",
+        "`jnp` functions in place of `math` ones. CallShape cannot depend on the function's arguments",
     ),
 )
 

@@ -13,10 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._api import integers
-from jax_attn._api.shapes import Sizes
 from jax_attn._mods.tracing.outside import POSITIONS, Frame, Outside
 from jax_attn._problem import meshes
+from jax_attn._problem.shapes import CallShape
 from jax_attn._problem.storage import owners_of
 
 # For each entry of an axis: its "query" and its "key", as [1,1,L]; and its "sequence", as [L].
@@ -24,7 +23,7 @@ Along = dict[str, Callable[[], Array]]
 
 
 class RaggedFrame(Frame):
-    def __init__(self, sizes: Sizes, starts: Array, offsets: Array) -> None:
+    def __init__(self, sizes: CallShape, starts: Array, offsets: Array) -> None:
         """Each sequence's first query lies in row `starts`, and has the position `offsets`."""
         super().__init__(sizes.batch, sizes.heads, reproducible=False)
         self._rows_in_call, self._keys, self._starts, self._offsets = sizes.queries, sizes.keys, starts, offsets
@@ -41,7 +40,7 @@ class RaggedFrame(Frame):
         But if the values read `batch`, each has a run of its own, and these lie end to end.
         """
         runs = self._starts.size if reads_batch else 1
-        if isinstance(entries := runs * self._keys + self._rows_in_call, int) and entries > integers.INT32.max:
+        if isinstance(entries := runs * self._keys + self._rows_in_call, int) and entries > np.iinfo(np.int32).max:
             raise ValueError(
                 f"A function of `batch` and `key - query` needs {entries:,} values here, which int32 cannot count. "
                 "Narrow `page_table`, or pass fewer sequences in a call."

@@ -10,46 +10,53 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._api.shapes import Sizes
-from jax_attn._mods.options import Function, MaskMod, ScoreMod
+from jax_attn._mods.options import Function, ScoreMod
 from jax_attn._mods.program.builder import Unsupported, kind_of
 from jax_attn._mods.program.steps import dtype_of
 from jax_attn._mods.tracing import features, mistakes, products, rules
-from jax_attn._mods.tracing.features import Options
 from jax_attn._mods.tracing.outside import Frame, Outside
 from jax_attn._mods.tracing.ragged import RaggedFrame
 from jax_attn._mods.tracing.splitter import Splitter
 from jax_attn._problem import meshes
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays, Operand
+from jax_attn._problem.option import OptionValues
 from jax_attn._problem.positions import Offsets, Positions
 from jax_attn._problem.scores import Bias
+from jax_attn._problem.shapes import CallShape
 from jax_attn._problem.storage import Ragged
 
-Places = Callable[[int], Array]  # From the length of a ring's shard, where its tokens lie in the whole sequence.
+ShardPositions = Callable[
+    [int], Array
+]  # From the length of a ring's shard, where its tokens lie in the whole sequence.
 
 _ARGUMENTS = ("batch", "head", "query", "key")
 _AXES = {"per_head": "bn", "per_query": "bnt", "per_key": "bns"}
 
 
-def with_functions(
-    given: Mapping[str, Any], arrays: Arrays, sizes: Sizes, found: Options, places: Places | None
-) -> tuple[Arrays, Options]:
+def add_functions(
+    functions: Mapping[type[Function], object],
+    arrays: Arrays,
+    sizes: CallShape,
+    found: OptionValues,
+    reproducible: bool,
+    places: ShardPositions | None,
+) -> tuple[Arrays, OptionValues]:
     """Query, key and value, and the options that were `found` with those of the functions after them.
 
     A `score_mod` may give the query and the key more features.
     """
     found = dict(found)
-    for kind in (ScoreMod, MaskMod):
-        if given[kind.name] is None:
+    for kind, function in functions.items():
+        if function is None:
             continue
-        frame = Frame(sizes.batch, sizes.heads, bool(given["reproducible"]))
+        frame = Frame(sizes.batch, sizes.heads, reproducible)
         positions = _positions(sizes, found, places)
         if Ragged() in found:
             frame = RaggedFrame(sizes, *found[Ragged()], *found[Offsets()])
             positions["per_query"] = frame.along_rows()
-        splitter = Splitter(kind.name, frame, sizes.wide, has_diagonals=Positions() not in found)
-        jaxpr = _traced(kind, given[kind.name], sizes, positions["per_query"]["query"](), positions["per_key"]["key"]())
+        splitter = Splitter(kind.name, frame, sizes.accumulation_dtype, has_diagonals=Positions() not in found)
+        jaxpr = _traced(kind, function, sizes, positions["per_query"]["query"](), positions["per_key"]["key"]())
         try:
             if kind is ScoreMod:
                 arrays, found, result = _new_score(splitter, jaxpr, frame, positions, sizes, arrays, found)
@@ -62,7 +69,7 @@ def with_functions(
     return _refusing_derivatives(arrays, found)
 
 
-def _traced(kind: type[Function], function: Any, sizes: Sizes, query: Array, key: Array) -> Any:
+def _traced(kind: type[Function], function: Any, sizes: CallShape, query: Array, key: Array) -> Any:
     names = ("score",) * (kind is ScoreMod) + _ARGUMENTS
     try:
         inspect.signature(function).bind(*names)
@@ -85,11 +92,11 @@ def _traced(kind: type[Function], function: Any, sizes: Sizes, query: Array, key
                 f"`{kind.name}` must return one {need}, got {aval or type(result).__name__}. "
                 + (f"Is it a `{other}`?" if aval and not aval.shape else "It is written for a single score.")
             )
-        return jnp.asarray(result).astype(sizes.wide if kind is ScoreMod else bool)
+        return jnp.asarray(result).astype(sizes.accumulation_dtype if kind is ScoreMod else bool)
 
     zero = jnp.zeros((), np.int32)
     scalars = (zero, zero, *(meshes.varying_as([jax.typeof(x)], zero) for x in (query, key)))
-    return jax.make_jaxpr(checked)(*[jnp.zeros((), sizes.wide)] * (kind is ScoreMod), *scalars)
+    return jax.make_jaxpr(checked)(*[jnp.zeros((), sizes.accumulation_dtype)] * (kind is ScoreMod), *scalars)
 
 
 def _new_score(
@@ -97,10 +104,10 @@ def _new_score(
     jaxpr: Any,
     frame: Frame,
     positions: Mapping[str, Any],
-    sizes: Sizes,
+    sizes: CallShape,
     arrays: Arrays,
-    found: Options,
-) -> tuple[Arrays, Options, int]:
+    found: OptionValues,
+) -> tuple[Arrays, OptionValues, int]:
     """The call's arrays and options, where the function changes them, and the step that gives the new score."""
     score = splitter.emit("score", "float")
     has_bias = Bias() in found
@@ -119,21 +126,22 @@ def _new_score(
     return arrays, found, result
 
 
-def _refusing_derivatives(arrays: Arrays, found: Options) -> tuple[Arrays, Options]:
+def _refusing_derivatives(arrays: Arrays, found: OptionValues) -> tuple[Arrays, OptionValues]:
     """An array raises when it is differentiated, if its tangent would reach a custom rule that was refused."""
     reasons = rules.refusals(Config(tuple(found)))
 
-    def checked(name: str, x: Array) -> Array:
-        return rules.without_derivative(reasons[name], x) if name in reasons else x
+    def checked(operand: Operand, x: Array) -> Array:
+        return rules.without_derivative(reasons[operand.name], x) if operand.name in reasons else x
 
-    names = {option: [operand.name for operand in option.operands] for option in found}
     return (
         {name: checked(name, x) for name, x in arrays.items()},
-        {option: tuple(map(checked, names[option], operands)) for option, operands in found.items()},
+        {option: tuple(map(checked, option.operands, operands)) for option, operands in found.items()},
     )
 
 
-def _positions(sizes: Sizes, found: Options, places: Places | None) -> dict[str, dict[str, Callable[[], Array]]]:
+def _positions(
+    sizes: CallShape, found: OptionValues, places: ShardPositions | None
+) -> dict[str, dict[str, Callable[[], Array]]]:
     """For each step that reads an operand, the queries and keys along that operand, as [*B,1,L]."""
 
     def framed(x: Array) -> Array:
@@ -149,7 +157,7 @@ def _positions(sizes: Sizes, found: Options, places: Places | None) -> dict[str,
             return framed(found[Positions()][name == "key"])
         length = sizes.keys if name == "key" else sizes.queries
         return placed(
-            name, places(length // jax.lax.axis_size(sizes.ring)) if places else jnp.arange(length, dtype=np.int32)
+            name, places(length // jax.lax.axis_size(sizes.ring_axes)) if places else jnp.arange(length, dtype=np.int32)
         )
 
     def of_diagonals(name: str) -> Array:
@@ -162,11 +170,11 @@ def _positions(sizes: Sizes, found: Options, places: Places | None) -> dict[str,
 
 
 def _option(
-    kind: type[Function], splitter: Splitter, result: int, frame: Frame, positions: Mapping[str, Any], sizes: Sizes
+    kind: type[Function], splitter: Splitter, result: int, frame: Frame, positions: Mapping[str, Any], sizes: CallShape
 ) -> tuple[Function, tuple[Array, ...]]:
     program = splitter.program(result)
     values = {name: value for value, name in splitter.operands.items()}
-    origins = sizes.for_all(jnp.asarray(sizes.queries - 1, np.int32))
+    origins = sizes.shared_by_batch(jnp.asarray(sizes.queries - 1, np.int32))
     if isinstance(frame, RaggedFrame):
         on_diagonals = (values[name] for name, read in program.reads().items() if read == "per_diagonal")
         diagonals, origins = frame.along_diagonals(any("batch" in value.reads for value in on_diagonals))
@@ -177,22 +185,22 @@ def _option(
         value = values[name]
         own = "int" if value.dtype == np.bool_ else kind_of(value.dtype)
         # Widened before it is broadcast, or its gradient would be summed in 16 bits.
-        x = array_of[read if read in array_of else "per_head"](value).astype(dtype_of(own, sizes.wide))
+        x = array_of[read if read in array_of else "per_head"](value).astype(dtype_of(own, sizes.accumulation_dtype))
         if read in ("per_head", "entry"):
             x = x.squeeze(frame.rank - 1)
         else:
-            shards = jax.lax.axis_size(sizes.ring)
+            shards = jax.lax.axis_size(sizes.ring_axes)
             lengths = {"per_query": sizes.queries // shards, "per_key": sizes.keys // shards}
             x = jnp.broadcast_to(x, (*x.shape[:-1], lengths.get(read, x.shape[-1])))
         axes = _AXES.get(read) or "bn" + "".join(map(str, range(x.ndim - frame.rank + 1)))
         operand = Operand(name, axes, dtype_of(own).type, kind is ScoreMod and own == "float", keeps_shape=True)
         operands[operand] = x
     if "per_diagonal" in program.reads().values():
-        operands[Operand(kind().origin, "b", np.int32)] = origins
+        operands[kind.origin] = origins
     return kind(program=program, operands=tuple(operands)), tuple(operands.values())
 
 
-def _refusal(kind: type[Function], error: Unsupported, line: str, found: Options) -> NotImplementedError:
+def _refusal(kind: type[Function], error: Unsupported, line: str, found: OptionValues) -> NotImplementedError:
     mixes = "the score, or on both the query and the key" if kind is ScoreMod else "both the query and the key"
     free = "the query alone or the key alone" + " or `key - query`" * (Positions() not in found)
     return NotImplementedError(

@@ -269,12 +269,12 @@ def _message(equation: Equation, error: _RefusedRule, line: str) -> str:
 def refusals(config: Config) -> dict[str, str]:
     """For each array whose tangent would reach a refused rule, the reason."""
     reasons: dict[str, str] = {}
-    for program in (function.program for function in config.every(ScoreMod)):
+    for program in (function.program for function in config.find_all(ScoreMod)):
         differentiated = functools.partial(program.sources, inputs_of=lambda step: step.differentiable_inputs)
         for refused in (program.steps[at] for at in sorted(differentiated(program.results))):
             for at in differentiated(refused.inputs[1:]) if refused.operation == "with_refused_rule" else ():
                 step = program.steps[at]
-                names = score_sources(config) if step.operation == "score" else [step.detail]
+                names = [each.name for each in score_sources(config)] if step.operation == "score" else [step.detail]
                 reasons |= dict.fromkeys(names, refused.detail)
     return reasons
 

@@ -11,22 +11,25 @@ from jax import Array
 from jax.sharding import AbstractMesh
 
 from jax_attn._api import arguments, checks
-from jax_attn._api.arguments import Returns
 from jax_attn._api.attention import dot_product_attention
+from jax_attn._api.running import AttentionResult, OutputSpec, as_one_program
 from jax_attn._core.sharding import explicit
 from jax_attn._parallel.context import rings, ulysses
 from jax_attn._parallel.context.tokens import token_axis
 from jax_attn._parallel.ring.attention import require_ring
 from jax_attn._problem import meshes
 from jax_attn._problem.config import Config
-from jax_attn._problem.operands import Arrays
+from jax_attn._problem.device_group import MeshAxes
+from jax_attn._problem.masks import DENSE_MASK
+from jax_attn._problem.operands import OUTPUT, QUERY, Arrays, Operand
+from jax_attn._problem.scores import BIAS
 
 Method = Literal["ring", "zigzag", "ulysses"]
 
 
 class Context(NamedTuple):
     method: Method
-    axes: tuple[Any, ...]
+    axes: MeshAxes
 
 
 def context_of(method: Any, axis: Any) -> Context | None:
@@ -37,9 +40,9 @@ def context_of(method: Any, axis: Any) -> Context | None:
     return method and Context(method, tuple(axis) if isinstance(axis, tuple | list) else (axis,))
 
 
-def attend(context: Context, given: Mapping[str, Any]) -> Any:
+def attend(context: Context, given: Mapping[str, Any]) -> AttentionResult:
     """`dot_product_attention(**given)`, with results whose tokens are split over the context's axes."""
-    config, arrays, returns = arguments.prepare(given)
+    config, arrays, output_spec = arguments.prepare(given)
     mesh = meshes.mesh_of(*map(jax.typeof, arrays.values()))
     _require_axes(context.axes, mesh)
     sizes, devices = config.sizes(arrays), math.prod(mesh.shape[axis] for axis in context.axes)
@@ -51,8 +54,10 @@ def attend(context: Context, given: Mapping[str, Any]) -> Any:
         ulysses.require_fit(what, sizes["n"], devices)
     else:
         require_ring(arrays)
-        for name in {"bias", "mask"} & arrays.keys():
-            raise ValueError(f"{what} takes no `{name}`. Use lengths, segment ids or a function, or else 'ulysses'.")
+        for operand in {BIAS, DENSE_MASK} & arrays.keys():
+            raise ValueError(
+                f"{what} takes no `{operand.name}`. Use lengths, segment ids or a function, or else 'ulysses'."
+            )
     pieces = devices * (2 if context.method == "zigzag" else 1)
     if sizes["t"] % pieces or sizes["s"] % pieces:
         raise ValueError(
@@ -61,10 +66,10 @@ def attend(context: Context, given: Mapping[str, Any]) -> Any:
         )
     if devices == 1:
         return dot_product_attention(**given)
-    return _attend(context, mesh, config, returns, arrays)
+    return _attend(context, mesh, config, output_spec, arrays)
 
 
-def _require_axes(axes: tuple[Any, ...], mesh: AbstractMesh) -> None:
+def _require_axes(axes: MeshAxes, mesh: AbstractMesh) -> None:
     if set(axes) & set(mesh.manual_axes):
         raise ValueError(
             f"`context_axis` {axes} is already split by a `shard_map`. There, leave `context_parallel` out, and pass "
@@ -77,20 +82,23 @@ def _require_axes(axes: tuple[Any, ...], mesh: AbstractMesh) -> None:
         )
 
 
-@arguments.as_one_program(static_arguments=4)
+@as_one_program(static_arguments=4)
 @jax.named_scope("jax_attn_context")
-def _attend(context: Context, mesh: AbstractMesh, config: Config, returns: Returns, arrays: Arrays) -> Any:
+def _attend(
+    context: Context, mesh: AbstractMesh, config: Config, output_spec: OutputSpec, arrays: Arrays
+) -> AttentionResult:
     with jax.sharding.use_abstract_mesh(mesh):
-        types = explicit.forward_types(config, jax.tree.map(jax.typeof, arrays))
+        types = explicit.forward_avals(config, jax.tree.map(jax.typeof, arrays))
         split = tuple(axis for axis in context.axes if axis in mesh.explicit_axes)
         specs = tuple(_with_tokens_over(split, config, name, aval.sharding.spec) for name, aval in types.items())
-        output = types["output"]
-        head_shards = output.shape[-2] // output.sharding.shard_shape(output.shape)[-2]
+        output = types[OUTPUT]
+        head_axis = config.layout.head_axis
+        head_shards = output.shape[head_axis] // output.sharding.shard_shape(output.shape)[head_axis]
         found = meshes.by_propagation(_on_each_shard, specs, arrays, static=(context, head_shards, config))
-        return returns.of(arguments.finished(dict(zip(types, found, strict=True)), arrays["query"].dtype))
+        return output_spec.format(dict(zip(types, found, strict=True)), arrays[QUERY].dtype)
 
 
-def _with_tokens_over(axes: tuple[Any, ...], config: Config, name: str, spec: jax.P) -> jax.P:
+def _with_tokens_over(axes: MeshAxes, config: Config, name: Operand, spec: jax.P) -> jax.P:
     def without_them(entry: Any) -> Any:
         return tuple(axis for axis in (entry if isinstance(entry, tuple) else (entry,)) if axis not in (None, *axes))
 
@@ -104,11 +112,11 @@ def _with_tokens_over(axes: tuple[Any, ...], config: Config, name: str, spec: ja
 def _on_each_shard(context: Context, head_shards: int, config: Config, arrays: Arrays) -> tuple[Array, ...]:
     """The batch and the heads are left to the compiler, which knows how they are split."""
 
-    def spec(name: str, shape: tuple[int, ...]) -> jax.P:
+    def spec(name: Operand, shape: tuple[int, ...]) -> jax.P:
         axis = token_axis(config, name, shape)
         return jax.P() if axis is None else jax.P(*[None] * axis, context.axes)
 
-    results = {name: spec(name, config.full_shape(name, arrays)) for name, *_ in config.results}
+    results = {name: spec(name, config.full_shape(name, arrays)) for name in config.results}
     axes = {name: token_axis(config, name, x.shape) for name, x in arrays.items()}
     if context.method == "ulysses":
         method = functools.partial(ulysses.attend, head_shards)

@@ -1,28 +1,26 @@
 """A ring over shards in their natural order. For zigzag order, devices first trade the halves of their shards."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
-from jax_attn._core import primitives
+from jax_attn._core import primitive
 from jax_attn._parallel.context.tokens import TokenAxes
 from jax_attn._parallel.ring.attention import ring_for
 from jax_attn._problem.config import Config
-from jax_attn._problem.device_group import DeviceGroup
+from jax_attn._problem.device_group import DeviceGroup, MeshAxes
 from jax_attn._problem.operands import Arrays
-from jax_attn._problem.signature import forward
+from jax_attn._problem.passes import FORWARD
 
 
 def attend(
-    zigzag: bool, axes: tuple[Any, ...], device: Array, config: Config, token_axes: TokenAxes, arrays: Arrays
+    zigzag: bool, axes: MeshAxes, device: Array, config: Config, token_axes: TokenAxes, arrays: Arrays
 ) -> Arrays:
     ring = ring_for(config, arrays, axes, zigzag, None)
-    run, group = primitives.wrapping(ring), ring.group
+    run, group = primitive.wrapping(ring), ring.group
     if not zigzag:
-        return forward(run, config, arrays)
+        return run(config, FORWARD, arrays)
     traded = {name: _to_zigzag(group, device, arrays[name], at) for name, at in token_axes.items() if at is not None}
-    results = forward(run, config, arrays | traded)
+    results = run(config, FORWARD, arrays | traded)
     return {name: _from_zigzag(group, device, x, config.axis_of(name, "t")) for name, x in results.items()}
 
 

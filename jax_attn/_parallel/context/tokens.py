@@ -1,11 +1,12 @@
 """Which of a call's arrays are split with its sequence."""
 
 from jax_attn._problem.config import Config
+from jax_attn._problem.operands import Operand
 
-TokenAxes = dict[str, int | None]  # For each array, its `token_axis`.
+TokenAxes = dict[Operand, int | None]  # For each array, its `token_axis`.
 
 
-def token_axis(config: Config, name: str, shape: tuple[int, ...]) -> int | None:
+def token_axis(config: Config, name: Operand, shape: tuple[int, ...]) -> int | None:
     """Where an array has one entry for each query, or for each key. A bias and a mask stay whole."""
     letters = set("ts") & set(config.axes_of(name))
     if len(letters) != 1:

@@ -4,18 +4,17 @@ They take the key heads in turn. So the leading part of the head axis stays whol
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_attn._core import primitives
+from jax_attn._core import primitive
 from jax_attn._parallel.context.tokens import TokenAxes
 from jax_attn._problem.config import Config
-from jax_attn._problem.device_group import DeviceGroup
-from jax_attn._problem.operands import Arrays
-from jax_attn._problem.signature import forward
+from jax_attn._problem.device_group import DeviceGroup, MeshAxes
+from jax_attn._problem.operands import Arrays, Operand
+from jax_attn._problem.passes import FORWARD
 
 
 def require_fit(what: str, heads: int, devices: int) -> None:
@@ -24,14 +23,14 @@ def require_fit(what: str, heads: int, devices: int) -> None:
 
 
 def attend(
-    head_shards: int, axes: tuple[Any, ...], device: Array, config: Config, token_axes: TokenAxes, arrays: Arrays
+    head_shards: int, axes: MeshAxes, device: Array, config: Config, token_axes: TokenAxes, arrays: Arrays
 ) -> Arrays:
     """`head_shards` is how many ways other mesh axes split the heads, as far as that is known."""
     group = DeviceGroup.along(axes)
     devices, sizes = group.size, config.sizes(arrays)
     key_heads = math.lcm(sizes["k"], math.gcd(sizes["n"], devices * head_shards))  # Too few are repeated.
 
-    def with_own_heads(name: str, x: Array) -> Array:
+    def with_own_heads(name: Operand, x: Array) -> Array:
         tokens, letter = token_axes[name], next(iter(set("nk") & set(config.axes_of(name))), None)
         heads = config.axis_of(name, letter) % x.ndim if letter else None
         if heads is None or (letter == "n" and x.shape[heads] == 1):
@@ -49,13 +48,13 @@ def attend(
             x = _all_to_all(group, device, x, heads + 1, tokens + 2 * (tokens > heads))
         return lax.collapse(x, heads, heads + 3)
 
-    def with_own_tokens(name: str, x: Array) -> Array:
+    def with_own_tokens(name: Operand, x: Array) -> Array:
         tokens, heads = (config.axis_of(name, letter) % x.ndim for letter in "tn")
         x = x.reshape(*x.shape[:heads], key_heads // devices, 1, -1, *x.shape[heads + 1 :])
         x = _all_to_all(group, device, x, tokens + 2 * (tokens > heads), heads + 1)
         return lax.collapse(x, heads, heads + 3)
 
-    results = forward(primitives.run, config, {name: with_own_heads(name, x) for name, x in arrays.items()})
+    results = primitive.run(config, FORWARD, {name: with_own_heads(name, x) for name, x in arrays.items()})
     return {name: with_own_tokens(name, x) for name, x in results.items()}
 
 

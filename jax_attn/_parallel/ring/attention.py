@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
-from typing import Any, Literal, Unpack, overload
+from typing import Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -10,24 +10,24 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_attn._api import arguments, checks
-from jax_attn._api.arguments import Returns
 from jax_attn._api.attention import with_defaults
-from jax_attn._api.keywords import Options
-from jax_attn._core import primitives
+from jax_attn._api.keywords import AttentionOptions
+from jax_attn._api.running import AttentionResult, OutputSpec, as_one_program
+from jax_attn._core import primitive
 from jax_attn._parallel.ring.passes import Ring
 from jax_attn._parallel.ring.schedule import Shard
-from jax_attn._problem import meshes, rows
+from jax_attn._problem import meshes
 from jax_attn._problem.config import Config
-from jax_attn._problem.device_group import DeviceGroup
-from jax_attn._problem.dropout import Dropout
-from jax_attn._problem.operands import Arrays
-from jax_attn._problem.signature import forward
+from jax_attn._problem.device_group import DeviceGroup, MeshAxes
+from jax_attn._problem.dropout import KEY_NOISE, QUERY_NOISE, Dropout
+from jax_attn._problem.operands import OUTPUT, QUERY, ROW_SUM, Arrays, Operand
+from jax_attn._problem.passes import FORWARD
 
 # The mesh axes along which a layer has just given each shard rotary positions from 0. JAX's caches see it.
 _rotated_locally = jax.make_user_context(())
 
 
-class RingOptions(Options, total=False):
+class RingOptions(AttentionOptions, total=False):
     bias: None
     mask: None
     deterministic: bool
@@ -67,7 +67,7 @@ def ring_attention(
     return_residual: bool = False,
     return_max_logit: bool = False,
     **options: Unpack[RingOptions],
-) -> Any: ...
+) -> AttentionResult: ...
 def ring_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -84,8 +84,8 @@ def ring_attention(
     deterministic: bool = False,
     return_residual: bool = False,
     return_max_logit: bool = False,
-    **options: Any,
-) -> Any:
+    **options: object,
+) -> AttentionResult:
     """`dot_product_attention` over a sequence that is sharded along a mesh axis. Call it inside `jax.shard_map`.
 
     Keys and values pass from device to device while the kernels run, so a device's memory is proportional to its shard.
@@ -133,12 +133,12 @@ def ring_attention(
         shard = Shard(length, length, lax.axis_size(axes), zigzag)
         return shard.position(DeviceGroup.along(axes).index(), jnp.arange(length, dtype=jnp.int32))
 
-    config, arrays, returns = arguments.prepare(given, axes, places)
+    config, arrays, output_spec = arguments.prepare(given, axes, places)
     require_ring(arrays)
-    return _attend(ring_for(config, arrays, axes, zigzag, chunk_size), config, returns, arrays)
+    return _run_ring(ring_for(config, arrays, axes, zigzag, chunk_size), config, output_spec, arrays)
 
 
-def after_local_rotation() -> AbstractContextManager[Any]:
+def after_local_rotation() -> AbstractContextManager[object]:
     """Within it, a ring over an axis that is manual by now would be wrong."""
     return _rotated_locally(tuple(jax.sharding.get_abstract_mesh().manual_axes))
 
@@ -151,7 +151,7 @@ def require_ring(arrays: Arrays) -> None:
         )
 
 
-def ring_for(config: Config, arrays: Arrays, axes: tuple[Any, ...], zigzag: bool, chunk_size: int | None) -> Ring:
+def ring_for(config: Config, arrays: Arrays, axes: MeshAxes, zigzag: bool, chunk_size: int | None) -> Ring:
     """For this device's shards."""
     queries, keys = (config.sizes(arrays)[letter] for letter in "ts")
     if zigzag and (queries % 2 or keys % 2):
@@ -173,11 +173,11 @@ def _check_names(names: list[str]) -> None:
                 f"`ring_attention` takes no `{name}`, whose size is not proportional to the shard. Use lengths, "
                 "segment ids, `mask_mod` or `score_mod`; or call `dot_product_attention` on sequence-sharded arrays."
             )
-        if name not in Options.__annotations__:
+        if name not in AttentionOptions.__annotations__:
             raise TypeError(f"Unknown argument `{name}`. The options are {', '.join(RingOptions.__annotations__)}.")
 
 
-def mesh_axes(axis_name: Any) -> tuple[Any, ...]:
+def mesh_axes(axis_name: object) -> MeshAxes:
     axes = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     manual = jax.sharding.get_abstract_mesh().manual_axes
     if not axes or any(axis not in manual for axis in axes) or len(set(axes)) < len(axes):
@@ -188,29 +188,26 @@ def mesh_axes(axis_name: Any) -> tuple[Any, ...]:
     return axes
 
 
-@arguments.as_one_program(static_arguments=3)
+@as_one_program(static_arguments=3)
 @jax.named_scope("jax_attn_ring")
-def _attend(ring: Ring, config: Config, returns: Returns, arrays: Arrays) -> Any:
+def _run_ring(ring: Ring, config: Config, output_spec: OutputSpec, arrays: Arrays) -> AttentionResult:
     may_differ = [name for name, x in arrays.items() if _may_differ_between_devices(ring, config, name, x)]
     arrays, device = meshes.varying_alike((arrays, ring.group.index()))
     if 0 in config.sizes(arrays).values():
-        config = config.keeping(lambda option: not isinstance(option, Dropout))
-        results = forward(primitives.run, config, config.own(arrays))
+        config = config.without(Dropout)
+        results = primitive.run(config, FORWARD, config.select(arrays))
     else:
         if config.find(Dropout):  # Its words were drawn for the whole sequence.
-            arrays["query_noise"] = ring.queries.own_part(arrays["query_noise"], device)
-            arrays["key_noise"] = ring.keys.own_part(arrays["key_noise"], device)
-        results = forward(primitives.wrapping(ring), config, arrays)
+            arrays[QUERY_NOISE] = ring.queries.own_part(arrays[QUERY_NOISE], device)
+            arrays[KEY_NOISE] = ring.keys.own_part(arrays[KEY_NOISE], device)
+        results = primitive.wrapping(ring)(config, FORWARD, arrays)
 
     for name in may_differ:
         results = _nan_where_devices_disagree(ring, config, arrays[name], results)
-    results = arguments.finished(results, arrays["query"].dtype)
-    if "max_logit" in results:
-        results["max_logit"] = lax.pmax(results["max_logit"], ring.group.axes)
-    return returns.of(results)
+    return output_spec.format(results, arrays[QUERY].dtype, ring.group.axes)
 
 
-def _may_differ_between_devices(ring: Ring, config: Config, name: str, x: Array) -> bool:
+def _may_differ_between_devices(ring: Ring, config: Config, name: Operand, x: Array) -> bool:
     """Whether it is a length, an offset or a window's side, and its type says that it varies along the ring."""
     is_integer_per_example = config.axes_of(name) == "b" and jnp.issubdtype(x.dtype, jnp.integer)
     return is_integer_per_example and not jax.typeof(x).manual_axis_type.varying.isdisjoint(ring.group.axes)
@@ -220,5 +217,5 @@ def _nan_where_devices_disagree(ring: Ring, config: Config, per_example: Array, 
     """By a product, so that those examples' gradients are NaN too."""
     agree = meshes.replicated(lax.pmin(per_example, ring.group.axes) == lax.pmax(per_example, ring.group.axes))
     per_row = jnp.where(agree, 1, jnp.nan)[..., None, None]
-    factors = {"output": rows.by_position(per_row, config.time_major)[..., None], "row_sum": per_row}
+    factors = {OUTPUT: config.layout.broadcast_rows(per_row), ROW_SUM: per_row}
     return results | {name: results[name] * factor.astype(results[name].dtype) for name, factor in factors.items()}

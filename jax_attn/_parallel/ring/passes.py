@@ -19,19 +19,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_attn._core import primitives
+from jax_attn._core import primitive
 from jax_attn._parallel.ring import schedule, transfers
 from jax_attn._parallel.ring.schedule import Part, Shard
 from jax_attn._problem import blocks, rows
+from jax_attn._problem.blocks import Accumulate
 from jax_attn._problem.config import Config
 from jax_attn._problem.device_group import DeviceGroup
-from jax_attn._problem.operands import Arrays, accumulation_dtype
+from jax_attn._problem.masks import QUERY_LENGTHS
+from jax_attn._problem.operands import KEY, OUTPUT, QUERY, ROW_MAX, Arrays, Operand, accumulation_dtype
 from jax_attn._problem.option import Mask
-from jax_attn._problem.signature import is_forward, is_tangent
+from jax_attn._problem.passes import FORWARD, TANGENT, BackwardPass, ForwardPass, Pass
 from jax_attn._problem.softmax import Sinks
-
-# From a block's call and the totals so far, cut to that block, to the new totals.
-Accumulate = Callable[[Config, Arrays, Arrays], Arrays]
 
 
 @dataclass(frozen=True)
@@ -43,62 +42,61 @@ class Ring:
     keys: Shard
     on_cuda: bool
 
-    def __call__(self, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
-        if is_forward(outputs):
-            return self._forward(config, arrays, outputs)
-        return (self._tangent if is_tangent(outputs) else self._backward)(config, arrays, outputs)
+    def __call__(self, config: Config, pass_: Pass, arrays: Arrays) -> Arrays:
+        if isinstance(pass_, BackwardPass):
+            return self._backward(config, arrays, pass_.wrt)
+        return (self._forward if isinstance(pass_, ForwardPass) else self._tangent)(config, arrays)
 
-    def own_lengths(self, query_lengths: Array) -> Array:
+    def local_lengths(self, query_lengths: Array) -> Array:
         """This device's positions rise, so those within a length come first."""
         own = self.queries.position(self.group.index(), jnp.arange(self.queries.length, dtype=jnp.int32))
         is_within = jnp.expand_dims(own, range(query_lengths.ndim)) < query_lengths[..., None]
         return is_within.sum(axis=-1, dtype=jnp.int32)
 
-    def _forward(self, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
+    def _forward(self, config: Config, arrays: Arrays) -> Arrays:
         def accumulate(config: Config, block: Arrays, totals: Arrays) -> Arrays:
-            return rows.merge_two(totals, primitives.run(config, block, outputs), config.time_major)
+            return rows.merge_two(totals, primitive.run(config, FORWARD, block), config.layout)
 
         # Attention to no keys is where the totals start: it counts the sinks, once.
-        start = primitives.run(config, self._without_keys(config, arrays), outputs)
-        wide = {name: x.astype(start["row_max"].dtype) for name, x in start.items()}
-        return rows.with_rounded_output(self._all_trips(config, arrays, accumulate, wide), start["output"].dtype)
+        start = primitive.run(config, FORWARD, self._without_keys(config, arrays))
+        wide = {name: x.astype(start[ROW_MAX].dtype) for name, x in start.items()}
+        return rows.round_output(self._all_trips(config, arrays, accumulate, wide), start[OUTPUT].dtype)
 
-    def _tangent(self, config: Config, arrays: Arrays, outputs: tuple[str, ...]) -> Arrays:
-        operands = rows.apart_from_output(arrays)
-        of_sinks = primitives.run(config, self._without_keys(config, operands), outputs)
-        sums = self._all_trips(config, operands, _add_block, of_sinks)
-        return rows.normalised_tangents(sums, arrays, config.time_major)
+    def _tangent(self, config: Config, arrays: Arrays) -> Arrays:
+        operands = rows.drop_output(arrays)
+        of_sinks = primitive.run(config, TANGENT, self._without_keys(config, operands))
+        sums = self._all_trips(config, operands, functools.partial(_add_block, TANGENT), of_sinks)
+        return rows.normalise_tangents(sums, arrays, config.layout)
 
-    def _backward(self, config: Config, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
-        wide = accumulation_dtype(arrays["query"].dtype)
+    def _backward(self, config: Config, arrays: Arrays, wrt: tuple[Operand, ...]) -> Arrays:
+        wide = accumulation_dtype(arrays[QUERY].dtype)
         gradients = {}
-        if from_rows := tuple(name for name in wanted if name in config.gradients_from_rows(arrays)):
-            gradients = primitives.run(config, self._without_keys(config, arrays), from_rows)
+        if from_rows := tuple(name for name in wrt if name in config.gradients_from_rows(arrays)):
+            gradients = primitive.run(config, BackwardPass(from_rows), self._without_keys(config, arrays))
 
         # A key's gradient is whole after its one trip, so it is wide only on the way.
-        start = {
-            name: jnp.zeros_like(arrays[name.removeprefix("d_")], None if "s" in config.axes_of(name) else wide)
-            for name in wanted
-            if name not in gradients
-        }
+        rest = BackwardPass(tuple(name for name in wrt if name not in from_rows))
+        start = {name.gradient: jnp.zeros_like(arrays[name], None if "s" in name.axes else wide) for name in rest.wrt}
         # Each row's `delta` is found once, unless it may have to match products in TF32, which only the kernels know.
-        if not (self.on_cuda and arrays["query"].dtype == jnp.float32):
-            arrays = rows.without_output(arrays, config.time_major)
+        if not (self.on_cuda and arrays[QUERY].dtype == jnp.float32):
+            arrays = rows.fold_output_into_cotangent(arrays, config.layout)
         if start:
-            gradients |= self._all_trips(replace(config, has_all_keys=False), arrays, _add_block, start)
-        return {name: x.astype(arrays[name.removeprefix("d_")].dtype) for name, x in gradients.items()}
+            gradients |= self._all_trips(
+                replace(config, has_all_keys=False), arrays, functools.partial(_add_block, rest), start
+            )
+        return {name: x.astype(arrays[name.wrt].dtype) for name, x in gradients.items()}
 
     def _without_keys(self, config: Config, arrays: Arrays) -> Arrays:
         """This device's queries, with no keys."""
         block = blocks.cut(config, arrays, "s", 0, 0)
-        if "query_lengths" in block:
-            block["query_lengths"] = self.own_lengths(block["query_lengths"])
+        if QUERY_LENGTHS in block:
+            block[QUERY_LENGTHS] = self.local_lengths(block[QUERY_LENGTHS])
         return block
 
     def _all_trips(self, config: Config, arrays: Arrays, accumulate: Accumulate, totals: Arrays) -> Arrays:
         """`totals` after `accumulate` has seen every block of the score matrix that they have a part in."""
-        config = config.keeping(lambda option: not isinstance(option, Sinks))
-        own_keys, staying = blocks.partition(config, config.own(arrays), "s")
+        config = config.without(Sinks)
+        own_keys, staying = blocks.partition(config, config.select(arrays), "s")
         trips = schedule.trips(config, self.queries, self.keys)
 
         def one_chunk(chunk: Array, totals: Arrays) -> Arrays:
@@ -107,8 +105,8 @@ class Ring:
 
             @functools.partial(jax.jit, static_argnums=0)  # To be traced once for the first, the middle and last steps.
             def visit(part: Part, distance: Array, keys: Arrays, of_queries: Arrays) -> tuple[Arrays, Arrays]:
-                wide = accumulation_dtype(keys["key"].dtype)
-                owed = {name: jnp.zeros_like(keys[name.removeprefix("d_")], wide) for name in of_keys}
+                wide = accumulation_dtype(keys[KEY].dtype)
+                owed = {name: jnp.zeros_like(keys[name.wrt], wide) for name in of_keys}
                 first_key = self.keys.position((self.group.index() - distance) % self.keys.devices, place)
                 found = self._visit(config, staying | keys, part, first_key, accumulate, owed | of_queries)
                 return blocks.partition(config, found, "s")
@@ -186,11 +184,11 @@ class Ring:
         visible = visible[..., 0].any(axis=range(visible.ndim - 2))  # To any example.
 
         is_own = (indices >= part.chunks.start) & (indices < part.chunks.stop)
-        return blocks.for_each_wanted(visible & is_own, meet, totals)
+        return blocks.loop_where(visible & is_own, meet, totals)
 
 
-def _add_block(config: Config, block: Arrays, totals: Arrays) -> Arrays:
-    parts = primitives.run(config, block, tuple(totals))
+def _add_block(pass_: Pass, config: Config, block: Arrays, totals: Arrays) -> Arrays:
+    parts = primitive.run(config, pass_, block)
     return {name: total + parts[name].astype(total.dtype) for name, total in totals.items()}
 
 

@@ -15,7 +15,9 @@ from jax_attn._core import choice
 from jax_attn._core.verification import comparison, reference
 from jax_attn._extension import native
 from jax_attn._kv_cache.paged import paged_attention
-from jax_attn._problem.operands import Arrays
+from jax_attn._problem.operands import INPUTS, OUTPUT, T_OUTPUT, Arrays
+from jax_attn._problem.scores import BIAS
+from jax_attn._problem.softmax import MAX_LOGIT, SINKS
 from jax_attn._tools import machine
 from jax_attn._tools.cli.calls import PagedCall, SampleCall, reasons_in
 from jax_attn._tools.cli.flags import CommandError, start_jax
@@ -84,7 +86,7 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def _compare(
-    call: SampleCall, subject: _Subject, program: Callable[[], Any], inputs: Arrays, expected: Arrays
+    call: SampleCall, subject: _Subject, program: Callable[[], Any], inputs: dict[str, jax.Array], expected: Arrays
 ) -> Iterator[tuple[str, bool | None, str]]:
     """A name, whether it passed (None: it did not run) and a text, for each build of the subject's kernels."""
     for variant in native.cpu.runnable_variants() if subject.implementation == "cpu" else [""]:
@@ -106,40 +108,40 @@ def _compare(
             native.cpu.prefer_variant("")
 
 
-def _inputs(call: SampleCall) -> Arrays:
+def _inputs(call: SampleCall) -> dict[str, jax.Array]:
     """The call's arrays, and the output's cotangent."""
     arrays = {name: x for name, x in call.arguments().items() if isinstance(x, jax.Array)}
     return arrays | {"d_output": call.rows(7, call.query_length, call.heads, call.value_head_dim or call.head_dim)}
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _both_passes(call: SampleCall, implementation: str, inputs: Arrays) -> Arrays:
+def _both_passes(call: SampleCall, implementation: str, inputs: dict[str, jax.Array]) -> Arrays:
     fixed: dict[str, Any] = call.arguments() | inputs | {"implementation": implementation}
     d_output = fixed.pop("d_output")
     if isinstance(call, PagedCall):
-        return {"output": paged_attention(**fixed)}
+        return {OUTPUT: paged_attention(**fixed)}
     # The scale's gradient is one sum that may cancel, so it has no size by which to judge its error.
-    varied = {name: fixed.pop(name) for name in ("query", "key", "value", "bias", "sinks") if name in fixed}
+    varied = {each: fixed.pop(each.name) for each in (*INPUTS, BIAS, SINKS) if each.name in fixed}
 
     def attend(varied: Arrays) -> tuple[jax.Array, Arrays]:
-        arguments: dict[str, Any] = fixed | varied
+        arguments: dict[str, Any] = fixed | {operand.name: x for operand, x in varied.items()}
         found = dot_product_attention(**arguments)
-        return (found[0], {"max_logit": found[1]}) if isinstance(found, tuple) else (found, {})
+        return (found[0], {MAX_LOGIT: found[1]}) if isinstance(found, tuple) else (found, {})
 
     output, pull_back, more = jax.vjp(attend, varied, has_aux=True)
     if call in _WITH_TANGENTS and implementation != "cudnn":
-        more["the output's tangent"] = jax.jvp(attend, (varied,), (jax.tree.map(jnp.flip, varied),), has_aux=True)[1]
-    return {"output": output} | more | {f"d_{name}": x for name, x in pull_back(d_output)[0].items()}
+        more[T_OUTPUT] = jax.jvp(attend, (varied,), (jax.tree.map(jnp.flip, varied),), has_aux=True)[1]
+    return {OUTPUT: output} | more | {operand.gradient: x for operand, x in pull_back(d_output)[0].items()}
 
 
-def _reference(call: SampleCall) -> tuple[Arrays, Arrays]:
+def _reference(call: SampleCall) -> tuple[dict[str, jax.Array], Arrays]:
     """The inputs, and their expected results."""
     with jax.default_device(reference.device()):
         inputs = jax.device_get(jax.jit(_inputs, static_argnums=0)(call))
     return inputs, reference.in_float64(functools.partial(_both_passes, call, reference.IMPLEMENTATION), inputs)
 
 
-def _compile(call: SampleCall, subject: _Subject) -> Callable[[Arrays], Arrays]:
+def _compile(call: SampleCall, subject: _Subject) -> Callable[[dict[str, jax.Array]], Arrays]:
     """Raises NotImplementedError, with the reasons alone, if the subject does not claim to serve the call."""
     on_device = jax.sharding.make_single_device_sharding(machine.devices()[subject.platform][0])
     shapes = jax.tree.map(lambda x: x.update(sharding=on_device), jax.eval_shape(functools.partial(_inputs, call)))

@@ -53,7 +53,7 @@ def run(flags: argparse.Namespace) -> int:
     problem = problem_of(call, flags.arch)
     if problem.config.find(Function):
         print(programs.source(problem), end="\n\n")
-    for function in problem.config.every(ScoreMod):
+    for function in problem.config.find_all(ScoreMod):
         if (backward := lowering.backward(function.program, tuple(function.program.reads()))).additions():
             print(programs.gradient_source(problem, backward), end="\n\n")
 

@@ -6,11 +6,11 @@ from jax_attn._api.arguments import prepare
 from jax_attn._api.attention import with_defaults
 from jax_attn._backends.cuda.gpus import capability_of
 from jax_attn._backends.cuda.plan import Launch, find_launches
-from jax_attn._core import passes
-from jax_attn._core.terms import TANGENTS, Term
-from jax_attn._problem.operands import Arrays
+from jax_attn._core import device_pass
+from jax_attn._core.terms import Term
+from jax_attn._problem.operands import D_OUTPUT, OUTPUT, Arrays
+from jax_attn._problem.passes import FORWARD, TANGENT, BackwardPass
 from jax_attn._problem.problem import Problem, Target
-from jax_attn._problem.signature import forward
 from jax_attn._tools.cli.calls import SampleCall
 
 
@@ -24,7 +24,7 @@ def problem_of(call: SampleCall, arch: str) -> Problem:
 
     def trace() -> None:
         config, arrays, _ = prepare(with_defaults(**call.arguments()))
-        problems.append(Problem.of(config, Target("cuda", capability_of(arch)), arrays))
+        problems.append(Problem.create(config, Target("cuda", capability_of(arch)), arrays))
 
     jax.eval_shape(trace)
     return problems[0]
@@ -38,17 +38,16 @@ def launches_of(
     For example `launches_of(SampleCall(head_dim=192, value_head_dim=128, options=("causal",)), "sm_86")`.
     The implementation is by default `family_of(arch)`; NotImplementedError says why it cannot serve.
     """
-    run = passes.on(Target("cuda", capability_of(arch)))
+    run = device_pass.runner_for(Target("cuda", capability_of(arch)))
 
     def both_passes() -> Arrays:
         config, arrays, _ = prepare(with_defaults(**call.arguments(), implementation=implementation or family_of(arch)))
         config = config.for_differentiation()
-        varied = {operand.name: arrays[operand.name] for operand in config.operands if operand.has_gradient}
-        results = forward(run, config, arrays)
+        varied = {operand: arrays[operand] for operand in config.operands if operand.has_gradient}
+        results = run(config, FORWARD, arrays)
         arrays |= results
         if forward_mode:
-            return Term(run, config, arrays, (varied,)).evaluate(TANGENTS)
-        wanted = tuple(f"d_{name}" for name in varied)
-        return results | run(config, arrays | {"d_output": results["output"]}, wanted)
+            return Term(run, config, arrays, (varied,)).evaluate(TANGENT)
+        return results | run(config, BackwardPass(tuple(varied)), arrays | {D_OUTPUT: results[OUTPUT]})
 
     return find_launches(jax.make_jaxpr(both_passes)())

@@ -91,4 +91,4 @@ def _fastest(sample: SampleCall, forward_only: bool) -> dict[str, Any]:
     attempts = attempts_at(use)
     winners = winners_of(use.call, attempts)
     print(sample, table_of(attempts, winners), sep="\n", end="\n\n", flush=True)
-    return {winner.direction: dict(winner.candidate.settings) for winner in winners}
+    return {winner.pass_.name: dict(winner.candidate.settings) for winner in winners}

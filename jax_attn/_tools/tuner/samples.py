@@ -1,18 +1,38 @@
 """Made-up arrays for a call that is known only by its shapes."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from jax_attn._mods.options import Function
-from jax_attn._problem.operands import Arrays
+from jax_attn._mods.options import Function, MaskMod, ScoreMod
+from jax_attn._problem.masks import (
+    DENSE_MASK,
+    KEY_LENGTHS,
+    KEY_SEGMENTS,
+    LEFT_SIDES,
+    QUERY_LENGTHS,
+    QUERY_SEGMENTS,
+    RIGHT_SIDES,
+)
+from jax_attn._problem.operands import D_OUTPUT, KEY, OUTPUT, QUERY, Arrays, Operand
+from jax_attn._problem.positions import KEY_POSITIONS, OFFSETS, QUERY_POSITIONS
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.scores import Scale
-from jax_attn._problem.storage import Latent, Pages, Ragged
+from jax_attn._problem.scores import SCALES, SLOPES, Scale
+from jax_attn._problem.storage import (
+    KEY_SCALES,
+    LAYER_INDICES,
+    PAGE_TABLE,
+    QUERY_STARTS,
+    VALUE_SCALES,
+    Latent,
+    Pages,
+    Ragged,
+    with_latent_values,
+)
 
 _DOCUMENTS = 4
 
@@ -43,61 +63,59 @@ def _query_lengths(call: Problem, shape: tuple[int, ...]) -> Array:
 
 def _page_table(call: Problem, shape: tuple[int, ...]) -> Array:
     """The sequences take pages in turn, as they do while decoding."""
-    (pages,) = call.config.every(Pages)
-    in_pool = call.config.sizes_in("key", call.shapes["key"].shape)["p"] // pages.size
+    (pages,) = call.config.find_all(Pages)
+    in_pool = call.config.sizes_of(KEY, call.shapes[KEY].shape)["p"] // pages.size
     return (_along(shape) * shape[-2] + _along(shape, -2)) % in_pool
 
 
 def _lag(call: Problem) -> int:
     """The queries are the last tokens of the shortest example, so that even a narrow window has keys."""
-    keys = call.key_length - call.key_length // 16 * ("key_lengths" in call.shapes)
+    keys = call.key_length - call.key_length // 16 * (KEY_LENGTHS in call.shapes)
     return max(keys - _rows(call), 0)
 
 
 # By operand: its values, from the call and its shape. All others are random.
-_TYPICAL: dict[str, Callable[[Problem, tuple[int, ...]], Any]] = {
-    "query_lengths": _query_lengths,
-    "query_starts": _starts,
-    "page_table": _page_table,
-    "layers": lambda call, shape: 0,
-    "key_lengths": lambda call, shape: _lengths(call.key_length, shape),
-    "offsets": lambda call, shape: _lag(call),
-    "query_positions": lambda call, shape: _along(shape) + _lag(call),
-    "key_positions": lambda call, shape: _along(shape),
-    "query_segments": lambda call, shape: (_along(shape) + _lag(call)) // -(-call.key_length // _DOCUMENTS),
-    "key_segments": lambda call, shape: _along(shape) // -(-call.key_length // _DOCUMENTS),
-    "lefts": lambda call, shape: call.key_length // 4,
-    "rights": lambda call, shape: 0,
-    "mask": lambda call, shape: (
+_TYPICAL: dict[Operand, Callable[[Problem, tuple[int, ...]], ArrayLike]] = {
+    QUERY_LENGTHS: _query_lengths,
+    QUERY_STARTS: _starts,
+    PAGE_TABLE: _page_table,
+    LAYER_INDICES: lambda call, shape: 0,
+    KEY_LENGTHS: lambda call, shape: _lengths(call.key_length, shape),
+    OFFSETS: lambda call, shape: _lag(call),
+    QUERY_POSITIONS: lambda call, shape: _along(shape) + _lag(call),
+    KEY_POSITIONS: lambda call, shape: _along(shape),
+    QUERY_SEGMENTS: lambda call, shape: (_along(shape) + _lag(call)) // -(-call.key_length // _DOCUMENTS),
+    KEY_SEGMENTS: lambda call, shape: _along(shape) // -(-call.key_length // _DOCUMENTS),
+    LEFT_SIDES: lambda call, shape: call.key_length // 4,
+    RIGHT_SIDES: lambda call, shape: 0,
+    DENSE_MASK: lambda call, shape: (
         _along(shape) <= (_along(shape, -2) + _lag(call) if shape[-2] > 1 else shape[-1] * 7 // 8)
     ),
-    "score_mod_origin": lambda call, shape: call.query_length - 1,
-    "mask_mod_origin": lambda call, shape: call.query_length - 1,
-    "scales": lambda call, shape: call.head_dim**-0.5,
-    "slopes": lambda call, shape: jnp.exp2(-8 * (_along(shape) + 1).astype(np.float32) / shape[-1]),
+    ScoreMod.origin: lambda call, shape: call.query_length - 1,
+    MaskMod.origin: lambda call, shape: call.query_length - 1,
+    SCALES: lambda call, shape: call.head_dim**-0.5,
+    SLOPES: lambda call, shape: jnp.exp2(-8 * (_along(shape) + 1).astype(np.float32) / shape[-1]),
 }
 
 
 def arrays_for(call: Problem) -> Arrays:
     """The operands, and `d_output`. Under a large scale the queries are small, as they are in a model."""
-    types = call.shapes | {"d_output": jax.ShapeDtypeStruct(call.config.full_shape("output", call.shapes), call.dtype)}
-    of_functions = {name for function in call.config.every(Function) for name in function.program.reads()}
+    types = call.shapes | {D_OUTPUT: jax.ShapeDtypeStruct(call.config.full_shape(OUTPUT, call.shapes), call.dtype)}
+    of_functions = {name for function in call.config.find_all(Function) for name in function.reads()}
 
-    def one(seed: int, name: str) -> Array:
+    def one(seed: int, name: Operand) -> Array:
         shape, dtype, key = types[name].shape, types[name].dtype, jax.random.key(seed, impl="rbg")
         if name in _TYPICAL:
             return jnp.broadcast_to(jnp.asarray(_TYPICAL[name](call, shape), dtype), shape)
-        if name in (*of_functions, "key_scales", "value_scales"):
+        if name in (*of_functions, KEY_SCALES, VALUE_SCALES):
             # Ones make most masks hide nothing, and keep most logarithms and quotients finite.
             return jax.random.uniform(key, shape, dtype, 0.5, 1) if dtype == np.float32 else jnp.ones(shape, dtype)
         if dtype == np.uint32:
             return jax.random.bits(key, shape, dtype)
-        scale = call.config.find(Scale) if name == "query" else None
+        scale = call.config.find(Scale) if name == QUERY else None
         size = min(1, call.head_dim**-0.5 / scale.factor) if scale else 1
         noise = size * jax.random.normal(key, shape, np.float32)
         return lax.reduce_precision(noise, 8, 10).astype(dtype)  # So that TF32 leaves the scores as they are.
 
     arrays = jax.jit(lambda: {name: one(seed, name) for seed, name in enumerate(types)})()
-    if call.config.find(Latent):
-        arrays |= {name: arrays[name.replace("value", "key")] for name in arrays if name.startswith("value")}
-    return arrays
+    return with_latent_values(arrays) if call.config.find(Latent) else arrays

@@ -5,22 +5,25 @@ import statistics
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeVar
 
 import jax
 from rich.console import Console
 from rich.progress import track
 
-from jax_attn._core import passes, tuned
+from jax_attn._core import device_pass, tuned
 from jax_attn._core.verification import check, comparison, first_use, reference
-from jax_attn._problem.operands import Arrays
+from jax_attn._problem.operands import INPUTS, OUTPUT, Arrays
+from jax_attn._problem.passes import BACKWARD, FORWARD, BackwardPass, ForwardPass, Pass
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.rows import split_output
-from jax_attn._problem.signature import forward
-from jax_attn._problem.tuning import DIRECTIONS, Candidate, Direction, Winner
+from jax_attn._problem.scores import BIAS
+from jax_attn._problem.tuning import Candidate, Settings, Winner
 from jax_attn._tools import machine
 from jax_attn._tools.bench import timing
 from jax_attn._tools.tuner import samples
+
+Item = TypeVar("Item")
 
 _SECONDS = 0.2  # For which each candidate is timed.
 _CLEAR_LEAD = 0.02  # A smaller one over the untuned choice may be noise.
@@ -28,7 +31,7 @@ _CLEAR_LEAD = 0.02  # A smaller one over the untuned choice may be noise.
 
 @dataclass
 class Attempt:
-    direction: Direction
+    pass_: Pass
     candidate: Candidate
     is_default: bool = False
     seconds: float | None = None
@@ -40,29 +43,25 @@ class Use:
     """A call on one device, and what a function makes of it."""
 
     call: Problem
-    outputs: set[str]  # Of all its passes.
+    passes: dict[str, Pass]  # By name. The backward pass has the gradients that the backward kernels would write.
 
-    @property
-    def directions(self) -> list[Direction]:
-        is_made = {"forward": "output" in self.outputs, "backward": any(name.startswith("d_") for name in self.outputs)}
-        return [direction for direction in DIRECTIONS if is_made[direction]]
-
-    @property
-    def gradients(self) -> tuple[str, ...]:
-        """Those that the backward kernels would write."""
-        return ("d_query", "d_key", "d_value", *self.outputs & {"d_bias"}) * ("backward" in self.directions)
+    def add(self, pass_: Pass) -> None:
+        if isinstance(pass_, BackwardPass):
+            has_bias = BIAS in pass_.wrt or self.passes.get(pass_.name) == BackwardPass((*INPUTS, BIAS))
+            pass_ = BackwardPass(INPUTS + (BIAS,) * has_bias)
+        self.passes[pass_.name] = pass_
 
 
 def attempts_at(use: Use) -> list[Attempt]:
     """Every candidate of its passes, and each implementation that cannot serve them."""
     call = use.call
     attempts, valid = [], []
-    for direction in use.directions:
-        own = call if direction == "backward" else replace(call, has_row_gradient=False)
-        candidates, refused = tuned.candidates(own, direction)
-        valid += (more := [Attempt(direction, each, each is candidates[0]) for each in candidates])
+    for pass_ in sorted(use.passes.values(), key=lambda pass_: pass_ != FORWARD):
+        own = call if isinstance(pass_, BackwardPass) else replace(call, has_lse_cotangent=False)
+        candidates, refused = tuned.candidates(own, pass_)
+        valid += (more := [Attempt(pass_, each, each is candidates[0]) for each in candidates])
         attempts += more + [
-            Attempt(direction, Candidate(name), problem=f"not tried: {why}") for name, why in refused.items()
+            Attempt(pass_, Candidate(name), problem=f"not tried: {why}") for name, why in refused.items()
         ]
     if valid:
         device = machine.devices().get(call.target.platform, jax.local_devices())[0]
@@ -77,13 +76,13 @@ def winners_of(call: Problem, attempts: list[Attempt]) -> list[Attempt]:
     def cost(attempt: Attempt) -> float:
         return (attempt.seconds or 0) * (1 if attempt.is_default else 1 + _CLEAR_LEAD)
 
-    teams: dict[Any, dict[Direction, Attempt]] = {}
+    teams: dict[Settings, dict[Pass, Attempt]] = {}
     for attempt in sorted((attempt for attempt in attempts if attempt.seconds), key=cost):
         name, settings = attempt.candidate
-        common = tuned.common_part(tuned.backends_for(call)[name], settings)
-        teams.setdefault(common, {}).setdefault(attempt.direction, attempt)
+        common = tuned.common_settings(tuned.backends_for(call)[name], settings)
+        teams.setdefault(common, {}).setdefault(attempt.pass_, attempt)
     best = min(teams.values(), key=lambda team: (-len(team), sum(map(cost, team.values()))), default={})
-    return [best[direction] for direction in DIRECTIONS if direction in best]
+    return sorted(best.values(), key=lambda attempt: attempt.pass_ != FORWARD)
 
 
 def _measure(use: Use, attempts: list[Attempt], device: jax.Device) -> None:
@@ -122,15 +121,15 @@ def _measure(use: Use, attempts: list[Attempt], device: jax.Device) -> None:
     _stop_if_broken(device, [attempts[at] for at in failures], programs)
 
 
-def _stop_if_broken(device: jax.Device, failed: list[Attempt], programs: list[Future[Any]]) -> None:
+def _stop_if_broken(device: jax.Device, failed: list[Attempt], programs: list[Future[Callable[[], Arrays]]]) -> None:
     """After a fault that breaks the CUDA context, every later candidate would fail for no fault of its own."""
     if failed and check.is_context_broken(device):
         for program in programs:
             program.cancel()
-        (name, settings), direction = failed[0].candidate, failed[0].direction
+        (name, settings), pass_ = failed[0].candidate, failed[0].pass_
         raise RuntimeError(
-            f"`tune` has stopped, since the {direction} pass of {name} with {dict(settings)} left the GPU unusable for "
-            f"this process ({failed[0].problem}). The winners of earlier calls are stored. Please report it with the "
+            f"`tune` has stopped, since the {pass_.name} pass of {name} with {dict(settings)} left the GPU unusable "
+            f"for this process ({failed[0].problem}). The winners of earlier calls are stored. Please report it with the "
             "output of `python -m jax_attn info`, and tune this call with another `implementation` meanwhile."
         )
 
@@ -138,26 +137,26 @@ def _stop_if_broken(device: jax.Device, failed: list[Attempt], programs: list[Fu
 def _expected(use: Use, arrays: Arrays) -> tuple[Arrays, Arrays]:
     """The reference's results of both passes; and those that backward candidates take, from no unchecked kernel."""
     call = use.call
-    _, results = reference.of_pass(call, ("output",), arrays)
-    if not use.gradients:
+    _, results = reference.of_pass(call, FORWARD, arrays)
+    if BACKWARD.name not in use.passes:
         return results, {}
-    given, gradients = reference.of_pass(call, use.gradients, arrays)
-    given |= split_output(given["output"], call.dtype)
-    return results | gradients, {name: given[name] for name, *_ in call.config.results if name in given}
+    given, gradients = reference.of_pass(call, use.passes[BACKWARD.name], arrays)
+    given |= split_output(given[OUTPUT], call.dtype)
+    return results | gradients, {name: given[name] for name in call.config.results if name in given}
 
 
 def _one_pass(use: Use, attempt: Attempt, arrays: Arrays) -> Arrays:
     """As it would run if the candidate had won."""
     call = use.call
-    winner = Winner(call.target.kind, call.label, attempt.direction, attempt.candidate)
+    winner = Winner(call.target.device_kind, call.tuning_key, attempt.pass_.name, attempt.candidate)
     config = replace(call.config, winners=(winner,), watcher=None)
-    run = passes.on(call.target, first_use.gate_for_tuning(call.target))
-    if attempt.direction == "forward":
-        return forward(run, config, {name: arrays[name] for name in call.shapes})
-    return run(config, arrays, use.gradients)
+    run = device_pass.runner_for(call.target, first_use.gate_for_tuning(call.target))
+    if isinstance(attempt.pass_, ForwardPass):
+        return run(config, FORWARD, {name: arrays[name] for name in call.shapes})
+    return run(config, attempt.pass_, arrays)
 
 
-def _with_progress(doing: str, items: list[Any]) -> Iterable[Any]:
+def _with_progress(doing: str, items: list[Item]) -> Iterable[Item]:
     """The bar is drawn only between items, so that it takes nothing from what is being timed."""
     return track(items, doing, console=Console(stderr=True), transient=True, auto_refresh=False)
 

@@ -9,6 +9,7 @@ import jax
 
 from jax_attn._api import defaults
 from jax_attn._core import same_program, tuning_file
+from jax_attn._problem.passes import FORWARD, Pass
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.tuning import Winner
 from jax_attn._tools.text_table import text_table
@@ -40,14 +41,14 @@ def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     uses = calls_in(function, *args, **kwargs)
     contests, unserved = 0, []
     for number, use in enumerate(uses, 1):
-        print(f"Call {number} of {len(uses)}, on {use.call.target.kind}: {use.call.label}", flush=True)
+        print(f"Call {number} of {len(uses)}, on {use.call.target.device_kind}: {use.call.tuning_key}", flush=True)
         attempts = attempts_at(use)
         winners = winners_of(use.call, attempts)
         print(table_of(attempts, winners), end="\n\n", flush=True)
         _adopt(use.call, winners)
 
-        contested = {attempt.direction for attempt in attempts if attempt.is_default}
-        lost = sorted(contested - {winner.direction for winner in winners})
+        contested = {attempt.pass_.name for attempt in attempts if attempt.is_default}
+        lost = sorted(contested - {winner.pass_.name for winner in winners})
         unserved += [f"the {direction} pass of call {number}" for direction in lost]
         contests += len(contested)
 
@@ -68,7 +69,9 @@ def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
 def _adopt(call: Problem, winners: list[Attempt]) -> None:
     """At once, so that an interruption loses only one call."""
     if winners:
-        tuning_file.store(Winner(call.target.kind, call.label, each.direction, each.candidate) for each in winners)
+        tuning_file.store(
+            Winner(call.target.device_kind, call.tuning_key, each.pass_.name, each.candidate) for each in winners
+        )
         jax.clear_caches()
 
 
@@ -79,11 +82,11 @@ class _Watcher:
     identity: uuid.UUID = field(default_factory=uuid.uuid4)
     uses: dict[tuple[str, str], Use] = field(default_factory=dict, compare=False, repr=False)
 
-    def __call__(self, call: Problem, outputs: tuple[str, ...]) -> None:
+    def __call__(self, call: Problem, pass_: Pass) -> None:
         call = replace(call, config=replace(call.config, watcher=None))
-        use = self.uses.setdefault((call.target.kind, call.label), Use(call, set()))
-        use.outputs.update(outputs)
-        if call.has_row_gradient:
+        use = self.uses.setdefault((call.target.device_kind, call.tuning_key), Use(call, {}))
+        use.add(pass_)
+        if call.has_lse_cotangent:
             use.call = call
 
 
@@ -98,18 +101,22 @@ def calls_in(function: Any, /, *args: Any, **kwargs: Any) -> list[Use]:
 
 def table_of(attempts: list[Attempt], winners: list[Attempt]) -> str:
     """The fastest first. Those with no time follow the table, each with its reason."""
-    untuned = {attempt.direction: attempt.seconds for attempt in attempts if attempt.is_default}
+    untuned = {attempt.pass_: attempt.seconds for attempt in attempts if attempt.is_default}
 
     def named(attempt: Attempt) -> tuple[str, str, str]:
         name, settings = attempt.candidate
-        return attempt.direction, name, " ".join(f"{key}={value}" for key, value in settings if value or value is False)
+        return (
+            attempt.pass_.name,
+            name,
+            " ".join(f"{key}={value}" for key, value in settings if value or value is False),
+        )
 
     def row(attempt: Attempt, seconds: float) -> tuple[str, ...]:
         marks = ["winner"] * any(attempt is winner for winner in winners) + ["untuned"] * attempt.is_default
-        before = untuned[attempt.direction]
+        before = untuned[attempt.pass_]
         return (*named(attempt), ", ".join(marks), f"{seconds * 1e3:.3f}", f"{before / seconds:.2f}" if before else "")
 
-    ranked = sorted(attempts, key=lambda attempt: (attempt.direction != "forward", attempt.seconds or 0))
+    ranked = sorted(attempts, key=lambda attempt: (attempt.pass_ != FORWARD, attempt.seconds or 0))
     rows = [row(attempt, attempt.seconds) for attempt in ranked if attempt.seconds]
     lines = [text_table(("pass", "implementation", "settings", "", "ms", "speed-up"), rows, left=4)] * bool(rows)
     lines += [f"{' '.join(filter(None, named(attempt)))}: {attempt.problem}" for attempt in ranked if attempt.problem]

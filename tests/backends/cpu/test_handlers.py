@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import pytest
 
-from jax_attn._backends.cpu import backend as cpu
 from support import derivatives
 from support.harness import make_inputs, run
 
+FORWARD, TANGENT, BACKWARD = (f"jax_attn_cpu_{name}" for name in ("forward", "tangent", "backward"))
 INPUTS = make_inputs(2, 20, 24, heads=4, key_heads=2, dim=8, dtype=np.float16) | {
     "bias": np.zeros((4, 20, 24), np.float32),
     "mask": np.ones((20, 24), bool),
@@ -37,7 +37,7 @@ def calls():
 
     def recording(target, results):
         def call(*inputs, **attributes):
-            is_second = target == cpu.BACKWARD and "directions" in attributes["names"]
+            is_second = target == BACKWARD and "directions" in attributes["names"]
             found["second" if is_second else target] = (
                 [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs],
                 results,
@@ -56,7 +56,7 @@ def calls():
 
 def invoke(target, inputs, results, attributes):
     arrays = [np.zeros(x.shape, x.dtype) for x in inputs]
-    target = cpu.BACKWARD if target == "second" else target
+    target = BACKWARD if target == "second" else target
     return jax.block_until_ready(jax.ffi.ffi_call(target, results)(*arrays, **attributes))
 
 
@@ -76,7 +76,7 @@ CHANGES = {
 @pytest.mark.parametrize(
     "change", ["size", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("rank", "dtype"))]
 )
-@pytest.mark.parametrize("target", [cpu.FORWARD, cpu.TANGENT, cpu.BACKWARD, "second"])
+@pytest.mark.parametrize("target", [FORWARD, TANGENT, BACKWARD, "second"])
 def test_each_wrong_buffer_is_refused(calls, target, change):
     inputs, results, attributes = calls[target]
     invoke(target, inputs, results, attributes)
@@ -87,7 +87,7 @@ def test_each_wrong_buffer_is_refused(calls, target, change):
             invoke(target, wrong[: len(inputs)], wrong[len(inputs) :], attributes)
 
 
-@pytest.mark.parametrize("target", [cpu.FORWARD, cpu.TANGENT, cpu.BACKWARD, "second"])
+@pytest.mark.parametrize("target", [FORWARD, TANGENT, BACKWARD, "second"])
 def test_anything_missing_is_named(calls, target):
     inputs, results, attributes = calls[target]
     for name in ("value", "key_segments", "key_positions", "key_noise", "row_sum"):
@@ -99,6 +99,6 @@ def test_anything_missing_is_named(calls, target):
 
 @pytest.mark.parametrize("name", ["slopes", "drop_below"])
 def test_what_no_kernel_reads_is_refused(calls, name):
-    inputs, results, attributes = calls[cpu.FORWARD]
+    inputs, results, attributes = calls[FORWARD]
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="`novelty` is unknown to the kernels"):
-        invoke(cpu.FORWARD, inputs, results, attributes | {"names": attributes["names"].replace(name, "novelty")})
+        invoke(FORWARD, inputs, results, attributes | {"names": attributes["names"].replace(name, "novelty")})

@@ -10,6 +10,7 @@ from jax_attn._api.arguments import prepare
 from jax_attn._api.attention import with_defaults
 from jax_attn._backends.cpu import backend as cpu
 from jax_attn._extension import native
+from jax_attn._problem.operands import D_OUTPUT, ROW_MAX, ROW_SUM
 from jax_attn._problem.problem import Problem, Target
 from support.harness import make_inputs
 from support.random_cases import MASK_MODS, by_both_tokens, by_distance
@@ -26,13 +27,13 @@ def backward():
     """A valid backward call's inputs by name, and what runs the handler with some of them changed."""
     arguments, table = make_inputs(1, 20, 24, dim=8, dtype=np.float32), jax.numpy.ones((2, 16))
     rows = {
-        "d_output": arguments.pop("d_output"),
-        "row_max": np.zeros((1, 2, 20), "f4"),
-        "row_sum": np.ones((1, 2, 20), "f4"),
+        D_OUTPUT: arguments.pop("d_output"),
+        ROW_MAX: np.zeros((1, 2, 20), "f4"),
+        ROW_SUM: np.ones((1, 2, 20), "f4"),
     }
     arguments["score_mod"] = lambda *rest: by_both_tokens(table, by_distance(table, *rest), *rest[1:])
     config, arrays, _ = prepare(with_defaults(**arguments, mask_mod=MASK_MODS[1]))
-    wanted = tuple(f"d_{operand.name}" for operand in config.operands if operand.has_gradient)
+    wanted = tuple(operand for operand in config.operands if operand.has_gradient)
     recorded, ffi_call = {}, jax.ffi.ffi_call
 
     def recording(target, results):
@@ -45,7 +46,7 @@ def backward():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax.ffi, "ffi_call", recording)
-        cpu.Cpu().backward(Problem.of(config, Target("cpu"), arrays), arrays | rows, wanted)
+        cpu.Cpu().backward(Problem.create(config, Target("cpu"), arrays), arrays | rows, wanted)
     inputs, kernel = recorded["inputs"], jax.jit(recorded["call"])
 
     def call(inputs):

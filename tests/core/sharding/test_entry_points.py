@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding
 
 import jax_attn
 from jax_attn._core import choice
+from jax_attn._problem.operands import KEY, QUERY
 from support import harness
 from support.meshes import EXPLICIT, both_passes, check_sharded, make_mesh, on_both_kinds, plain
 
@@ -67,8 +68,8 @@ def test_segment_ids_that_need_relabelling(kind, split):
 
 @on_both_kinds
 def test_explain_answers_for_one_shard(kind, monkeypatch):
-    def describe(problem, direction):
-        return [f"{problem.shapes['query'].shape} {problem.shapes['key'].shape}"]
+    def describe(problem, pass_):
+        return [f"{problem.shapes[QUERY].shape} {problem.shapes[KEY].shape}"]
 
     monkeypatch.setattr(choice.BACKENDS["cpu"], "describe", describe)
     mesh = make_mesh(kind, data=2, model=4)
@@ -94,7 +95,7 @@ def test_lowering_for_cuda_without_a_gpu(monkeypatch):
     seen, choose = set(), choice.choose
 
     def record(problem, *more):
-        seen.add((str(problem.target), problem.shapes["query"].shape))
+        seen.add((str(problem.target), problem.shapes[QUERY].shape))
         return choose(problem, *more)
 
     monkeypatch.setattr(choice, "choose", record)

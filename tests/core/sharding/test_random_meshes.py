@@ -12,17 +12,7 @@ from jax import NamedSharding, P
 import jax_attn
 from support import harness
 from support.harness import PER_POSITION
-from support.meshes import (
-    AUTO,
-    EXPLICIT,
-    assert_same,
-    make_mesh,
-    mapped,
-    plain,
-    run_sharded,
-    spec_of,
-    sweep,
-)
+from support.meshes import AUTO, EXPLICIT, assert_same, make_mesh, mapped, plain, run_sharded, spec_of, sweep
 from support.random_cases import random_case
 from support.rings import split_over
 

@@ -35,9 +35,9 @@ def assert_all_pass(uses, **simulation):
     for use in {use.digest: use for use in uses}.values():
         verdict = verdict_on(use, edit=fused, **simulation)
         print(verdict)
-        assert verdict.outcome is Outcome.PASSED, f"{verdict}\n{use.problem.label}"
+        assert verdict.outcome is Outcome.PASSED, f"{verdict}\n{use.problem.tuning_key}"
         error, allowed = map(float, re.search(r"error (\S+) in .*, (\S+) allowed", verdict.detail).groups())
-        assert error <= allowed / 2, f"{verdict}\n{use.problem.label}"
+        assert error <= allowed / 2, f"{verdict}\n{use.problem.tuning_key}"
 
 
 @contextlib.contextmanager

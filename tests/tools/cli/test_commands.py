@@ -14,6 +14,7 @@ from jax_attn.__main__ import _main as main
 from jax_attn._backends.cpu import backend as cpu
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._extension import native
+from jax_attn._problem.operands import KEY
 from jax_attn._tools.cli import check
 
 needs_nvrtc = pytest.mark.skipif(nvrtc.unavailable() is not None, reason="needs NVRTC")
@@ -52,7 +53,7 @@ def test_check_passes_for_every_build(capsys):
 def test_check_fails_on_a_wrong_gradient(monkeypatch, capsys):
     def wrong(*arguments, backward=cpu.Cpu.backward):
         gradients = backward(*arguments)
-        return gradients | {"d_key": gradients["d_key"] * 1.001}
+        return gradients | {KEY.gradient: gradients[KEY.gradient] * 1.001}
 
     monkeypatch.setattr(cpu.Cpu, "backward", wrong)
     monkeypatch.setattr(check, "CALLS", [check._call(query_length=37, head_dim=8, dtype="float32")])

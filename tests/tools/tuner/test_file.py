@@ -10,13 +10,13 @@ import pytest
 
 import jax_attn
 from jax_attn._backends.cuda import nvrtc
+from jax_attn._backends.kernel_options import ATTENTION_OPTIONS
 from jax_attn._core import tuning_file
-from jax_attn._problem.kinds import KINDS
 from jax_attn._problem.tuning import Candidate, Settings, Winner
 
 FORMAT_1 = Path(__file__).with_name("format_1.json")
 QUERY, KEY = (jax.ShapeDtypeStruct((1, 8192, heads, 128), jnp.bfloat16) for heads in (32, 8))
-WINNER = Winner("another device", "another call", "forward", Candidate("cpu", Settings.of(block_kib=320)))
+WINNER = Winner("another device", "another call", "forward", Candidate("cpu", Settings.create(block_kib=320)))
 pytestmark = pytest.mark.skipif(nvrtc.unavailable() is not None, reason="needs NVRTC")
 
 
@@ -37,12 +37,16 @@ def test_format_1_is_in_force(file):
 def test_a_precise_calls_own_winners_come_before_those_of_its_rounded_twin(file):
     file.write_bytes(FORMAT_1.read_bytes())
     first = tuning_file.load()[0]
-    tuning_file.store([first._replace(call=f"{first.call}, precise-gradients", candidate=Candidate("cuda_sm1000"))])
+    tuning_file.store(
+        [first._replace(tuning_key=f"{first.tuning_key}, precise-gradients", candidate=Candidate("cuda_sm1000"))]
+    )
     assert "choice of cuda_sm1000" in explained() and "112 keys" in explained(precise_gradients=False)
 
 
-def test_every_option_keeps_its_label():
-    assert " ".join(kind().label for kind in KINDS).split() == [
+def test_every_option_keeps_its_tuning_key():
+    assert " ".join(
+        option().tuning_key for option in sorted(ATTENTION_OPTIONS, key=lambda option: option.__name__)
+    ).split() == [
         *("alibi", "dropout", "key-lengths", "left", "4294967295", "mask-mod", "max-logit", "offsets"),
         *(
             "positions",

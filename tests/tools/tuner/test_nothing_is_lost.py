@@ -17,7 +17,7 @@ EARLIER = set(tuning_file.winners_in(STORED))
 
 
 def winner(number=0):
-    return Winner("another device", f"call {number}", "forward", Candidate("cpu", Settings.of(block_kib=320)))
+    return Winner("another device", f"call {number}", "forward", Candidate("cpu", Settings.create(block_kib=320)))
 
 
 def test_a_file_that_an_editor_saved_with_a_byte_order_mark(file):

@@ -15,6 +15,8 @@ from jax_attn.__main__ import _main as main
 from jax_attn._backends.cpu import backend as cpu
 from jax_attn._core.verification import reference
 from jax_attn._extension import native
+from jax_attn._problem.operands import KEY, OUTPUT, QUERY
+from jax_attn._problem.passes import FORWARD
 from jax_attn._problem.tuning import Candidate, Settings
 from jax_attn._tools.tuner import samples, trials
 from jax_attn._tools.tuner.tune import calls_in
@@ -89,9 +91,9 @@ def test_a_paged_call(file, settings, capsys):
 
 def test_a_lead_within_the_noise_changes_nothing():
     call = calls_in(attend, X, X, X)[0].call
-    first, second = (Candidate("cpu", Settings.of(block_kib=kib)) for kib in (1280, 320))
+    first, second = (Candidate("cpu", Settings.create(block_kib=kib)) for kib in (1280, 320))
     for seconds, winner in [(0.99, first), (0.97, second)]:
-        attempts = [trials.Attempt("forward", first, True, 1), trials.Attempt("forward", second, False, seconds)]
+        attempts = [trials.Attempt(FORWARD, first, True, 1), trials.Attempt(FORWARD, second, False, seconds)]
         assert [each.candidate for each in trials.winners_of(call, attempts)] == [winner]
 
 
@@ -104,7 +106,7 @@ def test_both_passes_keep_one_instruction_set(file, fastest):
     def uses_other(attempt):
         return ("instruction_set", other) in attempt.candidate.settings
 
-    fastest(lambda attempt: uses_other(attempt) == (attempt.direction == "forward"))
+    fastest(lambda attempt: uses_other(attempt) == (attempt.pass_ == FORWARD))
     jax_attn.tune(training(), X, X, X)
     (passes,) = stored(file).values()
     assert len({each["settings"]["instruction_set"] for each in passes.values()}) == 1
@@ -125,8 +127,8 @@ def test_the_kernels_obey_the_instruction_set(file):
     arrays = dict.fromkeys(call.shapes, jax.random.normal(jax.random.key(0), X.shape))
 
     def output(**settings):
-        problem = dataclasses.replace(call, settings=Settings.of(**settings))
-        return np.asarray(jax.jit(functools.partial(cpu.Cpu().forward, problem))(arrays)["output"]).tobytes()
+        problem = dataclasses.replace(call, settings=Settings.create(**settings))
+        return np.asarray(jax.jit(functools.partial(cpu.Cpu().forward, problem))(arrays)[OUTPUT]).tobytes()
 
     wished = output(instruction_set="portable")
     assert wished != output() == output(block_kib=1)
@@ -147,7 +149,7 @@ def test_a_candidate_that_fails_is_reported_and_never_chosen(file, fastest, monk
             return results
         if fault == "raises":
             raise RuntimeError("planted")
-        return results | {"output": results["output"].at[0, 50, 0, 3].add(0.01 if fault == "wrong" else np.nan)}
+        return results | {OUTPUT: results[OUTPUT].at[0, 50, 0, 3].add(0.01 if fault == "wrong" else np.nan)}
 
     monkeypatch.setattr(cpu.Cpu, "forward", faulty)
     fastest(has_small_blocks)
@@ -159,7 +161,9 @@ def test_a_candidate_that_fails_is_reported_and_never_chosen(file, fastest, monk
 
 def test_with_no_right_candidate_there_is_no_winner(file, monkeypatch):
     backward = cpu.Cpu.backward
-    monkeypatch.setattr(cpu.Cpu, "backward", lambda *given: (found := backward(*given)) | {"d_key": -found["d_key"]})
+    monkeypatch.setattr(
+        cpu.Cpu, "backward", lambda *given: (found := backward(*given)) | {KEY.gradient: -found[KEY.gradient]}
+    )
     with pytest.raises(RuntimeError, match="No candidate was right for the backward pass of call 1"):
         jax_attn.tune(training(), X, X, X)
     assert [list(passes) for passes in stored(file).values()] == [["forward"]]
@@ -207,7 +211,7 @@ def test_made_up_queries_see_keys_through_a_narrow_window(placed):
     query, key = (X.update(shape=(2, length, 1, 8)) for length in (1, 8192))
     function = functools.partial(attend, key_value_seq_lengths=[9, 9], local_window_size=(16, 0), **placed)
     call = calls_in(function, query, key, key)[0].call
-    assert (reference.of_pass(call, ("output",), samples.arrays_for(call))[1]["output"] != 0).all()
+    assert (reference.of_pass(call, FORWARD, samples.arrays_for(call))[1][OUTPUT] != 0).all()
 
 
 @pytest.mark.parametrize("place", ["folder", "folder/kept/tuning.json"])
@@ -230,7 +234,7 @@ def test_what_cannot_be_tuned_says_so(file):
 
 
 def sizes_in(calls):
-    return sorted((use.call.shapes["query"].shape, use.directions) for use in calls)
+    return sorted((use.call.shapes[QUERY].shape, list(use.passes)) for use in calls)
 
 
 def test_calls_are_found_under_transformations_and_are_not_run():
@@ -241,7 +245,7 @@ def test_calls_are_found_under_transformations_and_are_not_run():
         return jax.vmap(attend)(*[x.reshape(4, 1, 48, 2, 16)] * 3).sum() + attend(x, x, x).sum()
 
     assert sizes_in(calls_in(model, X, layers=3)) == [((2, 96, 2, 16), ["forward"]), ((4, 1, 48, 2, 16), ["forward"])]
-    assert [use.directions for use in calls_in(jax.grad(lambda x: model(x, 2)), X)] == [["forward", "backward"]] * 2
+    assert [list(use.passes) for use in calls_in(jax.grad(lambda x: model(x, 2)), X)] == [["forward", "backward"]] * 2
 
 
 @pytest.mark.interface

@@ -13,7 +13,8 @@ from jax_attn.__main__ import _main as main
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._backends.cuda.family import Family
 from jax_attn._core import tuned, tuning_file
-from jax_attn._problem.tuning import DIRECTIONS, Candidate, Winner
+from jax_attn._problem.passes import BACKWARD, FORWARD
+from jax_attn._problem.tuning import Candidate, Winner
 from jax_attn._tools.cli.calls import SampleCall
 from jax_attn._tools.cli.kernels import problem_of
 from jax_attn._tools.tuner.tune import calls_in
@@ -22,6 +23,7 @@ from support.harness import Backend, assert_matches_reference, check, make_input
 from support.meshes import AUTO, make_mesh
 from support.stand_in_driver import simulated_launches
 
+BOTH_PASSES = ("forward", "backward")
 pytestmark = pytest.mark.skipif(nvrtc.unavailable() is not None, reason="needs NVRTC")
 sweep = pytest.mark.sweep
 
@@ -51,25 +53,25 @@ def few_candidates(monkeypatch):
     monkeypatch.setattr(Family, "candidates", lambda *given: candidates(*given)[:1])
 
 
-def won_by_cudnn(function, *arrays, directions=DIRECTIONS):
+def won_by_cudnn(function, *arrays, passes=BOTH_PASSES):
     call = calls_in(function, *arrays)[0].call
-    tuning_file.store(Winner(call.target.kind, call.label, each, Candidate("cudnn")) for each in directions)
+    tuning_file.store(Winner(call.target.device_kind, call.tuning_key, each, Candidate("cudnn")) for each in passes)
 
 
 def test_the_candidates_of_a_hopper_call(cudnn):
-    def of(direction, **sizes):
-        candidates, refused = tuned.candidates(problem_of(SampleCall(**sizes), "sm_90a"), direction)
+    def of(pass_, **sizes):
+        candidates, refused = tuned.candidates(problem_of(SampleCall(**sizes), "sm_90a"), pass_)
         return [(name, dict(settings)) for name, settings in candidates], refused
 
-    for direction in DIRECTIONS:
-        found, _ = of(direction, options=("causal", "no-precise-gradients"))
+    for pass_ in (FORWARD, BACKWARD):
+        found, _ = of(pass_, options=("causal", "no-precise-gradients"))
         assert list(dict.fromkeys(name for name, _ in found)) == ["cuda_sm90", "cudnn", "cuda_sm80"]
         assert len({(each["queries"], each["keys"]) for name, each in found if name == "cuda_sm90"}) >= 4
-    decoding, _ = of("forward", batch=1, query_length=1, key_length=8192, key_heads=4)
+    decoding, _ = of(FORWARD, batch=1, query_length=1, key_length=8192, key_heads=4)
     assert decoding[0][0] == "cuda_sm80" and len({each.get("splits") for _, each in decoding}) >= 4
-    assert {each.get("heads_per_block") for _, each in of("backward", key_heads=4)[0]} >= {1, 2, 4}
-    assert "`logits_soft_cap`" in of("forward", options=("soft-cap",))[1]["cudnn"]
-    assert "does not promise zeros" in of("forward", options=("mask",))[1]["cudnn"]
+    assert {each.get("heads_per_block") for _, each in of(BACKWARD, key_heads=4)[0]} >= {1, 2, 4}
+    assert "`logits_soft_cap`" in of(FORWARD, options=("soft-cap",))[1]["cudnn"]
+    assert "does not promise zeros" in of(FORWARD, options=("mask",))[1]["cudnn"]
 
 
 @pytest.mark.slow
@@ -120,16 +122,16 @@ def test_the_table_of_defaults(file, fastest, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("directions", [DIRECTIONS, ["forward"], ["backward"]], ids="+".join)
-def test_cudnns_passes_give_our_results_alone_or_beside_ours(cudnn, directions):
+@pytest.mark.parametrize("passes", [BOTH_PASSES, ["forward"], ["backward"]], ids="+".join)
+def test_cudnns_passes_give_our_results_alone_or_beside_ours(cudnn, passes):
     """With NaN beyond the lengths, and an example that has no keys."""
     lengths = {"query_seq_lengths": np.array([70, 41, 70]), "key_value_seq_lengths": np.array([33, 70, 0])}
     inputs = make_inputs(3, 70, heads=2, key_heads=1, dtype=jnp.bfloat16) | lengths
     with on("sm_80"), simulated_launches.simulate() as launches:
         arrays = (inputs[name] for name in ("query", "key", "value"))
-        won_by_cudnn(functools.partial(rounded, **lengths), *arrays, directions=directions)
+        won_by_cudnn(functools.partial(rounded, **lengths), *arrays, passes=passes)
         check(ON_CUDA, inputs | ROUNDED)
-    assert [name.split("_")[3] for name, _ in launches] == [each for each in DIRECTIONS if each not in directions]
+    assert [name.split("_")[3] for name, _ in launches] == [each for each in BOTH_PASSES if each not in passes]
 
 
 @pytest.mark.slow

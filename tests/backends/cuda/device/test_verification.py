@@ -15,6 +15,7 @@ from jax_attn.__main__ import _main as main
 from jax_attn._backends.cuda import verdicts
 from jax_attn._core import tuned, tuning_file
 from jax_attn._core.verification import check, first_use
+from jax_attn._problem.passes import FORWARD
 from jax_attn._problem.tuning import Winner
 from jax_attn._tools.tuner.tune import calls_in
 from support import derivatives, harness, pools
@@ -253,8 +254,8 @@ def test_a_tuned_winner_that_is_wrong_gives_way_to_the_untuned_choice(monkeypatc
     query, key, value = QKV[0][:, :8], *QKV[1:]  # So few queries are cuda_sm80's by default.
     with faults.planted(faults.HOPPER):
         (use,) = calls_in(attend, query, key, value)
-        winner = next(each for each in tuned.candidates(use.call, "forward")[0] if each.implementation == "cuda_sm90")
-        tuning_file.store([Winner(use.call.target.kind, use.call.label, "forward", winner)])
+        winner = next(each for each in tuned.candidates(use.call, FORWARD)[0] if each.implementation == "cuda_sm90")
+        tuning_file.store([Winner(use.call.target.device_kind, use.call.tuning_key, "forward", winner)])
         with pytest.warns(UserWarning, match="falls back to `cuda_sm80`"):
             got = attend(query, key, value)
     inputs = INPUTS | {"query": query, "d_output": query, "is_causal": True}

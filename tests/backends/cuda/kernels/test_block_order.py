@@ -7,6 +7,7 @@ import pytest
 
 from jax_attn._backends.cuda import source
 from jax_attn._backends.cuda.sm90 import Sm90
+from jax_attn._problem.operands import D_OUTPUT, OUTPUT, QUERY, ROW_MAX, ROW_SUM
 from jax_attn._tools.cli.calls import SampleCall
 from jax_attn._tools.cli.kernels import problem_of
 
@@ -38,8 +39,8 @@ def backward_launch(monkeypatch):
         )
         problem = problem_of(call, "sm_90a")
         rows = jax.ShapeDtypeStruct((batch, heads, length), "float32")
-        query = problem.shapes["query"]
-        arrays = problem.shapes | {"output": query, "d_output": query, "row_max": rows, "row_sum": rows}
+        query = problem.shapes[QUERY]
+        arrays = problem.shapes | {OUTPUT: query, D_OUTPUT: query, ROW_MAX: rows, ROW_SUM: rows}
         with pytest.raises(CapturedError) as captured:
             jax.eval_shape(lambda arrays: Sm90().backward(problem, arrays, ()), arrays)
         return captured.value.args

@@ -10,6 +10,7 @@ from jax_attn._backends.cuda import nvrtc
 from jax_attn._backends.cuda.sm80 import Sm80
 from jax_attn._backends.cuda.sm90 import Sm90
 from jax_attn._problem.config import Config
+from jax_attn._problem.operands import INPUTS
 from jax_attn._problem.problem import Problem, Target
 from jax_attn._problem.scores import Scale, SoftCap
 from jax_attn._tools.cli.calls import OPTIONS, SampleCall
@@ -120,11 +121,8 @@ def test_every_pair_of_head_dims_has_tiles_that_fit(capability):
     kinds = itertools.product(("bfloat16", "float32"), (1, 4096), (None, 30.0))
     for (dtype, queries, cap), dims in itertools.product(kinds, itertools.product(range(16, 257, 16), repeat=2)):
         shapes = [(2, queries, 8, dims[0]), (2, 4096, 2, dims[0]), (2, 4096, 2, dims[1])]
-        types = {
-            name: jax.ShapeDtypeStruct(shape, dtype)
-            for name, shape in zip(("query", "key", "value"), shapes, strict=True)
-        }
-        types |= {f"t1_{name}": x for name, x in types.items()}
+        types = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in zip(INPUTS, shapes, strict=True)}
+        types |= {name.tangent(): x for name, x in types.items()}
         problem = Problem(Config((Scale(), *[SoftCap(cap)] * bool(cap))), Target("cuda", capability), types)
         for family in [Sm80()] + [Sm90()] * (capability == 90 and dtype != "float32"):
             kernels = (

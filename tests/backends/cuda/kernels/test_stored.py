@@ -9,10 +9,12 @@ from jax_attn._backends.cuda import stored
 from jax_attn._backends.cuda.gpus import capability_of
 from jax_attn._backends.cuda.plan import find_launches
 from jax_attn._backends.cuda.sm80 import Sm80
-from jax_attn._core import passes
+from jax_attn._core.device_pass import runner_for
 from jax_attn._kv_cache import paged
+from jax_attn._problem.masks import KEY_LENGTHS, QUERY_LENGTHS
+from jax_attn._problem.passes import FORWARD
 from jax_attn._problem.problem import Problem, Target
-from jax_attn._problem.signature import forward
+from jax_attn._problem.storage import QUERY_STARTS
 from support import pools
 from support.harness import SM80
 from support.pools import FLOAT8, INT8, Pool
@@ -88,7 +90,7 @@ CALLS = {
 )
 def test_nothing_spills(arch, name):
     (launch,) = find_launches(
-        traced(arch, lambda config, arrays, target: forward(passes.on(target), config, arrays), **CALLS[name])
+        traced(arch, lambda config, arrays, target: runner_for(target)(config, FORWARD, arrays), **CALLS[name])
     )
     assert (launch.kernel.spill_bytes, launch.kernel.stack_bytes) == (0, 0)
 
@@ -101,11 +103,11 @@ def test_nothing_spills(arch, name):
 def test_jobs_follow_the_real_lengths(lengths):
     """On an H100, no job is much longer than its share of all the keys, or than is worth a block."""
     problems = []
-    traced("sm_90", lambda config, arrays, target: problems.append(Problem.of(config, target, arrays)))
+    traced("sm_90", lambda config, arrays, target: problems.append(Problem.create(config, target, arrays)))
     (problem,), lengths = problems, np.int32(lengths)
     tiles, ones = Sm80.forward_kernel.tiles_for(problem), np.ones(64, np.int32)
     jobs = stored._jobs(
-        problem, {"key_lengths": lengths, "query_lengths": ones, "query_starts": ones.cumsum(dtype=np.int32) - 1}, tiles
+        problem, {KEY_LENGTHS: lengths, QUERY_LENGTHS: ones, QUERY_STARTS: ones.cumsum(dtype=np.int32) - 1}, tiles
     )
     assert tiles.splits * problem.key_heads >= 132 and jobs["job_ends"][-1] <= stored.most_jobs(problem, tiles)
     assert (lengths / np.asarray(jobs["example_splits"])).max() <= max(1.01 * lengths.sum() / tiles.splits, 128)
