@@ -7,6 +7,7 @@ import pytest
 
 import jax_attn
 from support.harness import make_inputs
+from support.layouts import HEADS_FIRST, LAYOUTS
 
 attend = jax_attn.dot_product_attention
 ARRAYS = {name: x for name, x in make_inputs(2, 6, 8, 4, 2, 8, dtype=np.float32).items() if name != "d_output"}
@@ -31,6 +32,9 @@ def zeros(*shape, dtype=np.float32):
         ({"query": zeros(2, 6, 3, 8)}, ValueError, "heads of `query` must be a multiple"),
         ({"value": zeros(2, 8, 2, 0)}, ValueError, "`value` must have shape .* nonzero"),
         ({"time_major": True}, ValueError, r"`time_major=True` the layout is \[length"),
+        ({"heads_first": True}, ValueError, r"`heads_first=True` the layout is \[\*batch, heads, length"),
+        ({"heads_first": "yes"}, TypeError, "`heads_first` must be True or False, got 'yes'"),
+        ({"heads_first": True, "time_major": True}, ValueError, "`time_major` is .* `heads_first` is .* only one"),
         ({"time_major": "yes"}, TypeError, "`time_major` must be True or False, got 'yes'"),
         ({"bias": zeros(2, 6, 8)}, ValueError, r"`bias` has shape \(2, 6, 8\), .* \(2, 4, 6, 8\)"),
         ({"bias": zeros(8, dtype=np.complex64)}, TypeError, "`bias` must hold real numbers"),
@@ -127,9 +131,13 @@ def test_other_spellings_mean_the_same(given, plain):
     np.testing.assert_allclose(got, expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("time_major", [False, True])
-def test_the_batch_axis_may_be_absent(time_major):
-    output, log_sum_exp = attend(*(x[1] for x in ARRAYS.values()), time_major=time_major, return_residual=True)
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_the_batch_axis_may_be_absent(layout):
+    def convert(x):
+        return x.swapaxes(0, 1) if layout == HEADS_FIRST else x
+
+    results = attend(*(convert(x[1]) for x in ARRAYS.values()), **layout.keywords, return_residual=True)
+    output, log_sum_exp = map(convert, results)
     expected = attend(**ARRAYS, return_residual=True)
     np.testing.assert_array_equal(output, expected[0][1], strict=True)
     np.testing.assert_array_equal(log_sum_exp, expected[1][1], strict=True)
@@ -145,17 +153,18 @@ def test_the_slopes_get_a_gradient_only_where_it_is_wanted():
     assert "d_slopes" in kernel_arguments(0) and "d_slopes" not in kernel_arguments(1)
 
 
-@pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize("name", ["query_positions", "key_value_positions"])
-def test_a_traced_position_beyond_int32_gives_nan_for_its_example(name, time_major):
+def test_a_traced_position_beyond_int32_gives_nan_for_its_example(name, layout):
     x = np.random.default_rng(0).standard_normal((3, 3, 1, 8), np.float32)
     within = np.arange(9, dtype=np.uint32).reshape(3, 3)
     beyond = np.where(within == 4, np.uint32(2**31), within)
 
     def attend_at(positions):
         positions = {"query_positions": within, "key_value_positions": within} | {name: positions}
-        output = jax_attn.dot_product_attention(x, x, x, alibi_slopes=[0.5], time_major=time_major, **positions)
-        return output.swapaxes(0, 1) if time_major else output
+        inputs = [layout.convert("query", x) if layout == HEADS_FIRST else x] * 3
+        output = jax_attn.dot_product_attention(*inputs, alibi_slopes=[0.5], **layout.keywords, **positions)
+        return layout.convert("output", output)
 
     got = np.asarray(jax.jit(attend_at)(beyond))
     assert np.isnan(got[1]).all()

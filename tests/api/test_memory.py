@@ -67,6 +67,13 @@ def test_time_major_inputs_and_a_narrower_value_are_read_in_place(backend):
     assert not re.search(r"\[(3,300,5|3,5,300|5,3,300),\d{3}\]\S* (transpose|copy|fusion)| pad\(", text)
 
 
+def test_heads_first_inputs_are_read_in_place(backend):
+    key, value = array(3, 5, 300, 192), array(3, 5, 300, 128)
+    text = compiled(key, key, value, heads_first=True).as_text()
+    assert "[3,5,300,128]" in text
+    assert not re.search(r"\[(3,300,5|300,3,5|5,3,300),\d{3}\]\S* (transpose|copy|fusion)| pad\(", text)
+
+
 def test_keys_that_vmap_shares_are_never_copied(backend):
     queries, keys = array(64, 1, 8, 64), array(8192, 8, 64)
     attend = jax.vmap(jax_attn.dot_product_attention, (0, None, None))

@@ -34,8 +34,8 @@ def small_blocks(monkeypatch):
 
 @pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=sweep) for seed in range(3, 40))])
 def test_random_options_across_blocks(seed):
-    inputs, time_major = random_case(200 + seed, longest=60, dims=(8, 19))
-    check(BLOCKWISE, inputs, time_major=time_major)
+    inputs, layout = random_case(200 + seed, longest=60, dims=(8, 19))
+    check(BLOCKWISE, inputs, layout=layout)
 
 
 @pytest.mark.parametrize("order", ["jvp", *(pytest.param(order, marks=sweep) for order in derivatives.SECOND)])

@@ -11,6 +11,7 @@ import jax_attn
 from support import derivatives
 from support.derivative_inputs import with_all_that_is_learned
 from support.harness import Backend, make_inputs
+from support.layouts import TIME_MAJOR
 
 BF16 = jnp.bfloat16
 
@@ -41,7 +42,7 @@ def test_inference_is_the_same_program_either_way():
     [derivatives.SECOND[1:3], pytest.param(derivatives.SECOND[::3] + derivatives.THIRD, marks=pytest.mark.sweep)],
 )
 def test_higher_derivatives_with_all_that_is_learned(orders):
-    derivatives.check(Backend("cpu"), with_all_that_is_learned(BF16, 20, 30), orders, time_major=True)
+    derivatives.check(Backend("cpu"), with_all_that_is_learned(BF16, 20, 30), orders, layout=TIME_MAJOR)
 
 
 def test_a_hessian_under_vmap_and_checkpoint_is_that_of_float32():

@@ -13,6 +13,7 @@ from jax_attn._api.attention import with_defaults
 from jax_attn._problem.operands import KEY
 from support import harness
 from support.harness import BLOCKWISE, SM80, SM90, XLA, Backend, make_inputs
+from support.layouts import BATCH_MAJOR, HEADS_FIRST, TIME_MAJOR
 
 CPU = Backend("cpu")
 TOKENS, HEADS, DIM = 20, 4, 8
@@ -103,13 +104,14 @@ def test_sizes_and_dtypes(backend, features, dtype):
     [
         {"logits_soft_cap": 1.5},
         {"scale": np.array(0, np.float32), "dtype": jnp.bfloat16, "query_seq_lengths": np.array([20, 7])},
-        {"bias": np.where(np.eye(TOKENS), -np.inf, 1).astype(np.float32)[None, None], "time_major": True},
+        {"bias": np.where(np.eye(TOKENS), -np.inf, 1).astype(np.float32)[None, None], "layout": TIME_MAJOR},
+        {"layout": HEADS_FIRST},
     ],
     ids=lambda options: next(iter(options)),
 )
 def test_beside_other_options(options):
     inputs = inputs_for(product, **options)
-    check(CPU, inputs, time_major=inputs.pop("time_major", False))
+    check(CPU, inputs, layout=inputs.pop("layout", BATCH_MAJOR))
 
 
 @pytest.mark.parametrize(

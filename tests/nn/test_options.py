@@ -42,7 +42,7 @@ def test_every_option_of_the_function_has_a_place_in_the_modules():
 
 
 @both_flavours
-def test_every_option_at_once_in_both_layouts(flavour):
+def test_every_option_at_once_in_each_layout(flavour):
     settings = {"num_kv_heads": 2, "value_head_dim": 3}
     layer = flavour(**settings)
     parameters = layer.parameters(X)

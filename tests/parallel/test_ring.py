@@ -12,6 +12,7 @@ from jax_attn import dot_product_attention, ring_attention
 from jax_attn._problem.passes import FORWARD
 from support import harness
 from support.accuracy import slopes_may_miss
+from support.layouts import BATCH_MAJOR, HEADS_FIRST, LAYOUTS, TIME_MAJOR
 from support.meshes import (
     AUTO,
     EXPLICIT,
@@ -31,29 +32,32 @@ SEQUENCE = jax.P(None, "ring")
 
 
 @pytest.mark.parametrize(
-    ("zigzag", "time_major", "chunk_size"),
+    ("zigzag", "layout", "chunk_size"),
     [
-        (False, False, None),
-        (True, True, 2),
-        pytest.param(True, False, None, marks=sweep),
-        pytest.param(False, True, 1, marks=sweep),
+        (False, BATCH_MAJOR, None),
+        (True, TIME_MAJOR, 2),
+        pytest.param(False, HEADS_FIRST, 2, marks=sweep),
+        pytest.param(True, BATCH_MAJOR, None, marks=sweep),
+        pytest.param(False, TIME_MAJOR, 1, marks=sweep),
     ],
 )
 @pytest.mark.slow
-def test_every_option(zigzag, time_major, chunk_size):
+def test_every_option(zigzag, layout, chunk_size):
     inputs = every_option(queries=32, keys=48, key_heads=2, without=DENSE)
-    program = check_ring(
-        inputs, make_mesh(EXPLICIT, ring=8), zigzag=zigzag, time_major=time_major, chunk_size=chunk_size
-    )
+    program = check_ring(inputs, make_mesh(EXPLICIT, ring=8), zigzag=zigzag, layout=layout, chunk_size=chunk_size)
     assert program.collectives.keys() == {"collective-permute", "all-reduce"}
     assert set(program.collectives["all-reduce"]) <= {(1,), (1, 4)}, "only the sinks' and the scale's gradients"
 
 
-@pytest.mark.parametrize(("zigzag", "time_major"), [(True, False), pytest.param(False, True, marks=sweep)])
+@pytest.mark.parametrize(
+    ("zigzag", "layout"),
+    [(True, BATCH_MAJOR), (True, HEADS_FIRST), pytest.param(False, TIME_MAJOR, marks=sweep)],
+    ids=str,
+)
 @pytest.mark.slow
-def test_positions_a_traced_window_shared_keys_and_the_largest_scores(zigzag, time_major):
+def test_positions_a_traced_window_shared_keys_and_the_largest_scores(zigzag, layout):
     inputs = every_option_by_positions(2, 16, 24, without=("bias", "mask"))
-    check_ring(inputs, zigzag=zigzag, time_major=time_major, chunk_size=2)
+    check_ring(inputs, zigzag=zigzag, layout=layout, chunk_size=2)
 
 
 @sweep
@@ -71,7 +75,7 @@ def test_random_options(seed):
     inputs = {name: x for name, x in inputs.items() if name not in dropped}
     mesh = make_mesh(EXPLICIT, ring=devices)
     with slopes_may_miss(seed == 2):
-        check_ring(inputs, mesh, zigzag=zigzag, chunk_size=int(rng.integers(1, 9)), time_major=bool(rng.integers(2)))
+        check_ring(inputs, mesh, zigzag=zigzag, chunk_size=int(rng.integers(1, 9)), layout=LAYOUTS[rng.integers(3)])
 
 
 @pytest.mark.parametrize(
@@ -93,7 +97,7 @@ def test_a_narrow_window_uses_part_of_the_ring(window, zigzag, hops):
 @pytest.mark.parametrize(
     ("inputs", "how"),
     [
-        (every_option(queries=16, keys=16, without=DENSE), {"zigzag": True, "time_major": True}),
+        (every_option(queries=16, keys=16, without=DENSE), {"zigzag": True, "layout": TIME_MAJOR}),
         (plain(1, 32, heads=1, local_window_size=(5, 2)), {}),
         pytest.param(plain(1, 12, heads=1, is_causal=True), {}, marks=sweep),
         pytest.param(plain(1, 32, heads=1, local_window_size=(0, 3)), {"chunk_size": 2}, marks=sweep),

@@ -55,6 +55,21 @@ def backward(query, key, value, bias, query_lengths, key_lengths, *more, variadi
     return jax.vjp(unnormalised, query, key, value, bias)[1]((d_output.astype(F32), -delta))[: 3 + variadic_args[1]]
 
 
+def _in_either_layout(name, batch_major_pass):
+    """In BNTH, the inputs, the output and their gradients are heads-first. The statistics and bias do not change."""
+    inputs, results = ((0, 1, 2), 1) if name == "forward" else ((0, 1, 2, 11, 12), 3)
+
+    def run(*arrays, layout, **parameters):
+        if layout == jaxs_cudnn.AttentionLayout.BTNH.value:
+            return batch_major_pass(*arrays, **parameters)
+        found = batch_major_pass(
+            *(x.swapaxes(1, 2) if at in inputs else x for at, x in enumerate(arrays)), **parameters
+        )
+        return [x.swapaxes(1, 2) if at < results else x for at, x in enumerate(found)]
+
+    return run
+
+
 @dataclasses.dataclass
 class StandIn:
     """A test may replace either pass. `lowered` has the name and the query's shape of each that was lowered."""
@@ -87,7 +102,7 @@ def installed():
     def rule_for(name):
         def rule(context, *values, **parameters):
             stand_in.lowered.append((name, context.avals_in[0].shape))
-            return mlir.lower_fun(getattr(stand_in, name))(context, *values, **parameters)
+            return mlir.lower_fun(_in_either_layout(name, getattr(stand_in, name)))(context, *values, **parameters)
 
         return rule
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from support import dense, harness, reference
 from support.accuracy import slopes_last
+from support.layouts import BATCH_MAJOR
 
 FIRST = ("jvp", "transposed-vjp")
 SECOND = ("jvp-of-vjp", "vjp-of-vjp", "vjp-of-jvp", "jvp-of-jvp")
@@ -76,17 +77,13 @@ def completed(inputs):
     return {"d_log_sum_exp": rows} | inputs
 
 
-def run(inputs, orders, *, time_major=False):
+def run(inputs, orders, *, layout=BATCH_MAJOR):
     """Under `jit`, with NaN beyond the lengths. Inputs and results are batch-major either way."""
-
-    def turned(name, x):
-        return x.swapaxes(0, 1) if time_major and name.split()[-1] in harness.PER_POSITION else x
-
     inputs = harness.poison_beyond_lengths(completed(inputs))
-    arrays = {name: turned(name, x) for name, x in inputs.items() if isinstance(x, np.ndarray | jax.Array)}
-    static = {name: x for name, x in inputs.items() if name not in arrays} | {"time_major": time_major}
+    arrays = {name: layout.convert(name, x) for name, x in inputs.items() if isinstance(x, np.ndarray | jax.Array)}
+    static = {name: x for name, x in inputs.items() if name not in arrays} | layout.keywords
     found = jax.jit(functools.partial(step, orders, harness.attention, static))(arrays)
-    return {name: turned(name, np.asarray(x)) for name, x in found.items()}
+    return {name: layout.convert(name, np.asarray(x)) for name, x in found.items()}
 
 
 def plain_attention(inputs, rounded):
@@ -173,8 +170,8 @@ def assert_accurate(got, inputs, orders, *, tf32=False):
         np.testing.assert_allclose(got[name].astype(float), x, rtol=0, atol=limit, equal_nan=False, err_msg=name)
 
 
-def check(backend, inputs, orders, *, time_major=False):
-    got = run(inputs, orders, time_major=time_major)
+def check(backend, inputs, orders, *, layout=BATCH_MAJOR):
+    got = run(inputs, orders, layout=layout)
     is_tf32 = inputs["query"].dtype == np.float32 and backend.has_tf32
     assert_accurate(got, inputs, orders, tf32=is_tf32)
     return got

@@ -18,13 +18,11 @@ from jax_attn._backends.cuda import nvrtc
 from jax_attn._problem import dropout
 from jax_attn._tools.cli.calls import OPTIONS
 from support import accuracy, reference
+from support.layouts import BATCH_MAJOR, PER_POSITION
 from support.stand_in_driver import simulated_launches
 
 DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale", "alibi_slopes", "learned")
 RESULTS = ("output", "log_sum_exp", "max_logit")
-PER_TOKEN = ("query_segment_ids", "key_value_segment_ids", "query_positions", "key_value_positions")
-TIME_MAJOR = ("query", "key", "value", "d_output", "d_log_sum_exp", *PER_TOKEN)
-PER_POSITION = (*TIME_MAJOR, "output", "log_sum_exp", "d_query", "d_key", "d_value")
 # Positions take the place of the offset.
 ALL_AT_ONCE = tuple(name for name in OPTIONS if name not in ("offset", "no-precise-gradients"))
 recipes = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples/variants.py")))
@@ -135,13 +133,15 @@ def taking_learned(function):
 attention = taking_learned(jax_attn.dot_product_attention)
 
 
-def run(inputs, *, time_major=False, function=attention):
-    """Every result and every gradient, under `jit`. Inputs and results are batch-major either way.
+def run(inputs, *, layout=BATCH_MAJOR, function=attention):
+    """Every result and every gradient, under `jit`. Inputs and results are batch-major in any `layout`.
 
     Arrays among the options are traced.
     """
-    swap = (lambda x: np.asarray(x).swapaxes(0, 1)) if time_major else np.asarray
-    inputs = {name: swap(x) if name in TIME_MAJOR and x is not None else x for name, x in inputs.items()}
+    inputs = {
+        name: layout.convert(name, np.asarray(x)) if name in PER_POSITION and x is not None else x
+        for name, x in inputs.items()
+    }
     arrays = {name: x for name, x in inputs.items() if isinstance(x, np.ndarray | jax.Array)}
     static = {name: x for name, x in inputs.items() if name not in arrays}
 
@@ -151,7 +151,7 @@ def run(inputs, *, time_major=False, function=attention):
         varied = {name: arrays.pop(name) for name in DIFFERENTIABLE if name in arrays}
 
         def attend(varied):
-            found = function(**varied, **arrays, **static, time_major=time_major, return_residual=True)
+            found = function(**varied, **arrays, **static, **layout.keywords, return_residual=True)
             return (found[0] if d_log_sum_exp is None else found[:2]), dict(zip(RESULTS, found, strict=False))
 
         _, pull_back, results = jax.vjp(attend, varied, has_aux=True)
@@ -159,7 +159,7 @@ def run(inputs, *, time_major=False, function=attention):
         assert all(gradients[name].dtype == x.dtype for name, x in varied.items())
         return results | {f"d_{name}": x for name, x in gradients.items()}
 
-    return {name: swap(x) if name in PER_POSITION else np.asarray(x) for name, x in both_passes(arrays).items()}
+    return {name: layout.convert(name, np.asarray(x)) for name, x in both_passes(arrays).items()}
 
 
 def details(inputs):
@@ -187,9 +187,9 @@ def assert_matches_reference(backend, got, inputs):
     accuracy.assert_accurate(got, inputs, dtype, tf32=tf32, tanh_bits=tanh_bits)
 
 
-def check(backend, inputs, *, time_major=False):
+def check(backend, inputs, *, layout=BATCH_MAJOR):
     """Runs `inputs` on the active `backend` with NaN beyond the lengths, and holds every result to the reference."""
-    got = run(poison_beyond_lengths(inputs), time_major=time_major)
+    got = run(poison_beyond_lengths(inputs), layout=layout)
     assert got["output"].dtype == inputs["query"].dtype
     assert_matches_reference(backend, got, inputs)
     return got

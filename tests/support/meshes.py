@@ -11,20 +11,20 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 from support import harness
-from support.harness import PER_POSITION
+from support.layouts import BATCH_MAJOR, HEADS_FIRST, TIME_MAJOR, layout_of
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 KINDS = {"auto": AUTO, "explicit": EXPLICIT}
 sweep = pytest.mark.sweep
 on_both_kinds = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
-in_both_layouts = pytest.mark.parametrize(
-    ("kind", "time_major"),
+in_each_layout = pytest.mark.parametrize(
+    ("kind", "layout"),
     [
-        (AUTO, False),
-        (EXPLICIT, True),
-        pytest.param(AUTO, True, marks=sweep),
-        pytest.param(EXPLICIT, False, marks=sweep),
+        *((AUTO, BATCH_MAJOR), (EXPLICIT, TIME_MAJOR), (AUTO, HEADS_FIRST), (EXPLICIT, HEADS_FIRST)),
+        pytest.param(AUTO, TIME_MAJOR, marks=sweep),
+        pytest.param(EXPLICIT, BATCH_MAJOR, marks=sweep),
     ],
+    ids=str,
 )
 
 COLLECTIVES = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute|collective-broadcast"
@@ -96,11 +96,10 @@ def every_option_by_positions(batch=4, queries=16, keys=24, heads=4, key_heads=N
     return {name: x for name, x in inputs.items() if name not in without}
 
 
-def spec_of(name, shape, split, time_major=False):
+def spec_of(name, shape, split, layout=BATCH_MAJOR):
     """`split` maps letters to mesh axes. Axes of size 1 stay whole, as do the keys of a bias split by queries."""
     letters = AXES.get(name.removeprefix("d_"), "")
-    if time_major and name in PER_POSITION:
-        letters = letters[1] + letters[0] + letters[2:]
+    letters = "".join(layout.reorder(name, letters))
     if "t" in letters and "t" in split:
         letters = letters.replace("s", "-")
     letters = letters[max(0, len(letters) - len(shape)) :]
@@ -124,9 +123,10 @@ def mapped(function, mesh, manual, split):
 
     def call(**arguments):
         arrays = {name: x for name, x in arguments.items() if isinstance(x, jax.Array)}
-        spec = functools.partial(spec_of, split=split, time_major=arguments["time_major"])
+        layout = layout_of(arguments)
+        spec = functools.partial(spec_of, split=split, layout=layout)
         rows = spec("output", arrays["query"].shape)
-        heads = arrays["query"].shape[int(arguments["time_major"])], arrays["query"].shape[2]
+        heads = layout.reorder("query", arrays["query"].shape)[::2]
         return jax.shard_map(
             lambda arrays: function(**arguments | arrays),
             mesh=mesh,
@@ -178,21 +178,18 @@ def _shapes(text):
     return [tuple(map(int, filter(None, dims.split(",")))) for dims in re.findall(r"\w\[([\d,]*)\]", text)]
 
 
-def run_sharded(inputs, mesh, split, *, time_major=False, function=harness.attention, step=None, spec=spec_of):
+def run_sharded(inputs, mesh, split, *, layout=BATCH_MAJOR, function=harness.attention, step=None, spec=spec_of):
     """The results, batch-major, and the program. Each gradient is asked for in its argument's sharding.
 
     A `step` takes the place of `both_passes`. The last word of each of its results' names says what that is like.
     `spec` says how each argument arrives.
     """
 
-    def turned(name, x):
-        return x.swapaxes(0, 1) if time_major and name.split()[-1] in PER_POSITION else x
-
     def sharding(name, x):
-        return NamedSharding(mesh, spec(name, x.shape, split, time_major))
+        return NamedSharding(mesh, spec(name, x.shape, split, layout))
 
-    arrays = {name: turned(name, x) for name, x in inputs.items() if isinstance(x, np.ndarray | jax.Array)}
-    static = {name: x for name, x in inputs.items() if name not in arrays} | {"time_major": time_major}
+    arrays = {name: layout.convert(name, x) for name, x in inputs.items() if isinstance(x, np.ndarray | jax.Array)}
+    static = {name: x for name, x in inputs.items() if name not in arrays} | layout.keywords
     arrays = {name: jax.device_put(x, sharding(name, x)) for name, x in arrays.items()}
     wanted = {f"d_{name}": arrays[name].sharding for name in harness.DIFFERENTIABLE if name in arrays}
     with jax.set_mesh(mesh):
@@ -207,7 +204,7 @@ def run_sharded(inputs, mesh, split, *, time_major=False, function=harness.atten
         program = Program(compiled.as_text())
         program.assert_devices_keep_in_step()  # Before it runs, since a deadlock would abort the process.
         results = compiled(arrays)
-    return {name: turned(name, np.asarray(x)) for name, x in results.items()}, program
+    return {name: layout.convert(name, np.asarray(x)) for name, x in results.items()}, program
 
 
 def assert_same(got, expected):

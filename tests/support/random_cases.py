@@ -6,6 +6,7 @@ import numpy as np
 
 from support import dense
 from support.harness import make_inputs
+from support.layouts import BATCH_MAJOR, HEADS_FIRST, TIME_MAJOR
 from support.reference import visibility
 
 DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
@@ -28,12 +29,12 @@ MASK_MODS = (
 
 
 def random_case(seed, *, longest=200, multiple=1, dims=(8, 19, 32, 40, 64, 80, 96, 128, 192, 256), dtypes=DTYPES):
-    """Inputs for `harness.check`, and whether to run them time-major. A case that hides nearly all is drawn again."""
+    """Inputs for `harness.check`, and the layout to run them in. A case that hides nearly all is drawn again."""
     rng = np.random.default_rng(seed)
     while True:
-        inputs, time_major = _draw(rng, seed, longest, multiple, dims, dtypes)
+        inputs, layout = _draw(rng, seed, longest, multiple, dims, dtypes)
         if visible_scores(inputs).any(axis=-1).mean() >= 0.2:
-            return inputs, time_major
+            return inputs, layout
 
 
 def random_tiny_case(seed):
@@ -117,7 +118,7 @@ def _draw(rng, seed, longest, multiple, dims, dtypes, tiny=False):
         inputs.update(dropout_rate=pick(0.1, 0.5), dropout_rng=jax.random.key(seed), broadcast_dropout=sometimes())
     if sometimes():
         inputs["d_log_sum_exp"] = rng.standard_normal((batch, queries, heads), np.float32)
-    time_major = sometimes()
+    layout = TIME_MAJOR if sometimes() else (BATCH_MAJOR, HEADS_FIRST)[seed % 2]
 
     if sometimes():
         inputs.pop("causal_alignment"), inputs.pop("query_offset", None)
@@ -131,4 +132,4 @@ def _draw(rng, seed, longest, multiple, dims, dtypes, tiny=False):
         inputs.update(score_mod=pick(*SCORE_MODS), learned=rng.standard_normal((heads, 16), np.float32))
     if sometimes():
         inputs["mask_mod"] = pick(*MASK_MODS)
-    return inputs, time_major
+    return inputs, layout

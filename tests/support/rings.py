@@ -10,7 +10,7 @@ import jax_attn
 from jax_attn._api.attention import with_defaults
 from jax_attn._parallel.context import attention as context_parallel
 from support import harness
-from support.harness import PER_POSITION
+from support.layouts import PER_POSITION
 from support.meshes import EXPLICIT, assert_same, make_mesh, mapped, run_sharded
 
 RING = {"t": "ring", "s": "ring"}

@@ -129,8 +129,8 @@ def _stop_if_broken(device: jax.Device, failed: list[Attempt], programs: list[Fu
         (name, settings), pass_ = failed[0].candidate, failed[0].pass_
         raise RuntimeError(
             f"`tune` has stopped, since the {pass_.name} pass of {name} with {dict(settings)} left the GPU unusable "
-            f"for this process ({failed[0].problem}). The winners of earlier calls are stored. Please report it with the "
-            "output of `python -m jax_attn info`, and tune this call with another `implementation` meanwhile."
+            f"for this process ({failed[0].problem}). The winners of earlier calls are stored. Please report it with "
+            "the output of `python -m jax_attn info`, and tune this call with another `implementation` meanwhile."
         )
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import jax_attn
 from support.harness import assert_matches_reference, check, check_equal_huge_scores, make_inputs, run
+from support.layouts import TIME_MAJOR
 
 BF16 = jnp.bfloat16
 GRADIENTS = ("d_query", "d_key", "d_value")
@@ -236,7 +237,7 @@ def test_training_evaluation_and_both_layouts_agree_to_the_bit(backend):
     training = run(inputs)
     evaluation = jax.jit(jax_attn.dot_product_attention)(inputs["query"], inputs["key"], inputs["value"], bias)
     np.testing.assert_array_equal(evaluation, training["output"])
-    assert_identical(run(inputs, time_major=True), training)
+    assert_identical(run(inputs, layout=TIME_MAJOR), training)
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float32])

@@ -76,10 +76,10 @@ def test_higher_derivatives_with_all_but_the_slopes_learned(backend, sizes, orde
 def test_random_combination(backend, seed, request):
     if (backend.implementation, seed) == ("blockwise", 21):
         expect_a_miss(request)
-    inputs, time_major = random_case(100 + seed, dtypes=backend.dtypes)
+    inputs, layout = random_case(100 + seed, dtypes=backend.dtypes)
     if "alibi_slopes" in inputs and not inputs["precise_gradients"]:  # Their second derivative needs precise gradients.
         inputs["alibi_slopes"] = inputs["alibi_slopes"].tolist()
-    check(backend, inputs, ("jvp", SECOND[seed % len(SECOND)]), time_major=time_major)
+    check(backend, inputs, ("jvp", SECOND[seed % len(SECOND)]), layout=layout)
 
 
 @pytest.mark.slow

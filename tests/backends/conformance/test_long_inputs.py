@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from support.harness import check, details, make_inputs, run
+from support.layouts import TIME_MAJOR
 
 BF16 = jnp.bfloat16
 sweep = pytest.mark.sweep
@@ -59,7 +60,7 @@ def long_options():
     ],
 )
 def test_options(backend, name):
-    check(backend, make_inputs(2, 530, key_heads=1, dtype=BF16) | long_options()[name], time_major=True)
+    check(backend, make_inputs(2, 530, key_heads=1, dtype=BF16) | long_options()[name], layout=TIME_MAJOR)
 
 
 def test_a_few_queries_against_a_long_cache(backend):
@@ -107,7 +108,7 @@ def test_grouped_heads_share_tiles_of_many_queries(backend, queries):
             "dropout_rng": jax.random.key(0),
         }
     assert "4 heads in a tile" in details(inputs) or not backend.is_cuda
-    check(backend, inputs, time_major=True)
+    check(backend, inputs, layout=TIME_MAJOR)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +124,7 @@ def test_many_splits_are_merged(backend, queries, keys, dtype):
     inputs["key"][:, -500:] *= 3
     inputs["return_max_logit"] = True
     assert "keys split" in details(inputs) or not backend.is_cuda
-    check(backend, inputs, time_major=True)
+    check(backend, inputs, layout=TIME_MAJOR)
 
 
 def test_few_warps_merge_many_rows(backend):

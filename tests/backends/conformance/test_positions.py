@@ -7,6 +7,7 @@ import pytest
 
 import jax_attn
 from support.harness import assert_matches_reference, check, make_inputs, run
+from support.layouts import BATCH_MAJOR, TIME_MAJOR
 
 BF16 = jnp.bfloat16
 SLOPES = np.array([0.25, 0.03], np.float32)
@@ -20,7 +21,7 @@ def test_a_rolling_cache_is_as_good_as_one_in_order(backend, queries):
     slots = np.roll(np.arange(200, dtype=np.int32), 77)
     positions = {"query_positions": np.tile(slots.max() + 1 + np.arange(-queries, 0, dtype=np.int32), (2, 1))}
     rolled = {"key": inputs["key"][:, slots], "value": inputs["value"][:, slots], "key_value_positions": slots[None]}
-    got = run(inputs | positions | rolled, time_major=queries > 1)
+    got = run(inputs | positions | rolled, layout=TIME_MAJOR if queries > 1 else BATCH_MAJOR)
     got |= {name: got[name][:, np.argsort(slots)] for name in ("d_key", "d_value")}
     assert_matches_reference(backend, got, inputs | {"causal_alignment": "bottom_right"})
 

@@ -14,9 +14,9 @@ from support.random_programs import LEARNED, random_mask_with_keys, random_score
 )
 @pytest.mark.quick_on("xla")
 def test_random_combination(backend, seed):
-    inputs, time_major = random_case(seed, dtypes=backend.dtypes)
+    inputs, layout = random_case(seed, dtypes=backend.dtypes)
     with slopes_may_miss((backend.implementation, seed) == ("cpu", 1)):
-        check(backend, inputs, time_major=time_major)
+        check(backend, inputs, layout=layout)
 
 
 @pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(2, 24))])

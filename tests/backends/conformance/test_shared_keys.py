@@ -8,6 +8,7 @@ import pytest
 import jax_attn
 from jax_attn._core import shared_keys
 from support.harness import assert_matches_reference, check, make_inputs, run
+from support.layouts import BATCH_MAJOR, HEADS_FIRST, TIME_MAJOR
 
 BF16 = jnp.bfloat16
 sweep = pytest.mark.sweep
@@ -21,8 +22,12 @@ def details(inputs):
     return str(jax_attn.explain(**{name: x for name, x in inputs.items() if name != "d_output"}))
 
 
-@pytest.mark.parametrize(("queries", "time_major"), [(1, False), (70, True), pytest.param(20, True, marks=sweep)])
-def test_examples_that_are_otherwise_alike_count_as_heads(backend, queries, time_major):
+@pytest.mark.parametrize(
+    ("queries", "layout"),
+    [(1, BATCH_MAJOR), (70, TIME_MAJOR), (3, HEADS_FIRST), pytest.param(20, TIME_MAJOR, marks=sweep)],
+    ids=str,
+)
+def test_examples_that_are_otherwise_alike_count_as_heads(backend, queries, layout):
     rng = np.random.default_rng(1)
     inputs = sharing(make_inputs(3, queries, 150, heads=4, key_heads=2, dtype=BF16)) | {
         "is_causal": True,
@@ -37,7 +42,7 @@ def test_examples_that_are_otherwise_alike_count_as_heads(backend, queries, time
         "return_max_logit": True,
     }
     assert "3 examples share keys and values" in details(inputs)
-    check(backend, inputs, time_major=time_major)
+    check(backend, inputs, layout=layout)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +57,7 @@ def test_examples_that_differ_read_them_in_place(backend, shared, few_at_a_time,
         "bias": np.random.default_rng(1).standard_normal((2, 70, 140), np.float32),
     }
     assert "in place" in details(inputs)
-    check(backend, inputs, time_major=few_at_a_time)
+    check(backend, inputs, layout=TIME_MAJOR if few_at_a_time else BATCH_MAJOR)
 
 
 def test_nan_reaches_only_the_examples_whose_length_covers_it(backend):

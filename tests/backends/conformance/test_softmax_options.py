@@ -9,6 +9,7 @@ import pytest
 
 import jax_attn
 from support.harness import check, make_inputs
+from support.layouts import TIME_MAJOR
 
 BF16 = jnp.bfloat16
 
@@ -22,7 +23,7 @@ def test_the_largest_score_leaves_out_the_sink_and_what_is_hidden(backend, queri
         "mask": np.arange(keys) % 2 == 1,
         "return_max_logit": True,
     }
-    largest = check(backend, inputs, time_major=True)["max_logit"]
+    largest = check(backend, inputs, layout=TIME_MAJOR)["max_logit"]
     assert largest.dtype == np.float32 and (largest < 0).all() and (largest[1] == -np.inf).all()
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import jax_attn
 from support.harness import assert_matches_reference, check, make_inputs, run
+from support.layouts import TIME_MAJOR
 
 pytestmark = pytest.mark.interface
 
@@ -53,7 +54,7 @@ def test_vmap_over_segment_ids_alone(backend):
 
 def test_vmap_of_time_major_inputs(backend):
     inputs = make_inputs(3, 20, dtype=BF16)
-    got = run(inputs, time_major=True, function=mapped("query", "key", "value", axis=1))
+    got = run(inputs, layout=TIME_MAJOR, function=mapped("query", "key", "value", axis=1))
     assert_matches_reference(backend, got, inputs)
 
 

@@ -16,10 +16,10 @@ sweep = pytest.mark.sweep
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=sweep) for seed in range(2, 40))])
 def test_tiny_random_options(seed):
-    inputs, time_major = random_tiny_case(seed)
+    inputs, layout = random_tiny_case(seed)
     for variant in native.cpu.runnable_variants():
         native.cpu.prefer_variant(variant)
-        check(CPU, inputs, time_major=time_major)
+        check(CPU, inputs, layout=layout)
 
 
 @pytest.mark.parametrize(

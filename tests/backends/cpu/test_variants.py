@@ -22,10 +22,10 @@ attend = jax_attn.dot_product_attention
 
 @pytest.mark.parametrize("seed", [100, 101, *(pytest.param(seed, marks=sweep) for seed in range(102, 115))])
 def test_random_options(seed):
-    inputs, time_major = random_case(seed, longest=300, dims=(1, 7, 16, 19, 33, 64, 80, 130, 300))
+    inputs, layout = random_case(seed, longest=300, dims=(1, 7, 16, 19, 33, 64, 80, 130, 300))
     for variant in native.cpu.runnable_variants():
         native.cpu.prefer_variant(variant)
-        check(CPU, inputs, time_major=time_major)
+        check(CPU, inputs, layout=layout)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from support.meshes import AUTO, EXPLICIT, make_mesh
 from support.stand_in_driver import simulated_launches
 
 pytestmark = pytest.mark.skipif(nvrtc.unavailable() is not None, reason="needs NVRTC")
+from support.layouts import HEADS_FIRST
 
 BF16 = jnp.bfloat16
 NAMED = Backend("cudnn", arch="sm_90")
@@ -44,6 +45,13 @@ def test_a_call_that_names_it(cudnn, options, is_precise):
         check(NAMED, inputs | {"precise_gradients": is_precise})
     assert [name for name, _ in cudnn.lowered] == ["forward", "backward"]
     assert [name.endswith("_with_remainder") for name, _ in launches] == [True] * is_precise
+
+
+def test_heads_first_arrays_reach_it_as_they_are(cudnn):
+    inputs = make_inputs(3, 30, 40, heads=4, key_heads=2, dim=16, value_dim=8, dtype=BF16) | ROUNDED
+    with NAMED.active():
+        check(NAMED, inputs | OPTIONS["lengths, and an example without keys"], layout=HEADS_FIRST)
+    assert cudnn.lowered == [("forward", (3, 4, 30, 16)), ("backward", (3, 4, 30, 16))]
 
 
 def test_under_vmap_with_keys_that_are_not_mapped(cudnn):

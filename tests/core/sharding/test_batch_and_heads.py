@@ -21,7 +21,7 @@ from support.meshes import (
     every_option,
     every_option_by_positions,
     gradients,
-    in_both_layouts,
+    in_each_layout,
     make_mesh,
     mapped,
     on_both_kinds,
@@ -38,19 +38,19 @@ SHARED_KEY_HEADS = {"b": "data", "n": "model"}
 DROPOUT = ("dropout_rate", "dropout_rng")
 
 
-@in_both_layouts
-def test_every_option_needs_no_collective(kind, time_major):
+@in_each_layout
+def test_every_option_needs_no_collective(kind, layout):
     inputs = every_option(heads=8, key_heads=4, without=("sinks", "scale"))
     inputs["alibi_slopes"] = inputs["alibi_slopes"].tolist()  # Shared slopes that were learned would be summed.
-    program = check_sharded(inputs, make_mesh(kind, data=2, model=4), SPLIT, time_major=time_major)
+    program = check_sharded(inputs, make_mesh(kind, data=2, model=4), SPLIT, layout=layout)
     assert program.collectives == {}
-    program.assert_kernels_get(*([(16, 2, 2, 8), (24, 2, 1, 8)] if time_major else [(2, 16, 2, 8), (2, 24, 1, 8)]))
+    program.assert_kernels_get(layout.reorder("query", (2, 16, 2, 8)), layout.reorder("key", (2, 24, 1, 8)))
 
 
-@in_both_layouts
-def test_positions_and_shared_keys_need_only_their_gradients_summed(kind, time_major):
+@in_each_layout
+def test_positions_and_shared_keys_need_only_their_gradients_summed(kind, layout):
     inputs = every_option_by_positions(heads=8, key_heads=4, without=("sinks", "scale"))
-    program = check_sharded(inputs, make_mesh(kind, data=2, model=4), SPLIT, time_major=time_major)
+    program = check_sharded(inputs, make_mesh(kind, data=2, model=4), SPLIT, layout=layout)
     assert program.collectives.keys() == {"all-reduce"}
     assert sorted(map(np.prod, program.collectives["all-reduce"])) == [2, 24 * 8, 24 * 12]  # Slopes, keys and values.
 
@@ -136,12 +136,19 @@ def test_dropout_does_not_repeat_across_the_shards_of_a_shard_map(in_a_ring):
     assert len(np.unique(patterns(broadcast=True), axis=0)) == 1
 
 
-@in_both_layouts
-def test_inside_shard_map(kind, time_major):
+@pytest.mark.parametrize("implementation", ["cpu", "xla"])
+def test_heads_first_arrays_with_too_few_key_heads_to_split(implementation):
+    inputs = every_option(heads=12, key_heads=3) | {"implementation": implementation}
+    got, _ = run_sharded(inputs, make_mesh(EXPLICIT, model=4), {"n": "model"}, layout=HEADS_FIRST)
+    assert_same(got, harness.run(inputs))
+
+
+@in_each_layout
+def test_inside_shard_map(kind, layout):
     mesh = make_mesh(kind, data=2, model=4)
     inputs = every_option(key_heads=1, without=DROPOUT)
     function = mapped(dot_product_attention, mesh, ("data", "model"), SHARED_KEY_HEADS)
-    program = check_sharded(inputs, mesh, SHARED_KEY_HEADS, time_major=time_major, function=function)
+    program = check_sharded(inputs, mesh, SHARED_KEY_HEADS, layout=layout, function=function)
     assert program.collectives.keys() == {"all-reduce"}
 
 

@@ -11,6 +11,7 @@ import jax_attn
 from support import derivatives, harness
 from support.accuracy import slopes_may_miss
 from support.derivatives import FIRST, SECOND, THIRD
+from support.layouts import HEADS_FIRST, TIME_MAJOR
 from support.meshes import (
     AUTO,
     EXPLICIT,
@@ -53,7 +54,11 @@ def test_on_a_mesh(kind, split, order):
     inputs = every_option(key_heads=2) if kind is AUTO else every_option_by_positions(key_heads=2)
     step, mesh = functools.partial(derivatives.step, [order]), make_mesh(kind, x=2, y=2)
     got, program = run_sharded(
-        harness.poison_beyond_lengths(inputs), mesh, SPLITS[split], time_major=kind is EXPLICIT, step=step
+        harness.poison_beyond_lengths(inputs),
+        mesh,
+        SPLITS[split],
+        layout=TIME_MAJOR if kind is EXPLICIT else HEADS_FIRST,
+        step=step,
     )
     assert split != "batch and heads" or "all-gather" not in program.collectives
     with slopes_may_miss((kind, split) == (EXPLICIT, "queries") and order in ("vjp-of-vjp", THIRD[1])):
@@ -63,7 +68,12 @@ def test_on_a_mesh(kind, split, order):
 @pytest.mark.parametrize(("zigzag", "order"), cases([(True, "jvp-of-vjp")], (False, True), (*FIRST, *SECOND, THIRD[1])))
 def test_in_a_ring(zigzag, order):
     inputs = every_option(key_heads=2, without=("bias", "mask")) | ({} if zigzag else LEARNED)
-    got, program = run_ring(inputs, zigzag=zigzag, time_major=zigzag, step=functools.partial(derivatives.step, [order]))
+    got, program = run_ring(
+        inputs,
+        zigzag=zigzag,
+        layout=TIME_MAJOR if zigzag else HEADS_FIRST,
+        step=functools.partial(derivatives.step, [order]),
+    )
     derivatives.assert_accurate(got, inputs, [order])
     assert "all-gather" not in program.collectives
 

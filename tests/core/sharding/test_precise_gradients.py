@@ -7,6 +7,7 @@ import pytest
 
 from support import derivatives, harness, reference
 from support.hard_gradients import dominant_key, large_means, relative_error
+from support.layouts import TIME_MAJOR
 from support.meshes import AUTO, EXPLICIT, make_mesh, run_sharded
 from support.rings import run_ring
 
@@ -32,9 +33,9 @@ def only_forward(function, static, arrays):
     ids=["ring", "ring of xla", "split keys"],
 )
 def test_gradients_stay_precise(run, inputs):
-    got, _ = run(inputs, time_major=True)
+    got, _ = run(inputs, layout=TIME_MAJOR)
     harness.assert_matches_reference(harness.Backend("cpu"), got, inputs)
-    np.testing.assert_array_equal(run(inputs, time_major=True, step=only_forward)[0]["output"], got["output"])
+    np.testing.assert_array_equal(run(inputs, layout=TIME_MAJOR, step=only_forward)[0]["output"], got["output"])
 
 
 def test_a_rings_second_derivative_is_within_a_rounding():

@@ -11,7 +11,7 @@ from jax import NamedSharding, P
 
 import jax_attn
 from support import harness
-from support.harness import PER_POSITION
+from support.layouts import HEADS_FIRST, PER_POSITION, layout_of
 from support.meshes import AUTO, EXPLICIT, assert_same, make_mesh, mapped, plain, run_sharded, spec_of, sweep
 from support.random_cases import random_case
 from support.rings import split_over
@@ -52,11 +52,11 @@ def explicit_part(mesh, spec):
 
 
 def random_inputs(seed, method, devices):
-    inputs, time_major = random_case(seed, longest=24, multiple=2 * devices, dims=(8, 12), dtypes=DTYPES)
+    inputs, layout = random_case(seed, longest=24, multiple=2 * devices, dims=(8, 12), dtypes=DTYPES)
     if method == "ulysses":
         inputs = with_heads_repeated(inputs, devices // math.gcd(devices, inputs["query"].shape[2]))
     refused = () if method in ("ulysses", "sharded call") else ("bias", "mask")
-    return {name: x for name, x in inputs.items() if name not in refused}, time_major
+    return {name: x for name, x in inputs.items() if name not in refused}, layout
 
 
 def with_heads_repeated(inputs, times):
@@ -74,14 +74,15 @@ def in_own_shard_map(mesh, axes, manual, zigzag, chunk_size):
     split, devices = {"t": axes, "s": axes}, math.prod(mesh.shape[axis] for axis in axes)
 
     def call(**arguments):
-        axis = 0 if arguments["time_major"] else 1
+        layout = layout_of(arguments)
         for name, x in arguments.items():
             if isinstance(x, jax.Array) and name in PER_POSITION and zigzag:
-                x = jax_attn.to_zigzag(x, devices, axis=axis)
+                x = jax_attn.to_zigzag(x, devices, axis=layout.length_axis(name))
             if isinstance(x, jax.Array) and x.ndim and mesh.explicit_axes:  # `shard_map` does not reshard these.
-                x = jax.reshard(x, explicit_part(mesh, spec_of(name, x.shape, split, arguments["time_major"])))
+                x = jax.reshard(x, explicit_part(mesh, spec_of(name, x.shape, split, layout)))
             arguments[name] = x
         results = mapped(harness.taking_learned(ring), mesh, manual, split)(**arguments)
+        axis = layout.length_axis("output")
         return *(jax_attn.from_zigzag(x, devices, axis=axis) if zigzag else x for x in results[:2]), *results[2:]
 
     return call
@@ -107,7 +108,7 @@ def test_random_meshes(seed):
     rng, method = np.random.default_rng(seed), METHODS[seed % len(METHODS)]
     mesh = random_mesh(rng)
     axes = random_axes(rng, mesh)
-    inputs, time_major = random_inputs(seed, method, math.prod(mesh.shape[axis] for axis in axes))
+    inputs, layout = random_inputs(seed, method, math.prod(mesh.shape[axis] for axis in axes))
     if method in CONTEXT_METHODS:
         function = split_over(method, axes)
     elif method == "sharded call":
@@ -118,11 +119,11 @@ def test_random_meshes(seed):
 
     def specs(name, shape):
         if method == "sharded call" and name in ("query", "key") and rng.random() < 0.6:
-            return spec_of(name, shape, {"t": axes, "s": axes}, time_major)
+            return spec_of(name, shape, {"t": axes, "s": axes}, layout)
         return random_spec(rng, mesh, shape)
 
     print(method, "over", axes, "of", mesh)
-    got = run_each_its_own_way(harness.poison_beyond_lengths(inputs), mesh, function, specs, time_major=time_major)
+    got = run_each_its_own_way(harness.poison_beyond_lengths(inputs), mesh, function, specs, layout=layout)
     harness.assert_matches_reference(harness.Backend("cpu"), got, inputs)
 
 
@@ -141,6 +142,14 @@ def test_context_axes_in_another_order_than_the_meshs(method, kind, data):
     inputs, axes = plain(1, 32, is_causal=True), ("b", "a")
     mesh = make_mesh(kind, data=data, a=2, b=2)
     got, _ = run_sharded(inputs, mesh, {"t": axes, "s": axes}, function=split_over(method, axes))
+    assert_same(got, harness.run(inputs))
+
+
+@pytest.mark.parametrize(("method", "kind"), [("zigzag", EXPLICIT), ("ulysses", AUTO)])
+def test_context_parallelism_of_heads_first_arrays(method, kind):
+    inputs, axes = plain(2, 16, is_causal=True), ("context",)
+    mesh, split = make_mesh(kind, context=2, model=2), {"t": "context", "s": "context", "n": "model", "k": "model"}
+    got, _ = run_sharded(inputs, mesh, split, function=split_over(method, axes), layout=HEADS_FIRST)
     assert_same(got, harness.run(inputs))
 
 

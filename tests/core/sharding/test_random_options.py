@@ -20,13 +20,13 @@ def case(seed):
 
 @pytest.mark.parametrize("split", [{"t": "x"}, {"s": "x"}], ids=["queries", "keys"])
 def test_on_a_mesh(seed, split):
-    inputs, time_major = case(seed)
-    got, _ = run_sharded(harness.poison_beyond_lengths(inputs), make_mesh(EXPLICIT, x=4), split, time_major=time_major)
+    inputs, layout = case(seed)
+    got, _ = run_sharded(harness.poison_beyond_lengths(inputs), make_mesh(EXPLICIT, x=4), split, layout=layout)
     harness.assert_matches_reference(harness.Backend("cpu"), got, inputs)
 
 
 def test_in_a_ring(seed):
-    inputs, time_major = case(seed)
+    inputs, layout = case(seed)
     inputs = {name: x for name, x in inputs.items() if name not in ("bias", "mask")}
-    got, _ = run_ring(inputs, zigzag=seed % 2 == 0, time_major=time_major)
+    got, _ = run_ring(inputs, zigzag=seed % 2 == 0, layout=layout)
     harness.assert_matches_reference(harness.Backend("cpu"), got, inputs)

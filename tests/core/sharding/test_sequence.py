@@ -12,7 +12,7 @@ from support.meshes import (
     every_option,
     every_option_by_positions,
     gradients,
-    in_both_layouts,
+    in_each_layout,
     make_mesh,
     on_both_kinds,
     placed,
@@ -35,12 +35,12 @@ def test_only_keys_and_values_move(kind):
     }
 
 
-@in_both_layouts
+@in_each_layout
 @pytest.mark.slow
-def test_every_option_with_batch_and_heads_sharded_too(kind, time_major):
+def test_every_option_with_batch_and_heads_sharded_too(kind, layout):
     mesh, split = make_mesh(kind, data=2, context=2, model=2), SEQUENCE | {"b": "data", "n": "model", "k": "model"}
-    program = check_sharded(every_option(key_heads=2), mesh, split, time_major=time_major)
-    program.assert_kernels_get(*([(8, 2, 2, 8), (24, 2, 1, 8)] if time_major else [(2, 8, 2, 8), (2, 24, 1, 8)]))
+    program = check_sharded(every_option(key_heads=2), mesh, split, layout=layout)
+    program.assert_kernels_get(layout.reorder("query", (2, 8, 2, 8)), layout.reorder("key", (2, 24, 1, 8)))
     assert program.collectives.keys() == {"all-gather", "reduce-scatter", "all-reduce"}
     assert all(24 in shape and 16 not in shape for shape in program.collectives["all-gather"])
     assert all(np.prod(shape) <= 4 for shape in program.collectives["all-reduce"]), "only the sinks and the scale"

@@ -17,7 +17,7 @@ from support.meshes import (
     check_sharded,
     every_option,
     every_option_by_positions,
-    in_both_layouts,
+    in_each_layout,
     make_mesh,
     on_both_kinds,
     plain,
@@ -111,11 +111,11 @@ def test_the_result_is_sharded_as_the_query_whatever_moves():
             assert jax.eval_shape(dot_product_attention, query, key, key).sharding.spec == P("data", None, None, None)
 
 
-@in_both_layouts
+@in_each_layout
 @pytest.mark.parametrize("make", [every_option, pytest.param(every_option_by_positions, marks=pytest.mark.slow)])
-def test_split_keys_are_merged_by_their_statistics(kind, time_major, make):
+def test_split_keys_are_merged_by_their_statistics(kind, layout, make):
     inputs = make(queries=2, keys=64) | {"return_max_logit": True}
-    program = check_sharded(inputs, make_mesh(kind, x=4), {"s": "x"}, time_major=time_major)
+    program = check_sharded(inputs, make_mesh(kind, x=4), {"s": "x"}, layout=layout)
     assert "all-reduce" in program.collectives
     assert largest_transfer(program) <= inputs["d_output"].size
 

@@ -50,24 +50,24 @@ def verifying_what_runs(family, **simulation):
 @both_families
 @seeds({0, 2}, 48)
 def test_random_options(family, seed):
-    inputs, time_major = random_case(seed, dtypes=family.dtypes)
+    inputs, layout = random_case(seed, dtypes=family.dtypes)
     with verifying_what_runs(family, seed=seed):
-        harness.run(inputs, time_major=time_major)
+        harness.run(inputs, layout=layout)
 
 
 @both_families
 @seeds({4}, 12)
 def test_random_options_on_tensor_cores_that_truncate(family, seed):
-    inputs, time_major = random_case(seed, dtypes=family.dtypes)
+    inputs, layout = random_case(seed, dtypes=family.dtypes)
     with verifying_what_runs(family, seed=seed, truncates_sums=True):
-        harness.run(inputs, time_major=time_major)
+        harness.run(inputs, layout=layout)
 
 
 @seeds({0}, 16)
 def test_random_tangents(seed):
-    inputs, time_major = random_case(seed, dims=(8, 19, 64, 128))
+    inputs, layout = random_case(seed, dims=(8, 19, 64, 128))
     with collecting_kernels() as uses, SM80.active():
-        derivatives.run(inputs, derivatives.FIRST[:1], time_major=time_major)
+        derivatives.run(inputs, derivatives.FIRST[:1], layout=layout)
     assert_all_pass([use for use in uses if "tangent" in use.name])
 
 

@@ -11,6 +11,7 @@ from jax import P
 
 import jax_attn
 from support.cuda.programs import PROGRAMS, attend, backward, forward
+from support.layouts import LAYOUTS
 
 _RESULT = re.compile(r"^\s*(?:ROOT )?%(\S+) = (\(.*?\)|\S+) ([\w-]+)\(", re.MULTILINE)
 _MOVES_NOTHING = ("parameter", "tuple", "get-tuple-element", "bitcast", "while")
@@ -36,13 +37,11 @@ def types(devices, spec, query, key, value):
     return {name: jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=sharding) for name, shape in shapes.items()}
 
 
-@pytest.mark.parametrize("time_major", [False, True], ids=["batch-major", "time-major"])
-def test_training_with_grouped_heads_and_a_narrower_value(backend, devices, time_major):
-    rows, spec = ((4096, 16), P(None, "x")) if time_major else ((16, 4096), P("x"))
-    arrays = types(devices, spec, (*rows, 16, 192), (*rows, 4, 192), (*rows, 4, 128))
-    (only,) = large_results(
-        functools.partial(backward, attend=functools.partial(attend, time_major=time_major)), arrays
-    )
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_training_with_grouped_heads_and_a_narrower_value(backend, devices, layout):
+    shapes = (layout.reorder("query", (16, 4096, *sizes)) for sizes in ((16, 192), (4, 192), (4, 128)))
+    arrays = types(devices, P(*layout.reorder("query", ("x", None, None))), *shapes)
+    (only,) = large_results(functools.partial(backward, attend=functools.partial(attend, **layout.keywords)), arrays)
     assert "transpose_fusion" in only  # It rounds dQ's float32 sums, and undoes their fragment order.
 
 
