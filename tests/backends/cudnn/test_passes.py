@@ -13,11 +13,11 @@ import jax_attn
 from jax_attn._backends.cuda import nvrtc
 from support.cuda.programs import backward
 from support.harness import Backend, assert_matches_reference, check, make_inputs
+from support.layouts import HEADS_FIRST
 from support.meshes import AUTO, EXPLICIT, make_mesh
 from support.stand_in_driver import simulated_launches
 
 pytestmark = pytest.mark.skipif(nvrtc.unavailable() is not None, reason="needs NVRTC")
-from support.layouts import HEADS_FIRST
 
 BF16 = jnp.bfloat16
 NAMED = Backend("cudnn", arch="sm_90")

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 
 from jax_attn import dot_product_attention, ring_attention
 from support import harness
+from support.layouts import HEADS_FIRST
 from support.meshes import (
     AUTO,
     EXPLICIT,
