@@ -111,11 +111,11 @@ def performance_warning(problem: Problem, pass_: Pass) -> str | None:
     is_needlessly_precise = config.precise_gradients and not config.find(OutputRemainder)
     if is_needlessly_precise:
         problem = replace(problem, config=replace(config, precise_gradients=False))
-    if CUDNN.unsupported_options(problem) or cudnn_limits.of_both_passes(problem):
+    if CUDNN.unsupported_options(problem) or cudnn_limits.common_refusals(problem):
         return None
-    if isinstance(pass_, BackwardPass) and cudnn_limits.of_the_backward_pass(problem):
+    if isinstance(pass_, BackwardPass) and cudnn_limits.backward_refusals(problem):
         return None
-    if missing := cudnn_limits.of_the_installation(problem):
+    if missing := cudnn_limits.installation_refusals(problem):
         remedy = f"But {missing[0]}. Install it, as `jax[cuda13]` does"
     elif differences := cudnn_limits.differences(problem):
         remedy = f"But {differences[0]}. If every row has one, pass `implementation='cudnn'`"

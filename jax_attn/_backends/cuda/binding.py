@@ -1,26 +1,27 @@
-"""How options reach a kernel. Every kind of option is bound alike, so nothing here names one.
+"""Turns a call's options into a kernel's constants and parameters, by the same rules for every option.
 
 | In Python                           | In the kernel                                                              |
 |-------------------------------------|----------------------------------------------------------------------------|
 | The class `SoftCap`                 | `Options::kSoftCap`, true if the call has one                              |
 | A constant or a small operand `x`   | `p.x`                                                                      |
-| An int32 operand for each token     | Also `p.x_spans`: its least and greatest value in each tile                |
+| An int32 operand for each token     | Also `p.x_min_max`: its minimum and maximum in each tile                   |
 | An operand for each score           | `p.x` with strides, `p.x_examples`, and its shape's traits in `Options::X` |
 | The same, if boolean                | `p.x` as bits, `p.x_examples`, and `p.x_tiles`: each tile's `Coverage`     |
-| A user's function                   | C++ and operands from programs.py; for a mask also `p.mask_mod_tiles`      |
+| A `score_mod` or a `mask_mod`       | C++ and operands from mods.py; for a `mask_mod` also `p.mask_mod_tiles`    |
 
-What a call lacks is a null pointer or a default, so that the code which `if constexpr` discards still compiles.
+An option that the call lacks gets null pointers and defaults, so that code which `if constexpr` discards compiles.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
 
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
-from jax_attn._backends.cuda import programs, summaries
-from jax_attn._backends.cuda.parameters import Absent, Buffer, Parameter, Strided
+from jax_attn._backends.cuda import mask_summaries, mods
+from jax_attn._backends.cuda.parameters import Arguments, Buffer, NullPointer, SmallArray, Strided
+from jax_attn._backends.cuda.plan import Plan
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div
 from jax_attn._backends.kernel_options import ATTENTION_OPTIONS
 from jax_attn._mods.options import MaskMod
@@ -28,21 +29,21 @@ from jax_attn._problem.operands import Arrays, Operand
 from jax_attn._problem.option import ScoreChange
 from jax_attn._problem.problem import Problem
 
-# In the order of the parameters, which affects the machine code.
+# Sorted, because the order of a kernel's parameters affects its machine code.
 _OPTIONS = sorted(ATTENTION_OPTIONS, key=lambda option: option.__name__)
 _OPERANDS = [operand for kind in _OPTIONS for operand in kind.operands]
 RESULTS = [result for kind in _OPTIONS for result in kind.results]
 
 
-def flags(problem: Problem) -> dict[str, Any]:
-    """The options' compile-time constants."""
+def flags(problem: Problem) -> dict[str, object]:
+    """The members of the kernel's `Options` that follow from the call's options."""
     config = problem.config
-    found: dict[str, Any] = {kind.__name__: config.find(kind) is not None for kind in _OPTIONS}
+    found: dict[str, object] = {kind.__name__: config.find(kind) is not None for kind in _OPTIONS}
     found["additive"] = is_additive(problem)
     found["has_derivative"] = has_derivative(problem)
-    for name in (operand for operand in _OPERANDS if operand.is_large and operand.dtype is not np.bool_):
-        queries, keys = problem.shapes[name].shape[-2:] if name in problem.shapes else (1, 1)
-        found[name.name] = {"per_query": queries > 1, "per_key": keys > 1, "paired": keys % 2 == 0}
+    for operand in (each for each in _OPERANDS if each.is_large and each.dtype is not np.bool_):
+        queries, keys = problem.shapes[operand].shape[-2:] if operand in problem.shapes else (1, 1)
+        found[operand.name] = {"per_query": queries > 1, "per_key": keys > 1, "paired": keys % 2 == 0}
     return found
 
 
@@ -54,51 +55,41 @@ def has_derivative(problem: Problem) -> bool:
     return any(change.has_derivative for change in problem.config.find_all(ScoreChange))
 
 
-class Carrier(Protocol):
-    """How arrays become inputs of a launch."""
-
-    def input(self, array: Array) -> Buffer: ...
-    def small(self, array: Array) -> Any: ...
-
-
-def parameters(problem: Problem, arrays: Arrays, tiles: Tiles, inputs: Carrier) -> dict[str, Parameter]:
-    """The options' arguments."""
-    found: dict[str, Parameter] = {}
+def parameters(problem: Problem, arrays: Arrays, tiles: Tiles, plan: Plan) -> Arguments:
+    """The fields of the kernel's `Parameters` that hold the options' constants and operands."""
+    found: Arguments = {}
     for option in (*(kind() for kind in _OPTIONS), *problem.config.options):
         found |= option.constants()
     for operand in _OPERANDS:
-        found |= _pointers(operand, problem, arrays.get(operand), tiles, inputs)
-    coverage = (
-        inputs.input(programs.coverage(problem, arrays, tiles)) if problem.config.find(MaskMod) else Absent(np.uint8)
-    )
-    return found | {"mask_mod_tiles": strided(coverage)}
+        found |= _operand_parameters(operand, problem, arrays.get(operand), tiles, plan)
+    coverage = plan.input(mods.coverage(problem, arrays, tiles)) if problem.config.find(MaskMod) else None
+    return found | {"mask_mod_tiles": strided(coverage or NullPointer(np.uint8))}
 
 
-def _pointers(
-    operand: Operand, problem: Problem, array: Array | None, tiles: Tiles, inputs: Carrier
-) -> dict[str, Parameter]:
-    def pointer(dtype: Any, derive: Callable[[Array], Array] = lambda x: x, add: Any = inputs.input) -> Any:
-        return Absent(dtype) if array is None else add(derive(array))
+def _operand_parameters(operand: Operand, problem: Problem, x: Array | None, tiles: Tiles, plan: Plan) -> Arguments:
+    def pointer(dtype: DTypeLike, derive: Callable[[Array], Array] = lambda x: x) -> Buffer | NullPointer:
+        return NullPointer(dtype) if x is None else plan.input(derive(x))
 
     name, dtype = operand.name, operand.dtype or problem.dtype
     if operand.is_large:
-        found = {f"{name}_examples": pointer(np.int32, lambda _: problem.examples_of(operand), inputs.small)}
+        examples = NullPointer(np.int32) if x is None else SmallArray(problem.examples_of(operand))
+        found: Arguments = {f"{name}_examples": examples}
         if dtype is not np.bool_:
             return found | {name: strided(pointer(dtype))}
         return found | {
-            name: strided(pointer(np.uint32, lambda x: summaries.bits(x, tiles))),
-            f"{name}_tiles": strided(pointer(np.uint8, lambda x: summaries.coverage(x, tiles))),
+            name: strided(pointer(np.uint32, lambda x: mask_summaries.pack_bits(x, tiles))),
+            f"{name}_tiles": strided(pointer(np.uint8, lambda x: mask_summaries.coverage(x, tiles))),
         }
     if operand.axes in ("bt", "bs") and dtype is np.int32:
         tile = tiles.positions if operand.axes == "bt" else tiles.keys
-        stride = 0 if array is None else 2 * ceil_div(array.shape[1], tile)
-        spans = pointer(np.int32, lambda x: summaries.spans(x, tile))
-        return {name: pointer(dtype), f"{name}_spans": Strided(spans, batch=stride)}
-    return {name: pointer(dtype, add=inputs.small if operand.axes in ("b", "bn") else inputs.input)}
+        stride = 0 if x is None else 2 * ceil_div(x.shape[1], tile)
+        min_max = pointer(np.int32, lambda x: mask_summaries.tile_min_max(x, tile))
+        return {name: pointer(dtype), f"{name}_min_max": Strided(min_max, batch=stride)}
+    return {name: SmallArray(x) if x is not None and operand.axes in ("b", "bn") else pointer(dtype)}
 
 
-def strided(buffer: Buffer | Absent) -> Strided:
-    """A [batch, head, row, column, ...] array, in which an axis of size 1 is broadcast."""
+def strided(buffer: Buffer | NullPointer) -> Strided:
+    """The strides of a [batch, head, row, column, ...] buffer. An axis of size 1 gets stride 0, to broadcast it."""
     shape = buffer.shape if isinstance(buffer, Buffer) else (1, 1, 1, 1)
     batch, head, row, column = (math.prod(shape[axis + 1 :]) if shape[axis] > 1 else 0 for axis in range(4))
     return Strided(buffer, batch=batch, head=head, row=row, column=column)

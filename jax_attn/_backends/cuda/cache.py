@@ -1,7 +1,7 @@
-"""The disk cache of compiled kernels: one file an entry, safe to share between processes and to delete at any time.
+"""The disk cache of compiled kernels: one file per entry, safe to share between processes and to delete at any time.
 
 An entry is a checksum followed by its payload. It is written under a temporary name and renamed, so readers see all of
-it or nothing, and one that fails its checksum counts as absent. Trouble with the folder costs time, never a result.
+it or nothing, and one that fails its checksum counts as absent. An unusable folder only causes recompilation.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def folder() -> Path:
-    """Where entries live. It need not exist yet."""
+    """The cache's folder, which need not exist yet."""
     if chosen := os.environ.get("JAX_ATTN_CACHE_DIR"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jax_attn"
@@ -44,7 +44,7 @@ def store(key: str, payload: bytes) -> None:
 
 
 def keys_in(subfolder: Path) -> list[str]:
-    """The names of the files there, in order."""
+    """The sorted names of the entries in a subfolder of the cache."""
     try:
         return sorted(path.name for path in (folder() / subfolder).iterdir())
     except (OSError, RuntimeError):

@@ -1,4 +1,4 @@
-"""A family of CUDA kernels as data: for each pass, its candidate tiles, whether one is valid, and its launch."""
+"""The backend of a family of CUDA kernels. Each kernel is a `KernelSpec`: its candidate tiles and its launch."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jax_attn._backends.backend import Backend
-from jax_attn._backends.cuda import binding, gpus, programs, schedule, stored
+from jax_attn._backends.cuda import binding, gpus, kv_cache, mods, schedule
 from jax_attn._backends.cuda.plan import find_launches
-from jax_attn._backends.cuda.tiles import Tiles, sum_rows
+from jax_attn._backends.cuda.sm80_tiles import ScoreGradientTiles
+from jax_attn._backends.cuda.tiles import Tiles, dq_block_rows
 from jax_attn._backends.kernel_options import KERNEL_OPTIONS
 from jax_attn._mods.options import ScoreMod
 from jax_attn._problem.kernel_use import KernelUse, TileShape
@@ -25,24 +26,23 @@ T = TypeVar("T", bound=Tiles)
 
 @dataclass(frozen=True)
 class KernelSpec(Generic[T]):
-    instruction: str  # That of its matrix products, for people.
-    launch: Callable[..., Arrays]  # From the problem, the arrays, the tiles and what else `run` was given.
-    candidates: Callable[[Problem], Iterable[T]]  # The preferred first.
+    instruction: str  # The tensor-core instruction, as `explain` prints it.
+    launch: Callable[..., Arrays]  # Takes the problem, the arrays, the tiles, and any further arguments of `run`.
+    candidates: Callable[[Problem], Iterable[T]]  # In order of preference.
     fits_registers: Callable[[Problem, T], bool] = lambda problem, tiles: True
-    divides_groups: bool = False  # Whether it reads `Tiles.heads_per_block`.
+    divides_groups: bool = False  # Whether several blocks can divide a GQA group, by `Tiles.heads_per_block`.
 
     def is_valid(self, problem: Problem, tiles: T) -> bool:
         return tiles.shared_bytes <= gpus.gpu_of(problem).shared_bytes and self.fits_registers(problem, tiles)
 
     def valid_tiles(self, problem: Problem) -> Iterator[T]:
-        """The preferred first."""
+        """The tiles that fit the GPU, in order of preference."""
         valid = (tiles for tiles in self.candidates(problem) if self.is_valid(problem, tiles))
         yield (preferred := next(valid))
         yield from valid
         if self.divides_groups and problem.heads > problem.key_heads:
-            yield from (
-                replace(preferred, heads_per_block=heads) for heads in schedule.group_divisors(problem, preferred)
-            )
+            for heads in schedule.group_divisors(problem, preferred):
+                yield replace(preferred, heads_per_block=heads)
 
     def tiles_for(self, problem: Problem) -> T:
         return next(tiles for tiles in self.valid_tiles(problem) if problem.settings in ((), tiles.settings()))
@@ -55,40 +55,39 @@ class KernelSpec(Generic[T]):
         if problem.gate is None:
             return self.launch(problem, arrays, tiles, *more)
 
-        # Traced apart, so that the kernel is known before it is part of the program.
+        # The launch is traced separately, so that its kernel can be verified before it enters the program.
         launch = jax.jit(lambda arrays: self.launch(problem, arrays, tiles, *more), inline=True)
         traced = launch.trace(arrays)
         if isinstance(pass_, BackwardPass):  # The scale's gradient is left out: XLA computes it, and it may cancel.
             pass_ = BackwardPass(tuple(gradient.wrt for gradient in traced.out_info if gradient.wrt != SCALES))
-        divides_group = (
-            self.divides_groups and schedule.heads_per_block(problem, tiles) < problem.heads // problem.key_heads
-        )
+        group_size = problem.heads // problem.key_heads
+        divides_group = self.divides_groups and schedule.heads_per_block(problem, tiles) < group_size
 
-        def on_a_sample(sample: Problem, arrays: Arrays) -> Arrays:
-            return self.launch(sample, arrays, _pinned(sample, tiles, divides_group), *more)
+        def launch_on_sample(sample: Problem, arrays: Arrays) -> Arrays:
+            return self.launch(sample, arrays, _tiles_for_sample(sample, tiles, divides_group), *more)
 
-        rows_of_sums = sum_rows(problem) if self.divides_groups else 16
+        block_rows = dq_block_rows(problem) if self.divides_groups else 16
         tile = TileShape(
             tiles.positions,
             tiles.keys,
             least_group=2 if divides_group else tiles.packed_heads,
             splits_keys=tiles.splits > 1,
-            most_queries=rows_of_sums if rows_of_sums < 16 else None,
+            most_queries=block_rows if block_rows < 16 else None,
         )
-        for each in find_launches(traced.jaxpr):
-            problem.gate(KernelUse(each.kernel.name, each.kernel.digest, problem, arrays, pass_, tile, on_a_sample))
+        for kernel in (each.kernel for each in find_launches(traced.jaxpr)):
+            problem.gate(KernelUse(kernel.name, kernel.digest, problem, arrays, pass_, tile, launch_on_sample))
         return launch(arrays)
 
 
-def _pinned(sample: Problem, tiles: T, divides_group: bool) -> T:
-    """The same cubin's tiles for a sample, with its work divided in ways that the schedule keeps for large calls."""
-    # Over eight splits are merged by several lanes. With two, each split of a long row is still a long walk.
+def _tiles_for_sample(sample: Problem, tiles: T, divides_group: bool) -> T:
+    """Tiles that run the same cubin on a small verification sample, but divide its work as for a large call."""
+    # Ten splits exercise the merge across several lanes. Long rows get two, so that each split still has many tiles.
     splits = 10 if 2 < tiles.key_tiles(sample) <= 64 else 2
     return replace(
         tiles,
         splits=splits if tiles.splits > 1 else 1,
         heads_per_block=sample.heads // sample.key_heads // (1 + divides_group),
-        section_heads=4,  # The samples' heads then leave a last section that is shorter.
+        section_heads=4,  # With the samples' numbers of heads, the last section is then incomplete.
     )
 
 
@@ -96,29 +95,29 @@ class Family(Backend):
     platform = group = "cuda"
     options = KERNEL_OPTIONS
     highest_order = 1
-    widest: tuple[int, int]  # D and Dv. The backward pass takes no D above that Dv.
+    widest: tuple[int, int]  # The largest D and Dv. In the backward pass, that Dv limits D too.
     forward_kernel: KernelSpec[Any]
     backward_kernel: KernelSpec[Any]
-    tangent_kernel: KernelSpec[Any]
-    bias_gradient_kernel: KernelSpec[Any]
-    function_gradient_kernel: KernelSpec[Any]
+    tangent_kernel: KernelSpec[Tiles]
+    bias_gradient_kernel: KernelSpec[ScoreGradientTiles]
+    function_gradient_kernel: KernelSpec[ScoreGradientTiles]
 
     def limits(self, problem: Problem, pass_: Pass) -> list[str]:
         reasons = (
             gpus.refusals(problem)
-            or programs.refusals(problem)
-            or stored.refusals(problem) + self._too_wide(problem, self.widest, self.forward_kernel)
+            or mods.refusals(problem)
+            or kv_cache.refusals(problem) + self._head_dim_refusals(problem, self.widest, self.forward_kernel)
         )
         if reasons or isinstance(pass_, ForwardPass):
             return reasons
-        if reasons := programs.refusals(problem, is_derivative=True):
+        if reasons := mods.refusals(problem, is_derivative=True):
             return reasons
         if isinstance(pass_, TangentPass):
-            return self._too_wide(_with_tangents(problem), self.widest, self.tangent_kernel)
+            return self._head_dim_refusals(_with_tangents(problem), self.widest, self.tangent_kernel)
         kernels = [self.backward_kernel, *[self.function_gradient_kernel] * binding.is_additive(problem)]
-        return self._too_wide(problem, (self.widest[1],) * 2, *kernels)
+        return self._head_dim_refusals(problem, (self.widest[1],) * 2, *kernels)
 
-    def _too_wide(self, problem: Problem, widest: tuple[int, int], *kernels: KernelSpec[Any]) -> list[str]:
+    def _head_dim_refusals(self, problem: Problem, widest: tuple[int, int], *kernels: KernelSpec[Any]) -> list[str]:
         dims = f"{problem.head_dim} and {problem.value_dim}"
         if problem.head_dim > widest[0] or problem.value_dim > widest[1]:
             return [f"for this pass, head dims go up to {widest[0]} and {widest[1]}, and these are {dims}"]
@@ -136,16 +135,13 @@ class Family(Backend):
         if isinstance(pass_, TangentPass):
             return [self.tangent_kernel.describe(_with_tangents(problem))]
         lines = [f"backward: {self.backward_kernel.describe(problem)}"]
+        untuned = _untuned(problem)
         if BIAS in problem.shapes and BIAS not in problem.config.gradients_from_rows(problem.shapes):
-            lines.append(f"bias gradient, if wanted: {self.bias_gradient_kernel.describe(_untuned(problem))}")
+            lines.append(f"bias gradient, if wanted: {self.bias_gradient_kernel.describe(untuned)}")
         if SLOPES in problem.shapes:
-            lines.append(
-                f"gradient of ALiBi's slopes, if wanted: {self.bias_gradient_kernel.describe(_untuned(problem))}"
-            )
+            lines.append(f"gradient of ALiBi's slopes, if wanted: {self.bias_gradient_kernel.describe(untuned)}")
         if any(operand.has_gradient for each in problem.config.find_all(ScoreMod) for operand in each.operands):
-            lines.append(
-                f"gradients within score_mod, if wanted: {self.function_gradient_kernel.describe(_untuned(problem))}"
-            )
+            lines.append(f"gradients within score_mod, if wanted: {self.function_gradient_kernel.describe(untuned)}")
         if problem.head_dim % 8 or problem.value_dim % 8:
             lines.append("inputs are first copied, to pad their head dims to multiples of 8")
         if problem.dtype == jnp.float32:
@@ -153,23 +149,25 @@ class Family(Backend):
         return lines
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
-        config = replace(problem.config, reproducible=False)  # It always is, so both settings get one kernel.
-        return self.forward_kernel.run(replace(problem, config=config), FORWARD, arrays)
+        return self.forward_kernel.run(_without_reproducible(problem), FORWARD, arrays)
 
     def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
-        return self.tangent_kernel.run(
-            replace(problem, config=replace(problem.config, reproducible=False)), TANGENT, arrays
-        )
+        return self.tangent_kernel.run(_without_reproducible(problem), TANGENT, arrays)
 
     def backward(self, problem: Problem, arrays: Arrays, wrt: tuple[Operand, ...]) -> Arrays:
         gradients = self.backward_kernel.run(problem, BACKWARD, arrays)
-        for name in (name for name in wrt if name in (BIAS, SLOPES)):
-            gradients |= self.bias_gradient_kernel.run(_untuned(problem), BACKWARD, arrays, name)
+        for operand in (each for each in wrt if each in (BIAS, SLOPES)):
+            gradients |= self.bias_gradient_kernel.run(_untuned(problem), BACKWARD, arrays, operand)
         return gradients | self.function_gradient_kernel.run(_untuned(problem), BACKWARD, arrays, wrt)
 
 
 def _with_tangents(problem: Problem) -> Problem:
-    return replace(problem, shapes=problem.shapes | {name.tangent(): problem.shapes[name] for name in INPUTS})
+    return replace(problem, shapes=problem.shapes | {each.tangent(): problem.shapes[each] for each in INPUTS})
+
+
+def _without_reproducible(problem: Problem) -> Problem:
+    """Forward and tangent kernels are always reproducible, so both values of the option share one cubin."""
+    return replace(problem, config=replace(problem.config, reproducible=False))
 
 
 def _untuned(problem: Problem) -> Problem:

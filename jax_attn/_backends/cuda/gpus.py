@@ -1,8 +1,8 @@
-"""What tile choices need to know of each architecture, and what no CUDA kernel can do."""
+"""The properties of each GPU architecture, and the limits that all the CUDA kernels share."""
 
 import math
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,8 @@ from jax_attn._problem.operands import QUERY
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Storage
 
-_LONGEST = 2**30 - 1  # Kernels add two positions in 32 bits.
-_MOST_ROWS = 2**31 - 1  # And they number blocks, of at least one row each, in 31.
+_MAX_LENGTH = 2**30 - 1  # Kernels add two positions in 32 bits.
+_MAX_ROWS = 2**31 - 1  # Block indices are int32, and a block may have just one row.
 
 # The values of `jax.default_matmul_precision` that TF32 meets or exceeds.
 _MET_BY_TF32 = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32", "BF16_BF16_F32", "F16_F16_F32")
@@ -21,14 +21,14 @@ _MET_BY_TF32 = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32
 
 class Gpu(NamedTuple):
     shared_bytes: int  # The most that one block may have. A multiprocessor has 1 KiB more, and each block costs 1 KiB.
-    multiprocessors: int  # This and the next steer only the division of work.
+    multiprocessors: int  # This and `l2_bytes` affect only scheduling, never correctness.
     l2_bytes: int
 
     def blocks_per_multiprocessor(self, shared_bytes: int) -> int:
         return (self.shared_bytes + 1024) // (shared_bytes + 1024)
 
 
-# The best-known card of each architecture.
+# By compute capability, the figures of each architecture's best-known card.
 _GPUS = {
     80: Gpu(163 << 10, 108, 40 << 20),
     86: Gpu(99 << 10, 84, 6 << 20),
@@ -41,8 +41,8 @@ _GPUS = {
 }
 
 
-def capability_of(arch: Any) -> int:
-    """90 for "sm_90" or "sm_90a"."""
+def capability_of(arch: object) -> int:
+    """The compute capability of an architecture's name: 90 for "sm_90" or "sm_90a"."""
     match = re.fullmatch(r"sm_(\d{2,3})a?", arch) if isinstance(arch, str) else None
     if match is None:
         raise ValueError(f"`arch` must name a CUDA architecture, such as 'sm_86' or 'sm_90'; got {arch!r}.")
@@ -50,23 +50,23 @@ def capability_of(arch: Any) -> int:
 
 
 def capability_of_device(device: jax.Device) -> int:
-    """90 for an H100."""
+    """The compute capability of a GPU: 90 for an H100."""
     return int(device.compute_capability.replace(".", ""))
 
 
 def gpu_of(problem: Problem) -> Gpu:
-    """An architecture that is not listed gets the least shared memory that any since Ampere has had."""
+    """The target GPU's properties. An unlisted architecture gets sm_86's, which has the least shared memory."""
     gpu = _GPUS.get(problem.target.capability or 0, _GPUS[86])
     return gpu._replace(multiprocessors=problem.target.multiprocessors or gpu.multiprocessors)
 
 
-def adds_four_at_once(problem: Problem) -> bool:
+def has_vector_atomics(problem: Problem) -> bool:
     """Whether one instruction can add to four floats atomically."""
     return (problem.target.capability or 0) >= 90
 
 
 def refusals(problem: Problem) -> list[str]:
-    """The reasons that hold for every kernel family."""
+    """The reasons why no kernel family can serve this call."""
     if any(map(jax.export.is_symbolic_dim, problem.config.sizes(problem.shapes).values())):
         return ["a launch plan needs concrete sizes, and these are symbolic"]
     reasons = []
@@ -83,6 +83,6 @@ def refusals(problem: Problem) -> list[str]:
         )
     longest = max(problem.query_length, problem.key_length)
     rows = math.prod(problem.batch_shape(QUERY)) * (problem.query_length if problem.config.find(Storage) else longest)
-    if longest > _LONGEST or problem.heads * rows > _MOST_ROWS:
+    if longest > _MAX_LENGTH or problem.heads * rows > _MAX_ROWS:
         reasons.append("a length must be below 2**30, and batch * heads * length below 2**31")
     return reasons

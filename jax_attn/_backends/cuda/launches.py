@@ -1,20 +1,28 @@
-"""What the launches of both kernel families share: the operands as parameters, and the XLA work around a pass."""
+"""Builds the launches that both kernel families have: their parameters, and the XLA operations around them."""
 
 import itertools
 import math
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jax_attn._backends.backend import query_and_scale_gradients
-from jax_attn._backends.cuda import binding, gpus, programs, schedule, source, stored
-from jax_attn._backends.cuda.parameters import Absent, Buffer, Strided, TensorMap, Within
+from jax_attn._backends.cuda import binding, gpus, heuristics, kv_cache, mods, schedule, source
+from jax_attn._backends.cuda.parameters import (
+    Arguments,
+    Buffer,
+    BufferSlice,
+    NullPointer,
+    SmallArray,
+    Strided,
+    TensorMap,
+)
 from jax_attn._backends.cuda.plan import Plan
 from jax_attn._backends.cuda.source import Source
-from jax_attn._backends.cuda.tiles import Tiles, ceil_div, lists_jobs, sum_rows
+from jax_attn._backends.cuda.tiles import Tiles, ceil_div, dq_block_rows
 from jax_attn._mods.program.steps import Program
 from jax_attn._problem import rows
 from jax_attn._problem.masks import QUERY_LENGTHS
@@ -22,128 +30,118 @@ from jax_attn._problem.operands import D_OUTPUT, KEY, OUTPUT_PARTS, QUERY, RESUL
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Storage
 
-_SPLITS_PER_LANE = 8  # As in splits.cuh.
+_SPLITS_PER_LANE = 8  # As in attention/split_kv.cuh.
 _WORDS_PER_COUNTER = 32  # A cache line, as in ptx/wait.cuh.
 
 
-class _Small(NamedTuple):
-    array: Array
-    is_written: bool
-
-
 class LaunchBuilder:
-    """One kernel launch in the making. `parameters` starts with the inputs, their sizes and the options.
+    """Collects one kernel launch's `parameters`, starting with Q, K, V, their sizes and the options.
 
-    They include the operands of `more` programs than the call's own.
+    `derived` are programs derived from the call's `score_mod`, whose operands the kernel also reads.
     """
 
-    def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *more: Program) -> None:
-        self.problem, self.arrays, self.tiles, self._plan = problem, arrays, tiles, Plan()
-        self.parameters: dict[str, Any] = {
-            "query": self.rows(arrays[QUERY]),
-            "key": self._stored(KEY),
-            "value": self._stored(VALUE),
+    def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *derived: Program) -> None:
+        self.problem, self.arrays, self.tiles, self.plan = problem, arrays, tiles, Plan()
+        self.parameters: Arguments = {
+            "query": self.input_tensor(arrays[QUERY]),
+            "key": self._key_or_value(KEY),
+            "value": self._key_or_value(VALUE),
             "examples": np.int32(problem.batch),
             "heads": np.int32(problem.heads),
-            "group": np.int32(problem.heads // problem.key_heads),
+            "group_size": np.int32(problem.heads // problem.key_heads),
             "queries": np.int32(problem.query_length),
             "keys": np.int32(problem.key_length),
-            **binding.parameters(problem, arrays, tiles, self),
-            **programs.parameters(problem, arrays, tiles, self.input, *more),
+            **binding.parameters(problem, arrays, tiles, self.plan),
+            **mods.parameters(problem, arrays, tiles, self.plan, *derived),
         }
-        for name in (KEY, VALUE):
-            examples = self.small(problem.examples_of(name)) if problem.is_shared(name) else Absent(np.int32)
-            self.parameters[f"{name.name}_examples"] = examples
+        for operand in (KEY, VALUE):
+            examples = SmallArray(problem.examples_of(operand)) if problem.is_shared(operand) else NullPointer(np.int32)
+            self.parameters[f"{operand.name}_examples"] = examples
 
-    def input(self, array: Array) -> Buffer:
-        return self._plan.input(array)
+    def counter(self, is_needed: bool = True) -> SmallArray | NullPointer:
+        """An int32 that starts at 0. As a `SmallArray`, it needs no launch of its own to be cleared."""
+        if not is_needed:
+            return NullPointer(np.int32)
+        return SmallArray(jnp.zeros(_WORDS_PER_COUNTER, np.int32), is_written=True)
 
-    def small(self, array: Array) -> _Small:
-        """32-bit numbers for each example or head. All such inputs share a buffer, which XLA fills in one launch."""
-        return _Small(array, is_written=False)
+    def input_tensor(self, array: Array) -> Strided:
+        """An input that is laid out like Q or K. If its head dim is no multiple of 8, it is copied to pad it."""
+        missing = source.padded_dim(array.shape[-1]) - array.shape[-1]
+        return self._strided(self.plan.input(jnp.pad(array, [(0, 0)] * 3 + [(0, missing)]) if missing else array))
 
-    def counter(self, is_needed: bool = True) -> _Small | Absent:
-        """An int32 that starts at 0. It joins the small inputs, so that clearing it takes no launch of its own."""
-        return _Small(jnp.zeros(_WORDS_PER_COUNTER, np.int32), is_written=True) if is_needed else Absent(np.int32)
+    def output_tensor(self, batch: int, length: int, heads: int, dim: int, dtype: DTypeLike) -> Strided:
+        shape = self.problem.config.layout.shape([batch], length, heads, source.padded_dim(dim))
+        return self._strided(self.plan.output(shape, dtype))
 
-    def output(self, shape: tuple[int, ...], dtype: Any = np.float32, zeroed: bool = False) -> Buffer:
-        return self._plan.output(shape, dtype, zeroed)
-
-    def rows(self, array: Array) -> Strided:
-        """A query-like or key-like input. An odd head dim costs a padded copy."""
-        missing = source.stored_dim(array.shape[-1]) - array.shape[-1]
-        return self._by_row(self._plan.input(jnp.pad(array, [(0, 0)] * 3 + [(0, missing)]) if missing else array))
-
-    def _stored(self, name: Operand) -> Strided:
-        if self.problem.config.find(Storage):
-            return stored.array(self.problem, name, self.arrays[name], self)
-        rows = self.rows(self.arrays[name])
-        return Strided(rows.data, **rows.strides, layer=0)
-
-    def output_rows(self, batch: int, length: int, heads: int, dim: int, dtype: Any) -> Strided:
-        shape = self.problem.config.layout.shape([batch], length, heads, source.stored_dim(dim))
-        return self._by_row(self.output(shape, dtype))
-
-    def add_map(self, name: str, rows: int, columns: int, packed_heads: int = 1) -> None:
-        """Adds `name`_map, by which TMA moves the array `name` in boxes of so many rows and one swizzled panel.
-
-        A panel is the widest that divides `columns`, as in tile/shared_tile.cuh. Heads that are packed lie inside
-        the rows.
-        """
+    def tensor(self, name: str) -> Strided:
         tensor = self.parameters[name]
-        *leading, dim = tensor.data.shape
-        itemsize = tensor.data.dtype.itemsize
-        span = math.gcd(128, columns * itemsize)
+        assert isinstance(tensor, Strided)
+        return tensor
+
+    def add_tensor_map(self, name: str, rows: int, columns: int, packed_heads: int = 1) -> None:
+        """Adds the parameter `{name}_map`, by which TMA moves that tensor in boxes of `rows` rows and one panel.
+
+        A panel is the widest swizzle that divides `columns`, as in tile/shared_tile.cuh.
+        """
+        tensor = self.tensor(name)
+        assert isinstance(tensor.data, Buffer)
+        (*leading, dim), itemsize = tensor.data.shape, tensor.data.dtype.itemsize
+        swizzle = math.gcd(128, columns * itemsize)
         sizes = dict(zip(self.problem.config.layout.ordered("batch", "row", "head"), leading, strict=True))
         box = {"row": rows // packed_heads, "head": packed_heads, "batch": 1}
-        axes = ("row", "head", "batch") if packed_heads == 1 else ("head", "row", "batch")
+        axes = ("row", "head", "batch") if packed_heads == 1 else ("head", "row", "batch")  # Pack-GQA interleaves them.
         self.parameters[f"{name}_map"] = TensorMap(
             tensor.data,
             dims=(dim, *(sizes[axis] for axis in axes)),
             strides=[tensor.strides[axis] * itemsize for axis in axes],
-            box=(span // itemsize, *(box[axis] for axis in axes)),
-            swizzle=span,
+            box=(swizzle // itemsize, *(box[axis] for axis in axes)),
+            swizzle=swizzle,
         )
 
-    def schedule(self, heads: int, tiles: int, order: schedule.Order) -> int:
-        """Sets what schedule.cuh reads, for so many `heads` an example and `tiles` a head. Returns the blocks."""
-        counts = {"block_heads": heads, "tiles": tiles, "section_heads": self.tiles.section_heads or order.section}
+    def set_schedule(self, heads: int, tiles: int, section_heads: int) -> int:
+        """Sets what tile_scheduler.cuh reads, for `tiles` tiles in each of `heads` heads. Returns the grid's size."""
+        counts = {"scheduled_heads": heads, "tiles": tiles, "section_heads": self.tiles.section_heads or section_heads}
         self.parameters |= {name: np.int32(count) for name, count in counts.items()}
         return self.problem.batch * heads * tiles
 
     def run(self, file: Source, blocks: int) -> dict[str, Array]:
         """Compiles and launches the kernel, and returns its outputs by their parameters' names."""
-        tiles, parameters = self.tiles, self.parameters | self._joined_small_inputs()
+        tiles, slices = self.tiles, self._concatenate_small_arrays()
+        parameters = {name: slices[name] if isinstance(x, SmallArray) else x for name, x in self.parameters.items()}
         kernel = source.specialise(file, self.problem, tiles, parameters)
-        self._plan.launch(
+        self.plan.launch(
             kernel, blocks=blocks, threads=tiles.threads, shared_bytes=tiles.shared_bytes, parameters=parameters
         )
-        arrays = self._plan.run()
+        arrays = self.plan.run()
         buffers = {name: value.data if isinstance(value, Strided) else value for name, value in parameters.items()}
         return {name: arrays[value] for name, value in buffers.items() if isinstance(value, Buffer) and value in arrays}
 
-    def _joined_small_inputs(self) -> dict[str, Within]:
-        small = {name: value for name, value in self.parameters.items() if isinstance(value, _Small)}
+    def _concatenate_small_arrays(self) -> dict[str, BufferSlice]:
+        small = {name: value for name, value in self.parameters.items() if isinstance(value, SmallArray)}
         if not small:
             return {}
-        # The counters come first, where each fills a cache line of its own.
+        # The counters come first, so that each is aligned to a cache line of its own.
         small = dict(sorted(small.items(), key=lambda item: not item[1].is_written))
         words = jnp.concatenate([each.array.reshape(-1).view(np.uint32) for each in small.values()])
-        buffer = (self._plan.output_from if any(each.is_written for each in small.values()) else self.input)(words)
-        firsts = itertools.accumulate((each.array.size for each in small.values()), initial=0)
-        return {
-            name: Within(buffer, small[name].array.dtype, first) for name, first in zip(small, firsts, strict=False)
-        }
+        buffer = (self.plan.output_from if any(each.is_written for each in small.values()) else self.plan.input)(words)
+        starts = itertools.accumulate((each.array.size for each in small.values()), initial=0)
+        return {name: BufferSlice(buffer, small[name].array.dtype, at) for name, at in zip(small, starts, strict=False)}
 
-    def _by_row(self, buffer: Buffer) -> Strided:
+    def _key_or_value(self, operand: Operand) -> Strided:
+        if self.problem.config.find(Storage):
+            return kv_cache.strided(self.problem, operand, self.arrays[operand], self.plan)
+        tensor = self.input_tensor(self.arrays[operand])
+        return Strided(tensor.data, **tensor.strides, layer=0)
+
+    def _strided(self, buffer: Buffer) -> Strided:
         batch, row, head = self.problem.config.layout.strides(buffer.shape)
         return Strided(buffer, batch=batch, row=row, head=head)
 
 
 class ForwardLaunch(LaunchBuilder):
-    """With what softmax.cuh and splits.cuh need. A job is one split of the keys, for one tile of queries.
+    """A launch of a forward kernel. A work tile is one tile of queries against one split of the keys.
 
-    Where there are several splits, each one's results are more examples, in float32, and the call's are `merged_`.
+    With split-KV, the splits' float32 results are stacked along the batch axis, and the final ones are `merged_*`.
     """
 
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles) -> None:
@@ -153,67 +151,66 @@ class ForwardLaunch(LaunchBuilder):
         self._add_results("", tiles.splits * examples, np.float32 if is_split else problem.dtype)
         self._add_results("merged_", is_split * examples, problem.dtype)
 
-        if lists_jobs(problem):
-            self.schedule(heads, 0, schedule.Order(1, 1))
-            self.jobs = heads * stored.most_jobs(problem, tiles)
+        if heuristics.uses_varlen_schedule(problem):
+            self.set_schedule(heads, tiles=0, section_heads=1)
+            self.work_tiles = heads * kv_cache.max_work_tiles(problem, tiles)
         else:
-            self.jobs = tiles.splits * self.schedule(
-                heads, tiles.query_tiles(problem), schedule.forward(problem, tiles)
-            )
-        pieces_per_warp = 32 >> (ceil_div(tiles.splits, _SPLITS_PER_LANE) - 1).bit_length()
-        pieces = examples * problem.heads * problem.query_length * source.stored_dim(problem.value_dim) // 4
-        self.merging_warps = is_split * ceil_div(pieces, pieces_per_warp)  # As many as could be busy.
+            order = schedule.forward(problem, tiles)
+            self.work_tiles = tiles.splits * self.set_schedule(heads, tiles.query_tiles(problem), order.section_heads)
+        chunks_per_warp = 32 >> (ceil_div(tiles.splits, _SPLITS_PER_LANE) - 1).bit_length()
+        chunks = examples * problem.heads * problem.query_length * source.padded_dim(problem.value_dim) // 4
+        self.merging_warps = is_split * ceil_div(chunks, chunks_per_warp)  # The most that could have work.
         self.parameters |= {
-            **stored.parameters(problem, arrays, tiles, self),
+            **kv_cache.parameters(problem, arrays, tiles, self.plan),
             "result_examples": np.int32(examples),
-            "jobs": np.uint32(self.jobs),
+            "work_tiles": np.uint32(self.work_tiles),
             "splits": np.int32(tiles.splits),
-            "pieces_per_warp": np.uint32(pieces_per_warp),
-            "tickets_drawn": self.counter(is_split),
+            "chunks_per_warp": np.uint32(chunks_per_warp),
+            "work_counter": self.counter(is_split),
             "splits_written": self.counter(is_split),
         }
 
-    def _add_results(self, prefix: str, examples: int, output_dtype: Any) -> None:
-        """With no examples, they are absent."""
+    def _add_results(self, prefix: str, examples: int, output_dtype: DTypeLike) -> None:
+        """Adds an output buffer for each result, or null pointers if `examples` is 0."""
         problem, (heads, queries) = self.problem, (self.problem.heads, self.problem.query_length)
         for result in (*RESULTS, *binding.RESULTS):
             dtype, is_present = result.dtype or output_dtype, examples and result in problem.config.results
-            buffer: Strided | Buffer | Absent
+            buffer: Strided | Buffer | NullPointer
             if result not in OUTPUT_PARTS:
-                buffer = self.output((examples, heads, queries), dtype) if is_present else Absent(dtype)
+                buffer = self.plan.output((examples, heads, queries), dtype) if is_present else NullPointer(dtype)
             elif is_present:
-                buffer = self.output_rows(examples, queries, heads, problem.value_dim, dtype)
+                buffer = self.output_tensor(examples, queries, heads, problem.value_dim, dtype)
             else:
-                buffer = Strided(Absent(dtype), batch=0, row=0, head=0)
+                buffer = Strided(NullPointer(dtype), batch=0, row=0, head=0)
             self.parameters[prefix + result.name] = buffer
 
     def finish(self, file: Source, blocks: int) -> Arrays:
         found, prefix = self.run(file, blocks), "merged_" * (self.tiles.splits > 1)
-        results = {name: found[prefix + name.name] for name in self.problem.config.results}
-        return {name: x[..., : self.problem.value_dim] if name in OUTPUT_PARTS else x for name, x in results.items()}
+        results = {each: found[prefix + each.name] for each in self.problem.config.results}
+        return {each: x[..., : self.problem.value_dim] if each in OUTPUT_PARTS else x for each, x in results.items()}
 
 
 class DerivativeLaunch(LaunchBuilder):
-    """With what weights.cuh needs."""
+    """A launch that recomputes the attention weights from the row statistics, as weights.cuh does."""
 
-    def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *more: Program) -> None:
-        super().__init__(problem, arrays, tiles, *more)
-        row = rows.RowStatistics(arrays, problem.config.layout)
-        is_shifted = binding.is_additive(problem) | (abs(row.row_max) > source.LARGEST_FUSED_SHIFT)
-        shift = jnp.where(is_shifted, row.row_max, 0)
+    def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *derived: Program) -> None:
+        super().__init__(problem, arrays, tiles, *derived)
+        stats = rows.RowStatistics(arrays, problem.config.layout)
+        is_shifted = binding.is_additive(problem) | (abs(stats.row_max) > source.LARGEST_FUSED_SHIFT)
+        shift = jnp.where(is_shifted, stats.row_max, 0)
         self.parameters |= {
-            "shift": self.input(shift),
-            "log2_sum": self.input((row.row_max - shift + row.log_sum) * math.log2(math.e)),
+            "shift": self.plan.input(shift),
+            "log2_sum": self.plan.input((stats.row_max - shift + stats.log_sum) * math.log2(math.e)),
         }
 
 
 class GradientLaunch(DerivativeLaunch):
-    """With what softmax_gradient.cuh needs."""
+    """A launch that also computes dS, as softmax_gradient.cuh does from dO and delta."""
 
-    def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *more: Program) -> None:
-        super().__init__(problem, arrays, tiles, *more)
+    def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *derived: Program) -> None:
+        super().__init__(problem, arrays, tiles, *derived)
         delta = rows.RowStatistics(_with_tf32_cotangent(arrays), problem.config.layout).delta
-        self.parameters |= {"d_output": self.rows(arrays[D_OUTPUT]), "delta": self.input(delta)}
+        self.parameters |= {"d_output": self.input_tensor(arrays[D_OUTPUT]), "delta": self.plan.input(delta)}
 
 
 def _with_tf32_cotangent(arrays: Arrays) -> Arrays:
@@ -226,10 +223,10 @@ def _with_tf32_cotangent(arrays: Arrays) -> Arrays:
 
 
 class BackwardLaunch(GradientLaunch):
-    """With the gradients of query, key and value.
+    """A launch of a backward kernel, which computes dQ, dK and dV.
 
-    A block sums dK and dV over the query heads of a key head. Where that would leave multiprocessors idle, several
-    blocks divide the group and write float32 partial sums.
+    A block sums dK and dV over the query heads of a GQA group. If that would leave multiprocessors idle, several blocks
+    divide the group and write float32 partial sums.
     """
 
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles) -> None:
@@ -237,49 +234,49 @@ class BackwardLaunch(GradientLaunch):
         batch, heads, queries, keys = problem.batch, problem.heads, problem.query_length, problem.key_length
         per_block = schedule.heads_per_block(problem, tiles)
         dtype = problem.dtype if per_block == heads // problem.key_heads else np.float32
-        blocks_of_sums = (batch, heads, ceil_div(queries, 16), source.stored_dim(problem.head_dim) // 8)
+        dq_blocks = (batch, heads, ceil_div(queries, 16), source.padded_dim(problem.head_dim) // 8)
+        self.d_query = self.plan.output((*dq_blocks, dq_block_rows(problem) * 8), zeroed=True)
         self.parameters |= {
             "heads_per_block": np.int32(per_block),
-            "d_query": self.output((*blocks_of_sums, sum_rows(problem) * 8), zeroed=True),
-            "d_key": self.output_rows(batch, keys, heads // per_block, problem.head_dim, dtype),
-            "d_value": self.output_rows(batch, keys, heads // per_block, problem.value_dim, dtype),
-            "tickets_drawn": self.counter(problem.config.reproducible),
-            "semaphores": Absent(np.int32),
+            "d_query": self.d_query,
+            "d_key": self.output_tensor(batch, keys, heads // per_block, problem.head_dim, dtype),
+            "d_value": self.output_tensor(batch, keys, heads // per_block, problem.value_dim, dtype),
+            "work_counter": self.counter(problem.config.reproducible),
+            "semaphores": NullPointer(np.int32),
         }
         if problem.config.reproducible:
-            self.parameters["semaphores"] = self.output(
-                (batch, heads, tiles.query_tiles(problem), _WORDS_PER_COUNTER), np.int32, zeroed=True
-            )
+            shape = (batch, heads, tiles.query_tiles(problem), _WORDS_PER_COUNTER)
+            self.parameters["semaphores"] = self.plan.output(shape, np.int32, zeroed=True)
         order = schedule.backward(problem, tiles, per_block)
-        self.blocks = self.schedule(heads // per_block, tiles.key_tiles(problem), order)
+        self.blocks = self.set_schedule(heads // per_block, tiles.key_tiles(problem), order.section_heads)
 
     def finish(self, file: Source) -> Arrays:
         problem, found = self.problem, self.run(file, self.blocks)
 
-        def per_key_head(x: Array, dim: int) -> Array:
+        def sum_over_group(x: Array, dim: int) -> Array:
             if x.shape[at := problem.config.layout.head_axis] > problem.key_heads:
                 x = x.reshape(*x.shape[:at], problem.key_heads, -1, *x.shape[at + 1 :]).sum(axis=at)
             return x[..., :dim]
 
         d_query = _from_fragment_order(problem, found["d_query"])
-        if QUERY_LENGTHS in self.arrays:  # A row beyond them has weights of 0, which a visible NaN would still spoil.
+        if QUERY_LENGTHS in self.arrays:  # A padded query's weights are 0, but 0 times a NaN in K or V is still NaN.
             is_within = rows.RowStatistics(self.arrays, problem.config.layout).is_within_length
             d_query = jnp.where(problem.config.layout.broadcast_rows(is_within), d_query, 0)
         return query_and_scale_gradients(problem, self.arrays, d_query) | {
-            KEY.gradient: per_key_head(found["d_key"], problem.head_dim),
-            VALUE.gradient: per_key_head(found["d_value"], problem.value_dim),
+            KEY.gradient: sum_over_group(found["d_key"], problem.head_dim),
+            VALUE.gradient: sum_over_group(found["d_value"], problem.value_dim),
         }
 
 
 def _from_fragment_order(problem: Problem, sums: Array) -> Array:
-    """dQ, laid out like the query, from its sums as query_gradient.cuh has them."""
-    batch, heads, down, across, _ = sums.shape
-    height = sum_rows(problem)
+    """Converts the dQ accumulator from the fragment order of query_gradient.cuh to the query's layout."""
+    batch, heads, block_rows, block_columns, _ = sums.shape
+    height = dq_block_rows(problem)
     # In a block, lane 4g + t has a value in row 8r + g and column 2t + c.
     sizes = {"g": min(height, 8), "r": ceil_div(height, 8), "t": 4, "c": 2}
-    block = "gtrc" if gpus.adds_four_at_once(problem) and height == 16 else "crgt"
-    sums = sums.reshape(batch, heads, down, across, *(sizes[axis] for axis in block))
+    block = "gtrc" if gpus.has_vector_atomics(problem) and height == 16 else "crgt"
+    sums = sums.reshape(batch, heads, block_rows, block_columns, *(sizes[axis] for axis in block))
     layout = problem.config.layout
     ordered = jnp.einsum(f"bnij{block}->{''.join(layout.ordered('b', 'irg', 'n'))}jtc", sums)
-    ordered = ordered.reshape(layout.shape([batch], height * down, heads, 8 * across))
+    ordered = ordered.reshape(layout.shape([batch], height * block_rows, heads, 8 * block_columns))
     return jax.lax.slice(ordered, (0,) * 4, layout.shape([batch], problem.query_length, heads, problem.head_dim))

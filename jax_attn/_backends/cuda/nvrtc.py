@@ -34,7 +34,7 @@ _Headers = tuple[tuple[str, str], ...]  # (file name, text)
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """A compiled kernel, and what ptxas said of it. Comparing and hashing never read the code, only its digest."""
+    """A compiled kernel, and ptxas's report on it. Comparing and hashing use only the digest, never the code."""
 
     name: str
     arch: str
@@ -53,7 +53,7 @@ class Kernel:
 
 
 def unavailable(capability: int | None = None) -> str | None:
-    """Why NVRTC cannot be used, at all or for one architecture, and how to mend that; or None if it can."""
+    """Why NVRTC cannot be used, at all or for one architecture, and the remedy; or None if it can."""
     try:
         found = version()
     except (pathfinder.DynamicLibNotFoundError, OSError, RuntimeError) as error:
@@ -63,19 +63,19 @@ def unavailable(capability: int | None = None) -> str | None:
             f"NVRTC {version_text()} at {path()} is too old: the CUDA kernels need "
             f"{'.'.join(map(str, _OLDEST_VERSION))} (CUDA 12.9.1) or newer. {_REMEDY}"
         )
-    if capability is not None and capability not in _capabilities():
+    if capability is not None and capability not in _supported_capabilities():
         return f"NVRTC {version_text()} does not know sm_{capability}. {_REMEDY}"
     return None
 
 
 def path() -> str:
-    """The library that was found."""
+    """The path of the NVRTC library in use."""
     return _library()._name
 
 
 @functools.cache
 def version() -> tuple[int, ...]:
-    """NVRTC's (major, minor, build), such as (13, 0, 88). Releases that are refused anyway have no build."""
+    """NVRTC's (major, minor, build), such as (13, 0, 88). For releases before 12.9, only (major, minor)."""
     major, minor = ctypes.c_int(), ctypes.c_int()
     _call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
     release = (major.value, minor.value)
@@ -83,7 +83,7 @@ def version() -> tuple[int, ...]:
         return release
     # No function gives the build number, which tells 12.9.0 from 12.9.1, but every PTX file begins with it.
     ptx = _run_nvrtc("", "version", (), ("--gpu-architecture=compute_80", "--no-cache")).ptx.decode()
-    return (*release, _number(r"\bV\d+\.\d+\.(\d+)", ptx))
+    return (*release, _parse_int(r"\bV\d+\.\d+\.(\d+)", ptx))
 
 
 def version_text() -> str:
@@ -91,7 +91,7 @@ def version_text() -> str:
 
 
 def known_faults() -> str | None:
-    """What CUDA's release notes say of this NVRTC. No kernel here is known to be affected."""
+    """A warning if CUDA's release notes list miscompilations in this NVRTC. None is known to affect these kernels."""
     if version() >= _RECOMMENDED_VERSION:
         return None
     return (
@@ -101,7 +101,7 @@ def known_faults() -> str | None:
 
 
 class NotCompiled(LookupError):
-    """Raised within `only_from_the_cache`."""
+    """Within `only_from_the_cache`, a kernel was not in the cache."""
 
 
 _may_compile = contextvars.ContextVar("may_compile", default=True)
@@ -109,7 +109,7 @@ _may_compile = contextvars.ContextVar("may_compile", default=True)
 
 @contextlib.contextmanager
 def only_from_the_cache() -> Iterator[None]:
-    """For asking about kernels without waiting for the compiler."""
+    """Within this context, a kernel that is not cached raises `NotCompiled` instead of being compiled."""
     token = _may_compile.set(False)
     try:
         yield
@@ -117,7 +117,7 @@ def only_from_the_cache() -> Iterator[None]:
         _may_compile.reset(token)
 
 
-def _capabilities() -> list[int]:
+def _supported_capabilities() -> list[int]:
     count = ctypes.c_int()
     _call("nvrtcGetNumSupportedArchs", ctypes.byref(count))
     capabilities = (ctypes.c_int * count.value)()
@@ -148,7 +148,7 @@ def _compile_kernel(source: str, name: str, arch: str, headers: _Headers, *more_
     else:
         output = _run_nvrtc(source, name, headers, options)
         cache.store(key, b"\0".join(output))
-    return _describe(name, arch, output)
+    return _parse_output(name, arch, output)
 
 
 def sources() -> dict[str, str]:
@@ -159,7 +159,7 @@ def sources() -> dict[str, str]:
 
 
 def _included_headers(source: str) -> _Headers:
-    """Those of `sources` that `source` includes, directly or not. NVRTC reports any that is missing."""
+    """The files of `sources` that `source` includes, directly or not. NVRTC reports any that is missing."""
     files, headers = sources(), {}
     pending = _INCLUDE.findall(source)
     while pending:
@@ -173,10 +173,10 @@ def _included_headers(source: str) -> _Headers:
 class _Output(NamedTuple):
     log: bytes
     ptx: bytes
-    cubin: bytes  # Last, being the only one that holds zero bytes.
+    cubin: bytes  # Last, since the cache joins the fields with zero bytes, which only the cubin contains.
 
 
-def _describe(name: str, arch: str, output: _Output) -> Kernel:
+def _parse_output(name: str, arch: str, output: _Output) -> Kernel:
     log = output.log.decode(errors="replace")
     _, found, rest = log.partition(f"Compiling entry function '{name}'")
     if not found:
@@ -193,14 +193,14 @@ def _describe(name: str, arch: str, output: _Output) -> Kernel:
         log=log,
         nvrtc_version=version(),
         parameter_bytes=int(parameter[1]) if parameter else None,
-        registers=_number(r"Used (\d+) registers", report),
-        spill_bytes=_number(r"(\d+) bytes spill stores", report),
-        stack_bytes=_number(r"(\d+) bytes stack frame", report),
+        registers=_parse_int(r"Used (\d+) registers", report),
+        spill_bytes=_parse_int(r"(\d+) bytes spill stores", report),
+        stack_bytes=_parse_int(r"(\d+) bytes stack frame", report),
         advisories=tuple(line for line in log.splitlines() if re.search(r"\bC75\d\d\b", line)),
     )
 
 
-def _number(pattern: str, text: str) -> int:
+def _parse_int(pattern: str, text: str) -> int:
     match = re.search(pattern, text)
     if match is None:
         raise RuntimeError(f"NVRTC's output has nothing like {pattern!r}:\n{text}")
@@ -247,7 +247,7 @@ def _library() -> ctypes.CDLL:
 
 
 def _open(file: Path) -> ctypes.CDLL:
-    """A bare name is left to the system's loader."""
+    """Loads an NVRTC library. A name without a folder is looked up by the system's loader."""
     # NVRTC opens its builtins by bare name, which finds a wheel's copy only if that is already loaded.
     for builtins in file.parent.glob("libnvrtc-builtins.so.*") if file.parent.name else ():
         ctypes.CDLL(str(builtins))

@@ -1,4 +1,4 @@
-"""A kernel's parameters, laid out once: `declare` writes the layout as C++, and `pack` fills it in."""
+"""A kernel's one argument, `struct Parameters`: `declare` writes it as C++, and `pack` as the matching bytes."""
 
 import dataclasses
 import math
@@ -8,7 +8,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import DTypeLike
+
+from jax_attn._backends.cuda.tiles import round_up
 
 _CPP_TYPES = {
     np.dtype(np.bool_): "bool",
@@ -31,14 +34,14 @@ struct Float8 { unsigned char bits; };
 struct BFloat16 { unsigned short bits; };
 struct Float16 { unsigned short bits; };
 struct alignas(64) TensorMap { unsigned long long opaque[16]; };
-template <class T> struct Within {
+template <class T> struct BufferSlice {
   const unsigned* words; long long first;
   __device__ operator T*() const { return (T*)(words + first); }
 };
 """
 
 # The driver's CUtensorMapDataType by dtype, and its CUtensorMapSwizzle by width in bytes.
-TENSOR_MAP_DATA_TYPES = {
+DATA_TYPE_CODES = {
     np.dtype(np.bool_): 0,
     np.dtype(np.uint8): 0,
     np.dtype(np.uint16): 1,
@@ -48,7 +51,7 @@ TENSOR_MAP_DATA_TYPES = {
     np.dtype(np.float32): 7,
     np.dtype(jnp.bfloat16): 9,
 }
-TENSOR_MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+SWIZZLE_CODES = {0: 0, 32: 1, 64: 2, 128: 3}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,15 +68,15 @@ class Buffer:
 
 
 @dataclasses.dataclass(frozen=True)
-class Absent:
-    """A null pointer that has a type, so that code which `if constexpr` discards still compiles."""
+class NullPointer:
+    """A null pointer with an element type, so that code which `if constexpr` discards still compiles."""
 
     dtype: DTypeLike
 
 
 @dataclasses.dataclass(frozen=True)
-class Within:
-    """A pointer to 32-bit elements, from the `first` on, of a uint32 buffer that holds several arrays."""
+class BufferSlice:
+    """A pointer to one of several arrays of 32-bit elements in a uint32 buffer, which starts at word `first`."""
 
     buffer: Buffer
     dtype: DTypeLike
@@ -83,7 +86,7 @@ class Within:
 class Strided:
     """A pointer, `.data`, followed by named 64-bit strides that count elements."""
 
-    def __init__(self, data: Buffer | Absent, /, **strides: int) -> None:
+    def __init__(self, data: Buffer | NullPointer, /, **strides: int) -> None:
         self.data = data
         self.strides = {name: operator.index(stride) for name, stride in strides.items()}
 
@@ -104,16 +107,16 @@ class TensorMap:
     swizzle: int
 
     def __post_init__(self) -> None:
-        if need := self._unmet_need():
-            raise ValueError(f"A tensor map needs {need}, but got {self}.")
+        if limit := self._violated_limit():
+            raise ValueError(f"A tensor map needs {limit}, but got {self}.")
 
-    def _unmet_need(self) -> str | None:
-        """The limits of cuTensorMapEncodeTiled, which itself says no more than "invalid value"."""
+    def _violated_limit(self) -> str | None:
+        """The first limit of cuTensorMapEncodeTiled that this breaks. The driver would only say "invalid value"."""
         rank, itemsize = len(self.dims), self.buffer.dtype.itemsize
-        if self.buffer.dtype not in TENSOR_MAP_DATA_TYPES:
-            return f"a dtype among {', '.join(map(str, TENSOR_MAP_DATA_TYPES))}"
-        if self.swizzle not in TENSOR_MAP_SWIZZLES:
-            return f"a swizzle among {tuple(TENSOR_MAP_SWIZZLES)}"
+        if self.buffer.dtype not in DATA_TYPE_CODES:
+            return f"a dtype among {', '.join(map(str, DATA_TYPE_CODES))}"
+        if self.swizzle not in SWIZZLE_CODES:
+            return f"a swizzle among {tuple(SWIZZLE_CODES)}"
         if not 1 <= rank <= 5 or len(self.box) != rank or len(self.strides) != rank - 1:
             return "1 to 5 dims, a box of the same rank, and a stride for each axis but the innermost"
         if not all(1 <= dim <= 2**32 for dim in self.dims):
@@ -130,12 +133,20 @@ class TensorMap:
         return None
 
 
-Parameter = Buffer | Absent | Within | Strided | TensorMap | np.generic
+class SmallArray(NamedTuple):
+    """A few 32-bit numbers. A launch concatenates all such arrays, so that XLA prepares them in one kernel."""
+
+    array: Array
+    is_written: bool = False
+
+
+Parameter = Buffer | NullPointer | BufferSlice | Strided | TensorMap | np.generic
 Parameters = Mapping[str, Parameter]
+Arguments = dict[str, Parameter | SmallArray]  # Parameters, before each `SmallArray` has become a `BufferSlice`.
 
 
 class Packed(NamedTuple):
-    """The bytes of `struct Parameters`, and by offset the places that only the launcher can fill."""
+    """The bytes of `struct Parameters`, and the pointers and tensor maps that the launcher fills in, by offset."""
 
     content: bytes
     pointers: dict[int, Buffer]
@@ -153,7 +164,7 @@ def declare(parameters: Parameters) -> str:
 
 
 def pack(parameters: Parameters) -> Packed:
-    """The value of the struct that `declare` declares."""
+    """The bytes of the struct that `declare` declares."""
     content, alignment = b"", 1
     pointers, tensor_maps = {}, {}
     for _, offset, member in _lay_out(parameters):
@@ -163,7 +174,7 @@ def pack(parameters: Parameters) -> Packed:
             pointers[offset] = member.filled_from
         elif isinstance(member.filled_from, TensorMap):
             tensor_maps[offset] = member.filled_from
-    size = _round_up(len(content) or 1, alignment)  # An empty struct takes one byte.
+    size = round_up(len(content) or 1, alignment)  # An empty struct takes one byte.
     return Packed(content.ljust(size, b"\0"), pointers, tensor_maps)
 
 
@@ -179,7 +190,7 @@ def _lay_out(parameters: Parameters) -> Iterator[tuple[str, int, _Member]]:
     end = 0
     for name, value in parameters.items():
         member = _member(name, value)
-        offset = _round_up(end, member.alignment)
+        offset = round_up(end, member.alignment)
         end = offset + len(member.content)
         yield name, offset, member
 
@@ -188,12 +199,12 @@ def _member(name: str, value: Parameter) -> _Member:
     match value:
         case Buffer():
             return _Member(f"{'const ' * value.is_input}{_cpp_type(name, value.dtype)}*", 8, bytes(8), value)
-        case Absent():
+        case NullPointer():
             return _Member(f"{_cpp_type(name, value.dtype)}*", 8, bytes(8))
-        case Within():
+        case BufferSlice():
             content = np.array([0, value.first], np.int64).tobytes()
-            return _Member(f"Within<{_cpp_type(name, value.dtype)}>", 8, content, value.buffer)
-        case Strided(data=Buffer() | Absent()):
+            return _Member(f"BufferSlice<{_cpp_type(name, value.dtype)}>", 8, content, value.buffer)
+        case Strided(data=Buffer() | NullPointer()):
             pointer = _member(name, value.data)
             strides = "".join(f" long long {stride};" for stride in value.strides)
             return pointer._replace(
@@ -205,8 +216,8 @@ def _member(name: str, value: Parameter) -> _Member:
         case np.generic():
             return _Member(_cpp_type(name, value.dtype), value.itemsize, value.tobytes())
     raise TypeError(
-        f"Parameter {name!r} must be a Buffer or an Absent, a Strided of one, a Within, a TensorMap, or a NumPy "
-        f"scalar such as np.int32(1), but got {value!r}."
+        f"Parameter {name!r} must be a Buffer or a NullPointer, a Strided of one, a BufferSlice, a TensorMap, or a "
+        f"NumPy scalar such as np.int32(1), but got {value!r}."
     )
 
 
@@ -216,7 +227,3 @@ def _cpp_type(name: str, dtype: DTypeLike) -> str:
             f"Parameter {name!r} has dtype {np.dtype(dtype)}, not one of {', '.join(map(str, _CPP_TYPES))}."
         )
     return _CPP_TYPES[np.dtype(dtype)]
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

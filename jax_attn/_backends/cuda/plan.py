@@ -18,17 +18,10 @@ from jax.interpreters import mlir, xla
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_attn._backends.cuda.nvrtc import Kernel
-from jax_attn._backends.cuda.parameters import (
-    TENSOR_MAP_DATA_TYPES,
-    TENSOR_MAP_SWIZZLES,
-    Buffer,
-    Packed,
-    Parameters,
-    pack,
-)
+from jax_attn._backends.cuda.parameters import DATA_TYPE_CODES, SWIZZLE_CODES, Buffer, Packed, Parameters, pack
 from jax_attn._extension import native
 
-# Exported programs and JAX's compilation cache hold this name with the attributes: change one only with the other.
+# Exported and cached programs store this name and the attributes. If the attributes' format changes, so must the name.
 TARGET = "jax_attn_cuda_launch_v1"
 
 
@@ -57,14 +50,14 @@ class Launch:
     pointer_buffers: tuple[int, ...] = dataclasses.field(repr=False)
     tensor_maps: tuple[TensorMapSlot, ...] = dataclasses.field(repr=False)
 
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self) -> dict[str, object]:
         return {
             "name": self.kernel.name,
             "digest": self.kernel.digest,
             "cubin": self.kernel.cubin,
             "parameters": self.parameters,
-            "tensor_maps": _numbered([_integers(**slot._asdict()) for slot in self.tensor_maps]),
-        } | _integers(
+            "tensor_maps": _list_attribute([_int64_attributes(**slot._asdict()) for slot in self.tensor_maps]),
+        } | _int64_attributes(
             cuda_major=self.kernel.nvrtc_version[0],
             blocks=self.blocks,
             threads=self.threads,
@@ -76,21 +69,21 @@ class Launch:
 
 @dataclasses.dataclass(frozen=True)
 class FrozenPlan:
-    """The parameter of `launch_p`."""
+    """A finished, hashable plan: the parameter of the primitive `launch_p`."""
 
     outputs: tuple[tuple[tuple[int, ...], np.dtype], ...]
     buffer_bytes: tuple[int, ...]
     zeroed: tuple[int, ...]
     launches: tuple[Launch, ...]
-    in_place: tuple[tuple[int, int], ...] = ()  # Pairs of an input and the output that takes its memory.
+    in_place: tuple[tuple[int, int], ...] = ()  # Pairs of an input and the output that aliases it.
 
-    def attributes(self) -> dict[str, Any]:
-        launches = _numbered([launch.attributes() for launch in self.launches])
-        return {"launches": launches} | _integers(buffer_bytes=self.buffer_bytes, zeroed=self.zeroed)
+    def attributes(self) -> dict[str, object]:
+        launches = _list_attribute([launch.attributes() for launch in self.launches])
+        return {"launches": launches} | _int64_attributes(buffer_bytes=self.buffer_bytes, zeroed=self.zeroed)
 
 
 class Plan:
-    """Collects buffers and launches; `run` makes them one custom call."""
+    """Collects buffers and launches, which `run` turns into one custom call."""
 
     def __init__(self) -> None:
         self._inputs: dict[Buffer, ArrayLike] = {}
@@ -106,7 +99,7 @@ class Plan:
         self._inputs[buffer] = array
         return buffer
 
-    def output(self, shape: Sequence[int], dtype: DTypeLike, zeroed: bool = False) -> Buffer:
+    def output(self, shape: Sequence[int], dtype: DTypeLike = np.float32, zeroed: bool = False) -> Buffer:
         """A result or a workspace. It starts as zeros if `zeroed`, and otherwise as whatever the memory held."""
         buffer = Buffer(tuple(map(operator.index, shape)), np.dtype(dtype), is_input=False)
         self._outputs.append(buffer)
@@ -115,7 +108,7 @@ class Plan:
         return buffer
 
     def output_from(self, array: ArrayLike) -> Buffer:
-        """An output that starts as `array`, and takes its memory."""
+        """An output that aliases the input `array`, and so starts with its values."""
         start = self.input(array)
         buffer = self.output(start.shape, start.dtype)
         self._in_place.append((start, buffer))
@@ -142,7 +135,7 @@ class Plan:
             self._launches.append((kernel, blocks, threads, shared_bytes, packed))
 
     def run(self) -> dict[Buffer, jax.Array]:
-        """Each output's array, after all the launches."""
+        """Emits the custom call, and returns the array of each output buffer."""
         if self._launches:
             arrays = launch_p.bind(*self._inputs.values(), plan=self._freeze())
         else:  # A custom call that enqueues nothing cannot be captured into a CUDA graph.
@@ -179,8 +172,8 @@ def _freeze_launch(
         TensorMapSlot(
             offset=offset,
             buffer=numbers[tensor.buffer],
-            data_type=TENSOR_MAP_DATA_TYPES[tensor.buffer.dtype],
-            swizzle=TENSOR_MAP_SWIZZLES[tensor.swizzle],
+            data_type=DATA_TYPE_CODES[tensor.buffer.dtype],
+            swizzle=SWIZZLE_CODES[tensor.swizzle],
             dims=tuple(tensor.dims),
             strides=tuple(tensor.strides),
             box=tuple(tensor.box),
@@ -193,12 +186,12 @@ def _freeze_launch(
     )
 
 
-def _integers(**values: int | Sequence[int]) -> dict[str, Any]:
+def _int64_attributes(**values: int | Sequence[int]) -> dict[str, object]:
     return {name: np.array(value, np.int64)[()] for name, value in values.items()}
 
 
-def _numbered(items: Sequence[Any]) -> dict[str, Any]:
-    """FFI attributes have dictionaries but no lists."""
+def _list_attribute(items: Sequence[object]) -> dict[str, object]:
+    """A list as a dictionary keyed by index, since FFI attributes have no lists."""
     return {str(number): item for number, item in enumerate(items)}
 
 

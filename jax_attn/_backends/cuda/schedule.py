@@ -1,8 +1,8 @@
 """The order of a launch's blocks, chosen by a model of how busy it keeps the multiprocessors.
 
-Heads go in sections, and within a section the longest tiles go first (attention/schedule.cuh). A small section keeps
-what its blocks stream in the L2 cache. But under a causal mask the last section's long tiles then start late, and the
-GPU idles while they finish. So a section is as small as the cache wants, unless that tail needs a larger one.
+Heads are scheduled in sections, each with its longest tiles first (attention/tile_scheduler.cuh). A small section's
+data fits the L2 cache. But under a causal mask the last section's long tiles then start late, and the GPU idles while
+they finish. So sections are sized for the cache, and enlarged only if that tail is too long.
 """
 
 import functools
@@ -15,49 +15,49 @@ from jax_attn._problem.masks import Left, Right
 from jax_attn._problem.positions import Placement
 from jax_attn._problem.problem import Problem
 
-_BUSY_ENOUGH = 0.95
-_WORTH_PARTIAL_SUMS = 0.92  # Above this occupancy, they would cost more than the tail.
-_STEPS_TO_START = 2  # What a block's prologue and epilogue cost.
-_MANY_WAVES = 64  # With more blocks than this for each slot, the tail is negligible in any order.
+_TARGET_OCCUPANCY = 0.95
+_PARTIAL_SUMS_THRESHOLD = 0.92  # Above this occupancy, dividing a GQA group would cost more than it gains.
+_OVERHEAD_STEPS = 2  # The cost of a block's prologue and epilogue, in iterations of its main loop.
+_MANY_WAVES = 64  # With more waves of blocks than this, the tail is negligible in any order.
 
 
-class Order(NamedTuple):
-    section: int  # In heads.
-    occupancy: float  # The share of the launch's time for which the average slot is busy.
+class BlockOrder(NamedTuple):
+    section_heads: int
+    occupancy: float  # The share of the time for which the average slot, a place for one resident block, is busy.
 
 
-def forward(problem: Problem, tiles: Tiles) -> Order:
+def forward(problem: Problem, tiles: Tiles) -> BlockOrder:
     per_key_head = problem.key_length * (problem.head_dim + problem.value_dim) * problem.dtype.itemsize
     streamed = max(1, per_key_head * problem.key_heads * tiles.packed_heads // problem.heads)
-    left, right = _reach(problem)
-    steps = _steps(problem.query_length, tiles.positions, problem.key_length, tiles.keys, left, right)
+    left, right = _window_sides(problem)
+    steps = _tiles_in_band(problem.query_length, tiles.positions, problem.key_length, tiles.keys, left, right)
     heads = problem.batch * problem.heads // tiles.packed_heads
-    return _order(problem, tiles, heads, steps[::-1] if problem.config.find(Right) else steps, streamed)
+    return _best_order(problem, tiles, heads, steps[::-1] if problem.config.find(Right) else steps, streamed)
 
 
-def backward(problem: Problem, tiles: Tiles, heads_per_block: int) -> Order:
+def backward(problem: Problem, tiles: Tiles, heads_per_block: int) -> BlockOrder:
     per_query = (problem.head_dim + problem.value_dim) * problem.dtype.itemsize + 4 * problem.head_dim
-    left, right = _reach(problem)
-    steps = _steps(problem.key_length, tiles.keys, problem.query_length, tiles.queries, right, left)
+    left, right = _window_sides(problem)
+    steps = _tiles_in_band(problem.key_length, tiles.keys, problem.query_length, tiles.queries, right, left)
     steps = tuple(heads_per_block * count for count in (steps[::-1] if problem.config.reproducible else steps))
     heads = problem.batch * problem.heads // heads_per_block
-    return _order(problem, tiles, heads, steps, heads_per_block * problem.query_length * per_query)
+    return _best_order(problem, tiles, heads, steps, heads_per_block * problem.query_length * per_query)
 
 
 def heads_per_block(problem: Problem, tiles: Tiles) -> int:
-    """For the backward pass: as many of a key head's group as keep the GPU busy, since fewer cost partial sums."""
+    """How many heads of a GQA group one backward block takes: the most that still keep the GPU busy."""
     if tiles.heads_per_block:
         return tiles.heads_per_block
     occupancies = {}
     for heads in group_divisors(problem, tiles):
         occupancies[heads] = backward(problem, tiles, heads).occupancy
-        if occupancies[heads] >= _WORTH_PARTIAL_SUMS:
+        if occupancies[heads] >= _PARTIAL_SUMS_THRESHOLD:
             return heads
     return _first_near_best(occupancies)
 
 
 def group_divisors(problem: Problem, tiles: Tiles) -> list[int]:
-    """The largest first. Partial sums must be those of a few waves of blocks, or have no more rows than the query."""
+    """The values of `heads_per_block`, largest first, whose partial sums of dK and dV take little memory."""
     group, few_blocks = problem.heads // problem.key_heads, 4 * gpu_of(problem).multiprocessors
 
     def is_small(heads: int) -> bool:
@@ -67,39 +67,41 @@ def group_divisors(problem: Problem, tiles: Tiles) -> list[int]:
     return [heads for heads in range(group, 0, -1) if group % heads == 0 and is_small(heads)]
 
 
-def _reach(problem: Problem) -> tuple[int, int]:
-    """How far a query sees, back and ahead from its index. Queries that are placed at run time are taken to be last."""
+def _window_sides(problem: Problem) -> tuple[int, int]:
+    """How many keys a query sees before and after its own index. With offsets or positions, assumes bottom-right."""
     config = problem.config
     offset = problem.key_length - problem.query_length if config.find(Placement) else 0
     return (config.find(Left) or Left()).side - offset, (config.find(Right) or Right()).side + offset
 
 
-def _steps(length: int, tile: int, other_length: int, other_tile: int, back: int, ahead: int) -> tuple[int, ...]:
-    """For each tile along one axis, how many it meets along the other."""
+def _tiles_in_band(
+    length: int, tile: int, other_length: int, other_tile: int, back: int, ahead: int
+) -> tuple[int, ...]:
+    """For each tile along one axis, the number of tiles along the other that the band touches."""
     return tuple(
         max(0, ceil_div(min(first + tile + ahead, other_length), other_tile) - max(first - back, 0) // other_tile)
         for first in range(0, length, tile)
     )
 
 
-def _order(problem: Problem, tiles: Tiles, heads: int, steps: tuple[int, ...], streamed_bytes: int) -> Order:
+def _best_order(problem: Problem, tiles: Tiles, heads: int, steps: tuple[int, ...], streamed_bytes: int) -> BlockOrder:
     gpu = gpu_of(problem)
     slots = gpu.multiprocessors * tiles.blocks_per_multiprocessor(gpu)
-    cached = 1 << (max(1, gpu.l2_bytes * 2 // 3 // streamed_bytes).bit_length() - 1)
+    heads_in_l2 = 1 << (max(1, gpu.l2_bytes * 2 // 3 // streamed_bytes).bit_length() - 1)
     if heads * len(steps) > _MANY_WAVES * slots:
-        return Order(min(cached, heads), 1.0)
-    return _smallest_busy_section(heads, steps, slots, min(cached, heads))
+        return BlockOrder(min(heads_in_l2, heads), 1.0)
+    return _smallest_busy_section(heads, steps, slots, min(heads_in_l2, heads))
 
 
 @functools.cache
-def _smallest_busy_section(heads: int, steps: tuple[int, ...], slots: int, section: int) -> Order:
+def _smallest_busy_section(heads: int, steps: tuple[int, ...], slots: int, section: int) -> BlockOrder:
     occupancies = {section: _occupancy(heads, steps, slots, section)}
-    while occupancies[section] < _BUSY_ENOUGH and section < heads:
+    while occupancies[section] < _TARGET_OCCUPANCY and section < heads:
         section = min(2 * section, heads)
         occupancies[section] = _occupancy(heads, steps, slots, section)
-    if occupancies[section] < _BUSY_ENOUGH:
+    if occupancies[section] < _TARGET_OCCUPANCY:
         section = _first_near_best(occupancies)
-    return Order(section, occupancies[section])
+    return BlockOrder(section, occupancies[section])
 
 
 def _first_near_best(occupancies: dict[int, float]) -> int:
@@ -107,10 +109,10 @@ def _first_near_best(occupancies: dict[int, float]) -> int:
 
 
 def _occupancy(heads: int, steps: tuple[int, ...], slots: int, section: int) -> float:
-    """Each block in turn goes to the slot that is free first."""
+    """Simulates a launch in which each block in turn takes the slot that is free first."""
     free_at = [0] * slots
     for first in range(0, heads, section):
         for count in steps:
             for _ in range(min(section, heads - first)):
-                heapq.heapreplace(free_at, free_at[0] + count + _STEPS_TO_START)
+                heapq.heapreplace(free_at, free_at[0] + count + _OVERHEAD_STEPS)
     return heads * sum(steps) / slots / max(free_at)

@@ -7,20 +7,11 @@ at which ptxas spills nothing.
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
+from jax_attn._backends.cuda import heuristics
 from jax_attn._backends.cuda.binding import has_derivative
 from jax_attn._backends.cuda.gpus import gpu_of
-from jax_attn._backends.cuda.tiles import (
-    Tiles,
-    heads_to_pack,
-    key_splits,
-    largest_divisor,
-    other_splits,
-    registers_per_score,
-    round_up,
-    sum_rows,
-)
+from jax_attn._backends.cuda.tiles import Tiles, dq_block_rows, largest_divisor, registers_per_score, round_up
 from jax_attn._problem.operands import KEY, QUERY, VALUE
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Latent, Ragged, Storage
@@ -42,11 +33,12 @@ BIAS_GRADIENT = ((128, 64, 8), (64, 64, 4), (64, 32, 4), (32, 32, 4), (16, 16, 1
 SHORT = 64  # Up to this many queries, the forward pass is bound by reading K and V.
 
 
-class WarpGrid(NamedTuple):
-    """How many warps divide a product's rows, and its columns."""
+@dataclass(frozen=True)
+class WarpGrid:
+    """How many warps divide a GEMM result's rows, and how many its columns."""
 
-    down: int
-    across: int
+    rows: int
+    columns: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,11 +48,11 @@ class ScoreGradientTiles(Tiles):
 
 @dataclass(frozen=True, kw_only=True)
 class MmaBackwardTiles(Tiles):
-    stages: int  # Of Q and dO.
-    sum_rows: int
+    stages: int  # The buffers for Q and for dO.
+    dq_block_rows: int
     scores: WarpGrid
     query_gradient: WarpGrid
-    query_gradient_columns: int  # How many are computed at a time.
+    query_gradient_columns: int  # How many columns of dQ one GEMM computes.
     key_gradient: WarpGrid
     value_gradient: WarpGrid
 
@@ -70,32 +62,32 @@ class MmaBackwardTiles(Tiles):
 def forward(problem: Problem) -> Iterator[Tiles]:
     gpu, itemsize, group = gpu_of(problem), problem.dtype.itemsize, problem.heads // problem.key_heads
     head_dim, value_dim, value_warps = _forward_dims(problem)
-    held_value_dim = head_dim if problem.config.find(Latent) else value_dim
-    # A ragged batch is tiled for its average sequence, but a long one goes on in further tiles.
+    value_buffer_dim = head_dim if problem.config.find(Latent) else value_dim
+    # A ragged batch's tiles are sized for its average sequence. A longer one takes several tiles.
     is_ragged = problem.config.find(Ragged) is not None
     length = min(problem.query_length // problem.batch_shape()[-1] or 1, SHORT) if is_ragged else problem.query_length
     shapes = FORWARD if max(head_dim, value_dim) <= 256 else WIDE
     if length <= SHORT:
         wanted = length * (group if problem.config.find(Storage) else largest_divisor(group, SHORT // length))
-        rows = min(max(16, _power_of_two_above(wanted)), SHORT)
+        rows = min(max(16, _next_power_of_two(wanted)), SHORT)
         heights = (rows,) if shapes is FORWARD else [each for each in (64, 32, 16) if each <= rows]
         shapes = tuple((rows, keys, rows // 16) for rows in heights for keys in (64, 32, 16) if keys * itemsize >= 64)
 
     def packed_heads(queries: int) -> int:
         if length > SHORT:
-            return heads_to_pack(problem, queries)
-        # Each byte of a stored cache is read once for all its heads, even if they then leave a tile's last rows over.
+            return heuristics.heads_to_pack(problem, queries)
+        # With a KV cache, as many heads as fit are packed, even if rows are left over, so that it is read only once.
         return largest_divisor(group, queries if problem.config.find(Storage) else queries // length)
 
     def shared_bytes(queries: int, keys: int) -> int:
-        return itemsize * (queries * head_dim + keys * (head_dim + held_value_dim))
+        return itemsize * (queries * head_dim + keys * (head_dim + value_buffer_dim))
 
     def useful_warps(queries: int, keys: int, warps: int) -> int:
-        """Eight warps on a multiprocessor hide each other's latencies; failing that, as many as can be had."""
+        """The warps resident on a multiprocessor, up to the eight that suffice to hide latencies."""
         return min(8, warps * value_warps * gpu.blocks_per_multiprocessor(shared_bytes(queries, keys)))
 
     def candidate(queries: int, keys: int, warps: int) -> Tiles:
-        room = gpu.multiprocessors * useful_warps(queries, keys, warps) // (warps * value_warps)
+        resident = gpu.multiprocessors * useful_warps(queries, keys, warps) // (warps * value_warps)
         return Tiles(
             queries=queries,
             keys=keys,
@@ -104,24 +96,25 @@ def forward(problem: Problem) -> Iterator[Tiles]:
             threads=32 * warps * value_warps,
             shared_bytes=shared_bytes(queries, keys),
             packed_heads=packed_heads(queries),
-            splits=key_splits(problem, room, queries, packed_heads(queries)),
+            splits=heuristics.key_splits(problem, resident, queries, packed_heads(queries)),
             value_warps=value_warps,
         )
 
     ranked = [candidate(*shape) for shape in sorted(shapes, key=lambda shape: -useful_warps(*shape))]
     ranked.sort(key=lambda tiles: -tiles.packed_heads * (length <= SHORT))
     yield from ranked
-    yield from (replace(tiles, splits=splits) for tiles in ranked[:2] for splits in other_splits(tiles.splits))
+    for tiles in ranked[:2]:
+        yield from (replace(tiles, splits=splits) for splits in heuristics.splits_to_tune(tiles.splits))
 
 
 def forward_fits(problem: Problem, tiles: Tiles) -> bool:
     per_row = tiles.value_dim + tiles.value_warps * tiles.keys * (1 + registers_per_score(problem))
-    return tiles.queries * per_row <= tiles.threads * min(_budget(problem), 168)
+    return tiles.queries * per_row <= tiles.threads * min(_accumulator_registers(problem), 168)
 
 
 def tangent(problem: Problem) -> Iterator[Tiles]:
     head_dim, value_dim, value_warps = _forward_dims(problem)
-    copies = {name: 1 + (name.tangent() in problem.shapes) for name in (QUERY, KEY, VALUE)}
+    copies = {each: 1 + (each.tangent() in problem.shapes) for each in (QUERY, KEY, VALUE)}
     for queries, keys in _least_padded_first(problem, TANGENT[2 * (value_warps > 1) :]):
         elements = (copies[QUERY] * queries + copies[KEY] * keys) * head_dim + copies[VALUE] * keys * value_dim
         yield Tiles(
@@ -136,9 +129,9 @@ def tangent(problem: Problem) -> Iterator[Tiles]:
 
 
 def tangent_fits(problem: Problem, tiles: Tiles) -> bool:
-    """The options' operands may have tangents too. The narrowest tile serves even if it spills."""
+    """Counts the options' registers twice, for their tangents. The narrowest tile is accepted even if it spills."""
     per_row = tiles.value_dim + tiles.value_warps * tiles.keys * 2 * (1 + registers_per_score(problem))
-    return tiles.keys == 16 or tiles.queries * per_row <= tiles.threads * min(_budget(problem), 168)
+    return tiles.keys == 16 or tiles.queries * per_row <= tiles.threads * min(_accumulator_registers(problem), 168)
 
 
 def backward(problem: Problem) -> Iterator[MmaBackwardTiles]:
@@ -154,7 +147,7 @@ def backward(problem: Problem) -> Iterator[MmaBackwardTiles]:
             threads=32 * warps,
             shared_bytes=elements * problem.dtype.itemsize,
             stages=stages,
-            sum_rows=sum_rows(problem),
+            dq_block_rows=dq_block_rows(problem),
             scores=_warp_grid(queries, keys, warps),
             query_gradient=_warp_grid(queries, d_query_columns, warps),
             query_gradient_columns=d_query_columns,
@@ -165,15 +158,14 @@ def backward(problem: Problem) -> Iterator[MmaBackwardTiles]:
 
 def backward_fits(problem: Problem, tiles: MmaBackwardTiles) -> bool:
     def per_thread(elements: float, warps: WarpGrid) -> float:
-        return elements / (32 * warps.down * warps.across)
+        return elements / (32 * warps.rows * warps.columns)
 
-    kept = per_thread(tiles.keys * tiles.head_dim, tiles.key_gradient)
-    kept += per_thread(tiles.keys * tiles.value_dim, tiles.value_gradient)
-    scores = per_thread(
-        tiles.queries * tiles.keys * (2 + has_derivative(problem) + registers_per_score(problem)), tiles.scores
-    )
+    persistent = per_thread(tiles.keys * tiles.head_dim, tiles.key_gradient)
+    persistent += per_thread(tiles.keys * tiles.value_dim, tiles.value_gradient)
+    per_score = 2 + has_derivative(problem) + registers_per_score(problem)
+    scores = per_thread(tiles.queries * tiles.keys * per_score, tiles.scores)
     d_queries = per_thread(tiles.queries * tiles.query_gradient_columns, tiles.query_gradient)
-    return kept + max(scores, d_queries) <= _budget(problem)
+    return persistent + max(scores, d_queries) <= _accumulator_registers(problem)
 
 
 def bias_gradient(problem: Problem) -> Iterator[ScoreGradientTiles]:
@@ -191,18 +183,18 @@ def bias_gradient(problem: Problem) -> Iterator[ScoreGradientTiles]:
 
 
 def function_gradient(problem: Problem) -> Iterator[ScoreGradientTiles]:
-    """With room for a float32 tile of scores."""
+    """The tiles of `bias_gradient`, plus shared memory for a float32 tile of scores."""
     for tiles in bias_gradient(problem):
         yield replace(tiles, shared_bytes=tiles.shared_bytes + 4 * tiles.queries * (tiles.keys + 1))
 
 
-def _budget(problem: Problem) -> int:
-    """Accumulator registers for each thread. TF32 needs twice the registers for its operands."""
+def _accumulator_registers(problem: Problem) -> int:
+    """The registers that a thread has for accumulators. TF32 leaves fewer, since its operands are twice as large."""
     return 160 if problem.dtype.itemsize == 4 else 196
 
 
 def _forward_dims(problem: Problem) -> tuple[int, int, int]:
-    """As they are held in shared memory, and how many warps divide a row of the output."""
+    """D and Dv as padded in shared memory, and the number of warps that divide the output's columns."""
     head_dim, value_dim = (round_up(dim, 8 * problem.dtype.itemsize) for dim in (problem.head_dim, problem.value_dim))
     if value_dim <= 256:
         return head_dim, value_dim, 1
@@ -211,7 +203,7 @@ def _forward_dims(problem: Problem) -> tuple[int, int, int]:
 
 
 def _backward_dims(problem: Problem) -> tuple[int, int]:
-    """Padded so that two or four warps can divide the columns."""
+    """D and Dv, padded so that two or four warps can divide the columns."""
     head_dim, value_dim = (
         round_up(dim, 32 if dim <= 128 else 64 if dim <= 256 else 128) for dim in (problem.head_dim, problem.value_dim)
     )
@@ -219,21 +211,21 @@ def _backward_dims(problem: Problem) -> tuple[int, int]:
 
 
 def _least_padded_first(problem: Problem, shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
-    """Those that would be mostly padding go last."""
-    queries, keys = (max(32, _power_of_two_above(size)) for size in (problem.query_length, problem.key_length))
+    """Moves the tile shapes that would be mostly padding to the end."""
+    queries, keys = (max(32, _next_power_of_two(size)) for size in (problem.query_length, problem.key_length))
     return sorted(shapes, key=lambda shape: shape[0] > queries or shape[1] > keys)
 
 
 def _warp_grid(rows: int, columns: int, warps: int) -> WarpGrid:
-    """As many warps as possible, with parts as square as possible: those read the least shared memory."""
+    """Uses as many warps as possible, with parts as square as possible, which read the least shared memory."""
     grids = (
         WarpGrid(down, across)
         for down in (8, 4, 2, 1)
         for across in (1, 2, 4, 8)
         if down * across <= warps and rows % (16 * down) == 0 and columns % (16 * across) == 0
     )
-    return min(grids, key=lambda grid: (-grid.down * grid.across, rows // grid.down + columns // grid.across))
+    return min(grids, key=lambda grid: (-grid.rows * grid.columns, rows // grid.rows + columns // grid.columns))
 
 
-def _power_of_two_above(size: int) -> int:
+def _next_power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()

@@ -16,40 +16,39 @@ from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Storage
 
 
-def _source(stem: str) -> Source:
-    return Source("sm90", stem, "sm_90a", wgmma.declare)
+def _source(problem: Problem, stem: str) -> Source:
+    return Source("sm90", stem, "sm_90a", wgmma.declare(problem.dtype))
 
 
 def _forward(problem: Problem, arrays: Arrays, tiles: sm90_tiles.ForwardTiles) -> Arrays:
     launch = ForwardLaunch(problem, arrays, tiles)
-    launch.parameters["tickets_drawn"] = launch.counter()
-    launch.add_map("query", tiles.queries, tiles.head_dim, tiles.packed_heads)
-    launch.add_map("key", tiles.keys, tiles.head_dim)
-    launch.add_map("value", tiles.keys, tiles.value_dim)
-    launch.add_map("output", 16, tiles.value_dim)
-    return launch.finish(_source("forward"), min(launch.jobs, gpus.gpu_of(problem).multiprocessors))
+    launch.parameters["work_counter"] = launch.counter()
+    launch.add_tensor_map("query", tiles.queries, tiles.head_dim, tiles.packed_heads)
+    launch.add_tensor_map("key", tiles.keys, tiles.head_dim)
+    launch.add_tensor_map("value", tiles.keys, tiles.value_dim)
+    launch.add_tensor_map("output", 16, tiles.value_dim)
+    return launch.finish(_source(problem, "forward"), min(launch.work_tiles, gpus.gpu_of(problem).multiprocessors))
 
 
 def _backward(problem: Problem, arrays: Arrays, tiles: sm90_tiles.BackwardTiles) -> Arrays:
     launch = BackwardLaunch(problem, arrays, tiles)
-    launch.add_map("query", tiles.queries, tiles.head_dim)
-    launch.add_map("value", tiles.keys, tiles.value_dim)
-    launch.add_map("d_output", tiles.queries, tiles.value_dim)
+    launch.add_tensor_map("query", tiles.queries, tiles.head_dim)
+    launch.add_tensor_map("value", tiles.keys, tiles.value_dim)
+    launch.add_tensor_map("d_output", tiles.queries, tiles.value_dim)
 
-    sums = launch.parameters["d_query"]
-    dims = (*sums.shape[:1:-1], problem.batch * problem.heads)
+    dims = (*launch.d_query.shape[:1:-1], problem.batch * problem.heads)
     strides = [4 * math.prod(dims[:axis]) for axis in (1, 2, 3)]
     box = (dims[0], tiles.head_dim // 8, tiles.queries // 16, 1)
-    launch.parameters["d_query_map"] = TensorMap(sums, dims=dims, strides=strides, box=box, swizzle=0)
+    launch.parameters["d_query_map"] = TensorMap(launch.d_query, dims=dims, strides=strides, box=box, swizzle=0)
 
-    # K's panels must divide the columns of dQ that one product makes.
+    # K's panels must divide the columns of dQ that one GEMM computes.
     if isinstance(tiles, sm90_tiles.WideTiles):
-        launch.add_map("key", tiles.keys, tiles.head_dim // 2 // tiles.query_gradient_slices)
-        return launch.finish(_source("backward_wide"))
-    launch.add_map("key", tiles.keys, tiles.head_dim * tiles.queries // 128)
-    launch.add_map("d_key", 16, tiles.head_dim)
-    launch.add_map("d_value", 16, tiles.value_dim)
-    return launch.finish(_source("backward"))
+        launch.add_tensor_map("key", tiles.keys, tiles.head_dim // 2 // tiles.query_gradient_slices)
+        return launch.finish(_source(problem, "backward_wide"))
+    launch.add_tensor_map("key", tiles.keys, tiles.head_dim * tiles.queries // 128)
+    launch.add_tensor_map("d_key", 16, tiles.head_dim)
+    launch.add_tensor_map("d_value", 16, tiles.value_dim)
+    return launch.finish(_source(problem, "backward"))
 
 
 class Sm90(Family):

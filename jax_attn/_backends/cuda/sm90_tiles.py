@@ -10,18 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jax_attn._backends.cuda import heuristics
 from jax_attn._backends.cuda.binding import has_derivative
 from jax_attn._backends.cuda.gpus import gpu_of
-from jax_attn._backends.cuda.tiles import (
-    Tiles,
-    ceil_div,
-    heads_to_pack,
-    key_splits,
-    other_splits,
-    registers_per_score,
-    round_up,
-    sum_rows,
-)
+from jax_attn._backends.cuda.tiles import Tiles, ceil_div, dq_block_rows, registers_per_score, round_up
 from jax_attn._problem.dropout import Dropout
 from jax_attn._problem.masks import KeyLengths, QueryLengths
 from jax_attn._problem.option import Mask
@@ -29,27 +21,27 @@ from jax_attn._problem.problem import Problem
 
 DIMS = (64, 96, 128, 192, 256)  # A head dim is padded, in shared memory only, to the next of these.
 
-# Of a consumer's registers, as many as ptxas can give to matrices, by the number of consumer warpgroups.
-_ACCUMULATORS = {2: 220, 3: 128}
+# The registers that ptxas can give to a consumer thread's accumulators, by the number of consumer warpgroups.
+_ACCUMULATOR_REGISTERS = {2: 220, 3: 128}
 
 
 class Forward(NamedTuple):
     queries: int  # 64 for each consumer warpgroup.
     keys: int
     ping_pong: bool = True
-    rescale_early: bool = False  # Whether O is rescaled under the next Q K^T, and not ahead of it.
+    rescale_early: bool = False  # Whether O is rescaled while the next Q K^T runs, instead of before it is issued.
     stages: int = 2
 
 
 class Backward(NamedTuple):
-    queries: int  # 64, or with 128 keys perhaps 128.
+    queries: int  # 64. With 128 keys it may also be 128.
     keys: int  # 128 for sm90/backward.cu, and fewer for sm90/backward_wide.cu.
     stages: int = 2
 
 
 class Choices(NamedTuple):
     forward: Forward
-    unmasked_forward: Forward  # Where no tile can be skipped, a wider one wastes nothing.
+    unmasked_forward: Forward  # For calls that skip no tile, where a wider tile wastes nothing.
     backward: Backward
 
 
@@ -65,38 +57,38 @@ TABLE = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpecialisedTiles(Tiles):
+class WarpSpecialisedTiles(Tiles):
     stages: int
     producer_registers: int
     consumer_registers: int
 
 
 @dataclass(frozen=True, kw_only=True)
-class ForwardTiles(SpecialisedTiles):
+class ForwardTiles(WarpSpecialisedTiles):
     ping_pong: bool
     rescale_early: bool
-    stages_output: bool  # Whether O leaves by TMA, or straight from the registers.
+    output_via_shared: bool  # Whether TMA stores O from shared memory, or threads from their registers.
 
     chosen = (*Forward._fields, "packed_heads", "splits")
 
 
 @dataclass(frozen=True, kw_only=True)
-class BackwardTiles(SpecialisedTiles):
+class BackwardTiles(WarpSpecialisedTiles):
     threads: int = 384
     producer_registers: int = 24
     consumer_registers: int = 240
-    sum_rows: int
-    stages_query_gradient: bool  # Whether dQ leaves by TMA, or straight from the registers.
+    dq_block_rows: int
+    dq_via_shared: bool  # Whether TMA adds dQ from shared memory, or threads from their registers.
 
     chosen = (*Backward._fields, "heads_per_block")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TransposedTiles(BackwardTiles):
-    """Of sm90/backward.cu."""
+    """The tiles of sm90/backward.cu."""
 
-    serial_scores: bool  # Whether dP waits for S's registers.
-    score_stages: int
+    serial_scores: bool  # Whether dP starts only after S is rounded, to reuse its registers.
+    score_stages: int  # The buffers for dS.
 
     @property
     def is_transposed(self) -> bool:
@@ -105,23 +97,23 @@ class TransposedTiles(BackwardTiles):
 
 @dataclass(frozen=True, kw_only=True)
 class WideTiles(BackwardTiles):
-    """Of sm90/backward_wide.cu."""
+    """The tiles of sm90/backward_wide.cu."""
 
-    output_stages: int
+    output_stages: int  # The buffers for dO.
     query_gradient_slices: int
 
 
-def row_of(problem: Problem) -> Choices:
+def _table_row(problem: Problem) -> Choices:
     return next(row for (dim, value), row in TABLE.items() if problem.head_dim <= dim and problem.value_dim <= value)
 
 
 def forward(problem: Problem) -> Iterator[ForwardTiles]:
-    """The table's choice; narrower ones, for options that need registers; and others that are worth timing."""
-    row = row_of(problem)
+    """The table's choice, then narrower tiles for options that need registers, then others for the tuner."""
+    row = _table_row(problem)
     best = row.forward
-    skips = any(not isinstance(mask, QueryLengths | KeyLengths) for mask in problem.config.find_all(Mask))
+    skips_tiles = any(not isinstance(mask, QueryLengths | KeyLengths) for mask in problem.config.find_all(Mask))
     padded, widely_padded = (round_up(problem.key_length, choice.keys) for choice in (best, row.unmasked_forward))
-    choices = [row.unmasked_forward] * (not skips and widely_padded <= 1.04 * padded) + [best]
+    choices = [row.unmasked_forward] * (not skips_tiles and widely_padded <= 1.04 * padded) + [best]
     choices += [best._replace(queries=128, keys=keys) for keys in range(best.keys, max(best.keys // 2, 48) - 17, -16)]
     choices += [
         best._replace(queries=queries, keys=best.keys + more)
@@ -130,44 +122,44 @@ def forward(problem: Problem) -> Iterator[ForwardTiles]:
     ]
     choices += itertools.starmap(Forward, itertools.product([best.queries], [best.keys], *[(False, True)] * 2, (2, 3)))
 
-    ranked = [_forward_tiles(problem, choice) for choice in dict.fromkeys(choices)]
-    yield from ranked
-    yield from (_forward_tiles(problem, best, splits) for splits in other_splits(_forward_tiles(problem, best).splits))
+    yield from (_forward_tiles(problem, choice) for choice in dict.fromkeys(choices))
+    for splits in heuristics.splits_to_tune(_forward_tiles(problem, best).splits):
+        yield _forward_tiles(problem, best, splits)
 
 
 def forward_fits(problem: Problem, tiles: ForwardTiles) -> bool:
-    """O, a tile of scores, and the last tile's weights in 16 bits."""
+    """Whether the registers hold O, a tile of scores, and the previous tile's weights in 16 bits."""
     needed = tiles.value_dim / 2 + tiles.keys / 2 * (1.5 + registers_per_score(problem))
-    return needed <= _ACCUMULATORS[tiles.queries // 64]
+    return needed <= _ACCUMULATOR_REGISTERS[tiles.queries // 64]
 
 
 def _forward_tiles(problem: Problem, choice: Forward, splits: int | None = None) -> ForwardTiles:
     gpu = gpu_of(problem)
     head_dim, value_dim = _padded_dims(problem)
-    packed_heads = heads_to_pack(problem, choice.queries)
-    splits = splits or key_splits(problem, gpu.multiprocessors, choice.queries, packed_heads)
+    packed_heads = heuristics.heads_to_pack(problem, choice.queries)
+    splits = splits or heuristics.key_splits(problem, gpu.multiprocessors, choice.queries, packed_heads)
 
     needed = 2 * (choice.queries * head_dim + choice.stages * choice.keys * (head_dim + value_dim)) + 256
     output_bytes = 2 * choice.queries * value_dim
-    stages_output = splits == 1 and packed_heads == 1 and needed + output_bytes <= gpu.shared_bytes
-    groups = choice.queries // 64
+    output_via_shared = splits == 1 and packed_heads == 1 and needed + output_bytes <= gpu.shared_bytes
+    warpgroups = choice.queries // 64
     return ForwardTiles(
         **choice._asdict(),
         head_dim=head_dim,
         value_dim=value_dim,
-        threads=128 * (1 + groups),
-        shared_bytes=needed + stages_output * output_bytes,
-        producer_registers=32 if groups == 3 else 40,
-        consumer_registers=160 if groups == 3 else 232,
+        threads=128 * (1 + warpgroups),
+        shared_bytes=needed + output_via_shared * output_bytes,
+        producer_registers=32 if warpgroups == 3 else 40,
+        consumer_registers=160 if warpgroups == 3 else 232,
         packed_heads=packed_heads,
         splits=splits,
-        stages_output=stages_output,
+        output_via_shared=output_via_shared,
     )
 
 
 def backward(problem: Problem) -> Iterator[BackwardTiles]:
-    """In the same order as `forward`."""
-    best = row_of(problem).backward
+    """The table's choice, then tiles that need fewer registers, then others for the tuner."""
+    best = _table_row(problem).backward
     choices = [best, Backward(64, 128), *(Backward(64, keys) for keys in (96, 80, 64, 48))]
     choices += [best._replace(stages=3), Backward(128, 128)]
     for choice in dict.fromkeys(choices):
@@ -178,15 +170,15 @@ def backward_fits(problem: Problem, tiles: BackwardTiles) -> bool:
     if isinstance(tiles, WideTiles):
         scores = tiles.keys / 4 * (2 + has_derivative(problem) + registers_per_score(problem))
         needed = _slab_registers(tiles.head_dim, tiles.value_dim, tiles.keys)
-        return needed + max(scores, tiles.head_dim / 4 / tiles.query_gradient_slices) <= _ACCUMULATORS[2]
+        return needed + max(scores, tiles.head_dim / 4 / tiles.query_gradient_slices) <= _ACCUMULATOR_REGISTERS[2]
     assert isinstance(tiles, TransposedTiles)
     if tiles.serial_scores and problem.config.find(Dropout):
-        return False  # There dV starts before the weights are dropped.
-    return _transposed_registers(problem, tiles.queries, tiles.serial_scores) <= _ACCUMULATORS[2]
+        return False  # With serial scores, dV starts before dropout is applied.
+    return _transposed_registers(problem, tiles.queries, tiles.serial_scores) <= _ACCUMULATOR_REGISTERS[2]
 
 
 def _transposed_registers(problem: Problem, queries: int, serial: bool) -> float:
-    """dK and dV, and beside them either the scores or dQ."""
+    """A thread's registers for dK and dV, plus the larger of those for the scores and for dQ."""
     head_dim, value_dim = _padded_dims(problem)
     options = registers_per_score(problem)
     per_score = has_derivative(problem) + (max(1.5, 1 + options) if serial else 2 + options)
@@ -198,47 +190,46 @@ def _slab_registers(head_dim: int, value_dim: int, keys: int) -> int:
 
 
 def _transposed_tiles(problem: Problem, choice: Backward) -> TransposedTiles:
-    """What shared memory has to spare goes first to dQ, and then to a second stage of the scores."""
     head_dim, value_dim = _padded_dims(problem)
     score_bytes = 2 * choice.queries * choice.keys
     needed = 2 * (choice.keys + choice.stages * choice.queries) * (head_dim + value_dim) + score_bytes
-    needed, staged, second = _with_spare(problem, choice, needed, head_dim, score_bytes)
+    needed, via_shared, second_stage = _add_optional(problem, choice, needed, head_dim, score_bytes)
+    is_tight = _transposed_registers(problem, 64, serial=False) > _ACCUMULATOR_REGISTERS[2]
     return TransposedTiles(
         **choice._asdict(),
         head_dim=head_dim,
         value_dim=value_dim,
         shared_bytes=needed,
-        sum_rows=sum_rows(problem),
-        stages_query_gradient=staged,
-        serial_scores=choice.queries == 64 and _transposed_registers(problem, 64, serial=False) > _ACCUMULATORS[2],
-        score_stages=1 + second,
+        dq_block_rows=dq_block_rows(problem),
+        dq_via_shared=via_shared,
+        serial_scores=is_tight and choice.queries == 64,
+        score_stages=1 + second_stage,
     )
 
 
 def _wide_tiles(problem: Problem, choice: Backward) -> WideTiles:
-    """What shared memory has to spare goes first to dQ, and then to a second stage of dO."""
     head_dim, value_dim = (round_up(dim, 64) for dim in _padded_dims(problem))
     d_output_bytes = 2 * 64 * value_dim
     needed = 2 * (choice.keys * (head_dim + value_dim + 2 * 64) + choice.stages * 64 * head_dim) + d_output_bytes
-    needed, staged, second = _with_spare(problem, choice, needed, head_dim, d_output_bytes)
-    is_tight = _slab_registers(head_dim, value_dim, choice.keys) + head_dim // 4 > _ACCUMULATORS[2]
+    needed, via_shared, second_stage = _add_optional(problem, choice, needed, head_dim, d_output_bytes)
+    is_tight = _slab_registers(head_dim, value_dim, choice.keys) + head_dim // 4 > _ACCUMULATOR_REGISTERS[2]
     return WideTiles(
         **choice._asdict(),
         head_dim=head_dim,
         value_dim=value_dim,
         shared_bytes=needed,
-        sum_rows=sum_rows(problem),
-        stages_query_gradient=staged,
-        output_stages=1 + second,
+        dq_block_rows=dq_block_rows(problem),
+        dq_via_shared=via_shared,
+        output_stages=1 + second_stage,
         query_gradient_slices=2 if is_tight and head_dim == 256 else 1,
     )
 
 
-def _with_spare(problem: Problem, choice: Backward, needed: int, head_dim: int, stage: int) -> tuple[int, bool, bool]:
-    """A block's bytes of shared memory in all, and whether they include a tile of dQ, and one more `stage`."""
+def _add_optional(problem: Problem, choice: Backward, needed: int, head_dim: int, stage: int) -> tuple[int, bool, bool]:
+    """Adds a dQ tile and then `stage` bytes to `needed` shared bytes, as far as they fit. Also says which fitted."""
     limit, d_query_bytes = gpu_of(problem).shared_bytes, 4 * choice.queries * head_dim
     needed += 12 * choice.stages * choice.queries + 256  # Statistics and barriers.
-    has_d_query = sum_rows(problem) == 16 and needed + d_query_bytes <= limit
+    has_d_query = dq_block_rows(problem) == 16 and needed + d_query_bytes <= limit
     needed += has_d_query * d_query_bytes
     has_stage = needed + stage <= limit
     return needed + has_stage * stage, has_d_query, has_stage

@@ -1,33 +1,30 @@
-"""What the tiles of every kernel have in common."""
+"""The tile configuration that every kernel has."""
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from jax_attn._backends.cuda.gpus import Gpu
-from jax_attn._problem.operands import OUTPUT
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.scores import BIAS
-from jax_attn._problem.storage import Pages
 from jax_attn._problem.tuning import Settings
 
-_MOST_SPLITS, _MOST_PARTIAL_BYTES = 128, 128 << 20
-_MOST_REGISTERS_PER_SCORE = 1.5  # Beyond that, some head dims would have no tile. A long function may then spill.
+_MAX_REGISTERS_PER_SCORE = 1.5  # Beyond that, some head dims would have no tile. A long function may then spill.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tiles:
-    queries: int  # Rows of the tile, if it packs heads.
+    queries: int  # The tile's rows. With pack-GQA they are divided among the packed heads.
     keys: int
-    head_dim: int  # As held in shared memory: padded with zeros.
+    head_dim: int  # This and `value_dim` are as in shared memory, where they are padded with zeros.
     value_dim: int
     threads: int
     shared_bytes: int
     packed_heads: int = 1  # Pack-GQA: how many query heads of one key head have their rows in a tile.
-    splits: int = 1  # Split-KV: between how many blocks each row of tiles is divided, at most.
-    value_warps: int = 1  # On mma.sync, between how many warps each row of the output is divided.
+    splits: int = 1  # Split-KV: the most blocks that divide one query tile's keys.
+    value_warps: int = 1  # On mma.sync: how many warps divide the columns of the output.
     heads_per_block: int = 0  # How many heads of a group a backward block sums over. 0 leaves it to the schedule.
-    section_heads: int = 0  # Likewise, how many heads the order of the blocks takes at a time.
+    section_heads: int = 0  # The heads in a section of the block order (schedule.py). 0 leaves it to the schedule.
 
     # The fields that tell a pass's candidates apart. The tuning file stores them by these names.
     chosen: ClassVar[tuple[str, ...]] = ("queries", "keys", "threads", "packed_heads", "splits")
@@ -45,24 +42,24 @@ class Tiles:
     def settings(self) -> Settings:
         return Settings.create(**{name: getattr(self, name) for name in self.chosen})
 
-    def constants(self) -> dict[str, Any]:
-        """The members of the kernel's `Tiles`. How the work is divided is an argument, and needs no new kernel."""
+    def constants(self) -> dict[str, object]:
+        """The members of the kernel's `Tiles`. Scheduling choices are run-time parameters, and need no new kernel."""
         fields = dataclasses.asdict(self)
         del fields["heads_per_block"], fields["section_heads"]
-        return fields | {"split_keys": fields.pop("splits") > 1}
+        return fields | {"split_kv": fields.pop("splits") > 1}
 
     @property
     def is_transposed(self) -> bool:
-        """Whether the kernel's scores have a row for each key."""
+        """Whether the kernel holds the scores transposed, with a row for each key."""
         return False
 
     @property
     def positions(self) -> int:
-        """How many of a head's queries a tile holds."""
+        """How many query positions a tile covers."""
         return self.queries // self.packed_heads
 
     def blocks_per_multiprocessor(self, gpu: Gpu) -> int:
-        """The kernels take nearly all the registers that a thread may have."""
+        """How many blocks are resident at once, assuming that each thread takes nearly all 255 registers."""
         return max(1, min(gpu.blocks_per_multiprocessor(self.shared_bytes), 256 // self.threads))
 
     def query_tiles(self, problem: Problem) -> int:
@@ -81,61 +78,22 @@ def round_up(size: int, step: int) -> int:
 
 
 def largest_divisor(number: int, at_most: int) -> int:
-    """At least 1."""
+    """The largest divisor of `number` that is at most `at_most`, or 1."""
     return max(divisor for divisor in range(1, max(at_most, 1) + 1) if number % divisor == 0)
 
 
-def sum_rows(problem: Problem) -> int:
-    """The height of the blocks of dQ's sums, in attention/query_gradient.cuh."""
+def dq_block_rows(problem: Problem) -> int:
+    """The rows in each block of the dQ accumulator, which attention/query_gradient.cuh describes."""
     return next(rows for rows in (1, 4, 16) if rows >= min(problem.query_length, 16))
 
 
-def heads_to_pack(problem: Problem, rows: int) -> int:
-    """How many heads share tiles of so many rows: several only where that saves a tenth of the tiles."""
-
-    def tiles_per_head(packed: int) -> float:
-        return ceil_div(problem.query_length * packed, rows) / packed
-
-    group = problem.heads // problem.key_heads
-    best = min((packed for packed in (1, 2, 4, 8) if group % packed == 0), key=tiles_per_head)
-    return best if tiles_per_head(best) < 0.9 * tiles_per_head(1) else 1
-
-
-def key_splits(problem: Problem, room: int, rows: int, packed_heads: int) -> int:
-    """Between how many blocks each row of tiles is split, where the device has `room` for so many blocks.
-
-    Only to occupy idle multiprocessors, and so that each block has enough keys to outweigh its partial result.
-    """
-    blocks = problem.heads // packed_heads
-    most = min(problem.key_length // shortest_split(rows), _MOST_SPLITS)
-    if lists_jobs(problem):  # One sequence may have nearly all the keys.
-        most = min(most, _MOST_PARTIAL_BYTES // max(4 * problem.results()[OUTPUT].size, 1))
-    else:
-        blocks *= problem.batch * ceil_div(problem.query_length * packed_heads, rows)
-    return max(1, min(room // max(blocks, 1), most))
-
-
-def shortest_split(rows: int) -> int:
-    return max(4 * rows, 128)
-
-
-def lists_jobs(problem: Problem) -> bool:
-    """Whether the forward pass divides its work by the sequences' real lengths."""
-    return problem.config.find(Pages) is not None
-
-
-def other_splits(splits: int) -> list[int]:
-    """What is worth timing beside `key_splits`."""
-    return [] if splits == 1 else sorted({1, ceil_div(splits, 4), ceil_div(splits, 2), min(2 * splits, _MOST_SPLITS)})
-
-
 def registers_per_score(problem: Problem) -> float:
-    """What the options need beside the score itself.
+    """The registers that the options need for each score, besides the score itself.
 
-    They apply one after another, so the dearest counts. But a bias is on its way while the others apply.
+    Options apply one after another, so the largest need counts. A bias adds to that, since it loads during the others.
     """
     needed = max((option.registers_per_score for option in problem.config.options), default=0)
     if bias := problem.shapes.get(BIAS):
         queries, keys = bias.shape[-2:]
         needed += 0.5 if 1 in (queries, keys) or (bias.dtype.itemsize == 2 and keys % 2 == 0) else 1
-    return min(needed, _MOST_REGISTERS_PER_SCORE)
+    return min(needed, _MAX_REGISTERS_PER_SCORE)

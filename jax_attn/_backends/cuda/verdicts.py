@@ -1,4 +1,4 @@
-"""What verification has found of each kernel. It is kept in the kernel cache, for one kind of GPU and one driver."""
+"""The result of verifying each kernel, stored in the kernel cache for each model of GPU and driver version."""
 
 import enum
 import functools
@@ -29,7 +29,7 @@ class Outcome(enum.Enum):
 class Verdict(NamedTuple):
     kernel: str
     outcome: Outcome
-    detail: str = ""  # What follows the kernel's name in a sentence.
+    detail: str = ""  # The rest of a sentence that begins with the kernel's name.
 
     @property
     def is_veto(self) -> bool:
@@ -37,7 +37,7 @@ class Verdict(NamedTuple):
 
     @property
     def is_final(self) -> bool:
-        """The others may be due to a crowded GPU, so the next process checks again."""
+        """Whether later processes trust it. Other outcomes may be due to a busy GPU, so they check again."""
         return self.outcome in (Outcome.PASSED, Outcome.WRONG, Outcome.CRASHED)
 
     def __str__(self) -> str:
@@ -52,10 +52,10 @@ def is_enabled() -> bool:
 
 
 def gpu_to_verify_on(capability: int | None = None) -> jax.Device | None:
-    """One of this process's GPUs of that architecture, if it has any.
+    """One of this process's GPUs with that compute capability, or None.
 
-    Lowering does not say which the call is for. One that is in use comes first, since the first allocation on any other
-    would make JAX reserve most of its memory.
+    Lowering does not reveal which GPU the call will run on. A GPU that is already in use is preferred, since the first
+    allocation on any other would make JAX reserve most of its memory.
     """
     try:
         gpus = jax.local_devices(backend="cuda")
@@ -66,19 +66,19 @@ def gpu_to_verify_on(capability: int | None = None) -> jax.Device | None:
         is_default = gpu == jax.config.jax_default_device  # type: ignore[attr-defined]
         return is_default, bool((gpu.memory_stats() or {}).get("peak_bytes_in_use"))
 
-    able = (gpu for gpu in gpus if capability in (None, capability_of_device(gpu)))
-    return max(able, key=preference, default=None)
+    matching = (gpu for gpu in gpus if capability in (None, capability_of_device(gpu)))
+    return max(matching, key=preference, default=None)
 
 
 class VerdictStore:
-    """Trouble with the folder only makes every process check again."""
+    """The stored verdicts for one GPU and driver. If the folder is unusable, every process checks again."""
 
     def __init__(self, gpu: jax.Device) -> None:
         self.machine = f"{gpu.device_kind}, driver {driver.release()}"
         self._folder = Path("verdicts", re.sub(r"[^\w.]+", "-", self.machine).strip("-"))
 
     def path_of(self, digest: str) -> Path:
-        """Relative to the kernel cache's folder."""
+        """The path of a kernel's verdict, relative to the kernel cache's folder."""
         return self._folder / digest
 
     def load(self, digest: str) -> Verdict | None:
@@ -88,19 +88,19 @@ class VerdictStore:
         return Verdict(kernel, Outcome(outcome), detail)
 
     def store(self, digest: str, verdict: Verdict) -> None:
-        """Another process may have reached a final verdict meanwhile, which only a final one replaces."""
+        """Stores a verdict, unless it is not final and another process has meanwhile stored a final one."""
         if verdict.is_final or not ((stored := self.load(digest)) and stored.is_final):
             content = [verdict.kernel, verdict.outcome.value, verdict.detail]
             cache.store(str(self.path_of(digest)), json.dumps(content).encode())
 
     def all(self) -> dict[str, Verdict]:
-        """By digest."""
+        """Every stored verdict, by the kernel's digest."""
         return {digest: verdict for digest in cache.keys_in(self._folder) if (verdict := self.load(digest))}
 
 
 @functools.cache
 def fingerprint() -> str:
-    """Of all that could make verification veto here what it passed for a program in JAX's persistent cache."""
+    """A hash of the GPU, the driver and the vetoes, so that JAX's persistent cache never returns a vetoed kernel."""
     gpu = gpu_to_verify_on()
     if gpu is None or not is_enabled():
         return "unverified"

@@ -1,4 +1,4 @@
-"""Writes the wrappers of wgmma, whose every width spells out a different number of registers."""
+"""Generates the C++ wrappers of wgmma. Each width lists a different number of registers, so no template can."""
 
 import functools
 

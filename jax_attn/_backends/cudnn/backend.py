@@ -32,7 +32,7 @@ from jax_attn._problem.scores import BIAS, Bias, Scale
 from jax_attn._problem.softmax import OutputRemainder
 from jax_attn._problem.tangents import Tangents
 
-_TILE = TileShape(queries=128, keys=128)  # Its own tiles are not documented. Those of its known faults divide these.
+_TILE = TileShape(queries=128, keys=128)  # A guess that sizes verification's samples: cuDNN's are undocumented.
 
 
 class Cudnn(Backend):
@@ -41,13 +41,13 @@ class Cudnn(Backend):
     highest_order = 0  # It has no tangent pass.
 
     def limits(self, problem: Problem, pass_: Pass) -> list[str]:
-        is_named = problem.config.implementation == self.name
-        reasons = limits.of_both_passes(problem) + ([] if is_named else limits.differences(problem))
+        is_requested = problem.config.implementation == self.name
+        reasons = limits.common_refusals(problem) + ([] if is_requested else limits.differences(problem))
         if reasons or self.unsupported_options(problem):
             return reasons
-        if (reasons := limits.of_the_installation(problem)) or isinstance(pass_, ForwardPass):
+        if (reasons := limits.installation_refusals(problem)) or isinstance(pass_, ForwardPass):
             return reasons
-        return ["it has no forward mode"] if isinstance(pass_, TangentPass) else limits.of_the_backward_pass(problem)
+        return ["it has no forward mode"] if isinstance(pass_, TangentPass) else limits.backward_refusals(problem)
 
     def drawbacks(self, problem: Problem) -> list[str]:
         return [] if limits.is_faster(problem) else ["it is not known to be faster for this call; `tune` measures that"]
@@ -57,63 +57,61 @@ class Cudnn(Backend):
         return [f"{pass_.name}: cuDNN", *[second_pass] * problem.config.precise_gradients]
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
-        return _through_the_gate(FORWARD, _forward, problem, arrays)
+        return _verify_and_run(FORWARD, _forward, problem, arrays)
 
     def backward(self, problem: Problem, arrays: Arrays, wrt: tuple[Operand, ...]) -> Arrays:
         pass_ = BackwardPass(INPUTS + (BIAS,) * (BIAS in wrt))
-        return _through_the_gate(pass_, functools.partial(_backward, BIAS in wrt), problem, arrays)
+        return _verify_and_run(pass_, functools.partial(_backward, BIAS in wrt), problem, arrays)
 
 
-def _through_the_gate(
-    pass_: Pass, run: Callable[[Problem, Arrays], Arrays], problem: Problem, arrays: Arrays
-) -> Arrays:
-    """A call that names cuDNN gets it unchecked, as it would from `jax.nn`."""
+def _verify_and_run(pass_: Pass, run: Callable[[Problem, Arrays], Arrays], problem: Problem, arrays: Arrays) -> Arrays:
+    """Runs a pass, verifying it first unless the call named cuDNN, which then runs unchecked as in `jax.nn`."""
     if problem.gate and problem.config.implementation != Cudnn.name:
-        selects = (pass_.name, problem.tuning_key, jax_primitives.version(), jax.__version__)
-        digest = hashlib.sha256(repr(selects).encode()).hexdigest()
+        kernel_identity = (pass_.name, problem.tuning_key, jax_primitives.version(), jax.__version__)
+        digest = hashlib.sha256(repr(kernel_identity).encode()).hexdigest()
         problem.gate(KernelUse(f"cudnn_{pass_.name}", digest, problem, arrays, pass_, _TILE, run, is_cudnn=True))
     return run(problem, arrays)
 
 
 def _forward(problem: Problem, arrays: Arrays) -> Arrays:
     zero_beyond = problem.config.layout.zero_beyond
-    output, log_sum_exp = jax_primitives.forward(_call_of(problem, arrays))
+    output, log_sum_exp = jax_primitives.forward(_make_call(problem, arrays))
     rows = _rows_with_keys(problem, arrays)
-    is_live = jnp.broadcast_to(_is_below(problem, rows), log_sum_exp.shape)
+    has_keys = jnp.broadcast_to(_row_mask(problem, rows), log_sum_exp.shape)
     return {
         OUTPUT: zero_beyond(output, rows),
-        ROW_MAX: jnp.where(is_live, log_sum_exp, 0),
-        ROW_SUM: is_live.astype(jnp.float32),
+        ROW_MAX: jnp.where(has_keys, log_sum_exp, 0),
+        ROW_SUM: has_keys.astype(jnp.float32),
     }
 
 
 def _backward(wants_d_bias: bool, problem: Problem, arrays: Arrays) -> Arrays:
     zero_beyond = problem.config.layout.zero_beyond
     rows, keys = _rows_with_keys(problem, arrays), arrays.get(KEY_LENGTHS)
-    is_live = _is_below(problem, rows) & (arrays[ROW_SUM] != 0)
-    log_sum_exp = jnp.where(is_live, arrays[ROW_MAX] + jnp.log(arrays[ROW_SUM]), 0)
+    has_keys = _row_mask(problem, rows) & (arrays[ROW_SUM] != 0)
+    log_sum_exp = jnp.where(has_keys, arrays[ROW_MAX] + jnp.log(arrays[ROW_SUM]), 0)
     output, d_output = unrounded_output(arrays), zero_beyond(arrays[D_OUTPUT], rows)
     if output.dtype != d_output.dtype:
         output, d_output = with_exact_delta(output, d_output)
     d_query, d_key, d_value, *d_bias = jax_primitives.backward(
-        _call_of(problem, arrays), output, log_sum_exp, d_output, wants_d_bias=wants_d_bias
+        _make_call(problem, arrays), output, log_sum_exp, d_output, wants_d_bias=wants_d_bias
     )
     gradients = {QUERY.gradient: zero_beyond(d_query, rows), KEY.gradient: zero_beyond(d_key, keys)}
     return gradients | {VALUE.gradient: zero_beyond(d_value, keys)} | ({BIAS.gradient: d_bias[0]} if d_bias else {})
 
 
-def _call_of(problem: Problem, arrays: Arrays) -> CudnnCall:
-    """cuDNN gets each example's own keys, zeros beyond the lengths, and no length of 0."""
+def _make_call(problem: Problem, arrays: Arrays) -> CudnnCall:
+    """The arguments for cuDNN, which needs unshared keys, zeros beyond the lengths, and no length of 0."""
     zero_beyond = problem.config.layout.zero_beyond
     config, arrays = problem.config, gather_examples(problem, arrays)
     query = zero_beyond(arrays[QUERY], _rows_with_keys(problem, arrays))
     key, value = (
-        zero_beyond(jnp.broadcast_to(arrays[name], (problem.batch, *arrays[name].shape[1:])), arrays.get(KEY_LENGTHS))
-        for name in (KEY, VALUE)
+        zero_beyond(jnp.broadcast_to(arrays[each], (problem.batch, *arrays[each].shape[1:])), arrays.get(KEY_LENGTHS))
+        for each in (KEY, VALUE)
     )
 
-    def lengths(name: Operand, longest: int) -> Array:
-        return jnp.maximum(arrays[name], 1) if name in arrays else jnp.full(problem.batch, longest, jnp.int32)
+    def lengths(operand: Operand, longest: int) -> Array:
+        return jnp.maximum(arrays[operand], 1) if operand in arrays else jnp.full(problem.batch, longest, jnp.int32)
 
     (scale,), left = config.find_all(Scale), config.find(Left)
     return CudnnCall(
@@ -134,19 +132,19 @@ def _call_of(problem: Problem, arrays: Arrays) -> CudnnCall:
 def _bias_and_mask(problem: Problem, arrays: Arrays) -> Array | None:
     bias = arrays.get(BIAS)
     if DENSE_MASK in arrays:
-        hiding = jnp.where(arrays[DENSE_MASK], 0, jax_primitives.hiding_bias(problem.dtype))
-        bias = hiding if bias is None else bias + hiding.astype(bias.dtype)
+        mask_bias = jnp.where(arrays[DENSE_MASK], 0, jax_primitives.masking_bias(problem.dtype))
+        bias = mask_bias if bias is None else bias + mask_bias.astype(bias.dtype)
     return None if bias is None else jnp.broadcast_to(bias, (*bias.shape[:2], problem.query_length, problem.key_length))
 
 
 def _rows_with_keys(problem: Problem, arrays: Arrays) -> Array | None:
-    """[B]: how many of each example's first rows see a key; or None if all do."""
+    """For each example, the number of leading rows that see a key; or None if all rows do."""
     rows, keys = arrays.get(QUERY_LENGTHS), arrays.get(KEY_LENGTHS)
     return rows if keys is None else jnp.where(keys == 0, 0, problem.query_length if rows is None else rows)
 
 
-def _is_below(problem: Problem, rows: Array | None) -> Array:
-    """[B,1,T]"""
+def _row_mask(problem: Problem, rows: Array | None) -> Array:
+    """Whether each query is among its example's first `rows`, broadcastable to [B,1,T]."""
     if rows is None:
         return jnp.ones((1, 1, 1), bool)
     return jnp.arange(problem.query_length, dtype=jnp.int32)[None, None] < rows[:, None, None]

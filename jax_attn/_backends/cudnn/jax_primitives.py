@@ -8,17 +8,18 @@ import functools
 import inspect
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jax_attn._problem.layout import Layout
 
 
 class CudnnCall(NamedTuple):
-    """What both passes take. Arrays have one batch axis, and are batch-major or heads-first."""
+    """The arguments of both passes. Arrays have one batch axis, and are batch-major or heads-first."""
 
     query: Array
     key: Array
@@ -27,7 +28,7 @@ class CudnnCall(NamedTuple):
     lengths: tuple[Array, Array] | None = None  # Of the queries and of the keys, each [B] and at least 1.
     scale: float = 1.0
     is_causal: bool = False
-    window: int | None = None  # How many keys a causal query sees, with its own.
+    window: int | None = None  # How many keys a causal query sees, including the one at its own position.
     layout: Layout = Layout.BATCH_MAJOR
 
 
@@ -38,7 +39,7 @@ def _module() -> ModuleType:
 
 
 def version() -> int | None:
-    """Such as 91900 for cuDNN 9.19; or None if JAX has none."""
+    """cuDNN's version, such as 91900 for 9.19; or None if JAX finds no cuDNN."""
     try:
         return _module().check_cudnn_version()
     except (RuntimeError, ImportError, AttributeError):
@@ -47,7 +48,7 @@ def version() -> int | None:
 
 @functools.cache
 def incompatibility() -> str | None:
-    """Why this version of JAX's primitives cannot be called, if so."""
+    """Why the installed JAX's primitives cannot be called as they are here, or None if they can."""
 
     def both_passes(x: Array) -> tuple[Array, ...]:
         call = CudnnCall(x, x, x)
@@ -60,8 +61,8 @@ def incompatibility() -> str | None:
     return None
 
 
-def hiding_bias(dtype: Any) -> Array:
-    """What stands for -inf in a bias."""
+def masking_bias(dtype: DTypeLike) -> Array:
+    """The large negative number that masks a score in cuDNN's bias, in place of -inf."""
     return _module().get_large_negative_number(dtype)
 
 
@@ -79,7 +80,7 @@ def backward(
     return tuple(_bind(_module()._dot_product_attention_bwd_impl, call, wants_d_bias, **more))
 
 
-def _bind(function: Callable[..., Any], call: CudnnCall, wants_d_bias: bool, **more: Any) -> Any:
+def _bind(function: Callable[..., list[Array]], call: CudnnCall, wants_d_bias: bool, **more: object) -> list[Array]:
     kinds, absent = _module().MaskType, jnp.zeros(0, call.query.dtype)
     unpadded, padded = (kinds.CAUSAL, kinds.PADDING_CAUSAL) if call.is_causal else (kinds.NO_MASK, kinds.PADDING)
     query_lengths, key_lengths = call.lengths or (absent, absent)

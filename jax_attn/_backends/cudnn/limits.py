@@ -16,7 +16,8 @@ from jax_attn._problem.scores import Bias
 _DATA_CENTRE_BLACKWELL = (100, 103)
 
 
-def of_the_installation(problem: Problem) -> list[str]:
+def installation_refusals(problem: Problem) -> list[str]:
+    """The reasons why the installed cuDNN or JAX cannot serve this call."""
     version = jax_primitives.version()
     if version is None:
         return ["JAX finds no cuDNN"]
@@ -26,8 +27,8 @@ def of_the_installation(problem: Problem) -> list[str]:
     return [reason] if (reason := jax_primitives.incompatibility()) else []
 
 
-def of_both_passes(problem: Problem) -> list[str]:
-    """`problem` has only the options of the pass at hand. So sinks and precise gradients rule out just the forward."""
+def common_refusals(problem: Problem) -> list[str]:
+    """The limits of both passes. Sinks and precise gradients rule out only the forward, whose options they are."""
     config, capability = problem.config, problem.target.capability or 0
     if any(map(jax.export.is_symbolic_dim, config.sizes(problem.shapes).values())):
         return ["it needs concrete sizes, and these are symbolic"]
@@ -50,7 +51,7 @@ def of_both_passes(problem: Problem) -> list[str]:
     return reasons
 
 
-def of_the_backward_pass(problem: Problem) -> list[str]:
+def backward_refusals(problem: Problem) -> list[str]:
     config, version = problem.config, jax_primitives.version() or 0
     has_bias = config.find(Bias) or config.find(DenseMask)
     odd_length = problem.query_length % 2 or problem.key_length % 2
@@ -75,14 +76,14 @@ def _has_backward_kernel(problem: Problem, version: int) -> bool:
 
 
 def differences(problem: Problem) -> list[str]:
-    """Why its results might not be this library's. Only a call that names it gets it in spite of these."""
+    """The reasons why cuDNN's results might differ from this library's. Naming cuDNN overrides them."""
     config = problem.config
     can_empty_a_row = config.find(Bias) or config.find(DenseMask) or (config.find(Left) and has_lengths(problem))
     return ["these masks can leave a row no key, where cuDNN does not promise zeros"] if can_empty_a_row else []
 
 
 def is_faster(problem: Problem) -> bool:
-    """Going by NVIDIA's published rates, against kernels on mma.sync. This library has no others for these GPUs."""
+    """Whether NVIDIA's published rates beat kernels on mma.sync, which are all that this library has for Blackwell."""
     return (
         problem.target.capability in _DATA_CENTRE_BLACKWELL
         and max(problem.head_dim, problem.value_dim) <= 128

@@ -7,7 +7,7 @@ import argparse
 import time
 from pathlib import Path
 
-from jax_attn._backends.cuda import nvrtc, programs
+from jax_attn._backends.cuda import mods, nvrtc
 from jax_attn._mods.options import Function, ScoreMod
 from jax_attn._mods.program import lowering
 from jax_attn._tools.cli import flags as shared
@@ -52,10 +52,10 @@ def run(flags: argparse.Namespace) -> int:
 
     problem = problem_of(call, flags.arch)
     if problem.config.find(Function):
-        print(programs.source(problem), end="\n\n")
+        print(mods.source(problem), end="\n\n")
     for function in problem.config.find_all(ScoreMod):
         if (backward := lowering.backward(function.program, tuple(function.program.reads()))).additions():
-            print(programs.gradient_source(problem, backward), end="\n\n")
+            print(mods.gradient_source(problem, backward), end="\n\n")
 
     header = ("kernel", "arch", "threads", "registers", "spill bytes", "stack bytes", "shared memory bytes")
     rows = []

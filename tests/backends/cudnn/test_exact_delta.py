@@ -1,4 +1,4 @@
-"""A backward pass that takes a 16-bit output gives precise gradients from a made-up one."""
+"""A backward pass that takes a 16-bit output gives precise gradients if that output is adjusted."""
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ both_dtypes = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 
 
 def delta_errors(output, d_output):
-    """Of each row, in units of the sum of its terms' sizes."""
+    """The error of each row's delta, relative to the sum of its terms' magnitudes."""
     made_up, raised = jax.device_get(jax.jit(with_exact_delta)(output, d_output))
     assert made_up.dtype == raised.dtype == d_output.dtype and np.isfinite(made_up.astype(float)).all()
     output, given, d_output, made_up = (x.astype(float) for x in (output, d_output, raised, made_up))

@@ -101,16 +101,16 @@ def test_the_limits_of_each_pass(cudnn, arch, version, call, expected):
 )
 def test_a_call_that_names_it_is_refused_what_it_would_drop(cudnn, options, named):
     x = jnp.zeros((2, 8, 4, 16), jnp.bfloat16)
-    attend = jax_attn.paged_attention if "page_table" in options else jax_attn.dot_product_attention
+    attention = jax_attn.paged_attention if "page_table" in options else jax_attn.dot_product_attention
     with jax_attn.use_implementation("cudnn", arch="sm_90"), pytest.raises(NotImplementedError, match=named):
-        attend(x, x, x, **options)
+        attention(x, x, x, **options)
 
 
 @pytest.mark.parametrize(
     ("derivative", "message"),
     [
-        (lambda attend, x: jax.grad(lambda x: attend(x)[1].sum())(x), "cannot differentiate the log-sum-exp"),
-        (lambda attend, x: jax.jvp(attend, (x,), (x,)), "no forward mode"),
+        (lambda attention, x: jax.grad(lambda x: attention(x)[1].sum())(x), "cannot differentiate the log-sum-exp"),
+        (lambda attention, x: jax.jvp(attention, (x,), (x,)), "no forward mode"),
     ],
     ids=["log-sum-exp", "forward mode"],
 )

@@ -58,14 +58,14 @@ def test_under_vmap_with_keys_that_are_not_mapped(cudnn):
     inputs = make_inputs(3, 70, 40, heads=2, dim=16, dtype=BF16) | {"query_seq_lengths": np.array([70, 5, 31])}
     inputs |= {name: inputs[name][:1] for name in ("key", "value")}
 
-    def attend(query, key, value):
+    def attention(query, key, value):
         def one(query, length):
             return jax_attn.dot_product_attention(query, key[0], value[0], query_seq_lengths=length)
 
         return jax.vmap(one)(query, inputs["query_seq_lengths"])
 
     with NAMED.active():
-        assert_matches_reference(NAMED, jax.device_get(backward(inputs, attend)), inputs)
+        assert_matches_reference(NAMED, jax.device_get(backward(inputs, attention)), inputs)
 
 
 @pytest.mark.slow
@@ -109,17 +109,19 @@ def test_each_device_gets_its_shard(cudnn, kind):
     ids=["rounded gradients", "precise gradients", "named"],
 )
 def test_jaxs_own_lowering_gives_each_pass_once(monkeypatch, options, expected, axes):
-    """Only its look at the installed version is replaced."""
+    """JAX's real lowering runs here. Only its check of the installed cuDNN version is replaced."""
     monkeypatch.setattr(jaxs_cudnn, "check_cudnn_version", lambda: 91500)
-    attend = functools.partial(jax_attn.dot_product_attention, is_causal=True, **options)
+    attention = functools.partial(jax_attn.dot_product_attention, is_causal=True, **options)
     x, mesh = jax.ShapeDtypeStruct((2, 1024, 1, 16), BF16), axes and make_mesh(EXPLICIT, data=2)
     with jax_attn.use_implementation(None, arch="sm_100"), jax.set_mesh(mesh):
         if axes:
             x = x.update(sharding=jax.NamedSharding(mesh, jax.P("data")))
         if axes == "manual":
-            attend = jax.shard_map(attend, out_specs=jax.P("data"))
+            attention = jax.shard_map(attention, out_specs=jax.P("data"))
         arrays = dict.fromkeys(("query", "key", "value", "d_output"), x)
-        text = jax.jit(functools.partial(backward, attend=attend)).trace(arrays).lower(lowering_platforms=("cuda",))
+        text = (
+            jax.jit(functools.partial(backward, attention=attention)).trace(arrays).lower(lowering_platforms=("cuda",))
+        )
     text = text.as_text()
     assert sorted(re.findall(r"custom_call @\"?__cudnn\$(\w+)", text)) == expected
     assert text.count("jax_attn_cuda_launch") == 2 - len(expected) and "CustomSPMDPartitioning" not in text

@@ -15,7 +15,7 @@ HOPPER = (
 SOFTMAX = ("attention/softmax.cuh", "fmaf(sum_[r], correction_[r],", "fmaf(sum_[r], 1.0f,")
 TANGENT = ("attention/score_tangent.cuh", "tangent *= intermediates.cap_derivative;", "tangent *= 1;")
 PAGES = ("sm80/kv_cache_loader.cuh", "slot) + layer * scales.layer;", "slot);")
-FUNCTION = ("attention/learned_sums.cuh", "distance < 32; distance", "distance < 16; distance")
+FUNCTION = ("attention/mod_gradients.cuh", "distance < 32; distance", "distance < 16; distance")
 
 
 def planted(fault):

@@ -45,7 +45,7 @@ x = np.random.default_rng(0).standard_normal((2, 130, 1, 16), np.float32).astype
 found = {}
 
 
-def attend(x):
+def attention(x):
     return jax_attn.dot_product_attention(x, x, x)
 
 
@@ -53,8 +53,8 @@ def run():
     mesh = jax.sharding.Mesh(jax.local_devices()[: 1 + flags.mesh], "x")
     placed = jax.device_put(x, jax.NamedSharding(mesh, jax.P("x")))
     if flags.tune:
-        jax_attn.tune(attend, placed)
-    output = jax.jit(attend)(placed)
+        jax_attn.tune(attention, placed)
+    output = jax.jit(attention)(placed)
     error = abs(np.asarray(output, float) - reference.attention(x, x, x, d_output=x).values["output"]).max()
     found["is_right"] = bool(error < 0.05)
 

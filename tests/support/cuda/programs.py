@@ -13,21 +13,21 @@ import jax_attn
 from support.harness import make_inputs
 
 OPTIONS = {"is_causal": True, "causal_alignment": "bottom_right"}  # What every program computes.
-attend = functools.partial(jax_attn.dot_product_attention, is_causal=True)
+attention = functools.partial(jax_attn.dot_product_attention, is_causal=True)
 
 
 def forward(arrays):
-    return {"output": attend(arrays["query"], arrays["key"], arrays["value"])}
+    return {"output": attention(arrays["query"], arrays["key"], arrays["value"])}
 
 
-def backward(arrays, attend=attend):
-    output, pull_back = jax.vjp(attend, arrays["query"], arrays["key"], arrays["value"])
+def backward(arrays, attention=attention):
+    output, pull_back = jax.vjp(attention, arrays["query"], arrays["key"], arrays["value"])
     return {"output": output} | dict(zip(("d_query", "d_key", "d_value"), pull_back(arrays["d_output"]), strict=True))
 
 
 def decode(arrays):
     options = {"causal_alignment": "bottom_right", "key_value_seq_lengths": arrays["key_value_seq_lengths"]}
-    return {"output": attend(arrays["query"], arrays["key"], arrays["value"], **options)}
+    return {"output": attention(arrays["query"], arrays["key"], arrays["value"], **options)}
 
 
 def ring(arrays):

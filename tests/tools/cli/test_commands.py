@@ -138,7 +138,8 @@ def test_compile_shows_a_users_functions(tmp_path, monkeypatch, capsys):
     command = ["compile", "--arch", "sm_80", "--head-dim", "16", "--score-mod", "own_functions:shift"]
     assert main([*command, "--mask-mod", "own_functions:odd"]) == 0
     assert re.search(
-        r"(?s)Changed score_mod.*per_diagonal.*bool mask_mod.* \^ .*function_gradient", capsys.readouterr().out
+        r"(?s)ScoreWithDerivative score_mod.*per_diagonal.*bool mask_mod.* \^ .*function_gradient",
+        capsys.readouterr().out,
     )
     for flags, message in [
         (["--mask-mod", "own_functions:shift"], "must be a function of"),

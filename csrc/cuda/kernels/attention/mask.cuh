@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/bias_and_mask_loads.cuh"
-#include "attention/function.cuh"
+#include "attention/mod_interface.cuh"
 
 // How much of a tile is visible. XLA computes these values as the OR, over the tile, of 1 for True and 2 for False.
 enum class Coverage { kFull = 1, kEmpty = 2, kPartial = 3 };
@@ -74,15 +74,15 @@ class Mask {
       if (by_mask_mod == Coverage::kEmpty || coverage == Coverage::kFull) coverage = by_mask_mod;
     }
     if constexpr (Options::kSegments) {
-      const int2 queries = tile_min_max(p_.query_segments_spans, query_tile);
-      const int2 keys = tile_min_max(p_.key_segments_spans, key_tile);
+      const int2 queries = tile_min_max(p_.query_segments_min_max, query_tile);
+      const int2 keys = tile_min_max(p_.key_segments_min_max, key_tile);
       if (queries.y < keys.x || keys.y < queries.x) return Coverage::kEmpty;
       const bool one_segment = queries.x == keys.y && queries.y == keys.x;
       if (!one_segment && coverage == Coverage::kFull) coverage = Coverage::kPartial;
     }
     if constexpr (kWindowByPositions) {
-      const int2 queries = tile_min_max(p_.query_positions_spans, query_tile);
-      const int2 keys = tile_min_max(p_.key_positions_spans, key_tile);
+      const int2 queries = tile_min_max(p_.query_positions_min_max, query_tile);
+      const int2 keys = tile_min_max(p_.key_positions_min_max, key_tile);
       if (!within_left(queries.x, keys.y) || !within_right(queries.y, keys.x)) return Coverage::kEmpty;
       const bool all_within = within_left(queries.y, keys.x) && within_right(queries.x, keys.y);
       if (!all_within && coverage == Coverage::kFull) coverage = Coverage::kPartial;
@@ -118,7 +118,7 @@ class Mask {
       }
       if constexpr (Options::kSegments) visible &= ids.per_query[q] == ids.per_key[k];
       if constexpr (Options::kDenseMask) visible &= dense.at(q, k);
-      if constexpr (Options::kMaskMod) visible &= mask_mod(p_, At<Coords>{example_, coords, q, k});
+      if constexpr (Options::kMaskMod) visible &= mask_mod(p_, ModContext<Coords>{example_, coords, q, k});
       Coords::at(scores, q, k) = visible ? Coords::at(scores, q, k) : -kInfinity;
     });
   }
@@ -137,9 +137,9 @@ class Mask {
   }
 
   // The minimum and maximum of a tile's segment ids or positions.
-  template <class Spans>
-  DEVICE int2 tile_min_max(const Spans& spans, int tile) const {
-    return reinterpret_cast<const int2*>(spans.data + example_ * spans.batch)[tile];
+  template <class MinMax>
+  DEVICE int2 tile_min_max(const MinMax& min_max, int tile) const {
+    return reinterpret_cast<const int2*>(min_max.data + example_ * min_max.batch)[tile];
   }
 
   const Parameters& p_;

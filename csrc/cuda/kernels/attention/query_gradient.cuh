@@ -9,8 +9,8 @@
 
 #include "attention/mask.cuh"
 
-constexpr int kFloatsPerBlock = Tiles::kSumRows * 8;
-constexpr bool kUsesVectorAtomics = Options::kAddsFour && Tiles::kSumRows == 16;
+constexpr int kFloatsPerBlock = Tiles::kDqBlockRows * 8;
+constexpr bool kUsesVectorAtomics = Options::kHasVectorAtomics && Tiles::kDqBlockRows == 16;
 
 // Adds a warp's fragment of dQ directly from its registers. The fragment's rows beyond the query length are zeros.
 template <class Frag>
@@ -32,7 +32,7 @@ DEVICE void atomic_add_query_gradient(const Parameters& p, const Mask& mask, int
       } else {
         UNROLLED_FOR (int i = 0; i < 4; ++i) {
           const int row = lane_row() + i / 2 * 8;
-          if (Tiles::kSumRows == 16 || row < Tiles::kSumRows) {
+          if (Tiles::kDqBlockRows == 16 || row < Tiles::kDqBlockRows) {
             atomic_add(block + i % 2 * kFloatsPerBlock / 2 + i / 2 * 32, values[i]);
           }
         }

@@ -121,9 +121,9 @@ class ScoreTransform {
         score = fmaf(-slope, intermediates.distance, score);
       }
       if constexpr (Options::kScoreMod) {
-        const Changed changed = score_mod(p_, At<Coords>{example_, coords, q, k}, score);
-        intermediates.mod_input = score, intermediates.mod_derivative = changed.slope;
-        score = changed.score;
+        const ScoreWithDerivative result = score_mod(p_, ModContext<Coords>{example_, coords, q, k}, score);
+        intermediates.mod_input = score, intermediates.mod_derivative = result.derivative;
+        score = result.score;
       }
       callback(q, k, intermediates);
       Coords::at(scores, q, k) = score;

@@ -114,7 +114,7 @@ class OnlineSoftmax {
       UNROLLED_FOR (int c = 0; c < Output::kThreadColumns; ++c) {
         float& x = output.at(r, c);
         // A split's partial output is stored in float32, so it has no rounding to undo.
-        x = fmaf(x, relative_correction, Tiles::kSplitKeys ? 0 : rounding_remainder<Element>(x));
+        x = fmaf(x, relative_correction, Tiles::kSplitKv ? 0 : rounding_remainder<Element>(x));
       }
     }
     write_output(p, p.output_remainder, query_rows, split, coords, output, first_column);

@@ -33,7 +33,7 @@ DEVICE float reduce_over_splits(float x, int lane_stride, Combine combine) {
 DEVICE void merge_chunk(const Parameters& p, unsigned row, int column, int lane_stride, bool writes) {
   const int query = row % p.queries, head = row / p.queries % p.heads, example = row / p.queries / p.heads;
 
-  const int splits = Options::Storage::kListsJobs ? p.row_splits[example * p.queries + query] : p.splits;
+  const int splits = Options::Storage::kVarlenSchedule ? p.row_splits[example * p.queries + query] : p.splits;
   SplitPartial partials[kSplitsPerLane];
   UNROLLED_FOR (int i = 0; i < kSplitsPerLane; ++i) {
     const int split = (32 * i + lane_index()) / lane_stride;
@@ -100,9 +100,9 @@ DEVICE void merge_chunk(const Parameters& p, unsigned row, int column, int lane_
 template <int kWarpsPerWorkTile>
 DEVICE void merge_splits(const Parameters& p, unsigned warp, unsigned warps) {
   constexpr unsigned kChunksPerRow = Options::kValueDim / 4;
-  const unsigned chunks = p.result_examples * p.heads * p.queries * kChunksPerRow, chunks_per_warp = p.pieces_per_warp;
+  const unsigned chunks = p.result_examples * p.heads * p.queries * kChunksPerRow, chunks_per_warp = p.chunks_per_warp;
   if (warp * chunks_per_warp >= chunks) return;
-  wait_until_equal(p.splits_written, p.jobs * kWarpsPerWorkTile);
+  wait_until_equal(p.splits_written, p.work_tiles * kWarpsPerWorkTile);
 
   for (unsigned first = warp * chunks_per_warp; first < chunks; first += warps * chunks_per_warp) {
     const unsigned chunk = min(first + lane_index() % chunks_per_warp, chunks - 1);

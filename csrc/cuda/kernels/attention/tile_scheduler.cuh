@@ -13,7 +13,7 @@ template <bool kInStartOrder>
 DEVICE unsigned logical_block_id(const Parameters& p) {
   if constexpr (!kInStartOrder) return blockIdx.x;
   unsigned& shared_id = *reinterpret_cast<unsigned*>(shared_memory);
-  if (threadIdx.x == 0) shared_id = atomicAdd(p.tickets_drawn, 1);
+  if (threadIdx.x == 0) shared_id = atomicAdd(p.work_counter, 1);
   __syncthreads();
   const unsigned block_id = warp_uniform(shared_id);
   __syncthreads();
@@ -30,7 +30,7 @@ struct WorkTile {
 // short one.
 template <bool kLastTileFirst>
 DEVICE WorkTile work_tile_at(const Parameters& p, unsigned index) {
-  const unsigned heads = p.block_heads, tiles = p.tiles, section = p.section_heads;
+  const unsigned heads = p.scheduled_heads, tiles = p.tiles, section = p.section_heads;
   const unsigned section_start = index / (section * tiles) * section;
   const unsigned section_size = min(section, p.examples * heads - section_start);
   const unsigned index_in_section = index - section_start * tiles, tile = index_in_section / section_size;

@@ -5,12 +5,12 @@
 
 constexpr unsigned kFullWarpMask = 0xffffffff;
 
-// threadIdx.x. A kernel that spills is compiled again with FRUGAL, which hides from the compiler that all calls give
-// the same value. Values derived from it are then recomputed at each use, and not kept in registers across the main
-// loop.
+// threadIdx.x. A kernel that spills is compiled again with RECOMPUTE_THREAD_INDEX, which hides from the compiler that
+// all calls give the same value. Values derived from it are then recomputed at each use, and not kept in registers
+// across the main loop.
 DEVICE unsigned thread_index() {
   unsigned index = threadIdx.x;
-#ifdef FRUGAL
+#ifdef RECOMPUTE_THREAD_INDEX
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
 #endif
   return index;

@@ -37,7 +37,8 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
   const WorkTile work =
       work_tile_at</*kLastTileFirst=*/Options::kReproducible>(p, logical_block_id<Options::kReproducible>(p));
   const Range heads = {work.head * p.heads_per_block, (work.head + 1) * p.heads_per_block};
-  const int example = work.example, key_head = unsigned(heads.begin) / p.group, first_key = work.tile * Tiles::kKeys;
+  const int example = work.example, key_head = unsigned(heads.begin) / p.group_size,
+            first_key = work.tile * Tiles::kKeys;
 
   const Mask mask(p, example);
   const ScoreTransform transform(p, example);

@@ -1,4 +1,4 @@
-// The gradient of the bias, or with kOfSlopes that of ALiBi's slopes. Both kernel families use this kernel.
+// The gradient of the bias, or with kIsAlibi that of ALiBi's slopes. Both kernel families use this kernel.
 //
 // A block owns one tile of the result, and sums dS over every example and head that shares it. That repeats two of the
 // backward pass's GEMMs, but needs no atomics and no buffer beyond the bias's own shape, and is always reproducible.
@@ -13,7 +13,7 @@ static_assert(QueryTile::kBytes + KeyTile::kBytes + OutputTile::kBytes + ValueTi
 static_assert(ScoreWarpTile::kWarps * 32 == Tiles::kThreads);
 
 extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const __grid_constant__ Parameters p) {
-  constexpr bool kPerQuery = Options::Bias::kPerQuery && !kOfSlopes;
+  constexpr bool kPerQuery = Options::Bias::kPerQuery && !kIsAlibi;
   unsigned index = blockIdx.x;
   const int key_tile = pop_coordinate(index, ceil_div(p.keys, Tiles::kKeys)), first_key = key_tile * Tiles::kKeys;
   const int query_tile = pop_coordinate(index, kPerQuery ? ceil_div(p.queries, Tiles::kQueries) : 1);
@@ -27,8 +27,8 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
   Scores sum;
   sum.clear();
 
-  for (int reader = 0; reader < p.examples_per_block; ++reader) {
-    const int example = p.readers[bias_example * p.examples_per_block + reader];
+  for (int i = 0; i < p.examples_per_block; ++i) {
+    const int example = p.block_examples[bias_example * p.examples_per_block + i];
     const Mask mask(p, example);
     const ScoreTransform transform(p, example);
     TileIterator<Along::kQueries> iterator(mask, key_tile);
@@ -37,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
     for (int head = bias_head * p.heads_per_block; head < (bias_head + 1) * p.heads_per_block; ++head) {
       iterator.reset();
       while (const TileInfo tile_info = iterator.next(head)) {
-        const int first_query = tile_info.index * Tiles::kQueries, key_head = unsigned(head) / p.group;
+        const int first_query = tile_info.index * Tiles::kQueries, key_head = unsigned(head) / p.group_size;
         async_copy_tile<Options::kHeadDim>(queries, p.query, example, head, first_query, mask.query_length);
         async_copy_tile<Options::kHeadDim>(keys, p.key, key_example(p, example), key_head, first_key, mask.key_length);
         async_copy_tile<Options::kValueDim>(d_outputs, p.d_output, example, head, first_query, mask.query_length);
@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
           const ScoreCoords coords(head, first_query + warp_tile.row, first_key + warp_tile.column);
           const AlibiDistances<ScoreCoords> distances(p, example, coords);
           Scores::for_each(
-              [&](int q, int k) { sum.at(q, k) += gradient.at(q, k) * (kOfSlopes ? -distances.at(q, k) : 1); });
+              [&](int q, int k) { sum.at(q, k) += gradient.at(q, k) * (kIsAlibi ? -distances.at(q, k) : 1); });
         };
         compute_score_gradient<GradientOf::kBias>(p, example, head, tile_info, first_key, mask, transform,
                                                   {queries, keys, d_outputs, values}, warp_tile, add);

@@ -30,7 +30,7 @@ using Scores = Fragment<kWarpRows, Tiles::kKeys>;
 using ScoreCoords = ThreadCoords<RowAxis::kQueries, Scores>;
 
 DEVICE void process_work_tile(const Parameters& p, const SplitWorkTile work) {
-  const int example = work.example, head = work.head * Tiles::kPackedHeads, key_head = unsigned(head) / p.group;
+  const int example = work.example, head = work.head * Tiles::kPackedHeads, key_head = unsigned(head) / p.group_size;
   const int first_row = work.tile * kPositionsPerTile * Tiles::kPackedHeads;
   const int warp_row = (Tiles::kValueWarps == 1 ? warp_index() : warp_index() % kRowWarps) * kWarpRows;
   const int warp_column = Tiles::kValueWarps == 1 ? 0 : warp_index() / kRowWarps * kWarpColumns;
@@ -39,7 +39,7 @@ DEVICE void process_work_tile(const Parameters& p, const SplitWorkTile work) {
   const Mask mask(p, example);
   const ScoreTransform transform(p, example);
   TileIterator<Along::kKeys> iterator(mask, work.tile);
-  if constexpr (Tiles::kSplitKeys) iterator.restrict_to_split(work.split, work.splits);
+  if constexpr (Tiles::kSplitKv) iterator.restrict_to_split(work.split, work.splits);
 
   KeyTile keys{shared_address(shared_memory)};
   ValueTile values{keys.end()};
@@ -109,12 +109,12 @@ DEVICE void process_work_tile(const Parameters& p, const SplitWorkTile work) {
 }
 
 extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const __grid_constant__ Parameters p) {
-  const unsigned index = logical_block_id<Tiles::kSplitKeys>(p);
-  if (Tiles::kSplitKeys && index >= p.jobs) {
-    return merge_splits<kWarps>(p, (index - p.jobs) * kWarps + warp_index(), (gridDim.x - p.jobs) * kWarps);
+  const unsigned index = logical_block_id<Tiles::kSplitKv>(p);
+  if (Tiles::kSplitKv && index >= p.work_tiles) {
+    return merge_splits<kWarps>(p, (index - p.work_tiles) * kWarps + warp_index(), (gridDim.x - p.work_tiles) * kWarps);
   }
-  if (const SplitWorkTile work = forward_work_tile(p, index); !Options::Storage::kListsJobs || work) {
+  if (const SplitWorkTile work = forward_work_tile(p, index); !Options::Storage::kVarlenSchedule || work) {
     process_work_tile(p, work);
   }
-  if constexpr (Tiles::kSplitKeys) signal_split_written(p);
+  if constexpr (Tiles::kSplitKv) signal_split_written(p);
 }

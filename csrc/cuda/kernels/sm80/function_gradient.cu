@@ -2,19 +2,19 @@
 //
 // A block keeps one tile of K and V, and iterates over one head's query tiles. That repeats two of the backward pass's
 // GEMMs, but costs the main backward kernel no registers, and runs only if such a gradient is requested.
-#include "attention/learned_sums.cuh"
+#include "attention/mod_gradients.cuh"
 #include "sm80/copy.cuh"
 #include "sm80/score_gradient.cuh"
 
-using Sums = LearnedSums<ScoreCoords>;
-static_assert(QueryTile::kBytes + KeyTile::kBytes + OutputTile::kBytes + ValueTile::kBytes + Sums::kSharedBytes ==
+using Reducer = ModGradientReducer<ScoreCoords>;
+static_assert(QueryTile::kBytes + KeyTile::kBytes + OutputTile::kBytes + ValueTile::kBytes + Reducer::kSharedBytes ==
               Tiles::kSharedBytes);
 static_assert(ScoreWarpTile::kWarps * 32 == Tiles::kThreads);
 
 extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const __grid_constant__ Parameters p) {
   unsigned index = blockIdx.x;
   const int head = pop_coordinate(index, p.heads), example = pop_coordinate(index, p.examples), key_tile = index;
-  const int first_key = key_tile * Tiles::kKeys, key_head = unsigned(head) / p.group;
+  const int first_key = key_tile * Tiles::kKeys, key_head = unsigned(head) / p.group_size;
 
   const QueryTile queries{shared_address(shared_memory)};
   const KeyTile keys{queries.end()};
@@ -41,8 +41,8 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
     compute_score_gradient<GradientOf::kModOutput>(
         p, example, head, tile_info, first_key, mask, transform, {queries, keys, d_outputs, values}, warp_tile,
         [&](const Scores&, const Scores& gradient, const Scores& mod_inputs) {
-          Sums sums{values.end(), example, head, first_query, first_key, coords, mod_inputs, gradient};
-          add_score_mod_gradients(p, sums);
+          Reducer reducer{values.end(), example, head, first_query, first_key, coords, mod_inputs, gradient};
+          add_score_mod_gradients(p, reducer);
         });
     __syncthreads();
   }

@@ -106,18 +106,18 @@ DEVICE void store_operand(Tile tile, const Frag& fragment, int first_row, int fi
   });
 }
 
-// A warp's part of a kRows x kColumns GEMM result. Warps::kDown warps divide the rows, and Warps::kAcross warps
+// A warp's part of a kRows x kColumns GEMM result. Warps::kRows warps divide the rows, and Warps::kColumns warps
 // interleave the columns, 16 at a time. If the result is small, the remaining warps are not `active`.
 template <int kRows, int kColumns, class Warps>
 struct WarpTile {
-  static constexpr int kWarpRows = kRows / Warps::kDown, kWarps = Warps::kDown * Warps::kAcross;
-  using Accumulator = Fragment<kWarpRows, kColumns / Warps::kAcross, 16 * Warps::kAcross>;
+  static constexpr int kWarpRows = kRows / Warps::kRows, kWarps = Warps::kRows * Warps::kColumns;
+  using Accumulator = Fragment<kWarpRows, kColumns / Warps::kColumns, 16 * Warps::kColumns>;
 
   const bool active;
   const int row, column;
 
   DEVICE explicit WarpTile(unsigned warp)
       : active(kWarps * 32 == Tiles::kThreads || warp < kWarps),
-        row(warp % Warps::kDown * kWarpRows),
-        column(warp / Warps::kDown % Warps::kAcross * 16) {}
+        row(warp % Warps::kRows * kWarpRows),
+        column(warp / Warps::kRows % Warps::kColumns * 16) {}
 };

@@ -42,9 +42,9 @@ struct TileWithTangent {
   }
 };
 
-using Queries = TileWithTangent<Tiles::kQueries, Tiles::kHeadDim, Options::kHeadDim, Moving::kQuery>;
-using Keys = TileWithTangent<Tiles::kKeys, Tiles::kHeadDim, Options::kHeadDim, Moving::kKey>;
-using Values = TileWithTangent<Tiles::kKeys, Tiles::kValueDim, Options::kValueDim, Moving::kValue>;
+using Queries = TileWithTangent<Tiles::kQueries, Tiles::kHeadDim, Options::kHeadDim, HasTangent::kQuery>;
+using Keys = TileWithTangent<Tiles::kKeys, Tiles::kHeadDim, Options::kHeadDim, HasTangent::kKey>;
+using Values = TileWithTangent<Tiles::kKeys, Tiles::kValueDim, Options::kValueDim, HasTangent::kValue>;
 static_assert(Queries::kBytes + Keys::kBytes + Values::kBytes == Tiles::kSharedBytes);
 
 using Scores = Fragment<kWarpRows, Tiles::kKeys>;
@@ -52,7 +52,7 @@ using ScoreCoords = ThreadCoords<RowAxis::kQueries, Scores>;
 
 extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const __grid_constant__ Parameters p) {
   const WorkTile work = work_tile_at</*kLastTileFirst=*/Options::kRight>(p, blockIdx.x);
-  const int example = work.example, head = work.head, key_head = unsigned(head) / p.group;
+  const int example = work.example, head = work.head, key_head = unsigned(head) / p.group_size;
   const int first_row = work.tile * Tiles::kQueries, warp_row = warp_index() % kRowWarps * kWarpRows;
   const int warp_column = Tiles::kValueWarps == 1 ? 0 : warp_index() / kRowWarps * kWarpColumns;
 
@@ -102,8 +102,8 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
     Scores weights, tangents;
     weights.clear(), tangents.clear();
     add_scores(weights, queries.primal, keys.primal);
-    if constexpr (Moving::kQuery) add_scores(tangents, queries.tangent, keys.primal);
-    if constexpr (Moving::kKey) add_scores(tangents, queries.primal, keys.tangent);
+    if constexpr (HasTangent::kQuery) add_scores(tangents, queries.tangent, keys.primal);
+    if constexpr (HasTangent::kKey) add_scores(tangents, queries.primal, keys.tangent);
     score_tangent.apply(transform, weights, tangents, mask);
 
     // P and P * S', and their products with the values, while the next K and K' load.
@@ -122,7 +122,7 @@ extern "C" __global__ void __launch_bounds__(Tiles::kThreads) KERNEL_NAME(const 
       if (!dropout.keeps(q, k)) weight = tangent = 0;
     });
     gemm(output_accumulator, RegisterOperand<Scores>{tangents}, operand_b<Major::kMN>(values.primal, warp_column));
-    if constexpr (Moving::kValue) {
+    if constexpr (HasTangent::kValue) {
       gemm(output_accumulator, RegisterOperand<Scores>{weights}, operand_b<Major::kMN>(values.tangent, warp_column));
     }
   }

@@ -39,7 +39,7 @@ class BackwardLoader {
   template <class KeyTile, class ValueTile>
   DEVICE void load_keys_and_values(KeyTile keys, ValueTile values, Mbarrier& full) {
     auto load = [&](auto tile, const TensorMap& map, int example) {
-      const TileCoord coord = {example, int(unsigned(block_.heads.begin) / p_.group), block_.first_key()};
+      const TileCoord coord = {example, int(unsigned(block_.heads.begin) / p_.group_size), block_.first_key()};
       loader_.load_zero_padded<Options::kKeyLengths>(tile, map, coord, block_.mask.key_length, p_.keys, full);
     };
     load(keys, p_.key_map, key_example(p_, block_.work.example));
@@ -90,7 +90,7 @@ struct alignas(8) SharedStatistics {
 // With kViaSharedMemory, the consumers write dQ to shared memory, and the dQ writer adds it to the accumulator by TMA.
 // Otherwise the consumers add it from their registers with atomics. If that must be reproducible, the dQ writer
 // acquires the semaphore for them, and the pipeline is reversed: the dQ writer signals when the consumers may add.
-constexpr bool kViaSharedMemory = Tiles::kStagesQueryGradient;
+constexpr bool kViaSharedMemory = Tiles::kDqViaShared;
 constexpr bool kHasWriterWarp = kViaSharedMemory || Options::kReproducible;
 static_assert(!kViaSharedMemory || kUsesVectorAtomics);
 

@@ -34,7 +34,7 @@ struct SharedStorage {
   StageBuffers<QueryTile> queries;
   StageBuffers<KeyTile, Tiles::kStages> keys;
   StageBuffers<ValueTile, Tiles::kStages> values;
-  StageBuffers<OutputTile, Tiles::kStagesOutput> outputs;
+  StageBuffers<OutputTile, Tiles::kOutputViaShared> outputs;
   SplitWorkTile work;  // Guarded by query_pipeline, like the queries.
   Pipeline<1> query_pipeline;
   Pipeline<Tiles::kStages> key_pipeline, value_pipeline;
@@ -44,10 +44,10 @@ static_assert(sizeof(SharedStorage) <= Tiles::kSharedBytes);
 
 DEVICE SplitWorkTile fetch_next_work(const Parameters& p) {
   unsigned index = 0;
-  if (lane_index() == 0) index = atomicAdd(p.tickets_drawn, 1);
+  if (lane_index() == 0) index = atomicAdd(p.work_counter, 1);
   index = warp_uniform(index);
-  if (index >= p.jobs) return {{}, -1};
-  const unsigned splits = Tiles::kSplitKeys ? p.splits : 1;
+  if (index >= p.work_tiles) return {{}, -1};
+  const unsigned splits = Tiles::kSplitKv ? p.splits : 1;
   WorkTile tile = work_tile_at</*kLastTileFirst=*/Options::kRight>(p, index / splits);
   tile.head *= Tiles::kPackedHeads;
   return {tile, int(index % splits)};
@@ -55,7 +55,7 @@ DEVICE SplitWorkTile fetch_next_work(const Parameters& p) {
 
 DEVICE TileIterator<Along::kKeys> make_tile_iterator(const Parameters& p, const Mask& mask, SplitWorkTile work) {
   TileIterator<Along::kKeys> iterator(mask, work.tile);
-  if constexpr (Tiles::kSplitKeys) iterator.restrict_to_split(work.split, p.splits);
+  if constexpr (Tiles::kSplitKv) iterator.restrict_to_split(work.split, p.splits);
   return iterator;
 }
 
@@ -75,7 +75,7 @@ DEVICE void producer_mainloop(const Parameters& p, SharedStorage& shared) {
 
   for (SplitWorkTile work = fetch_next_work(p); work.split >= 0; work = fetch_next_work(p)) {
     const Mask mask(p, work.example);
-    const int key_head = unsigned(work.head) / p.group;
+    const int key_head = unsigned(work.head) / p.group_size;
     auto tile_coord = [&](int example, TileInfo tile_info) {
       return TileCoord{example, key_head, tile_info.index * Tiles::kKeys};
     };
@@ -220,17 +220,17 @@ DEVICE void consumer_mainloop(const Parameters& p, SharedStorage& shared, int wa
     // The epilogue.
     const QueryRows query_rows = QueryRows::for_example(p, work.example);
     softmax.finalize(p, work.example, work.split, mask, coords_at(0), output_accumulator, query_rows);
-    if constexpr (Tiles::kStagesOutput) {
+    if constexpr (Tiles::kOutputViaShared) {
       tma_store_wait();
       tma_store_fragment(p.output_map, query_coord(work), shared.outputs[0], output_accumulator, 16 * warp);
     } else {
       write_output(p, p.output, query_rows, work.split, coords_at(0), output_accumulator);
     }
     softmax.write_remainder(p, query_rows, work.split, coords_at(0), output_accumulator);
-    if constexpr (Tiles::kSplitKeys) signal_split_written(p);
+    if constexpr (Tiles::kSplitKv) signal_split_written(p);
   }
   tma_store_wait();
-  if constexpr (Tiles::kSplitKeys) {
+  if constexpr (Tiles::kSplitKv) {
     merge_splits<kConsumerWarps>(p, blockIdx.x * kConsumerWarps + warp, gridDim.x * kConsumerWarps);
   }
 }

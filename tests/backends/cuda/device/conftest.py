@@ -32,7 +32,7 @@ def devices(request, gpus):
 
 @pytest.fixture
 def verifying(tmp_path_factory, monkeypatch):
-    """Verification is on, and knows no verdict. It yields the kernel cache, which these tests share among them."""
+    """Turns verification on, with no stored verdicts. Yields the kernel cache's folder, which these tests share."""
     folder = tmp_path_factory.getbasetemp() / "kernels"
     monkeypatch.setenv("JAX_ATTN_VERIFY", "1")
     monkeypatch.setenv("JAX_ATTN_CACHE_DIR", str(folder))

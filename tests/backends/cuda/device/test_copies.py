@@ -10,7 +10,7 @@ import pytest
 from jax import P
 
 import jax_attn
-from support.cuda.programs import PROGRAMS, attend, backward, forward
+from support.cuda.programs import PROGRAMS, attention, backward, forward
 from support.layouts import LAYOUTS
 
 _RESULT = re.compile(r"^\s*(?:ROOT )?%(\S+) = (\(.*?\)|\S+) ([\w-]+)\(", re.MULTILINE)
@@ -41,7 +41,9 @@ def types(devices, spec, query, key, value):
 def test_training_with_grouped_heads_and_a_narrower_value(backend, devices, layout):
     shapes = (layout.reorder("query", (16, 4096, *sizes)) for sizes in ((16, 192), (4, 192), (4, 128)))
     arrays = types(devices, P(*layout.reorder("query", ("x", None, None))), *shapes)
-    (only,) = large_results(functools.partial(backward, attend=functools.partial(attend, **layout.keywords)), arrays)
+    (only,) = large_results(
+        functools.partial(backward, attention=functools.partial(attention, **layout.keywords)), arrays
+    )
     assert "transpose_fusion" in only  # It rounds dQ's float32 sums, and undoes their fragment order.
 
 
@@ -53,7 +55,7 @@ def test_a_decoding_step_updates_its_cache_in_place(devices):
     def step(arrays):
         position, new = arrays["position"], arrays["query"][:, :, :4]
         key, value = (jax.lax.dynamic_update_slice_in_dim(arrays[name], new, position, 1) for name in ("key", "value"))
-        output = attend(
+        output = attention(
             arrays["query"], key, value, key_value_seq_lengths=position + 1, causal_alignment="bottom_right"
         )
         return {"query": output, "key": key, "value": value, "position": position + 1}

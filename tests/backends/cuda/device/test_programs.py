@@ -44,9 +44,9 @@ def test_a_reproducible_grid_of_over_a_thousand_blocks(backend):
     """More blocks than any GPU holds at once wait for one another, and each replay starts their counters again."""
     length, heads = (160, 512) if stand_in else (2048, 64)  # Two tiles of keys a head, or sixteen.
     inputs = make_inputs(1, length, heads=heads, dtype=jnp.bfloat16)
-    attend = functools.partial(jax_attn.dot_product_attention, is_causal=True, reproducible=True)
+    attention = functools.partial(jax_attn.dot_product_attention, is_causal=True, reproducible=True)
     function, arrays = (
-        jax.jit(functools.partial(backward, attend=attend), compiler_options=ALWAYS_CAPTURE),
+        jax.jit(functools.partial(backward, attention=attention), compiler_options=ALWAYS_CAPTURE),
         jax.device_put(inputs),
     )
     first, *others = (jax.device_get(function(arrays)) for _ in range(2 if stand_in else 20))

@@ -1,4 +1,4 @@
-"""What XLA's GPU compiler launches around the kernels, and in which order. All but one are only compiled."""
+"""What XLA's GPU compiler launches around the kernels, and in which order. All tests but one only compile."""
 
 import functools
 import re
@@ -19,7 +19,7 @@ _LAUNCHES_NOTHING = ("parameter", "constant", "tuple", "get-tuple-element", "bit
 
 
 def computations(function, *arguments):
-    """For each, by name, its instructions in the order of the schedule: their name, operation and remaining text."""
+    """Maps each HLO computation's name to its scheduled instructions, as (name, operation, remaining text)."""
     text = jax.jit(function).lower(*arguments).compile().as_text()
     named = ((re.match(r"\s*(ENTRY|%\S+)", part), part) for part in text.split("\n\n"))
     return {name[1]: _INSTRUCTION.findall(part) for name, part in named if name}
@@ -109,7 +109,7 @@ def test_a_running_ring_reads_nothing_back_from_the_device(gpus, monkeypatch):
     if len(gpus) < 4:
         pytest.skip("needs 4 GPUs")
     ring = functools.partial(jax_attn.ring_attention, axis_name="x", is_causal=True, zigzag=True, chunk_size=128)
-    function = functools.partial(backward, attend=jax.shard_map(ring, in_specs=P(None, "x"), out_specs=P(None, "x")))
+    function = functools.partial(backward, attention=jax.shard_map(ring, in_specs=P(None, "x"), out_specs=P(None, "x")))
     inputs = make_inputs(1, 2048, heads=1, dtype=jnp.bfloat16)
     with jax.set_mesh(jax.sharding.Mesh(gpus[:4], "x")):
         arrays = {name: np.asarray(jax_attn.to_zigzag(x, 4, axis=1)) for name, x in inputs.items()}

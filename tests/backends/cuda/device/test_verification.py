@@ -21,7 +21,7 @@ from jax_attn._tools.tuner.tune import calls_in
 from support import derivatives, harness, pools
 from support.checked_kernels import kernels_of
 from support.cuda import faults
-from support.cuda.programs import OPTIONS, attend, backward, forward, ring
+from support.cuda.programs import OPTIONS, attention, backward, forward, ring
 from support.harness import HARDWARE, assert_matches_reference, make_inputs
 from support.random_cases import by_distance
 from support.stand_in_driver import start
@@ -79,7 +79,7 @@ def on_mesh(kind, function=backward, spec=P("x"), inputs=INPUTS):  # noqa: B008
 
 
 def under_strict_settings():
-    """Made for the whole process, so that they reach the check's threads."""
+    """The settings are global, so that they also reach the threads on which verification runs."""
     settings = {"jax_debug_nans": True, "jax_disable_jit": True, "jax_transfer_guard": "disallow_explicit"}
     inputs, before = jax.device_put(INPUTS), {name: getattr(jax.config, name) for name in settings}
     try:
@@ -200,7 +200,7 @@ def test_the_check_runs_on_the_default_device(gpus):
 
 @pytest.mark.parametrize("name", ["cuda_sm80", "cuda"])
 def test_a_named_implementation_raises(name):
-    """Also from within XLA's compiler, on an Auto mesh."""
+    """It raises even on an Auto mesh, where verification runs within XLA's compiler."""
     way = WAYS["Auto mesh"] if name == "cuda" else lambda: forward(INPUTS)
     with faults.planted(faults.SOFTMAX), jax_attn.use_implementation(name):
         with pytest.raises(RuntimeError, match=r"gave wrong results.*Pass `implementation=None`"):
@@ -228,7 +228,7 @@ def test_a_check_that_cannot_run_stops_nothing_and_is_tried_again(monkeypatch, b
 def test_kernels_for_another_gpu_are_not_checked():
     other = "sm_86" if jax.devices()[0].compute_capability != "8.6" else "sm_80"
     with faults.planted(faults.SOFTMAX), jax_attn.use_implementation(None, arch=other):
-        assert "sm80_forward" in jax.jit(attend).lower(*QKV).as_text()
+        assert "sm80_forward" in jax.jit(attention).lower(*QKV).as_text()
         assert f"not checked, since this process has no {other} GPU" in str(explained())
 
 
@@ -253,10 +253,10 @@ def test_a_tuned_winner_that_is_wrong_gives_way_to_the_untuned_choice(monkeypatc
     monkeypatch.setenv("JAX_ATTN_TUNING_FILE", str(tmp_path / "tuning.json"))
     query, key, value = QKV[0][:, :8], *QKV[1:]  # So few queries are cuda_sm80's by default.
     with faults.planted(faults.HOPPER):
-        (use,) = calls_in(attend, query, key, value)
+        (use,) = calls_in(attention, query, key, value)
         winner = next(each for each in tuned.candidates(use.call, FORWARD)[0] if each.implementation == "cuda_sm90")
         tuning_file.store([Winner(use.call.target.device_kind, use.call.tuning_key, "forward", winner)])
         with pytest.warns(UserWarning, match="falls back to `cuda_sm80`"):
-            got = attend(query, key, value)
+            got = attention(query, key, value)
     inputs = INPUTS | {"query": query, "d_output": query, "is_causal": True}
     assert_matches_reference(HARDWARE[0], {"output": np.asarray(got)}, inputs)

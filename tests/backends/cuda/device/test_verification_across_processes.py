@@ -93,7 +93,7 @@ def test_the_persistent_cache_holds_no_program_that_would_skip_a_check_or_a_warn
 
 
 def job(*hosts):
-    """Each host is its flags and its variables."""
+    """Runs one process for each host, which is a pair of command-line flags and environment variables."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
     processes = [launch("--job", address, rank, *flags, variables=own) for rank, (flags, own) in enumerate(hosts)]

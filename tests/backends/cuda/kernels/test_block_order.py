@@ -28,12 +28,12 @@ class CapturedError(Exception):
 
 @pytest.fixture
 def backward_launch(monkeypatch):
-    """Its tiles and parameters, with nothing compiled."""
+    """A function that returns the backward launch's tiles and parameters, without compiling anything."""
 
     def capture(file, problem, tiles, parameters):
         raise CapturedError(tiles, parameters)
 
-    def of(batch, heads, key_heads, length, is_causal):
+    def launch_for(batch, heads, key_heads, length, is_causal):
         call = SampleCall(
             batch=batch, heads=heads, key_heads=key_heads, query_length=length, options=("causal",) * is_causal
         )
@@ -46,12 +46,12 @@ def backward_launch(monkeypatch):
         return captured.value.args
 
     monkeypatch.setattr(source, "specialise", capture)
-    return of
+    return launch_for
 
 
 def occupancy(tiles, p, is_causal):
-    """Each block goes to the first free multiprocessor, and costs its steps and two more."""
-    heads, count, section = int(p["examples"] * p["block_heads"]), int(p["tiles"]), int(p["section_heads"])
+    """Simulates the launch: each block takes the first free multiprocessor, for its iterations plus two."""
+    heads, count, section = int(p["examples"] * p["scheduled_heads"]), int(p["tiles"]), int(p["section_heads"])
     free_at, useful = [0] * MULTIPROCESSORS, 0
     for index in range(heads * count):
         first = index // (section * count) * section

@@ -1,4 +1,4 @@
-"""What stands in for the CUDA kernels' speed without a GPU: their tiles, and counts from SASS and the simulator."""
+"""Proxies for the CUDA kernels' speed that need no GPU: their tiles, and counts from SASS and the simulator."""
 
 import functools
 
@@ -35,7 +35,7 @@ def sizes_of(call):
 
 @functools.cache
 def steps_of(call, arch="sm_90a"):
-    """Of the forward and the backward kernel, which must not spill."""
+    """One main-loop iteration each of the forward and the backward kernel, which must not spill."""
     kernels = [launch.kernel for launch in launches_of(call, arch)[:2]]
     assert [(kernel.spill_bytes, kernel.advisories) for kernel in kernels] == [(0, ())] * 2
     return [Step.from_kernel(kernel) for kernel in kernels]
@@ -64,7 +64,7 @@ def test_heads_are_packed_where_that_fills_the_tiles(family, queries, packed):
 
 @pytest.mark.slow
 def test_instructions_in_a_plain_step():
-    """FlashAttention-3's take 469 and 487. Staging dQ takes eight stores, and no selects."""
+    """FlashAttention-3's forward and backward iterations take 469 and 487. Staging dQ takes 8 stores, and no select."""
     forward, backward = steps_of(causal(128))
     assert len(forward.full) <= 515 and len(backward.full) <= 455
     assert (count(backward.full, "STS"), count(backward.full, "SEL", "FSEL")) == (8, 0)
@@ -97,7 +97,7 @@ def test_the_wide_backward_kernel_leaves_its_accumulators_in_place(dim):
     "option", [pytest.param("segments", marks=pytest.mark.slow), pytest.param("dropout", marks=sweep)]
 )
 def test_each_tokens_word_is_loaded_once(option):
-    """A thread has 2 queries and 32 keys forward, and 16 and 2 backward. Looking tiles up takes two more loads."""
+    """A thread holds 2 queries and 32 keys forward, and 16 and 2 backward. Classifying tiles takes two more loads."""
     assert [count(step.loop, "LDG") - 2 * (option == "segments") for step in steps_of(causal(128, option))] == [34, 18]
 
 

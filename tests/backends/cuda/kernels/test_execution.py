@@ -63,7 +63,7 @@ def test_huge_scores_survive_what_ptxas_may_fuse(family):
 
 
 def matrix_instructions(family, run=run, **options):
-    """Of the forward and the backward kernel, in units of 16 x 8 x 16, so that tile sizes do not matter."""
+    """The forward and the backward kernel's tensor-core work, in units of 16 x 8 x 16, whatever their tiles."""
     with family.active() as launches:
         run(make_inputs(1, 2048, heads=1, dtype=BF16) | {"is_causal": True} | options)
     widths = [
@@ -107,7 +107,7 @@ def test_work_follows_the_visible_area(family):
 )
 @sweep
 def test_the_tangent_kernel_skips_what_the_forward_kernel_skips(options):
-    """It has five products to that one's two."""
+    """The tangent kernel has five GEMMs for each tile, and the forward kernel two."""
     forward, tangent = matrix_instructions(SM80, lambda inputs: derivatives.run(inputs, ["jvp"]), **options)
     assert forward <= tangent <= 2.5 * 1.1 * forward
 
@@ -131,13 +131,13 @@ def test_a_function_skips_what_the_option_for_it_skips(family):
 @pytest.mark.slow
 def test_a_mask_function_runs_only_on_partial_tiles(family):
     def counts(limit):
-        """Of the matrix instructions, and the loads of operands, where the keys before a traced `limit` are visible."""
+        """The tensor-core instructions and operand loads when only the keys before a traced `limit` are visible."""
 
-        def attend(limit, **arguments):
+        def attention(limit, **arguments):
             return jax_attn.dot_product_attention(**arguments, mask_mod=lambda batch, head, query, key: key < limit)
 
         with family.active() as launches:
-            run(make_inputs(1, 384, heads=1, dtype=BF16) | {"limit": np.array(limit, np.int32)}, function=attend)
+            run(make_inputs(1, 384, heads=1, dtype=BF16) | {"limit": np.array(limit, np.int32)}, function=attention)
         found = [(opcode, count) for _, report in launches for opcode, count in report.instructions.items()]
         return [
             sum(count for opcode, count in found if re.search(pattern, opcode)) for pattern in (_SHAPE, r"nc\.[bus]32")
@@ -201,10 +201,10 @@ def test_reproducible_leaves_no_sum_to_the_schedule(family, dim):
 
 
 @both_families
-def test_without_its_ticket_a_block_can_wait_for_one_that_never_starts(family):
+def test_a_block_numbered_by_its_index_can_wait_for_one_that_never_starts(family):
     def by_index(ptx):
-        ticket = r"atom\.global\.add\.u32\s+(%r\d+)[^;]*;"
-        return re.sub(ticket, r"mov.u32 \1, %ctaid.x;", ptx) if "_backward_" in ptx else ptx
+        atomic_id = r"atom\.global\.add\.u32\s+(%r\d+)[^;]*;"
+        return re.sub(atomic_id, r"mov.u32 \1, %ctaid.x;", ptx) if "_backward_" in ptx else ptx
 
     inputs = make_inputs(1, 600, heads=1, dtype=BF16) | {"is_causal": True, "reproducible": True}
     with pytest.raises(SimulatorError, match="endless spin"), family.active(seed=1, edit=by_index):
@@ -239,7 +239,7 @@ def test_a_block_sums_a_whole_group_of_heads_when_there_are_enough_blocks(family
 @pytest.mark.slow
 @pytest.mark.parametrize("lengths", [(200, 4500), (4500, 200)], ids=["keys", "queries"])
 @both_families
-def test_a_walk_over_more_tiles_than_lanes(family, lengths, small_gpu):
+def test_iterating_over_more_tiles_than_lanes(family, lengths, small_gpu):
     """A warp looks up 32 tiles at a time. Here most are empty, and the keys are not split."""
     short, long = np.arange(200) // 100, np.where(np.arange(4500) < 4300, 2, np.arange(4500) % 2)
     ids = [(short if length == 200 else long)[None].astype(np.int32) for length in lengths]

@@ -1,4 +1,4 @@
-"""scripts/plant_faults.py keeps up with the kernels."""
+"""Every fault in scripts/faults still matches exactly one place in the kernels' sources."""
 
 import runpy
 from pathlib import Path

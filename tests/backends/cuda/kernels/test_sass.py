@@ -21,7 +21,7 @@ both_passes = pytest.mark.parametrize("which", [0, 1], ids=["forward", "backward
 
 
 def listings_of(call):
-    """Of the forward and the backward kernel. A bias's gradient has a third, without wgmma."""
+    """The SASS of the forward and the backward kernel. The bias gradient's kernel is left out: it has no wgmma."""
     kernels = [launch.kernel for launch in launches_of(call, "sm_90a") if "wgmma" in launch.kernel.ptx]
     assert len(kernels) == 2
     return [sass.disassemble(kernel.cubin) for kernel in kernels]
@@ -33,7 +33,7 @@ def quick_listings():
 
 
 def sweep():
-    """Those of test_compiler_reports.py, and then every row's tiles with work for each score and with turns."""
+    """The calls of test_compiler_reports.py, and each row of the tile table with options or `reproducible`."""
     rows = [{"head_dim": dim, "value_head_dim": value_dim} for dim, value_dim in sm90_tiles.TABLE]
     alone = [(name,) for name in OPTIONS if name not in ("causal", "time-major")]
     yield from (SampleCall(**row, options=options) for row in rows for options in [(), ("causal",)])
@@ -75,7 +75,7 @@ def test_a_fault_in_any_one_wait_is_found(which, change):
 
 
 def line(heading, text, reads=(), writes=()):
-    """An instruction, with its row of the chart that `heading` begins."""
+    """A line of a listing: an instruction, and its row of the life-range chart whose header is `heading`."""
     columns = sass.chart_columns(heading)
     registers = (columns.get(column) for column in range(max(columns) + 1))
     return f"/*0*/ {text} ; // |{''.join(' v^x'[(r in reads) + 2 * (r in writes)] for r in registers)} |"
@@ -119,7 +119,7 @@ STEPS = {
 
 
 def small(program):
-    """A listing, from labels, keys of `STEPS` and SASS that names no register, with semicolons between."""
+    """Builds a listing from a semicolon-separated list of labels, keys of `STEPS`, and SASS without registers."""
     steps = [*program.split("; "), "EXIT"]
     return HEADING + "\n".join(step if step[-1] == ":" else line(HEADING, *STEPS.get(step, [step])) for step in steps)
 

@@ -21,7 +21,7 @@ def test_every_instruction_that_waits_is_in_a_bounded_loop():
 
 
 def with_the_limit_passed(ptx):
-    """Every wait began long ago. `test_wait` fails where the simulator's `try_wait` would block."""
+    """Edits PTX so that every wait has already timed out. `test_wait` fails where the simulator's `try_wait` blocks."""
     return ptx.replace("mov.u32 start, %clock_hi", "mov.u32 start, -65").replace("try_wait", "test_wait")
 
 
@@ -42,7 +42,7 @@ def test_a_wait_past_its_limit_ends_the_kernel(family, sizes, options):
 def test_each_counter_of_a_decoding_step_has_a_cache_line_of_its_own():
     call = SampleCall(batch=3, query_length=1, key_length=8192, head_dim=64, options=("lengths",))
     launch = launches_of(call, "sm_80")[0]
-    # A `Within` is a pointer to the joined buffer, and then the index of its first word.
+    # A `BufferSlice` is a pointer to the joined buffer, and then the index of its first word.
     joined = max(launch.pointer_buffers, key=launch.pointer_buffers.count)
     firsts = [
         int.from_bytes(launch.parameters[offset + 8 : offset + 16], "little")

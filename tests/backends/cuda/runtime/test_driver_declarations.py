@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from cuda import pathfinder
 
-from jax_attn._backends.cuda.parameters import TENSOR_MAP_DATA_TYPES, TENSOR_MAP_SWIZZLES
+from jax_attn._backends.cuda.parameters import DATA_TYPE_CODES, SWIZZLE_CODES
 from support.stand_in_driver import driver as stand_in
 from support.stand_in_driver.libraries import compile_cpp
 
@@ -71,9 +71,9 @@ def test_every_declaration_matches_cuda_h(include_folder, tmp_path):
         lines.append(f"static_assert(sizeof(EXPANDED({name})) == {len(name) + 1});")
 
     constants = [*CONSTANTS.items(), *((error.name, error.value) for error in stand_in.Error)]
-    for dtype, number in TENSOR_MAP_DATA_TYPES.items():
+    for dtype, number in DATA_TYPE_CODES.items():
         constants.append((f"CU_TENSOR_MAP_DATA_TYPE_{dtype.name.replace('bool', 'uint8').upper()}", number))
-    for width, number in TENSOR_MAP_SWIZZLES.items():
+    for width, number in SWIZZLE_CODES.items():
         constants.append((f"CU_TENSOR_MAP_SWIZZLE_{width}B" if width else "CU_TENSOR_MAP_SWIZZLE_NONE", number))
     lines += [f"static_assert(int({theirs}) == int({ours}));" for theirs, ours in constants]
 

@@ -15,7 +15,7 @@ import pytest
 
 from jax_attn import _native
 from jax_attn._backends.cuda import nvrtc
-from jax_attn._backends.cuda.parameters import Absent, Strided, TensorMap
+from jax_attn._backends.cuda.parameters import NullPointer, Strided, TensorMap
 from jax_attn._backends.cuda.plan import Plan, launch_p
 from support import ptx_simulator
 from support.cuda.toy_kernels import add_scaled, kernel_of, scale
@@ -51,7 +51,7 @@ def everything(matrix):
     parameters = {
         "count": np.int32(7),
         "source": Strided(source, row=64),
-        "absent": Absent(np.float32),
+        "absent": NullPointer(np.float32),
         "zeroed": zeroed,
         "tile": TensorMap(source, dims=(32, 2, 8), strides=(64, 128), box=(32, 1, 4), swizzle=64),
     }
@@ -133,7 +133,7 @@ def test_loading_on_one_device_does_not_hold_up_another(driver, monkeypatch):
 
 
 def fails(message):
-    # JAX raises the second for a program that has run before.
+    # JAX raises the second type of error if the program has run before.
     return pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message)
 
 

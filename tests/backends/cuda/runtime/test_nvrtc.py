@@ -98,7 +98,7 @@ def test_a_failure_carries_the_compilers_words(source, arch, error, message):
 
 
 def test_two_threads_can_be_compiling_at_once(monkeypatch):
-    assert not isinstance(nvrtc._library(), ctypes.PyDLL)  # That kind would keep the GIL.
+    assert not isinstance(nvrtc._library(), ctypes.PyDLL)  # A PyDLL would hold the GIL during each call.
     nvrtc.version()
     both_inside, run_nvrtc = threading.Barrier(2, timeout=60), nvrtc._run_nvrtc
 
@@ -122,7 +122,7 @@ def find_nvrtc(monkeypatch):
 
 
 def fake_nvrtc(file, major, minor):
-    """What the search would answer for a library that only knows its version."""
+    """The search's result for a fake library that only reports its version."""
     file.parent.mkdir(parents=True, exist_ok=True)
     file.with_name("fake.cc").write_text(f"""
         extern "C" int nvrtcVersion(int* major, int* minor) {{ return *major = {major}, *minor = {minor}, 0; }}

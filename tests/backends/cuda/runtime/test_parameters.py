@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jax_attn._backends.cuda.nvrtc import compile_kernel
-from jax_attn._backends.cuda.parameters import Absent, Buffer, Strided, TensorMap, declare, pack
+from jax_attn._backends.cuda.parameters import Buffer, NullPointer, Strided, TensorMap, declare, pack
 from support.cuda.toy_kernels import kernel_of
 
 MATRIX = Buffer((8, 64), np.dtype(jnp.bfloat16), is_input=True)
@@ -22,7 +22,7 @@ def test_values_lie_where_c_would_put_them():
             "query": Strided(MATRIX, row=2**40, head=-1),
             "flag": np.True_,
             "scale": np.float32(0.5),
-            "sinks": Absent(np.float32),
+            "sinks": NullPointer(np.float32),
             "tile": tile,
             "output": OUTPUT,
         }
@@ -35,7 +35,13 @@ def test_values_lie_where_c_would_put_them():
 @pytest.mark.parametrize("seed", range(4))
 def test_the_compiler_agrees_with_any_layout(seed):
     scalars = [np.True_, np.int8(1), np.uint16(1), np.float16(1), np.int32(1), np.float32(1), np.int64(1)]
-    others = [MATRIX, Absent(bool), Strided(OUTPUT), Strided(Absent(np.int32), a=1, b=2), TensorMap(MATRIX, **TILE)]
+    others = [
+        MATRIX,
+        NullPointer(bool),
+        Strided(OUTPUT),
+        Strided(NullPointer(np.int32), a=1, b=2),
+        TensorMap(MATRIX, **TILE),
+    ]
     values = random.Random(seed).choices(scalars + others, k=10 * seed)
     parameters = {f"member{i}": value for i, value in enumerate(values)}
     assert kernel_of("k", parameters).parameter_bytes == len(pack(parameters).content)
@@ -51,8 +57,8 @@ def test_members_have_their_types():
     members = {
         "input": (MATRIX, "input", "const BFloat16*"),
         "output": (OUTPUT, "output", "float*"),
-        "half": (Absent(np.float16), "half", "Float16*"),
-        "mask": (Strided(Absent(bool), row=1), "mask.data", "bool*"),
+        "half": (NullPointer(np.float16), "half", "Float16*"),
+        "mask": (Strided(NullPointer(bool), row=1), "mask.data", "bool*"),
         "bias": (Strided(MATRIX, row=1), "bias.row", "long long"),
         "tile": (TensorMap(MATRIX, **TILE), "tile", "TensorMap"),
         "threshold": (np.uint32(1), "threshold", "unsigned"),

@@ -1,4 +1,4 @@
-"""What XLA makes of the masks that are arrays, for one size of tile, so that kernels need read little of them."""
+"""Per-tile summaries of the masks that are arrays. XLA computes them, so that kernels can skip tiles cheaply."""
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +8,15 @@ from jax import Array
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div, round_up
 
 
-def spans(values: Array, tile: int) -> Array:
-    """[B, tiles, 2]: the least and the greatest of each tile's values."""
+def tile_min_max(values: Array, tile: int) -> Array:
+    """The minimum and maximum of each tile of segment ids or positions, as [B, tiles, 2]."""
     batch, length = values.shape
     tiled = jnp.pad(values, ((0, 0), (0, -length % tile)), mode="edge").reshape(batch, ceil_div(length, tile), tile)
     return jnp.stack([tiled.min(axis=-1), tiled.max(axis=-1)], axis=-1)
 
 
 def coverage(mask: Array, tiles: Tiles) -> Array:
-    """`Coverage` of mask.cuh, as [B, N / packed heads, query tiles, key tiles], with the mask's size-1 axes kept."""
+    """Each tile's `Coverage` (see mask.cuh), as [B, N / packed heads, query tiles, key tiles]. Size-1 axes stay."""
     window: tuple[int, ...] = (1, tiles.packed_heads, tiles.positions, tiles.keys)
     window = tuple(min(step, size) for step, size in zip(window, mask.shape, strict=True))
     codes = jnp.where(mask, jnp.uint8(1), jnp.uint8(2))
@@ -27,8 +27,8 @@ def coverage(mask: Array, tiles: Tiles) -> Array:
     return jax.lax.reduce_or(tiled, axes=(1, 3, 5, 7))
 
 
-def bits(mask: Array, tiles: Tiles) -> Array:
-    """What `MaskBits` of per_score.cuh reads, as uint32 [B, N, rows, words, 4], with the mask's size-1 axes kept."""
+def pack_bits(mask: Array, tiles: Tiles) -> Array:
+    """The mask as `MaskBits` reads it (bias_and_mask_loads.cuh): uint32 [B, N, rows, words, 4]. Size-1 axes stay."""
     mask, tile = (mask.swapaxes(2, 3), tiles.queries) if tiles.is_transposed else (mask, tiles.keys)
     *leading, columns = mask.shape
     if columns == 1:
@@ -36,5 +36,5 @@ def bits(mask: Array, tiles: Tiles) -> Array:
     else:  # A thread reads one word beyond those that it needs.
         mask = jnp.pad(mask, [(0, 0)] * 3 + [(0, round_up(round_up(columns, tile), 128) + 128 - columns)])
     by_lane = mask.reshape(*leading, -1, 16, 4, 2)
-    eights, odd = (jax.lax.broadcasted_iota(np.uint32, by_lane.shape, axis) for axis in (4, 6))
-    return jax.lax.reduce_or(by_lane.astype(np.uint32) << (2 * eights + odd), axes=(4, 6))
+    column_group, odd = (jax.lax.broadcasted_iota(np.uint32, by_lane.shape, axis) for axis in (4, 6))
+    return jax.lax.reduce_or(by_lane.astype(np.uint32) << (2 * column_group + odd), axes=(4, 6))

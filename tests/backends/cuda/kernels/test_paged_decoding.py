@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_attn._backends.cuda import stored
+from jax_attn._backends.cuda import kv_cache
 from jax_attn._backends.cuda.gpus import capability_of
 from jax_attn._backends.cuda.plan import find_launches
 from jax_attn._backends.cuda.sm80 import Sm80
@@ -37,7 +37,7 @@ LATENT = {"dim": 576, "value_dim": 512, "key_heads": 1, "latent": True}
 @pytest.mark.parametrize("ragged", [True, pytest.param(False, marks=sweep)])
 @pytest.mark.slow
 def test_each_cached_byte_is_loaded_once(more, bytes_of_a_token, ragged):
-    """Beside those, each split of the keys loads its queries."""
+    """Besides the cache, the kernel loads only the queries, once for each split of the keys."""
     pool = Pool([127, 50, 1], [1, 1, 1], dtype=BF16, **more)
     with SM80.active() as launches:
         pools.run(pool.ragged(spare_rows=0) if ragged else pool.padded())
@@ -48,7 +48,7 @@ def test_each_cached_byte_is_loaded_once(more, bytes_of_a_token, ragged):
 def traced(
     arch, use, *, dtype=BF16, stored=BF16, rows=None, heads=32, key_heads=8, dim=128, value_dim=None, latent=False
 ):
-    """What `use(config, arrays, target)` makes of 64 sequences of up to 32,768 tokens, as a jaxpr."""
+    """The jaxpr of `use(config, arrays, target)`, for 64 sequences of up to 32,768 tokens."""
     pages = jax.ShapeDtypeStruct((4096, 16, key_heads, dim), stored)
     arrays = {"query": jax.ShapeDtypeStruct((rows or 64, heads, dim), dtype), "key_pages": pages}
     arrays |= {"value_pages": None if latent else pages, "page_table": jax.ShapeDtypeStruct((64, 2048), np.int32)}
@@ -100,14 +100,16 @@ def test_nothing_spills(arch, name):
     [[32768] + [300] * 63, [32768] + [0] * 63, [1000] * 64, list(range(0, 32768, 512))],
     ids=["one long", "one", "equal", "rising"],
 )
-def test_jobs_follow_the_real_lengths(lengths):
-    """On an H100, no job is much longer than its share of all the keys, or than is worth a block."""
+def test_work_tiles_follow_the_real_lengths(lengths):
+    """On an H100, no work tile has many more keys than its fair share, or than the shortest useful split."""
     problems = []
     traced("sm_90", lambda config, arrays, target: problems.append(Problem.create(config, target, arrays)))
     (problem,), lengths = problems, np.int32(lengths)
     tiles, ones = Sm80.forward_kernel.tiles_for(problem), np.ones(64, np.int32)
-    jobs = stored._jobs(
+    schedule = kv_cache._varlen_schedule(
         problem, {KEY_LENGTHS: lengths, QUERY_LENGTHS: ones, QUERY_STARTS: ones.cumsum(dtype=np.int32) - 1}, tiles
     )
-    assert tiles.splits * problem.key_heads >= 132 and jobs["job_ends"][-1] <= stored.most_jobs(problem, tiles)
-    assert (lengths / np.asarray(jobs["example_splits"])).max() <= max(1.01 * lengths.sum() / tiles.splits, 128)
+    assert tiles.splits * problem.key_heads >= 132 and schedule["work_tile_ends"][-1] <= kv_cache.max_work_tiles(
+        problem, tiles
+    )
+    assert (lengths / np.asarray(schedule["example_splits"])).max() <= max(1.01 * lengths.sum() / tiles.splits, 128)

@@ -1,15 +1,15 @@
-// The interface for the C++ that jax_attn/_backends/cuda/programs.py generates from a user's mask_mod and score_mod:
+// The interface for the C++ that jax_attn/_backends/cuda/mods.py generates from a user's mask_mod and score_mod:
 //
-//   bool mask_mod(const Parameters& p, At at)
-//   Changed score_mod(const Parameters& p, At at, float score)
+//   bool mask_mod(const Parameters& p, ModContext context)
+//   ScoreWithDerivative score_mod(const Parameters& p, ModContext context, float score)
 #pragma once
 
 #include "attention/elementwise.cuh"
 #include "attention/thread_coords.cuh"
 
-struct Changed {
+struct ScoreWithDerivative {
   // The new score, and its derivative by the old one. At a masked score, the derivative may be anything.
-  float score, slope;
+  float score, derivative;
 };
 
 // The position of one of a thread's scores, with methods that load a function's operands at that position. XLA has
@@ -17,15 +17,15 @@ struct Changed {
 //
 // The compiler merges loads from one address, so a thread loads once for each query, key or diagonal that it holds.
 template <class Coords>
-struct At {
+struct ModContext {
   const int example;
   const Coords& coords;
   const int q, k;
 
   // In a ragged batch, all examples share one row of an operand. This advances it to this example's first entry.
   template <class Operand>
-  DEVICE Operand own_part(Operand operand, const int* firsts) const {
-    operand.data += __ldg(firsts + example);
+  DEVICE Operand ragged_slice(Operand operand, const int* starts) const {
+    operand.data += __ldg(starts + example);
     return operand;
   }
 

@@ -7,7 +7,7 @@
 // them. The last bin counts infinities and NaN.
 #pragma once
 
-#include "attention/function.cuh"
+#include "attention/mod_interface.cuh"
 
 constexpr int kBins = Options::kReproducible ? 33 : 1;
 
@@ -31,18 +31,18 @@ DEVICE void add_to_entry(const Gradient& gradient, int example, int head, unsign
 }
 
 // One score's contribution to the gradient of a table that is indexed by a computed `entry`.
-struct Addition {
+struct TableGradientTerm {
   float amount;
   int entry;
 };
 
-// Reduces one tile's contributions into the operands' gradients. Each `add_*` method evaluates `term(at, score,
+// Reduces one tile's contributions into the operands' gradients. Each `add_*` method evaluates `term(context, score,
 // cotangent)` at every score, and sums over the scores that read the same entry. All threads of the block must call it.
 //
 // Per-query, per-key and per-diagonal terms go through shared memory, where one thread sums each row, column or
 // diagonal.
 template <class Coords>
-class LearnedSums {
+class ModGradientReducer {
   using Scores = typename Coords::Scores;
   static constexpr int kPitch = Tiles::kKeys + 1;  // Odd, so that neither rows nor columns have bank conflicts.
 
@@ -85,15 +85,16 @@ class LearnedSums {
   template <class Gradient, class Term>
   DEVICE void add_entry(const Gradient& gradient, Term term) {
     Coords::for_each([&](int q, int k) {
-      const Addition addition = evaluate(term, q, k);
-      add_to_entry(gradient, example, head, min(unsigned(addition.entry), unsigned(gradient.last)), addition.amount);
+      const TableGradientTerm table_term = evaluate(term, q, k);
+      add_to_entry(gradient, example, head, min(unsigned(table_term.entry), unsigned(gradient.last)),
+                   table_term.amount);
     });
   }
 
  private:
   template <class Term>
   DEVICE auto evaluate(Term term, int q, int k) {
-    return term(At<Coords>{example, coords, q, k}, Coords::at(scores, q, k), Coords::at(cotangents, q, k));
+    return term(ModContext<Coords>{example, coords, q, k}, Coords::at(scores, q, k), Coords::at(cotangents, q, k));
   }
 
   DEVICE unsigned address(int row, int column) const { return shared + (row * kPitch + column) * sizeof(float); }

@@ -1,0 +1,47 @@
+"""When the forward kernels pack several heads into a tile (pack-GQA), and split the keys between blocks (split-KV)."""
+
+from jax_attn._backends.cuda.tiles import ceil_div
+from jax_attn._problem.operands import OUTPUT
+from jax_attn._problem.problem import Problem
+from jax_attn._problem.storage import Pages
+
+_MAX_SPLITS, _MAX_PARTIAL_BYTES = 128, 128 << 20
+
+
+def heads_to_pack(problem: Problem, rows: int) -> int:
+    """How many heads to pack into tiles of `rows` rows: more than one only if that saves a tenth of the tiles."""
+
+    def tiles_per_head(packed: int) -> float:
+        return ceil_div(problem.query_length * packed, rows) / packed
+
+    group = problem.heads // problem.key_heads
+    best = min((packed for packed in (1, 2, 4, 8) if group % packed == 0), key=tiles_per_head)
+    return best if tiles_per_head(best) < 0.9 * tiles_per_head(1) else 1
+
+
+def key_splits(problem: Problem, resident_blocks: int, rows: int, packed_heads: int) -> int:
+    """The number of splits for split-KV, on a GPU that holds `resident_blocks` blocks at once.
+
+    Keys are split only to fill idle multiprocessors, and each split must be long enough to pay for its partial result.
+    """
+    blocks = problem.heads // packed_heads
+    limit = min(problem.key_length // shortest_split(rows), _MAX_SPLITS)
+    if uses_varlen_schedule(problem):  # One sequence may have nearly all the keys.
+        limit = min(limit, _MAX_PARTIAL_BYTES // max(4 * problem.results()[OUTPUT].size, 1))
+    else:
+        blocks *= problem.batch * ceil_div(problem.query_length * packed_heads, rows)
+    return max(1, min(resident_blocks // max(blocks, 1), limit))
+
+
+def shortest_split(rows: int) -> int:
+    return max(4 * rows, 128)
+
+
+def uses_varlen_schedule(problem: Problem) -> bool:
+    """Whether the forward pass is scheduled by the sequences' run-time lengths, and not by the arrays' shapes."""
+    return problem.config.find(Pages) is not None
+
+
+def splits_to_tune(splits: int) -> list[int]:
+    """The numbers of splits that the tuner tries besides the default, `splits`."""
+    return [] if splits == 1 else sorted({1, ceil_div(splits, 4), ceil_div(splits, 2), min(2 * splits, _MAX_SPLITS)})
