@@ -14,7 +14,7 @@ from jax_attn._backends.cuda.gpus import capability_of_device
 
 
 def versions(*more: str) -> dict[str, str]:
-    """Of Python, of each installed package that the library needs or that is among `more`, and of a usable NVRTC."""
+    """The versions of Python, of a usable NVRTC, and of the installed dependencies and `more` packages."""
     found = {"python": platform.python_version()}
     for name in ("jax-attn", "jax", "jaxlib", "flax", *more):
         if package := next(iter(importlib.metadata.distributions(name=name)), None):
@@ -31,12 +31,12 @@ def devices() -> dict[str, list[jax.Device]]:
 
 
 def cores() -> int:
-    """How many this process may use."""
+    """The number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def describe(name: str) -> str:
-    """The hardware behind a platform of `devices`."""
+    """Describes the hardware of one platform of `devices()`."""
     if name == "cpu":
         return f"{cpu.processor()}, {cores()} cores"
     kinds = collections.Counter(

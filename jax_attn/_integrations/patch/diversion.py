@@ -1,25 +1,24 @@
-"""Diverts a function in place. Rebinding its name would miss every default argument and `from` import that holds it."""
+"""Redirects a function by replacing its code. Rebinding its name would miss default arguments and `from` imports."""
 
 import importlib.abc
-import importlib.machinery
 import types
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from importlib.machinery import ModuleSpec, PathFinder
 
-Route = Callable[..., Any]  # It takes a function that does what the original did, and then the call's arguments.
+Route = Callable[..., object]  # Takes a copy of the original function, and then the call's arguments.
 
 
-def _trampoline(*args: Any, _jax_attn_route: Route, _jax_attn_original: Any, **kwargs: Any) -> Any:
+def _trampoline(*args: object, _jax_attn_route: Route, _jax_attn_original: object, **kwargs: object) -> object:
     return _jax_attn_route(_jax_attn_original, *args, **kwargs)
 
 
-def divert(function: Any, route: Route) -> Callable[[], None]:
-    """Returns what undoes it. Meanwhile `inspect.signature` and `inspect.unwrap` still find the original."""
+def divert(function: types.FunctionType, route: Route) -> Callable[[], None]:
+    """Returns a function that undoes the change. `inspect.signature` and `inspect.unwrap` still find the original."""
     original = types.FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
     original.__kwdefaults__, attributes = function.__kwdefaults__, dict(vars(function))
     original.__dict__, original.__annotations__ = dict(attributes), function.__annotations__
     function.__kwdefaults__ = {"_jax_attn_route": route, "_jax_attn_original": original}
-    function.__code__, function.__wrapped__ = _trampoline.__code__, original
+    function.__code__, vars(function)["__wrapped__"] = _trampoline.__code__, original
 
     def undo() -> None:
         function.__code__, function.__kwdefaults__ = original.__code__, original.__kwdefaults__
@@ -29,19 +28,19 @@ def divert(function: Any, route: Route) -> Callable[[], None]:
 
 
 class AfterImport(importlib.abc.MetaPathFinder):
-    """In `sys.meta_path`, it calls `then` with each of some modules once that has been imported."""
+    """A finder for `sys.meta_path` that calls `callback` on each of the named modules once it is imported."""
 
-    def __init__(self, names: Collection[str], then: Callable[[types.ModuleType], None]) -> None:
-        self._names, self._then = names, then
+    def __init__(self, names: Collection[str], callback: Callable[[types.ModuleType], None]) -> None:
+        self._names, self._callback = names, callback
 
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in self._names else None
-        if spec is not None:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in self._names else None
+        if spec and spec.loader:
             execute = spec.loader.exec_module
 
-            def execute_and_tell(module: types.ModuleType) -> None:
+            def execute_and_notify(module: types.ModuleType) -> None:
                 execute(module)
-                self._then(module)
+                self._callback(module)
 
-            spec.loader.exec_module = execute_and_tell
+            spec.loader.exec_module = execute_and_notify  # type: ignore[method-assign]
         return spec

@@ -1,7 +1,7 @@
-"""Attention with another library's results for the rows that a mask or a bias hides whole.
+"""Reproduces another library's results for fully masked rows, where `dot_product_attention` gives zeros.
 
-The libraries hide a key by giving it a very low but finite score. That leaves it no weight as long as the row has a far
-higher score, so nearly every row is what the kernels compute. The log-sum-exp shows the others, which are replaced.
+The libraries mask a key by giving it a very low but finite score. It gets no weight as long as the row has a far higher
+score, so nearly every row equals what the kernels compute. The log-sum-exp reveals the other rows, which are replaced.
 """
 
 from typing import Any, NamedTuple
@@ -10,36 +10,38 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jax_attn._api.attention import dot_product_attention
 from jax_attn._problem import meshes
 from jax_attn._problem.operands import accumulation_dtype
 
-Arguments = dict[str, Any]  # Of `dot_product_attention`.
+Arguments = dict[str, Any]  # For `dot_product_attention`.
 
 # A bias this low is an additive mask. Added to it in 16 bits, a row's scores are rounded away.
 _ROUNDS_SCORES_AWAY = -1e3
 
 
 class LibraryScores(NamedTuple):
-    """What a library takes its softmax over."""
+    """How a library represents the logits of its softmax."""
 
-    dtype: np.dtype  # Once the bias is added.
-    hidden: float  # The score of a hidden key.
+    dtype: np.dtype  # The dtype after the bias is added.
+    hidden: float  # The logit of a masked key.
 
 
-def attend(scores: LibraryScores | None, arguments: Arguments) -> Any:
-    """Returns what `dot_product_attention(**arguments)` does, but for those rows. With no `scores` they stay zeros."""
+def attention_like_library(scores: LibraryScores | None, arguments: Arguments) -> Array | tuple[Array, Array]:
+    """`dot_product_attention`, with the library's fully masked rows. If `scores` is None they stay zeros."""
     if scores is None or not _may_have_masked_rows(arguments):
         return dot_product_attention(**arguments)
     added_axes = range(4 - jnp.ndim(arguments["query"]))
     batched = arguments | {name: _with_four_axes(arguments[name]) for name in ("query", "key", "value")}
     with jax.debug_infs(False):  # The log-sum-exp of such a row is -inf until it is replaced.
-        output, log_sum_exp = (x.squeeze(added_axes) for x in _attend(scores, batched | {"return_residual": True}))
+        results = _replace_masked_rows(scores, batched | {"return_residual": True})
+    output, log_sum_exp = (x.squeeze(added_axes) for x in results)
     return (output, log_sum_exp) if arguments.get("return_residual") else output
 
 
-def _with_four_axes(x: Any) -> Array:
+def _with_four_axes(x: ArrayLike) -> Array:
     return jnp.expand_dims(x, range(4 - jnp.ndim(x)))
 
 
@@ -48,31 +50,31 @@ def _may_have_masked_rows(arguments: Arguments) -> bool:
     causes = ["bias", "mask", "key_value_seq_lengths"]
     if queries != keys:  # Otherwise a window, like a causal mask, shows each query its own key.
         causes.append("local_window_size")
-    if arguments.get("return_residual"):  # Beyond its length a row's output is zeros in `jax.nn` too.
+    if arguments.get("return_residual"):  # A row beyond the query length has zero output in `jax.nn` too.
         causes.append("query_seq_lengths")
     has_scores = keys != 0 and 0 not in jnp.shape(arguments["query"])
     return has_scores and any(arguments.get(name) is not None for name in causes)
 
 
-def _attend(scores: LibraryScores, arguments: Arguments) -> tuple[Array, Array]:
+def _replace_masked_rows(scores: LibraryScores, arguments: Arguments) -> tuple[Array, Array]:
     output, log_sum_exp = dot_product_attention(**arguments)
     if (lengths := arguments.get("query_seq_lengths")) is None:
         is_query = jnp.asarray(True)
-    else:  # Beyond its length a row keeps its zeros.
-        is_query = _is_within(lengths, output.shape[-3])[..., None]
+    else:  # Rows beyond the query length keep their zeros.
+        is_query = _length_mask(lengths, output.shape[-3])[..., None]
 
     if arguments.get("bias") is None:
         is_empty = log_sum_exp == -jnp.inf
         uniform = _uniform_attention(arguments, is_empty & is_query)
-        mixed = jnp.where((is_empty & is_query)[..., None], uniform, output.astype(uniform.dtype))
-        return mixed.astype(output.dtype), jnp.where(is_empty, scores.hidden, log_sum_exp)
+        replaced = jnp.where((is_empty & is_query)[..., None], uniform, output.astype(uniform.dtype))
+        return replaced.astype(output.dtype), jnp.where(is_empty, scores.hidden, log_sum_exp)
 
     is_narrow = scores.dtype.itemsize < 4
     if is_narrow or _hides_keys(arguments):
         is_masked = (log_sum_exp < (_ROUNDS_SCORES_AWAY if is_narrow else scores.hidden / 2)) & is_query
-        own_output, own_log_sum_exp = _attend_as_the_library(scores, arguments, is_masked)
-        output = jnp.where(is_masked[..., None], own_output, output)
-        log_sum_exp = jnp.where(is_masked, own_log_sum_exp, log_sum_exp)
+        new_output, new_log_sum_exp = _attention_with_finite_mask(scores, arguments, is_masked)
+        output = jnp.where(is_masked[..., None], new_output, output)
+        log_sum_exp = jnp.where(is_masked, new_log_sum_exp, log_sum_exp)
     log_sum_exp = jnp.where(is_query, log_sum_exp, scores.hidden)
     # The softmax of a row that is -inf throughout is NaN.
     return output * jnp.where(log_sum_exp == -jnp.inf, jnp.nan, 1).astype(output.dtype)[..., None], log_sum_exp
@@ -83,26 +85,26 @@ def _hides_keys(arguments: Arguments) -> bool:
     return bool(arguments.get("is_causal")) or any(x is not None for x in masks)
 
 
-def _is_within(lengths: Any, size: int) -> Array:
-    """[B, size]."""
+def _length_mask(lengths: ArrayLike, size: int) -> Array:
+    """Returns a [B, size] mask of the positions within each length."""
     lengths = jnp.asarray(lengths).reshape(-1, 1)
     return jnp.arange(size, dtype=lengths.dtype)[None] < lengths
 
 
 def _uniform_attention(arguments: Arguments, rows: Array) -> Array:
-    """What those `rows` get when all keys have one score: the mean of the values, after any dropout."""
+    """The output for `rows` in which all keys have the same score: the mean of the values, after any dropout."""
     query, key, value = (arguments[name] for name in ("query", "key", "value"))
     if arguments.get("dropout_rate"):
         zeros = {"query": jnp.zeros_like(query[..., :1]), "key": jnp.zeros_like(key[..., :1])}
-        return _attend_in_rows(rows, arguments | zeros)[0]
+        return _unmasked_attention(rows, arguments | zeros)[0]
     mean = value.astype(accumulation_dtype(value.dtype)).mean(axis=-3, keepdims=True)
     *batch, key_heads, head_dim = mean.shape
     grouped = jnp.broadcast_to(mean[..., None, :], (*batch, key_heads, query.shape[-2] // key_heads, head_dim))
     return grouped.reshape(*batch, query.shape[-2], head_dim)
 
 
-def _attend_in_rows(rows: Array, arguments: Arguments, **options: Any) -> tuple[Array, Array]:
-    """Over all keys, for the `rows` [*B,T,N] that are true. Segment ids let the kernels skip the other queries."""
+def _unmasked_attention(rows: Array, arguments: Arguments, **options: Any) -> tuple[Array, Array]:
+    """Attends over all keys where `rows` [*B,T,N] is true. Segment ids let the kernels skip the other queries."""
     masks = ("mask", "is_causal", "local_window_size", "query_seq_lengths", "key_value_seq_lengths")
     return dot_product_attention(
         **{name: x for name, x in arguments.items() if name not in masks},
@@ -112,13 +114,13 @@ def _attend_in_rows(rows: Array, arguments: Arguments, **options: Any) -> tuple[
     )
 
 
-def _attend_as_the_library(scores: LibraryScores, arguments: Arguments, rows: Array) -> tuple[Array, Array]:
-    """For `rows` whose bias is so low that hidden keys compete: a `score_mod` rounds and hides as the library does."""
+def _attention_with_finite_mask(scores: LibraryScores, arguments: Arguments, rows: Array) -> tuple[Array, Array]:
+    """For `rows` whose bias is so low that masked keys get weight. A `score_mod` rounds and masks like the library."""
     batch_shape, keys = arguments["query"].shape[:-3], arguments["key"].shape[-3]
     masks = [] if arguments.get("mask") is None else [jnp.atleast_1d(arguments["mask"])]
     if (lengths := arguments.get("key_value_seq_lengths")) is not None:
-        masks.append(_is_within(lengths, keys)[:, None, None])
-    tables = [(mask.shape, _as_bits(meshes.replicated(mask))) for mask in masks]  # JAX cannot index a sharded axis.
+        masks.append(_length_mask(lengths, keys)[:, None, None])
+    tables = [(mask.shape, _pack_bits(meshes.replicated(mask))) for mask in masks]  # JAX cannot index a sharded axis.
     window = arguments.get("local_window_size")
     left, right = (None, None) if window is None else np.broadcast_to(window, 2).tolist()
     right = 0 if arguments.get("is_causal") else right
@@ -139,13 +141,13 @@ def _attend_as_the_library(scores: LibraryScores, arguments: Arguments, rows: Ar
         score = jnp.where(score == jnp.inf, -jnp.inf, score).astype(scores.dtype).astype(score.dtype)
         return jnp.where(is_visible, score, scores.hidden)
 
-    return _attend_in_rows(rows, arguments | {"bias": bias}, score_mod=score_mod)
+    return _unmasked_attention(rows, arguments | {"bias": bias}, score_mod=score_mod)
 
 
-def _as_bits(mask: Array) -> Array:
-    """32 keys to an element, since kernels read a table as 32-bit words. `jnp.packbits` refuses symbolic lengths."""
+def _pack_bits(mask: Array) -> Array:
+    """Packs 32 keys into each int32, the word that kernels read. `jnp.packbits` refuses symbolic lengths."""
     *rows, keys = mask.shape
     words = keys // 32 + 1
     padded = jnp.pad(mask, [*[(0, 0)] * len(rows), (0, 32 * words - keys)]).reshape(*rows, words, 32)
-    places = jax.lax.broadcasted_iota(jnp.int32, padded.shape, padded.ndim - 1)
-    return (padded.astype(jnp.int32) << places).sum(axis=-1, dtype=jnp.int32)
+    shifts = jax.lax.broadcasted_iota(jnp.int32, padded.shape, padded.ndim - 1)
+    return (padded.astype(jnp.int32) << shifts).sum(axis=-1, dtype=jnp.int32)

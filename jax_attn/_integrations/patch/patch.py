@@ -21,7 +21,7 @@ _lock = threading.Lock()
 _active: list["Patch"] = []
 _undo = contextlib.ExitStack()
 
-# Part of JAX's own cache keys: None without a patch, and otherwise one token for each patch that reports.
+# Part of JAX's tracing cache keys: None without a patch, and otherwise a token for each patch that reports.
 _trace_key = jax.make_user_context(None)
 
 
@@ -38,7 +38,7 @@ def patch(*, report: bool = False) -> "Patch":
 
 
 class Patch:
-    """What `patch` returns. Printed, it is the report."""
+    """The context manager that `patch` returns. Printing it shows the report."""
 
     def __init__(self, report: bool) -> None:
         self._calls: dict[PatchedCall, None] | None = {} if report else None
@@ -59,7 +59,7 @@ class Patch:
             if not _active:
                 _install()
             _active.append(self)
-            _tell_jax()
+            _update_trace_key()
         return self
 
     def stop(self) -> None:
@@ -67,7 +67,7 @@ class Patch:
             if self not in _active:
                 raise ValueError("This patch is not in force. `stop` undoes one `start`.")
             _active.remove(self)
-            _tell_jax()
+            _update_trace_key()
             if not _active:
                 _undo.close()
 
@@ -77,7 +77,7 @@ class Patch:
         self.stop()
 
 
-def _tell_jax() -> None:
+def _update_trace_key() -> None:
     _trace_key.set_global(tuple(each._token for each in _active if each._calls is not None) if _active else None)
 
 
@@ -88,10 +88,10 @@ def _record(call: PatchedCall) -> None:
 
 
 def _install() -> None:
-    """In the libraries that are imported now, and in others as they come."""
+    """Hooks the libraries that are already imported, and arranges to hook the others when they are."""
     hooks = {hook.module: hook for hook in HOOKS}
 
-    def hook_into(module: ModuleType) -> None:
+    def install_hook(module: ModuleType) -> None:
         hook = hooks[module.__name__]
         try:
             function = inspect.unwrap(operator.attrgetter(hook.function)(module))
@@ -105,9 +105,9 @@ def _install() -> None:
 
     try:
         for name in hooks.keys() & sys.modules.keys():
-            hook_into(sys.modules[name])
-    except BaseException:  # Such as that warning, where warnings are errors.
+            install_hook(sys.modules[name])
+    except BaseException:  # Such as the warning above, if warnings are errors.
         _undo.close()
         raise
-    sys.meta_path.insert(0, finder := diversion.AfterImport(hooks.keys(), hook_into))
+    sys.meta_path.insert(0, finder := diversion.AfterImport(hooks.keys(), install_hook))
     _undo.callback(sys.meta_path.remove, finder)

@@ -1,35 +1,28 @@
-"""One thing to time: its sizes, which keys each query sees, and how much work that is."""
+"""One benchmark case: its sizes, which keys each query sees, and how much work that is."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jax_attn._tools.bench.derivatives import DERIVATIVES
+from jax_attn._problem.layout import Layout
+from jax_attn._tools.bench.derivatives import DERIVATIVES, DerivativeTask
 
 DTYPES = ("bfloat16", "float16", "float32")
-PARTS = 16  # A window, and a packed document, is this part of the length.
-LAYERS, VOCABULARY, EXPANSION = 2, 256, 4  # Of the model that is trained.
-RADIUS = 3  # Of a neighbourhood in a square image.
-BUCKETS = 32  # Of a relative bias.
+SPANS_PER_SEQUENCE = 16  # A window, and by default a packed document, is the key length divided by this.
+LAYERS, VOCABULARY, EXPANSION = 2, 256, 4  # The model of the "training step" task.
+RADIUS = 3  # In pixels, for neighbourhood attention over a square image.
+BUCKETS = 32  # The number of distance buckets in T5's relative bias.
 
-Task = Literal[
-    "forward",
-    "forward+backward",
-    "training step",
-    "jvp",
-    "jvp-of-jvp",
-    "jvp-of-grad",
-    "grad-of-grad",
-    "grad-of-jvp",
-    "jvp-of-jvp-of-grad",
-]
+Tensor = TypeVar("Tensor", np.ndarray, Array)  # PyTorch's tensors work too.
+Task = Literal["forward", "forward+backward", "training step", DerivativeTask]
 Mask = Literal["padding", "window", "packed", "packed-dense", "part-filled", "prefix", "neighbourhood", "uneven"]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Case:
     """Its fields are stored in saved reports, so a new one needs a default."""
 
@@ -42,24 +35,25 @@ class Case:
     key_heads: int
     head_dim: int
     value_head_dim: int
+    _: KW_ONLY
     causal: bool = False
-    mask: Mask | None = None  # The first four are causal too.
-    time_major: bool = False
+    mask: Mask | None = None  # The first four kinds are used together with `causal`.
+    layout: Layout = Layout.BATCH_MAJOR
     data_shards: int = 1
     model_shards: int = 1
     soft_cap: int | None = None
-    as_function: bool = False  # Whether the mask is a `mask_mod`, and dense for the peers that have no such thing.
-    relative_bias: bool = False  # T5's, with the gradient of its table.
+    as_function: bool = False  # Whether the mask is given as a `mask_mod`, or densely to peers without one.
+    relative_bias: bool = False  # T5's learned relative bias, with the gradient of its table.
     page_size: int | None = None
-    cache_dtype: str | None = None  # Of quantised pages, which have a scale for each token and head.
-    latent: bool = False  # Whether the values are part of the keys, in pages.
-    layers: int | None = None  # A decoding step of so many modules, each with a cache of its own.
-    scanned: bool = False  # Whether those run under a `scan`.
-    shared_bias: bool = False  # Of [1,N,T,S], with its gradient.
-    document: int | None = None  # The length of packed documents, unless it is a part of the whole.
+    cache_dtype: str | None = None  # The dtype of quantised pages, which have a scale for each token and head.
+    latent: bool = False  # Whether the paged values are part of the keys, as in MLA.
+    layers: int | None = None  # Times a decoding step of this many modules, each with its own KV cache.
+    scanned: bool = False  # Whether those layers run under a `scan`.
+    shared_bias: bool = False  # A [1,N,T,S] bias, with its gradient.
+    document: int | None = None  # The length of packed documents, if not the default.
 
     def words(self) -> list[str]:
-        """A description, in parts that tables can leave out where all their cases agree."""
+        """Describes the case as a list of words, so that a table can leave out those that all its cases share."""
         dims = dict.fromkeys((self.head_dim, self.value_head_dim))
         words = {
             self.task: True,
@@ -82,24 +76,22 @@ class Case:
             "latent": self.latent,
             f"layers={self.layers}": self.layers is not None,
             "scanned": self.scanned,
-            "time-major": self.time_major,
+            self.layout.name.lower().replace("_", "-"): self.layout is not Layout.BATCH_MAJOR,
             f"mesh={self.data_shards}x{self.model_shards}": self.task == "training step",
         }
         return [word for word, applies in words.items() if applies]
 
     @property
     def span(self) -> int:
-        """The keys in a window or a document."""
-        return self.document or self.keys // PARTS
+        """The number of keys in a window or a document."""
+        return self.document or self.keys // SPANS_PER_SEQUENCE
 
     def lengths(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each example's queries and keys. Padded examples have from all their length down to a quarter."""
+        """Each example's query and key length. Padded examples range from the full length down to a quarter."""
         shares = np.linspace(1, 0.25, self.batch) if self.mask == "padding" else np.ones(self.batch)
-        if self.mask == "uneven":  # One long cache among short ones.
-            return np.full(self.batch, self.queries, np.int32), np.where(
-                np.arange(self.batch), self.keys // 32, self.keys
-            ).astype(np.int32)
-        keys = self.keys // 8 if self.mask == "part-filled" else self.keys
+        keys = np.full(self.batch, self.keys // 8 if self.mask == "part-filled" else self.keys)
+        if self.mask == "uneven":  # One long KV cache among short ones.
+            keys[1:] //= 32
         return (shares * self.queries).astype(np.int32), (shares * keys).astype(np.int32)
 
     def key_range(self, example: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -114,19 +106,19 @@ class Case:
         return np.zeros_like(rows), end
 
     def visible(self, example: int = 0, rows: np.ndarray | None = None) -> np.ndarray:
-        """Boolean [rows, S]; by default for all queries."""
+        """Returns the boolean [rows, S] mask, by default for all queries."""
         rows, keys = np.arange(self.queries) if rows is None else rows, np.arange(self.keys)
         if self.mask == "neighbourhood":
-            return self.mask_mod(None, example, 0, rows[:, None], keys)
+            return self._is_neighbour(rows[:, None], keys)
         first, end = self.key_range(example, rows)
         return (first[:, None] <= keys) & (keys < end[:, None])
 
     def documents(self) -> np.ndarray:
-        """[B,T]."""
+        """Returns the [B,T] segment ids of packed documents."""
         return np.tile(np.arange(self.queries, dtype=np.int32) // self.span, (self.batch, 1))
 
-    def mask_mod(self, documents: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
-        """In what JAX, PyTorch and NumPy have in common."""
+    def mask_mod(self, documents: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        """The mask as a `mask_mod`, in operations that JAX, PyTorch and NumPy all have."""
         match self.mask:
             case "window":
                 return (key <= query) & (query - key < self.span)
@@ -135,23 +127,26 @@ class Case:
             case "prefix":
                 return (key <= query) | (key < self.keys // 4)
             case "neighbourhood":
-                side = math.isqrt(self.keys)
-                down, across = (part.clip(RADIUS, side - 1 - RADIUS) for part in (query // side, query % side))
-                return (abs(down - key // side) <= RADIUS) & (abs(across - key % side) <= RADIUS)
+                return self._is_neighbour(query, key)
         return key <= query
 
+    def _is_neighbour(self, query: Tensor, key: Tensor) -> Tensor:
+        side = math.isqrt(self.keys)
+        down, across = (part.clip(RADIUS, side - 1 - RADIUS) for part in (query // side, query % side))
+        return (abs(down - key // side) <= RADIUS) & (abs(across - key % side) <= RADIUS)
+
     def buckets(self) -> np.ndarray:
-        """T5's, for each key - query from 1 - T on."""
+        """Returns T5's bucket for each value of key - query, from 1 - T up."""
         distances = np.arange(1 - self.queries, self.keys)
         far = np.minimum(8 + 2 * np.log2(np.maximum(abs(distances), 8) / 8), 15)
         return (np.minimum(abs(distances), far) + 16 * (distances > 0)).astype(np.int32)
 
-    def relative_biases(self, table: Any, buckets: Any, head: Any, query: Any, key: Any) -> Any:
-        """From a table of [heads, buckets]."""
+    def relative_biases(self, table: Tensor, buckets: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        """Looks the biases up in a [heads, BUCKETS] table."""
         return table[head, buckets[key - query + (self.queries - 1)]]
 
     def flop(self) -> int:
-        """Of the matrix products, for visible pairs alone: two products forward and five backward."""
+        """Counts the matrix products over visible scores only: two forward and five backward."""
         ranges = (self.key_range(example, np.arange(length)) for example, length in enumerate(self.lengths()[0]))
         pairs = self.heads * sum(int((end - first).sum()) for first, end in ranges)
         if self.mask == "neighbourhood":
@@ -169,13 +164,12 @@ class Case:
         return LAYERS * both + 6 * weights * self.batch * self.queries
 
     def forward_bytes(self) -> int:
-        """The least that a forward pass moves: each input within its length once, and the output."""
+        """The least memory traffic of a forward pass: each input once, within its length, and the output."""
         queries, keys = (int(lengths.sum()) for lengths in self.lengths())
         per_query = (self.head_dim + self.value_head_dim) * jnp.dtype(self.dtype).itemsize
-        stored = (self.head_dim, self.value_head_dim)[: 2 - self.latent]
-        per_key = sum(
-            dim * jnp.dtype(self.cache_dtype or self.dtype).itemsize + 4 * bool(self.cache_dtype) for dim in stored
-        )
+        dims = [self.head_dim] if self.latent else [self.head_dim, self.value_head_dim]
+        scale_bytes = 4 * len(dims) if self.cache_dtype else 0
+        per_key = sum(dims) * jnp.dtype(self.cache_dtype or self.dtype).itemsize + scale_bytes
         return (queries * self.heads * per_query + keys * self.key_heads * per_key) * (self.layers or 1)
 
     def query_bytes(self) -> int:

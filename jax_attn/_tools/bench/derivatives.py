@@ -1,18 +1,19 @@
-"""The tasks that go beyond a gradient. Each is a function of the inputs, a direction, and the output's weights."""
+"""The tasks that time forward-mode and higher derivatives."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-Three = tuple[Array, Array, Array]  # Like the query, the key and the value.
+DerivativeTask = Literal["jvp", "jvp-of-jvp", "jvp-of-grad", "grad-of-grad", "grad-of-jvp", "jvp-of-jvp-of-grad"]
+Primals = tuple[Array, ...]  # The query, key and value, or their tangents.
 
 
 class Derivative(NamedTuple):
-    products: int  # For each score, as the kernels count them.
-    is_like_output: bool  # Whether the first result is. Otherwise the first three are like the inputs.
+    products: int  # The number of matrix products for each tile, as the kernels count them.
+    is_like_output: bool  # Whether it is shaped like the output, or else like the query, key and value.
 
 
 DERIVATIVES = {
@@ -25,13 +26,18 @@ DERIVATIVES = {
 }
 
 
-def results_of(task: str, attend: Callable[..., Array], inputs: Three, direction: Three, weights: Array) -> list[Array]:
-    """The highest derivative comes first. With it comes what a user would keep: the output, or the gradient."""
+def results_of(
+    task: str, attention: Callable[..., Array], inputs: Primals, direction: Primals, weights: Array
+) -> list[Array]:
+    """Returns the task's highest derivative, and then the lower one that a JVP yields with it.
+
+    Gradients are those of sum(weights * output**2) / 2, and tangents are along `direction`.
+    """
 
     def loss(*inputs: Array) -> Array:
-        return (weights * attend(*inputs) ** 2).sum(dtype=jnp.promote_types(weights.dtype, jnp.float32)) / 2
+        return (weights * attention(*inputs) ** 2).sum(dtype=jnp.promote_types(weights.dtype, jnp.float32)) / 2
 
-    def tangent(function: Callable[..., Any]) -> Callable[..., Any]:
+    def tangent(function: Callable[..., object]) -> Callable[..., object]:
         return lambda *inputs: jax.jvp(function, inputs, direction)[1]
 
     gradient = jax.grad(loss, (0, 1, 2))
@@ -39,6 +45,6 @@ def results_of(task: str, attend: Callable[..., Array], inputs: Three, direction
         return list(jax.vjp(gradient, *inputs)[1](direction))
     if task == "grad-of-jvp":
         return list(jax.grad(tangent(loss), (0, 1, 2))(*inputs))
-    function: Callable[..., Any] = attend if DERIVATIVES[task].is_like_output else gradient
-    function = tangent(function) if task.startswith("jvp-of-jvp") else function
+    function: Callable[..., object] = attention if DERIVATIVES[task].is_like_output else gradient
+    function = tangent(function) if task in ("jvp-of-jvp", "jvp-of-jvp-of-grad") else function
     return jax.tree.leaves(jax.jvp(function, inputs, direction)[::-1])

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,30 +15,34 @@ from jax_attn._core.verification import comparison, reference
 from jax_attn._tools.bench import derivatives
 from jax_attn._tools.bench.case import BUCKETS, Case
 
-_POOL = 1_000_003  # A prime, so that a long array does not repeat its rows.
+DeviceArray = TypeVar("DeviceArray")
+Index = tuple[np.ndarray | slice | int, ...]
+
+CACHE_SCALE = 1 / 32  # The quantisation scale of an 8-bit KV cache.
+_POOL_SIZE = 1_000_003  # A prime, so that a long array does not repeat its rows.
 _CHECKED_ROWS = 48
-QUANTUM = 1 / 32  # The scale of a quantised cache.
-_BEYOND_CACHES = 256 << 20
+_MORE_THAN_ANY_CACHE = 256 << 20  # In bytes.
+_PER_KEY = ("key", "value", "t_key", "t_value")  # The other arrays have a row for each query.
 
 
-def noise(seed: int, shape: Sequence[int], dtype: str, stored: str | None = None) -> np.ndarray:
-    """Standard normal values. Repeating a pool takes a hundredth of the time of drawing them all.
+def noise(seed: int, shape: Sequence[int], dtype: str, cache_dtype: str | None = None) -> np.ndarray:
+    """Standard normal values, which a quantised cache of `cache_dtype` can hold exactly.
 
-    They are such that a cache of the dtype `stored` holds them exactly.
+    They repeat a pool of values, which takes a hundredth of the time of drawing them all.
     """
-    return np.resize(_pool(seed, dtype, stored)[: math.prod(shape)], shape)
+    return np.resize(_pool(seed, dtype, cache_dtype)[: math.prod(shape)], shape)
 
 
 @functools.cache
-def _pool(seed: int, dtype: str, stored: str | None) -> np.ndarray:
-    values = np.random.default_rng(seed).standard_normal(_POOL, np.float32)
-    if stored:
-        values = (values / QUANTUM).clip(-127, 127).astype(jnp.dtype(stored)).astype(np.float32) * QUANTUM
+def _pool(seed: int, dtype: str, cache_dtype: str | None) -> np.ndarray:
+    values = np.random.default_rng(seed).standard_normal(_POOL_SIZE, np.float32)
+    if cache_dtype:
+        values = (values / CACHE_SCALE).clip(-127, 127).astype(jnp.dtype(cache_dtype)).astype(np.float32) * CACHE_SCALE
     return values.astype(jnp.dtype(dtype))
 
 
 def relative_bias_of(case: Case) -> dict[str, np.ndarray]:
-    """The first two arguments of `Case.relative_biases`."""
+    """Returns the first two arguments of `Case.relative_biases`."""
     return {"table": noise(4, (case.heads, BUCKETS), "float32"), "buckets": case.buckets()}
 
 
@@ -47,10 +51,10 @@ def shared_bias_of(case: Case) -> np.ndarray:
 
 
 class Inputs:
-    """Host arrays, batch-major.
+    """A case's arrays, on the host and batch-major.
 
-    The check costs little because its cotangent, `probe`, is zero outside a few rows of each example: then the
-    gradients of all keys and values follow from those rows alone.
+    The check is cheap because its cotangent, the array "probe", is zero outside a few rows of each example. The
+    reference then needs only those rows to compute the gradients of all keys and values.
     """
 
     def __init__(self, case: Case) -> None:
@@ -63,80 +67,82 @@ class Inputs:
         }
         if case.task in derivatives.DERIVATIVES:
             self.shapes |= {f"t_{name}": self.shapes[name] for name in ("query", "key", "value")}
-        # Where bandwidth is the limit, calls take turns with several copies, so that no cache holds their inputs.
-        self.copies = min(16, -(-_BEYOND_CACHES // case.forward_bytes())) if case.queries == 1 else 1
-        self._placed: dict[Any, Any] = {}
+        # Memory-bound calls cycle through several copies of their inputs, so that no processor cache can hold them.
+        self.copies = min(16, -(-_MORE_THAN_ANY_CACHE // case.forward_bytes())) if case.queries == 1 else 1
+        self._on_device: dict[object, object] = {}
 
     def array(self, name: str) -> np.ndarray:
         case = self.case
         if name == "value" and case.latent:
             return self.array("key")[..., : case.value_head_dim]
         if name != "probe":
-            stored = case.cache_dtype if name in ("key", "value") else None
-            return noise(list(self.shapes).index(name), self.shapes[name], case.dtype, stored)
+            cache_dtype = case.cache_dtype if name in ("key", "value") else None
+            return noise(list(self.shapes).index(name), self.shapes[name], case.dtype, cache_dtype)
         d_output = self.array("d_output")
         probe = np.zeros_like(d_output)
-        for example in range(self.case.batch):
-            probe[example, self._rows(example)] = d_output[example, self._rows(example)]
+        for example in range(case.batch):
+            probe[example, self._checked_rows(example)] = d_output[example, self._checked_rows(example)]
         return probe
 
-    def placed(self, place: Callable[[np.ndarray], Any], name: str, copy: int = 0) -> Any:
-        """An array in the case's layout, as `place` makes it. The contenders of one framework share it."""
-        if (place, name, copy) not in self._placed:
-            array = self.array(name)
-            self._placed[place, name, copy] = place(array.swapaxes(0, 1).copy() if self.case.time_major else array)
-        return self._placed[place, name, copy]
+    def arguments(self, put: Callable[[np.ndarray], DeviceArray], copy: int | None = None) -> list[DeviceArray]:
+        """Returns the task's arrays in the case's layout: the timed `copy` of them, or by default those to check.
+
+        `put` transfers an array to the device. Contenders that pass the same `put` share their arrays.
+        """
+        names = ["probe" if name == "d_output" and copy is None else name for name in self.shapes]
+        keys = [(put, name, copy or 0) for name in names[: 3 if self.case.task == "forward" else None]]
+        for key in keys:
+            if key not in self._on_device:
+                in_layout = np.moveaxis(self.array(key[1]), 1, self.case.layout.length_axis)
+                self._on_device[key] = put(np.ascontiguousarray(in_layout))
+        return [cast(DeviceArray, self._on_device[key]) for key in keys]
 
     def error_of(self, results: Sequence[np.ndarray]) -> float:
-        """In the case's layout: of the output, of it and three gradients for `probe`, or of a highest derivative."""
-        results = [x.swapaxes(0, 1) if self.case.time_major else x for x in results[:4]]
+        """`results`, in the case's layout, are the output and any gradients for the probe, or a higher derivative."""
+        results = [np.moveaxis(x, self.case.layout.length_axis, 1) for x in results[:4]]
         return max(
-            comparison.relative_error(got[example, positions, heads], expected)
-            for example, parts in self._expected
-            for got, (positions, heads, expected) in zip(results, parts, strict=False)
+            comparison.relative_error(got[index], expected)
+            for parts in self._expected
+            for got, (index, expected) in zip(results, parts, strict=False)
         )
 
-    def _rows(self, example: int) -> np.ndarray:
+    def _checked_rows(self, example: int) -> np.ndarray:
         length = self.case.lengths()[0][example]
         return np.unique(np.linspace(length - 1, 0, _CHECKED_ROWS).astype(int))
 
     @functools.cached_property
-    def _expected(self) -> list[tuple[int, list[tuple[Any, Any, np.ndarray]]]]:
-        """For the first key head of the first example and the last of the last: each result's part, and its place."""
-        case, arrays, found = self.case, [self.array(name) for name in self.shapes], []
+    def _expected(self) -> list[list[tuple[Index, np.ndarray]]]:
+        """For the batch's first and last key head: the index of each result's checked part, and its exact values."""
+        case, arrays, found = self.case, {name: self.array(name) for name in self.shapes}, []
         group = case.heads // case.key_heads
         for example, key_head in {(0, 0), (case.batch - 1, case.key_heads - 1)}:
-            rows, keys = self._rows(example), slice(case.lengths()[1][example])
-            of_queries, of_keys = (rows, slice(key_head * group, (key_head + 1) * group)), (keys, key_head)
-            places: tuple[Any, ...] = (of_queries, of_keys, of_keys, of_queries, of_queries, of_keys, of_keys)[
-                : len(arrays)
-            ]
-            parts = [x[example][place] for x, place in zip(arrays, places, strict=True)]
+            rows, keys = self._checked_rows(example), slice(case.lengths()[1][example])
+            heads = slice(key_head * group, (key_head + 1) * group)
+            per_query, per_key = (example, rows, heads), (example, keys, key_head)
+            parts = [x[per_key] if name in _PER_KEY else x[per_query] for name, x in arrays.items()]
             bias = np.where(case.visible(example, rows)[:, None, keys], 0, -np.inf)
             if case.relative_bias:
-                query, head, key = np.ix_(rows, np.arange(case.heads)[of_queries[1]], np.arange(case.keys)[keys])
+                query, head, key = np.ix_(rows, np.arange(case.heads)[heads], np.arange(case.keys)[keys])
                 bias = bias + case.relative_biases(**relative_bias_of(case), head=head, query=query, key=key)
             if case.shared_bias:
-                bias = bias + shared_bias_of(case)[0, of_queries[1]][:, rows, keys].swapaxes(0, 1).astype(np.float64)
-            derivative = derivatives.DERIVATIVES.get(case.task)
-            places = places[: 1 if derivative.is_like_output else 3] if derivative else (of_queries, *places[:3])
-            results = reference.in_float64(functools.partial(_of_one_key_head, case.task, case.soft_cap), bias, *parts)
-            found.append((example, [(*place, x) for place, x in zip(places, results, strict=False)]))
+                bias = bias + shared_bias_of(case)[0, heads][:, rows, keys].swapaxes(0, 1).astype(np.float64)
+            indices: list[Index] = [per_query, per_query, per_key, per_key]  # Of the output, dQ, dK and dV.
+            if derivative := derivatives.DERIVATIVES.get(case.task):
+                indices = indices[:1] if derivative.is_like_output else indices[1:]
+            results = reference.in_float64(functools.partial(_reference, case.task, case.soft_cap), bias, *parts)
+            found.append(list(zip(indices, results, strict=False)))
         return found
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _of_one_key_head(task: str, soft_cap: int | None, bias: Array, *arrays: Array) -> list[Array]:
-    """The task's results. Queries are [rows, group, D], keys [S, D], and the bias has the mask in it."""
+def _reference(task: str, soft_cap: int | None, bias: Array, *arrays: Array) -> list[Array]:
+    """The task's results for one key head. Queries are [rows, group, D], keys [S, D], and `bias` includes the mask."""
 
-    def attend(query: Array, key: Array, value: Array) -> Array:
-        options: dict[str, Any] = {"logits_soft_cap": soft_cap, "implementation": reference.IMPLEMENTATION}
-        return dot_product_attention(query, key[:, None], value[:, None], bias.swapaxes(0, 1), **options)
+    def attention(query: Array, key: Array, value: Array) -> Array:
+        operands = (query, key[:, None], value[:, None], bias.swapaxes(0, 1))
+        return dot_product_attention(*operands, logits_soft_cap=soft_cap, implementation=reference.IMPLEMENTATION)
 
-    query, key, value, d_output, *direction = arrays
     if task in derivatives.DERIVATIVES:
-        return derivatives.results_of(
-            task, attend, (query, key, value), (direction[0], direction[1], direction[2]), d_output
-        )
-    output, pull_back = jax.vjp(attend, query, key, value)
-    return [output, *pull_back(d_output)]
+        return derivatives.results_of(task, attention, arrays[:3], arrays[4:], arrays[3])
+    output, pull_back = jax.vjp(attention, *arrays[:3])
+    return [output, *pull_back(arrays[3])]

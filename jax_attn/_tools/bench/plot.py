@@ -1,39 +1,31 @@
-"""A report as a picture. Importing this module imports Matplotlib."""
+"""Draws a report as bar charts. Importing this module imports Matplotlib."""
 
 from pathlib import Path
-from typing import Any
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from jax_attn._tools.bench.contenders import PEERS
 from jax_attn._tools.bench.report import OURS, Report, Row
-from jax_attn._tools.bench.tables import titles, unit_of
+from jax_attn._tools.bench.tables import by_dtype, peers_in, titles, unit_of
 
 FORMATS = tuple(FigureCanvasBase.get_supported_filetypes())
 
 # Okabe and Ito's colours and two of Paul Tol's, which stay apart for colour-blind readers.
-_COLOURS = dict(
-    zip(
-        (OURS, *PEERS),
-        ("#0072b2", "#999999", "#009e73", "#e69f00", "#d55e00", "#f0e442", "#cc79a7", "#56b4e9", "#882255", "#44aa99"),
-        strict=True,
-    )
-)
+_PALETTE = "#0072b2", "#999999", "#009e73", "#e69f00", "#d55e00", "#f0e442", "#cc79a7", "#56b4e9", "#882255", "#44aa99"
+_COLOURS = dict(zip((OURS, *PEERS), _PALETTE, strict=True))
 
 
 def draw(report: Report, path: Path) -> None:
-    """One panel for each suite that has times and each of its dtypes."""
-    panels: list[tuple[str, list[Row]]] = []
-    for suite, rows in report.suites().items():
-        for dtype in dict.fromkeys(row.case.dtype for row in rows):
-            timed = [row for row in rows if row.case.dtype == dtype and any(map(row.rate, row.results))]
-            panels += [(suite, timed)] if timed else []
+    """Draws one panel for each dtype of each suite that has timings."""
+    timed = {name: [row for row in rows if any(map(row.rate, row.results))] for name, rows in report.suites().items()}
+    panels = [(suite, rows) for suite in timed for rows in by_dtype(timed[suite]).values()]
     columns = 1 if len(panels) < 2 or max(len(rows) for _, rows in panels) > 16 else 2
     lines = max(1, -(-len(panels) // columns))
     figure = Figure(figsize=(13, 0.8 + 2.9 * lines), layout="constrained")
-    legend: dict[str, Any] = {}
+    legend: dict[str, Artist] = {}
     for at, (suite, rows) in enumerate(panels):
         axes = figure.add_subplot(lines, columns, at + 1)
         _draw_panel(axes, report, suite, rows)
@@ -45,7 +37,7 @@ def draw(report: Report, path: Path) -> None:
 
 def _draw_panel(axes: Axes, report: Report, suite: str, rows: list[Row]) -> None:
     unit, size = unit_of(report, rows[0])
-    names = list(dict.fromkeys(name for row in rows for name in row.results))
+    names = [OURS, *peers_in(rows)]
     width = 0.8 / len(names)
     for order, name in enumerate(names):
         for at, row in enumerate(rows):
@@ -60,11 +52,11 @@ def _draw_panel(axes: Axes, report: Report, suite: str, rows: list[Row]) -> None
             axes.hlines(row.ceiling / size, at - 0.45, at + 0.45, "black", linewidth=1, label="matrix product, or copy")
     common, labels = titles(rows)
     axes.set_title(f"{suite}: {common}", size=10)
-    axes.set_xticks(range(len(rows)), [_stacked(label) for label in labels], size=7)
+    axes.set_xticks(range(len(rows)), [_wrap_label(label) for label in labels], size=7)
     axes.set_xlim(-0.6, len(rows) - 0.4)
     axes.set_ylabel(unit)
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _stacked(label: str) -> str:
+def _wrap_label(label: str) -> str:
     return label.replace(" ", "\n").replace("+", "+\n").replace("packed-", "packed\n")

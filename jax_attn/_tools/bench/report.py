@@ -9,9 +9,10 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from jax_attn._backends.cuda.cache import write_atomically
+from jax_attn._problem.layout import Layout
 from jax_attn._tools.bench.case import DTYPES, Case
 
 FORMAT, VERSION = "jax_attn.bench", 1
@@ -22,11 +23,11 @@ Status = Literal["ok", "refused", "out of memory", "wrong", "failed"]
 
 @dataclass
 class Result:
-    """Of one contender on one case."""
+    """The measurements of one contender on one case."""
 
     status: Status
-    note: str = ""  # Why it has no times, or else which of its implementations ran.
-    seconds: list[float] = field(default_factory=list)  # A call, in each sample.
+    note: str = ""  # Why there are no timings, or else which implementation ran.
+    seconds: list[float] = field(default_factory=list)  # The time of one call, in each sample.
     error: float | None = None  # See `comparison.relative_error`; None if it was not checked or not finite.
     temporary_bytes: int | None = None
     result_bytes: int | None = None
@@ -52,7 +53,7 @@ class Row:
     case: Case
     flop: int
     bytes: int | None  # Set where memory bandwidth, and not arithmetic, is the limit.
-    ceiling: float | None  # The `rate` of a matrix product or a copy, interleaved with the case, on all its devices.
+    ceiling: float | None  # The `rate` of a plain matrix product or copy on all the devices, timed alongside.
     baseline: int | None  # The index of the row that this one was interleaved with, to be compared with it.
     results: dict[str, Result]
 
@@ -62,12 +63,12 @@ class Row:
         return median and (self.bytes or self.flop) / median
 
     def share(self, contender: str) -> float | None:
-        """Of the ceiling."""
+        """The contender's rate as a fraction of the ceiling."""
         rate = self.rate(contender)
         return rate / self.ceiling if rate and self.ceiling else None
 
     def speed_up(self, peer: str) -> float | None:
-        """How many times as fast as the peer we are."""
+        """How many times as fast as the peer jax_attn is."""
         ours, theirs = self.rate(OURS), self.rate(peer)
         return ours / theirs if ours and theirs else None
 
@@ -86,10 +87,12 @@ class Report:
         return {name: [row for row in self.rows if row.suite == name] for name in (row.suite for row in self.rows)}
 
     def save(self, path: Path) -> None:
-        """One line a row, so that the file can be read and compared."""
-        content: dict[str, Any] = {"format": FORMAT, "version": VERSION} | dataclasses.asdict(self)
+        """Writes one line for each row, so that the file can be read and diffed."""
+        content = dataclasses.asdict(self)
+        for row in content["rows"]:
+            row["case"] |= row["case"].pop("layout").keywords
         rows = ",\n".join(json.dumps(row, allow_nan=False) for row in content.pop("rows"))
-        head = json.dumps(content, indent=1).removesuffix("\n}")
+        head = json.dumps({"format": FORMAT, "version": VERSION} | content, indent=1).removesuffix("\n}")
         text = f'{head},\n "rows": [\n{rows}\n]}}\n'
         if is_stream(path):
             path.write_text(text)
@@ -103,22 +106,23 @@ def is_stream(path: Path) -> bool:
 
 
 def load(path: Path) -> Report:
-    """Raises ValueError for a file that is no report, or one of a later format. Unknown fields are passed over."""
-    import msgspec  # Here, so that an offline machine can measure without it.
+    """Raises ValueError if the file is not a report, or has a later format. Unknown fields are ignored."""
+    import msgspec  # Imported here, so that a machine without it can still measure.
 
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        header = msgspec.json.decode(text, type=_Header)
+        content = msgspec.json.decode(path.read_text(encoding="utf-8-sig"))
+        header = msgspec.convert(content, _Header)
         if header.format != FORMAT:
             raise ValueError(f"its `format` is {header.format!r}")
         if header.version <= VERSION:
-            if header.rows is None:
+            if "rows" not in content:
                 raise ValueError("it has no `rows`")
-            report = msgspec.json.decode(text, type=Report)
-            for at, row in enumerate(report.rows):
+            report = msgspec.convert(content, Report)
+            for at, (row, stored) in enumerate(zip(report.rows, content["rows"], strict=True)):
                 for name, holds, need in _rules(row, len(report.rows)):
                     if not holds:
                         raise ValueError(f"`rows[{at}].{name}` must {need}")
+                row.case = dataclasses.replace(row.case, layout=_layout_of(stored["case"], f"rows[{at}].case"))
             return report
     except (ValueError, msgspec.DecodeError) as error:
         raise ValueError(
@@ -131,15 +135,22 @@ def load(path: Path) -> Report:
 
 @dataclass
 class _Header:
-    """What can be read of any version."""
+    """The fields that every version has."""
 
     format: str
     version: int
-    rows: Any = None
+
+
+def _layout_of(case: dict[str, object], name: str) -> Layout:
+    """A case's layout is stored as the keyword arguments that select it. A missing one is false."""
+    for layout in Layout:
+        if all(case.get(keyword, False) is value for keyword, value in layout.keywords.items()):
+            return layout
+    raise ValueError(f"`{name}` must have booleans for `time_major` and `heads_first`, and at most one that is true")
 
 
 def _rules(row: Row, count: int) -> Iterator[tuple[str, bool, str]]:
-    """What the tables rely on and the types do not say: a field, whether it is right, and what it must be."""
+    """Yields (field, whether it is valid, requirement) for what the tables need beyond the fields' types."""
     amounts = {f"case.{name}": value for name, value in vars(row.case).items() if type(value) is int}
     for name, amount in (amounts | {"flop": row.flop, "bytes": row.bytes, "ceiling": row.ceiling}).items():
         yield name, amount is None or amount > 0, "be positive"

@@ -5,7 +5,6 @@ import os
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 
@@ -14,7 +13,7 @@ from jax_attn._core.verification.check import is_out_of_memory
 from jax_attn._tools import machine
 from jax_attn._tools.bench import timing
 from jax_attn._tools.bench.case import Case
-from jax_attn._tools.bench.contenders import Field, takes_part
+from jax_attn._tools.bench.contenders import Lineup, takes_part
 from jax_attn._tools.bench.inputs import Inputs
 from jax_attn._tools.bench.report import OURS, Report, Result, Row, Status
 from jax_attn._tools.bench.suites import Group
@@ -25,7 +24,7 @@ _CEILING_SECONDS = 0.3
 
 
 def default_memory_limit() -> float:
-    """Linux kills a process that takes too much, where a GPU's allocator would raise; hence half."""
+    """On a CPU it is half the RAM, since Linux kills a process that takes too much where a GPU would raise."""
     if stats := jax.local_devices()[0].memory_stats():
         return stats.get("bytes_limit", math.inf)
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2
@@ -34,8 +33,8 @@ def default_memory_limit() -> float:
 @dataclass
 class Runner:
     report: Report  # Grows with each measurement.
-    field: Field
-    seconds: float  # To spend on each contender and case.
+    lineup: Lineup
+    seconds: float  # The sampling time for each contender and case.
     memory_limit: float
 
     @property
@@ -44,13 +43,13 @@ class Runner:
 
     def measure(self, suite: str, group: Group) -> None:
         """Adds a row for each case."""
-        names = [name for name in self.field.contenders if takes_part(name, suite, group)]
+        names = [name for name in self.lineup.contenders if takes_part(name, suite, group)]
         inputs = {case: Inputs(case) for case in group.cases}
         with ThreadPoolExecutor(machine.cores()) as pool:
-            trials = {(c, name): pool.submit(self.field.contenders[name], inputs[c]) for c in inputs for name in names}
+            trials = {(c, name): pool.submit(self.lineup.contenders[name], inputs[c]) for c in inputs for name in names}
 
-        results: dict[Any, Result] = {}
-        works: dict[Any, tuple[Work, float]] = {}
+        results: dict[tuple[Case, str], Result] = {}
+        works: dict[tuple[Case, str] | int, tuple[Work, float]] = {}
         for (case, name), trial in trials.items():
             try:
                 results[case, name], work = self._check(case, trial.result(), group.timed)
@@ -61,15 +60,15 @@ class Runner:
         moves_bytes, first = suite in ("decode", "serving"), group.cases[0]
         amount, ceilings = self._ceilings(first.dtype, moves_bytes) if works else (0, [])
         works |= {at: (work, min(self.seconds, _CEILING_SECONDS)) for at, work in enumerate(ceilings)}
-        failures: dict[Any, Exception] = {}
+        failures: dict[tuple[Case, str] | int, Exception] = {}
         samples = timing.interleave(works, self._on_cpu, failures)
-        for key in results.keys() & works.keys():
+        for key in results:
             if key in failures:
                 results[key] = _failure(key[1], failures[key])
-            else:
-                results[key].seconds = [_rounded(sample) for sample in samples[key]]
+            elif key in samples:
+                results[key].seconds = [_four_digits(sample) for sample in samples[key]]
 
-        # The best framework's, since a low ceiling would flatter everyone. CPU devices share their cores.
+        # Take the faster framework's ceiling, since a low one would flatter everyone. CPU devices share their cores.
         devices = 1 if self._on_cpu else first.data_shards * first.model_shards
         rates = [devices * amount / statistics.median(samples[at]) for at in range(len(ceilings)) if at in samples]
         baseline = len(self.report.rows)
@@ -79,7 +78,7 @@ class Runner:
                 case=case,
                 flop=case.flop(),
                 bytes=case.forward_bytes() if moves_bytes else None,
-                ceiling=_rounded(max(rates)) if rates else None,
+                ceiling=_four_digits(max(rates)) if rates else None,
                 baseline=None if case is first else baseline,
                 results={name: results[case, name] for name in names},
             )
@@ -87,29 +86,29 @@ class Runner:
         ]
 
     def _ceilings(self, dtype: str, moves_bytes: bool) -> tuple[int, list[Work]]:
-        """A number of bytes or FLOP, and each framework's plainest way to get through them."""
+        """Returns a number of bytes or FLOP, and for each framework a copy or a matrix product of that size."""
         if moves_bytes:
             size = 128 << 20 if self._on_cpu else 512 << 20
-            amount, works = 2 * size, [framework.copy(size) for framework in self.field.frameworks]
+            amount, works = 2 * size, [framework.copy(size) for framework in self.lineup.frameworks]
         else:
             size = 8192 if not self._on_cpu else 1024 if machine.cores() <= 4 else 4096
-            amount, works = 2 * size**3, [framework.matrix_product(size, dtype) for framework in self.field.frameworks]
+            amount, works = 2 * size**3, [framework.matrix_product(size, dtype) for framework in self.lineup.frameworks]
         for work in works:
             work.wait(work.start())
         return amount, works
 
     def _check(self, case: Case, trial: Trial, timed: bool) -> tuple[Result, Work | None]:
-        """All of a result but its times, and the work if it deserves timing."""
-        result = Result("ok", trial.note, temporary_bytes=trial.temporary_bytes, result_bytes=trial.result_bytes)
+        """Returns the result without timings, and the work to time if it ran correctly."""
+        result = Result("ok", trial.note, **trial.memory._asdict())
         if not timed:
             return result, None
         if (needed := result.memory or 0) > self.memory_limit:
             result.status = "out of memory"
             result.note = f"it needs {needed / 2**30:.3g} GiB, and the limit is {self.memory_limit / 2**30:.3g}"
             return result, None
-        error, work = trial.check()
-        result.temporary_bytes, result.result_bytes = trial.temporary_bytes, trial.result_bytes
-        result.error = _rounded(error) if math.isfinite(error) else None
+        error, work, memory = trial.check()
+        result.temporary_bytes, result.result_bytes = memory or trial.memory
+        result.error = _four_digits(error) if math.isfinite(error) else None
         # A model's gradients also carry the roundings of all its other layers.
         allowed = comparison.tolerance(case.dtype, self.report.platform) * (4 if case.task == "training step" else 1)
         if error > allowed:
@@ -118,12 +117,12 @@ class Runner:
         return result, work
 
 
-def _rounded(value: float) -> float:
+def _four_digits(value: float) -> float:
     return float(f"{value:.4g}")
 
 
 def _failure(name: str, error: Exception) -> Result:
-    """Peers refuse with errors of every type. We promise NotImplementedError, so anything else is our fault."""
+    """Peers refuse with any type of error. jax_attn promises NotImplementedError, so any other is a failure."""
     text = " ".join(str(error).split())
     status: Status = "refused" if name != OURS or isinstance(error, NotImplementedError) else "failed"
     if is_out_of_memory(error):

@@ -1,8 +1,7 @@
-"""Our contender for the cases that read a cache as a server keeps it: in pages, quantised, or in a stack of layers."""
+"""jax_attn as a contender on the cases whose KV cache is paged, quantised, or kept by a stack of layers."""
 
 import functools
 import itertools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,98 +10,70 @@ from jax import Array
 
 from jax_attn._api.defaults import Name
 from jax_attn._kv_cache.paged import paged_attention
-from jax_attn._tools.bench.inputs import QUANTUM, Inputs
+from jax_attn._tools.bench.inputs import CACHE_SCALE, Inputs
 from jax_attn._tools.bench.timing import Work
-from jax_attn._tools.bench.trial import Trial
+from jax_attn._tools.bench.trial import FirstRun, memory_of
+
+Cache = dict[str, Array]  # A linen module's variables.
 
 
-def prepare(implementation: Name | None, inputs: Inputs) -> Trial:
-    return (_through_layers if inputs.case.layers else _paged)(implementation, inputs)
-
-
-def _paged(implementation: Name | None, inputs: Inputs) -> Trial:
+def run_paged(implementation: Name | None, inputs: Inputs) -> FirstRun:
     """The pages are in random order."""
     case = inputs.case
     assert case.page_size
     table = np.random.default_rng(0).permutation(case.batch * case.keys // case.page_size).astype(np.int32)
-    arrays = {
-        "query": inputs.array("query"),
-        "page_table": table.reshape(case.batch, -1),
-        "key_value_seq_lengths": case.lengths()[1],
-    }
-
-    def check() -> tuple[float, Work]:
-        for name in ("key", "value")[: 2 - case.latent]:
-            x = inputs.array(name)
-            pages = x.reshape(-1, case.page_size or 0, *x.shape[2:])[np.argsort(table)]
-            arrays[f"{name}_pages"] = (
-                (pages / pages.dtype.type(QUANTUM)).astype(case.cache_dtype) if case.cache_dtype else pages
-            )
-            if case.cache_dtype:
-                arrays[f"{name}_scales"] = np.full(pages.shape[:-1], QUANTUM, np.float32)
-        latent: dict[str, Any] = {"value_pages": None, "value_head_dim": case.value_head_dim} if case.latent else {}
-        attend = functools.partial(paged_attention, is_causal=False, implementation=implementation, **latent)
-        compiled = jax.jit(attend).lower(**arrays).compile()
-        turns = itertools.cycle([jax.tree.map(jnp.array, arrays) for _ in range(inputs.copies)])
-        _note_memory(trial, compiled)
-        work = Work(lambda: compiled(**next(turns)), jax.block_until_ready)
-        return inputs.error_of([np.asarray(work.start())]), work
-
-    trial = Trial(check)
-    return trial
+    arrays = {"page_table": table.reshape(case.batch, -1), "key_value_seq_lengths": case.lengths()[1]}
+    for name in ("key",) if case.latent else ("key", "value"):
+        x = inputs.array(name)
+        pages = x.reshape(-1, case.page_size, *x.shape[2:])[np.argsort(table)]
+        if case.cache_dtype:
+            pages = (pages / pages.dtype.type(CACHE_SCALE)).astype(case.cache_dtype)
+            arrays[f"{name}_scales"] = np.full(pages.shape[:-1], CACHE_SCALE, np.float32)
+        arrays[f"{name}_pages"] = pages
+    arrays["query"] = inputs.array("query")
+    step = functools.partial(paged_attention, is_causal=False, implementation=implementation)
+    if case.latent:
+        step = functools.partial(step, value_pages=None, value_head_dim=case.value_head_dim)
+    compiled = jax.jit(step).lower(**arrays).compile()
+    copies = itertools.cycle([jax.tree.map(jnp.array, arrays) for _ in range(inputs.copies)])
+    work = Work(lambda: compiled(**next(copies)))
+    return FirstRun(inputs.error_of([np.asarray(work.start())]), work, memory_of(compiled))
 
 
-def _through_layers(implementation: Name | None, inputs: Inputs) -> Trial:
-    """Each layer has the case's cache, but for the last token, which the step appends."""
+def run_layers(implementation: Name | None, inputs: Inputs) -> FirstRun:
+    """One decoding step. Each layer's cache has the case's keys and values, whose last token the step rewrites."""
     from flax import linen as nn
 
     from jax_attn._nn.linen_attention import DotProductAttention
 
     case, lengths, layers = inputs.case, inputs.case.lengths()[1], inputs.case.layers or 1
+    key, value = inputs.array("key"), inputs.array("value")
+    last_token = (x[np.arange(case.batch), lengths - 1, None] for x in (key, value))
+    tokens = jax.device_put([inputs.array("query"), *last_token])
 
     class Layer(nn.Module):
         @nn.compact
         def __call__(self, total: Array, number: Array | None, tokens: list[Array]) -> tuple[Array, None]:
             attention = DotProductAttention(decode=True, name="attention")
-            return total + attention(*tokens, cache_layer=number, implementation=implementation).astype(
-                total.dtype
-            ), None
+            output = attention(*tokens, cache_layer=number, implementation=implementation)
+            return total + output.astype(total.dtype), None
 
-    def step(caches: Any, tokens: list[Array]) -> tuple[Array, Any]:
-        def apply(layer: nn.Module, cache: dict[str, Array], total: Array, number: Array | None) -> tuple[Array, Any]:
+    def step(caches: list[Cache], tokens: list[Array]) -> tuple[Array, list[Cache]]:
+        """Under `scan` there is a single cache, whose arrays have a layer axis."""
+        layer = nn.scan(Layer, variable_carry="cache", in_axes=(0, nn.broadcast))() if case.scanned else Layer()
+        total, numbers = jnp.zeros(inputs.shapes["d_output"], np.float32), jnp.arange(layers) if case.scanned else None
+        for at, cache in enumerate(caches):
             variables = {"cache": {"attention": cache | {"cache_index": cache["cache_index"] - 1}}}
-            (total, _), changed = layer.apply(variables, total, number, tokens, mutable=["cache"])
-            return total, changed["cache"]["attention"]
-
-        total = jnp.zeros(inputs.shapes["d_output"], np.float32)
-        if case.scanned:
-            stack = nn.scan(Layer, variable_carry="cache", in_axes=(0, nn.broadcast))
-            total, caches = apply(stack(), caches, total, jnp.arange(layers))
-        else:
-            for at, cache in enumerate(caches):
-                total, caches[at] = apply(Layer(), cache, total, None)
+            (total, _), changed = layer.apply(variables, total, numbers, tokens, mutable=["cache"])
+            caches[at] = changed["cache"]["attention"]
         return total / layers, caches
 
-    def check() -> tuple[float, Work]:
-        cache = {"cached_key": inputs.array("key"), "cached_value": inputs.array("value"), "cache_index": lengths}
-        last = (cache[name][np.arange(case.batch), lengths - 1, None] for name in ("cached_key", "cached_value"))
-        tokens, each = jax.device_put([inputs.array("query"), *last]), [cache] * layers
-        held = [None, jax.tree.map(lambda *x: jnp.stack(x), *each) if case.scanned else jax.tree.map(jnp.array, each)]
-        compiled = jax.jit(step, donate_argnums=0).lower(held[1], tokens).compile()
-        _note_memory(trial, compiled)
+    caches = [{"cached_key": key, "cached_value": value, "cache_index": lengths}] * layers
+    caches = [jax.tree.map(lambda *x: jnp.stack(x), *caches)] if case.scanned else jax.tree.map(jnp.array, caches)
+    compiled = jax.jit(step, donate_argnums=0).lower(caches, tokens).compile()
 
-        def start() -> Any:
-            held[:] = compiled(held[1], tokens)
-            return held[0]
+    def start() -> Array:
+        output, caches[:] = compiled(caches, tokens)
+        return output
 
-        return inputs.error_of([np.asarray(start())]), Work(start, jax.block_until_ready)
-
-    trial = Trial(check)
-    return trial
-
-
-def _note_memory(trial: Trial, compiled: Any) -> None:
-    """A cache that is updated in place is no result."""
-    if memory := compiled.memory_analysis():
-        trial.temporary_bytes = memory.temp_size_in_bytes
-        trial.result_bytes = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return FirstRun(inputs.error_of([np.asarray(start())]), Work(start), memory_of(compiled))

@@ -1,4 +1,4 @@
-"""A report as text, which is also Markdown."""
+"""Formats a report as text, which is also valid Markdown."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -8,16 +8,23 @@ from jax_attn._tools.text_table import text_table
 
 
 def titles(rows: Sequence[Row]) -> tuple[str, list[str]]:
-    """What all the rows' cases have in common, and what is left of each."""
+    """Returns the words that all the rows' cases share, and a label of the remaining words for each row."""
     words = [row.case.words() for row in rows]
     common = [word for word in words[0] if all(word in others for others in words)]
-    return " ".join(word for word in common if word != rows[0].suite), [
-        " ".join(word for word in own if word not in common) or "plain" for own in words
-    ]
+    labels = [" ".join(word for word in own if word not in common) or "plain" for own in words]
+    return " ".join(word for word in common if word != rows[0].suite), labels
+
+
+def peers_in(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row.results if name != OURS))
+
+
+def by_dtype(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    return {dtype: [row for row in rows if row.case.dtype == dtype] for dtype in (row.case.dtype for row in rows)}
 
 
 def unit_of(report: Report, row: Row) -> tuple[str, float]:
-    """Of `row.rate`."""
+    """Returns the name and the size of the unit in which `row.rate` is shown."""
     return ("GB/s", 1e9) if row.bytes else ("GFLOP/s", 1e9) if report.platform == "cpu" else ("TFLOP/s", 1e12)
 
 
@@ -32,10 +39,10 @@ def heading(report: Report) -> str:
 
 
 def suite_table(report: Report, suite: str, brief: bool) -> str:
-    """A line for each contender and case; if `brief`, one for each case, with the peers as ratios."""
+    """One line for each contender and case or, if `brief`, one for each case with the peers as ratios."""
     rows = report.suites()[suite]
     common, labels = titles(rows)
-    peers = list(dict.fromkeys(name for row in rows for name in row.results if name != OURS))
+    peers = peers_in(rows)
     figures = ["ms", "spread", unit_of(report, rows[0])[0], "of copy" if rows[0].bytes else "of matmul", "MiB"]
     if all(result.status == "ok" and not result.seconds for row in rows for result in row.results.values()):
         header = ["case", "contender", "results MiB", "temporaries MiB", "temporaries / query"]
@@ -43,13 +50,13 @@ def suite_table(report: Report, suite: str, brief: bool) -> str:
         table = text_table(header, lines, left=2)
     elif brief:
         lines = [
-            [label, *_figures(report, row, OURS), *(_against(row, peer) for peer in peers)]
+            [label, *_figures(report, row, OURS), *(_ratio_or_status(row, peer) for peer in peers)]
             for row, label in zip(rows, labels, strict=True)
         ]
         table = text_table(["case", *figures, *(f"vs {peer}" for peer in peers)], lines)
     else:
         lines = [
-            [label * (name == OURS), _name(name, result), *_figures(report, row, name), _times(row.speed_up(name))]
+            [label * (name == OURS), _name(name, result), *_figures(report, row, name), _ratio(row.speed_up(name))]
             for row, label in zip(rows, labels, strict=True)
             for name, result in row.results.items()
         ]
@@ -64,11 +71,10 @@ def suite_table(report: Report, suite: str, brief: bool) -> str:
 
 
 def summary(report: Report) -> str:
-    parts = [_ceilings(report), _means(report), _baselines(report)]
-    return "\n\n".join(filter(None, parts))
+    return "\n\n".join(filter(None, [_ceilings(report), _geometric_means(report), _comparisons(report)]))
 
 
-def whole(report: Report, brief: bool) -> str:
+def full_text(report: Report, brief: bool) -> str:
     tables = [suite_table(report, suite, brief) for suite in report.suites()]
     return "\n\n".join([heading(report), *tables, summary(report)])
 
@@ -86,9 +92,9 @@ def _figures(report: Report, row: Row, name: str) -> list[str]:
     return [_number(result.median * 1e3), f"{result.spread:.0%}", speed, f"{share:.0%}" if share else "", memory]
 
 
-def _against(row: Row, peer: str) -> str:
+def _ratio_or_status(row: Row, peer: str) -> str:
     status = row.results[peer].status if peer in row.results else ""
-    return _times(row.speed_up(peer)) if status == "ok" else status
+    return _ratio(row.speed_up(peer)) if status == "ok" else status
 
 
 def _memory_lines(row: Row, label: str) -> Iterator[list[str]]:
@@ -112,16 +118,16 @@ def _ceilings(report: Report) -> str:
     return f"**Ceilings**, with their range during the run: {'; '.join(parts)}." if parts else ""
 
 
-def _means(report: Report) -> str:
+def _geometric_means(report: Report) -> str:
     sets = report.suites()
     if "forward" in sets and "backward" in sets:
         sets = {"forward and backward": sets["forward"] + sets["backward"]} | sets
-    peers = list(dict.fromkeys(name for row in report.rows for name in row.results if name != OURS))
-    lines = []
-    for suite, all_rows in sets.items():
-        for dtype in dict.fromkeys(row.case.dtype for row in all_rows):
-            if rows := [row for row in all_rows if row.case.dtype == dtype and row.rate(OURS)]:
-                lines.append([suite, dtype, len(rows), _share(rows), *(_mean(rows, peer) for peer in peers)])
+    peers = peers_in(report.rows)
+    lines = [
+        [suite, dtype, len(rows), _mean_share(rows), *(_mean_speed_up(rows, peer) for peer in peers)]
+        for suite in sets
+        for dtype, rows in by_dtype([row for row in sets[suite] if row.rate(OURS)]).items()
+    ]
     if not lines:
         return ""
     caption = (
@@ -132,22 +138,22 @@ def _means(report: Report) -> str:
     return f"{caption}\n\n{text_table(header, lines, left=2)}"
 
 
-def _share(rows: list[Row]) -> str:
+def _mean_share(rows: list[Row]) -> str:
     longest = max(row.case.keys for row in rows)
     plain = [row for row in rows if row.case.keys == longest and not row.case.causal and not row.case.mask]
     shares = [share for row in plain if (share := row.share(OURS))]
     return f"{statistics.geometric_mean(shares):.0%}" if shares else ""
 
 
-def _mean(rows: list[Row], peer: str) -> str:
+def _mean_speed_up(rows: list[Row], peer: str) -> str:
     ratios = [ratio for row in rows if (ratio := row.speed_up(peer))]
     if not ratios:
         return ""
     count = f", {len(ratios)} of {len(rows)}" if len(ratios) < len(rows) else ""
-    return f"{_times(statistics.geometric_mean(ratios))} ({_times(min(ratios))}{count})"
+    return f"{_ratio(statistics.geometric_mean(ratios))} ({_ratio(min(ratios))}{count})"
 
 
-def _baselines(report: Report) -> str:
+def _comparisons(report: Report) -> str:
     lines = []
     for row in report.rows:
         if row.baseline is not None:
@@ -157,15 +163,15 @@ def _baselines(report: Report) -> str:
                 common, labels = titles([row, baseline])
                 memory = ours.memory / base.memory if ours.memory and base.memory else None
                 ratios = (ours.median / base.median, base.median / ours.median, memory)
-                lines.append([common, " vs ".join(labels), *map(_times, ratios)])
+                lines.append([common, " vs ".join(labels), *map(_ratio, ratios)])
     header = ["case", "comparison", "time", "speed", "memory"]
     return f"**jax_attn against itself**\n\n{text_table(header, lines, left=2)}" if lines else ""
 
 
 def _number(value: float) -> str:
-    """At least three digits, and no exponent."""
+    """Formats with at least three digits, and no exponent."""
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value >= 0.001 else f"{value:.3f}"
 
 
-def _times(ratio: float | None) -> str:
+def _ratio(ratio: float | None) -> str:
     return "" if ratio is None else f"{_number(ratio)}x"

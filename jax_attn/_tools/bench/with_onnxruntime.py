@@ -18,21 +18,19 @@ onnxruntime.disable_telemetry_events()  # In case it was imported before.
 _INPUTS, _DOMAIN = ("query", "key", "value"), "com.microsoft"
 
 
-def engine(case: Case, arrays: list[np.ndarray]) -> Callable[[], np.ndarray]:
+def compile_case(case: Case, arrays: list[np.ndarray]) -> Callable[[], np.ndarray]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = machine.cores()
-    options.log_severity_level = 4  # A refusal is raised too.
+    options.log_severity_level = 4  # Log nothing: errors are raised as well.
     options.add_session_config_entry("session.force_spinning_stop", "1")  # The next contender needs the cores.
     session = onnxruntime.InferenceSession(_model(case).SerializeToString(), options, ["CPUExecutionProvider"])
 
     output = np.empty((case.batch, case.queries, case.heads, case.value_head_dim), np.float32)
-    merged = {
-        name: x.reshape(*x.shape[:2], -1) for name, x in zip((*_INPUTS, "output"), (*arrays, output), strict=True)
-    }
     binding = session.io_binding()
-    for name in _INPUTS:
-        binding.bind_cpu_input(name, merged[name])
-    binding.bind_output("output", "cpu", 0, np.float32, merged["output"].shape, output.ctypes.data)
+    for name, x in zip(_INPUTS, arrays, strict=True):
+        binding.bind_cpu_input(name, x.reshape(*x.shape[:2], -1))  # The operators take [B, T, N * D].
+    merged_shape = (case.batch, case.queries, case.heads * case.value_head_dim)
+    binding.bind_output("output", "cpu", 0, np.float32, merged_shape, output.ctypes.data)
 
     def run() -> np.ndarray:
         session.run_with_iobinding(binding)
@@ -42,7 +40,7 @@ def engine(case: Case, arrays: list[np.ndarray]) -> Callable[[], np.ndarray]:
 
 
 def _model(case: Case) -> ModelProto:
-    """`GroupQueryAttention` is its fast causal operator, but takes only one head dim."""
+    """Uses `GroupQueryAttention`, the fast causal operator, unless the values have a head dim of their own."""
     constants = []
     if case.causal and case.head_dim == case.value_head_dim:
         constants = [
@@ -55,11 +53,7 @@ def _model(case: Case) -> ModelProto:
         names = [*_INPUTS], ["output"]
         operator, attributes = "MultiHeadAttention", {"unidirectional": int(case.causal)}
     node = helper.make_node(operator, *names, domain=_DOMAIN, num_heads=case.heads, **attributes)
-    inputs, outputs = (
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in part]
-        for part in (_INPUTS, ["output"])
-    )
-    graph = helper.make_graph([node], "attention", inputs, outputs, constants)
-    return helper.make_model(
-        graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid(_DOMAIN, 1)]
-    )
+    *inputs, output = (helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in (*_INPUTS, "output"))
+    graph = helper.make_graph([node], "attention", inputs, [output], constants)
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid(_DOMAIN, 1)]
+    return helper.make_model(graph, ir_version=10, opset_imports=opsets)

@@ -8,13 +8,13 @@ import numpy as np
 from jax_attn._tools import machine
 from jax_attn._tools.bench.case import Case
 
-sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # OpenVINO then takes a stub of its own.
+sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # OpenVINO falls back to its own stub.
 
 import openvino  # noqa: E402
 from openvino import opset13  # noqa: E402
 
 
-def engine(case: Case, arrays: list[np.ndarray]) -> Callable[[], np.ndarray]:
+def compile_case(case: Case, arrays: list[np.ndarray]) -> Callable[[], np.ndarray]:
     if case.key_heads != case.heads:
         raise NotImplementedError("its operator has no grouped heads")
     parameters = [opset13.parameter(list(array.shape), np.float32) for array in arrays]
@@ -28,7 +28,6 @@ def engine(case: Case, arrays: list[np.ndarray]) -> Callable[[], np.ndarray]:
         "INFERENCE_NUM_THREADS": machine.cores(),
         "ENABLE_CPU_PINNING": False,
     }
-    request = (
-        openvino.Core().compile_model(openvino.Model([output], parameters), "CPU", settings).create_infer_request()
-    )
+    compiled = openvino.Core().compile_model(openvino.Model([output], parameters), "CPU", settings)
+    request = compiled.create_infer_request()
     return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0]

@@ -4,12 +4,11 @@ import argparse
 import contextlib
 import datetime
 import gc
-import importlib
 import itertools
 import math
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import jax
@@ -24,22 +23,13 @@ from jax_attn._tools.bench import contenders, report, suites, tables
 from jax_attn._tools.bench.case import DTYPES
 from jax_attn._tools.bench.report import Report
 from jax_attn._tools.bench.runner import Runner, default_memory_limit
-from jax_attn._tools.cli.flags import CommandError, positive, start_jax
+from jax_attn._tools.cli.flags import CommandError, flag_name, positive_integer, start_jax
 
-_MEASURING = (
-    "suites",
-    "full",
-    "dtypes",
-    "lengths",
-    "head_dims",
-    "implementation",
-    "instruction_set",
-    "peers",
-    "seconds",
-    "memory_limit",
-)
+# All other flags say what to measure. The first two are set by `__main__`.
+_NOT_MEASURING = ("command", "run", "brief", "json", "plot", "load")
 _QUICK_SECONDS, _FULL_SECONDS = 0.15, 1.0
-_LARGEST_SIZE = 2**24  # XLA aborts the process on an array whose size overflows 64 bits, as a peer's scores then may.
+_LARGEST_SIZE = 2**24  # Beyond this a peer's score matrix may overflow 64 bits, and XLA then aborts the process.
+_PEER_PACKAGES = ("torch", "tokamax", "openvino", "onnxruntime", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
 _REMEDIES = {
     "refused": "It refused some for the reasons under the tables: leave --implementation out, or choose other cases.",
     "out of memory": "It had too little memory for some: choose smaller cases, or raise --memory-limit.",
@@ -48,30 +38,22 @@ _REMEDIES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_argument_group("what to measure")
-    what.add_argument(
-        "--suites",
-        nargs="+",
-        choices=suites.SUITES,
-        metavar="SUITE",
-        help=f"of {', '.join(suites.SUITES)} (default: up to {suites.QUICK[-1]}, or all with --full)",
-    )
+
+    def add_choices(flag: str, metavar: str, choices: Collection[str], remark: str = "", nargs: str = "+") -> None:
+        what.add_argument(flag, nargs=nargs, choices=choices, metavar=metavar, help=f"of {', '.join(choices)}{remark}")
+
+    add_choices("--suites", "SUITE", suites.SUITES, f" (default: up to {suites.QUICK[-1]}, or all with --full)")
     what.add_argument("--full", action="store_true", default=None, help="more and larger cases, and more samples")
-    what.add_argument("--dtypes", nargs="+", choices=DTYPES, metavar="DTYPE", help=f"of {', '.join(DTYPES)}")
+    add_choices("--dtypes", "DTYPE", DTYPES)
     what.add_argument("--lengths", nargs="+", type=_size, metavar="T", help="for the suites forward and backward")
-    what.add_argument("--head-dims", nargs="+", type=_size, metavar="D", help="likewise")
+    what.add_argument("--head-dims", nargs="+", type=_size, metavar="D", help="for the suites forward and backward")
     what.add_argument("--implementation", choices=defaults.NAMES[1:], help="of jax_attn (default: its own choice)")
     what.add_argument(
         "--instruction-set",
         choices=native.cpu.runnable_variants(),
         help="of jax_attn's CPU kernels; peers and ceilings keep theirs (default: the first)",
     )
-    what.add_argument(
-        "--peers",
-        nargs="*",
-        choices=contenders.PEERS,
-        metavar="PEER",
-        help=f"none, or some of {', '.join(contenders.PEERS)} (default: all that are present)",
-    )
+    add_choices("--peers", "PEER", contenders.PEERS, ", or none (default: all that are present)", nargs="*")
     what.add_argument(
         "--seconds",
         type=_positive_number,
@@ -135,14 +117,14 @@ def _positive_number(text: str) -> float:
 
 
 def _size(text: str) -> int:
-    if positive(text) > _LARGEST_SIZE:
+    if positive_integer(text) > _LARGEST_SIZE:
         raise argparse.ArgumentTypeError(f"needs at most {_LARGEST_SIZE}, got {text}")
     return int(text)
 
 
 def _plotter(path: Path) -> Callable[[Report, Path], None]:
     try:
-        plot = importlib.import_module("jax_attn._tools.bench.plot")
+        from jax_attn._tools.bench import plot
     except ModuleNotFoundError as error:
         raise CommandError(f"--plot needs Matplotlib ({error}). Run `pip install matplotlib`.") from None
     if path.suffix[1:].lower() not in plot.FORMATS:
@@ -154,13 +136,13 @@ def _given(flags: argparse.Namespace, *names: str) -> list[str]:
     return [name for name in names if getattr(flags, name) is not None]
 
 
-def _spelled(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+def _measuring_flags(flags: argparse.Namespace) -> list[str]:
+    return [name for name in _given(flags, *vars(flags)) if name not in _NOT_MEASURING]
 
 
 def _load(flags: argparse.Namespace) -> Report:
-    if given := _given(flags, *_MEASURING):
-        raise CommandError(f"--load measures nothing, so it cannot go with {_spelled(given[0])}.")
+    if given := _measuring_flags(flags):
+        raise CommandError(f"--load measures nothing, so it cannot go with {flag_name(given[0])}.")
     try:
         result = report.load(flags.load)
     except OSError as error:
@@ -168,33 +150,33 @@ def _load(flags: argparse.Namespace) -> Report:
         raise CommandError(f"{reason} Name a file that `bench --json` wrote.") from None
     except ValueError as error:
         raise CommandError(str(error)) from None
-    print(tables.whole(result, flags.brief))
+    print(tables.full_text(result, flags.brief))
     return result
 
 
 def _measure(flags: argparse.Namespace) -> Report:
     names = list(dict.fromkeys(flags.suites or (suites.SUITES if flags.full else suites.QUICK)))
     if (given := _given(flags, "lengths", "head_dims")) and not {"forward", "backward"} & set(names):
-        raise CommandError(f"{_spelled(given[0])} sets the cases of forward and backward. Add one of them to --suites.")
-    runner = _start(flags, wants_mesh="training" in names)
+        flag = flag_name(given[0])
+        raise CommandError(f"{flag} sets the cases of forward and backward. Add one of them to --suites.")
+    runner = _make_runner(flags, wants_mesh="training" in names)
     result = runner.report
     chosen = {name: tuple(dict.fromkeys(getattr(flags, name) or ())) for name in ("dtypes", "lengths", "head_dims")}
-    breadth = suites.Breadth(
-        result.platform == "cpu", bool(flags.full), machine.cores(), jax.local_device_count(), **chosen
-    )
-    plan = {name: list(suites.SUITES[name](breadth)) for name in names}
+    on_cpu = result.platform == "cpu"
+    setup = suites.Setup(on_cpu, bool(flags.full), machine.cores(), jax.local_device_count(), **chosen)
+    plan = {name: suites.groups_of(name, setup) for name in names}
     print(tables.heading(result), flush=True)
 
     columns = (progress.TextColumn("{task.description}"), progress.BarColumn(), progress.MofNCompleteColumn())
     console, done = Console(stderr=True), 0
     for name, groups in plan.items():
-        # The bar is gone while a table is printed, so that the two streams do not cross on a terminal.
+        # The bar is removed before a table is printed, so that stderr and stdout do not mix on a terminal.
         with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
             task = bar.add_task(name, total=sum(map(len, plan.values())))
             for group in groups:
                 bar.update(task, description=" ".join(group.cases[0].words()), completed=done, refresh=True)
                 runner.measure(name, group)
-                gc.collect()  # The errors of refusals hold their case's arrays in cycles.
+                gc.collect()  # A refusal's exception keeps its case's arrays alive in a reference cycle.
                 done += 1
                 if flags.json:
                     result.save(flags.json)
@@ -203,7 +185,7 @@ def _measure(flags: argparse.Namespace) -> Report:
     return result
 
 
-def _start(flags: argparse.Namespace, wants_mesh: bool) -> Runner:
+def _make_runner(flags: argparse.Namespace, wants_mesh: bool) -> Runner:
     """Starts JAX, and finds the peers."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs the GPU too.
     if wants_mesh and jax.config.jax_num_cpu_devices < 0:  # type: ignore[attr-defined]
@@ -225,24 +207,22 @@ def _start(flags: argparse.Namespace, wants_mesh: bool) -> Runner:
             "--instruction-set is for the CPU kernels. Set JAX_PLATFORMS=cpu, and leave --implementation out."
         )
     native.cpu.prefer_variant(flags.instruction_set or "")
-    field = contenders.find(platform, flags.implementation, flags.peers)
-    if flags.peers and field.absent:
-        name, reason = next(iter(field.absent.items()))
+    lineup = contenders.find(platform, flags.implementation, flags.peers)
+    if flags.peers and lineup.absent:
+        name, reason = next(iter(lineup.absent.items()))
         raise CommandError(f"--peers names {name}, which cannot take part: {reason}. Leave it out.")
 
     words = ["python", "-m", "jax_attn", "bench"]
-    for name in _given(flags, *_MEASURING):
+    for name in _measuring_flags(flags):
         value = getattr(flags, name)
-        words += [_spelled(name), *map(str, value if isinstance(value, list) else [] if value is True else [value])]
+        words += [flag_name(name), *map(str, value if isinstance(value, list) else [] if value is True else [value])]
     result = Report(
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         command=shlex.join(words),
         platform=platform,
         hardware=machine.describe(platform),
-        versions=machine.versions(
-            "torch", "tokamax", "openvino", "onnxruntime", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"
-        ),
-        absent=field.absent,
+        versions=machine.versions(*_PEER_PACKAGES),
+        absent=lineup.absent,
     )
     seconds = flags.seconds or (_FULL_SECONDS if flags.full else _QUICK_SECONDS)
-    return Runner(result, field, seconds, flags.memory_limit * 2**30 if flags.memory_limit else default_memory_limit())
+    return Runner(result, lineup, seconds, flags.memory_limit * 2**30 if flags.memory_limit else default_memory_limit())

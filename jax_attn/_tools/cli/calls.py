@@ -1,7 +1,7 @@
 """Calls of attention, described by sizes and option names, for commands that have no arrays."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,33 +10,37 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._api.alibi import alibi_slopes
+from jax_attn._api.keywords import MaskFunction, ScoreFunction
 from jax_attn._kv_cache.append import append_to_pages
+from jax_attn._problem.layout import Layout
 
 _PAGE_SIZE = 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class SampleCall:
-    """The default sizes are those of training, so that they get the kernels which training gets."""
+    """The default sizes are typical of training, so they select the kernels that training uses."""
 
     batch: int = 4
     query_length: int = 4096
-    key_length: int | None = None  # Here and below, None stands for the query's.
+    key_length: int | None = None  # Each size that is None defaults to the query's.
     heads: int = 16
     key_heads: int | None = None
     head_dim: int = 128
     value_head_dim: int | None = None
     dtype: str = "bfloat16"
     options: tuple[str, ...] = ()  # Keys of `OPTIONS`.
-    score_mod: Callable[..., Any] | None = None
-    mask_mod: Callable[..., Any] | None = None
+    layout: Layout = Layout.BATCH_MAJOR
+    score_mod: ScoreFunction | None = None
+    mask_mod: MaskFunction | None = None
 
     def __str__(self) -> str:
         sizes = (
             f"B={self.batch} T={self.query_length} S={self.keys} N={self.heads} K={self.key_heads or self.heads} "
             f"D={self.head_dim} Dv={self.value_head_dim or self.head_dim}"
         )
-        return ", ".join([sizes, self.dtype, *self.options])
+        layout = [] if self.layout is Layout.BATCH_MAJOR else [self.layout.name.lower().replace("_", "-")]
+        return ", ".join([sizes, self.dtype, *self.options, *layout])
 
     @property
     def keys(self) -> int:
@@ -45,25 +49,23 @@ class SampleCall:
     def arguments(self) -> dict[str, Any]:
         """Keyword arguments, with fixed random data. While JAX is tracing, they take no memory."""
         key_heads = self.key_heads or self.heads
-        arguments: dict[str, Any] = {
-            "query": self.rows(0, self.query_length, self.heads, self.head_dim),
-            "key": self.rows(1, self.keys, key_heads, self.head_dim),
-            "value": self.rows(2, self.keys, key_heads, self.value_head_dim or self.head_dim),
+        arguments: dict[str, object] = {
+            **self.layout.keywords,
+            "query": self.random_tensor(0, self.query_length, self.heads, self.head_dim),
+            "key": self.random_tensor(1, self.keys, key_heads, self.head_dim),
+            "value": self.random_tensor(2, self.keys, key_heads, self.value_head_dim or self.head_dim),
         }
         for name in self.options:
             arguments |= OPTIONS[name].arguments(self)
         return arguments | {name: own for name in ("score_mod", "mask_mod") if (own := getattr(self, name))}
 
-    def rows(self, seed: int, length: int, heads: int, dim: int) -> Array:
-        return self.laid_out(_noise(seed, self.batch, length, heads, dim).astype(self.dtype))
-
-    def laid_out(self, x: Array) -> Array:
-        return x.swapaxes(0, 1) if "time-major" in self.options else x
+    def random_tensor(self, seed: int, length: int, heads: int, dim: int) -> Array:
+        return self.layout.from_batch_major(_noise(seed, self.batch, length, heads, dim).astype(self.dtype))
 
 
 @dataclass(frozen=True, kw_only=True)
 class PagedCall(SampleCall):
-    """Of `paged_attention`, over int8 pages. The first sequence has a chunk of queries, and each other a single one."""
+    """A ragged `paged_attention` call on int8 pages. The first sequence is prefilled, and the others decode."""
 
     def __str__(self) -> str:
         return f"{super().__str__()}, ragged, int8 pages of {_PAGE_SIZE}"
@@ -71,32 +73,32 @@ class PagedCall(SampleCall):
     def arguments(self) -> dict[str, Any]:
         dense, pages = super().arguments(), -(-self.keys // _PAGE_SIZE)
         table = jnp.arange(self.batch * pages)[::-1].reshape(self.batch, pages)
-        places = {"page_table": table, "key_value_seq_lengths": jnp.full(self.batch, self.keys)}
+        paging = {"page_table": table, "key_value_seq_lengths": jnp.full(self.batch, self.keys)}
         starts = jnp.array([0, *range(self.query_length - self.batch + 1, self.query_length + 1)])
-        arguments: dict[str, Any] = places | {"query": dense["query"][0], "query_starts": starts}
+        arguments = paging | {"query": dense["query"][0], "query_starts": starts}
         for name in ("key", "value"):
             empty = jnp.zeros((table.size, _PAGE_SIZE, *dense[name].shape[2:]), jnp.int8)
-            stored = append_to_pages(empty, dense[name], scales=jnp.zeros(empty.shape[:-1], jnp.float32), **places)
+            stored = append_to_pages(empty, dense[name], scales=jnp.zeros(empty.shape[:-1], jnp.float32), **paging)
             arguments |= dict(zip((f"{name}_pages", f"{name}_scales"), stored, strict=True))
         return arguments | {"key_value_seq_lengths": self.keys - 7 * jnp.arange(self.batch)}
 
 
 def reasons_in(refusal: Exception) -> str:
-    """A refusal on one line, without its advice on arguments that a command's user does not pass."""
+    """Returns a refusal's reasons on one line, without its advice about Python arguments."""
     lines = str(refusal).splitlines()
     return " ".join(line.strip() for line in lines if line.startswith(" ")) or " ".join(lines)
 
 
 class OptionFlag(NamedTuple):
     help: str
-    arguments: Callable[[SampleCall], dict[str, Any]]
+    arguments: Callable[[SampleCall], Mapping[str, object]]
 
 
 def _noise(seed: int, *shape: int) -> Array:
     return jax.random.normal(jax.random.key(seed, impl="rbg"), shape, jnp.float32)
 
 
-def _lengths(call: SampleCall) -> dict[str, Any]:
+def _lengths(call: SampleCall) -> dict[str, object]:
     shares = 1 - jnp.arange(call.batch) / (call.batch + 1)
     return {
         "query_seq_lengths": jnp.ceil(shares * call.query_length).astype(jnp.int32),
@@ -104,34 +106,31 @@ def _lengths(call: SampleCall) -> dict[str, Any]:
     }
 
 
-def _segments(call: SampleCall) -> dict[str, Any]:
+def _segments(call: SampleCall) -> dict[str, object]:
     def thirds(length: int) -> Array:
-        return call.laid_out(jnp.broadcast_to(jnp.arange(length) // -(-length // 3), (call.batch, length)))
+        ids = jnp.broadcast_to(jnp.arange(length) // -(-length // 3), (call.batch, length))
+        return jnp.moveaxis(ids, -1, call.layout.token_axis)
 
     return {"query_segment_ids": thirds(call.query_length), "key_value_segment_ids": thirds(call.keys)}
 
 
-def _positions(call: SampleCall) -> dict[str, Any]:
-    """As in a rolling cache."""
+def _positions(call: SampleCall) -> dict[str, object]:
+    """The keys are rotated, as in a rolling KV cache."""
     keys = jnp.roll(jnp.arange(call.keys), call.keys // 3)
     return {"query_positions": jnp.arange(call.keys - call.query_length, call.keys), "key_value_positions": keys}
 
 
-def _shared_keys(call: SampleCall) -> dict[str, Any]:
-    one = dataclasses.replace(call, batch=1, options=("time-major",) * ("time-major" in call.options)).arguments()
+def _shared_keys(call: SampleCall) -> dict[str, object]:
+    one = dataclasses.replace(call, batch=1, options=()).arguments()
     return {"key": one["key"], "value": one["value"]}
 
 
-def _relative_bias(call: SampleCall) -> dict[str, Any]:
+def _relative_bias(call: SampleCall) -> dict[str, object]:
     table = _noise(7, call.heads, 33)
-    return {
-        "score_mod": lambda score, _, head, query, key: (
-            score + table[head, (key - query).clip(-16, 16) + 16].astype(score.dtype)
-        )
-    }
+    return {"score_mod": lambda score, _, h, q, k: score + table[h, (k - q).clip(-16, 16) + 16].astype(score.dtype)}
 
 
-def _prefix_mask(call: SampleCall) -> dict[str, Any]:
+def _prefix_mask(call: SampleCall) -> dict[str, object]:
     return {"mask_mod": lambda batch, _, query, key: (key <= query) | (key < call.keys // (batch + 2))}
 
 
@@ -161,5 +160,4 @@ OPTIONS = {
     "max-logit": OptionFlag("return_max_logit", lambda call: {"return_max_logit": True}),
     "no-precise-gradients": OptionFlag("precise_gradients=False", lambda call: {"precise_gradients": False}),
     "reproducible": OptionFlag("reproducible", lambda call: {"reproducible": True}),
-    "time-major": OptionFlag("time_major", lambda call: {"time_major": True}),
 }

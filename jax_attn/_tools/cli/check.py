@@ -3,7 +3,7 @@
 import argparse
 import functools
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from jax_attn._core import choice
 from jax_attn._core.verification import comparison, reference
 from jax_attn._extension import native
 from jax_attn._kv_cache.paged import paged_attention
+from jax_attn._problem.layout import Layout
 from jax_attn._problem.operands import INPUTS, OUTPUT, T_OUTPUT, Arrays
 from jax_attn._problem.scores import BIAS
 from jax_attn._problem.softmax import MAX_LOGIT, SINKS
@@ -22,21 +23,22 @@ from jax_attn._tools import machine
 from jax_attn._tools.cli.calls import PagedCall, SampleCall, reasons_in
 from jax_attn._tools.cli.flags import CommandError, start_jax
 
-# Lengths span several tiles and end in a ragged one. Each dtype, each option and each kernel has a call.
+# Lengths span several tiles and end in a partial one. Each dtype, layout, option and kernel has a call.
 _call = functools.partial(SampleCall, batch=2, query_length=300, heads=2)
+_time_major = functools.partial(_call, layout=Layout.TIME_MAJOR)
 CALLS = (
     _call(head_dim=128, options=("causal",)),
-    _call(head_dim=192, value_head_dim=128, key_heads=1, options=("causal", "lengths", "time-major", "reproducible")),
+    _time_major(head_dim=192, value_head_dim=128, key_heads=1, options=("causal", "lengths", "reproducible")),
     _call(head_dim=64, key_length=410, heads=4, dtype="float16", options=("mask", "bias", "soft-cap", "sinks")),
     _call(head_dim=40, dtype="float32", options=("window", "segments", "alibi", "dropout", "traced-scale")),
     _call(head_dim=64, options=("positions", "traced-window", "max-logit", "no-precise-gradients", "shared-keys")),
-    _call(head_dim=64, options=("relative-bias", "prefix-mask")),
+    _call(head_dim=64, options=("relative-bias", "prefix-mask"), layout=Layout.HEADS_FIRST),
     _call(query_length=1, key_length=2500, heads=4, key_heads=1, options=("causal", "offset")),
     _call(batch=9, query_length=11, head_dim=24, options=("causal", "lengths")),
     PagedCall(batch=3, query_length=90, key_length=700, heads=4, key_heads=2),
 )
 _WITH_TANGENTS = CALLS[2:4]
-_NAMES = tuple(choice.BACKENDS)
+NamedArrays = dict[str, jax.Array]  # Keyed by the name of the argument.
 
 
 class _Subject(NamedTuple):
@@ -45,20 +47,15 @@ class _Subject(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--implementation", choices=_NAMES, help="check only this one")
+    parser.add_argument("--implementation", choices=choice.BACKENDS, help="check only this one")
     parser.add_argument("--quick", action="store_true", help="only the first call: causal, in bfloat16, with D=128")
 
 
 def run(flags: argparse.Namespace) -> int:
     start_jax()
     platforms = machine.devices()
-    subjects = [
-        _Subject(name, platform)
-        for platform in platforms
-        for name in _NAMES
-        if choice.platform_of(name) in (None, platform)
-    ]
-    subjects = [subject for subject in subjects if flags.implementation in (None, subject.implementation)]
+    names = [flags.implementation] if flags.implementation else choice.BACKENDS
+    subjects = [_Subject(name, on) for on in platforms for name in names if choice.platform_of(name) in (None, on)]
     if not subjects:
         raise CommandError(
             f"--implementation {flags.implementation} cannot run on {' or '.join(platforms)}, and JAX has no other "
@@ -78,7 +75,7 @@ def run(flags: argparse.Namespace) -> int:
         for call, expected, programs in work:
             print(call)
             for subject, program in zip(subjects, programs, strict=True):
-                for name, verdict, text in _compare(call, subject, program.result, *expected.result()):
+                for name, verdict, text in _compare(call, subject, program, *expected.result()):
                     print(f"  {name:22}{text}", flush=True)
                     verdicts.append(verdict)
     print(f"\n{verdicts.count(True)} passed, {verdicts.count(False)} failed, {verdicts.count(None)} skipped")
@@ -86,14 +83,18 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def _compare(
-    call: SampleCall, subject: _Subject, program: Callable[[], Any], inputs: dict[str, jax.Array], expected: Arrays
+    call: SampleCall,
+    subject: _Subject,
+    program: Future[Callable[[NamedArrays], Arrays]],
+    inputs: NamedArrays,
+    expected: Arrays,
 ) -> Iterator[tuple[str, bool | None, str]]:
-    """A name, whether it passed (None: it did not run) and a text, for each build of the subject's kernels."""
+    """Yields a label, whether it passed (None if skipped) and a message, for each build of the subject's kernels."""
     for variant in native.cpu.runnable_variants() if subject.implementation == "cpu" else [""]:
         name = f"{subject.implementation} ({variant or subject.platform})"
         native.cpu.prefer_variant(variant)
         try:
-            runs = jax.device_get(comparison.results_to_check(functools.partial(program(), inputs)))
+            runs = jax.device_get(comparison.results_to_check(functools.partial(program.result(), inputs)))
         except NotImplementedError as refusal:
             yield name, None, f"skipped: {refusal}"
         except Exception as error:
@@ -108,40 +109,41 @@ def _compare(
             native.cpu.prefer_variant("")
 
 
-def _inputs(call: SampleCall) -> dict[str, jax.Array]:
+def _inputs(call: SampleCall) -> NamedArrays:
     """The call's arrays, and the output's cotangent."""
     arrays = {name: x for name, x in call.arguments().items() if isinstance(x, jax.Array)}
-    return arrays | {"d_output": call.rows(7, call.query_length, call.heads, call.value_head_dim or call.head_dim)}
+    value_dim = call.value_head_dim or call.head_dim
+    return arrays | {"d_output": call.random_tensor(7, call.query_length, call.heads, value_dim)}
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _both_passes(call: SampleCall, implementation: str, inputs: dict[str, jax.Array]) -> Arrays:
-    fixed: dict[str, Any] = call.arguments() | inputs | {"implementation": implementation}
+def _both_passes(call: SampleCall, implementation: str, inputs: NamedArrays) -> Arrays:
+    fixed = {**call.arguments(), **inputs, "implementation": implementation}
     d_output = fixed.pop("d_output")
     if isinstance(call, PagedCall):
         return {OUTPUT: paged_attention(**fixed)}
-    # The scale's gradient is one sum that may cancel, so it has no size by which to judge its error.
+    # The scale is not varied: its gradient is one sum that may cancel, so its relative error means nothing.
     varied = {each: fixed.pop(each.name) for each in (*INPUTS, BIAS, SINKS) if each.name in fixed}
 
-    def attend(varied: Arrays) -> tuple[jax.Array, Arrays]:
+    def attention(varied: Arrays) -> tuple[jax.Array, Arrays]:
         arguments: dict[str, Any] = fixed | {operand.name: x for operand, x in varied.items()}
         found = dot_product_attention(**arguments)
         return (found[0], {MAX_LOGIT: found[1]}) if isinstance(found, tuple) else (found, {})
 
-    output, pull_back, more = jax.vjp(attend, varied, has_aux=True)
+    output, pull_back, more = jax.vjp(attention, varied, has_aux=True)
     if call in _WITH_TANGENTS and implementation != "cudnn":
-        more[T_OUTPUT] = jax.jvp(attend, (varied,), (jax.tree.map(jnp.flip, varied),), has_aux=True)[1]
+        more[T_OUTPUT] = jax.jvp(attention, (varied,), (jax.tree.map(jnp.flip, varied),), has_aux=True)[1]
     return {OUTPUT: output} | more | {operand.gradient: x for operand, x in pull_back(d_output)[0].items()}
 
 
-def _reference(call: SampleCall) -> tuple[dict[str, jax.Array], Arrays]:
+def _reference(call: SampleCall) -> tuple[NamedArrays, Arrays]:
     """The inputs, and their expected results."""
     with jax.default_device(reference.device()):
         inputs = jax.device_get(jax.jit(_inputs, static_argnums=0)(call))
     return inputs, reference.in_float64(functools.partial(_both_passes, call, reference.IMPLEMENTATION), inputs)
 
 
-def _compile(call: SampleCall, subject: _Subject) -> Callable[[dict[str, jax.Array]], Arrays]:
+def _compile(call: SampleCall, subject: _Subject) -> Callable[[NamedArrays], Arrays]:
     """Raises NotImplementedError, with the reasons alone, if the subject does not claim to serve the call."""
     on_device = jax.sharding.make_single_device_sharding(machine.devices()[subject.platform][0])
     shapes = jax.tree.map(lambda x: x.update(sharding=on_device), jax.eval_shape(functools.partial(_inputs, call)))

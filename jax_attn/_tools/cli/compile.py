@@ -11,7 +11,6 @@ from jax_attn._backends.cuda import mods, nvrtc
 from jax_attn._mods.options import Function, ScoreMod
 from jax_attn._mods.program import lowering
 from jax_attn._tools.cli import flags as shared
-from jax_attn._tools.cli.calls import reasons_in
 from jax_attn._tools.cli.kernels import launches_of, problem_of
 from jax_attn._tools.text_table import text_table
 
@@ -30,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--forward-mode", action="store_true", help="the tangent kernel, in place of the backward ones")
     parser.add_argument("--out", type=Path, metavar="DIR", help="where to write each kernel's .ptx and .cubin")
-    shared.add_call(parser)
+    shared.add_call_flags(parser)
 
 
 def run(flags: argparse.Namespace) -> int:
@@ -38,16 +37,8 @@ def run(flags: argparse.Namespace) -> int:
     if reason := nvrtc.unavailable():
         raise shared.CommandError(reason)
     start = time.perf_counter()
-    try:
+    with shared.command_errors(TypeError, RuntimeError):  # A user's function may raise TypeError.
         launches = launches_of(call, flags.arch, flags.implementation, flags.forward_mode)
-    except NotImplementedError as error:
-        raise shared.CommandError(reasons_in(error)) from None
-    except TypeError as error:  # Of a user's function.
-        raise shared.CommandError("\n".join([str(error), *getattr(error, "__notes__", ())])) from None
-    except OverflowError:
-        raise shared.CommandError(shared.TOO_LARGE) from None
-    except RuntimeError as error:
-        raise shared.CommandError(str(error)) from None
     seconds = time.perf_counter() - start
 
     problem = problem_of(call, flags.arch)

@@ -1,18 +1,17 @@
-"""What several commands share: the flags that describe a call, and how to refuse."""
+"""What the commands share: the flags that describe a call, and errors without a traceback."""
 
 import argparse
+import contextlib
 import dataclasses
 import pkgutil
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 
 from jax_attn._backends.cuda.gpus import capability_of
+from jax_attn._problem.layout import Layout
 from jax_attn._tools.bench.case import DTYPES
-from jax_attn._tools.cli.calls import OPTIONS, SampleCall
-
-TOO_LARGE = "the call's options need sizes below 2**31. Pass a smaller --batch, --query-length or --key-length."
+from jax_attn._tools.cli.calls import OPTIONS, SampleCall, reasons_in
 
 _SIZES = {
     "head_dim": "D",
@@ -29,6 +28,24 @@ class CommandError(Exception):
     """Ends a command with a message and no traceback."""
 
 
+@contextlib.contextmanager
+def command_errors(*also: type[Exception]) -> Iterator[None]:
+    """Turns a refused or oversized call, and errors of the types in `also`, into CommandError."""
+    try:
+        yield
+    except OverflowError:
+        remedy = "Pass a smaller --batch, --query-length or --key-length."
+        raise CommandError(f"the call's options need sizes below 2**31. {remedy}") from None
+    except NotImplementedError as refusal:
+        raise CommandError(reasons_in(refusal)) from None
+    except also as error:
+        raise CommandError("\n".join([str(error), *getattr(error, "__notes__", ())])) from None
+
+
+def flag_name(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def start_jax() -> None:
     """Raises CommandError if JAX cannot start on the platforms that it was told to use."""
     try:
@@ -41,7 +58,7 @@ def start_jax() -> None:
         ) from None
 
 
-def positive(text: str) -> int:
+def positive_integer(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"needs a positive integer, got {text!r}")
     return int(text)
@@ -55,27 +72,31 @@ def architecture(text: str) -> str:
     return text
 
 
-def function(text: str) -> Callable[..., Any]:
+def importable_function(text: str) -> Callable[..., object]:
     try:
         return pkgutil.resolve_name(text)
     except (ImportError, AttributeError, ValueError) as error:
         raise argparse.ArgumentTypeError(f"needs a function as MODULE:NAME, such as model:my_mask; {error}") from None
 
 
-def add_call(parser: argparse.ArgumentParser) -> None:
+def add_call_flags(parser: argparse.ArgumentParser) -> None:
     sizes = parser.add_argument_group("sizes of the call")
     for name, meaning in _SIZES.items():
         default = getattr(SampleCall, name)
         text = f"{meaning} (default: {default})" if default else meaning
-        sizes.add_argument(f"--{name.replace('_', '-')}", type=positive, default=default, metavar="INT", help=text)
+        sizes.add_argument(flag_name(name), type=positive_integer, default=default, metavar="INT", help=text)
     sizes.add_argument("--dtype", choices=DTYPES, default=SampleCall.dtype, help="(default: %(default)s)")
     options = parser.add_argument_group("options of the call")
     for name, option in OPTIONS.items():
         options.add_argument(f"--{name}", dest="options", action="append_const", const=name, help=f"with {option.help}")
     for name in ("score_mod", "mask_mod"):
         text = f"with your own {name}, which is imported"
-        options.add_argument(f"--{name.replace('_', '-')}", type=function, metavar="MODULE:NAME", help=text)
-    parser.set_defaults(options=[])
+        options.add_argument(flag_name(name), type=importable_function, metavar="MODULE:NAME", help=text)
+    layouts = options.add_mutually_exclusive_group()
+    for layout in (Layout.TIME_MAJOR, Layout.HEADS_FIRST):
+        name = layout.name.lower()
+        layouts.add_argument(flag_name(name), dest="layout", action="store_const", const=layout, help=f"with {name}")
+    parser.set_defaults(options=[], layout=SampleCall.layout)
 
 
 def call_from(flags: argparse.Namespace) -> SampleCall:
@@ -85,6 +106,6 @@ def call_from(flags: argparse.Namespace) -> SampleCall:
         raise CommandError("--positions and --offset both place the queries. Pass one of them.")
     for name, sample in (("score_mod", "relative-bias"), ("mask_mod", "prefix-mask")):
         if getattr(flags, name) and sample in flags.options:
-            raise CommandError(f"--{sample} and --{name.replace('_', '-')} both give a {name}. Pass one of them.")
+            raise CommandError(f"--{sample} and {flag_name(name)} both give a {name}. Pass one of them.")
     fields = {field.name: getattr(flags, field.name) for field in dataclasses.fields(SampleCall)}
     return dataclasses.replace(SampleCall(**fields), options=tuple(flags.options))

@@ -15,7 +15,7 @@ from jax_attn._tools.explain import explain
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", type=shared.architecture, help="a GPU to ask about, such as sm_86, present or not")
-    shared.add_call(parser)
+    shared.add_call_flags(parser)
 
 
 def run(flags: argparse.Namespace) -> int:
@@ -24,25 +24,23 @@ def run(flags: argparse.Namespace) -> int:
     facts = machine.versions()
     facts["jaxlib"] += f" (built against {native.jaxlib_version})"
     facts["nvrtc"] = nvrtc.unavailable() or f"{facts['nvrtc']} at {nvrtc.path()}"
-    facts |= {"driver": _driver(), "package": str(Path(__file__).parents[2]), "kernel cache": _cache()}
+    facts |= {"driver": _driver_status(), "package": str(Path(__file__).parents[2]), "kernel cache": _cache_status()}
     facts |= {f"{name} devices": machine.describe(name) for name in machine.devices()}
     facts["cpu kernels"] = ", ".join(native.cpu.runnable_variants())
     if not nvrtc.unavailable() and (faults := nvrtc.known_faults()):
         facts["nvrtc advice"] = faults
     if gpu := verdicts.gpu_to_verify_on():
-        facts |= {"cudnn": str(jax_primitives.version() or "none"), "verification": _verdicts(gpu)}
+        facts |= {"cudnn": str(jax_primitives.version() or "none"), "verification": _verification_status(gpu)}
     for name, fact in facts.items():
         print(f"{name:14}{fact}")
 
     print(f"\nFor {call}:")
-    try:
+    with shared.command_errors():
         jax.eval_shape(lambda: print(explain(**call.arguments(), arch=flags.arch)))
-    except OverflowError:
-        raise shared.CommandError(shared.TOO_LARGE) from None
     return 0
 
 
-def _driver() -> str:
+def _driver_status() -> str:
     if (supported := driver.cuda_version()) is None:
         return "no NVIDIA driver"
     major, minor = supported
@@ -54,8 +52,8 @@ def _driver() -> str:
     return text
 
 
-def _verdicts(gpu: jax.Device) -> str:
-    """A count of the kernels that passed, and a line for each other."""
+def _verification_status(gpu: jax.Device) -> str:
+    """Counts the kernels that passed verification, and gives a line to each that did not."""
     store = verdicts.VerdictStore(gpu)
     found = store.all()
     others = [f"{digest[:16]} {each}" for digest, each in found.items() if each.outcome is not verdicts.Outcome.PASSED]
@@ -63,7 +61,7 @@ def _verdicts(gpu: jax.Device) -> str:
     return f"\n{'':14}".join([f"{switch}{len(found) - len(others)} kernels have passed on {store.machine}", *others])
 
 
-def _cache() -> str:
+def _cache_status() -> str:
     try:
         folder = cache.folder()
     except RuntimeError as error:

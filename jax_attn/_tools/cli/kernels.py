@@ -14,11 +14,6 @@ from jax_attn._problem.problem import Problem, Target
 from jax_attn._tools.cli.calls import SampleCall
 
 
-def family_of(arch: str) -> str:
-    """The kernel family that is compiled for exactly this architecture."""
-    return "cuda_sm90" if arch == "sm_90a" else "cuda_sm80"
-
-
 def problem_of(call: SampleCall, arch: str) -> Problem:
     problems = []
 
@@ -36,12 +31,13 @@ def launches_of(
     """Every launch of the forward pass, and of the backward or the tangent pass. Each has its compiled `kernel`.
 
     For example `launches_of(SampleCall(head_dim=192, value_head_dim=128, options=("causal",)), "sm_86")`.
-    The implementation is by default `family_of(arch)`; NotImplementedError says why it cannot serve.
+    `implementation` defaults to the kernel family for exactly `arch`. NotImplementedError says why it cannot serve.
     """
+    implementation = implementation or ("cuda_sm90" if arch == "sm_90a" else "cuda_sm80")
     run = device_pass.runner_for(Target("cuda", capability_of(arch)))
 
     def both_passes() -> Arrays:
-        config, arrays, _ = prepare(with_defaults(**call.arguments(), implementation=implementation or family_of(arch)))
+        config, arrays, _ = prepare(with_defaults(**call.arguments(), implementation=implementation))
         config = config.for_differentiation()
         varied = {operand: arrays[operand] for operand in config.operands if operand.has_gradient}
         results = run(config, FORWARD, arrays)

@@ -2,19 +2,18 @@
 
 import argparse
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax
 
 from jax_attn._api.attention import dot_product_attention
-from jax_attn._backends.cuda.sm90_tiles import TABLE, Choices
+from jax_attn._backends.cuda.sm90_tiles import TABLE
 from jax_attn._tools.cli import flags as shared
-from jax_attn._tools.cli.calls import SampleCall, reasons_in
+from jax_attn._tools.cli.calls import SampleCall
 from jax_attn._tools.tuner.trials import attempts_at, winners_of
 from jax_attn._tools.tuner.tune import calls_in, table_of, tune
 
-_ROWS = {"/".join(map(str, dims)): dims for dims in TABLE}
+_HEAD_DIMS = {"/".join(map(str, dims)): dims for dims in TABLE}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,56 +21,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--defaults",
         nargs="*",
-        choices=_ROWS,
+        choices=_HEAD_DIMS,
         metavar="D/Dv",
         help="store nothing, and print the table of Hopper's default tiles with these rows measured (default: all)",
     )
-    shared.add_call(parser)
+    shared.add_call_flags(parser)
 
 
 def run(flags: argparse.Namespace) -> int:
     call = shared.call_from(flags)
-    if flags.defaults is not None and (call.options or flags.forward_only):
+    if flags.defaults is not None and (call.options or call.layout is not SampleCall.layout or flags.forward_only):
         raise shared.CommandError("--defaults measures plain and causal calls, in both passes. Pass only their sizes.")
     shared.start_jax()
-    try:
+    with shared.command_errors(ValueError, RuntimeError):
         if flags.defaults is None:
             tune(_program(call, flags.forward_only))
         else:
-            _print_defaults(call, [_ROWS[name] for name in flags.defaults or _ROWS])
-    except OverflowError:
-        raise shared.CommandError(shared.TOO_LARGE) from None
-    except NotImplementedError as error:
-        raise shared.CommandError(reasons_in(error)) from None
-    except (ValueError, RuntimeError) as error:
-        raise shared.CommandError(str(error)) from None
+            _print_defaults(call, [_HEAD_DIMS[name] for name in flags.defaults or _HEAD_DIMS])
     return 0
 
 
-def _program(call: SampleCall, forward_only: bool, **more: Any) -> Callable[[], Any]:
-    def program() -> Any:
-        arguments = call.arguments() | more
+def _program(call: SampleCall, forward_only: bool, **more: object) -> Callable[[], object]:
+    def program() -> object:
+        arguments = {**call.arguments(), **more}
 
-        def attend(query: jax.Array) -> jax.Array:
-            given: dict[str, Any] = arguments | {"query": query}
-            return jax.tree.leaves(dot_product_attention(**given))[0]
+        def attention(query: jax.Array) -> jax.Array:
+            return jax.tree.leaves(dot_product_attention(**{**arguments, "query": query}))[0]
 
         if forward_only:
-            return attend(arguments["query"])
-        output, pull_back = jax.vjp(attend, arguments["query"])
+            return attention(arguments["query"])
+        output, pull_back = jax.vjp(attention, arguments["query"])
         return pull_back(output)
 
     return program
 
 
 def _print_defaults(sizes: SampleCall, rows: list[tuple[int, int]]) -> None:
-    """Every row keeps the width of the call: its heads times their dim."""
+    """Measures these head dims, each at the same model width (heads times head dim) as `sizes`."""
     table = dict(TABLE)
     for dims in rows:
         heads = max(1, sizes.heads * sizes.head_dim // dims[0])
         plain = dataclasses.replace(sizes, heads=heads, key_heads=None, head_dim=dims[0], value_head_dim=dims[1])
-        causal = _fastest(dataclasses.replace(plain, options=("causal",)), forward_only=False)
-        found = causal | {"unmasked_forward": _fastest(plain, forward_only=True).get("forward")}
+        causal = _fastest_settings(dataclasses.replace(plain, options=("causal",)), forward_only=False)
+        found = causal | {"unmasked_forward": _fastest_settings(plain, forward_only=True).get("forward")}
         for column, settings in found.items():
             if settings:
                 choice = getattr(table[dims], column)
@@ -79,13 +71,12 @@ def _print_defaults(sizes: SampleCall, rows: list[tuple[int, int]]) -> None:
 
     print("TABLE = {")
     for dims, row in table.items():
-        print(
-            f"    {dims}: {Choices.__name__}({', '.join(f'{type(choice).__name__}{tuple(choice)}' for choice in row)}),"
-        )
+        tiles = ", ".join(f"{type(choice).__name__}{tuple(choice)}" for choice in row)
+        print(f"    {dims}: {type(row).__name__}({tiles}),")
     print("}")
 
 
-def _fastest(sample: SampleCall, forward_only: bool) -> dict[str, Any]:
+def _fastest_settings(sample: SampleCall, forward_only: bool) -> dict[str, Mapping[str, object]]:
     """The winning settings of each pass."""
     (use,) = calls_in(_program(sample, forward_only, implementation="cuda_sm90"))
     attempts = attempts_at(use)

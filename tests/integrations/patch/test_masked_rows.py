@@ -68,9 +68,9 @@ def test_a_bias_and_a_mask_mean_what_they_do_in_the_library(function, dtype, bia
 def test_each_padded_query_has_its_own_dropout():
     """With the identity for values, the output is the weights."""
     inputs = inputs_of() | {"value": np.broadcast_to(np.eye(LENGTH, dtype=np.float32)[:, None], (2, LENGTH, 2, LENGTH))}
-    attend = jax.jit(lambda: nn.dot_product_attention(**inputs, mask=PADDING, dropout_rate=0.25, dropout_rng=KEY))
+    attention = jax.jit(lambda: nn.dot_product_attention(**inputs, mask=PADDING, dropout_rate=0.25, dropout_rng=KEY))
     with jax_attn.patch():
-        weights = np.asarray(attend())[1, :35]
+        weights = np.asarray(attention())[1, :35]
     is_kept = weights != 0
     np.testing.assert_allclose(weights[is_kept], 1 / LENGTH / 0.75, rtol=1e-5)
     assert 0.7 < is_kept.mean() < 0.8 and len(np.unique(is_kept[:, 0], axis=0)) == 35

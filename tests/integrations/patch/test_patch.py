@@ -16,11 +16,11 @@ import jax_attn
 
 pytestmark = pytest.mark.interface
 X = np.random.default_rng(0).standard_normal((2, 8, 2, 16), np.float32)
-attend = jax.jit(lambda x: bound_early(x, x, x, implementation="xla"))
+attention = jax.jit(lambda x: bound_early(x, x, x, implementation="xla"))
 
 
 def is_fused():
-    return "jax_attn_cpu_forward" in attend.lower(X).as_text()
+    return "jax_attn_cpu_forward" in attention.lower(X).as_text()
 
 
 def test_it_nests_retraces_and_undoes_itself():
@@ -47,7 +47,7 @@ def test_entering_again_traces_nothing_again():
 
 def test_the_report():
     patch = jax_attn.patch(report=True).start()
-    attend(X)
+    attention(X)
     patch.stop()
     assert str(patch) == "jax.nn's attention, with a query of float32[2, 8, 2, 16], runs on cpu"
     with pytest.raises(ValueError, match="not in force"):
@@ -113,7 +113,7 @@ def test_it_imports_no_library_and_reaches_those_that_come_later():
 def test_symbolic_lengths_as_keras_infers_shapes_with():
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t, 2, 16"), np.float32)
     with jax_attn.patch(report=True) as patch:
-        assert jax.eval_shape(attend, x).shape == x.shape
+        assert jax.eval_shape(attention, x).shape == x.shape
     assert [call.implementation for call in patch.calls] == ["cpu"]
 
 

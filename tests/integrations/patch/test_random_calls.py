@@ -24,10 +24,10 @@ def test_jax_nn(seed):
         if draw.maybe(0.4):
             fixed[name] = draw.rng.choice(np.int32([0, 1, size - 1, size + 1]), draw.batch or 1)
 
-    def attend(inputs, fixed):
+    def attention(inputs, fixed):
         return jax.nn.dot_product_attention(**inputs, **fixed, **static)
 
-    assert_the_patch_changes_nothing(attend, inputs, fixed, draw.dtype)
+    assert_the_patch_changes_nothing(attention, inputs, fixed, draw.dtype)
 
 
 @pytest.mark.parametrize("seed", seeds(in_ci=4))
@@ -36,7 +36,7 @@ def test_linen(seed):
     inputs, fixed, static = draw.flax_arguments(value_head_dim=draw.one_of(4, 3))
     static["force_fp32_for_softmax"] = draw.maybe(0.3)
 
-    def attend(inputs, fixed):
+    def attention(inputs, fixed):
         return nn.dot_product_attention(**inputs, **fixed, **static)
 
-    assert_the_patch_changes_nothing(attend, inputs, fixed, draw.dtype)
+    assert_the_patch_changes_nothing(attention, inputs, fixed, draw.dtype)

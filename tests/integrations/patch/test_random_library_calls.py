@@ -20,10 +20,10 @@ def test_nnx(seed):
     if static["is_causal"] and "mask" in fixed:  # NNX then needs one with an entry for each query.
         fixed["mask"] = np.broadcast_to(fixed["mask"], (*fixed["mask"].shape[:-2], draw.queries, draw.keys))
 
-    def attend(inputs, fixed):
+    def attention(inputs, fixed):
         return nnx.dot_product_attention(**inputs, **fixed, **static)
 
-    assert_the_patch_changes_nothing(attend, inputs, fixed, draw.dtype)
+    assert_the_patch_changes_nothing(attention, inputs, fixed, draw.dtype)
 
 
 @pytest.mark.parametrize("seed", seeds(in_ci=2))
@@ -36,13 +36,13 @@ def test_equinox(seed):
     shape = (2, *draw.one_of((), (draw.heads,)), draw.queries, draw.keys)
     mask, inference = draw.mask(shape, draw.one_of(bool, np.float32)), draw.maybe(0.3)
 
-    def attend(inputs, mask):
+    def attention(inputs, mask):
         def of_one_example(x, memory, mask):
             return eqx.combine(inputs[0], rest)(x, memory, memory, mask, key=jax.random.key(0), inference=inference)
 
         return jax.vmap(of_one_example)(*inputs[1:], mask)
 
-    assert_the_patch_changes_nothing(attend, inputs, mask if draw.maybe(0.8) else None, draw.dtype)
+    assert_the_patch_changes_nothing(attention, inputs, mask if draw.maybe(0.8) else None, draw.dtype)
 
 
 @pytest.mark.parametrize("seed", seeds(in_ci=4))
@@ -66,10 +66,10 @@ def test_keras(seed):
         if draw.maybe(0.2):
             masks[name] = draw.mask((2, size))
 
-    def attend(inputs, masks):
+    def attention(inputs, masks):
         return layer.stateless_call(inputs[0], state, *inputs[1:], **masks, **static)[0]
 
-    assert_the_patch_changes_nothing(attend, inputs, masks, draw.dtype)
+    assert_the_patch_changes_nothing(attention, inputs, masks, draw.dtype)
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ import pytest
 
 from jax_attn.__main__ import _main as main
 from jax_attn._extension import native
+from jax_attn._problem.layout import Layout
 from jax_attn._tools import machine
 from jax_attn._tools.bench import contenders, report, suites, timing, with_jax
 from jax_attn._tools.bench.case import Case
@@ -26,11 +27,11 @@ TINY = "bench --suites forward --lengths 16 --head-dims 8 --dtypes float32 --sec
 
 
 def measure(case, peers=("jax.nn-xla",), memory_limit=2**30, suite="test", **functions):
-    field = contenders.find("cpu", None, peers)
-    assert not field.absent
+    lineup = contenders.find("cpu", None, peers)
+    assert not lineup.absent
     for name, function in functions.items():
-        field.contenders[name] = lambda inputs, function=function: with_jax.prepare(with_jax.Peer(function), inputs)
-    runner = Runner(report.Report("", "", "cpu", "", {}), field, seconds=1e-3, memory_limit=memory_limit)
+        lineup.contenders[name] = lambda inputs, function=function: with_jax.prepare(with_jax.Peer(function), inputs)
+    runner = Runner(report.Report("", "", "cpu", "", {}), lineup, seconds=1e-3, memory_limit=memory_limit)
     runner._ceilings = lambda *_: (0, [])
     runner.measure(suite, Group([case]))
     return runner.report.rows[0].results
@@ -38,7 +39,8 @@ def measure(case, peers=("jax.nn-xla",), memory_limit=2**30, suite="test", **fun
 
 CASES = [
     *(replace(CASE, mask=mask) for mask in MASKS),
-    replace(CASE, time_major=True, dtype="bfloat16"),
+    replace(CASE, layout=Layout.TIME_MAJOR, dtype="bfloat16"),
+    replace(CASE, layout=Layout.HEADS_FIRST),
     replace(CASE, task="forward", queries=1, causal=False, mask="part-filled"),
 ]
 FUNCTIONS = [
@@ -63,7 +65,8 @@ def test_an_inference_engine_runs_plain_forward_passes_and_refuses_others(engine
     for case in (plain, replace(plain, causal=False), replace(plain, value_head_dim=8)):
         result = measure(case, [engine])[engine]
         assert (result.status, len(result.seconds) >= 3) == ("ok", True), (case, result)
-    for other in ({"dtype": "bfloat16"}, {"mask": "window"}, {"soft_cap": 3}, {"time_major": True}):
+    layouts = [{"layout": Layout.TIME_MAJOR}, {"layout": Layout.HEADS_FIRST}]
+    for other in ({"dtype": "bfloat16"}, {"mask": "window"}, {"soft_cap": 3}, *layouts):
         assert measure(replace(plain, **other), [engine])[engine].status == "refused"
     assert engine not in measure(CASE, [engine])
 
@@ -190,10 +193,22 @@ def test_samples_are_interleaved(monkeypatch):
 @pytest.mark.parametrize("on_cpu", [True, False])
 @pytest.mark.parametrize("full", [True, False])
 def test_every_suite_has_valid_cases(on_cpu, full):
-    for name, suite in suites.SUITES.items():
-        cases = [case for group in suite(suites.Breadth(on_cpu, full, cores=2, devices=4)) for case in group.cases]
+    for name in suites.SUITES:
+        cases = [
+            case
+            for group in suites.groups_of(name, suites.Setup(on_cpu, full, cores=2, devices=4))
+            for case in group.cases
+        ]
         assert cases, name
         assert all(case.flop() > 0 and case.heads % case.key_heads == 0 for case in cases), name
+
+
+@pytest.mark.parametrize("suite", suites.SUITES)
+def test_a_dtypes_cases_do_not_depend_on_the_other_dtypes(suite):
+    def groups(*dtypes):
+        return suites.groups_of(suite, suites.Setup(True, False, cores=2, devices=4, dtypes=dtypes))
+
+    assert groups("float32", "float16") == groups("float32") + groups("float16")
 
 
 @pytest.mark.slow

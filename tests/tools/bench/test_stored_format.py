@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from jax_attn.__main__ import _main as main
+from jax_attn._problem.layout import Layout
 from jax_attn._tools.bench import report, tables
 
 VERSION_1 = Path(__file__).with_name("version_1.json")
@@ -33,7 +34,9 @@ def test_version_1_opens_whole(tmp_path):
     loaded = report.load(VERSION_1)
     loaded.save(tmp_path / "again.json")
     assert_contains(*(json.loads(path.read_text()) for path in (tmp_path / "again.json", VERSION_1)))
-    assert all(f"**{suite}**" in tables.whole(loaded, brief) for suite in loaded.suites() for brief in (False, True))
+    assert all(
+        f"**{suite}**" in tables.full_text(loaded, brief) for suite in loaded.suites() for brief in (False, True)
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,6 +93,7 @@ def places_in(content):
         (("rows", 1, "baseline"), 3, "`rows[1].baseline`"),
         (("rows", 2, "case", "dtype"), "double", "`rows[2].case.dtype`"),
         (("rows", 2, "case", "heads"), 0, "`rows[2].case.heads`"),
+        (("rows", 2, "case", "time_major"), "yes", "`rows[2].case` must have booleans for `time_major`"),
         (OUR_RESULT, MISSING, "`rows[0].results`"),
         ((*OUR_RESULT, "status"), "fine", "'fine'"),
         ((*OUR_RESULT, "seconds"), [0.1], "`rows[0].results.jax_attn.seconds`"),
@@ -111,7 +115,7 @@ def test_whatever_opens_can_be_shown_and_saved(tmp_path, value):
         except ValueError as error:
             assert "not a file that `bench --json` wrote" in str(error), place
         else:
-            assert all("Versions" in tables.whole(loaded, brief) for brief in (False, True)), place
+            assert all("Versions" in tables.full_text(loaded, brief) for brief in (False, True)), place
             loaded.save(tmp_path / "again.json")
             assert report.load(tmp_path / "again.json") == loaded, place
 
@@ -119,6 +123,21 @@ def test_whatever_opens_can_be_shown_and_saved(tmp_path, value):
 @pytest.mark.parametrize("place", [(), ("rows", 0), ("rows", 0, "case"), OUR_RESULT])
 def test_a_field_that_a_later_release_added_is_passed_over(tmp_path, place):
     assert len(report.load(edited(tmp_path, (*place, "later"), [1])).rows) == 3
+
+
+@pytest.mark.parametrize(("flag", "layout"), [("time_major", Layout.TIME_MAJOR), ("heads_first", Layout.HEADS_FIRST)])
+def test_a_layout_is_stored_as_its_keyword(tmp_path, flag, layout):
+    loaded = report.load(edited(tmp_path, ("rows", 0, "case", flag), True))
+    assert [row.case.layout for row in loaded.rows] == [layout, Layout.BATCH_MAJOR, Layout.BATCH_MAJOR]
+    loaded.save(tmp_path / "again.json")
+    case = json.loads((tmp_path / "again.json").read_text())["rows"][0]["case"]
+    assert case[flag] is True and "layout" not in case
+
+
+def test_a_case_with_two_layouts_is_refused(tmp_path):
+    case = small_report()["rows"][0]["case"] | {"time_major": True, "heads_first": True}
+    with pytest.raises(ValueError, match=r"`rows\[0\].case` must .* at most one that is true"):
+        report.load(edited(tmp_path, ("rows", 0, "case"), case))
 
 
 def test_a_report_that_an_editor_saved_with_a_byte_order_mark(tmp_path):

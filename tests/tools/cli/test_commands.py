@@ -15,7 +15,7 @@ from jax_attn._backends.cpu import backend as cpu
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._extension import native
 from jax_attn._problem.operands import KEY
-from jax_attn._tools.cli import check
+from jax_attn._tools.cli import check, info
 
 needs_nvrtc = pytest.mark.skipif(nvrtc.unavailable() is not None, reason="needs NVRTC")
 
@@ -34,6 +34,18 @@ def test_info_names_the_folder_of_the_package(capsys):
     assert main(["info"]) == 0
     folder = re.search(r"^package +(.*)", capsys.readouterr().out, re.MULTILINE)[1]
     assert Path(folder, "_tools/explain.py") == Path(jax_attn.explain.__code__.co_filename)
+
+
+@pytest.mark.parametrize(
+    ("flag", "shape"), [("--causal", (3, 5, 2, 8)), ("--time-major", (5, 3, 2, 8)), ("--heads-first", (3, 2, 5, 8))]
+)
+def test_a_layout_flag_reaches_the_call(flag, shape, monkeypatch, capsys):
+    def explain(*, arch, **arguments):
+        return jax_attn.dot_product_attention(**arguments).shape
+
+    monkeypatch.setattr(info, "explain", explain)
+    assert main(f"info --batch 3 --query-length 5 --heads 2 --head-dim 8 --segments --shared-keys {flag}".split()) == 0
+    assert f"{flag[2:]}:\n{shape}" in capsys.readouterr().out
 
 
 def test_info_without_nvrtc_gives_the_remedy(monkeypatch, capsys):
@@ -95,6 +107,8 @@ def test_compile_writes_each_kernel_and_prints_its_resources(tmp_path, capsys):
         ("compile --arch sm_80 --caus", "unrecognized"),
         ("info --heads 6 --key-heads 4", "--heads must be a multiple of --key-heads"),
         ("check --implementation fast", "invalid choice"),
+        ("info --time-major --heads-first", "not allowed with argument --time-major"),
+        ("tune --defaults --heads-first", "Pass only their sizes"),
         ("info --batch 0", "needs a positive integer"),
         ("info --batch 3000000000 --lengths", "Pass a smaller --batch"),
         ("info --query-length 3000000000 --lengths", "Pass a smaller --batch, --query-length"),

@@ -282,7 +282,8 @@ def test_the_blocks_of_a_ring_are_tuned(file, fastest):
     "flags",
     [
         pytest.param(
-            [*(f"--{name}" for name in ALL_AT_ONCE), "--query-length=70", "--key-length=90"], marks=pytest.mark.sweep
+            [*(f"--{name}" for name in ALL_AT_ONCE), "--time-major", "--query-length=70", "--key-length=90"],
+            marks=pytest.mark.sweep,
         ),
         ["--offset", "--causal", "--shared-keys", "--query-length=1", "--key-length=300", "--forward-only"],
     ],

@@ -10,6 +10,7 @@ from jax_attn._backends.cuda import nvrtc
 from jax_attn._backends.cuda.sm80 import Sm80
 from jax_attn._backends.cuda.sm90 import Sm90
 from jax_attn._problem.config import Config
+from jax_attn._problem.layout import Layout
 from jax_attn._problem.operands import INPUTS
 from jax_attn._problem.problem import Problem, Target
 from jax_attn._problem.scores import Scale, SoftCap
@@ -52,7 +53,7 @@ def test_head_dims(arch, dims, causal):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("option", [name for name in OPTIONS if name not in ("causal", "time-major")])
+@pytest.mark.parametrize("option", [name for name in OPTIONS if name != "causal"])
 @pytest.mark.parametrize(("arch", "dim"), [*itertools.product(["sm_80", "sm_90a"], [64, 128]), ("sm_90a", 256)])
 def test_each_option(arch, dim, option):
     assert_clean(SampleCall(head_dim=dim, options=(option,)), arch)
@@ -112,7 +113,8 @@ def test_the_layout_and_the_sizes_do_not_change_a_kernel(arch):
     def kernels(**changes):
         return [launch.kernel for launch in launches_of(SampleCall(**{"options": ("causal",)} | changes), arch)]
 
-    assert kernels() == kernels(options=("causal", "time-major"), batch=7, query_length=3001, heads=12)
+    for layout in Layout:
+        assert kernels() == kernels(options=("causal",), layout=layout, batch=7, query_length=3001, heads=12)
 
 
 @pytest.mark.parametrize("capability", [80, 86, 90])
