@@ -15,7 +15,7 @@ INT32 = np.iinfo(np.int32)
 
 
 def as_integers(name: str, value: object) -> IntegerArray:
-    """`value` as an array. Host values stay in NumPy, since JAX would silently truncate 64-bit ones."""
+    """Checks that `value` holds integers. Host values stay in NumPy, since JAX would silently truncate 64-bit ones."""
     on_host = not any(isinstance(leaf, Array) or jax.export.is_symbolic_dim(leaf) for leaf in jax.tree.leaves(value))
     try:
         array = np.asarray(value) if on_host else jnp.asarray(value)
@@ -29,7 +29,7 @@ def as_integers(name: str, value: object) -> IntegerArray:
 
 
 def if_known(value: object) -> np.ndarray | None:
-    """`value` on the host, so that it can be checked. None if it is traced, or if other processes hold parts of it."""
+    """Copies `value` to the host, to be checked. Returns None if it is traced, or other processes hold parts of it."""
 
     def is_known(leaf: Any) -> bool:
         if isinstance(leaf, jax.core.Tracer) or jax.export.is_symbolic_dim(leaf):
@@ -40,7 +40,7 @@ def if_known(value: object) -> np.ndarray | None:
 
 
 def clamp(values: IntegerArray, lowest: int = INT32.min, highest: int = INT32.max) -> Array:
-    """int32 values, each the nearest one within the bounds."""
+    """Clamps the values to the bounds, and casts them to int32."""
     if jax.export.is_symbolic_dim(highest):
         return jnp.minimum(clamp(values, lowest), jnp.asarray(highest, jnp.int32))
     own = jnp.iinfo(values.dtype)
@@ -48,7 +48,7 @@ def clamp(values: IntegerArray, lowest: int = INT32.min, highest: int = INT32.ma
 
 
 def within_int32(name: str, values: IntegerArray) -> Array:
-    """int32 values. Those that are known must fit; traced ones saturate, and `beyond_int32` finds those."""
+    """Casts to int32. Known values must fit; traced ones saturate, and `beyond_int32` finds those."""
     if not _fits_int32(values) and (known := if_known(values)) is not None and not _fits_int32(known):
         raise ValueError(f"`{name}` must fit int32, got {known.min()} to {known.max()}. Subtract the least.")
     return clamp(values)
@@ -64,7 +64,7 @@ def beyond_int32(values: IntegerArray) -> Array | None:
 
 
 def relabel(query_ids: IntegerArray, key_ids: IntegerArray, ring: MeshAxes) -> tuple[Array, Array]:
-    """int32 labels, equal within an example exactly where the ids are.
+    """Maps segment ids to int32 labels that are equal, within an example, exactly where the ids are.
 
     The last axis is the sequence, or a shard of one that is spread over the mesh axes `ring`.
     """

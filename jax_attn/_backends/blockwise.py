@@ -34,7 +34,7 @@ _REPEATED_QUERIES, _REPEATED_KEYS = Operand("repeated_queries", "b", np.int32), 
 
 @dataclass(frozen=True)
 class _Repeats(Mask):
-    """So many of a block's first queries and keys belong to the block before."""
+    """Hides the first queries and keys of a block that was moved back to fit, since the block before has them."""
 
     operands = (_REPEATED_QUERIES, _REPEATED_KEYS)
 
@@ -44,7 +44,7 @@ class _Repeats(Mask):
 
 @dataclass(frozen=True)
 class _Tiling:
-    """The queries or the keys, in blocks."""
+    """The queries (letter t) or the keys (letter s), divided into blocks."""
 
     letter: str
     length: int
@@ -52,7 +52,7 @@ class _Tiling:
     count: int
 
     @classmethod
-    def of(cls, letter: str, length: int, most: int) -> "_Tiling":
+    def create(cls, letter: str, length: int, most: int) -> "_Tiling":
         return cls(letter, length, jax.core.min_dim(length, most), (length + most - 1) // most)
 
     def first(self, number: Array) -> Array:
@@ -72,7 +72,7 @@ class Blockwise(Backend):
         return ["it is slower than the kernels"]
 
     def describe(self, problem: Problem, pass_: Pass) -> list[str]:
-        queries, keys = _axes(problem, {})
+        queries, keys = _tilings(problem, {})
         return [f"plain JAX, over blocks of {queries.size} queries x {keys.size} keys"]
 
     def sums_shared_keys(self, problem: Problem) -> bool:
@@ -87,40 +87,40 @@ class Blockwise(Backend):
         # Attention to no keys is where the totals start: it counts the sinks, once.
         start = reference.forward(config, upcast(blocks.cut(config, arrays, "s", 0, 0)))
         problem = replace(problem, config=config.without(Sinks))
-        results = _over_blocks(problem, problem.config.select(arrays), _absorb, start)
+        results = _over_blocks(problem, problem.config.select(arrays), _online_softmax_step, start)
         results[OUTPUT] /= config.layout.broadcast_rows(jnp.where(results[ROW_SUM] == 0, 1, results[ROW_SUM]))
         results |= rows.split_output(results[OUTPUT], problem.dtype)
         return {result: results[result] for result in wanted}
 
     def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
-        return _summed(problem, arrays, reference.tangent)
+        return _sum_over_blocks(problem, arrays, reference.tangent)
 
     def backward(self, problem: Problem, arrays: Arrays, wrt: tuple[Operand, ...]) -> Arrays:
         if OUTPUT in arrays and problem.config.has_all_keys:
             # `delta` takes a sweep of its own. From the output, its rounding errors would not cancel the scores'.
             arrays = rows.drop_output(arrays)
-            found = _summed(problem, arrays, reference.negative_delta)
+            found = _sum_over_blocks(problem, arrays, reference.negative_delta)
             arrays[D_LOG_SUM_EXP] = arrays.get(D_LOG_SUM_EXP, 0) + found[D_LOG_SUM_EXP]
-        return _summed(problem, arrays, functools.partial(reference.backward, wrt=wrt))
+        return _sum_over_blocks(problem, arrays, functools.partial(reference.backward, wrt=wrt))
 
 
-def _axes(problem: Problem, totals: Arrays) -> tuple[_Tiling, _Tiling]:
-    """A few queries take more keys. Each block rewrites a learned table's whole gradient, so it has as many scores."""
+def _tilings(problem: Problem, totals: Arrays) -> tuple[_Tiling, _Tiling]:
+    """Chooses the block sizes. Few queries get more keys, and no block is smaller than a table's gradient."""
     side = _SIDE_ON_CPU if problem.target.platform == "cpu" else _SIDE_ELSEWHERE
-    areas = (totals[name].size // (problem.batch * problem.heads) for name in _of_all_scores(problem, totals))
+    areas = (totals[operand].size // (problem.batch * problem.heads) for operand in _global_totals(problem, totals))
     side = max([side, *(math.isqrt(area) for area in areas if isinstance(area, int))])
-    queries = _Tiling.of("t", problem.query_length, side)
+    queries = _Tiling.create("t", problem.query_length, side)
     stretch = min(side // queries.size, 8) if isinstance(queries.size, int) else 1
-    return queries, _Tiling.of("s", problem.key_length, side * stretch)
+    return queries, _Tiling.create("s", problem.key_length, side * stretch)
 
 
-def _of_all_scores(problem: Problem, totals: Arrays) -> list[Operand]:
-    """The totals that run along neither the queries nor the keys."""
-    return [name for name in totals if not set("ts") & set(problem.config.axes_of(name))]
+def _global_totals(problem: Problem, totals: Arrays) -> list[Operand]:
+    """The totals that every block adds to, since they vary along neither the queries nor the keys."""
+    return [operand for operand in totals if not set("ts") & set(problem.config.axes_of(operand))]
 
 
-def _absorb(config: Config, block: Arrays, totals: Arrays) -> Arrays:
-    """The totals' output is not yet divided by their row sums, which would round it once more for each block."""
+def _online_softmax_step(config: Config, block: Arrays, totals: Arrays) -> Arrays:
+    """Merges a block into the totals. Their output stays unnormalised, to save one rounding for each block."""
     part = reference.forward(config, block)
     old_max, new_max = (jnp.where(each[ROW_SUM] == 0, -jnp.inf, each[ROW_MAX]) for each in (totals, part))
     row_max = jnp.maximum(old_max, new_max)
@@ -128,26 +128,26 @@ def _absorb(config: Config, block: Arrays, totals: Arrays) -> Arrays:
     decay, weight = jnp.exp(old_max - row_max), jnp.exp(new_max - row_max) * part[ROW_SUM]
     output = totals[OUTPUT] * config.layout.broadcast_rows(decay) + part[OUTPUT] * config.layout.broadcast_rows(weight)
     merged = {OUTPUT: output, ROW_MAX: row_max, ROW_SUM: totals[ROW_SUM] * decay + weight}
-    return merged | {name: jnp.maximum(x, part[name]) for name, x in totals.items() if name not in merged}
+    return merged | {operand: jnp.maximum(x, part[operand]) for operand, x in totals.items() if operand not in merged}
 
 
-def _summed(problem: Problem, arrays: Arrays, part: Callable[[Config, Arrays], Arrays]) -> Arrays:
+def _sum_over_blocks(problem: Problem, arrays: Arrays, part: Callable[[Config, Arrays], Arrays]) -> Arrays:
     def add(config: Config, block: Arrays, totals: Arrays) -> Arrays:
         return jax.tree.map(jnp.add, totals, part(config, block))
 
     arrays = reference.gather_examples(problem, arrays)
-    types = jax.eval_shape(lambda arrays: part(problem.config, upcast(arrays)), arrays)
-    return _over_blocks(problem, arrays, add, jax.tree.map(jnp.zeros_like, types), _of_all_scores(problem, types))
+    shapes = jax.eval_shape(lambda arrays: part(problem.config, upcast(arrays)), arrays)
+    return _over_blocks(problem, arrays, add, jax.tree.map(jnp.zeros_like, shapes), _global_totals(problem, shapes))
 
 
 def _over_blocks(
     problem: Problem, arrays: Arrays, accumulate: Accumulate, totals: Arrays, long_sums: Sequence[Operand] = ()
 ) -> Arrays:
-    """`totals` after `accumulate` has seen every block that may have a visible score.
+    """Returns `totals` after `accumulate` has seen every block that may have a visible score.
 
     Every block adds to the `long_sums`, so each row of blocks is summed apart, which loses fewer bits.
     """
-    config, (queries, keys) = problem.config, _axes(problem, totals)
+    config, (queries, keys) = problem.config, _tilings(problem, totals)
     is_wanted = _may_be_visible(config, arrays, queries, keys)
 
     def within(axis: _Tiling, number: Array, arrays: Arrays, totals: Arrays, body: Callable[..., Arrays]) -> Arrays:
@@ -167,15 +167,15 @@ def _over_blocks(
         return blocks.loop_where(is_wanted[row], step, totals)
 
     def step(row: Array, totals: Arrays) -> Arrays:
-        afresh = {name: jnp.zeros_like(totals[name]) for name in long_sums}
+        afresh = {operand: jnp.zeros_like(totals[operand]) for operand in long_sums}
         found = within(queries, row, arrays, totals | afresh, functools.partial(one_row, row))
-        return found | {name: totals[name] + found[name] for name in long_sums}
+        return found | {operand: totals[operand] + found[operand] for operand in long_sums}
 
     return blocks.loop_where(is_wanted.any(axis=1), step, totals)
 
 
 def _may_be_visible(config: Config, arrays: Arrays, queries: _Tiling, keys: _Tiling) -> Array:
-    """[blocks of queries, blocks of keys], for any example and head. A dense mask has no say."""
+    """[query blocks, key blocks]: whether any example or head may see a score there. A dense mask is not read."""
     config = config.filter_options(lambda option: not any(operand.is_large for operand in option.operands))
     arrays = dict(arrays)
     for operand in (operand for mask in config.options for operand in mask.operands):

@@ -16,44 +16,46 @@ from jax_attn._problem.storage import LAYER_INDICES, PAGE_TABLE, QUERY_STARTS, S
 
 Forward = Callable[[Problem, Arrays], Arrays]
 
-_ROWS_AT_ONCE = 256  # Of a ragged call. An example takes a call for so many of its own, and not one for all rows.
+_ROWS_AT_ONCE = 256  # A ragged example runs in blocks of this many rows, so that it costs only its own rows.
 
 
 def forward(inner: Forward, problem: Problem, arrays: Arrays) -> Arrays:
-    """The results of `inner`, a backend's forward pass."""
+    """Runs `inner`, a backend's forward pass, on each example in turn."""
     config = problem.config
     plain = config.without(Storage)
 
     def one_example(example: Array, totals: Arrays) -> Arrays:
-        def number_in(name: Operand) -> Array:
-            has_all = arrays[name].shape[config.axis_of(name, "b")] == problem.batch
-            return example if has_all else problem.examples_of(name)[example]
+        def number_in(operand: Operand) -> Array:
+            has_all = arrays[operand].shape[config.axis_of(operand, "b")] == problem.batch
+            return example if has_all else problem.examples_of(operand)[example]
 
-        def one_of(name: Operand, x: Array, number: Array) -> Array:
-            return lax.dynamic_slice_in_dim(x, number, 1, config.axis_of(name, "b"))
+        def one_of(operand: Operand, x: Array, number: Array) -> Array:
+            return lax.dynamic_slice_in_dim(x, number, 1, config.axis_of(operand, "b"))
 
         call = {
-            name: one_of(name, arrays[name], number_in(name)) for name in plain.operands if name not in (KEY, VALUE)
+            operand: one_of(operand, arrays[operand], number_in(operand))
+            for operand in plain.operands
+            if operand not in (KEY, VALUE)
         }
-        call |= {name: _read(problem, arrays, name, example) for name in (KEY, VALUE)}
+        call |= {operand: _read(problem, arrays, operand, example) for operand in (KEY, VALUE)}
         own, number = Problem.create(plain, problem.target, call), number_in(QUERY)
         if config.find(Ragged):
-            so_far = {name: one_of(name, total, number) for name, total in totals.items()}
+            so_far = {operand: one_of(operand, total, number) for operand, total in totals.items()}
             results = _in_own_rows(inner, own, call, arrays[QUERY_STARTS][example], so_far)
         else:
             results = inner(own, call)
         return {
-            name: lax.dynamic_update_slice_in_dim(total, results[name], number, config.axis_of(name, "b"))
-            for name, total in totals.items()
+            operand: lax.dynamic_update_slice_in_dim(total, results[operand], number, config.axis_of(operand, "b"))
+            for operand, total in totals.items()
         }
 
     return lax.fori_loop(
-        0, problem.batch, one_example, {name: jnp.zeros_like(x) for name, x in problem.results().items()}
+        0, problem.batch, one_example, {operand: jnp.zeros_like(x) for operand, x in problem.results().items()}
     )
 
 
 def _in_own_rows(inner: Forward, problem: Problem, call: Arrays, start: Array, totals: Arrays) -> Arrays:
-    """`totals`, with the results of one example of a ragged call in its rows, which begin at `start`."""
+    """Writes the results of one example of a ragged call into its rows of `totals`, which begin at `start`."""
     config, rows = problem.config, call[QUERY_LENGTHS][0]
     size = jax.core.min_dim(problem.query_length, _ROWS_AT_ONCE)
 
@@ -62,38 +64,38 @@ def _in_own_rows(inner: Forward, problem: Problem, call: Arrays, start: Array, t
         of_block, block = config.at_block(blocks.cut(config, call, "t", first, size), first - start, 0)
         results = inner(Problem.create(of_block, problem.target, block), block)
 
-        def kept(name: Operand, old: Array) -> Array:
-            query = lax.broadcasted_iota(np.int32, old.shape, config.axis_of(name, "t") % old.ndim) + (first - start)
-            return jnp.where((query >= 0) & (query < rows), results[name], old)
+        def kept(operand: Operand, old: Array) -> Array:
+            query = lax.broadcasted_iota(np.int32, old.shape, config.axis_of(operand, "t") % old.ndim) + (first - start)
+            return jnp.where((query >= 0) & (query < rows), results[operand], old)
 
-        parts = {name: kept(name, old) for name, old in blocks.cut(config, totals, "t", first, size).items()}
+        parts = {operand: kept(operand, old) for operand, old in blocks.cut(config, totals, "t", first, size).items()}
         return blocks.paste(config, totals, "t", first, parts)
 
     return lax.fori_loop(0, (rows + (size - 1)) // size, one_block, totals)
 
 
-def _read(problem: Problem, arrays: Arrays, name: Operand, example: Array) -> Array:
-    """An example's keys or values, in order and in the query's dtype."""
+def _read(problem: Problem, arrays: Arrays, operand: Operand, example: Array) -> Array:
+    """Gathers one example's keys or values from the cache, in order, dequantised to the query's dtype."""
     config, keys = problem.config, jnp.arange(problem.key_length, dtype=np.int32)
     slots = keys
     if pages := config.find(Pages):
         slots = arrays[PAGE_TABLE][example, keys // pages.size] * pages.size + keys % pages.size
-    places: dict[str, Array | int | slice] = {
+    indices_of_slots: dict[str, Array | int | slice] = {
         "l": arrays[LAYER_INDICES][example] if config.find(Layers) else 0,
         "s": slots,
         "p": slots,
     }
 
-    def rows(name: Operand) -> Array:
-        indices = places | {"b": problem.examples_of(name)[example]}
+    def rows(operand: Operand) -> Array:
+        indices = indices_of_slots | {"b": problem.examples_of(operand)[example]}
         index = tuple(
-            indices.get(axis, slice(None)) for axis in config.axes_of(name)
+            indices.get(axis, slice(None)) for axis in config.axes_of(operand)
         )  # It gives [S,K,D] in any layout.
-        return arrays[name].at[index].get(mode="clip").astype(accumulation_dtype(problem.dtype))
+        return arrays[operand].at[index].get(mode="clip").astype(accumulation_dtype(problem.dtype))
 
-    found = rows(name)[..., : problem.head_dim if name == KEY else problem.value_dim]
-    if SCALES_OF[name] in arrays:
-        found *= rows(SCALES_OF[name])
+    found = rows(operand)[..., : problem.head_dim if operand == KEY else problem.value_dim]
+    if SCALES_OF[operand] in arrays:
+        found *= rows(SCALES_OF[operand])
     if pages and (window := config.find(Left)) and OFFSETS in arrays:  # Pages before it may have been freed.
         side = arrays[LEFT_SIDES][example] if window.operands else np.uint32(window.side)
         found = jnp.where((excess(arrays[OFFSETS][example], keys) <= side)[:, None, None], found, 0)

@@ -29,11 +29,11 @@ _warned_of: set[str] = set()
 
 class Ranking(NamedTuple):
     able: list[Backend]  # In order of preference.
-    refused: dict[str, str]  # The reasons of each candidate that cannot serve.
+    refused: dict[str, str]  # By name: why each of the other candidates cannot serve.
 
     @property
     def best(self) -> Backend | None:
-        """None when what was asked for cannot serve."""
+        """None if the `implementation` that was named cannot serve."""
         return next(iter(self.able), None)
 
 
@@ -83,7 +83,10 @@ def choose(problem: Problem, pass_: Pass) -> Backend:
     """Raises if a named implementation cannot serve, and warns if the automatic choice is not fused."""
     able, refused = rank(problem, pass_)
     if not able:
-        raise unserved_error(problem.config, refused)
+        raise NotImplementedError(
+            f"`implementation={problem.config.implementation!r}` cannot serve this call:{_listed(refused)}\n"
+            "Pass `implementation=None` to get one that can."
+        )
     backend = able[0]
     if backend is BLOCKWISE and problem.config.implementation is None:
         local = {name: why for name, why in refused.items() if BACKENDS[name].platform == problem.target.platform}
@@ -104,7 +107,7 @@ def higher_order_warning(backend: Backend) -> str:
 
 
 def performance_warning(problem: Problem, pass_: Pass) -> str | None:
-    """Why the automatic choice, though fused, is probably far from the fastest: cuDNN would be, and is passed over."""
+    """Returns a warning if cuDNN would probably be much faster than the automatic choice, and the user can get it."""
     config = problem.config
     if config.implementation or not cudnn_limits.is_faster(problem):
         return None
@@ -129,19 +132,12 @@ def performance_warning(problem: Problem, pass_: Pass) -> str | None:
     )
 
 
-def unserved_error(config: Config, refused: dict[str, str]) -> NotImplementedError:
-    return NotImplementedError(
-        f"`implementation={config.implementation!r}` cannot serve this call:{_listed(refused)}\n"
-        "Pass `implementation=None` to get one that can."
-    )
-
-
 def _listed(refused: dict[str, str]) -> str:
     return "".join(f"\n  {name}: {reason}" for name, reason in refused.items())
 
 
 def warn_once(message: str, subject: str | None = None) -> None:
-    """Once for each `subject`, which is by default the message itself."""
+    """Warns once in a process for each `subject`, which is by default the message itself."""
     if (subject or message) not in _warned_of:
         warnings.warn(message, stacklevel=1)
         _warned_of.add(subject or message)

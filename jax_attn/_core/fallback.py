@@ -1,4 +1,4 @@
-"""What serves a pass when verification vetoes a kernel."""
+"""Falls back to the next implementation when verification vetoes a kernel."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -23,6 +23,8 @@ class Veto(Exception):
 
 
 class Admission(NamedTuple, Generic[Result]):
+    """The kernel that passed verification, and what running it gave."""
+
     kernel: KernelChoice | None  # None if it was vetoed, and nothing may take its place.
     result: Result | None
     vetoes: dict[str, Veto]  # By implementation, in the order in which they were tried.
@@ -34,7 +36,7 @@ def first_admitted(
     """Tries `first`, and after a veto the untuned implementations in their order of preference."""
     vetoes: dict[str, Veto] = {}
     kernel: KernelChoice | None = first
-    others = _next_in_line(first, problem, pass_)
+    others = _next_best(first, problem, pass_)
     while kernel:
         try:
             return Admission(kernel, run(kernel), vetoes)
@@ -44,14 +46,14 @@ def first_admitted(
     return Admission(None, None, vetoes)
 
 
-def _next_in_line(first: KernelChoice, problem: Problem, pass_: Pass) -> Iterator[KernelChoice]:
+def _next_best(first: KernelChoice, problem: Problem, pass_: Pass) -> Iterator[KernelChoice]:
     for backend in choice.rank(problem, pass_).able:
         if backend is not first.backend or first.settings:
             yield KernelChoice(backend)
 
 
 def result_of(admission: Admission[Result], problem: Problem) -> Result:
-    """With an error if nothing admission, and a warning if another implementation did."""
+    """Returns the result. Raises if no kernel was admitted, and warns if it was not the first choice."""
     if admission.kernel is None or admission.result is None:
         (veto,) = admission.vetoes.values()
         raise RuntimeError(f"jax_attn will not run a kernel: {veto}. {_why_no_fallback(problem)}\n{veto.report}")
@@ -70,7 +72,7 @@ def result_of(admission: Admission[Result], problem: Problem) -> Result:
 
 
 def _why_no_fallback(problem: Problem) -> str | None:
-    """With the remedy."""
+    """Explains, with the remedy, why a vetoed kernel cannot be replaced. None if it can."""
     if hosts.are_several():
         return (
             "With several processes it does not fall back, since all must compile the same program. Name another "

@@ -42,7 +42,7 @@ def shares_winners() -> bool:
 
 
 def winners() -> tuple[Winner, ...]:
-    """The tuning file's. Processes with GPUs all keep those of the first to ask, since their files may differ."""
+    """Reads the tuning file. Processes with GPUs all use that of the first to ask, since their files may differ."""
     own = tuning_file.load()
     return _agreed_winners(own) if shares_winners() else own
 

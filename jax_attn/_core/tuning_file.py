@@ -20,7 +20,7 @@ _EMPTY = json.dumps({"format": _FORMAT, "devices": {}}).encode()
 
 
 def path() -> Path:
-    """It need not exist yet."""
+    """Where the tuning file is, or will be."""
     chosen = os.environ.get("JAX_ATTN_TUNING_FILE")
     return Path(chosen).expanduser() if chosen else cache.folder() / "tuning.json"
 
@@ -36,7 +36,7 @@ def load() -> tuple[Winner, ...]:
 
 
 def require_writable() -> None:
-    """So that `tune` fails before it measures."""
+    """Raises if the file cannot be written, so that `tune` fails before it measures."""
     try:
         file = path().resolve()
         if file.exists():
@@ -52,7 +52,7 @@ def require_writable() -> None:
 
 
 def store(winners: Iterable[Winner]) -> None:
-    """Adds them, in the place of those for the same passes. All else in the file stays, and a damaged one is kept."""
+    """Adds the winners, replacing those of the same passes. All else stays, and a damaged file is set aside."""
     file = path().resolve()  # Writers that reach one file through different links must share a lock.
     with _locked(file):
         try:

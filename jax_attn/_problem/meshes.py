@@ -43,7 +43,7 @@ def without_shardings(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext
 
 
 def without_varying_axes(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
-    """For a nested `shard_map` with `check_vma=False`. Only some operations keep them there, which breaks loops."""
+    """Drops varying axes for a nested `shard_map` with `check_vma=False`, where they would break loop carries."""
     avals = input_avals(ctx)
     return ctx.replace(avals_in=[ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in avals])
 
@@ -64,7 +64,8 @@ def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:
 
 
 def by_propagation(function: Callable[..., Tree], specs: Hashable, *arguments: object, static: tuple = ()) -> Tree:
-    """`function(*static, *arguments)` with the Explicit axes left to the compiler; its results get `specs`."""
+    """Runs `function(*static, *arguments)` with XLA's sharding propagation on the Explicit axes, for operations that
+    JAX has no sharding rule for. The results are sharded by `specs`."""
     mesh = mesh_of(*map(jax.typeof, jax.tree.leaves(arguments)))
     if not mesh.explicit_axes:
         return function(*static, *arguments)
@@ -81,7 +82,7 @@ def _with_auto_axes(
 
 
 def replicated(x: Array) -> Array:
-    """Over the Explicit axes."""
+    """Replicates `x` over the Explicit axes."""
     return by_propagation(jnp.asarray, jax.P(), x) if any(jax.typeof(x).sharding.spec) else x
 
 
@@ -100,7 +101,7 @@ def key_for_each_shard(rng: Array, x: Array, shared_over: MeshAxes = ()) -> Arra
 
 
 def varying_as(avals: Sequence[ShapedArray], x: Array) -> Array:
-    """`x`, marked as varying wherever one of these avals does."""
+    """`x`, marked as varying wherever one of the `avals` does."""
     mesh, own = jax.sharding.get_abstract_mesh(), jax.typeof(x).manual_axis_type.varying
     missing = {axis for aval in avals for axis in aval.manual_axis_type.varying} - own
     if not (ordered := tuple(axis for axis in mesh.axis_names if axis in missing)):

@@ -12,7 +12,7 @@ from jax_attn._api import arguments
 from jax_attn._api.attention import with_defaults
 from jax_attn._backends.backend import Backend
 from jax_attn._core import choice, shared_keys, tuned, tuning_file
-from jax_attn._core.sharding.partition_plan import PartitionPlan, Splits, leaders, splits_in
+from jax_attn._core.sharding.partition_plan import PartitionPlan, Splits, leading_operands, splits_in
 from jax_attn._core.tuned import KernelChoice
 from jax_attn._core.verification.status import status_of
 from jax_attn._kv_cache import paged
@@ -78,7 +78,7 @@ def _one_shard(config: Config, arrays: Arrays, given: dict[str, Any]) -> tuple[C
     """One device's call, going by the shardings of the arguments as they were `given`."""
     mesh: dict[Hashable, int] = {}
     arriving: dict[Operand, Splits] = {}
-    for name in leaders(config, arrays):
+    for name in leading_operands(config, arrays):
         x, spec = given[name.name], []
         sharding = getattr(jax.typeof(x) if isinstance(x, jax.core.Tracer) else x, "sharding", None)
         if isinstance(sharding, jax.NamedSharding):
@@ -88,7 +88,7 @@ def _one_shard(config: Config, arrays: Arrays, given: dict[str, Any]) -> tuple[C
         first = config.axis_of(name, "b")
         spec[first:first] = [None] * (arrays[name].ndim - len(spec))  # The axes that were left out.
         arriving[name] = splits_in(spec, name, config, len(spec))
-    return PartitionPlan.following(config, arrays, arriving, mesh).one_shard(arrays)
+    return PartitionPlan.create(config, arrays, arriving, mesh).one_shard(arrays)
 
 
 def _default_platform() -> str:

@@ -176,7 +176,7 @@ def test_transfers_and_kernels_do_not_wait_for_each_other(monkeypatch):
     ],
 )
 def test_chunks_divide_the_shard(length, chunk_size, zigzag, chunk):
-    assert Shard.of(length, chunk_size, 8, zigzag).chunk == chunk
+    assert Shard.create(length, chunk_size, 8, zigzag).chunk == chunk
 
 
 @pytest.mark.interface

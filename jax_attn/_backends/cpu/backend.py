@@ -38,13 +38,13 @@ _LONGEST_AXIS = 2**31 - 1  # Lengths and example numbers are int32.
 _WIDEST_HEAD = 2**14  # Each thread keeps a few hundred rows of scratch.
 _WORTH_DISPATCHING = 2**24  # Multiply-adds in q.k: about a millisecond in all.
 
-# What a work item may keep while the other side streams past. The first is the kernels' own choice.
+# The sizes of the block that a work item keeps in the cache. The first is the kernels' own choice.
 _BLOCK_KIB = (native.cpu.RESIDENT_BYTES // 1024, 320, 640, 2560)
 
 
 @functools.cache
 def processor() -> str:
-    """Its model."""
+    """Returns the model name of this machine's processor."""
     if sys.platform == "darwin":
         name, size = ctypes.create_string_buffer(256), ctypes.c_size_t(256)
         ctypes.CDLL(None).sysctlbyname(b"machdep.cpu.brand_string", name, ctypes.byref(size), None, ctypes.c_size_t(0))
@@ -87,7 +87,7 @@ class Cpu(Backend):
         ]
 
     def candidates(self, problem: Problem, pass_: Pass) -> list[Settings]:
-        """The portable build is one only where there is no other."""
+        """The portable build is a candidate only where there is no other."""
         names = [None, *(native.cpu.runnable_variants()[:-1] or ["portable"])]
         instruction_sets = dict.fromkeys(_instruction_set(problem, name) for name in names)
         if _is_tiny(problem) or (isinstance(pass_, ForwardPass) and _is_short(problem)):
@@ -116,7 +116,7 @@ class Cpu(Backend):
         ]
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
-        arrays = arrays | {name: problem.as_pages(name, arrays[name]) for name in (KEY, VALUE)}
+        arrays = arrays | {each: problem.as_pages(each, arrays[each]) for each in (KEY, VALUE)}
         shared = [(OUTPUT, QUERY)] * problem.is_shared(QUERY)
         return _call(FORWARD, problem, Programs(problem), arrays, problem.results(), shared)
 

@@ -25,7 +25,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax_attn._backends.cuda import nvrtc, verdicts
 from jax_attn._backends.cudnn import jax_primitives
 from jax_attn._core.sharding import hosts, jax_internals
-from jax_attn._core.sharding.partition_plan import PartitionPlan, Splits, leaders
+from jax_attn._core.sharding.partition_plan import PartitionPlan, Splits, leading_operands
 from jax_attn._extension import native
 from jax_attn._problem.device_group import MeshAxes
 from jax_attn._problem.meshes import NO_MESH, input_avals, keeping_float64, output_avals, without_shardings
@@ -66,7 +66,7 @@ def lower(
         )
     platforms = tuple(ctx.platforms or ctx.module_context.platforms)
     is_shardy = jax_internals.uses_shardy()  # Under it, JAX drops what GSPMD asks.
-    identity = (signature, ids.tolist(), manual_axes, is_shardy, platforms, _beyond_the_call(platforms))
+    identity = (signature, ids.tolist(), manual_axes, is_shardy, platforms, _cache_key_extras(platforms))
     name = "jax_attn_" + hashlib.sha256(repr(identity).encode()).hexdigest()
     with jax.sharding.use_abstract_mesh(NO_MESH):
         return jax_internals.lower_custom_partitioning(without_shardings(ctx), call, values, ids.shape[1], name)
@@ -75,15 +75,15 @@ def lower(
 def _propagation_rule(
     signature: Signature, inputs: Sequence[ShapedArray], outputs: Sequence[ShapedArray]
 ) -> SdyShardingRule:
-    """What to shard alike: examples, heads and queries everywhere; any other axis in an array and its gradient."""
+    """Tells Shardy what to shard alike: examples, heads and queries everywhere; other axes in x and its gradient."""
     config = signature.config
     common = config.sizes_of(QUERY, inputs[signature.inputs.index(QUERY)].shape)
     del common["d"]
 
-    def factors(name: Operand, aval: ShapedArray) -> ArrayMapping:
-        labels = ("n" if label == "k" else label for label in config.axis_labels(name, aval.ndim))
+    def factors(operand: Operand, aval: ShapedArray) -> ArrayMapping:
+        labels = ("n" if label == "k" else label for label in config.axis_labels(operand, aval.ndim))
         pairs = zip(labels, aval.shape, strict=True)
-        return ArrayMapping(*(x if size == common.get(x) else f"{name.wrt.name}_{x}" for x, size in pairs))
+        return ArrayMapping(*(x if size == common.get(x) else f"{operand.wrt.name}_{x}" for x, size in pairs))
 
     device_order = [ArrayMapping("device_order")] * (len(inputs) - len(signature.inputs))
     return SdyShardingRule(
@@ -148,10 +148,10 @@ class _Partitioner:
         device_order = operands[len(types) :]
         axes, arriving = self._recover_mesh(types, device_order)
         row = _mesh(axes)
-        plan = PartitionPlan.following(
+        plan = PartitionPlan.create(
             self.signature.config, types, arriving, row.shape, self.signature.composite is not None
         )
-        result_shapes = {name: x.shape for name, x in zip(self.signature.outputs, results, strict=True)}
+        result_shapes = {operand: x.shape for operand, x in zip(self.signature.outputs, results, strict=True)}
 
         def on_one_shard(*arrays: Array) -> tuple[Array, ...]:
             with (
@@ -162,43 +162,45 @@ class _Partitioner:
                 found = plan.run_shard(
                     self.run, self.signature.pass_, dict(zip(types, arrays, strict=False)), result_shapes
                 )
-                return tuple(found[name] for name in result_shapes)
+                return tuple(found[operand] for operand in result_shapes)
 
         # Shardings speak of one row, in XLA's numbering; collectives of all devices, in the program's.
         program = _mesh(sorted(axes + self.manual_axes, key=lambda axis: -axis.step[-1]))
-        result_shardings = tuple(NamedSharding(row, plan.spec(name, shape)) for name, shape in result_shapes.items())
-        shardings = [NamedSharding(row, plan.spec(name, x.shape)) for name, x in types.items()]
+        result_shardings = tuple(
+            NamedSharding(row, plan.spec(operand, shape)) for operand, shape in result_shapes.items()
+        )
+        shardings = [NamedSharding(row, plan.spec(operand, x.shape)) for operand, x in types.items()]
         return program, on_one_shard, result_shardings, (*shardings, *(x.sharding for x in device_order))
 
     def _recover_mesh(
         self, types: Mapping[Operand, jax.ShapeDtypeStruct], device_order: Sequence[jax.ShapeDtypeStruct]
     ) -> tuple[list[_Axis], dict[Operand, Splits]]:
-        """A mesh that explains as many of the leaders' tilings as one can, and how it splits each of them."""
+        """Finds a mesh that explains as many of the leading operands' tilings as possible, and how it splits each."""
         config, devices = self.signature.config, self.ids.shape[1]
 
         def tiles(x: jax.ShapeDtypeStruct) -> np.ndarray:
             return jax_internals.tile_coordinates(x.sharding, x.ndim, devices)
 
         own_ids = self.ids[0, tiles(*device_order)] if device_order else self.ids.T
-        tilings = {name: tiles(types[name]) for name in leaders(config, types)}
-        for name in reversed(tilings):
+        tilings = {operand: tiles(types[operand]) for operand in leading_operands(config, types)}
+        for operand in reversed(tilings):
             if _find_axes(np.hstack([*tilings.values(), own_ids])):
                 break
-            tilings[name] = np.zeros_like(tilings[name])
+            tilings[operand] = np.zeros_like(tilings[operand])
         axes = _find_axes(np.hstack([*tilings.values(), own_ids]))
 
         def splitting(column: int) -> MeshAxes:
             return tuple(axis.name for axis in sorted(axes, key=lambda axis: -axis.step[column]) if axis.step[column])
 
         columns = itertools.count()
-        labels = {name: config.axis_labels(name, types[name].ndim) for name in tilings}
-        return axes, {name: {label: splitting(next(columns)) for label in labels[name]} for name in tilings}
+        labels = {operand: config.axis_labels(operand, types[operand].ndim) for operand in tilings}
+        return axes, {operand: {label: splitting(next(columns)) for label in labels[operand]} for operand in tilings}
 
 
-def _beyond_the_call(platforms: tuple[str, ...]) -> list[object]:
-    """All else that decides what a device runs. JAX's compilation cache sees the program before that is filled in.
+def _cache_key_extras(platforms: tuple[str, ...]) -> list[object]:
+    """All else that decides what a device runs. JAX keys its compilation cache before that code is generated.
 
-    A hit there skips verification too. So the verdicts are part of it, those of one process standing for all.
+    A cache hit skips verification too, so the verdicts are included. One process's verdicts stand for all.
     """
     facts: list[object] = [hosts.source_digest()]
     if "cpu" in platforms:

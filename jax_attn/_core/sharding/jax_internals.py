@@ -15,7 +15,7 @@ from jax.interpreters import mlir
 from jax_attn._problem.meshes import input_avals, mesh_of
 
 _LABELS = "mhlo.frontend_attributes"
-_partitioners: dict[str, Any] = {}  # JAX's own table holds them only weakly.
+_partitioners: dict[str, object] = {}  # JAX's own table holds them only weakly.
 
 
 @contextlib.contextmanager
@@ -32,7 +32,7 @@ def guarded() -> Iterator[None]:
 
 
 def uses_shardy() -> bool:
-    """Or else GSPMD, XLA's older partitioner."""
+    """Whether XLA partitions with Shardy, and not with the older GSPMD."""
     return getattr(jax.config, "jax_use_shardy_partitioner", True)
 
 
@@ -62,8 +62,8 @@ def tile_coordinates(sharding: jax.sharding.Sharding | None, ndim: int, devices:
 
 
 @guarded()
-def without_source_lines() -> AbstractContextManager[Any]:
-    """For tracing a shard. XLA would look its source lines up in the program's table, and complain of each miss."""
+def without_source_lines() -> AbstractContextManager[object]:
+    """Drops source lines while a shard is traced. XLA would look them up in the wrong table, and log each miss."""
     from jax._src.lib import xla_client
     from jax.extend import source_info_util
 
@@ -71,7 +71,7 @@ def without_source_lines() -> AbstractContextManager[Any]:
 
 
 def key_value_store() -> Any:
-    """The one that `jax.distributed.initialize` has connected every process to."""
+    """Returns the store that `jax.distributed.initialize` has connected every process to."""
     from jax._src.distributed import global_state
 
     return global_state.client
@@ -79,7 +79,7 @@ def key_value_store() -> Any:
 
 @guarded()
 def lower_custom_partitioning(
-    ctx: mlir.LoweringRuleContext, function: Callable[..., Any], values: Sequence[ir.Value], devices: int, name: str
+    ctx: mlir.LoweringRuleContext, function: Callable[..., object], values: Sequence[ir.Value], devices: int, name: str
 ) -> Sequence[ir.Value]:
     """Lowers `function`, which returns the results of one `custom_partitioning` call, with `name` as its identity.
 

@@ -30,21 +30,21 @@ Splits = dict[str, MeshAxes]  # For each label of `Config.axis_labels`, the mesh
 _WEIGHT_OF_THE_QUERY = 4
 
 
-def splits_in(spec: Iterable[Hashable], name: Operand, config: Config, ndim: int) -> Splits:
-    """From a `PartitionSpec` with an entry for each axis of the array `name`."""
+def splits_in(spec: Iterable[Hashable], operand: Operand, config: Config, ndim: int) -> Splits:
+    """Converts a `PartitionSpec`, which must have an entry for each axis of the array."""
     axes = (() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in spec)
-    return dict(zip(config.axis_labels(name, ndim), axes, strict=True))
+    return dict(zip(config.axis_labels(operand, ndim), axes, strict=True))
 
 
-def leaders(config: Config, types: Shapes) -> list[Operand]:
-    """The operands whose shardings a layout follows, the dearest to move first."""
-    names = [operand for operand in config.operands if operand.is_large and "u" not in operand.axes]
-    sizes = {name: math.prod(types[name].shape) for name in names}
+def leading_operands(config: Config, shapes: Shapes) -> list[Operand]:
+    """The operands whose shardings a plan follows, starting with the most expensive to move."""
+    operands = [operand for operand in config.operands if operand.is_large and "u" not in operand.axes]
+    sizes = {operand: math.prod(shapes[operand].shape) for operand in operands}
     if any(map(jax.export.is_symbolic_dim, sizes.values())):
         return [QUERY, KEY]
-    names = [name for name in names if name in (KEY, VALUE) or sizes[name] >= sizes[QUERY]]
+    operands = [operand for operand in operands if operand in (KEY, VALUE) or sizes[operand] >= sizes[QUERY]]
     sizes[QUERY] *= _WEIGHT_OF_THE_QUERY
-    return sorted(names, key=lambda name: -sizes[name])
+    return sorted(operands, key=lambda operand: -sizes[operand])
 
 
 @dataclass(frozen=True)
@@ -56,19 +56,19 @@ class PartitionPlan:
     mesh: Mapping[Hashable, int]
 
     @classmethod
-    def following(
+    def create(
         cls,
         config: Config,
-        types: Shapes,
+        shapes: Shapes,
         arriving: Mapping[Operand, Splits],
         mesh: Mapping[Hashable, int],
         is_ring: bool = False,
     ) -> "PartitionPlan":
-        """The layout that moves the least. `arriving` says how each of the `leaders` is split, in their order.
+        """The plan that moves the least. `arriving` says how the `leading_operands` are split, in their order.
 
         A ring has divided the queries and the keys already, so only its examples and heads are split further.
         """
-        sizes = config.sizes(types)
+        sizes = config.sizes(shapes)
 
         def shards(axes: MeshAxes) -> int:
             return math.prod(mesh[axis] for axis in axes)
@@ -76,11 +76,11 @@ class PartitionPlan:
         def dividing(size: int, axes: MeshAxes) -> MeshAxes:
             return axes if size % shards(axes) == 0 else dividing(size, axes[:-1])
 
-        # Each leader keeps those of its mesh axes that no earlier one has put to another use.
+        # Each operand keeps those of its mesh axes that no earlier one has put to another use.
         splits: Splits = {label: () for label in sizes if label not in "kdv"}
         whole = set("ts" if is_ring else "").union(*(option.whole_axes for option in config.find_all(Storage)))
-        for name, offered in arriving.items():
-            for label, size in config.sizes_of(name, types[name].shape).items():
+        for operand, offered in arriving.items():
+            for label, size in config.sizes_of(operand, shapes[operand].shape).items():
                 if (target := "n" if label == "k" else label) in splits.keys() - whole and size == sizes[label]:
                     taken = {axis for axes in splits.values() for axis in axes}
                     free = tuple(axis for axis in offered[label] if axis not in taken)
@@ -95,41 +95,43 @@ class PartitionPlan:
         is_gathered = key.get("s") == splits["t"] == dividing(sizes["s"], splits["t"]) and not splits["s"]
         return cls(config, sizes, splits, splits["t"] if is_gathered else (), mesh)
 
-    def spec(self, name: Operand, shape: tuple[int, ...]) -> jax.P:
-        """How a device holds the array `name`."""
-        return jax.P(*(axes or None for axes in self._splits_of(name, shape).values()))
+    def spec(self, operand: Operand, shape: tuple[int, ...]) -> jax.P:
+        """How the plan shards one array."""
+        return jax.P(*(axes or None for axes in self._splits_of(operand, shape).values()))
 
-    def _splits_of(self, name: Operand, shape: tuple[int, ...]) -> Splits:
-        splits = self.splits | {"s": self.scattered} if self._is_scattered(name) else self.splits
-        own = self.config.sizes_of(name, shape)
+    def _splits_of(self, operand: Operand, shape: tuple[int, ...]) -> Splits:
+        splits = self.splits | {"s": self.scattered} if self._is_scattered(operand) else self.splits
+        own = self.config.sizes_of(operand, shape)
         return {label: splits.get(label, ()) if size == self.sizes.get(label) else () for label, size in own.items()}
 
-    def _is_scattered(self, name: Operand) -> bool:
-        return bool(self.scattered) and name in (KEY.gradient, VALUE.gradient)
+    def _is_scattered(self, operand: Operand) -> bool:
+        return bool(self.scattered) and operand in (KEY.gradient, VALUE.gradient)
 
-    def one_shard(self, types: Shapes) -> tuple[Config, Shapes]:
-        """The call that `run_shard` hands to its pass."""
+    def one_shard(self, shapes: Shapes) -> tuple[Config, Shapes]:
+        """Returns the config and the shapes that `run_shard` gives its runner, for `explain`."""
         seen = []
 
         def record(config: Config, _: Pass, shard: Arrays) -> Arrays:
-            seen.append((config, {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in shard.items()}))
+            seen.append((config, {operand: jax.ShapeDtypeStruct(x.shape, x.dtype) for operand, x in shard.items()}))
             return {}
 
-        def held(name: Operand, x: Shaped) -> jax.ShapeDtypeStruct:
-            shards = (math.prod(self.mesh[axis] for axis in axes) for axes in self._splits_of(name, x.shape).values())
+        def held(operand: Operand, x: Shaped) -> jax.ShapeDtypeStruct:
+            shards = (
+                math.prod(self.mesh[axis] for axis in axes) for axes in self._splits_of(operand, x.shape).values()
+            )
             return jax.ShapeDtypeStruct(tuple(map(operator.floordiv, x.shape, shards)), x.dtype)
 
         with jax.sharding.use_abstract_mesh(NO_MESH):
             trace = jax.make_jaxpr(
                 lambda shard: self.run_shard(record, BACKWARD, shard, {}), axis_env=list(self.mesh.items())
             )
-            trace({name: held(name, x) for name, x in types.items()})
+            trace({operand: held(operand, x) for operand, x in shapes.items()})
         return seen[0]
 
     def run_shard(
         self, run: Runner, pass_: Pass, arrays: Arrays, result_shapes: Mapping[Operand, tuple[int, ...]]
     ) -> Arrays:
-        """One device's results from its operands, both as `spec` says. `result_shapes` are the whole call's."""
+        """Computes one device's results from its operands, both sharded as `spec` says. `result_shapes` are global."""
         config, keys = self.config, self.splits["s"]
         if self.splits["t"] or keys:
             config, arrays = config.at_block(arrays, self._first("t"), self._first("s"))
@@ -140,9 +142,14 @@ class PartitionPlan:
 
         if not isinstance(pass_, ForwardPass):
             from_rows = config.gradients_from_rows(arrays) if keys and OUTPUT in arrays else {}
-            for name in (name for name in results if name.gradient_of in from_rows):
-                results[name] = jnp.where(lax.axis_index(keys) == 0, results[name], 0)  # It already counts every key.
-            return {name: self._summed(name, results[name], shape) for name, shape in result_shapes.items()}
+            for operand in (operand for operand in results if operand.gradient_of in from_rows):
+                results[operand] = jnp.where(
+                    lax.axis_index(keys) == 0, results[operand], 0
+                )  # It already counts every key.
+            return {
+                operand: self._sum_over_devices(operand, results[operand], shape)
+                for operand, shape in result_shapes.items()
+            }
         if not keys:
             return results
         merged = merge_parts(results, config.layout, lambda x, _: lax.pmax(x, keys), lambda x, _: lax.psum(x, keys))
@@ -161,24 +168,25 @@ class PartitionPlan:
         first = heads * lax.axis_index(self.splits["n"][len(self.splits["k"]) :])
         own = (first + jnp.arange(0, heads, math.gcd(heads, group), dtype=jnp.int32)) // group
 
-        def own_heads(name: Operand) -> tuple[EllipsisType | Array | slice, ...]:
-            return (..., own, *[slice(None)] * (-1 - config.axis_of(name, "k")))
+        def own_heads(operand: Operand) -> tuple[EllipsisType | Array | slice, ...]:
+            return (..., own, *[slice(None)] * (-1 - config.axis_of(operand, "k")))
 
-        picked = {name: x[own_heads(name)] for name, x in arrays.items() if "k" in name.axes}
+        picked = {operand: x[own_heads(operand)] for operand, x in arrays.items() if "k" in operand.axes}
         results = run(config, pass_, arrays | picked)
-        for name in (name for name in results if "k" in name.axes):
-            held = arrays[name.wrt]
-            part = results[name].astype(accumulation_dtype(held.dtype))
-            results[name] = jnp.zeros(held.shape, part.dtype).at[own_heads(name)].add(part).astype(held.dtype)
+        for operand in (operand for operand in results if "k" in operand.axes):
+            held = arrays[operand.wrt]
+            part = results[operand].astype(accumulation_dtype(held.dtype))
+            results[operand] = jnp.zeros(held.shape, part.dtype).at[own_heads(operand)].add(part).astype(held.dtype)
         return results
 
-    def _summed(self, name: Operand, part: Array, shape: tuple[int, ...]) -> Array:
-        own = self._splits_of(name, shape)
+    def _sum_over_devices(self, operand: Operand, part: Array, shape: tuple[int, ...]) -> Array:
+        """Sums a derivative over the mesh axes that split the work but not this array."""
+        own = self._splits_of(operand, shape)
         kept = {axis for axes in own.values() for axis in axes}
         over = tuple(dict.fromkeys(axis for axes in self.splits.values() for axis in axes if axis not in kept))
-        if not over and not self._is_scattered(name):
+        if not over and not self._is_scattered(operand):
             return part
         total = part.astype(accumulation_dtype(part.dtype))
-        if self._is_scattered(name):
+        if self._is_scattered(operand):
             total = lax.psum_scatter(total, self.scattered, scatter_dimension=list(own).index("s"), tiled=True)
         return lax.psum(total, over).astype(part.dtype)

@@ -17,12 +17,12 @@ def lower(
     ctx: mlir.LoweringRuleContext,
     values: Sequence[ir.Value],
     signature: Signature,
-    again: Runner,
+    recurse: Runner,
     on_one_device: Runner,
 ) -> Sequence[ir.Value]:
-    """`again` comes back here when it is lowered, for the axes that are left."""
+    """`recurse` binds the primitive again, which returns here for the remaining axes. `on_one_device` ends that."""
     if mesh_of(*input_avals(ctx)).explicit_axes:
-        return explicit.lower(ctx, values, signature, again)
+        return explicit.lower(ctx, values, signature, recurse)
     sizes, manual = jax_internals.devices_and_manual_axes(ctx)
     if math.prod(size for axis, size in sizes.items() if axis not in manual) > 1:
         if not manual or jax_internals.uses_shardy():
@@ -34,7 +34,7 @@ def lower(
             "gathered along them. Leave `jax_use_shardy_partitioner` on, as it is by default.",
             stacklevel=1,
         )
-        return _lower_replicated(ctx, values, signature, again)
+        return _lower_replicated(ctx, values, signature, recurse)
     if signature.composite:  # Its collectives need the mesh.
         return mlir.lower_fun(signature.flat(on_one_device))(ctx, *values)
     with jax.sharding.use_abstract_mesh(NO_MESH):

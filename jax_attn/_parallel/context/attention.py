@@ -1,8 +1,8 @@
-"""The call is prepared as a whole, so positions, functions and dropout are those of one device. Then it is split."""
+"""Prepares the whole call, so that positions, functions and dropout are as on one device, and then splits it."""
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
@@ -15,7 +15,6 @@ from jax_attn._api.attention import dot_product_attention
 from jax_attn._api.running import AttentionResult, OutputSpec, as_one_program
 from jax_attn._core.sharding import explicit
 from jax_attn._parallel.context import rings, ulysses
-from jax_attn._parallel.context.tokens import token_axis
 from jax_attn._parallel.ring.attention import require_ring
 from jax_attn._problem import meshes
 from jax_attn._problem.config import Config
@@ -32,8 +31,8 @@ class Context(NamedTuple):
     axes: MeshAxes
 
 
-def context_of(method: Any, axis: Any) -> Context | None:
-    """From a layer's `context_parallel` and `context_axis`."""
+def context_of(method: Method | None, axis: Hashable) -> Context | None:
+    """Checks a layer's `context_parallel` and `context_axis`."""
     checks.one_of("context_parallel", method, (None, *get_args(Method)))
     if (method is None) != (axis is None):
         raise ValueError("`context_parallel` and `context_axis`, the mesh axis to split over, go together. Pass both.")
@@ -66,7 +65,7 @@ def attend(context: Context, given: Mapping[str, Any]) -> AttentionResult:
         )
     if devices == 1:
         return dot_product_attention(**given)
-    return _attend(context, mesh, config, output_spec, arrays)
+    return _run_split(context, mesh, config, output_spec, arrays)
 
 
 def _require_axes(axes: MeshAxes, mesh: AbstractMesh) -> None:
@@ -77,20 +76,20 @@ def _require_axes(axes: MeshAxes, mesh: AbstractMesh) -> None:
         )
     if not axes or len(set(axes) & set(mesh.axis_names)) < len(axes):
         raise ValueError(
-            f"`context_axis` must name distinct axes of the mesh, which has {mesh.axis_names}; got {axes}. "
+            f"`context_axis` must operand distinct axes of the mesh, which has {mesh.axis_names}; got {axes}. "
             "Call the layer inside `jax.set_mesh`."
         )
 
 
 @as_one_program(static_arguments=4)
 @jax.named_scope("jax_attn_context")
-def _attend(
+def _run_split(
     context: Context, mesh: AbstractMesh, config: Config, output_spec: OutputSpec, arrays: Arrays
 ) -> AttentionResult:
     with jax.sharding.use_abstract_mesh(mesh):
         types = explicit.forward_avals(config, jax.tree.map(jax.typeof, arrays))
         split = tuple(axis for axis in context.axes if axis in mesh.explicit_axes)
-        specs = tuple(_with_tokens_over(split, config, name, aval.sharding.spec) for name, aval in types.items())
+        specs = tuple(_with_tokens_over(split, config, operand, aval.sharding.spec) for operand, aval in types.items())
         output = types[OUTPUT]
         head_axis = config.layout.head_axis
         head_shards = output.shape[head_axis] // output.sharding.shard_shape(output.shape)[head_axis]
@@ -98,37 +97,44 @@ def _attend(
         return output_spec.format(dict(zip(types, found, strict=True)), arrays[QUERY].dtype)
 
 
-def _with_tokens_over(axes: MeshAxes, config: Config, name: Operand, spec: jax.P) -> jax.P:
-    def without_them(entry: Any) -> Any:
+def _token_axis(config: Config, operand: Operand, shape: tuple[int, ...]) -> int | None:
+    """The axis along which an array has one entry for each query, or for each key. A bias and a mask have none."""
+    letters = set("ts") & set(operand.axes)
+    axis = config.axis_of(operand, letters.pop()) % len(shape) if len(letters) == 1 else None
+    return axis if axis is not None and shape[axis] > 1 else None
+
+
+def _with_tokens_over(axes: MeshAxes, config: Config, operand: Operand, spec: jax.P) -> jax.P:
+    def without_them(entry: Hashable) -> MeshAxes:
         return tuple(axis for axis in (entry if isinstance(entry, tuple) else (entry,)) if axis not in (None, *axes))
 
     entries = list(map(without_them, spec))
-    entries[config.axis_of(name, "t")] = axes
+    entries[config.axis_of(operand, "t")] = axes
     return jax.P(*(entry or None for entry in entries))
 
 
 # Never inlined: outside `jit`, `checkpoint` would run a bare `shard_map` one operation at a time, each its own program.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _on_each_shard(context: Context, head_shards: int, config: Config, arrays: Arrays) -> tuple[Array, ...]:
-    """The batch and the heads are left to the compiler, which knows how they are split."""
+    """Runs the method in a `shard_map` over the context's axes. XLA partitions the batch and the heads as before."""
 
-    def spec(name: Operand, shape: tuple[int, ...]) -> jax.P:
-        axis = token_axis(config, name, shape)
+    def spec(operand: Operand, shape: tuple[int, ...]) -> jax.P:
+        axis = _token_axis(config, operand, shape)
         return jax.P() if axis is None else jax.P(*[None] * axis, context.axes)
 
-    results = {name: spec(name, config.full_shape(name, arrays)) for name in config.results}
-    axes = {name: token_axis(config, name, x.shape) for name, x in arrays.items()}
+    results = {operand: spec(operand, config.full_shape(operand, arrays)) for operand in config.results}
+    axes = {operand: _token_axis(config, operand, x.shape) for operand, x in arrays.items()}
     if context.method == "ulysses":
-        method = functools.partial(ulysses.attend, head_shards)
+        method = functools.partial(ulysses.forward, head_shards)
     else:
-        method = functools.partial(rings.attend, context.method == "zigzag")
+        method = functools.partial(rings.forward, context.method == "zigzag")
     # Axes of size 1 become manual too. With no other axis left, Ulysses has a true all-to-all.
     mesh = jax.sharding.get_abstract_mesh()
     idle = (axis for axis in mesh.auto_axes if mesh.shape[axis] == 1)
 
     # Each device gets its number as data, since beside Auto axes `DeviceGroup.index` costs a collective.
     @jax.shard_map(
-        in_specs=(jax.P(context.axes), {name: spec(name, x.shape) for name, x in arrays.items()}),
+        in_specs=(jax.P(context.axes), {operand: spec(operand, x.shape) for operand, x in arrays.items()}),
         out_specs=results,
         axis_names={*context.axes, *idle},
     )
@@ -137,4 +143,4 @@ def _on_each_shard(context: Context, head_shards: int, config: Config, arrays: A
         return method(context.axes, device, config, axes, arrays)
 
     found = on_one_shard(jnp.arange(math.prod(mesh.shape[axis] for axis in context.axes), dtype=jnp.int32), arrays)
-    return tuple(found[name] for name in results)
+    return tuple(found[operand] for operand in results)

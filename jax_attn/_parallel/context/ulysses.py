@@ -1,6 +1,6 @@
-"""Devices trade their tokens of all heads for all tokens of some heads (Jacobs et al., 2023), and trade back after.
+"""Ulysses (Jacobs et al., 2023): an all-to-all gives each device all tokens of some heads, and another undoes it.
 
-They take the key heads in turn. So the leading part of the head axis stays whole, for tensor parallelism to split.
+The key heads are dealt out in turn, so the major part of the head axis stays whole, for tensor parallelism to split.
 """
 
 import math
@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_attn._core import primitive
-from jax_attn._parallel.context.tokens import TokenAxes
 from jax_attn._problem.config import Config
 from jax_attn._problem.device_group import DeviceGroup, MeshAxes
 from jax_attn._problem.operands import Arrays, Operand
@@ -22,17 +21,22 @@ def require_fit(what: str, heads: int, devices: int) -> None:
         raise ValueError(f"{what} needs a multiple of {devices} heads, got {heads}. Use 'zigzag' or 'ring'.")
 
 
-def attend(
-    head_shards: int, axes: MeshAxes, device: Array, config: Config, token_axes: TokenAxes, arrays: Arrays
+def forward(
+    head_shards: int,
+    axes: MeshAxes,
+    device: Array,
+    config: Config,
+    token_axes: dict[Operand, int | None],
+    arrays: Arrays,
 ) -> Arrays:
     """`head_shards` is how many ways other mesh axes split the heads, as far as that is known."""
     group = DeviceGroup.along(axes)
     devices, sizes = group.size, config.sizes(arrays)
     key_heads = math.lcm(sizes["k"], math.gcd(sizes["n"], devices * head_shards))  # Too few are repeated.
 
-    def with_own_heads(name: Operand, x: Array) -> Array:
-        tokens, letter = token_axes[name], next(iter(set("nk") & set(config.axes_of(name))), None)
-        heads = config.axis_of(name, letter) % x.ndim if letter else None
+    def with_own_heads(operand: Operand, x: Array) -> Array:
+        tokens, letter = token_axes[operand], next(iter(set("nk") & set(config.axes_of(operand))), None)
+        heads = config.axis_of(operand, letter) % x.ndim if letter else None
         if heads is None or (letter == "n" and x.shape[heads] == 1):
             if tokens is None:
                 return x
@@ -48,18 +52,18 @@ def attend(
             x = _all_to_all(group, device, x, heads + 1, tokens + 2 * (tokens > heads))
         return lax.collapse(x, heads, heads + 3)
 
-    def with_own_tokens(name: Operand, x: Array) -> Array:
-        tokens, heads = (config.axis_of(name, letter) % x.ndim for letter in "tn")
+    def with_own_tokens(operand: Operand, x: Array) -> Array:
+        tokens, heads = (config.axis_of(operand, letter) % x.ndim for letter in "tn")
         x = x.reshape(*x.shape[:heads], key_heads // devices, 1, -1, *x.shape[heads + 1 :])
         x = _all_to_all(group, device, x, tokens + 2 * (tokens > heads), heads + 1)
         return lax.collapse(x, heads, heads + 3)
 
-    results = primitive.run(config, FORWARD, {name: with_own_heads(name, x) for name, x in arrays.items()})
-    return {name: with_own_tokens(name, x) for name, x in results.items()}
+    results = primitive.run(config, FORWARD, {operand: with_own_heads(operand, x) for operand, x in arrays.items()})
+    return {operand: with_own_tokens(operand, x) for operand, x in results.items()}
 
 
 def _all_to_all(group: DeviceGroup, device: Array, x: Array, split: int, join: int) -> Array:
-    """Beside axes that are left to it, XLA would gather along those first. It does not for a permutation."""
+    """Beside Auto axes, XLA would all-gather along those before an all-to-all. There this uses permutations."""
     if not jax.sharding.get_abstract_mesh().auto_axes:
         return lax.all_to_all(x, group.axes, split, join, tiled=True)
     devices = group.size

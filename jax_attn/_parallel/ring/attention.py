@@ -1,4 +1,4 @@
-"""The public function of the ring."""
+"""`ring_attention`, the public function."""
 
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
@@ -23,7 +23,7 @@ from jax_attn._problem.dropout import KEY_NOISE, QUERY_NOISE, Dropout
 from jax_attn._problem.operands import OUTPUT, QUERY, ROW_SUM, Arrays, Operand
 from jax_attn._problem.passes import FORWARD
 
-# The mesh axes along which a layer has just given each shard rotary positions from 0. JAX's caches see it.
+# The mesh axes along which a layer has just applied RoPE with positions from 0 on every shard. JAX's caches key on it.
 _rotated_locally = jax.make_user_context(())
 
 
@@ -129,17 +129,17 @@ def ring_attention(
         query, key, value, return_residual=return_residual, return_max_logit=return_max_logit, **options
     )
 
-    def places(length: int) -> Array:
+    def shard_positions(length: int) -> Array:
         shard = Shard(length, length, lax.axis_size(axes), zigzag)
         return shard.position(DeviceGroup.along(axes).index(), jnp.arange(length, dtype=jnp.int32))
 
-    config, arrays, output_spec = arguments.prepare(given, axes, places)
+    config, arrays, output_spec = arguments.prepare(given, axes, shard_positions)
     require_ring(arrays)
     return _run_ring(ring_for(config, arrays, axes, zigzag, chunk_size), config, output_spec, arrays)
 
 
 def after_local_rotation() -> AbstractContextManager[object]:
-    """Within it, a ring over an axis that is manual by now would be wrong."""
+    """Marks that RoPE was applied with each shard's local positions, so that a ring inside the block raises."""
     return _rotated_locally(tuple(jax.sharding.get_abstract_mesh().manual_axes))
 
 
@@ -152,14 +152,13 @@ def require_ring(arrays: Arrays) -> None:
 
 
 def ring_for(config: Config, arrays: Arrays, axes: MeshAxes, zigzag: bool, chunk_size: int | None) -> Ring:
-    """For this device's shards."""
     queries, keys = (config.sizes(arrays)[letter] for letter in "ts")
     if zigzag and (queries % 2 or keys % 2):
         raise ValueError(
             f"With `zigzag=True` a shard has two equal halves, but this one has {queries} queries and {keys} keys. "
             "Reorder the whole sequence with `to_zigzag` before sharding it."
         )
-    shards = (Shard.of(length, chunk_size, lax.axis_size(axes), zigzag) for length in (queries, keys))
+    shards = (Shard.create(length, chunk_size, lax.axis_size(axes), zigzag) for length in (queries, keys))
     on_cuda = (config.arch is not None or jax.default_backend() == "gpu") and config.implementation != "xla"
     return Ring(DeviceGroup.along(axes), next(shards), next(shards), on_cuda)
 
@@ -191,31 +190,33 @@ def mesh_axes(axis_name: object) -> MeshAxes:
 @as_one_program(static_arguments=3)
 @jax.named_scope("jax_attn_ring")
 def _run_ring(ring: Ring, config: Config, output_spec: OutputSpec, arrays: Arrays) -> AttentionResult:
-    may_differ = [name for name, x in arrays.items() if _may_differ_between_devices(ring, config, name, x)]
+    may_differ = [operand for operand, x in arrays.items() if _may_differ_between_devices(ring, config, operand, x)]
     arrays, device = meshes.varying_alike((arrays, ring.group.index()))
     if 0 in config.sizes(arrays).values():
         config = config.without(Dropout)
         results = primitive.run(config, FORWARD, config.select(arrays))
     else:
         if config.find(Dropout):  # Its words were drawn for the whole sequence.
-            arrays[QUERY_NOISE] = ring.queries.own_part(arrays[QUERY_NOISE], device)
-            arrays[KEY_NOISE] = ring.keys.own_part(arrays[KEY_NOISE], device)
+            arrays[QUERY_NOISE] = ring.queries.local_part(arrays[QUERY_NOISE], device)
+            arrays[KEY_NOISE] = ring.keys.local_part(arrays[KEY_NOISE], device)
         results = primitive.wrapping(ring)(config, FORWARD, arrays)
 
-    for name in may_differ:
-        results = _nan_where_devices_disagree(ring, config, arrays[name], results)
+    for operand in may_differ:
+        results = _poison_where_devices_disagree(ring, config, arrays[operand], results)
     return output_spec.format(results, arrays[QUERY].dtype, ring.group.axes)
 
 
-def _may_differ_between_devices(ring: Ring, config: Config, name: Operand, x: Array) -> bool:
+def _may_differ_between_devices(ring: Ring, config: Config, operand: Operand, x: Array) -> bool:
     """Whether it is a length, an offset or a window's side, and its type says that it varies along the ring."""
-    is_integer_per_example = config.axes_of(name) == "b" and jnp.issubdtype(x.dtype, jnp.integer)
+    is_integer_per_example = config.axes_of(operand) == "b" and jnp.issubdtype(x.dtype, jnp.integer)
     return is_integer_per_example and not jax.typeof(x).manual_axis_type.varying.isdisjoint(ring.group.axes)
 
 
-def _nan_where_devices_disagree(ring: Ring, config: Config, per_example: Array, results: Arrays) -> Arrays:
-    """By a product, so that those examples' gradients are NaN too."""
+def _poison_where_devices_disagree(ring: Ring, config: Config, per_example: Array, results: Arrays) -> Arrays:
+    """Multiplies those examples' results by NaN, which unlike a `where` makes their gradients NaN too."""
     agree = meshes.replicated(lax.pmin(per_example, ring.group.axes) == lax.pmax(per_example, ring.group.axes))
     per_row = jnp.where(agree, 1, jnp.nan)[..., None, None]
     factors = {OUTPUT: config.layout.broadcast_rows(per_row), ROW_SUM: per_row}
-    return results | {name: results[name] * factor.astype(results[name].dtype) for name, factor in factors.items()}
+    return results | {
+        operand: results[operand] * factor.astype(results[operand].dtype) for operand, factor in factors.items()
+    }

@@ -30,8 +30,8 @@ class Shard:
     zigzag: bool
 
     @classmethod
-    def of(cls, length: int, chunk_size: int | None, devices: int, zigzag: bool) -> "Shard":
-        """With the chunks that come nearest to `chunk_size`, by ratio."""
+    def create(cls, length: int, chunk_size: int | None, devices: int, zigzag: bool) -> "Shard":
+        """Chooses the divisor of the length that is nearest to `chunk_size`, by ratio."""
         run = length // 2 if zigzag else length
         shortest = _SHORTEST_CPU_CHUNK if jax.default_backend() == "cpu" else _SHORTEST_ACCELERATOR_CHUNK
         wanted = chunk_size or max(shortest, length // _MOST_CHUNKS)
@@ -43,35 +43,35 @@ class Shard:
     def chunks(self) -> int:
         return self.length // self.chunk
 
-    def parts(self, count: int) -> list["Part"]:
-        """About equal ones, of smaller chunks if there are too few. If those cannot be halved, some are empty."""
+    def split(self, count: int) -> list["ChunkRange"]:
+        """Splits the chunks into `count` ranges. Too few chunks are halved if they can be, or else some are empty."""
         if self.chunks < count and self.chunk % 2 == 0:
-            return replace(self, chunk=self.chunk // 2).parts(count)
+            return replace(self, chunk=self.chunk // 2).split(count)
         bounds = [math.ceil(part * self.chunks / count) for part in range(count + 1)]
-        return [Part(self, range(*pair)) for pair in itertools.pairwise(bounds)]
+        return [ChunkRange(self, range(*pair)) for pair in itertools.pairwise(bounds)]
 
-    def position(self, device: Array, place: Array | int) -> Array:
-        """Where in the sequence the token lies that has this `place` in a device's shard."""
-        return positions(device, place, self.length, self.devices) if self.zigzag else device * self.length + place
+    def position(self, device: Array, index: Array | int) -> Array:
+        """The position in the whole sequence of the token that has this `index` in a device's shard."""
+        return positions(device, index, self.length, self.devices) if self.zigzag else device * self.length + index
 
-    def own_part(self, x: Array, device: Array) -> Array:
+    def local_part(self, x: Array, device: Array) -> Array:
         """A device's shard of `x`, whose last axis is the whole sequence in its natural order."""
         run = self.length // 2 if self.zigzag else self.length
-        firsts = (self.position(device, place) for place in (0, run)[: 1 + self.zigzag])
+        firsts = (self.position(device, index) for index in (0, run)[: 1 + self.zigzag])
         return jnp.concatenate([jax.lax.dynamic_slice_in_dim(x, first, run, axis=-1) for first in firsts], axis=-1)
 
 
-class Part(NamedTuple):
-    """Some of a shard's chunks."""
+class ChunkRange(NamedTuple):
+    """Consecutive chunks of a shard."""
 
     shard: Shard
     chunks: range
 
 
-def trips(config: Config, queries: Shard, keys: Shard) -> list[range]:
-    """How a chunk of keys travels: for each step of each trip, from how many devices back it comes.
+def routes(config: Config, queries: Shard, keys: Shard) -> list[range]:
+    """The routes of a chunk of keys. Each lists, step by step, how many devices away from its owner the chunk is.
 
-    One trip round the whole ring; or for a narrow window, a short one in each direction that the window reaches.
+    One route round the whole ring; or for a narrow window, a short one in each direction that the window reaches.
     """
     whole = [range(keys.devices)]
     if config.find(Placement) or queries.length != keys.length:
@@ -84,4 +84,4 @@ def trips(config: Config, queries: Shard, keys: Shard) -> list[range]:
         behind, ahead = (math.ceil(side / keys.length) for side in (left, right))
     if behind + ahead + 1 >= keys.devices:
         return whole
-    return [trip for trip in (range(behind + 1), range(0, -ahead - 1, -1)) if len(trip) > 1] or [range(1)]
+    return [route for route in (range(behind + 1), range(0, -ahead - 1, -1)) if len(route) > 1] or [range(1)]

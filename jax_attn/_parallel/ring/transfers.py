@@ -1,4 +1,4 @@
-"""Moving named arrays to another device."""
+"""Moving a pass's arrays to another device."""
 
 from collections.abc import Callable
 
@@ -9,23 +9,23 @@ from jax_attn._problem.blocks import move_as_bits
 from jax_attn._problem.device_group import DeviceGroup
 from jax_attn._problem.operands import Arrays, Operand
 
-_JOINED = Operand("joined", "b")
+_PACKED = Operand("packed", "b")
 
 
 def send(group: DeviceGroup, arrays: Arrays, distance: int) -> Arrays:
-    """The arrays of the device `distance` back in the ring."""
-    return {name: move_as_bits(lambda x: group.shift(x, distance), x) for name, x in arrays.items()}
+    """Sends the arrays `distance` devices on, and returns those that arrive."""
+    return {operand: move_as_bits(lambda x: group.shift(x, distance), x) for operand, x in arrays.items()}
 
 
-def joined(arrays: Arrays) -> tuple[Arrays, Callable[[Arrays], Arrays]]:
-    """As one array, and how to undo that. On GPUs XLA has one transfer under way at a time, and hides only that one."""
+def pack(arrays: Arrays) -> tuple[Arrays, Callable[[Arrays], Arrays]]:
+    """Packs the arrays into one, since XLA overlaps only one transfer at a time on a GPU. Also returns the inverse."""
     if len(arrays) < 2:
         return arrays, dict
     word = jnp.dtype(f"uint{8 * min(x.dtype.itemsize for x in arrays.values())}")
     flat = [x.view(word).reshape(-1) for x in arrays.values()]
 
-    def parted(one: Arrays) -> Arrays:
-        parts = zip(arrays.items(), lax.split(one[_JOINED], [x.size for x in flat]), strict=True)
-        return {name: part.reshape(*x.shape[:-1], -1).view(x.dtype) for (name, x), part in parts}
+    def unpack(one: Arrays) -> Arrays:
+        parts = zip(arrays.items(), lax.split(one[_PACKED], [x.size for x in flat]), strict=True)
+        return {operand: part.reshape(*x.shape[:-1], -1).view(x.dtype) for (operand, x), part in parts}
 
-    return {_JOINED: jnp.concatenate(flat)}, parted
+    return {_PACKED: jnp.concatenate(flat)}, unpack

@@ -31,10 +31,10 @@ def from_zigzag(x: Tokens, shards: int, *, axis: int) -> Tokens:
     return _reorder(x, shards, axis, restore=True)
 
 
-def positions(device: Any, places: Any, shard_length: int, shards: int) -> Any:
-    """Where in the sequence the tokens lie that have these `places` in a device's shard."""
+def positions(device: Tokens, indices: Tokens | int, shard_length: int, shards: int) -> Tokens:
+    """The positions in the whole sequence of the tokens that have these `indices` in a device's shard."""
     half = shard_length // 2
-    return device * half + places + places // half * (shards - 1 - device) * shard_length
+    return device * half + indices + indices // half * (shards - 1 - device) * shard_length
 
 
 def _reorder(x: Any, shards: int, axis: int, restore: bool) -> Any:

@@ -42,12 +42,12 @@ def _along(shape: tuple[int, ...], axis: int = -1) -> Array:
 
 
 def _lengths(longest: int, shape: tuple[int, ...]) -> Array:
-    """Nearly full, and all different."""
+    """Lengths that are nearly the longest, and all different."""
     return longest - (_along(shape) + 1) * (longest // 16) // shape[-1]
 
 
 def _rows(call: Problem) -> int:
-    """Of an example. Ragged ones get the same number, as far as the rows go."""
+    """The number of queries in each example. Those of a ragged call share the rows equally."""
     return -(-call.query_length // call.batch_shape()[-1]) if call.config.find(Ragged) else call.query_length
 
 
@@ -74,7 +74,7 @@ def _lag(call: Problem) -> int:
     return max(keys - _rows(call), 0)
 
 
-# By operand: its values, from the call and its shape. All others are random.
+# How to make typical values for an operand, from the call and its shape. All other operands are random.
 _TYPICAL: dict[Operand, Callable[[Problem, tuple[int, ...]], ArrayLike]] = {
     QUERY_LENGTHS: _query_lengths,
     QUERY_STARTS: _starts,
@@ -100,22 +100,22 @@ _TYPICAL: dict[Operand, Callable[[Problem, tuple[int, ...]], ArrayLike]] = {
 
 def arrays_for(call: Problem) -> Arrays:
     """The operands, and `d_output`. Under a large scale the queries are small, as they are in a model."""
-    types = call.shapes | {D_OUTPUT: jax.ShapeDtypeStruct(call.config.full_shape(OUTPUT, call.shapes), call.dtype)}
-    of_functions = {name for function in call.config.find_all(Function) for name in function.reads()}
+    shapes = call.shapes | {D_OUTPUT: jax.ShapeDtypeStruct(call.config.full_shape(OUTPUT, call.shapes), call.dtype)}
+    of_functions = {operand for function in call.config.find_all(Function) for operand in function.reads()}
 
-    def one(seed: int, name: Operand) -> Array:
-        shape, dtype, key = types[name].shape, types[name].dtype, jax.random.key(seed, impl="rbg")
-        if name in _TYPICAL:
-            return jnp.broadcast_to(jnp.asarray(_TYPICAL[name](call, shape), dtype), shape)
-        if name in (*of_functions, KEY_SCALES, VALUE_SCALES):
+    def one(seed: int, operand: Operand) -> Array:
+        shape, dtype, key = shapes[operand].shape, shapes[operand].dtype, jax.random.key(seed, impl="rbg")
+        if operand in _TYPICAL:
+            return jnp.broadcast_to(jnp.asarray(_TYPICAL[operand](call, shape), dtype), shape)
+        if operand in (*of_functions, KEY_SCALES, VALUE_SCALES):
             # Ones make most masks hide nothing, and keep most logarithms and quotients finite.
             return jax.random.uniform(key, shape, dtype, 0.5, 1) if dtype == np.float32 else jnp.ones(shape, dtype)
         if dtype == np.uint32:
             return jax.random.bits(key, shape, dtype)
-        scale = call.config.find(Scale) if name == QUERY else None
+        scale = call.config.find(Scale) if operand == QUERY else None
         size = min(1, call.head_dim**-0.5 / scale.factor) if scale else 1
         noise = size * jax.random.normal(key, shape, np.float32)
         return lax.reduce_precision(noise, 8, 10).astype(dtype)  # So that TF32 leaves the scores as they are.
 
-    arrays = jax.jit(lambda: {name: one(seed, name) for seed, name in enumerate(types)})()
+    arrays = jax.jit(lambda: {operand: one(seed, operand) for seed, operand in enumerate(shapes)})()
     return with_latent_values(arrays) if call.config.find(Latent) else arrays

@@ -35,12 +35,12 @@ class Attempt:
     candidate: Candidate
     is_default: bool = False
     seconds: float | None = None
-    problem: str = ""  # Why it has no time.
+    error: str = ""  # Why it has no time.
 
 
 @dataclass
-class Use:
-    """A call on one device, and what a function makes of it."""
+class ObservedCall:
+    """A call on one device, and the passes that the tuned function runs of it."""
 
     call: Problem
     passes: dict[str, Pass]  # By name. The backward pass has the gradients that the backward kernels would write.
@@ -52,17 +52,15 @@ class Use:
         self.passes[pass_.name] = pass_
 
 
-def attempts_at(use: Use) -> list[Attempt]:
-    """Every candidate of its passes, and each implementation that cannot serve them."""
+def attempts_at(use: ObservedCall) -> list[Attempt]:
+    """Measures every candidate of the call's passes. Implementations that cannot serve one are listed with why."""
     call = use.call
     attempts, valid = [], []
     for pass_ in sorted(use.passes.values(), key=lambda pass_: pass_ != FORWARD):
         own = call if isinstance(pass_, BackwardPass) else replace(call, has_lse_cotangent=False)
         candidates, refused = tuned.candidates(own, pass_)
         valid += (more := [Attempt(pass_, each, each is candidates[0]) for each in candidates])
-        attempts += more + [
-            Attempt(pass_, Candidate(name), problem=f"not tried: {why}") for name, why in refused.items()
-        ]
+        attempts += more + [Attempt(pass_, Candidate(name), error=f"not tried: {why}") for name, why in refused.items()]
     if valid:
         device = machine.devices().get(call.target.platform, jax.local_devices())[0]
         with jax.set_mesh(None), jax.default_device(device):
@@ -71,7 +69,7 @@ def attempts_at(use: Use) -> list[Attempt]:
 
 
 def winners_of(call: Problem, attempts: list[Attempt]) -> list[Attempt]:
-    """One for each pass that has a right candidate. Where the passes must agree on a setting, the best pair."""
+    """The fastest correct attempt at each pass. Where the passes must agree on a setting, the fastest pair."""
 
     def cost(attempt: Attempt) -> float:
         return (attempt.seconds or 0) * (1 if attempt.is_default else 1 + _CLEAR_LEAD)
@@ -85,8 +83,8 @@ def winners_of(call: Problem, attempts: list[Attempt]) -> list[Attempt]:
     return sorted(best.values(), key=lambda attempt: attempt.pass_ != FORWARD)
 
 
-def _measure(use: Use, attempts: list[Attempt], device: jax.Device) -> None:
-    """Gives each a time or a problem. They are compiled in other threads, and checked in this one."""
+def _measure(use: ObservedCall, attempts: list[Attempt], device: jax.Device) -> None:
+    """Gives each attempt a time or an error. They are compiled on other threads, and checked on this one."""
     call, dtype = use.call, comparison.coarsest_type(use.call)
     arrays = jax.device_put(samples.arrays_for(call), device)
     expected, statistics_for_backward = jax.jit(functools.partial(_expected, use))(arrays)
@@ -104,12 +102,12 @@ def _measure(use: Use, attempts: list[Attempt], device: jax.Device) -> None:
                 for results in comparison.results_to_check(run):
                     deviation = comparison.worst_deviation(results, expected, dtype, call.target.platform)
                     if deviation.is_wrong:
-                        attempt.problem = f"WRONG: {deviation}"
+                        attempt.error = f"WRONG: {deviation}"
                         break
             except Exception as failure:
-                attempt.problem = _failed(failure)
+                attempt.error = _failed(failure)
                 _stop_if_broken(device, [attempt], programs)
-            if not attempt.problem:
+            if not attempt.error:
                 works[at] = (timing.Work(run, jax.block_until_ready), _SECONDS)
 
     failures: dict[int, Exception] = {}
@@ -117,7 +115,7 @@ def _measure(use: Use, attempts: list[Attempt], device: jax.Device) -> None:
     for at, taken in timing.interleave(works, device.platform == "cpu", failures, progress).items():
         attempts[at].seconds = statistics.median(taken)
     for at, error_raised in failures.items():
-        attempts[at].problem = _failed(error_raised)
+        attempts[at].error = _failed(error_raised)
     _stop_if_broken(device, [attempts[at] for at in failures], programs)
 
 
@@ -129,13 +127,13 @@ def _stop_if_broken(device: jax.Device, failed: list[Attempt], programs: list[Fu
         (name, settings), pass_ = failed[0].candidate, failed[0].pass_
         raise RuntimeError(
             f"`tune` has stopped, since the {pass_.name} pass of {name} with {dict(settings)} left the GPU unusable "
-            f"for this process ({failed[0].problem}). The winners of earlier calls are stored. Please report it with "
+            f"for this process ({failed[0].error}). The winners of earlier calls are stored. Please report it with "
             "the output of `python -m jax_attn info`, and tune this call with another `implementation` meanwhile."
         )
 
 
-def _expected(use: Use, arrays: Arrays) -> tuple[Arrays, Arrays]:
-    """The reference's results of both passes; and those that backward candidates take, from no unchecked kernel."""
+def _expected(use: ObservedCall, arrays: Arrays) -> tuple[Arrays, Arrays]:
+    """Returns the reference's results, and the forward results that backward candidates take as inputs."""
     call = use.call
     _, results = reference.of_pass(call, FORWARD, arrays)
     if BACKWARD.name not in use.passes:
@@ -145,8 +143,8 @@ def _expected(use: Use, arrays: Arrays) -> tuple[Arrays, Arrays]:
     return results | gradients, {name: given[name] for name in call.config.results if name in given}
 
 
-def _one_pass(use: Use, attempt: Attempt, arrays: Arrays) -> Arrays:
-    """As it would run if the candidate had won."""
+def _one_pass(use: ObservedCall, attempt: Attempt, arrays: Arrays) -> Arrays:
+    """Runs the attempt's pass exactly as it would run if its candidate had won."""
     call = use.call
     winner = Winner(call.target.device_kind, call.tuning_key, attempt.pass_.name, attempt.candidate)
     config = replace(call.config, winners=(winner,), watcher=None)

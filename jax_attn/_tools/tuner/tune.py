@@ -1,4 +1,4 @@
-"""The public function of the tuner."""
+"""`tune`, the public function."""
 
 import uuid
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from jax_attn._problem.passes import FORWARD, Pass
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.tuning import Winner
 from jax_attn._tools.text_table import text_table
-from jax_attn._tools.tuner.trials import Attempt, Use, attempts_at, winners_of
+from jax_attn._tools.tuner.trials import Attempt, ObservedCall, attempts_at, winners_of
 
 
 def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
@@ -49,7 +49,7 @@ def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
 
         contested = {attempt.pass_.name for attempt in attempts if attempt.is_default}
         lost = sorted(contested - {winner.pass_.name for winner in winners})
-        unserved += [f"the {direction} pass of call {number}" for direction in lost]
+        unserved += [f"the {name} pass of call {number}" for name in lost]
         contests += len(contested)
 
     if not contests:
@@ -67,7 +67,7 @@ def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
 
 
 def _adopt(call: Problem, winners: list[Attempt]) -> None:
-    """At once, so that an interruption loses only one call."""
+    """Stores one call's winners at once, so that an interruption loses only the call in progress."""
     if winners:
         tuning_file.store(
             Winner(call.target.device_kind, call.tuning_key, each.pass_.name, each.candidate) for each in winners
@@ -77,21 +77,21 @@ def _adopt(call: Problem, winners: list[Attempt]) -> None:
 
 @dataclass(frozen=True)
 class _Watcher:
-    """It is part of the calls' identity, so no cache can hold a program that would skip it."""
+    """Records each pass that is lowered. It is part of `Config` and unique, so no cached program can skip it."""
 
     identity: uuid.UUID = field(default_factory=uuid.uuid4)
-    uses: dict[tuple[str, str], Use] = field(default_factory=dict, compare=False, repr=False)
+    uses: dict[tuple[str, str], ObservedCall] = field(default_factory=dict, compare=False, repr=False)
 
     def __call__(self, call: Problem, pass_: Pass) -> None:
         call = replace(call, config=replace(call.config, watcher=None))
-        use = self.uses.setdefault((call.target.device_kind, call.tuning_key), Use(call, {}))
+        use = self.uses.setdefault((call.target.device_kind, call.tuning_key), ObservedCall(call, {}))
         use.add(pass_)
         if call.has_lse_cotangent:
             use.call = call
 
 
-def calls_in(function: Any, /, *args: Any, **kwargs: Any) -> list[Use]:
-    """Each different call, as one device sees it."""
+def calls_in(function: Any, /, *args: Any, **kwargs: Any) -> list[ObservedCall]:
+    """Returns each distinct attention call in `function`, as one device sees it."""
     with defaults.watched_by(watcher := _Watcher()):
         lowered = (function if hasattr(function, "lower") else jax.jit(function)).lower(*args, **kwargs)
         if "CustomSPMDPartitioning" in lowered.as_text():  # On Auto axes, XLA divides a call while it compiles.
@@ -119,5 +119,5 @@ def table_of(attempts: list[Attempt], winners: list[Attempt]) -> str:
     ranked = sorted(attempts, key=lambda attempt: (attempt.pass_ != FORWARD, attempt.seconds or 0))
     rows = [row(attempt, attempt.seconds) for attempt in ranked if attempt.seconds]
     lines = [text_table(("pass", "implementation", "settings", "", "ms", "speed-up"), rows, left=4)] * bool(rows)
-    lines += [f"{' '.join(filter(None, named(attempt)))}: {attempt.problem}" for attempt in ranked if attempt.problem]
+    lines += [f"{' '.join(filter(None, named(attempt)))}: {attempt.error}" for attempt in ranked if attempt.error]
     return "\n".join(lines) or "There are no kernels for this device."

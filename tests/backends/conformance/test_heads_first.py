@@ -28,7 +28,7 @@ def test_several_tiles_of_grouped_heads_with_padding(backend):
             np.testing.assert_array_equal(got[name], x, err_msg=name)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(3, 1500), (7, 9)], ids=["split keys", "tiny"])
+@pytest.mark.parametrize(("queries", "keys"), [(2, 2700), (7, 9)], ids=["split keys", "tiny"])
 def test_few_queries(backend, queries, keys):
     inputs = make_inputs(2, queries, keys, heads=6, key_heads=2, dtype=BF16)
     inputs["key_value_seq_lengths"] = np.array([keys - 2, keys // 3], np.int32)
