@@ -38,15 +38,6 @@ QUESTIONS = [
 PAGE_SIZE = 16
 
 
-def rotated(x: Array, positions: Array, theta: float) -> Array:
-    half = x.shape[-1] // 2
-    angles = (
-        positions.astype(np.float32)[:, None, None] * theta ** -(np.arange(half, dtype=np.float32) / half)[None, None]
-    )
-    first, second, cos, sin = x[..., :half], x[..., half:], jnp.cos(angles), jnp.sin(angles)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-
-
 @functools.partial(jax.jit, static_argnums=0, donate_argnames="pool")  # Donated, the pool is updated in place.
 def step(graph: Any, parameters: Any, pool: dict[str, Array], tokens: Array, positions: Array, **places: Array) -> Any:
     """Each sequence's likeliest next token, and the pool."""
@@ -54,7 +45,10 @@ def step(graph: Any, parameters: Any, pool: dict[str, Array], tokens: Array, pos
     x = model.embed_tokens(tokens)
     for layer, block in enumerate(model.layers):
         heads, normed = block.self_attn, block.input_layernorm(x)
-        query, key = (rotated(project(normed), positions, heads.rope_theta) for project in (heads.query, heads.key))
+        query, key = (
+            jax_attn.apply_rope(project(normed), positions, theta=heads.rope_theta)
+            for project in (heads.query, heads.key)
+        )
         for name, new in (("key", key), ("value", heads.value(normed))):
             pages, scales = f"{name}_pages", f"{name}_scales"
             written = jax_attn.append_to_pages(pool[pages], new, scales=pool.get(scales), layer=layer, **places)

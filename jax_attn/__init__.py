@@ -11,9 +11,11 @@ from jax_attn._api.merge import merge_attention
 from jax_attn._core.autodiff import remat_policy
 from jax_attn._integrations.patch.patch import patch
 from jax_attn._kv_cache.append import append_to_pages
+from jax_attn._kv_cache.cache import KVCache
 from jax_attn._kv_cache.paged import paged_attention
+from jax_attn._kv_cache.spec import CacheSpec
 from jax_attn._nn.attention_fn import flax_attention_fn
-from jax_attn._nn.cache_spec import CacheSpec
+from jax_attn._nn.rope import apply_rope
 from jax_attn._parallel.ring.attention import ring_attention
 from jax_attn._parallel.ring.zigzag import from_zigzag, to_zigzag
 from jax_attn._tools.explain import explain
@@ -21,8 +23,10 @@ from jax_attn._tools.tuner.tune import tune
 
 __all__ = [
     "CacheSpec",
+    "KVCache",
     "alibi_slopes",
     "append_to_pages",
+    "apply_rope",
     "dot_product_attention",
     "explain",
     "flax_attention_fn",

@@ -1,1 +1,1 @@
-"""Attention to caches as they are stored: paged, quantised, stacked by layer, and for ragged batches."""
+"""The KV cache, its one writer, and attention to a cache as it is stored: paged, quantised or stacked by layer."""

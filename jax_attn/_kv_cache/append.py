@@ -15,8 +15,9 @@ from jax_attn._kv_cache.paged import checked_pages, checked_scales, fixed_scales
 from jax_attn._kv_cache.places import Places, Pool, checked_layer
 from jax_attn._kv_cache.stores import quantised
 from jax_attn._kv_cache.validation import require_sound
-from jax_attn._kv_cache.writing import put_rows
+from jax_attn._kv_cache.writer import write_tokens
 from jax_attn._problem import meshes
+from jax_attn._problem.layout import Layout
 from jax_attn._problem.operands import accumulation_dtype
 
 
@@ -71,9 +72,11 @@ def append_to_pages(
 @as_one_program(static_arguments=1)
 def _append(pool: Pool, pages: Array, tokens: Array, scales: Array | None, layer: Array | None, places: Places) -> Any:
     shape = tokens.shape[:-2]
-    indices = places_in(pool, places, shape)
-    if layer is not None:
-        indices = (jnp.broadcast_to(layer, shape), *indices)
+    page_numbers, slots = places.pages_and_slots(pool, shape)
+
+    def write(buffer: Array, tokens: Array) -> Array:
+        return write_tokens(Layout.BATCH_MAJOR, buffer, tokens, slots, page_numbers, layer)
+
     tokens = tokens.astype(accumulation_dtype(tokens.dtype))
     is_owned, is_sound = (
         x[..., None, None]
@@ -82,35 +85,21 @@ def _append(pool: Pool, pages: Array, tokens: Array, scales: Array | None, layer
     # A sequence that loses a token must not look whole to later calls.
     marked = jnp.where(is_sound, tokens, jnp.nan)
     if scales is None:
-        return put_rows(pages, indices, marked)
+        return write(pages, marked)
     if scales.ndim > 1:
         stored, own = quantised(marked, pages.dtype)
-        return put_rows(pages, indices, stored), put_rows(scales, indices, own[..., 0])
+        return write(pages, stored), write(scales, own[..., 0])
 
     fixed = jnp.expand_dims(scales, (*range(tokens.ndim - 1 - scales.ndim), -1))
     if pages.dtype != np.int8:  # An infinity must not saturate.
         stored, _ = quantised(jnp.where(jnp.isfinite(marked), marked, jnp.nan), pages.dtype, fixed)
-        return put_rows(pages, indices, stored), scales
+        return write(pages, stored), scales
     # int8 has no NaN, so only the scale can say that a token was not finite.
     is_lost = (is_owned & ~jnp.isfinite(tokens)).any(axis=(*range(tokens.ndim - 1 - scales.ndim), -1))
-    return put_rows(pages, indices, quantised(tokens, pages.dtype, fixed)[0]), jnp.where(is_lost, jnp.nan, scales)
+    return write(pages, quantised(tokens, pages.dtype, fixed)[0]), jnp.where(is_lost, jnp.nan, scales)
 
 
 def _flags(pool: Pool, shape: tuple[int, ...], places: Places, layer: Array | None) -> tuple[Array, Array]:
     """For each row of the call: whether it is a token, and whether all of its sequence's tokens have a place."""
     sequence, _, is_owned = places.of_rows(shape)
     return is_owned, jnp.append(places.are_sound(pool, layer, lookback=0, rows_are_tokens=True), False)[sequence]
-
-
-def places_in(pool: Pool, places: Places, shape: tuple[int, ...]) -> tuple[Array, ...]:
-    """The page and the slot in it, for each row of a call. The page is out of range where the row has no place."""
-    return meshes.by_propagation(_places_in, (jax.P(), jax.P()), places, static=(pool.page_size, shape))
-
-
-def _places_in(page_size: int, shape: tuple[int, ...], places: Places) -> tuple[Array, ...]:
-    if not places.page_table.size:
-        return jnp.full(shape, -1, np.int32), jnp.zeros(shape, np.int32)
-    sequence, position, is_owned = places.of_rows(shape)
-    entry = places.page_table.at[sequence, position // page_size]
-    page = entry.get(mode="fill", fill_value=-1, wrap_negative_indices=False)
-    return jnp.where(is_owned, page, -1), position % page_size

@@ -142,6 +142,19 @@ class Places:
         row, rows = row - self.starts[sequence], self.rows[sequence]
         return sequence, self.lengths[sequence] - rows + row, (row >= 0) & (row < rows)
 
+    def pages_and_slots(self, pool: Pool, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        """For each row of the call: its page, which is out of range if it has none, and its slot in that page."""
+        return meshes.by_propagation(_pages_and_slots, (jax.P(), jax.P()), self, static=(pool.page_size, shape))
+
+
+def _pages_and_slots(page_size: int, shape: tuple[int, ...], batch: Places) -> tuple[Array, Array]:
+    if not batch.page_table.size:
+        return jnp.full(shape, -1, np.int32), jnp.zeros(shape, np.int32)
+    sequence, position, is_owned = batch.of_rows(shape)
+    entry = batch.page_table.at[sequence, position // page_size]
+    page = entry.get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+    return jnp.where(is_owned, page, -1), position % page_size
+
 
 def _disjoint_rows(bounds: Array, rows: int) -> tuple[Array, Array, Array]:
     """The last three fields of `Places`, from `query_starts`. Rows that two sequences claim go to the earlier one."""

@@ -15,10 +15,13 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_attn._api import checks, defaults
 from jax_attn._api.attention import dot_product_attention
 from jax_attn._api.keywords import Alignment, Integers
-from jax_attn._nn.mask import boolean, poison_if_additive
+from jax_attn._kv_cache.result_types import AttentionResult, attention_function
+from jax_attn._nn.mask import boolean_mask, poison_if_additive
+from jax_attn._problem.layout import Layout
 from jax_attn._problem.operands import accumulation_dtype
 
 
+@attention_function
 def flax_attention_fn(
     query: Array,
     key: Array,
@@ -32,7 +35,7 @@ def flax_attention_fn(
     deterministic: bool = False,
     dtype: DTypeLike | None = None,
     precision: PrecisionLike = None,
-    module: Any = None,
+    module: object = None,
     *,
     force_fp32_for_softmax: bool = False,
     qk_attn_weights_einsum: Callable[..., Array] | None = None,
@@ -41,11 +44,11 @@ def flax_attention_fn(
     causal_alignment: Alignment | None = None,
     query_offset: Integers | None = None,
     **options: Any,
-) -> Any:
+) -> AttentionResult:
     """Fused attention for the `attention_fn` argument of Flax's own layers, in linen and NNX.
 
     It takes the arguments of Flax's `dot_product_attention`. Bind any further option of
-    `jax_attn.dot_product_attention` with `functools.partial`.
+    `jax_attn.dot_product_attention`, such as `heads_first`, with `functools.partial`.
 
     Flax's layers do not say when they are decoding. So a single query under a mask is taken for a decoding step, and
     placed at the last key that the mask shows, unless `causal_alignment` or `query_offset` places it.
@@ -71,20 +74,23 @@ def flax_attention_fn(
         )
     checks.optional_flags({"deterministic": deterministic, "force_fp32_for_softmax": force_fp32_for_softmax})
     query, key, value = promote(query, key, value, dtype=dtype)
-    keeps = boolean(mask)
+    keeps, layout = (
+        boolean_mask(mask),
+        checks.layout(options.get("time_major", False), options.get("heads_first", False)),
+    )
     if causal_alignment is None and query_offset is None and keeps is not None:
-        options = _decoding_step(query, key, keeps, options) | options
+        options = _decoding_options(query, key, keeps, layout, options.get("query_positions") is not None) | options
     else:
         options |= {"causal_alignment": causal_alignment or "top_left", "query_offset": query_offset}
 
     with matmul_precision(precision):
         if module is not None:
-            _sow(module, _weights(query, key, bias, keeps, options))
+            _sow(module, _weights(query, key, bias, keeps, layout, options))
         if not deterministic:
             options |= {"dropout_rate": dropout_rate, "dropout_rng": dropout_rng}
         result = dot_product_attention(query, key, value, bias, keeps, broadcast_dropout=broadcast_dropout, **options)
     results, structure = jax.tree.flatten(result)
-    return jax.tree.unflatten(structure, poison_if_additive(mask, results, options))
+    return jax.tree.unflatten(structure, poison_if_additive(mask, results, layout, options))
 
 
 def promote(query: Array, key: Array, value: Array, *, dtype: DTypeLike | None) -> tuple[Array, Array, Array]:
@@ -93,7 +99,7 @@ def promote(query: Array, key: Array, value: Array, *, dtype: DTypeLike | None) 
     return query.astype(dtype), key.astype(dtype), value.astype(dtype)
 
 
-def matmul_precision(precision: PrecisionLike) -> contextlib.AbstractContextManager[Any]:
+def matmul_precision(precision: PrecisionLike) -> contextlib.AbstractContextManager[object]:
     """Makes a layer's `precision` the ambient one, which is where attention functions look for it."""
     if precision is None:
         return contextlib.nullcontext()
@@ -107,20 +113,21 @@ def matmul_precision(precision: PrecisionLike) -> contextlib.AbstractContextMana
     return jax.default_matmul_precision(max(map(Precision, sides), key=lambda side: side.value).name.lower())
 
 
-def _decoding_step(query: Array, key: Array, mask: Array, options: dict[str, Any]) -> dict[str, Any]:
+def _decoding_options(query: Array, key: Array, mask: Array, layout: Layout, has_positions: bool) -> dict[str, object]:
     """The options that put one query at the last visible key, and spare the kernel the empty rest of the cache."""
-    if options.get("time_major") or min(query.ndim, key.ndim) < 3 or query.shape[-3] != 1:
+    if layout is Layout.TIME_MAJOR or min(query.ndim, key.ndim) < 3 or query.shape[layout.length_axis] != 1:
         return {}
-    scores = (*query.shape[:-3], query.shape[-2], 1, key.shape[-3])
+    scores = (*query.shape[:-3], query.shape[layout.head_axis], 1, key.shape[layout.length_axis])
     mask = mask.reshape(checks.broadcastable("mask", mask.shape, scores, "[batch, heads, queries, keys]"))
     shown = mask.any(axis=(-3, -2))
-    ends = jnp.expand_dims(jnp.arange(key.shape[-3], dtype=jnp.int32) + 1, range(shown.ndim - 1))
+    ends = jnp.expand_dims(jnp.arange(scores[-1], dtype=jnp.int32) + 1, range(shown.ndim - 1))
     filled = jnp.where(shown, ends, 0).max(axis=-1, initial=0)
-    is_placed = options.get("query_positions") is not None
-    return {"causal_alignment": "top_left" if is_placed else "bottom_right", "key_value_seq_lengths": filled}
+    return {"causal_alignment": "top_left" if has_positions else "bottom_right", "key_value_seq_lengths": filled}
 
 
-def _weights(query: Array, key: Array, bias: ArrayLike | None, mask: Array | None, options: dict[str, Any]) -> Array:
+def _weights(
+    query: Array, key: Array, bias: ArrayLike | None, mask: Array | None, layout: Layout, options: dict[str, Any]
+) -> Array:
     """The [*B,N,T,S] weights before dropout. They are the gradient of the log-sum-exp with respect to the scores."""
     if (options.get("implementation") or defaults.current().implementation) != "xla":
         warnings.warn(
@@ -130,7 +137,7 @@ def _weights(query: Array, key: Array, bias: ArrayLike | None, mask: Array | Non
         )
     options = options | {"implementation": "xla", "return_residual": True, "return_max_logit": False}
 
-    length_axis, wide = 0 if options.get("time_major") else -3, accumulation_dtype(query.dtype)
+    length_axis, wide = layout.length_axis, accumulation_dtype(query.dtype)
 
     def log_sum_exp(scores: Array) -> Array:
         if bias is not None:

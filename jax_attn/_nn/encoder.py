@@ -1,35 +1,35 @@
-"""The wiring of a transformer encoder layer, for both flavours."""
+"""The wiring of a transformer encoder layer, for linen and NNX."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from jax import Array
 
-Step = Callable[[Array], Array]
+Sublayer = Callable[[Array], Array]
 
 
-class Parts(NamedTuple):
-    attention_norm: Step
-    attention: Step
-    mlp_norm: Step
-    mlp_in: Step
-    activation: Step
-    mlp_out: Step
-    dropout: Step
+class EncoderSublayers(NamedTuple):
+    attention_norm: Sublayer
+    attention: Sublayer
+    mlp_norm: Sublayer
+    mlp_in: Sublayer
+    activation: Sublayer
+    mlp_out: Sublayer
+    dropout: Sublayer
 
 
-def encode(x: Array, parts: Parts, norm_first: bool) -> Array:
-    """As `torch.nn.TransformerEncoderLayer` does, with dropout in the same places."""
+def run_encoder_layer(x: Array, sublayers: EncoderSublayers, norm_first: bool) -> Array:
+    """Computes what `torch.nn.TransformerEncoderLayer` does, with dropout in the same places."""
 
     def mlp(x: Array) -> Array:
-        return parts.mlp_out(parts.dropout(parts.activation(parts.mlp_in(x))))
+        return sublayers.mlp_out(sublayers.dropout(sublayers.activation(sublayers.mlp_in(x))))
 
-    for norm, branch in ((parts.attention_norm, parts.attention), (parts.mlp_norm, mlp)):
-        x = x + parts.dropout(branch(norm(x))) if norm_first else norm(x + parts.dropout(branch(x)))
+    for norm, branch in ((sublayers.attention_norm, sublayers.attention), (sublayers.mlp_norm, mlp)):
+        x = x + sublayers.dropout(branch(norm(x))) if norm_first else norm(x + sublayers.dropout(branch(x)))
     return x
 
 
-def check_options(options: dict[str, Any]) -> None:
+def check_options(options: Mapping[str, object]) -> None:
     """Refuses the attention layer's arguments that make no sense for an encoder."""
     if options.get("return_residual"):
         raise TypeError("An encoder has no log-sum-exp for `return_residual`. Call `MultiHeadAttention` for one.")

@@ -1,59 +1,67 @@
 """The attention modules of `jax_attn.linen`."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Unpack
 
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
 from jax.lax import PrecisionLike
+from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_attn._nn import cache as caching
-from jax_attn._nn import core
+from jax_attn._kv_cache.cache import KVCache
+from jax_attn._kv_cache.result_types import AttentionResult, as_result, attention_method
+from jax_attn._kv_cache.spec import CacheSpec
+from jax_attn._kv_cache.variables import SCALES, VARIABLES, buffer_names
+from jax_attn._nn import projections, settings
 from jax_attn._nn.attention_fn import flax_attention_fn, promote
-from jax_attn._nn.cache import Cache
-from jax_attn._nn.cache_spec import CacheSpec
-from jax_attn._nn.layout import sharding_after_contracting
+from jax_attn._nn.call import ModuleCall, ModuleOptions
+from jax_attn._nn.forward import run_attention
+from jax_attn._nn.settings import AttentionFn, AttentionModule, QkNorm, checked_size, layout_of, spec_of
 from jax_attn._parallel.context.attention import Method
+from jax_attn._problem import meshes
 
 
-class MultiHeadAttention(nn.MultiHeadAttention):
+class _SharedAttributes(nn.Module, AttentionModule):
+    """What both modules have beyond the attributes of Flax's layer."""
+
+    _: dataclasses.KW_ONLY
+    time_major: bool = False
+    heads_first: bool = False
+    rope_theta: float | None = None
+    rope_dim: int | None = None
+    rope_frequencies: Sequence[float] | None = None
+    rope_interleaved: bool = False
+    rope_scale: float | None = None
+    cache_spec: CacheSpec | None = None
+    context_parallel: Method | None = None
+    context_axis: Hashable = None
+
+
+class MultiHeadAttention(_SharedAttributes, nn.MultiHeadAttention):
     """`flax.linen.MultiHeadAttention` on fused kernels: the same arguments, parameters and initial values.
+
+    It also takes the further arguments of `jax_attn.nnx.MultiHeadAttention`: `value_head_dim`, `qk_norm`, `time_major`,
+    `heads_first`, those of RoPE, `cache_spec`, `context_parallel` and `context_axis`. See docs/flax.md.
 
     Attributes:
         attention_fn: by default the fused function. Another must take each option that a call uses.
         decode: whether each call's keys and values, of any number of tokens, join the "cache" collection. A call that
             finds no cache, such as `init`, makes an empty one as long as its input.
         num_kv_heads: how many key/value heads the query heads share; by default each has its own.
-        value_head_dim: the width of a value head, if it is not that of a query head, `qkv_features // num_heads`.
-        time_major: whether inputs, output and cache have the length axis first, as [length, *batch, features].
-        rope_theta: turns on rotary embeddings, with the frequencies `rope_theta ** (-2 n / rope_dim)`.
-        rope_dim: how many of a head's leading features turn; by default all.
-        rope_frequencies: one frequency for each pair that turns, in place of `rope_theta` and `rope_dim`.
-        rope_interleaved: whether neighbouring features form the pairs, not the two halves.
-        cache_spec: which cache it keeps while decoding; by default a dense one.
-        rope_scale: what the features that turn are multiplied by, as in YaRN.
-        qk_norm: "layer" or "rms", to normalise each query and key head. `normalize_qk=True` is "layer".
-        context_parallel: "ring", "zigzag" or "ulysses", to split the sequence over the mesh axis `context_axis`.
     """
 
-    attention_fn: Callable[..., Any] = flax_attention_fn
+    attention_fn: AttentionFn = flax_attention_fn
     num_kv_heads: int | None = None
     value_head_dim: int | None = None
-    time_major: bool = False
-    rope_theta: float | None = None
-    rope_dim: int | None = None
-    rope_frequencies: Sequence[float] | None = None
-    rope_interleaved: bool = False
-    cache_spec: CacheSpec | None = None
-    rope_scale: float | None = None
-    context_parallel: Method | None = None
-    context_axis: Hashable = None
-    qk_norm: core.QkNorm | None = None
+    qk_norm: QkNorm | None = None
 
+    @attention_method
     @nn.compact
     def __call__(
         self,
@@ -68,14 +76,14 @@ class MultiHeadAttention(nn.MultiHeadAttention):
         sow_weights: bool = False,
         is_causal: bool | None = None,
         input_positions: ArrayLike | None = None,
-        **options: Unpack[core.LayerOptions],
-    ) -> Any:
+        **options: Unpack[ModuleOptions],
+    ) -> AttentionResult:
         """Attends from `inputs_q` to `inputs_k`, each [*batch, length, features]. The first arguments are Flax's.
 
         Args:
-            mask: broadcastable to [*batch, heads, queries, keys] in either layout. Nonzero keeps.
+            mask: broadcastable to [*batch, heads, queries, keys] in every layout. Nonzero keeps.
             is_causal: by default, true when decoding and false otherwise.
-            input_positions: [*batch, length] rotary positions, in place of the tokens' places in their sequence.
+            input_positions: [*batch, length] positions for RoPE, in place of the tokens' places in their sequence.
             **options: as in `jax_attn.dot_product_attention`. When decoding, lengths count this call's tokens, a paged
                 cache takes a `page_table`, and a stack of layers' caches the `cache_layer`. `rope_theta`,
                 `rope_frequencies` and `rope_scale` replace the layer's, and may be traced.
@@ -88,7 +96,7 @@ class MultiHeadAttention(nn.MultiHeadAttention):
                 raise ValueError("`inputs_kv` stands for both `inputs_k` and `inputs_v`. Pass those alone.")
             warnings.warn("Flax deprecates `inputs_kv`. Pass it as `inputs_k`.", DeprecationWarning, stacklevel=1)
             inputs_k = inputs_kv
-        given = core.default_inputs(inputs_q, inputs_k, inputs_v)
+        inputs = projections.inputs_to_project(self, self.decode, inputs_q, inputs_k, inputs_v)
         if inputs_v is not None and inputs_v.shape[-1] == inputs_v.shape[-2]:
             warnings.warn(
                 f"`inputs_v` has shape {inputs_v.shape}, as a mask might. In Flax 0.7.4 the function signature of "
@@ -97,32 +105,33 @@ class MultiHeadAttention(nn.MultiHeadAttention):
                 DeprecationWarning,
                 stacklevel=1,
             )
-        inputs = _project(self, given[:1] if core.reads_cross_cache(self, self.decode, inputs_k) else given)
+        heads = projections.in_module_layout(self, _project(self, inputs))
         einsums = {
             "qk_attn_weights_einsum": self.qk_attn_weights_einsum_cls,
             "attn_weights_value_einsum": self.attn_weights_value_einsum_cls,
         }
         hooks = {name: make() for name, make in einsums.items() if make is not None}
-        call = core.LayerCall(mask, is_causal, input_positions, sow_weights, options)
-        attended = _attend(self, inputs, call, deterministic, dropout_rng, hooks)
+        dropout_rng = _dropout_key(self, deterministic, dropout_rng)
+        call = ModuleCall(self, mask, is_causal, input_positions, sow_weights, dropout_rng, options, hooks)
+        (output, *statistics), axes = _run(self, heads, call), (layout_of(self).head_axis, -1)
         out = nn.DenseGeneral(
             features=self.out_features or inputs_q.shape[-1],
-            axis=(-2, -1),
+            axis=axes,
             kernel_init=self.out_kernel_init or self.kernel_init,
             bias_init=self.out_bias_init or self.bias_init,
-            dot_general=self.out_dot_general or dot_general_contracting(attended.output, 2),
+            dot_general=self.out_dot_general or dot_general_contracting(output, axes),
             dot_general_cls=self.out_dot_general_cls,
             name="out",
             **_dense_settings(self),
         )
-        return attended.result(out)
+        return as_result([out(output), *statistics])
 
 
 class MultiHeadDotProductAttention(MultiHeadAttention):
     """`MultiHeadAttention` under Flax's other name for it. Linen files an unnamed layer's variables under its class."""
 
 
-class DotProductAttention(nn.Module):
+class DotProductAttention(_SharedAttributes):
     """`MultiHeadAttention` without projections or parameters, for layers that make their own heads.
 
     The attributes mean what they do there.
@@ -133,18 +142,10 @@ class DotProductAttention(nn.Module):
     dropout_rate: float = 0.0
     deterministic: bool | None = None
     precision: PrecisionLike = None
-    attention_fn: Callable[..., Any] = flax_attention_fn
+    attention_fn: AttentionFn = flax_attention_fn
     decode: bool = False
-    time_major: bool = False
-    rope_theta: float | None = None
-    rope_dim: int | None = None
-    rope_frequencies: Sequence[float] | None = None
-    rope_interleaved: bool = False
-    cache_spec: CacheSpec | None = None
-    rope_scale: float | None = None
-    context_parallel: Method | None = None
-    context_axis: Hashable = None
 
+    @attention_method
     @nn.compact
     def __call__(
         self,
@@ -158,36 +159,37 @@ class DotProductAttention(nn.Module):
         sow_weights: bool = False,
         is_causal: bool | None = None,
         input_positions: ArrayLike | None = None,
-        **options: Unpack[core.LayerOptions],
-    ) -> Any:
+        **options: Unpack[ModuleOptions],
+    ) -> AttentionResult:
         """Takes and returns the arrays of `jax_attn.dot_product_attention`, with `MultiHeadAttention`'s keywords."""
-        core.without_cross(self.cache_spec)
-        call = core.LayerCall(mask, is_causal, input_positions, sow_weights, options)
-        return _attend(self, (query, key, value), call, deterministic, dropout_rng).result()
+        settings.refuse_cross_cache(self)
+        dropout_rng = _dropout_key(self, deterministic, dropout_rng)
+        call = ModuleCall(self, mask, is_causal, input_positions, sow_weights, dropout_rng, options)
+        return as_result(_run(self, (query, key, value), call))
 
 
-Layer = MultiHeadAttention | DotProductAttention
+LinenAttention = MultiHeadAttention | DotProductAttention
 
 
-def dot_general_contracting(x: Array, axes: int) -> Callable[..., Array]:
-    """A dense layer's `dot_general` for the last `axes` axes of `x`. Linen has no other way to shard the result."""
-    return functools.partial(jax.lax.dot_general, out_sharding=sharding_after_contracting(x, axes))
+def dot_general_contracting(x: Array, axes: Sequence[int]) -> Callable[..., Array]:
+    """A dense layer's `dot_general` for these `axes` of `x`. Linen has no other way to shard the result."""
+    return functools.partial(jax.lax.dot_general, out_sharding=projections.sharding_after_contracting(x, axes))
 
 
 def _dense_settings(layer: MultiHeadAttention) -> dict[str, Any]:
     return {name: getattr(layer, name) for name in ("use_bias", "dtype", "param_dtype", "precision")}
 
 
-def _project(layer: MultiHeadAttention, inputs: tuple[Array, ...]) -> core.Inputs:
-    heads = core.positive("num_heads", layer.num_heads)
-    key_heads = heads if layer.num_kv_heads is None else core.positive("num_kv_heads", layer.num_kv_heads)
+def _project(layer: MultiHeadAttention, inputs: Sequence[Array]) -> list[Array]:
+    heads = checked_size("num_heads", layer.num_heads)
+    key_heads = heads if layer.num_kv_heads is None else checked_size("num_kv_heads", layer.num_kv_heads)
     features = layer.qkv_features or inputs[0].shape[-1]
     if features % heads:
         raise ValueError(f"`qkv_features`, by default the input's, is {features}: no multiple of `num_heads`, {heads}.")
     if heads % key_heads:
         raise ValueError(f"`num_heads` must be a multiple of `num_kv_heads`, got {heads} and {key_heads}.")
     dim = features // heads
-    value_dim = dim if layer.value_head_dim is None else core.positive("value_head_dim", layer.value_head_dim)
+    value_dim = dim if layer.value_head_dim is None else checked_size("value_head_dim", layer.value_head_dim)
 
     dense = functools.partial(
         nn.DenseGeneral,
@@ -198,65 +200,64 @@ def _project(layer: MultiHeadAttention, inputs: tuple[Array, ...]) -> core.Input
         **_dense_settings(layer),
     )
 
-    def normalised(name: str, heads: int, x: Array) -> Array:
-        x = dense(features=(heads, dim), name=name)(x)
-        kind = core.qk_norm_of(layer.qk_norm, layer.normalize_qk)
-        norm: Any = nn.RMSNorm if kind == "rms" else functools.partial(nn.LayerNorm, use_bias=False)
-        return norm(dtype=layer.dtype, param_dtype=layer.param_dtype, name=f"{name}_ln")(x) if kind else x
+    kind = settings.checked_qk_norm(layer.qk_norm, layer.normalize_qk)
+    norm = nn.RMSNorm if kind == "rms" else functools.partial(nn.LayerNorm, use_bias=False)
 
-    query = normalised("query", heads, inputs[0])
-    if len(inputs) == 1:
-        return (query,)
-    return (
-        query,
-        normalised("key", key_heads, inputs[1]),
-        dense(features=(key_heads, value_dim), name="value")(inputs[2]),
+    def project(x: Array, name: str, shape: tuple[int, int]) -> Array:
+        x = dense(features=shape, name=name)(x)
+        is_normalised = kind is not None and name != "value"
+        return norm(dtype=layer.dtype, param_dtype=layer.param_dtype, name=f"{name}_ln")(x) if is_normalised else x
+
+    return list(
+        map(project, inputs, ("query", "key", "value"), [(heads, dim), (key_heads, dim), (key_heads, value_dim)])
     )
 
 
-def _attend(
-    layer: Layer,
-    inputs: core.Inputs,
-    call: core.LayerCall,
-    deterministic: bool | None,
-    dropout_rng: Array | None,
-    hooks: dict[str, Any] | None = None,
-) -> core.Attended:
-    """`core.attend` with the layer's dropout stream and cache."""
-    core.check_flags(layer, deterministic=deterministic, sow_weights=call.sow_weights)
-    dropout_rng = _dropout_key(layer, deterministic, dropout_rng)
-    cache = _read_cache(layer, inputs, call)
-    attended = core.attend(
-        layer, inputs, call, dropout_rng, cache, hooks=hooks, is_initializing=layer.is_initializing()
-    )
-    _write_cache(layer, attended.cache.variables if attended.cache else {})
-    return attended
-
-
-def _dropout_key(layer: Layer, deterministic: bool | None, key: Array | None) -> Array | None:
+def _dropout_key(layer: LinenAttention, deterministic: bool | None, key: Array | None) -> Array | None:
     """None when nothing is to be dropped."""
+    settings.check_flags(layer, deterministic=deterministic)
     if layer.dropout_rate == 0 or nn.merge_param("deterministic", layer.deterministic, deterministic):
         return None
     return layer.make_rng("dropout") if key is None else key
 
 
-def _read_cache(layer: Layer, inputs: core.Inputs, call: core.LayerCall) -> Cache | None:
-    """None when not decoding. That includes the call that makes the cache, as in Flax, unless it is a cross cache."""
-    if not layer.decode:
-        core.require_no_cache(call)
-        return None
-    if not layer.is_mutable_collection("cache"):
-        raise ValueError("`decode=True` writes to the cache. Pass `mutable=['cache']` to `apply`.")
-    if not layer.has_variable("cache", "cache_index"):
-        if len(inputs) != 3:
-            return None
-        spec, (_, key, value) = caching.checked_spec(layer.cache_spec), promote(*inputs, dtype=layer.dtype)
-        _write_cache(layer, caching.empty_like(spec, key, value, layer.time_major))
-        if spec.kind != "cross" or call.options.get("cache_layer") is not None:
-            return None
-    return call.cache_of(layer, functools.partial(layer.get_variable, "cache"))
-
-
-def _write_cache(layer: Layer, variables: dict[str, Array]) -> None:
+def _run(layer: LinenAttention, inputs: Sequence[Array], call: ModuleCall) -> list[Array]:
+    """`run_attention` with the layer's "cache" collection."""
+    call = call._replace(is_initializing=layer.is_initializing())
+    results, variables = run_attention(call, inputs, _cache_variables(layer, inputs, call))
     for name, x in variables.items():
         layer.put_variable("cache", name, x)
+    return results
+
+
+def _cache_variables(layer: LinenAttention, inputs: Sequence[Array], call: ModuleCall) -> dict[str, Array]:
+    """Returns {} if the call does not decode. As in Flax, one that makes the cache does not, but for a cross cache."""
+    if not layer.decode:
+        call.require_no_cache()
+        return {}
+    if not layer.is_mutable_collection("cache"):
+        raise ValueError("`decode=True` writes to the cache. Pass `mutable=['cache']` to `apply`.")
+    if not layer.has_variable("cache", "cache_index") and len(inputs) == 3:
+        _create_cache(layer, *promote(*inputs, dtype=layer.dtype)[1:])
+        if spec_of(layer).kind != "cross" or call.options.get("cache_layer") is not None:
+            return {}
+    return {
+        name: jnp.asarray(layer.get_variable("cache", name)) for name in VARIABLES if layer.has_variable("cache", name)
+    }
+
+
+def _create_cache(layer: LinenAttention, key: Array, value: Array) -> None:
+    """The cache lies where the keys do, and inside `shard_map` varies as they and the values do."""
+    spec, layout = spec_of(layer), layout_of(layer)
+    if isinstance(key, jax.core.Tracer):
+        sharding = jax.typeof(key).sharding if any(jax.typeof(key).sharding.spec) else None
+    else:
+        sharding = key.sharding if key.committed else None
+    if isinstance(sharding, NamedSharding) and spec.kind == "paged":
+        entries = (*sharding.spec, *[None] * (key.ndim - len(sharding.spec)))
+        sharding = sharding.update(spec=jax.P(None, None, entries[layout.head_axis], entries[-1]))
+    dtype = key.dtype if spec.dtype is None else None
+    cache = KVCache.create(key.shape, value.shape, dtype, spec=spec, sharding=sharding, **layout.keywords)
+    sources = dict(zip((*buffer_names(spec), *SCALES), (key, value, key, value), strict=True))
+    for name, x in cache.variables.items():
+        layer.put_variable("cache", name, meshes.varying_as([jax.typeof(sources[name])], x) if name in sources else x)

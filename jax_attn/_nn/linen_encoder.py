@@ -1,7 +1,6 @@
 """The transformer encoder of `jax_attn.linen`."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -13,12 +12,13 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
-from jax_attn._nn import core, encoder
+from jax_attn._nn import encoder
 from jax_attn._nn.linen_attention import MultiHeadAttention, dot_general_contracting
+from jax_attn._nn.settings import check_flags, checked_size
 from jax_attn._parallel.context.attention import Method
 
 
-class _Settings(nn.Module):
+class _EncoderSettings(nn.Module):
     """What a layer and a stack of them have in common."""
 
     num_heads: int
@@ -52,7 +52,7 @@ class _Settings(nn.Module):
 
 
 class _ShardedDropout(nn.Dropout):
-    """With the pattern of Flax's, which on Explicit axes takes no sharded input."""
+    """Flax's dropout, with the same pattern, for inputs that are sharded over Explicit axes: Flax's refuses those."""
 
     def __call__(self, inputs: Array, deterministic: bool | None = None, rng: Array | None = None) -> Array:
         sharding = jax.typeof(inputs).sharding
@@ -62,7 +62,7 @@ class _ShardedDropout(nn.Dropout):
         return jnp.where(kept, inputs / (1 - self.rate), 0)
 
 
-class TransformerEncoderLayer(_Settings):
+class TransformerEncoderLayer(_EncoderSettings):
     """Self-attention and a two-layer MLP, each with a residual connection and a layer norm.
 
     The attributes are the arguments of `jax_attn.nnx.TransformerEncoderLayer`, with two differences: the input gives
@@ -72,7 +72,7 @@ class TransformerEncoderLayer(_Settings):
     @nn.compact
     def __call__(self, inputs: Array, *, deterministic: bool | None = None, **options: Any) -> Array:
         """`options` are keywords of `MultiHeadAttention`'s call: `key_value_seq_lengths`, `mask`, `is_causal`, ..."""
-        core.check_flags(self, deterministic=deterministic)
+        check_flags(self, deterministic=deterministic)
         encoder.check_options(options)
         dense = self._pick("use_bias", "dtype", "param_dtype", "precision")
         passed_on = self._pick("dropout_rate", "context_parallel", "context_axis")
@@ -82,22 +82,22 @@ class TransformerEncoderLayer(_Settings):
         deterministic = not drops or nn.merge_param("deterministic", self.deterministic, deterministic)
 
         def mlp_out(x: Array) -> Array:
-            settings = {**dense, "dot_general": dot_general_contracting(x, 1), **self.mlp_out_kwargs}
+            settings = {**dense, "dot_general": dot_general_contracting(x, [-1]), **self.mlp_out_kwargs}
             return nn.Dense(features=inputs.shape[-1], name="mlp_out", **settings)(x)
 
-        parts = encoder.Parts(
+        sublayers = encoder.EncoderSublayers(
             attention_norm=self._norm("attention_norm"),
-            attention=functools.partial(attention, deterministic=deterministic, **options),
+            attention=lambda x: attention(x, deterministic=deterministic, **options),
             mlp_norm=self._norm("mlp_norm"),
             mlp_in=nn.Dense(features=self.mlp_features, name="mlp_in", **{**dense, **self.mlp_in_kwargs}),
             activation=self.activation,
             mlp_out=mlp_out,
             dropout=_ShardedDropout(rate=self.dropout_rate, deterministic=deterministic, name="Dropout_0"),
         )
-        return encoder.encode(inputs, parts, self.norm_first)
+        return encoder.run_encoder_layer(inputs, sublayers, self.norm_first)
 
 
-class TransformerEncoder(_Settings):
+class TransformerEncoder(_EncoderSettings):
     """A stack of `TransformerEncoderLayer`s, each initialised on its own. It takes their attributes too.
 
     Attributes:
@@ -112,9 +112,9 @@ class TransformerEncoder(_Settings):
     @nn.compact
     def __call__(self, inputs: Array, **options: Any) -> Array:
         """Every layer gets the `options`: see `TransformerEncoderLayer`."""
-        core.check_flags(self)
-        fields = (field.name for field in dataclasses.fields(_Settings) if field.name not in ("parent", "name"))
+        check_flags(self)
+        fields = (field.name for field in dataclasses.fields(_EncoderSettings) if field.name not in ("parent", "name"))
         settings = self._pick(*fields)
-        for n in range(core.positive("num_layers", self.num_layers)):
+        for n in range(checked_size("num_layers", self.num_layers)):
             inputs = TransformerEncoderLayer(name=f"layers_{n}", **settings)(inputs, **options)
         return self._norm("norm")(inputs) if self.final_norm else inputs

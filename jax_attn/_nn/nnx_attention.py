@@ -1,37 +1,37 @@
 """The attention modules of `jax_attn.nnx`."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Unpack
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.lax import PrecisionLike
-from jax.sharding import Sharding
+from jax.sharding import NamedSharding, Sharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_attn._api import checks
-from jax_attn._nn import core, nnx_state
+from jax_attn._kv_cache.result_types import AttentionResult, as_result, attention_method
+from jax_attn._kv_cache.spec import CacheSpec
+from jax_attn._nn import nnx_state, positions, projections, settings
 from jax_attn._nn.attention_fn import flax_attention_fn
-from jax_attn._nn.cache import checked_spec
-from jax_attn._nn.cache_spec import CacheSpec
-from jax_attn._nn.layout import Layout, sharding_after_contracting
-from jax_attn._nn.nnx_state import Rngs
-from jax_attn._parallel.context.attention import Method, context_of
+from jax_attn._nn.call import ModuleCall, ModuleOptions
+from jax_attn._nn.nnx_state import NnxAttention, Rngs
+from jax_attn._nn.settings import AttentionFn, QkNorm, checked_size, layout_of
+from jax_attn._parallel.context.attention import Method
 
 
-class MultiHeadAttention(nnx.MultiHeadAttention):
+class MultiHeadAttention(nnx.MultiHeadAttention, NnxAttention):
     """`flax.nnx.MultiHeadAttention` on fused kernels: the same arguments, parameters and initial values.
 
     Args:
         value_head_dim: the width of a value head, if it is not that of a query head, `qkv_features // num_heads`.
         time_major: whether inputs, output and cache have the length axis first, as [length, *batch, features].
-        rope_theta: turns on rotary embeddings, with the frequencies `rope_theta ** (-2 n / rope_dim)`.
-        rope_dim: how many of a head's leading features turn; by default all.
-        rope_frequencies: one frequency for each pair that turns, in place of `rope_theta` and `rope_dim`.
-        rope_interleaved: whether neighbouring features form the pairs, not the two halves.
+        heads_first: whether the projected heads, the cache and the log-sum-exp have the heads before the length axis.
+        rope_theta: turns on RoPE, with the frequencies `rope_theta ** (-2 n / rope_dim)`.
+        rope_dim, rope_frequencies, rope_interleaved, rope_scale: as for `jax_attn.apply_rope`.
         cache_spec: which cache it keeps while decoding; by default a dense one.
-        rope_scale: what the features that turn are multiplied by, as in YaRN.
         qk_norm: "layer" or "rms", to normalise each query and key head. `normalize_qk=True` is "layer".
         context_parallel: "ring", "zigzag" or "ulysses", to split the sequence over the mesh axis `context_axis`.
         attention_fn: by default the fused function. Another must take each option that a call uses.
@@ -49,6 +49,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         *,
         value_head_dim: int | None = None,
         time_major: bool = False,
+        heads_first: bool = False,
         rope_theta: float | None = None,
         rope_dim: int | None = None,
         rope_frequencies: Sequence[float] | None = None,
@@ -57,42 +58,36 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         cache_spec: CacheSpec | None = None,
         context_parallel: Method | None = None,
         context_axis: Hashable = None,
-        qk_norm: core.QkNorm | None = None,
-        attention_fn: Callable[..., Any] = flax_attention_fn,
+        qk_norm: QkNorm | None = None,
+        attention_fn: AttentionFn = flax_attention_fn,
         rngs: nnx.Rngs,
         **flax_arguments: Any,
     ) -> None:
+        nnx_state.store_attributes(self, locals())
         flax_arguments.update(
-            num_heads=core.positive("num_heads", num_heads),
+            num_heads=checked_size("num_heads", num_heads),
             in_features=in_features,
             out_features=out_features,
-            num_kv_heads=None if num_kv_heads is None else core.positive("num_kv_heads", num_kv_heads),
+            num_kv_heads=None if num_kv_heads is None else checked_size("num_kv_heads", num_kv_heads),
             in_kv_features=in_kv_features,
             rngs=rngs,
         )
-        checks.optional_flags({name: flax_arguments.get(name) for name in (*core.FLAGS, "keep_rngs")})
-        self.qk_norm = core.qk_norm_of(qk_norm, flax_arguments.get("normalize_qk"))
+        checks.optional_flags({name: flax_arguments.get(name) for name in (*settings.FLAGS, "keep_rngs")})
+        self.qk_norm = settings.checked_qk_norm(qk_norm, flax_arguments.get("normalize_qk"))
         flax_arguments["normalize_qk"] = self.qk_norm is not None
         super().__init__(qkv_features=qkv_features, attention_fn=attention_fn, **flax_arguments)
         if self.qk_norm == "rms":
-            self.query_ln, self.key_ln = map(_without_centring, (self.query_ln, self.key_ln))
+            self.query_ln, self.key_ln = map(_as_rms_norm, (self.query_ln, self.key_ln))
         self.value_head_dim = self.head_dim
         if value_head_dim not in (None, self.head_dim):
             # Flax's layer at the values' width has these two, with every initialiser and all metadata in place.
-            self.value_head_dim = core.positive("value_head_dim", value_head_dim)
+            self.value_head_dim = checked_size("value_head_dim", value_head_dim)
             donor = nnx.MultiHeadAttention(qkv_features=num_heads * self.value_head_dim, **flax_arguments)
             self.value, self.out = donor.value, donor.out
-        self.time_major = checks.flag("time_major", time_major)
-        self.rope_theta = rope_theta
-        self.rope_dim = rope_dim
-        self.rope_frequencies = _hashable(rope_frequencies)
-        self.rope_interleaved = rope_interleaved
-        self.rope_scale = rope_scale
-        self.context_parallel = context_parallel
-        self.context_axis = (context := context_of(context_parallel, context_axis)) and context.axes
-        self.cache_spec = cache_spec and checked_spec(cache_spec)
-        core.rotary_of(self, self.head_dim, {})  # Raises now rather than at the first call.
+        self.out.axis = (layout_of(self).head_axis, -1)
+        positions.module_rope(self, self.head_dim, {})  # Raises now rather than at the first call.
 
+    @attention_method
     def __call__(
         self,
         inputs_q: Array,
@@ -105,19 +100,19 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         sow_weights: bool = False,
         decode: bool | None = None,
         is_causal: bool | None = None,
-        out_sharding: Any = None,
-        qkv_sharding: Any = None,
+        out_sharding: NamedSharding | jax.P | None = None,
+        qkv_sharding: NamedSharding | jax.P | None = None,
         input_positions: ArrayLike | None = None,
         dropout_rng: Array | None = None,
-        **options: Unpack[core.LayerOptions],
-    ) -> Any:
+        **options: Unpack[ModuleOptions],
+    ) -> AttentionResult:
         """Attends from `inputs_q` to `inputs_k`, each [*batch, length, features]. The first arguments are Flax's.
 
         Args:
-            mask: broadcastable to [*batch, heads, queries, keys] in either layout. Nonzero keeps.
+            mask: broadcastable to [*batch, heads, queries, keys] in every layout. Nonzero keeps.
             decode: whether the keys and values, of any number of tokens, join the cache and the queries see all of it.
             is_causal: by default, true when decoding and false otherwise.
-            input_positions: [*batch, length] rotary positions, in place of the tokens' places in their sequence.
+            input_positions: [*batch, length] positions for RoPE, in place of the tokens' places in their sequence.
             dropout_rng: a key to use in place of the next from `rngs`.
             **options: as in `jax_attn.dot_product_attention`. When decoding, lengths count this call's tokens, a paged
                 cache takes a `page_table`, and a stack of layers' caches the `cache_layer`. `rope_theta`,
@@ -127,24 +122,26 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             [*batch, length, out_features]; in a tuple with whatever `return_residual` and `return_max_logit` ask for.
         """
 
-        def project(name: str, x: Array, features: int, dense: Any, norm: Any = None) -> Array:
+        def project(x: Array, name: str, features: int, dense: nnx.LinearGeneral, norm: nnx.LayerNorm | None) -> Array:
             if x.shape[-1] != features:
                 raise ValueError(f"`{name}` has shape {x.shape}, but the layer was built for {features} features.")
             x = dense(x, out_sharding=qkv_sharding)
             return x if norm is None else norm(x)
 
-        has_keys = not core.reads_cross_cache(self, self.decode if decode is None else decode, inputs_k)
-        inputs_q, inputs_k, inputs_v = core.default_inputs(inputs_q, inputs_k, inputs_v)
-        inputs: core.Inputs = (project("inputs_q", inputs_q, self.in_features, self.query, self.query_ln),)
-        if has_keys:
-            key = project("inputs_k", inputs_k, self.in_kv_features, self.key, self.key_ln)
-            inputs = (inputs[0], key, project("inputs_v", inputs_v, self.in_kv_features, self.value))
+        inputs = projections.inputs_to_project(
+            self, self.decode if decode is None else decode, inputs_q, inputs_k, inputs_v
+        )
+        heads = [project(inputs[0], "inputs_q", self.in_features, self.query, self.query_ln)]
+        if len(inputs) == 3:
+            heads.append(project(inputs[1], "inputs_k", self.in_kv_features, self.key, self.key_ln))
+            heads.append(project(inputs[2], "inputs_v", self.in_kv_features, self.value, None))
 
-        call = core.LayerCall(mask, is_causal, input_positions, sow_weights, options)
-        attended = nnx_state.attend(self, inputs, call, decode, deterministic, rngs, dropout_rng)
+        dropout_rng = nnx_state.dropout_key(self, deterministic, rngs, dropout_rng)
+        call = ModuleCall(self, mask, is_causal, input_positions, sow_weights, dropout_rng, options)
+        output, *statistics = nnx_state.run_with_cache(self, projections.in_module_layout(self, heads), call, decode)
         if out_sharding is None:
-            out_sharding = sharding_after_contracting(attended.output, 2)
-        return attended.result(lambda x: self.out(x, out_sharding=out_sharding))
+            out_sharding = projections.sharding_after_contracting(output, self.out.axis)
+        return as_result([self.out(output, out_sharding=out_sharding), *statistics])
 
     def init_cache(
         self, input_shape: Sequence[int], dtype: DTypeLike | None = None, *, sharding: Sharding | None = None
@@ -154,13 +151,15 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         Args:
             input_shape: that of an input as long as the cache: [*batch, capacity, features], or its time-major form.
             dtype: of the cache. By default that of `cache_spec`, the layer's `dtype`, or else its `param_dtype`.
-            sharding: of the cached keys and values, which are [*batch, capacity, key heads, head dim], time-major, or
-                [pages, page size, key heads, head dim].
+            sharding: of the cached keys and values, which are [*batch, capacity, key heads, head dim] in the layer's
+                layout, or [pages, page size, key heads, head dim].
         """
-        heads = (*input_shape[:-1], self.num_kv_heads)
-        nnx_state.new_cache(
-            self, ((*heads, self.head_dim), (*heads, self.value_head_dim)), dtype, self.param_dtype, sharding
-        )
+        if len(input_shape) < 2:
+            raise ValueError(f"`input_shape` is {input_shape}. Include the capacity: [*batch, capacity, features].")
+        layout, tokens = layout_of(self), input_shape[:-1]
+        batch, length = layout.batch_shape((*tokens, 0, 0)), tokens[layout.token_axis]
+        key, value = (layout.shape(batch, length, self.num_kv_heads, x) for x in (self.head_dim, self.value_head_dim))
+        nnx_state.create_cache(self, key, value, dtype, self.param_dtype, sharding)
 
     def set_view(
         self,
@@ -177,15 +176,15 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
           batch_size: with `max_length`, gives the view an empty cache for this batch.
           max_length: the capacity of that cache.
         """
-        nnx_state.set_modes(self, deterministic, decode)
+        NnxAttention.set_view(self, deterministic, decode)
         if batch_size is not None and max_length is not None:
             batch = tuple(batch_size) if isinstance(batch_size, Sequence) else (batch_size,)
-            self.init_cache((*Layout(batch, self.time_major).per_token(max_length), self.in_features))
+            self.init_cache((*layout_of(self).token_shape(batch, max_length), self.in_features))
         elif batch_size is not None or max_length is not None:
             raise TypeError(f"A cache needs both `batch_size` and `max_length`, got {batch_size} and {max_length}.")
 
 
-class DotProductAttention(nnx.Module):
+class DotProductAttention(nnx.Module, NnxAttention):
     """`MultiHeadAttention` without projections or parameters, for layers that make their own heads.
 
     The arguments mean what they do there. `rngs` supplies the "dropout" stream; without it, calls must.
@@ -199,9 +198,10 @@ class DotProductAttention(nnx.Module):
         dropout_rate: float = 0.0,
         deterministic: bool | None = None,
         precision: PrecisionLike = None,
-        attention_fn: Callable[..., Any] = flax_attention_fn,
+        attention_fn: AttentionFn = flax_attention_fn,
         decode: bool = False,
         time_major: bool = False,
+        heads_first: bool = False,
         rope_theta: float | None = None,
         rope_dim: int | None = None,
         rope_frequencies: Sequence[float] | None = None,
@@ -212,26 +212,14 @@ class DotProductAttention(nnx.Module):
         context_axis: Hashable = None,
         rngs: nnx.Rngs | None = None,
     ) -> None:
-        self.dtype = dtype
-        self.broadcast_dropout = broadcast_dropout
-        self.dropout_rate = dropout_rate
-        self.deterministic = deterministic
-        self.precision = precision
-        self.attention_fn = attention_fn
-        self.decode = decode
-        self.time_major = checks.flag("time_major", time_major)
-        self.rope_theta = rope_theta
-        self.rope_dim = rope_dim
-        self.rope_frequencies = _hashable(rope_frequencies)
-        self.rope_interleaved = rope_interleaved
-        self.rope_scale = rope_scale
-        self.context_parallel = context_parallel
-        self.context_axis = (context := context_of(context_parallel, context_axis)) and context.axes
+        nnx_state.store_attributes(self, locals())
+        settings.refuse_cross_cache(self)
+        self.deterministic, self.decode = deterministic, decode
         self.rngs = rngs.dropout.fork() if rngs is not None and dropout_rate > 0 else None
-        self.cache_spec = core.without_cross(cache_spec)
         for name in ("cached_key", "cached_value", "cache_index"):
             setattr(self, name, nnx.data(None))
 
+    @attention_method
     def __call__(
         self,
         query: Array,
@@ -246,12 +234,12 @@ class DotProductAttention(nnx.Module):
         is_causal: bool | None = None,
         input_positions: ArrayLike | None = None,
         dropout_rng: Array | None = None,
-        **options: Unpack[core.LayerOptions],
-    ) -> Any:
+        **options: Unpack[ModuleOptions],
+    ) -> AttentionResult:
         """Takes and returns the arrays of `jax_attn.dot_product_attention`, with `MultiHeadAttention`'s keywords."""
-        call = core.LayerCall(mask, is_causal, input_positions, sow_weights, options)
-        attended = nnx_state.attend(self, (query, key, value), call, decode, deterministic, rngs, dropout_rng)
-        return attended.result()
+        dropout_rng = nnx_state.dropout_key(self, deterministic, rngs, dropout_rng)
+        call = ModuleCall(self, mask, is_causal, input_positions, sow_weights, dropout_rng, options)
+        return as_result(nnx_state.run_with_cache(self, (query, key, value), call, decode))
 
     def init_cache(
         self,
@@ -265,28 +253,12 @@ class DotProductAttention(nnx.Module):
 
         `value_shape` defaults to `key_shape`, and `dtype` to the layer's, or else float32.
         """
-        nnx_state.new_cache(
-            self, (key_shape, key_shape if value_shape is None else value_shape), dtype, jnp.float32, sharding
-        )
-
-    def set_view(self, deterministic: bool | None = None, decode: bool | None = None) -> None:
-        """The settings of `nnx.view`.
-
-        Args:
-          deterministic: if True, dropout is off.
-          decode: if True, calls use the cache.
-        """
-        nnx_state.set_modes(self, deterministic, decode)
+        nnx_state.create_cache(self, key_shape, value_shape, dtype, jnp.float32, sharding)
 
 
-def _without_centring(norm: Any) -> Any:
-    """An RMS norm in the place of Flax's layer norm, whose scale has the layer's metadata."""
-    settings = {name: getattr(norm, name) for name in ("num_features", "dtype", "param_dtype", "promote_dtype")}
-    rms = nnx.RMSNorm(**settings, rngs=nnx.Rngs(0))
+def _as_rms_norm(norm: Any) -> Any:
+    """An RMS norm to replace the layer norm that Flax made. It keeps that one's scale, which has the metadata."""
+    arguments = {name: getattr(norm, name) for name in ("num_features", "dtype", "param_dtype", "promote_dtype")}
+    rms = nnx.RMSNorm(**arguments, rngs=nnx.Rngs(0))
     rms.scale = norm.scale
     return rms
-
-
-def _hashable(frequencies: Sequence[float] | None) -> Sequence[float] | None:
-    """An array would become part of the module's state."""
-    return None if frequencies is None else tuple(checks.number("rope_frequencies", x) for x in frequencies)

@@ -13,10 +13,11 @@ from jax.lax import PrecisionLike
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
-from jax_attn._nn import core, encoder
-from jax_attn._nn.layout import sharding_after_contracting
+from jax_attn._nn import encoder
 from jax_attn._nn.nnx_attention import MultiHeadAttention
 from jax_attn._nn.nnx_state import Rngs
+from jax_attn._nn.projections import sharding_after_contracting
+from jax_attn._nn.settings import check_flags, checked_size
 from jax_attn._parallel.context.attention import Method
 
 
@@ -69,7 +70,7 @@ class TransformerEncoderLayer(nnx.Module):
         attention = dense | {"dropout_rate": dropout_rate, "deterministic": deterministic, "broadcast_dropout": False}
         attention |= {"context_parallel": context_parallel, "context_axis": context_axis}
         self.norm_first = norm_first
-        core.check_flags(self)
+        check_flags(self)
         self.activation = activation
         self.attention = MultiHeadAttention(
             num_heads, in_features, time_major=time_major, **{**attention, **attention_kwargs}
@@ -86,16 +87,16 @@ class TransformerEncoderLayer(nnx.Module):
     ) -> Array:
         """`options` are keywords of `MultiHeadAttention`'s call: `key_value_seq_lengths`, `mask`, `is_causal`, ..."""
         encoder.check_options(options)
-        parts = encoder.Parts(
+        sublayers = encoder.EncoderSublayers(
             attention_norm=self.attention_norm,
-            attention=functools.partial(self.attention, deterministic=deterministic, rngs=rngs, **options),
+            attention=lambda x: self.attention(x, deterministic=deterministic, rngs=rngs, **options),
             mlp_norm=self.mlp_norm,
             mlp_in=self.mlp_in,
             activation=self.activation,
-            mlp_out=lambda x: self.mlp_out(x, out_sharding=sharding_after_contracting(x, 1)),
+            mlp_out=lambda x: self.mlp_out(x, out_sharding=sharding_after_contracting(x, [-1])),
             dropout=functools.partial(self.dropout, deterministic=deterministic, rngs=rngs),
         )
-        return encoder.encode(inputs, parts, self.norm_first)
+        return encoder.run_encoder_layer(inputs, sublayers, self.norm_first)
 
 
 class TransformerEncoder(nnx.Module):
@@ -118,10 +119,10 @@ class TransformerEncoder(nnx.Module):
         rngs: nnx.Rngs,
         **layer_arguments: Any,
     ) -> None:
-        core.check_flags(self, final_norm=final_norm)
+        check_flags(self, final_norm=final_norm)
         self.layers = nnx.List(
             TransformerEncoderLayer(num_heads, in_features, mlp_features, rngs=rngs, **layer_arguments)
-            for _ in range(core.positive("num_layers", num_layers))
+            for _ in range(checked_size("num_layers", num_layers))
         )
         # A fresh layer norm is all ones and zeros, so a copy of one is another with the same settings.
         self.norm = jax.tree.map(jnp.copy, self.layers[0].mlp_norm) if final_norm else None

@@ -110,6 +110,14 @@ def paged(n, dtype, ragged=True, **more):
     return jax_attn.paged_attention(query, pages, pages, **places(n, ragged), **more)
 
 
+def cache_step(n, kind, dtype, **where):
+    cache = jax_attn.KVCache.create(
+        (2, 8, 2, 8), spec=jax_attn.CacheSpec(kind, dtype, 32), layers=2 if "layer" in where else None
+    )
+    x = jax_attn.apply_rope(normal(n, 2, 3, 2, 8), cache.next_positions(3, layer=where.get("layer")))
+    return cache.truncate(n).append(x, x, lengths=[n, 3], **where).attend(x, local_window_size=(3, 0), **where)
+
+
 def in_blockwise(n):
     with jax_attn.use_implementation("blockwise"):
         return attend(n)
@@ -155,6 +163,12 @@ CASES = {
         "padded int8": (lambda n: paged(n, np.int8, False, key_scales=n + 1.0, value_scales=normal(n, 2)), slow),
         "functions": (lambda n: paged(n, BF16, **functions(normal(n, 2, 8), n)), slow),
     },
+    "KVCache": {
+        "dense": (lambda n: cache_step(n, "dense", BF16), slow),
+        "rolling": (lambda n: cache_step(n, "rolling", np.int8), sweep),
+        "paged stack": (lambda n: cache_step(n, "paged", BF16, page_table=[[n % 2], [1 - n % 2]], layer=n % 2), slow),
+    },
+    "apply_rope": {"": (lambda n: jax_attn.apply_rope(normal(n, 2, 3, 2, 8), np.arange(3) + n, theta=n + 9), slow)},
     "merge_attention": {"grad": (lambda n: jax.value_and_grad(merge)(normal(n, 2, 4, 8)), slow)},
     "alibi_slopes": {"": (lambda n: jax_attn.alibi_slopes(6),)},
     "explain": {"": (lambda n: jax_attn.explain(*[normal(n, 2, 8, 2, 8)] * 3, **functions(normal(n, 2, 8), n)),)},

@@ -10,7 +10,8 @@ from jax.sharding import AxisType, NamedSharding
 
 import jax_attn
 from jax_attn import CacheSpec
-from jax_attn._kv_cache.writing import put_rows
+from jax_attn._kv_cache.writer import write_tokens
+from jax_attn._problem.layout import Layout
 from support.compilations import nothing_is_compiled
 from support.layers import FEATURES, Linen, Nnx, assert_close, normal
 
@@ -30,7 +31,8 @@ def test_a_narrow_write_transforms_as_a_float32_one_does(dtype):
 
     def results(dtype, buffer, rows):
         def write(buffer, rows, slots):
-            return put_rows(buffer.astype(dtype), (slots,), rows).astype(np.float32)
+            pool, zeros = buffer.astype(dtype)[None], jnp.zeros_like(slots)
+            return write_tokens(Layout.BATCH_MAJOR, pool, rows, slots, zeros, None)[0].astype(np.float32)
 
         def loss(rows):
             def step(buffer, call):

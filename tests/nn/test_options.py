@@ -9,7 +9,7 @@ import pytest
 from flax import linen as nn
 
 import jax_attn
-from jax_attn._nn import core
+from jax_attn._nn.call import CallOptions
 from support import layers, reference
 from support.layers import FEATURES, HEADS, Linen, Nnx, assert_close, both_flavours, compiled, normal
 
@@ -38,7 +38,7 @@ def test_every_option_of_the_function_has_a_place_in_the_modules():
     for library in (jax_attn.linen, jax_attn.nnx):
         module = library.DotProductAttention
         named = {*inspect.signature(module.__init__).parameters, *inspect.signature(module.__call__).parameters}
-        assert function <= named | core.CallOptions.__annotations__.keys()
+        assert function <= named | CallOptions.__annotations__.keys()
 
 
 @both_flavours

@@ -136,3 +136,38 @@ def test_a_stored_rolling_cache_goes_on_decoding(flavour):
     rewound = cache | {"cache_index": np.int32([3])}
     assert_close(decode(rewound, heads[:, 3:4], 2), expected[:, 3:4])
     assert np.isnan(decode(rewound, heads[:, 3:4], 3)).all()
+
+
+@both_flavours
+def test_a_heads_first_cache(flavour):
+    def variables(*spec, **sizes):
+        layer = flavour(**WIDE, heads_first=True, cache_spec=jax_attn.CacheSpec(*spec, **sizes))
+        assert described(layer.parameters(X)) == described(flavour(**WIDE).parameters(X))
+        return described(layer.empty_cache(X))
+
+    index = {"cache_index": "int32[2]"}
+    assert variables() == index | {"cached_key": "float32[2,2,7,6]", "cached_value": "float32[2,2,7,3]"}
+    assert variables("paged", page_size=4) == index | {
+        "key_pages": "float32[4,4,2,6]",
+        "value_pages": "float32[4,4,2,3]",
+    }
+    assert variables("rolling", np.int8, slots=5) == index | {
+        "cached_key": "int8[2,2,5,6]",
+        "cached_value": "int8[2,2,5,3]",
+        "key_scales": "float32[2,2,5]",
+        "value_scales": "float32[2,2,5]",
+        "slot_tokens": "int32[2,5]",
+        "slot_positions": "int32[2,5]",
+        "kept_from": "int32[2]",
+    }
+
+
+@pytest.mark.parametrize("spec", [jax_attn.CacheSpec(), jax_attn.CacheSpec("rolling", np.int8, slots=9)], ids=str)
+def test_kv_cache_holds_the_same_variables_as_a_module(spec):
+    layer, heads = Linen("DotProductAttention", cache_spec=spec), normal(2, 7, 2, 4)
+    decode = compiled(layer.decode)
+    _, expected = decode({}, layer.empty_cache(heads, heads, heads), heads, heads, -heads, local_window_size=(2, 0))
+    cache = jax.jit(lambda x: jax_attn.KVCache.create(x.shape, spec=spec).append(x, -x))(heads)
+    assert described(cache.variables) == described(expected)
+    assert_close(cache.variables, expected, 0)
+    assert described(cache.last_chunk) == {"size": "int32[2]", "padding": "int32[2]"}

@@ -9,12 +9,10 @@ from flax import nnx, traverse_util
 
 import jax_attn
 from support import reference
+from support.kv_caches import normal as normal
+from support.kv_caches import rotate as rotate
 
 FEATURES, HEADS = 16, 4
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 def randomised(tree):
@@ -126,18 +124,6 @@ class Nnx:
 
 
 both_flavours = pytest.mark.parametrize("flavour", [Linen, Nnx], ids=["linen", "nnx"])
-
-
-def rotate(x, positions, frequencies, interleaved=False):
-    """Rotary embedding as a complex product. `x` is [B,T,N,D] and `positions` broadcasts to [B,T]."""
-    pairs = len(frequencies)
-    real, imaginary = (
-        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
-    )
-    turned = (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * np.asarray(positions)[..., None, None] * frequencies)
-    x = np.array(x, np.float64)
-    x[..., real], x[..., imaginary] = turned.real, turned.imag
-    return x
 
 
 def attend(query, key, value, **options):

@@ -1,4 +1,4 @@
-"""The public description of a module's cache."""
+"""The public description of a KV cache."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -15,13 +15,13 @@ CacheKind = Literal["dense", "rolling", "paged", "cross"]
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """Which cache an attention module keeps while it decodes. Pass it as the module's `cache_spec`.
+    """Which kind of KV cache to keep. Pass it as the `spec` of `KVCache.create`, or as a module's `cache_spec`.
 
     Attributes:
         kind: "dense" has a slot for each token. "rolling" keeps only the latest, for a layer with a window. "paged" has
             a pool of pages, and each call brings a `page_table`. "cross" keeps the last keys that each example got.
-        dtype: of the stored keys and values; by default the layer's. int8 and float8_e4m3fn get a scale for each token
-            and head.
+        dtype: of the stored keys and values; in a module by default its own. int8 and float8_e4m3fn get a scale for
+            each token and head.
         slots: how many tokens it holds for each example, or if paged for all together. By default the length that it is
             initialised for. A rolling cache needs it: the window's left side, plus the most tokens in one call.
         page_size: of a paged cache, by default 16.
@@ -49,3 +49,10 @@ def checked_dtype(dtype: DTypeLike) -> np.dtype:
     if (dtype := jnp.dtype(dtype)) not in (*STORED_DTYPES, np.float64):
         raise TypeError(f"A cache's `dtype` cannot be {dtype}. Use one of {', '.join(map(str, STORED_DTYPES))}.")
     return dtype
+
+
+def checked_spec(name: str, spec: object) -> CacheSpec:
+    """None stands for a dense cache."""
+    if not isinstance(spec, CacheSpec | None):
+        raise TypeError(f"`{name}` must be a `jax_attn.CacheSpec`, got {spec!r}.")
+    return spec or CacheSpec()

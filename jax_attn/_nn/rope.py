@@ -1,0 +1,96 @@
+"""Rotary position embeddings (RoPE)."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_attn._api import checks
+from jax_attn._kv_cache.batch_layout import BatchLayout
+from jax_attn._problem.operands import accumulation_dtype
+
+
+def apply_rope(
+    x: ArrayLike,
+    positions: ArrayLike | Sequence[float] | Sequence[Sequence[float]],
+    *,
+    theta: ArrayLike | None = None,
+    dim: int | None = None,
+    frequencies: ArrayLike | Sequence[float] | None = None,
+    interleaved: bool = False,
+    scale: ArrayLike | None = None,
+    time_major: bool = False,
+    heads_first: bool = False,
+) -> Array:
+    """Rotary position embedding: rotates pair n of each head's features by the angle `position * frequencies[n]`.
+
+    It computes in at least float32, and returns the dtype of `x`. `theta`, `frequencies` and `scale` may be traced.
+
+    Args:
+        x: queries or keys, [B,T,N,D]. A batch axis of size 1 is broadcast to that of the positions.
+        positions: integers or floats, [B,T] or [T]. See `KVCache.next_positions` for decoding.
+        theta: gives the frequencies `theta ** (-2 n / dim)`. By default 10,000.
+        dim: how many of a head's leading features are rotated; by default all.
+        frequencies: one for each pair that is rotated, in place of `theta` and `dim`.
+        interleaved: whether neighbouring features form the pairs, as in GPT-J, and not the two halves, as in Llama.
+        scale: what the rotated features are multiplied by, as in YaRN.
+        time_major, heads_first: the layout, as in `dot_product_attention`. Time-major positions are [T,B].
+    """
+    x, layout = checks.array("x", x), checks.layout(time_major, heads_first)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"`x` must have a floating-point dtype, got {x.dtype}. Cast it, say to float32.")
+    if x.ndim < 3:
+        raise ValueError(f"`x` must have the shape {layout}, got {x.shape}. Give a single head an axis of size 1.")
+    table = rope_frequencies("", x.shape[-1], 1e4 if theta is None and frequencies is None else theta, dim, frequencies)
+    wide, pairs, batch = accumulation_dtype(x.dtype), len(table), layout.batch_shape(x.shape)
+    factor = jnp.asarray(1.0 if scale is None else checked_scalar("scale", scale)).astype(wide)
+
+    positions = checks.real_array("positions", positions)
+    if positions.ndim == len(batch) + 1:
+        of_positions = positions.shape[1:] if time_major else positions.shape[:-1]
+        batch = tuple(theirs if own == 1 else own for own, theirs in zip(batch, of_positions, strict=True))
+    positions = BatchLayout(layout, batch).checked_positions("positions", positions, x.shape[layout.length_axis])
+    positions = jnp.expand_dims(positions.astype(wide), (layout.head_axis, -1))
+    x = jnp.broadcast_arrays(x, positions)[0]  # Keys that examples share become each one's own.
+    angles = positions * jnp.expand_dims(table.astype(wide), range(x.ndim - 1))
+    cos, sin = jnp.cos(angles) * factor, jnp.sin(angles) * factor
+
+    pair_axis, paired = (-1, (pairs, 2)) if checks.flag("interleaved", interleaved) else (-2, (2, pairs))
+    a, b = jnp.unstack(x[..., : 2 * pairs].astype(wide).reshape(*x.shape[:-1], *paired), axis=pair_axis)
+    rotated = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=pair_axis).reshape(*x.shape[:-1], 2 * pairs)
+    return jnp.concatenate([rotated.astype(x.dtype), x[..., 2 * pairs :]], axis=-1)
+
+
+def rope_frequencies(prefix: str, head_dim: int, theta: object, dim: int | None, given: object) -> np.ndarray | Array:
+    """The checked frequency of each pair. `prefix` is what the caller's names for these arguments begin with."""
+    if given is not None:
+        if theta is not None or dim is not None:
+            raise ValueError(
+                f"`{prefix}frequencies` takes the place of `{prefix}theta` and `{prefix}dim`. Leave those out."
+            )
+        is_traced = any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(given))
+        table = jnp.asarray(given, float) if is_traced else np.asarray(given, np.float64)
+        if table.ndim != 1 or not 0 < table.size <= head_dim // 2 or not (is_traced or np.isfinite(table).all()):
+            raise ValueError(
+                f"`{prefix}frequencies` must be 1 to {head_dim // 2} finite numbers, one for each pair of features "
+                f"that is rotated; got {given!r}."
+            )
+        return table
+    if not isinstance(base := checked_scalar(f"{prefix}theta", theta), Array) and base <= 0:
+        raise ValueError(f"`{prefix}theta` must be positive, got {base}. The usual value is 1e4.")
+    dim = head_dim if dim is None else checks.integer(f"{prefix}dim", dim)
+    if dim % 2 or not 0 < dim <= head_dim:
+        raise ValueError(f"`{prefix}dim` must be even and from 2 to the head dim, {head_dim} (its default); got {dim}.")
+    exponents = -np.arange(0, dim, 2) / dim
+    return base ** (exponents.astype(base.dtype) if isinstance(base, Array) else exponents)
+
+
+def checked_scalar(name: str, given: object) -> float | Array:
+    if not isinstance(given, jax.core.Tracer):
+        return checks.number(name, given)
+    if (x := checks.real_array(name, given)).ndim:
+        raise ValueError(f"`{name}` must be a scalar, got shape {x.shape}. Under `scan`, pass each layer its own.")
+    return x.astype(np.float64 if x.dtype == np.float64 else np.float32)
