@@ -1,6 +1,6 @@
 """The public function that fills pages."""
 
-from typing import Any
+from typing import NotRequired, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,32 @@ from jax.typing import ArrayLike
 from jax_attn._api import checks
 from jax_attn._api.keywords import Integers
 from jax_attn._api.running import as_one_program
-from jax_attn._kv_cache.paged import checked_pages, checked_scales, fixed_scales
-from jax_attn._kv_cache.places import Places, Pool, checked_layer
-from jax_attn._kv_cache.stores import quantised
-from jax_attn._kv_cache.validation import require_sound
+from jax_attn._kv_cache.page_errors import require_valid_batch
+from jax_attn._kv_cache.page_table import PagedBatch, PoolShape, checked_layer
+from jax_attn._kv_cache.paged import checked_fixed_scales, checked_pages, checked_scales
+from jax_attn._kv_cache.stored import quantise
 from jax_attn._kv_cache.writer import write_tokens
 from jax_attn._problem import meshes
 from jax_attn._problem.layout import Layout
 from jax_attn._problem.operands import accumulation_dtype
 
 
+class PageArguments(TypedDict):
+    page_table: Integers
+    key_value_seq_lengths: Integers
+    query_starts: NotRequired[Integers | None]
+    query_seq_lengths: NotRequired[Integers | None]
+    layer: NotRequired[ArrayLike | None]
+
+
+@overload
+def append_to_pages(
+    pages: ArrayLike, tokens: ArrayLike, *, scales: None = None, **_: Unpack[PageArguments]
+) -> Array: ...
+@overload
+def append_to_pages(
+    pages: ArrayLike, tokens: ArrayLike, *, scales: ArrayLike, **_: Unpack[PageArguments]
+) -> tuple[Array, Array]: ...
 def append_to_pages(
     pages: ArrayLike,
     tokens: ArrayLike,
@@ -31,7 +47,7 @@ def append_to_pages(
     query_seq_lengths: Integers | None = None,
     scales: ArrayLike | None = None,
     layer: ArrayLike | None = None,
-) -> Any:
+) -> Array | tuple[Array, Array]:
     """Writes new keys, or new values, as each sequence's last tokens. Under `jit`, donated pages are updated in place.
 
     It takes the arguments that `paged_attention` then takes, so the lengths already count these tokens.
@@ -53,53 +69,55 @@ def append_to_pages(
     """
     given = dict(locals())
     pages, tokens = checked_pages("pages", pages), checks.real_array("tokens", tokens)
-    pool = Pool.of("pages", pages, layer is not None)
-    places = Places.of("tokens", tokens, page_table, key_value_seq_lengths, query_starts, query_seq_lengths)
+    pool = PoolShape.from_pages("pages", pages, layer is not None)
+    batch = PagedBatch.from_arguments("tokens", tokens, given)
     if tokens.shape[-2:] != pages.shape[-2:]:
         raise ValueError(f"`tokens` must have the heads and head dim of `pages`; got {tokens.shape} and {pages.shape}.")
     if scales is None and pages.dtype == np.int8:
         raise ValueError("int8 `pages` need `scales`. Pass float32 zeros, of the pages' shape without the head dim.")
     if scales is not None:
         checked_scales("scales", scales, pages)
-        scales = jnp.asarray(scales) if jnp.asarray(scales).ndim > 1 else fixed_scales("scales", scales)
+        scales = jnp.asarray(scales) if jnp.asarray(scales).ndim > 1 else checked_fixed_scales("scales", scales)
         if scales.ndim > 1 and scales.dtype not in (np.float32, np.float64):
             raise TypeError(f"`scales` that are chosen for each token must be float32, got {scales.dtype}. Cast them.")
     layer = None if pool.layers is None else checked_layer("layer", layer, pool.layers)
-    require_sound(given, places, pool, tokens.shape[-3], lookback=0, rows_are_tokens=True)
-    return _append(pool, pages, tokens, scales, layer, places)
+    require_valid_batch(given, batch, pool, tokens.shape[-3], lookback=0, rows_are_tokens=True)
+    return _append(pool, pages, tokens, scales, layer, batch)
 
 
 @as_one_program(static_arguments=1)
-def _append(pool: Pool, pages: Array, tokens: Array, scales: Array | None, layer: Array | None, places: Places) -> Any:
+def _append(
+    pool: PoolShape, pages: Array, tokens: Array, scales: Array | None, layer: Array | None, batch: PagedBatch
+) -> Array | tuple[Array, Array]:
     shape = tokens.shape[:-2]
-    page_numbers, slots = places.pages_and_slots(pool, shape)
+    page_numbers, slots = batch.pages_and_slots(pool, shape)
 
     def write(buffer: Array, tokens: Array) -> Array:
         return write_tokens(Layout.BATCH_MAJOR, buffer, tokens, slots, page_numbers, layer)
 
     tokens = tokens.astype(accumulation_dtype(tokens.dtype))
-    is_owned, is_sound = (
+    is_owned, is_valid = (
         x[..., None, None]
-        for x in meshes.by_propagation(_flags, (jax.P(), jax.P()), places, layer, static=(pool, shape))
+        for x in meshes.by_propagation(_row_flags, (jax.P(), jax.P()), batch, layer, static=(pool, shape))
     )
-    # A sequence that loses a token must not look whole to later calls.
-    marked = jnp.where(is_sound, tokens, jnp.nan)
+    # If a token has no place, the sequence's others are stored as NaN, so that later calls show the loss.
+    poisoned = jnp.where(is_valid, tokens, jnp.nan)
     if scales is None:
-        return write(pages, marked)
+        return write(pages, poisoned)
     if scales.ndim > 1:
-        stored, own = quantised(marked, pages.dtype)
+        stored, own = quantise(poisoned, pages.dtype)
         return write(pages, stored), write(scales, own[..., 0])
 
     fixed = jnp.expand_dims(scales, (*range(tokens.ndim - 1 - scales.ndim), -1))
     if pages.dtype != np.int8:  # An infinity must not saturate.
-        stored, _ = quantised(jnp.where(jnp.isfinite(marked), marked, jnp.nan), pages.dtype, fixed)
+        stored, _ = quantise(jnp.where(jnp.isfinite(poisoned), poisoned, jnp.nan), pages.dtype, fixed)
         return write(pages, stored), scales
     # int8 has no NaN, so only the scale can say that a token was not finite.
     is_lost = (is_owned & ~jnp.isfinite(tokens)).any(axis=(*range(tokens.ndim - 1 - scales.ndim), -1))
-    return write(pages, quantised(tokens, pages.dtype, fixed)[0]), jnp.where(is_lost, jnp.nan, scales)
+    return write(pages, quantise(tokens, pages.dtype, fixed)[0]), jnp.where(is_lost, jnp.nan, scales)
 
 
-def _flags(pool: Pool, shape: tuple[int, ...], places: Places, layer: Array | None) -> tuple[Array, Array]:
-    """For each row of the call: whether it is a token, and whether all of its sequence's tokens have a place."""
-    sequence, _, is_owned = places.of_rows(shape)
-    return is_owned, jnp.append(places.are_sound(pool, layer, lookback=0, rows_are_tokens=True), False)[sequence]
+def _row_flags(pool: PoolShape, shape: tuple[int, ...], batch: PagedBatch, layer: Array | None) -> tuple[Array, Array]:
+    """For each row of the call: whether it belongs to a sequence, and whether all of that one's tokens have a place."""
+    sequence, _, is_owned = batch.locate_rows(shape)
+    return is_owned, jnp.append(batch.are_valid(pool, layer, lookback=0, rows_are_tokens=True), False)[sequence]

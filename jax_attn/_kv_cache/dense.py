@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jax_attn._kv_cache.layer_cache import CacheRead, Chunk, LayerCache, mask_covers, raise_if_known, window_left
-from jax_attn._kv_cache.places import Places, Pool
+from jax_attn._kv_cache.page_table import PagedBatch, PoolShape
 from jax_attn._problem.masks import UNLIMITED
 
 
@@ -23,7 +23,7 @@ def append(cache: LayerCache, key: Array, value: Array, lengths: Array | int) ->
 
     batch, pool = _paged_batch(cache, index, lengths)
     if not isinstance(index, jax.core.Tracer):
-        _require_pages(~batch.sound_lengths(pool, 0)[0] & (batch.rows > 0), pool)
+        _require_pages(~batch.readable_lengths(pool, 0)[0] & (batch.rows > 0), pool)
     pages, slots = (
         jnp.moveaxis(x, 1, axes.layout.token_axis) for x in batch.pages_and_slots(pool, (*axes.batch, size))
     )
@@ -40,7 +40,7 @@ def read(cache: LayerCache, query: Array, chunk: Chunk, options: Mapping[str, ob
         is_invalid = lengths > cache.capacity
     else:
         batch, pool = _paged_batch(cache, lengths, chunk.key_lengths)
-        has_pages, lengths = batch.sound_lengths(pool, _lookback(chunk, options))
+        has_pages, lengths = batch.readable_lengths(pool, _lookback(chunk, options))
         is_invalid = ~has_pages & (chunk.key_lengths + chunk.query_lengths > 0)
         _require_pages(is_invalid, pool)
     alignment = {} if "query_positions" in options else {"causal_alignment": "bottom_right"}
@@ -55,13 +55,13 @@ def require_mask_over_slots(options: Mapping[str, object], tokens: int, capacity
         )
 
 
-def _paged_batch(cache: LayerCache, lengths: Array, rows: Array | int) -> tuple[Places, Pool]:
+def _paged_batch(cache: LayerCache, lengths: Array, rows: Array | int) -> tuple[PagedBatch, PoolShape]:
     assert cache.page_table is not None
     lengths, rows = (jnp.broadcast_to(jnp.asarray(x, np.int32), cache.axes.batch) for x in (lengths.clip(0), rows))
-    return Places(cache.page_table, lengths, rows, None, None), Pool(None, *cache.buffers[0].shape[-4:-2])
+    return PagedBatch(cache.page_table, lengths, rows, None, None), PoolShape(None, *cache.buffers[0].shape[-4:-2])
 
 
-def _require_pages(lacks_page: Array, pool: Pool) -> None:
+def _require_pages(lacks_page: Array, pool: PoolShape) -> None:
     fault = f"need a page that is not in the pool. Give them entries of `page_table` below {pool.pages}."
     raise_if_known(lacks_page, fault)
 

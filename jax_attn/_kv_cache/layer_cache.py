@@ -12,7 +12,7 @@ from jax import Array
 from jax_attn._api import integers
 from jax_attn._kv_cache.batch_layout import BatchLayout
 from jax_attn._kv_cache.spec import CacheSpec
-from jax_attn._kv_cache.stores import quantised
+from jax_attn._kv_cache.stored import quantise
 from jax_attn._kv_cache.variables import SCALES, buffer_names
 from jax_attn._kv_cache.writer import write_tokens
 from jax_attn._problem.layout import Layout
@@ -89,7 +89,7 @@ class LayerCache:
         tokens = dict(zip(buffer_names(self.spec), (key, value), strict=True))
         for name, scales in zip(tuple(tokens), SCALES, strict=True):
             if scales in self.variables:
-                tokens[name], own = quantised(tokens[name], self.variables[name].dtype)
+                tokens[name], own = quantise(tokens[name], self.variables[name].dtype)
                 tokens[scales] = own[..., 0]
         changed = {
             name: write_tokens(self.axes.layout, self.variables[name], x, slots, pages, self.layer)

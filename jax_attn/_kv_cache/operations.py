@@ -1,6 +1,7 @@
 """Appending to a cache of any kind, and attending to it. `KVCache` and the Flax modules both come here."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._api.attention import dot_product_attention, with_defaults
-from jax_attn._kv_cache import cross, dense, rolling, stores
+from jax_attn._api.running import run_call
+from jax_attn._kv_cache import cross, dense, rolling
 from jax_attn._kv_cache.batch_layout import align_with_results
 from jax_attn._kv_cache.layer_cache import Chunk, LayerCache, raise_if_known
-from jax_attn._kv_cache.paged import as_slots
+from jax_attn._kv_cache.stored import StoredKV, merge_page_axes
 from jax_attn._kv_cache.variables import SCALES
 from jax_attn._problem.layout import Layout
 
@@ -37,7 +39,11 @@ def attend_to_buffers(cache: LayerCache, query: Array, options: Mapping[str, Any
     if cache.is_plain:
         return jax.tree.leaves(dot_product_attention(query, key, value, **options))
     key_heads = key.shape[layout.head_axis if cache.page_table is None else -2]
-    if query.shape[-1] != key.shape[-1] or query.shape[layout.head_axis] % key_heads or 0 in query.shape[-1:]:
+    if (
+        query.shape[-1] != key.shape[-1]
+        or query.shape[layout.head_axis] % key_heads
+        or not query.shape[layout.head_axis]
+    ):
         raise ValueError(
             f"`query` must have the head dim of the cached keys, {key.shape[-1]}, and a multiple of their {key_heads} "
             f"heads; got {query.shape} for {layout}."
@@ -45,15 +51,15 @@ def attend_to_buffers(cache: LayerCache, query: Array, options: Mapping[str, Any
 
     def with_batch_axis(x: Array) -> Array:
         if cache.page_table is not None:
-            return jnp.swapaxes(as_slots(x), -3, -4) if layout is Layout.TIME_MAJOR else as_slots(x)
+            return jnp.swapaxes(merge_page_axes(x), -3, -4) if layout is Layout.TIME_MAJOR else merge_page_axes(x)
         return x if cache.axes.batch else jnp.expand_dims(x, layout.batch_axis - 4)
 
     scales = [with_batch_axis(cache.variables[name][..., None]) if name in cache.variables else None for name in SCALES]
     key, value, page_size = with_batch_axis(key), with_batch_axis(value), key.shape[-3]
-    store = stores.Store(key, value, scales[0], scales[1], cache.layer, cache.page_table, page_size)
+    stored = StoredKV(key, value, scales[0], scales[1], cache.layer, cache.page_table, page_size)
     query = query if cache.axes.batch else jnp.expand_dims(query, layout.batch_axis)
-    config, arrays, returns = stores.prepare(query, store, with_defaults(None, None, None, **options))
-    return jax.tree.leaves(stores.attend(config, returns.with_added_axes(int(not cache.axes.batch)), arrays))
+    config, arrays, output_spec = stored.prepare_call(query, with_defaults(None, None, None, **options))
+    return jax.tree.leaves(run_call(config, replace(output_spec, added_axes=int(not cache.axes.batch)), arrays))
 
 
 def attend_to_cache(

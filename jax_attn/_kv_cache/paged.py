@@ -15,11 +15,11 @@ from jax_attn._api.arguments import PreparedCall
 from jax_attn._api.attention import with_defaults
 from jax_attn._api.defaults import Name
 from jax_attn._api.keywords import Integers, MaskFunction, ScoreFunction, Window
-from jax_attn._api.running import OutputSpec, as_one_program, run_call
-from jax_attn._kv_cache import stores
-from jax_attn._kv_cache.places import Places, Pool, checked_layer
-from jax_attn._kv_cache.stores import Store
-from jax_attn._kv_cache.validation import require_sound
+from jax_attn._api.running import AttentionResult, OutputSpec, as_one_program, run_call
+from jax_attn._kv_cache.page_errors import require_valid_batch
+from jax_attn._kv_cache.page_table import PagedBatch, PoolShape, checked_layer
+from jax_attn._kv_cache.result_types import as_result, attention_function
+from jax_attn._kv_cache.stored import StoredKV, merge_page_axes
 from jax_attn._problem import meshes
 from jax_attn._problem.config import Config
 from jax_attn._problem.masks import KEY_LENGTHS, LEFT_SIDES, Left
@@ -40,6 +40,7 @@ class PagedOptions(TypedDict, total=False):
     implementation: Name | None
 
 
+@attention_function
 def paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,
@@ -54,7 +55,7 @@ def paged_attention(
     value_head_dim: int | None = None,
     is_causal: bool = True,
     **options: Unpack[PagedOptions],
-) -> Any:
+) -> AttentionResult:
     """Attention to a cache in pages, which are read in place. It is for inference, and has no derivative.
 
     Token j of sequence b lies at `pages[page_table[b, j // Z], j % Z]`, and a sequence's queries are its last tokens.
@@ -85,22 +86,22 @@ def paged_attention(
             that they concern give NaN.
     """
     given = dict(locals())
-    (config, arrays, returns), places, pool = prepare(given)
+    (config, arrays, output_spec), batch, pool = prepare(given)
     is_causal, window = bool(is_causal), config.find(Left) or Left()
     lookback = None if window.operands else window.side
-    require_sound(given | dict(options), places, pool, arrays[QUERY].shape[1], lookback, rows_are_tokens=is_causal)
-    return _attend(config, returns, pool, is_causal, arrays, places)
+    require_valid_batch(given | dict(options), batch, pool, arrays[QUERY].shape[1], lookback, rows_are_tokens=is_causal)
+    return _run_paged(config, output_spec, pool, is_causal, arrays, batch)
 
 
-def bound(*positional: Any, **named: Any) -> dict[str, Any]:
+def bind_arguments(*positional: object, **named: object) -> dict[str, Any]:
     """Every argument of a call of `paged_attention`, by name."""
     found = inspect.signature(paged_attention).bind(*positional, **named)
     found.apply_defaults()
     return found.arguments
 
 
-def prepare(given: Mapping[str, Any]) -> tuple[PreparedCall, Places, Pool]:
-    """Checks every argument, but for the values of the integers that say where tokens lie."""
+def prepare(given: Mapping[str, Any]) -> tuple[PreparedCall, PagedBatch, PoolShape]:
+    """Checks every argument, except for the values in the page table, the lengths and the starts."""
     options = dict(given["options"])
     if unknown := options.keys() - PagedOptions.__annotations__.keys():
         raise TypeError(
@@ -109,15 +110,8 @@ def prepare(given: Mapping[str, Any]) -> tuple[PreparedCall, Places, Pool]:
     query, key = checks.array("query", given["query"]), checked_pages("key_pages", given["key_pages"])
     if not jnp.issubdtype(query.dtype, jnp.floating):
         raise TypeError(f"`query` must have a floating-point dtype, got {query.dtype}. Cast it, say to float32.")
-    pool = Pool.of("key_pages", key, given["layer"] is not None)
-    places = Places.of(
-        "query",
-        query,
-        given["page_table"],
-        given["key_value_seq_lengths"],
-        given["query_starts"],
-        options.get("query_seq_lengths"),
-    )
+    pool = PoolShape.from_pages("key_pages", key, given["layer"] is not None)
+    batch = PagedBatch.from_arguments("query", query, {**given, **options})
     if query.shape[-1] != key.shape[-1] or query.shape[-2] % key.shape[-2] or not query.shape[-2]:
         raise ValueError(
             f"`query` must have the head dim of `key_pages`, and a multiple of its heads; "
@@ -125,25 +119,25 @@ def prepare(given: Mapping[str, Any]) -> tuple[PreparedCall, Places, Pool]:
         )
 
     layer = None if pool.layers is None else checked_layer("layer", given["layer"], pool.layers)
-    value, value_scales = _values(given, key)
-    store = Store(
-        as_slots(key),
-        value if isinstance(value, int) else as_slots(value),
+    value, value_scales = _checked_values(given, key)
+    stored = StoredKV(
+        merge_page_axes(key),
+        value if isinstance(value, int) else merge_page_axes(value),
         checked_scales("key_scales", given["key_scales"], key),
         checked_scales("value_scales", value_scales, key if isinstance(value, int) else value),
         layer,
-        places.page_table,
+        batch.page_table,
         pool.page_size,
-        places.starts,
+        batch.starts,
     )
-    query = query if places.starts is None else query[None]
-    options |= {"key_value_seq_lengths": places.lengths, "query_seq_lengths": places.rows}
+    query = query if batch.starts is None else query[None]
+    options |= {"key_value_seq_lengths": batch.lengths, "query_seq_lengths": batch.rows}
     rest = with_defaults(query, None, None, is_causal=given["is_causal"], causal_alignment="bottom_right", **options)
-    return stores.prepare(query, store, rest), places, pool
+    return stored.prepare_call(query, rest), batch, pool
 
 
-def _values(given: Mapping[str, Any], key: Array) -> tuple[Array | int, Any]:
-    """The pages or the latent width, and their scales."""
+def _checked_values(given: Mapping[str, Any], key: Array) -> tuple[Array | int, object]:
+    """Returns the value pages, or for MLA how many of the keys' features are the value; and the values' scales."""
     width = given["value_head_dim"]
     if (given["value_pages"] is None) == (width is None):
         raise ValueError("Pass `value_pages`; or None for it, and `value_head_dim` to take the values from the keys.")
@@ -162,81 +156,71 @@ def _values(given: Mapping[str, Any], key: Array) -> tuple[Array | int, Any]:
     return width, given["key_scales"]
 
 
-def checked_pages(name: str, pages: Any) -> Array:
-    pages = checks.array(name, pages)
+def checked_pages(name: str, given: object) -> Array:
+    pages = checks.array(name, given)
     if pages.dtype not in (*STORED_DTYPES, np.float64):
         raise TypeError(f"`{name}` must be float64, {', '.join(map(str, STORED_DTYPES))}; got {pages.dtype}. Cast it.")
     return pages
 
 
-def checked_scales(name: str, scales: Any, pages: Array) -> Array | None:
-    """As a `Store` has them."""
-    if scales is None:
+def checked_scales(name: str, given: object, pages: Array) -> Array | None:
+    """Returns the scales with the axes that `StoredKV` needs."""
+    if given is None:
         if pages.dtype == np.int8:
             raise ValueError(f"int8 pages need `{name}`: those that they were filled with.")
         return None
-    given, scales, each_token = scales, checks.real_array(name, scales), pages.shape[:-1]
+    scales, each_token = checks.real_array(name, given), pages.shape[:-1]
     if scales.shape not in ((), each_token[-1:], each_token):
         raise ValueError(
             f"`{name}` must be a scalar, one for each head, {each_token[-1:]}, or one for each token and head, "
             f"{each_token}; got {scales.shape}."
         )
     if scales.shape != each_token:
-        scales = jnp.broadcast_to(fixed_scales(name, given), (1,) * (len(each_token) - 1) + each_token[-1:])
-    return as_slots(scales[..., None])
+        scales = jnp.broadcast_to(checked_fixed_scales(name, given), (1,) * (len(each_token) - 1) + each_token[-1:])
+    return merge_page_axes(scales[..., None])
 
 
-def fixed_scales(name: str, scales: Any) -> Array:
+def checked_fixed_scales(name: str, given: object) -> Array:
     """A scalar or [K], as floats. A scale of 0 would turn every token into 0, so a traced one becomes NaN."""
-    known = integers.if_known(scales)
+    known = integers.if_known(given)
     if known is not None and not (np.isfinite(known) & (abs(known) >= np.finfo(np.float32).tiny)).all():
         raise ValueError(
             f"`{name}` for all tokens must be finite and not 0, got {known}. Pass the largest magnitude that you "
             "expect, divided by the dtype's; or for a scale per token, an array of the pages' shape without the head "
             "dim. If `append_to_pages` returned this NaN, it was given a token that is not finite."
         )
-    scales = jnp.asarray(scales)
+    scales = checks.real_array(name, given)
     scales = scales if jnp.issubdtype(scales.dtype, jnp.floating) else scales.astype(np.float32)
     return jnp.where(jnp.isfinite(scales) & (scales != 0), scales, jnp.nan)
 
 
-def as_slots(x: Array) -> Array:
-    """[*L, 1, slots, K, D], from [*L, P, Z, K, D]."""
-    *layers, pages, page_size, heads, dim = x.shape
-    *of_layers, _, _, of_heads, of_dim = spec = tuple(jax.typeof(x).sharding.spec)
-    sharding = (
-        jax.typeof(x).sharding.update(spec=jax.P(*of_layers, None, None, of_heads, of_dim)) if any(spec) else None
-    )
-    return jax.lax.reshape(x, (*layers, 1, pages * page_size, heads, dim), out_sharding=sharding)
-
-
 @as_one_program(static_arguments=4)
-def _attend(config: Config, returns: OutputSpec, pool: Pool, is_causal: bool, arrays: Arrays, places: Places) -> Any:
+def _run_paged(
+    config: Config, output_spec: OutputSpec, pool: PoolShape, is_causal: bool, arrays: Arrays, batch: PagedBatch
+) -> AttentionResult:
     layer = arrays[LAYER_INDICES][0] if LAYER_INDICES in arrays else None
-    lookback = arrays[LEFT_SIDES][0] if LEFT_SIDES in arrays else (config.find(Left) or Left()).side
-    lookback = jnp.asarray(lookback, np.uint32)
-    arrays = arrays | {KEY_LENGTHS: places.sound_lengths(pool, lookback)[1]}  # So that no bad page is read.
-    results = jax.tree.leaves(run_call(config, returns, arrays))
-    if places.starts is not None:
-        results = [x[0] for x in results]
-    specs = tuple(jax.typeof(x).sharding.spec for x in results)
-    finished = meshes.by_propagation(_settled, specs, results, places, layer, lookback, static=(pool, is_causal))
-    return finished if returns.returns_log_sum_exp else finished[0]
+    lookback = jnp.asarray(
+        arrays[LEFT_SIDES][0] if LEFT_SIDES in arrays else (config.find(Left) or Left()).side, np.uint32
+    )
+    arrays = arrays | {KEY_LENGTHS: batch.readable_lengths(pool, lookback)[1]}  # So that no bad page is read.
+    results = [x if batch.starts is None else x[0] for x in jax.tree.leaves(run_call(config, output_spec, arrays))]
+    specs, static = tuple(jax.typeof(x).sharding.spec for x in results), (pool, is_causal)
+    return as_result(meshes.by_propagation(_fill_unserved_rows, specs, results, batch, layer, lookback, static=static))
 
 
-def _settled(
-    pool: Pool, is_causal: bool, results: list[Array], places: Places, layer: Array | None, lookback: Array
+def _fill_unserved_rows(
+    pool: PoolShape, is_causal: bool, results: list[Array], batch: PagedBatch, layer: Array | None, lookback: Array
 ) -> tuple[Array, ...]:
-    """With NaN in the rows of a bad sequence. A row of no sequence is empty, unless bad starts may have meant it."""
-    shape, are_sound = results[0].shape[:-2], places.are_sound(pool, layer, lookback, rows_are_tokens=is_causal)
-    if places.has_bad_starts is None:
-        is_right, is_meant = are_sound[:, None], ~are_sound[:, None]
+    """Puts NaN in an invalid sequence's rows. A row of no sequence is empty, unless bad starts may have meant it."""
+    shape, are_valid = results[0].shape[:-2], batch.are_valid(pool, layer, lookback, rows_are_tokens=is_causal)
+    if batch.has_bad_starts is None:
+        is_served, is_wanted = are_valid[:, None], ~are_valid[:, None]
     else:
-        sequence, _, is_owned = places.of_rows(shape)
-        is_right, is_meant = is_owned & jnp.append(are_sound, False)[sequence], is_owned | places.has_bad_starts.any()
+        sequence, _, is_owned = batch.locate_rows(shape)
+        is_served, is_wanted = is_owned & jnp.append(are_valid, False)[sequence], is_owned | batch.has_bad_starts.any()
 
-    def one(x: Array, empty: float) -> Array:
-        keeps, spoils = (jnp.expand_dims(each, range(len(shape), x.ndim)) for each in (is_right, is_meant))
-        return jnp.where(keeps, x, jnp.where(spoils, jnp.nan, empty).astype(x.dtype))
+    def fill(x: Array, empty: float) -> Array:
+        served, wanted = (jnp.expand_dims(each, range(len(shape), x.ndim)) for each in (is_served, is_wanted))
+        return jnp.where(served, x, jnp.where(wanted, jnp.nan, empty).astype(x.dtype))
 
-    return tuple(map(one, results, (0.0, -np.inf)))
+    return tuple(map(fill, results, (0.0, -np.inf)))

@@ -1,12 +1,13 @@
 """The overloads of every function and method whose result depends on `return_residual` and `return_max_logit`."""
 # mypy: disable-error-code="overload-overlap"
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Concatenate, Literal, ParamSpec, Protocol, TypeVar, cast, overload
 
 from jax import Array
 
-AttentionResult = Array | tuple[Array, ...]  # The output; or that, the log-sum-exp and the largest scores, as asked.
+from jax_attn._api.running import AttentionResult
+
 _Pair = tuple[Array, Array]
 _Triple = tuple[Array, Array, Array]
 _Yes = Literal[True]
@@ -46,5 +47,5 @@ def attention_method(method: Callable[Concatenate[_Owner, _P], AttentionResult])
     return cast(AttentionCallable[_P], method)
 
 
-def as_result(results: list[Array]) -> AttentionResult:
+def as_result(results: Sequence[Array]) -> AttentionResult:
     return results[0] if len(results) == 1 else tuple(results)

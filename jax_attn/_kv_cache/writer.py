@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jax_attn._api.arguments import as_one_program
+from jax_attn._api.running import as_one_program
 from jax_attn._problem import meshes
 from jax_attn._problem.layout import Layout
 

@@ -60,7 +60,7 @@ def explain(query: Any, key: Any, value: Any, *args: Any, arch: str | None = Non
     def trace(tracers: dict[int, jax.Array]) -> None:
         positional, named = jax.tree.unflatten(tree, [tracers.get(at, leaf) for at, leaf in enumerate(leaves)])
         if "page_table" in options:
-            config, arrays, _ = paged.prepare(paged.bound(*positional, **named))[0]
+            config, arrays, _ = paged.prepare(paged.bind_arguments(*positional, **named))[0]
             given = {"query": query, "key": key, "value": key if value is None else value}
         else:
             config, arrays, _ = arguments.prepare(with_defaults(*positional, **named))

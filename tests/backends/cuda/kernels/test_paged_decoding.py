@@ -62,7 +62,7 @@ def traced(
         )
 
     def call(arrays):
-        config, arrays, _ = paged.prepare(paged.bound(**arrays, value_head_dim=value_dim))[0]
+        config, arrays, _ = paged.prepare(paged.bind_arguments(**arrays, value_head_dim=value_dim))[0]
         return use(config, arrays, Target("cuda", capability_of(arch)))
 
     return jax.make_jaxpr(call)(arrays)

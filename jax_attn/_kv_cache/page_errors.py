@@ -1,28 +1,32 @@
 """Errors for the integers of a paged call whose values are known, because they are not traced.
 
-What is traced cannot raise. `Places.are_sound` judges it by the same rules, and the sequence then gets NaN.
+Traced values cannot raise. `PagedBatch.are_valid` judges them by the same rules, and the sequence then gets NaN.
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from jax_attn._api import integers
-from jax_attn._kv_cache.places import Places, Pool
+from jax_attn._kv_cache.page_table import PagedBatch, PoolShape
 
 
-def require_sound(
-    given: Mapping[str, Any], places: Places, pool: Pool, call_rows: int, lookback: int | None, rows_are_tokens: bool
+def require_valid_batch(
+    given: Mapping[str, object],
+    batch: PagedBatch,
+    pool: PoolShape,
+    call_rows: int,
+    lookback: int | None,
+    rows_are_tokens: bool,
 ) -> None:
     """Checks whichever of the arguments in `given` are known. Their types and shapes have been checked already.
 
-    `call_rows` is the length of the call's token axis. `lookback` is None if it is traced. See `Places.are_sound`.
+    `call_rows` is the length of the call's token axis. `lookback` is None if it is traced. See `PagedBatch.are_valid`.
     """
-    sequences, entries = places.page_table.shape
+    sequences, entries = batch.page_table.shape
     table, lengths = (_known(given[name]) for name in ("page_table", "key_value_seq_lengths"))
     rows = _rows_of_each_sequence(given, call_rows)
-    if lengths is None or rows is None or not all(isinstance(size, int) for size in (sequences, entries, *pool.shape)):
+    if lengths is None or rows is None or not all(isinstance(size, int) for size in (sequences, entries, *pool[1:])):
         return
     lengths, rows = (np.broadcast_to(x, sequences).clip(0) for x in (lengths, rows))
 
@@ -46,7 +50,7 @@ def require_sound(
         )
 
 
-def _rows_of_each_sequence(given: Mapping[str, Any], call_rows: int) -> np.ndarray | None:
+def _rows_of_each_sequence(given: Mapping[str, object], call_rows: int) -> np.ndarray | None:
     if not isinstance(call_rows, int):  # A symbolic size of `jax.export`.
         return None
     if given["query_starts"] is None:
@@ -62,7 +66,7 @@ def _rows_of_each_sequence(given: Mapping[str, Any], call_rows: int) -> np.ndarr
     return np.diff(starts)
 
 
-def _known(value: Any) -> np.ndarray | None:
-    """Within int32 as the kernels see them, but as int64, so that no difference wraps around."""
+def _known(value: object) -> np.ndarray | None:
+    """The values clamped to int32, as the kernels see them, but in int64 so that no difference wraps around."""
     found = integers.if_known(value)
     return None if found is None else found.astype(float).clip(integers.INT32.min, integers.INT32.max).astype(np.int64)

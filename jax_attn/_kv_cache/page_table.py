@@ -1,10 +1,11 @@
 """Where a paged call's tokens lie: in the rows of the call, in their sequences, and in the pool.
 
-Traced integers cannot raise an error. Here they become ones that are safe, with flags for what was wrong.
+Traced integers cannot raise an error, so here they are clamped to safe values, with flags for what was wrong.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from jax_attn._problem.positions import excess
 from jax_attn._problem.storage import owners_of
 
 
-class Pool(NamedTuple):
+class PoolShape(NamedTuple):
     """The leading sizes of an array of pages."""
 
     layers: int | None
@@ -26,7 +27,7 @@ class Pool(NamedTuple):
     page_size: int
 
     @classmethod
-    def of(cls, name: str, x: Array, has_layers: bool) -> "Pool":
+    def from_pages(cls, name: str, x: Array, has_layers: bool) -> Self:
         if x.ndim != 4 + has_layers or 0 in x.shape:
             axes = f"[{'layers, ' * has_layers}pages, page size, heads, head dim]"
             raise ValueError(
@@ -38,10 +39,6 @@ class Pool(NamedTuple):
             raise ValueError(f"`{name}` has {slots:,} slots in a layer, and int32 must count them. Use several pools.")
         return pool
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(size for size in self if size is not None)
-
     def missing_pages(self, table: Any, begins: Any, ends: Any) -> Any:
         """[B, pages]: the entries that name no page, though they hold some of their sequence's tokens `begins:ends`.
 
@@ -52,9 +49,9 @@ class Pool(NamedTuple):
         return is_needed & ((table < 0) | (table >= self.pages))
 
 
-def checked_layer(name: str, layer: Any, layers: int) -> Array:
-    """An int32 scalar, which lies within the stack if it is known."""
-    layer = integers.as_integers(name, layer)
+def checked_layer(name: str, given: object, layers: int) -> Array:
+    """Returns an int32 scalar. One that is not traced must lie within the stack."""
+    layer = integers.as_integers(name, given)
     if layer.ndim:
         raise ValueError(f"`{name}` must be one integer, got shape {layer.shape}.")
     if (known := integers.if_known(layer)) is not None and not 0 <= known < layers:
@@ -64,27 +61,30 @@ def checked_layer(name: str, layer: Any, layers: int) -> Array:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Places:
+class PagedBatch:
+    """The sequences of a paged call. A row is one entry along the token axis of its queries or new tokens."""
+
     page_table: Array  # [B, pages], as it was given.
-    lengths: Array  # [B], from 0 on. Each includes the sequence's rows in this call, which are its last tokens.
-    rows: Array  # [B]: how many those are.
-    starts: Array | None  # [B]: where they begin in a ragged call. No two sequences have a row in common.
+    lengths: Array  # [B], not negative. Each includes the sequence's rows in this call, which are its last tokens.
+    rows: Array  # [B]: how many rows each sequence has.
+    starts: Array | None  # [B]: where its rows begin in a varlen call. No two sequences have a row in common.
     has_bad_starts: Array | None  # [B]: whether its rows were out of order, outside the call, or another's too.
 
     @classmethod
-    def of(cls, name: str, x: Array, page_table: Any, lengths: Any, query_starts: Any, query_lengths: Any) -> "Places":
-        """`x` is the array `name`, which has the call's rows."""
-        table = integers.clamp(integers.as_integers("page_table", page_table))
+    def from_arguments(cls, name: str, x: Array, given: Mapping[str, object]) -> Self:
+        """`given` has the arguments of the call, and `x` is the one called `name`, which has its rows."""
+        query_starts, query_lengths = given["query_starts"], given.get("query_seq_lengths")
+        table = integers.clamp(integers.as_integers("page_table", given["page_table"]))
         if table.ndim != 2 or table.shape[1] == 0:
             raise ValueError(f"`page_table` must have the shape [sequences, pages], with a page; got {table.shape}.")
         batch = table.shape[:1]
 
-        def per_sequence(name: str, values: Any, highest: int = integers.INT32.max) -> Array:
-            values = integers.as_integers(name, values)
+        def per_sequence(name: str, given: object, highest: int = integers.INT32.max) -> Array:
+            values = integers.as_integers(name, given)
             checks.broadcastable(name, values.shape, batch, "[sequences]")
             return jnp.broadcast_to(integers.clamp(values, 0, highest), batch)
 
-        lengths = per_sequence("key_value_seq_lengths", lengths)
+        lengths = per_sequence("key_value_seq_lengths", given["key_value_seq_lengths"])
         if query_starts is None:
             if x.ndim != 4 or x.shape[:1] != batch:
                 raise ValueError(
@@ -107,22 +107,22 @@ class Places:
         bounds = meshes.replicated(bounds)
         return cls(meshes.replicated(table), meshes.replicated(lengths), *_disjoint_rows(bounds, len(x)))
 
-    def sound_lengths(self, pool: Pool, lookback: Array | int = UNLIMITED) -> tuple[Array, Array]:
-        """[B]: whether the pool has a page for each token that a sequence needs; and its length if so, or else 0.
+    def readable_lengths(self, pool: PoolShape, lookback: Array | int = UNLIMITED) -> tuple[Array, Array]:
+        """Returns whether the pool has every page that each sequence needs; and its length if so, or else 0.
 
-        It needs the call's own tokens, and the `lookback` tokens before them.
+        A sequence needs the call's own tokens, and the `lookback` tokens before them.
         """
         spec = jax.P(jax.typeof(self.page_table).sharding.spec[0])
         lookback = jnp.asarray(lookback, np.uint32)
-        return meshes.by_propagation(_sound_lengths, (spec, spec), self, lookback, static=(pool,))
+        return meshes.by_propagation(_readable_lengths, (spec, spec), self, lookback, static=(pool,))
 
-    def are_sound(self, pool: Pool, layer: Array | None, lookback: Array | int, rows_are_tokens: bool) -> Array:
-        """[B]: whether all of a sequence's integers are right. One that has no rows needs no pages.
+    def are_valid(self, pool: PoolShape, layer: Array | None, lookback: Array | int, rows_are_tokens: bool) -> Array:
+        """[B]: whether a sequence's pages, length, starts and layer are valid.
 
-        With `rows_are_tokens`, its length must count its rows, which queries that are not causal can do without.
-        On Explicit axes, call it within `meshes.by_propagation`.
+        One with no rows needs no pages. With `rows_are_tokens` its length must count its rows, which queries that are
+        not causal can do without. On Explicit axes, call it within `meshes.by_propagation`.
         """
-        is_served, _ = _sound_lengths(pool, self, jnp.asarray(lookback, np.uint32))
+        is_served, _ = _readable_lengths(pool, self, jnp.asarray(lookback, np.uint32))
         if rows_are_tokens:
             is_served &= self.lengths >= self.rows
         if layer is not None and pool.layers:
@@ -130,8 +130,8 @@ class Places:
         is_served |= self.rows == 0
         return is_served if self.has_bad_starts is None else is_served & ~self.has_bad_starts
 
-    def of_rows(self, shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
-        """For each row of the call, [tokens] or [B,T]: its sequence, its position there, and whether it has one."""
+    def locate_rows(self, shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
+        """For each row, [tokens] or [B,T]: its sequence, its position there, and whether it has a sequence."""
         row = jax.lax.broadcasted_iota(np.int32, shape, len(shape) - 1)
         if self.starts is None:
             sequence = jax.lax.broadcasted_iota(np.int32, shape, 0)
@@ -142,22 +142,22 @@ class Places:
         row, rows = row - self.starts[sequence], self.rows[sequence]
         return sequence, self.lengths[sequence] - rows + row, (row >= 0) & (row < rows)
 
-    def pages_and_slots(self, pool: Pool, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    def pages_and_slots(self, pool: PoolShape, shape: tuple[int, ...]) -> tuple[Array, Array]:
         """For each row of the call: its page, which is out of range if it has none, and its slot in that page."""
         return meshes.by_propagation(_pages_and_slots, (jax.P(), jax.P()), self, static=(pool.page_size, shape))
 
 
-def _pages_and_slots(page_size: int, shape: tuple[int, ...], batch: Places) -> tuple[Array, Array]:
+def _pages_and_slots(page_size: int, shape: tuple[int, ...], batch: PagedBatch) -> tuple[Array, Array]:
     if not batch.page_table.size:
         return jnp.full(shape, -1, np.int32), jnp.zeros(shape, np.int32)
-    sequence, position, is_owned = batch.of_rows(shape)
+    sequence, position, is_owned = batch.locate_rows(shape)
     entry = batch.page_table.at[sequence, position // page_size]
     page = entry.get(mode="fill", fill_value=-1, wrap_negative_indices=False)
     return jnp.where(is_owned, page, -1), position % page_size
 
 
 def _disjoint_rows(bounds: Array, rows: int) -> tuple[Array, Array, Array]:
-    """The last three fields of `Places`, from `query_starts`. Rows that two sequences claim go to the earlier one."""
+    """Returns `rows`, `starts` and `has_bad_starts` for `query_starts`. Contested rows go to the earlier sequence."""
     starts, ends = bounds[:-1], bounds[1:]
     is_in_order = (starts >= 0) & (starts <= ends) & (ends <= rows)
     has_rows = is_in_order & (starts < ends)
@@ -168,8 +168,8 @@ def _disjoint_rows(bounds: Array, rows: int) -> tuple[Array, Array, Array]:
     return jnp.where(has_rows, ends - starts, 0).clip(0), starts, ~is_in_order | overlaps
 
 
-def _sound_lengths(pool: Pool, places: Places, lookback: Array) -> tuple[Array, Array]:
-    table, lengths = places.page_table, places.lengths
-    begins = excess((lengths - places.rows).clip(0).astype(np.uint32), lookback).astype(np.int32)
-    are_sound = ~pool.missing_pages(table, begins, lengths).any(axis=1) & (lengths <= table.shape[1] * pool.page_size)
-    return are_sound, jnp.where(are_sound, lengths, 0)
+def _readable_lengths(pool: PoolShape, batch: PagedBatch, lookback: Array) -> tuple[Array, Array]:
+    table, lengths = batch.page_table, batch.lengths
+    begins = excess((lengths - batch.rows).clip(0).astype(np.uint32), lookback).astype(np.int32)
+    are_valid = ~pool.missing_pages(table, begins, lengths).any(axis=1) & (lengths <= table.shape[1] * pool.page_size)
+    return are_valid, jnp.where(are_valid, lengths, 0)
