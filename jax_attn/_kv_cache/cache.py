@@ -130,10 +130,8 @@ class KVCache:
         if positions is not None and self.spec.kind != "rolling":
             raise ValueError("Only a rolling cache keeps `positions`. Pass `key_value_positions` to `attend` instead.")
         kept = None if positions is None else rolling.checked_positions(cache, "positions", positions, size)
-        zeros = jnp.zeros_like(cache.index)
-        cache = operations.append_chunk(cache, key, value, counts, kept).set(
-            size=zeros + size, padding=zeros + size - counts
-        )
+        sizes = jnp.zeros_like(cache.index) + size
+        cache = operations.append_chunk(cache, key, value, counts, kept).set(size=sizes, padding=sizes - counts)
         variables, last_chunk = ({name: cache.variables[name] for name in x} for x in (self.variables, self.last_chunk))
         return replace(self, variables=variables, last_chunk=last_chunk)
 
@@ -184,7 +182,7 @@ class KVCache:
         kept = BatchLayout(self.layout, self.lengths.shape).checked_per_example("lengths", lengths, -1)
         raise_if_known(kept < 0, "would have negative `lengths`. Take back no more tokens than they were given.")
         index = jnp.where(kept == 0, 0, jnp.minimum(kept, self.lengths))
-        last_chunk = jax.tree.map(jnp.zeros_like, self.last_chunk)
+        last_chunk = {name: jnp.where(index == self.lengths, x, 0) for name, x in self.last_chunk.items()}
         return replace(self, variables=self.variables | {"cache_index": index}, last_chunk=last_chunk)
 
     def _checked_tokens(self, name: str, given: ArrayLike, layer: object) -> Array:
@@ -223,13 +221,10 @@ def _checked_stack_layer(name: str, layer: object, variables: dict[str, Array]) 
 
 
 def _checked_shapes(key: object, value: object, layout: Layout) -> list[tuple[int, ...]]:
-    """The shapes of keys and values, as tuples."""
     if not isinstance(key, Sequence) or not isinstance(value, Sequence):
         raise TypeError(f"`key_shape` and `value_shape` must be tuples, such as `key.shape`; got {key} and {value}.")
     if len(key) < 3:
-        raise ValueError(
-            f"The cache would hold keys of shape {tuple(key)}. Include the capacity in the shape: {layout}."
-        )
+        raise ValueError(f"The cache would hold keys of shape {key}. Include the capacity in the shape: {layout}.")
     if tuple(key[:-1]) != tuple(value[:-1]):
         raise ValueError(f"Keys and values may differ only in their head dim, got the shapes {key} and {value}.")
     return [tuple(key), tuple(value)]

@@ -38,12 +38,8 @@ def attend_to_buffers(cache: LayerCache, query: Array, options: Mapping[str, Any
     layout, (key, value) = cache.axes.layout, cache.buffers
     if cache.is_plain:
         return jax.tree.leaves(dot_product_attention(query, key, value, **options))
-    key_heads = key.shape[layout.head_axis if cache.page_table is None else -2]
-    if (
-        query.shape[-1] != key.shape[-1]
-        or query.shape[layout.head_axis] % key_heads
-        or not query.shape[layout.head_axis]
-    ):
+    heads, key_heads = query.shape[layout.head_axis], key.shape[layout.head_axis if cache.page_table is None else -2]
+    if query.shape[-1] != key.shape[-1] or heads % key_heads or not heads:
         raise ValueError(
             f"`query` must have the head dim of the cached keys, {key.shape[-1]}, and a multiple of their {key_heads} "
             f"heads; got {query.shape} for {layout}."
@@ -73,6 +69,7 @@ def attend_to_cache(
     """Returns the output and whatever else `options` ask for, with NaN for each example that the cache cannot serve.
 
     `options` are those of `dot_product_attention` that are not None. The cache already holds the chunk's keys.
+    `kernel` does the attention itself, and `is_invalid` flags further examples that are to get NaN.
     """
     if "query_segment_ids" in options and "key_value_segment_ids" not in options:
         raise ValueError("The cache keeps no segment ids. Pass `key_value_segment_ids`, one for each of its slots.")
@@ -94,9 +91,7 @@ def attend_to_cache(
     return poison_invalid_rows(results, read.is_invalid | is_invalid, cache.axes.layout, has_max_logit)
 
 
-def poison_invalid_rows(
-    results: Sequence[Array], is_invalid: Array, layout: Layout, has_max_logit: bool
-) -> list[Array]:
+def poison_invalid_rows(results: list[Array], is_invalid: Array, layout: Layout, has_max_logit: bool) -> list[Array]:
     """Attention's results with NaN for each invalid example: a traced value cannot raise."""
     flags = align_with_results(is_invalid, results, layout, has_max_logit)
     return [jnp.where(flag, jnp.nan, x) for flag, x in zip(flags, results, strict=True)]

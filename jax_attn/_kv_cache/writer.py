@@ -83,7 +83,7 @@ def _scatter_narrow(axes: ScatterAxes, *operands: Array) -> Array:
 
 
 def _copy_bits(buffer: Array, tokens: Array, *indices: Array, axes: ScatterAxes) -> Array:
-    """`_scatter` as a loop of in-place updates of integers: first whole blocks of tokens, then the single rest."""
+    """`_scatter` as a loop of in-place updates of integers: blocks of consecutive tokens, then the rest singly."""
     grid, bits = jnp.broadcast_shapes(*(x.shape for x in indices)), np.dtype(f"uint{8 * buffer.dtype.itemsize}")
     rank, length, given = len(grid), grid[axes.token_axis], iter(indices)
     along = {source: axis for axis, source in enumerate(axes.paired)} | {axes.token_axis: axes.slot_axis}
@@ -117,7 +117,8 @@ def _copy_bits(buffer: Array, tokens: Array, *indices: Array, axes: ScatterAxes)
 
     if all(isinstance(size, int) and size >= _BLOCK for size in (length, buffer.shape[axes.slot_axis])):
         steps = np.arange(length)[None, :, None] % _BLOCK * (np.arange(len(targets)) == axes.slot_axis)
-        is_in_line = is_pending & (to == to[:, ::_BLOCK].repeat(_BLOCK, 1)[:, :length] + steps).all(axis=-1)
+        in_line = to[:, ::_BLOCK].repeat(_BLOCK, 1)[:, :length] + steps.astype(np.int32)
+        is_in_line = is_pending & (to == in_line).all(axis=-1)
         is_whole = jnp.pad(is_in_line, ((0, 0), (0, -length % _BLOCK))).reshape(len(to), -1, _BLOCK).all(axis=-1)
         buffer = copy_blocks(buffer, _BLOCK, is_whole)
         is_pending &= ~is_whole.repeat(_BLOCK, 1)[:, :length]

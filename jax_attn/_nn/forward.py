@@ -95,7 +95,7 @@ def _attend_with_cache(
 
 def _with_no_keys(query: Array, variables: Mapping[str, Array], layout: Layout) -> list[Array]:
     """The query, with keys and values of length 0 that fit the cross cache."""
-    if not variables:
+    if "cached_key" not in variables:
         raise ValueError("There is no cross cache yet. The call that makes it needs `inputs_k`.")
     stored = [variables[name].shape for name in ("cached_key", "cached_value")]
     shapes = [layout.shape(layout.batch_shape(query.shape), 0, x[layout.head_axis], x[-1]) for x in stored]
@@ -109,9 +109,8 @@ def _checked_axes(query: Array, key: Array, value: Array, layout: Layout, may_sh
         sizes = zip(layout.batch_shape(x.shape), axes.batch, strict=True)
         return x.ndim == query.ndim >= 3 and all(own == full or (may_share_keys and own == 1) for own, full in sizes)
 
-    if not (has_batch(key) and has_batch(value)) or any(
-        key.shape[axis] != value.shape[axis] for axis in (layout.length_axis, layout.head_axis)
-    ):
+    shared = (layout.length_axis, layout.head_axis)
+    if not (has_batch(key) and has_batch(value) and all(key.shape[axis] == value.shape[axis] for axis in shared)):
         raise ValueError(
             "Queries, keys and values must share their batch axes, and keys and values their length and heads. Without "
             f"a cache, keys and values may have size 1 on a batch axis. Here they are {layout}; got {query.shape}, "

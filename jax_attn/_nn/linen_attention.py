@@ -114,7 +114,8 @@ class MultiHeadAttention(_SharedAttributes, nn.MultiHeadAttention):
         hooks = {name: make() for name, make in einsums.items() if make is not None}
         dropout_rng = _dropout_key(self, deterministic, dropout_rng)
         call = ModuleCall(self, mask, is_causal, input_positions, sow_weights, dropout_rng, options, hooks)
-        (output, *statistics), axes = _run(self, heads, call), (layout_of(self).head_axis, -1)
+        output, *statistics = _run_with_collection(self, heads, call)
+        axes = (layout_of(self).head_axis, -1)
         out = nn.DenseGeneral(
             features=self.out_features or inputs_q.shape[-1],
             axis=axes,
@@ -166,7 +167,7 @@ class DotProductAttention(_SharedAttributes):
         settings.refuse_cross_cache(self)
         dropout_rng = _dropout_key(self, deterministic, dropout_rng)
         call = ModuleCall(self, mask, is_causal, input_positions, sow_weights, dropout_rng, options)
-        return as_result(_run(self, (query, key, value), call))
+        return as_result(_run_with_collection(self, (query, key, value), call))
 
 
 LinenAttention = MultiHeadAttention | DotProductAttention
@@ -200,7 +201,6 @@ def _project(layer: MultiHeadAttention, inputs: Sequence[Array]) -> list[Array]:
         dot_general_cls=layer.qkv_dot_general_cls,
         **_dense_settings(layer),
     )
-
     kind = settings.checked_qk_norm(layer.qk_norm, layer.normalize_qk)
     norm = nn.RMSNorm if kind == "rms" else functools.partial(nn.LayerNorm, use_bias=False)
 
@@ -209,9 +209,8 @@ def _project(layer: MultiHeadAttention, inputs: Sequence[Array]) -> list[Array]:
         is_normalised = kind is not None and name != "value"
         return norm(dtype=layer.dtype, param_dtype=layer.param_dtype, name=f"{name}_ln")(x) if is_normalised else x
 
-    return list(
-        map(project, inputs, ("query", "key", "value"), [(heads, dim), (key_heads, dim), (key_heads, value_dim)])
-    )
+    shapes = (heads, dim), (key_heads, dim), (key_heads, value_dim)
+    return list(map(project, inputs, ("query", "key", "value"), shapes))
 
 
 def _dropout_key(layer: LinenAttention, deterministic: bool | None, key: Array | None) -> Array | None:
@@ -222,7 +221,7 @@ def _dropout_key(layer: LinenAttention, deterministic: bool | None, key: Array |
     return layer.make_rng("dropout") if key is None else key
 
 
-def _run(layer: LinenAttention, inputs: Sequence[Array], call: ModuleCall) -> list[Array]:
+def _run_with_collection(layer: LinenAttention, inputs: Sequence[Array], call: ModuleCall) -> list[Array]:
     """`run_attention` with the layer's "cache" collection."""
     call = call._replace(is_initializing=layer.is_initializing())
     results, variables = run_attention(call, inputs, _cache_variables(layer, inputs, call))
@@ -242,9 +241,8 @@ def _cache_variables(layer: LinenAttention, inputs: Sequence[Array], call: Modul
         _create_cache(layer, *promote(*inputs, dtype=layer.dtype)[1:])
         if spec_of(layer).kind != "cross" or call.options.get("cache_layer") is not None:
             return {}
-    return {
-        name: jnp.asarray(layer.get_variable("cache", name)) for name in VARIABLES if layer.has_variable("cache", name)
-    }
+    names = [name for name in VARIABLES if layer.has_variable("cache", name)]
+    return {name: jnp.asarray(layer.get_variable("cache", name)) for name in names}
 
 
 def _create_cache(layer: LinenAttention, key: Array, value: Array) -> None:

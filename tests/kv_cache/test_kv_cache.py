@@ -157,7 +157,8 @@ def test_queries_may_be_fewer_than_the_last_chunk_unless_that_was_padded():
         padded.attend(last)
     assert nan_examples(jax.jit(KVCache.attend)(padded, last)) == [0, 1]
     assert_close(padded.attend(last, query_seq_lengths=1), expected[[0, 1], [3, 1], None])
-    assert_close(padded.truncate(2).attend(X[:, 1:2]), expected[:, 1:2])
+    assert_close(padded.truncate(1).attend(X[:, :1]), expected[:, :1])
+    assert_close(padded.truncate(4).attend(X), padded.attend(X), 0)
 
 
 def test_a_rolling_cache_places_the_queries_at_the_positions_of_their_keys():
