@@ -39,8 +39,8 @@ def write_tokens(
     Args:
         buffer: laid out as the tokens are, or with `pages` [pages, page size, heads, ...]. A `layer` axis comes first.
         tokens: keys or values in `layout`, or their scales, which lack the head dim.
-        slots, pages: per-token arrays. Without pages, the slots of one example must differ.
-        layer: a scalar.
+        slots, pages: per-token arrays of int32. Without pages, the slots of one example must differ.
+        layer: an int32 scalar.
     """
     indices = [slots] if pages is None else [pages, slots]
     heads = []

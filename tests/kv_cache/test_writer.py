@@ -30,7 +30,7 @@ def test_runs_of_tokens_that_wrap_around_end_early_or_cross_pages(name, layout, 
     def stored(x):
         return x if is_paged else np.stack([in_layout(layer, name) for layer in x])
 
-    slots, pages = (per_token_in_layout(x, name) for x in (slots, rows))
+    slots, pages = (per_token_in_layout(np.int32(x), name) for x in (slots, rows))
     arguments = stored(buffer), in_layout(tokens, name), slots, pages if is_paged else None, np.int32(1)
     got = jax.jit(write_tokens, static_argnums=0)(layout, *arguments)
     np.testing.assert_array_equal(np.float32(got), np.float32(stored(expected)))
