@@ -14,7 +14,8 @@ from jax_attn._api.keywords import Arguments
 from jax_attn._api.running import OutputSpec
 from jax_attn._core import same_program
 from jax_attn._mods.options import MaskMod, ScoreMod
-from jax_attn._mods.tracing.reader import ShardPositions, add_functions
+from jax_attn._mods.tracing.frontend import add_mods
+from jax_attn._mods.tracing.hoisted import ShardPositions
 from jax_attn._problem import meshes
 from jax_attn._problem.config import Config
 from jax_attn._problem.device_group import MeshAxes
@@ -60,7 +61,7 @@ def prepare_options(
         options.update(read(arguments, call_shape))
     functions = {ScoreMod: arguments["score_mod"], MaskMod: arguments["mask_mod"]}
     reproducible = checks.flag("reproducible", arguments["reproducible"])
-    arrays, options = add_functions(functions, dict(inputs), call_shape, options, reproducible, shard_positions)
+    arrays, options = add_mods(functions, dict(inputs), call_shape, options, reproducible, shard_positions)
     if not any(option.needs_positions for option in options):
         options = {option: values for option, values in options.items() if not isinstance(option, Placement)}
     arrays[QUERY] = _poison_overflowing_positions(arrays[QUERY], arguments, call_shape)

@@ -19,7 +19,7 @@ from jax.interpreters import ad
 
 from jax_attn._core import primitive, terms
 from jax_attn._core.terms import Term
-from jax_attn._mods.program.derivatives import after_derivative
+from jax_attn._mods.program.derivatives import config_for_primals
 from jax_attn._problem import rows
 from jax_attn._problem.config import Config
 from jax_attn._problem.layout import Layout
@@ -88,7 +88,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, signature: Signat
 def _jvp_of_forward(run: Runner, config: Config, arrays: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
     """Returns the forward pass's results and their tangents. Only `OUTPUT` and `ROW_SUM` have one."""
     config = config.for_differentiation()
-    primals = run(after_derivative(config, tangents), FORWARD, arrays)
+    primals = run(config_for_primals(config, tangents), FORWARD, arrays)
     results = {result: checkpoint_name(x, _SAVED) for result, x in primals.items()}
     saved = {result: x for result, x in results.items() if result in (*RESULTS, REMAINDER)}
     direction = {operand: x for operand, x in tangents.items() if operand.has_gradient}
@@ -105,7 +105,7 @@ def _jvp_in_float32(run: Runner, signature: Signature, arrays: Arrays, tangents:
     config, pass_ = signature.config.without(OutputRemainder), signature.pass_
     config = replace(config, precise_gradients=False, precision="highest", upcast_from=arrays[QUERY].dtype)
     first_derivative = config.directions[0].primals if config.directions else signature.outputs
-    forward_config = after_derivative(config.without(Tangents), [operand.wrt for operand in first_derivative])
+    forward_config = config_for_primals(config.without(Tangents), [operand.wrt for operand in first_derivative])
     forward_results = {REMAINDER, *config.results}
     results = run(signature.config, pass_, arrays)
 

@@ -1,1 +1,1 @@
-"""Users' `score_mod` and `mask_mod` functions: `tracing/` turns one into a program, and `program/` transforms that."""
+"""The compiler of `score_mod` and `mask_mod`: `tracing/` turns one into a program, and `program/` transforms that."""

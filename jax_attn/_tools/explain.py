@@ -14,9 +14,9 @@ from jax_attn._backends.backend import Backend
 from jax_attn._core import choice, shared_keys, tuned, tuning_file
 from jax_attn._core.sharding.partition_plan import PartitionPlan, Splits, leading_operands, splits_in
 from jax_attn._core.tuned import KernelChoice
-from jax_attn._core.verification.status import status_of
+from jax_attn._core.verification.status import pass_status
 from jax_attn._kv_cache import paged
-from jax_attn._mods.options import Function
+from jax_attn._mods.options import Mod
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import Arrays, Operand, Shapes
 from jax_attn._problem.passes import BACKWARD, FORWARD, TANGENT, Pass
@@ -102,7 +102,7 @@ def _explain(whole: Problem) -> Explanation:
     problems = {pass_: tuned.backend_problem(whole, pass_) for pass_ in passes}
     defaults = {pass_: choice.rank(problems[pass_], pass_).best for pass_ in passes}
     statuses = {
-        pass_: status_of(whole, pass_, tuned.choose_kernel(whole, pass_, default))
+        pass_: pass_status(whole, pass_, tuned.choose_kernel(whole, pass_, default))
         for pass_, default in defaults.items()
         if default and defaults[FORWARD]
     }
@@ -150,5 +150,5 @@ def _details(call: Problem, kernels: dict[Pass, KernelChoice]) -> list[str]:
     if winners := [f"{pass_.name} on {kernel.backend.name}" for pass_, kernel in kernels.items() if kernel.is_tuned]:
         lines.append(f"tuned for {call.target.device_kind}, in {tuning_file.path()}: {', '.join(winners)}")
     lines += [kernel.warning for kernel in kernels.values() if kernel.warning]
-    programs = (line for function in call.config.find_all(Function) for line in function.describe(call.shapes))
+    programs = (line for function in call.config.find_all(Mod) for line in function.describe(call.shapes))
     return [*dict.fromkeys(lines), *programs]

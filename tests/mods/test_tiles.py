@@ -1,4 +1,4 @@
-"""How tiles are classed: never wrongly, and for the recipes exactly."""
+"""A `mask_mod`'s interval bounds on each tile are never too narrow, and for the recipes they are exact."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ import pytest
 
 from jax_attn._api.arguments import prepare
 from jax_attn._api.attention import with_defaults
-from jax_attn._backends import functions
+from jax_attn._backends import mod_operands
 from jax_attn._problem.problem import Problem, Target
 from support import dense
 from support.harness import recipes
@@ -16,37 +16,37 @@ from support.random_programs import random_mask
 TRUE, FALSE = 1, 2
 
 
-def classes(mask_mod, batch, heads, queries, keys, tile, offsets=0):
-    """What each tile may hold by the library's bounds, and what it does hold."""
+def tile_coverage(mask_mod, batch, heads, queries, keys, tile, offsets=0):
+    """Returns each tile's TRUE and FALSE bits: those that the bounds allow, and those of the dense mask."""
 
     @jax.jit
     def bounded(offsets):
         query, key = (jnp.zeros((batch, length, heads, 8)) for length in (queries, keys))
         config, arrays, _ = prepare(with_defaults(query, key, key, mask_mod=mask_mod, query_offset=offsets))
-        return functions.coverage(Problem.create(config, Target("cpu"), arrays), arrays, tile)
+        return mod_operands.coverage(Problem.create(config, Target("cpu"), arrays), arrays, tile)
 
     offsets = np.broadcast_to(np.int32(offsets), batch)
     p, j = np.broadcast_arrays(np.arange(queries)[:, None] + offsets[:, None, None, None], np.arange(keys))
-    held = np.where(dense.mask(mask_mod, heads, p, j), TRUE, FALSE)
+    actual = np.where(dense.mask(mask_mod, heads, p, j), TRUE, FALSE)
     for axis, step in zip((2, 3), tile, strict=True):
-        held = np.bitwise_or.reduceat(held, np.arange(0, held.shape[axis], step), axis)
-    return np.broadcast_to(bounded(offsets), held.shape), held
+        actual = np.bitwise_or.reduceat(actual, np.arange(0, actual.shape[axis], step), axis)
+    return np.broadcast_to(bounded(offsets), actual.shape), actual
 
 
 @pytest.mark.parametrize(
     "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(12, 300))]
 )
-def test_random_masks_are_classed_soundly(seed):
+def test_the_bounds_of_random_masks_are_never_too_narrow(seed):
     tile = [(2, 3), (8, 8), (16, 5), (64, 64)][seed // 2 % 4]
-    possible, held = classes(random_mask(seed, 2, 200), 2, 2, 150, 197, tile, offsets=[-7, 40])
-    assert not (held & ~possible).any()
+    possible, actual = tile_coverage(random_mask(seed, 2, 200), 2, 2, 150, 197, tile, offsets=[-7, 40])
+    assert not (actual & ~possible).any()
 
 
 @pytest.mark.parametrize("name", recipes.masks(6))
-def test_the_recipes_are_classed_exactly(name):
-    possible, held = classes(recipes.masks(32)[name], 1, 1, 1024, 1024, (32, 16))
-    assert FALSE in held
-    np.testing.assert_array_equal(possible, held)
+def test_the_bounds_of_the_recipes_are_exact(name):
+    possible, actual = tile_coverage(recipes.masks(32)[name], 1, 1, 1024, 1024, (32, 16))
+    assert FALSE in actual
+    np.testing.assert_array_equal(possible, actual)
 
 
 blocks = jnp.asarray(np.random.default_rng(0).random((4, 4)) < 0.5).repeat(64, 0).repeat(64, 1)
@@ -63,7 +63,7 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("name", OTHERS)
-def test_so_are_other_masks(name):
-    possible, held = classes(OTHERS[name], 1, 2, 256, 256, (16, 16))
-    assert {TRUE, FALSE} <= set(held.flat)
-    np.testing.assert_array_equal(possible, held)
+def test_the_bounds_of_tables_and_arithmetic_are_exact(name):
+    possible, actual = tile_coverage(OTHERS[name], 1, 2, 256, 256, (16, 16))
+    assert {TRUE, FALSE} <= set(actual.flat)
+    np.testing.assert_array_equal(possible, actual)

@@ -15,7 +15,7 @@ from jax_attn._api.keywords import POSITIONAL_OPTIONS, CommonOptions
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._backends.kernel_options import ATTENTION_OPTIONS
 from jax_attn._core.choice import BACKENDS
-from jax_attn._mods.options import Function
+from jax_attn._mods.options import Mod
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import INPUTS
 from jax_attn._problem.option import Option
@@ -96,6 +96,6 @@ def test_the_keywords_that_go_by_positions_are_listed():
 
     def goes_by_positions(name):
         config = prepare(with_defaults(x, x, x, **{name: values[name]})).config
-        return config.needs_positions or config.find(Function)
+        return config.needs_positions or config.find(Mod)
 
     assert set(filter(goes_by_positions, values)) == POSITIONAL_OPTIONS

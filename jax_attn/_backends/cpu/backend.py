@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct
 
-from jax_attn._backends import functions
+from jax_attn._backends import mod_operands
 from jax_attn._backends.backend import Backend, query_and_scale_gradients
-from jax_attn._backends.cpu.programs import Programs
+from jax_attn._backends.cpu.programs import PassPrograms
 from jax_attn._backends.kernel_options import KERNEL_OPTIONS
 from jax_attn._extension import native
 from jax_attn._problem.operands import INPUTS, KEY, OUTPUT, QUERY, TANGENT_RESULTS, VALUE, Arrays, Operand
@@ -118,12 +118,12 @@ class Cpu(Backend):
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
         arrays = arrays | {each: problem.as_pages(each, arrays[each]) for each in (KEY, VALUE)}
         shared = [(OUTPUT, QUERY)] * problem.is_shared(QUERY)
-        return _call(FORWARD, problem, Programs(problem), arrays, problem.results(), shared)
+        return _call(FORWARD, problem, PassPrograms(problem), arrays, problem.results(), shared)
 
     def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
         shapes = {name: problem.config.full_shape(name, arrays) for name in TANGENT_RESULTS}
         results = {name: ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
-        return _call(TANGENT, problem, Programs(problem), arrays, results)
+        return _call(TANGENT, problem, PassPrograms(problem), arrays, results)
 
     def sums_shared_keys(self, problem: Problem) -> bool:
         return len({problem.batch_shape(name) for name in problem.shapes if name.primal in (KEY, VALUE)}) == 1
@@ -133,7 +133,7 @@ class Cpu(Backend):
 
     def backward(self, problem: Problem, arrays: Arrays, wrt: tuple[Operand, ...]) -> Arrays:
         config, batch, heads = problem.config, problem.batch, problem.heads
-        programs, shared = Programs(problem, wrt), []
+        programs, shared = PassPrograms(problem, wrt), []
         results = {
             name: ShapeDtypeStruct(config.full_shape(name, arrays), problem.dtype)
             for name in (QUERY.gradient, KEY.gradient, VALUE.gradient)
@@ -159,7 +159,7 @@ class Cpu(Backend):
         if SLOPES in wrt:
             gradients[SLOPES.gradient] = gradients[_D_SLOPES_BY_KEY].sum(axis=-1)
         sums = {name: gradients[name.gradient] for name in programs.learned}
-        gradients |= functions.gradients(problem, arrays, wrt, sums)
+        gradients |= mod_operands.gradients(problem, arrays, wrt, sums)
         if _D_SCALED_QUERY in gradients:
             gradients |= query_and_scale_gradients(problem, arrays, gradients[_D_SCALED_QUERY])
         return gradients
@@ -187,7 +187,7 @@ def _instruction_set(problem: Problem, wish: int | str | None) -> str:
 def _call(
     pass_: Pass,
     problem: Problem,
-    programs: Programs,
+    programs: PassPrograms,
     arrays: Arrays,
     results: dict[Operand, ShapeDtypeStruct],
     shared_results: Sequence[tuple[Operand, Operand]] = (),

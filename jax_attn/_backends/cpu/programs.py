@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._backends import functions, ragged_functions
+from jax_attn._backends import mod_operands
 from jax_attn._extension import native
-from jax_attn._mods.options import Function, MaskMod, ScoreMod
+from jax_attn._mods.options import MaskMod, Mod, ScoreMod
 from jax_attn._mods.program import derivatives, lowering
-from jax_attn._mods.program.steps import Program, Step
+from jax_attn._mods.program.ir import Program, Step
 from jax_attn._problem.operands import Arrays, Operand
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.scores import BIAS, SCALES, SLOPES, SoftCap
@@ -20,71 +20,67 @@ from jax_attn._problem.storage import Ragged
 _TYPES = {"float": 0, "int": 1, "bool": 1, "uint": 2}
 
 
-class Programs:
-    """The arguments of one pass. The kernels call the nth operand of any of its programs `operand_n`."""
+class PassPrograms:
+    """The programs that one pass runs, and their arguments. The kernels call the nth operand `operand_n`."""
 
     def __init__(self, problem: Problem, wrt: tuple[Operand, ...] = ()) -> None:
-        """A backward pass says which operands it differentiates with respect to."""
+        """`wrt` has the operands that a backward pass differentiates with respect to."""
         config, self._problem = problem.config, problem
+        # By the kernels' name for it: each program, and the tiles that its last results are stored in.
         self._programs = {
-            function.name: (lowering.forward(function.program), ("score",) * isinstance(function, ScoreMod))
-            for function in config.find_all(Function)
+            mod.name: (lowering.forward(mod.program), ("score",) * isinstance(mod, ScoreMod))
+            for mod in config.find_all(Mod)
         }
-        moving = [each.primals for each in config.directions]
-        self.has_scale = bool(moving) and SCALES in itertools.chain(wrt, *moving)
-        function = config.find(ScoreMod)
-        if function and wrt and not moving:
-            self._programs["change_gradients"] = (lowering.backward(function.program, _names(wrt)), ("gradient",))
-        elif moving and (function or self.has_scale or config.find(SoftCap)):
-            self._add_derivatives(derivatives.of_score_changes(config, self.has_scale), moving, wrt)
+        directions, mod = [each.primals for each in config.directions], config.find(ScoreMod)
+        self.has_scale = bool(directions) and SCALES in itertools.chain(wrt, *directions)  # Programs then apply it.
+        if mod and wrt and not directions:
+            self._programs["change_gradients"] = (lowering.backward(mod.program, _names(wrt)), ("gradient",))
+        elif directions and (mod or self.has_scale or config.find(SoftCap)):
+            self._add_tangents(derivatives.score_program(config, self.has_scale), wrt)
 
-        self._operands = list(dict.fromkeys(name for each, _ in self._programs.values() for name in each.reads()))
-        learned = dict.fromkeys(name for each, _ in self._programs.values() for name in each.additions())
-        self.learned = tuple(config.operands_by_name[name] for name in learned)
+        programs = [program for program, _ in self._programs.values()]
+        self._operands = list(dict.fromkeys(name for program in programs for name in program.reads()))
+        learned = dict.fromkeys(name for program in programs for name in program.accumulated_operands())
+        self.learned = tuple(config.operands_by_name[name] for name in learned)  # Programs sum their gradients.
 
-    def _add_derivatives(self, changes: Program, moving: list[tuple[Operand, ...]], wrt: tuple[Operand, ...]) -> None:
+    def _add_tangents(self, score: Program, wrt: tuple[Operand, ...]) -> None:
         config = self._problem.config
 
-        def with_scores(names: tuple[Operand, ...], *scores: str) -> tuple[str, ...]:
-            return _names(names) + scores * derivatives.moves_score(config, names)
+        def leaves(operands: tuple[Operand, ...], *inputs: str) -> tuple[str, ...]:
+            """The names of `operands`, and of these program `inputs` if the score depends on any of them."""
+            return _names(operands) + inputs * derivatives.score_depends_on(config, operands)
 
-        inputs = tuple(
-            with_scores(names, "product", "t1_product", *["addend"] * (BIAS in names or SLOPES in names))
-            for names in moving
+        directions = tuple(
+            leaves(each.primals, "product", "t1_product", *["addend"] * bool({BIAS, SLOPES} & {*each.primals}))
+            for each in config.directions
         )
-        results = ("t1_score", "t2_score", "t2_t1_score")[: 2 ** len(moving) - 1]
-        of_gradients = {}
+        results, backward = ("t1_score", "t2_score", "t2_t1_score")[: 2 ** len(directions) - 1], {}
         if wrt:
-            (direction,) = config.directions
-            wanted = with_scores(wrt, "product", "addend")
-            program = derivatives.gradient_tangents(changes, inputs[0], wanted, direction.is_inner)
-            of_gradients["change_gradients"] = (program, ("d_product", "t1_d_product", "t1_d_addend"))
+            (direction,), wrt_leaves = config.directions, leaves(wrt, "product", "addend")
+            program = derivatives.gradient_tangents(score, directions[0], wrt_leaves, direction.is_inner)
+            backward["change_gradients"] = (program, ("d_product", "t1_d_product", "t1_d_addend"))
             if not direction.is_inner:
-                changes = derivatives.with_primals_of_rules(changes, frozenset(wanted))
-        self._programs |= {"change_tangents": (derivatives.tangents(changes, inputs), results), **of_gradients}
+                score = derivatives.use_primals_of_rules(score, frozenset(wrt_leaves))
+        self._programs |= {"change_tangents": (derivatives.tangents(score, directions), results), **backward}
 
     def argument(self, operand: Operand) -> str:
         return f"operand_{self._operands.index(operand.name)}"
 
     def inputs(self, arrays: Arrays) -> dict[str, Array]:
-        """All of the pass's, from its own `arrays`."""
+        """Returns every input buffer of the pass, by the kernels' name for it."""
         problem = self._problem
-        of_functions = {operand for function in problem.config.find_all(Function) for operand in function.operands}
-        inputs = {
-            name.name: x
-            for name, x in arrays.items()
-            if name.primal not in of_functions and (name == SCALES or name.primal != SCALES)
-        }
+        hoisted = {operand for mod in problem.config.find_all(Mod) for operand in mod.operands}
+        inputs = {x.name: array for x, array in arrays.items() if x.primal not in hoisted and x.tangent_of != SCALES}
         numbers = {name: number for number, name in enumerate(self._operands)}
-        inputs |= {name: assembled(program, numbers, stored) for name, (program, stored) in self._programs.items()}
-        operands = functions.operands(problem, (each for each, _ in self._programs.values()), arrays)
-        inputs |= {self.argument(name): x for name, x in operands.items()}
-        firsts = ragged_functions.first_entries(problem, arrays)
-        inputs |= {f"{self.argument(name)}_firsts": x for name, x in firsts.items() if name in operands}
+        inputs |= {name: _assemble(program, numbers, stored) for name, (program, stored) in self._programs.items()}
+        operands = mod_operands.operands(problem, (each for each, _ in self._programs.values()), arrays)
+        inputs |= {self.argument(operand): x for operand, x in operands.items()}
+        firsts = mod_operands.first_entries(problem, arrays)
+        inputs |= {f"{self.argument(operand)}_firsts": x for operand, x in firsts.items() if operand in operands}
         if problem.config.find(MaskMod):
-            inputs["mask_mod_tiles"] = tiles = functions.coverage(problem, arrays, (native.cpu.TILE,) * 2)
+            inputs["mask_mod_tiles"] = tiles = mod_operands.coverage(problem, arrays, (native.cpu.TILE,) * 2)
             if problem.config.find(Ragged):
-                first_tiles = ragged_functions.first_tiles(problem, arrays, native.cpu.TILE)
+                first_tiles = mod_operands.first_tiles(problem, arrays, native.cpu.TILE)
                 inputs["mask_mod_tiles_firsts"] = first_tiles * tiles.shape[-1]
         return inputs
 
@@ -93,34 +89,34 @@ def _names(operands: Sequence[Operand]) -> tuple[str, ...]:
     return tuple(operand.name for operand in operands)
 
 
-def _detail(step: Step, operands: Mapping[str, int]) -> int:
-    """A literal's bits, a tile's number, or an operand's."""
+def _immediate(step: Step, operands: Mapping[str, int]) -> int:
+    """An instruction's immediate: a literal's bits, an input tile's number, or an operand's number."""
     if step.operation == "literal":
         value = step.value
-        return int(np.float32(value).view(np.int32) if step.kind == "float" else np.int64(value).astype(np.int32))
+        return int(np.float32(value).view(np.int32) if step.type == "float" else np.int64(value).astype(np.int32))
     if step.operation == "score":
-        return native.cpu.TILES.index(step.detail or "score")
+        return native.cpu.TILES.index(step.detail)
     return operands[step.detail] if step.detail else 0
 
 
-def assembled(program: Program, operands: Mapping[str, int], stored: Sequence[str] = ()) -> Array:
-    """int32 [1, 1, instructions, 7]. Its last results are `stored` in these tiles.
+def _assemble(program: Program, operands: Mapping[str, int], stored: Sequence[str] = ()) -> Array:
+    """Returns int32 [1, 1, instructions, 7]. The program's last results are written to the tiles named in `stored`.
 
-    A register is used again once its value is not needed, so few fill the cache.
+    Registers are reused once their values are dead, so that they take little of the cache.
     """
-    steps, number_of = program.steps, native.cpu.OPERATIONS.index
+    steps, opcode = program.steps, native.cpu.OPERATIONS.index
     last_use = {each: number for number, step in enumerate(steps) for each in (number, *step.inputs)}
     last_use |= dict.fromkeys(program.results[-max(len(stored), 1) :], len(steps))
     registers: list[int] = []
     instructions = []
     for number, step in enumerate(steps):
-        taken = {register for each, register in enumerate(registers) if last_use[each] >= number}
-        registers.append(next(register for register in itertools.count() if register not in taken))
-        source = steps[step.inputs[0]].kind if step.inputs else step.kind
-        operation = f"to_{step.kind}" if step.operation == "convert" else step.operation
+        live = {register for each, register in enumerate(registers) if last_use[each] >= number}
+        registers.append(next(register for register in itertools.count() if register not in live))
+        source = steps[step.inputs[0]].type if step.inputs else step.type
+        operation = f"to_{step.type}" if step.operation == "convert" else step.operation
         inputs = [*(registers[each] for each in step.inputs), 0, 0, 0][:3]
-        instructions.append([number_of(operation), _TYPES[source], registers[-1], *inputs, _detail(step, operands)])
+        instructions.append([opcode(operation), _TYPES[source], registers[-1], *inputs, _immediate(step, operands)])
     for tile, result in zip(reversed(stored), reversed(program.results), strict=False):
-        instructions.append([number_of("store"), 0, 0, registers[result], 0, 0, native.cpu.TILES.index(tile)])
-    instructions.append([number_of("result"), 0, 0, registers[program.results[-1]], 0, 0, 0])
+        instructions.append([opcode("store"), 0, 0, registers[result], 0, 0, native.cpu.TILES.index(tile)])
+    instructions.append([opcode("result"), 0, 0, registers[program.results[-1]], 0, 0, 0])
     return jnp.asarray(np.array([[instructions]], np.int32))

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._backends import functions, ragged_functions
+from jax_attn._backends import mod_operands
 from jax_attn._backends.cuda.parameters import Arguments, Buffer, NullPointer, Strided
 from jax_attn._backends.cuda.plan import Plan
 from jax_attn._backends.cuda.tiles import Tiles, round_up
-from jax_attn._mods.options import Function, MaskMod
+from jax_attn._mods.options import MaskMod, Mod
 from jax_attn._mods.program import lowering
-from jax_attn._mods.program.steps import ADDITIONS, READS, Program, Step
+from jax_attn._mods.program.ir import ACCUMULATIONS, READS, Program, Step
 from jax_attn._problem.operands import QUERY, Arrays
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Ragged
@@ -35,7 +35,7 @@ _MAX_OPERANDS, _MAX_LEARNED_OPERANDS = 512, 64
 
 
 def refusals(problem: Problem, is_derivative: bool = False) -> list[str]:
-    operands = [operand for function in problem.config.find_all(Function) for operand in function.operands]
+    operands = [operand for function in problem.config.find_all(Mod) for operand in function.operands]
     count = sum(operand.has_gradient for operand in operands) if is_derivative else len(operands)
     most, what = (_MAX_LEARNED_OPERANDS, "floats") if is_derivative else (_MAX_OPERANDS, "values")
     reason = f"for this pass, functions may read up to {most} {what} for a score, and these read {count}"
@@ -45,7 +45,7 @@ def refusals(problem: Problem, is_derivative: bool = False) -> list[str]:
 def source(problem: Problem) -> str:
     """The C++ functions `score_mod` and `mask_mod`, for those that the call has."""
     text = []
-    for function in problem.config.find_all(Function):
+    for function in problem.config.find_all(Mod):
         signature = _MASK_MOD if isinstance(function, MaskMod) else _SCORE_MOD
         text += ['#include "attention/mod_interface.cuh"', _define(problem, signature, _lower(function))]
     return "\n".join(text)
@@ -55,11 +55,11 @@ def gradient_source(problem: Problem, program: Program) -> str:
     """The C++ function that sm80/function_gradient.cu calls for each tile, from a backward program."""
     text = ['#include "attention/mod_gradients.cuh"', "template <class Coords>"]
     text.append("DEVICE void add_score_mod_gradients(const Parameters& p, ModGradientReducer<Coords>& reducer) {")
-    for step in (step for step in program.steps if step.operation in ADDITIONS):
+    for step in (step for step in program.steps if step.operation in ACCUMULATIONS):
         returns = "TableGradientTerm" if len(step.inputs) > 1 else "float"
         term = f"[&]({_CONTEXT}, float score, float gradient) -> {returns}"
         text.append(f"  reducer.{step.operation}(p.d_{step.detail}, {term} {{")
-        text += [*_statements(problem, program.of(step.inputs), "    "), "  });"]
+        text += [*_statements(problem, program.extract(step.inputs), "    "), "  });"]
     return "\n".join([*text, "}"])
 
 
@@ -72,13 +72,13 @@ def _define(problem: Problem, signature: str, program: Program) -> str:
     return "\n".join(["template <class Coords>", f"DEVICE {signature} {{", *_statements(problem, program, "  "), "}"])
 
 
-def _lower(function: Function) -> Program:
+def _lower(function: Mod) -> Program:
     return (lowering.forward if isinstance(function, MaskMod) else lowering.with_slope)(function.program)
 
 
 def _statements(problem: Problem, program: Program, indent: str) -> Iterator[str]:
     for number, step in enumerate(program.steps):
-        yield f"{indent}const {_TYPES[step.kind]} v{number} = {_expression(problem, step)};"
+        yield f"{indent}const {_TYPES[step.type]} v{number} = {_expression(problem, step)};"
     results = ", ".join(f"v{each}" for each in program.results)
     yield f"{indent}return {{{results}}};" if len(program.results) > 1 else f"{indent}return {results};"
 
@@ -86,14 +86,14 @@ def _statements(problem: Problem, program: Program, indent: str) -> Iterator[str
 def _expression(problem: Problem, step: Step) -> str:
     operation, inputs = step.operation, [f"v{each}" for each in step.inputs]
     if operation == "literal":
-        if step.kind != "float":
+        if step.type != "float":
             return str(int(step.value))
         with np.errstate(over="ignore"):
             return f"__uint_as_float({np.float32(step.value).view(np.uint32):#x}) /* {step.value:.9g} */"
     if operation in READS:
         shape = problem.shapes[problem.config.operands_by_name[step.detail]].shape
         operand, is_per_head = f"p.{step.detail}", shape[problem.shapes[QUERY].ndim - 3] > 1
-        if ragged_functions.is_shared(problem, operation):
+        if mod_operands.shares_one_row(problem, operation):
             operand = f"context.ragged_slice({operand}, {operand}_starts)"
         return f"context.template {operation}<{str(is_per_head).lower()}>({', '.join([operand, *inputs])})"
     if operation in _OPERATORS:
@@ -101,11 +101,11 @@ def _expression(problem: Problem, step: Step) -> str:
     if operation == "select":
         return "{} ? {} : {}".format(*inputs)
     if operation == "convert":
-        return inputs[0] if step.kind == "float" else f"op::to_{step.kind}({inputs[0]})"
-    return f"op::{operation}({', '.join(inputs)})" if inputs else step.detail or operation
+        return inputs[0] if step.type == "float" else f"op::to_{step.type}({inputs[0]})"
+    return f"op::{operation}({', '.join(inputs)})" if inputs else step.detail
 
 
-def padding(problem: Problem, tiles: Tiles) -> functions.Padding:
+def padding(problem: Problem, tiles: Tiles) -> mod_operands.Padding:
     """How many queries and keys pad the operands to whole tiles. With pack-GQA, a tile may read one more query."""
     if problem.config.find(Ragged):  # An example's tiles may begin anywhere.
         return tiles.positions + 1, tiles.keys
@@ -115,20 +115,20 @@ def padding(problem: Problem, tiles: Tiles) -> functions.Padding:
 
 def parameters(problem: Problem, arrays: Arrays, tiles: Tiles, plan: Plan, *derived: Program) -> Arguments:
     """The operands that the call's mods read, and those that the derivative programs `derived` read."""
-    programs = [*map(_lower, problem.config.find_all(Function)), *derived]
-    operands = functions.operands(problem, programs, arrays, padding(problem, tiles))
+    programs = [*map(_lower, problem.config.find_all(Mod)), *derived]
+    operands = mod_operands.operands(problem, programs, arrays, padding(problem, tiles))
     found: Arguments = {each.name: _strided(problem, tiles, plan.input(x), x.shape) for each, x in operands.items()}
-    starts = ragged_functions.first_entries(problem, arrays)
+    starts = mod_operands.first_entries(problem, arrays)
     found |= {f"{each.name}_starts": plan.input(x) for each, x in starts.items() if each in operands}
     found["mask_mod_first_tiles"] = NullPointer(np.int32)
     if problem.config.find(Ragged) and problem.config.find(MaskMod):
-        found["mask_mod_first_tiles"] = plan.input(ragged_functions.first_tiles(problem, arrays, tiles.positions))
+        found["mask_mod_first_tiles"] = plan.input(mod_operands.first_tiles(problem, arrays, tiles.positions))
     return found
 
 
 def coverage(problem: Problem, arrays: Arrays, tiles: Tiles) -> Array:
     """Classifies each tile under the `mask_mod`, in the format of `mask_summaries.coverage`."""
-    codes = functions.coverage(problem, arrays, (tiles.positions, tiles.keys))
+    codes = mod_operands.coverage(problem, arrays, (tiles.positions, tiles.keys))
     heads = min(tiles.packed_heads, codes.shape[1])
     return jax.lax.reduce_or(codes.reshape(len(codes), -1, heads, *codes.shape[2:]), (2,))
 

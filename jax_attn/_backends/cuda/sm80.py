@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from jax_attn._backends import functions
+from jax_attn._backends import mod_operands
 from jax_attn._backends.cuda import mods, schedule, sm80_tiles, source
 from jax_attn._backends.cuda.binding import strided
 from jax_attn._backends.cuda.family import Family, KernelSpec
@@ -29,9 +29,9 @@ def _forward(problem: Problem, arrays: Arrays, tiles: Tiles) -> Arrays:
 def _tangent(problem: Problem, arrays: Arrays, tiles: Tiles) -> Arrays:
     (direction,) = problem.config.directions
     has_tangent = {each.name: each in direction.primals for each in (*INPUTS, BIAS, SCALES, SLOPES)}
-    score = ["score"] * derivatives.moves_score(problem.config, direction.primals)
+    score = ["score"] * derivatives.score_depends_on(problem.config, direction.primals)
     mod_tangents = [
-        derivatives.tangents(derivatives.of_function(function), ((*(each.name for each in direction.primals), *score),))
+        derivatives.tangents(function.program, ((*(each.name for each in direction.primals), *score),))
         for function in problem.config.find_all(ScoreMod)
     ]
     launch = DerivativeLaunch(problem, arrays, tiles, *mod_tangents)
@@ -87,14 +87,14 @@ def _bias_gradient(problem: Problem, arrays: Arrays, tiles: sm80_tiles.ScoreGrad
 def _function_gradient(problem: Problem, arrays: Arrays, tiles: Tiles, wrt: tuple[Operand, ...]) -> Arrays:
     sums = {}
     function, names = problem.config.find(ScoreMod), tuple(operand.name for operand in wrt)
-    if function and (learned := (program := lowering.backward(function.program, names)).additions()):
+    if function and (learned := (program := lowering.backward(function.program, names)).accumulated_operands()):
         launch = GradientLaunch(problem, arrays, tiles, program)
         for name in learned:
             launch.parameters[f"d_{name}"] = mods.gradient_accumulator(problem, tiles, launch.tensor(name), launch.plan)
         file = Source("sm80", "function_gradient", prelude=mods.gradient_source(problem, program))
         found = launch.run(file, problem.batch * problem.heads * tiles.key_tiles(problem))
-        sums = {function.operand_named(name): mods.reduce_accumulator(found[f"d_{name}"]) for name in learned}
-    return functions.gradients(problem, arrays, wrt, sums, mods.padding(problem, tiles))
+        sums = {function.operands_by_name[name]: mods.reduce_accumulator(found[f"d_{name}"]) for name in learned}
+    return mod_operands.gradients(problem, arrays, wrt, sums, mods.padding(problem, tiles))
 
 
 class Sm80(Family):

@@ -13,7 +13,7 @@ import numpy as np
 from jax_attn._backends.cuda import binding, gpus, kv_cache, mods, nvrtc
 from jax_attn._backends.cuda.parameters import Parameters, declare
 from jax_attn._backends.cuda.tiles import Tiles, round_up
-from jax_attn._mods.options import Function
+from jax_attn._mods.options import Mod
 from jax_attn._problem.operands import KEY, VALUE
 from jax_attn._problem.problem import Problem
 from jax_attn._problem.softmax import OutputRemainder
@@ -72,7 +72,7 @@ def specialise(source: Source, problem: Problem, tiles: Tiles, parameters: Param
     ]
     arch = source.arch or f"sm_{problem.target.capability}"
     kernels = []
-    steps = sum(len(function.program.steps) for function in problem.config.find_all(Function))
+    steps = sum(len(function.program.steps) for function in problem.config.find_all(Mod))
     for flags in _ATTEMPTS[: 1 if steps > _LONG_PROGRAM else None]:
         kernels.append(nvrtc.compile_kernel("\n".join(text), name, arch, *flags))
         if not kernels[-1].spill_bytes:

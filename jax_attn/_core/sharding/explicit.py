@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 
 from jax_attn._backends import reference
 from jax_attn._core.sharding.partition_plan import PartitionPlan, Splits, leading_operands, splits_in
-from jax_attn._mods.options import Function
+from jax_attn._mods.options import Mod
 from jax_attn._problem.config import Config
 from jax_attn._problem.layout import Layout
 from jax_attn._problem.meshes import by_propagation, input_avals, mesh_of, output_avals, without_varying_axes
@@ -94,7 +94,7 @@ def reference_forward(config: Config, arrays: Arrays) -> Arrays:
     mesh = mesh_of(*avals.values())
     if not mesh.explicit_axes:
         return reference.forward(config, arrays)
-    if config.find(Function):  # JAX has no rule for the sharding of a look-up.
+    if config.find(Mod):  # JAX has no rule for the sharding of a look-up.
         specs = tuple(aval.sharding.spec for aval in forward_avals(config, avals).values())
         results = by_propagation(_flat_reference_forward, specs, arrays, static=(config,))
         return {operand: x for operand, x in zip(config.results, results, strict=True)}

@@ -5,7 +5,7 @@ It takes NumPy arrays or JAX's, and leaves them where they are. The test suite h
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,22 +13,25 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_attn._mods.options import ScoreMod
+from jax_attn._mods.program.ir import ROUNDINGS
 from jax_attn._problem.operands import KEY, OUTPUT, QUERY, REMAINDER, ROW_MAX, ROW_SUM, VALUE, Operand
 from jax_attn._problem.problem import Problem
-from jax_attn._problem.rows import unrounded_output
+from jax_attn._problem.rows import AnyArray, unrounded_output
 from jax_attn._problem.scores import BIAS
+
+Tree = TypeVar("Tree")
 
 # XLA launches a program's kernels directly at first, then captures a CUDA graph, and only then surely replays that.
 RUNS_UNTIL_REPLAY = 3
 ALWAYS_CAPTURE = {"xla_gpu_graph_min_graph_size": 1}  # A compiler option, for programs of few kernels.
 
-# Where a row has one key, these gradients are differences of equal terms. Those are about as large as another result.
-_YARDSTICKS = {QUERY.gradient: OUTPUT, KEY.gradient: VALUE.gradient, BIAS.gradient: OUTPUT}
+# Where a row has one key, these gradients cancel to 0. Their error is then measured against another result's size.
+_FALLBACK_SCALES = {QUERY.gradient: OUTPUT, KEY.gradient: VALUE.gradient, BIAS.gradient: OUTPUT}
 
 
 class Deviation(NamedTuple):
     error: float
-    result: str  # Its name.
+    result: str  # The name of the result that has this error.
     allowed: float
 
     @property
@@ -52,15 +55,15 @@ def tolerance(dtype: DTypeLike, platform: str) -> float:
     return 2e-5 if platform == "cpu" else tolerance(jnp.float16 if platform == "cuda" else jnp.bfloat16, platform)
 
 
-def coarsest_type(problem: Problem) -> np.dtype:
-    """That of the call, or one that its `score_mod` rounds to."""
+def coarsest_dtype(problem: Problem) -> np.dtype:
+    """The call's dtype, or a less precise one that its `score_mod` rounds to."""
     operations = {step.operation for each in problem.config.find_all(ScoreMod) for step in each.program.steps}
-    rounded = [np.dtype(each) for each in (jnp.bfloat16, jnp.float16) if f"to_{np.dtype(each)}" in operations]
+    rounded = [dtype for rounding, dtype in ROUNDINGS.items() if rounding in operations]
     return max([problem.dtype, *rounded], key=lambda each: float(jnp.finfo(each).eps))
 
 
-def results_to_check(run: Callable[[], Any]) -> list[Any]:
-    """Those of a program's first run, and on a GPU those of a graph's replay."""
+def results_to_check(run: Callable[[], Tree]) -> list[Tree]:
+    """Returns the results of a program's first run, and on a GPU also those of a CUDA graph's replay."""
     first = run()
     if next(iter(jax.tree.leaves(first)[0].devices())).platform == "cpu":
         return [first]
@@ -68,53 +71,59 @@ def results_to_check(run: Callable[[], Any]) -> list[Any]:
 
 
 def worst_deviation(
-    got: Mapping[Operand, Any], expected: Mapping[Operand, Any], dtype: DTypeLike, platform: str
+    got: Mapping[Operand, AnyArray], expected: Mapping[Operand, AnyArray], dtype: DTypeLike, platform: str
 ) -> Deviation:
-    """Among the results in `got`, of a call in `dtype`.
+    """Compares each result in `got`, of a call in `dtype`, and returns the one that is worst for its tolerance.
 
     A row's maximum and sum count as its log-sum-exp, and the remainder as its sum with the output.
     """
     deviations = []
-    for name in [name for name in got if name != ROW_MAX]:
-        allowed = max(tolerance(each, platform) for each in (dtype, got[name].dtype))
-        if name == REMAINDER:
+    for result in [result for result in got if result != ROW_MAX]:
+        allowed = max(tolerance(each, platform) for each in (dtype, got[result].dtype))
+        if result == REMAINDER:
             error = relative_error(unrounded_output(got), expected[OUTPUT])
-            deviations.append(Deviation(error, name.name, tolerance(dtype, platform)))
-        elif name == ROW_SUM:
+            deviations.append(Deviation(error, result.name, tolerance(dtype, platform)))
+        elif result == ROW_SUM:
             deviations.append(Deviation(_error_of_log_sum_exp(got, expected), "log_sum_exp", allowed))
         else:
-            yardstick = expected.get(_YARDSTICKS.get(name, name))
-            deviations.append(Deviation(relative_error(got[name], expected[name], yardstick), name.name, allowed))
+            fallback_scale = expected.get(_FALLBACK_SCALES.get(result, result))
+            deviations.append(
+                Deviation(relative_error(got[result], expected[result], fallback_scale), result.name, allowed)
+            )
     return max(deviations, key=Deviation.severity)
 
 
 @np.errstate(all="ignore")  # Unwritten memory may hold anything.
-def relative_error(got: Any, expected: Any, yardstick: Any = None) -> float:
-    """The larger of two: in the maximum norm, which sees one bad element, and in the Euclidean, which sees many.
+def relative_error(got: AnyArray, expected: AnyArray, fallback_scale: AnyArray | None = None) -> float:
+    """The larger of the errors in the maximum norm, which sees one bad element, and the Euclidean, which sees many.
 
-    Where `expected` is next to nothing beside `yardstick`, the error is relative to that.
+    Where `expected` is negligible beside the array `fallback_scale`, the error is relative to that.
     """
     xp = got.__array_namespace__()
 
-    def norms(x: Any) -> np.ndarray:
+    def norms(x: AnyArray) -> np.ndarray:
         return np.array([float(abs(x).max()), math.sqrt(float((x * x).mean()))])
 
     got = got.astype(expected.dtype)
     agree = got == expected  # As -inf does with itself.
     errors, sizes = norms(xp.where(agree, 0, got - expected)), norms(xp.where(xp.isinf(expected), 0, expected))
-    if yardstick is not None and yardstick is not expected and sizes[0] <= 1e-4 * (larger := norms(yardstick))[0]:
+    if (
+        fallback_scale is not None
+        and fallback_scale is not expected
+        and sizes[0] <= 1e-4 * (larger := norms(fallback_scale))[0]
+    ):
         sizes = larger
-    return _or_infinite(float((errors / np.maximum(sizes, 1e-30)).max()))
+    return _nan_to_inf(float((errors / np.maximum(sizes, 1e-30)).max()))
 
 
 @np.errstate(all="ignore")
-def _error_of_log_sum_exp(got: Mapping[Operand, Any], expected: Mapping[Operand, Any]) -> float:
-    """It is absolute, as the relative error of the row's weights. Summing it up first would round a huge row's away."""
+def _error_of_log_sum_exp(got: Mapping[Operand, AnyArray], expected: Mapping[Operand, AnyArray]) -> float:
+    """The absolute error, which is the weights' relative one. Forming each log-sum-exp first would round it away."""
     xp = got[ROW_SUM].__array_namespace__()
     errors = (got[ROW_MAX] - expected[ROW_MAX]) + xp.log(got[ROW_SUM] / expected[ROW_SUM])
     are_empty = (got[ROW_SUM] == 0) & (expected[ROW_SUM] == 0)
-    return _or_infinite(float(abs(xp.where(are_empty, 0, errors)).max()))
+    return _nan_to_inf(float(abs(xp.where(are_empty, 0, errors)).max()))
 
 
-def _or_infinite(error: float) -> float:
+def _nan_to_inf(error: float) -> float:
     return math.inf if math.isnan(error) else error

@@ -17,12 +17,12 @@ from jax_attn._problem.config import Config
 from jax_attn._problem.kernel_use import Gate, KernelUse
 from jax_attn._problem.problem import Target
 
-_known: dict[tuple[str, str], Verdict] = {}  # By machine and digest: what this process has read or found.
+_known: dict[tuple[str, str], Verdict] = {}  # The verdicts that this process has used, by machine and digest.
 _checking: dict[str, threading.Lock] = defaultdict(threading.Lock)  # By digest.
 
 
 def why_unchecked(target: Target) -> str | None:
-    """Why kernels for this CUDA target serve without a check, if they do."""
+    """Returns why kernels for this CUDA target run without a check, or None if they are checked."""
     if not verdicts.is_enabled():
         return "JAX_ATTN_VERIFY is 0"
     if verdicts.gpu_to_verify_on(target.capability) is None:
@@ -37,20 +37,20 @@ def gate_for(target: Target, config: Config) -> Gate | None:
 
 
 def gate_for_tuning(target: Target) -> Gate | None:
-    """`tune` checks its candidates itself. This only keeps it from a kernel that is known to hang or crash."""
+    """`tune` checks its candidates itself. This gate only keeps it from a kernel that is known to hang or crash."""
     if target.platform != "cuda" or why_unchecked(target):
         return None
     gpu = verdicts.gpu_to_verify_on(target.capability)
 
-    def gate(use: KernelUse) -> None:
-        if (verdict := known_verdict(gpu, use.digest)) and verdict.outcome is Outcome.CRASHED:
+    def gate(kernel: KernelUse) -> None:
+        if (verdict := known_verdict(gpu, kernel.digest)) and verdict.outcome is Outcome.CRASHED:
             raise RuntimeError(f"when it was verified, {verdict}")
 
     return gate
 
 
 def known_verdict(gpu: jax.Device, digest: str) -> Verdict | None:
-    """What stands without another check."""
+    """Returns the verdict that this process has reached, or else a stored one that is final."""
     store = VerdictStore(gpu)
     if (store.machine, digest) in _known:
         return _known[store.machine, digest]
@@ -58,11 +58,11 @@ def known_verdict(gpu: jax.Device, digest: str) -> Verdict | None:
     return stored if stored and stored.is_final else None
 
 
-def _admit(gpu: jax.Device, is_lowered_by_xla: bool, use: KernelUse) -> None:
+def _admit(gpu: jax.Device, is_lowered_by_xla: bool, kernel: KernelUse) -> None:
     store = VerdictStore(gpu)
-    with _checking[use.digest]:
-        earlier = known_verdict(gpu, use.digest) or _from_a_check_under_way(use, store)
-        verdict = _known[store.machine, use.digest] = earlier or _check_and_store(use, gpu, store)
+    with _checking[kernel.digest]:
+        earlier = known_verdict(gpu, kernel.digest) or _await_other_process(kernel, store)
+        verdict = _known[store.machine, kernel.digest] = earlier or _check_and_store(kernel, gpu, store)
     if verdict.outcome is Outcome.PASSED:
         return
     if is_lowered_by_xla:
@@ -73,10 +73,10 @@ def _admit(gpu: jax.Device, is_lowered_by_xla: bool, use: KernelUse) -> None:
         raise RuntimeError(
             f"jax_attn checked a kernel before its first use, and {verdict}. This process cannot go on using the GPU. "
             "The verdict is stored, so start it again: calls that name no `implementation` will then fall back by "
-            f"themselves, unless the job has several processes.\n{_report(store, use)}"
+            f"themselves, unless the job has several processes.\n{_bug_report(store, kernel)}"
         )
     if verdict.is_veto:
-        raise Veto(verdict, _report(store, use))
+        raise Veto(verdict, _bug_report(store, kernel))
     choice.warn_once(
         f"jax_attn runs a kernel unverified: {verdict}. Run `python -m jax_attn check` to test this machine, or set "
         "JAX_ATTN_VERIFY=0 to go without checks.",
@@ -84,33 +84,33 @@ def _admit(gpu: jax.Device, is_lowered_by_xla: bool, use: KernelUse) -> None:
     )
 
 
-def _from_a_check_under_way(use: KernelUse, store: VerdictStore) -> Verdict | None:
-    """Another process that is running the kernel soon has a verdict, if only of a hang. Or else it has died of it."""
+def _await_other_process(kernel: KernelUse, store: VerdictStore) -> Verdict | None:
+    """Waits for another process that is checking the kernel. If no verdict comes, the kernel has killed it."""
     deadline = time.monotonic() + 1.5 * verdicts.HANG_SECONDS
-    while (stored := store.load(use.digest)) and stored.outcome is Outcome.RUNNING:
+    while (stored := store.load(kernel.digest)) and stored.outcome is Outcome.RUNNING:
         if time.monotonic() > deadline:
-            verdict = Verdict(use.name, Outcome.CRASHED, "ended the process that was checking it")
-            store.store(use.digest, verdict)
+            verdict = Verdict(kernel.name, Outcome.CRASHED, "ended the process that was checking it")
+            store.store(kernel.digest, verdict)
             return verdict
         time.sleep(0.1)
     return stored if stored and stored.is_final else None
 
 
-def _check_and_store(use: KernelUse, gpu: jax.Device, store: VerdictStore) -> Verdict:
-    running = Verdict(use.name, Outcome.RUNNING, "is being checked, or has ended the process that was at it")
-    verdict = Verdict(use.name, Outcome.UNCHECKED, "was interrupted in its check")  # As by Ctrl-C or a preemption.
+def _check_and_store(kernel: KernelUse, gpu: jax.Device, store: VerdictStore) -> Verdict:
+    running = Verdict(kernel.name, Outcome.RUNNING, "is being checked, or has ended the process that was at it")
+    verdict = Verdict(kernel.name, Outcome.UNCHECKED, "was interrupted in its check")  # As by Ctrl-C or a preemption.
     try:
-        verdict = check(use, gpu, before_launch=functools.partial(store.store, use.digest, running))
+        verdict = check(kernel, gpu, before_launch=functools.partial(store.store, kernel.digest, running))
     finally:
-        store.store(use.digest, verdict)
+        store.store(kernel.digest, verdict)
     return verdict
 
 
-def _report(store: VerdictStore, use: KernelUse) -> str:
-    compiler = "" if use.is_cudnn else f", NVRTC {nvrtc.version_text()}"
-    advice = "" if use.is_cudnn or not (faults := nvrtc.known_faults()) else f" {faults}"
+def _bug_report(store: VerdictStore, kernel: KernelUse) -> str:
+    compiler = "" if kernel.is_cudnn else f", NVRTC {nvrtc.version_text()}"
+    advice = "" if kernel.is_cudnn or not (faults := nvrtc.known_faults()) else f" {faults}"
     return (
         f"Please report this, with the output of `python -m jax_attn info`: {store.machine}{compiler}; "
-        f"kernel {use.digest[:16]}; {use.problem.tuning_key}.{advice} To have the kernel checked again, delete "
-        f"{store.path_of(use.digest)} in the kernel cache."
+        f"kernel {kernel.digest[:16]}; {kernel.problem.tuning_key}.{advice} To have the kernel checked again, delete "
+        f"{store.path_of(kernel.digest)} in the kernel cache."
     )

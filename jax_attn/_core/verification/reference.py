@@ -3,7 +3,6 @@
 It shares no code with any kernel. The tests hold it, in turn, to a definition of their own in NumPy.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Final, TypeVar
@@ -11,6 +10,7 @@ from typing import Any, Final, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jax_attn._core import device_pass
 from jax_attn._problem.operands import RESULTS, ROW_MAX, ROW_SUM, Arrays, Operand
@@ -22,50 +22,49 @@ from jax_attn._problem.tangents import Tangents
 Tree = TypeVar("Tree")
 
 IMPLEMENTATION: Final = "xla"
-_MOST_SCORES_AT_ONCE = 2**25  # With more, the same definition is applied a block at a time.
+_MAX_SCORES_AT_ONCE = 2**25  # With more, the same definition is applied a block at a time.
 
 
 def device() -> jax.Device:
-    """For small inputs: the CPU, unless JAX_PLATFORMS leaves none."""
+    """The device for small inputs: the CPU, unless JAX_PLATFORMS leaves none."""
     try:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:
         return jax.local_devices()[0]
 
 
-def in_float64(function: Callable[..., Tree], *arguments: Any) -> Tree:
-    """The results, on the host, of a function of small host arrays whose attention calls name `IMPLEMENTATION`."""
+def in_float64(function: Callable[..., Tree], *arguments: object) -> Tree:
+    """Runs `function` on small host arrays, widened to float64. Its attention calls must name `IMPLEMENTATION`."""
     with jax.enable_x64(), jax.default_device(device()):
-        return jax.device_get(function(*_widened(arguments, np.float64)))
+        return jax.device_get(function(*_widen(arguments, np.float64)))
 
 
-def of_pass(problem: Problem, pass_: Pass, arrays: Arrays) -> tuple[Arrays, Arrays]:
-    """The forward pass's output and statistics, which the other passes take; and the results that are named.
+def run_pass(problem: Problem, pass_: Pass, arrays: Arrays) -> tuple[Arrays, Arrays]:
+    """Returns those of the forward pass's results that `pass_` takes, and the results of `pass_` itself.
 
-    They are float32, which is the precision of every kernel's scores.
+    All are float32, which is the precision of every kernel's scores.
     """
     scores = problem.batch * problem.heads * problem.query_length * problem.key_length
-    implementation = IMPLEMENTATION if scores <= _MOST_SCORES_AT_ONCE else "blockwise"
+    implementation = IMPLEMENTATION if scores <= _MAX_SCORES_AT_ONCE else "blockwise"
     config = replace(problem.config, precision="highest", implementation=implementation, winners=(), watcher=None)
-    run, arrays = device_pass.runner_for(Target(problem.target.platform)), _widened(arrays, np.float32)
+    run, arrays = device_pass.runner_for(Target(problem.target.platform)), _widen(arrays, np.float32)
 
     plain = config.without(Tangents)
     results = run(plain, FORWARD, {operand: arrays[operand] for operand in plain.operands})
     if isinstance(pass_, ForwardPass):
         return {}, results
-    statistics = {name: results[name] for name in statistics_for(pass_)}
-    return statistics, run(config, pass_, arrays | statistics)
+    forward_results = {operand: results[operand] for operand in forward_results_for(pass_)}
+    return forward_results, run(config, pass_, arrays | forward_results)
 
 
-def statistics_for(pass_: Pass) -> tuple[Operand, ...]:
+def forward_results_for(pass_: Pass) -> tuple[Operand, ...]:
     """The forward pass's results that this pass's kernel takes."""
     return RESULTS if isinstance(pass_, BackwardPass) else (ROW_MAX, ROW_SUM) if isinstance(pass_, TangentPass) else ()
 
 
-def _widened(tree: Tree, dtype: Any) -> Tree:
-    return jax.tree.map(functools.partial(_widen, dtype), tree)
+def _widen(tree: Tree, dtype: DTypeLike) -> Tree:
+    def cast(x: Any) -> object:
+        is_float = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
+        return x.astype(dtype) if is_float and x.dtype not in QUANTISED_DTYPES else x
 
-
-def _widen(dtype: Any, x: Any) -> Any:
-    is_float = hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
-    return x.astype(dtype) if is_float and x.dtype not in QUANTISED_DTYPES else x
+    return jax.tree.map(cast, tree)

@@ -12,20 +12,20 @@ from jax_attn._core.fallback import Veto
 from jax_attn._core.tuned import KernelChoice
 from jax_attn._core.verification import first_use
 from jax_attn._problem.kernel_use import KernelUse
-from jax_attn._problem.operands import D_OUTPUT, OUTPUT, RESULTS, Shapes
-from jax_attn._problem.passes import BackwardPass, ForwardPass, Pass
+from jax_attn._problem.operands import D_OUTPUT, OUTPUT, RESULTS, Operand, Shaped
+from jax_attn._problem.passes import BackwardPass, Pass
 from jax_attn._problem.problem import Problem
 
 _NOT_YET = "will be checked on this GPU at its first use"
 
 
 class PassStatus(NamedTuple):
-    kernel: KernelChoice | None  # What serves after any vetoes; None if the call would raise.
-    lines: list[str]
-    vetoes: dict[str, str]  # By implementation.
+    kernel: KernelChoice | None  # The kernel that runs, after any vetoes; None if the call would raise.
+    lines: list[str]  # For `explain` to print.
+    vetoes: dict[str, str]  # The reason for each, by implementation.
 
 
-def status_of(call: Problem, pass_: Pass, kernel: KernelChoice) -> PassStatus:
+def pass_status(call: Problem, pass_: Pass, kernel: KernelChoice) -> PassStatus:
     """`kernel` is the choice before verification. Precise gradients have a forward kernel whose veto counts too."""
     plain = _status_of_one_pass(call, pass_, kernel)
     if isinstance(pass_, BackwardPass) or not call.config.precise_gradients or plain.kernel is None:
@@ -42,7 +42,14 @@ def _status_of_one_pass(call: Problem, pass_: Pass, kernel: KernelChoice) -> Pas
     if call.config.implementation == "cudnn":
         return PassStatus(kernel, ["verification: cuDNN is not checked where a call names it"], {})
     gpu, lines = verdicts.gpu_to_verify_on(call.target.capability), []
-    types, pass_ = _types_of(call, pass_)
+    config, shapes = call.config, dict[Operand, Shaped](call.shapes)
+    if isinstance(pass_, BackwardPass):  # The one with every gradient.
+        from_rows = config.gradients_from_rows(call.shapes)
+        pass_ = BackwardPass(tuple(each for each in config.operands if each.has_gradient and each not in from_rows))
+        shapes |= {
+            x: jax.ShapeDtypeStruct(config.full_shape(x, shapes), config.result_dtype(x, call.dtype)) for x in RESULTS
+        }
+        shapes[D_OUTPUT] = jax.ShapeDtypeStruct(shapes[OUTPUT].shape, call.dtype)
 
     def look_up(use: KernelUse) -> None:
         verdict = first_use.known_verdict(gpu, use.digest)
@@ -53,26 +60,12 @@ def _status_of_one_pass(call: Problem, pass_: Pass, kernel: KernelChoice) -> Pas
     def trace(each: KernelChoice) -> bool:
         try:
             with nvrtc.only_from_the_cache():  # A kernel that was never compiled has no verdict.
-                jax.eval_shape(functools.partial(device_pass.run_on, each, replace(call, gate=look_up), pass_), types)
+                jax.eval_shape(functools.partial(device_pass.run_on, each, replace(call, gate=look_up), pass_), shapes)
         except nvrtc.NotCompiled as missing:
             lines.append(f"verification: {missing} {_NOT_YET}")
         return True
 
-    served = device_pass.first_admitted(kernel, call, pass_, trace)
-    if served.kernel is None:
+    admission = device_pass.first_admitted(kernel, call, pass_, trace)
+    if admission.kernel is None:
         lines.append(f"so the {pass_.name} pass would raise an error, since it may not fall back")
-    return PassStatus(served.kernel, lines, {name: str(veto) for name, veto in served.vetoes.items()})
-
-
-def _types_of(call: Problem, pass_: Pass) -> tuple[Shapes, Pass]:
-    """The inputs and the outputs of the forward pass, or of a backward pass with every gradient."""
-    config = call.config
-    if isinstance(pass_, ForwardPass):
-        return call.shapes, pass_
-    results = {
-        name: jax.ShapeDtypeStruct(config.full_shape(name, call.shapes), config.result_dtype(name, call.dtype))
-        for name in RESULTS
-    }
-    from_rows = config.gradients_from_rows(call.shapes)
-    pass_ = BackwardPass(tuple(each for each in config.operands if each.has_gradient and each not in from_rows))
-    return call.shapes | results | {D_OUTPUT: results[OUTPUT].update(dtype=call.dtype)}, pass_
+    return PassStatus(admission.kernel, lines, {name: str(veto) for name, veto in admission.vetoes.items()})

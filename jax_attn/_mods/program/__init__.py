@@ -1,1 +1,1 @@
-"""Programs: what is left of a user's function for a kernel to compute at each score."""
+"""The IR of what kernels compute at each score, with its interval bounds, derivatives and lowering."""

@@ -1,6 +1,6 @@
-"""Interval arithmetic: from the spans of a program's leaves in a tile, a span that holds each of its values there.
+"""Interval arithmetic: from the intervals of a program's leaves in a tile, an interval for each of its values there.
 
-A span may be wider than the truth, never narrower. A float's is NaN at both ends where nothing is known.
+An interval (`Span`) may be wider than the true range, never narrower. A float's is NaN at both ends if it is unknown.
 """
 
 import functools
@@ -11,58 +11,47 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_attn._mods.program.steps import Kind, Step, apply, dtype_of
+from jax_attn._mods.program.ir import ROUNDINGS, Step, dtype_of, eval_step
 from jax_attn._problem.grid import Span
 
 # Operations that take their extremes at the corners of their inputs' spans. Those on floats are not always rounded as
 # a kernel rounds them, so each comes with the relative and the absolute error that it is allowed.
 _EXACT = ("min", "max", "clamp", "sign", "floor", "ceil", "round", "stop_gradient")
-_ARITHMETIC = ("add", "sub", "mul", "div", "neg")
-_MONOTONIC = (
-    "sqrt",
-    "rsqrt",
-    "cbrt",
-    "exp",
-    "exp2",
-    "expm1",
-    "log",
-    "log1p",
-    "logistic",
-    "tanh",
-    "erf",
-    "erfc",
-    "atan",
-)
 _ERRORS = {
-    **dict.fromkeys(_ARITHMETIC, (2.0**-21, 2.0**-120)),
-    **dict.fromkeys(_MONOTONIC, (2.0**-13, 2.0**-16)),
-    **dict.fromkeys(("to_bfloat16", "to_float16"), (2.0**-7, 2.0**-14)),
+    **dict.fromkeys(("add", "sub", "mul", "div", "neg"), (2.0**-21, 2.0**-120)),
+    **dict.fromkeys(("sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log1p"), (2.0**-13, 2.0**-16)),
+    **dict.fromkeys(("logistic", "tanh", "erf", "erfc", "atan"), (2.0**-13, 2.0**-16)),
+    **dict.fromkeys(ROUNDINGS, (2.0**-7, 2.0**-14)),
 }
 
 
-def bound(step: Step, inputs: Sequence[Span], floats: np.dtype) -> Span:
-    """Of a step that reads nothing but its inputs."""
+def bound_step(step: Step, inputs: Sequence[Span], float_dtype: np.dtype) -> Span:
+    """Bounds a step that is not a leaf."""
 
     def compute(*values: Array) -> Array:
-        return apply(step, values, floats)
+        return eval_step(step, values, float_dtype)
 
     if step.operation == "literal":
         return Span(compute(), compute())
     if step.operation == "select":
-        return _where(inputs[0].least, inputs[1], _where(inputs[0].greatest, _union(*inputs[1:]), inputs[2]))
-    if step.kind == "bool":
-        return _of_truth(step.operation, inputs, compute)
+        condition, a, b = inputs
+        either = Span(jnp.minimum(a.least, b.least), jnp.maximum(a.greatest, b.greatest))
+        return _where(condition.least, a, _where(condition.greatest, either, b))
+    if step.type == "bool":
+        return _bound_boolean(step.operation, inputs, compute)
 
-    is_valid, span = (_of_floats if step.kind == "float" else _of_integers)(step, inputs, compute)
-    span = _where(is_valid, span, _anything(step.kind, floats))
-    if step.kind == "float":
+    is_valid, span = (_bound_float if step.type == "float" else _bound_integer)(step, inputs, compute)
+    dtype = dtype_of(step.type, float_dtype)
+    unknown = (np.nan, np.nan) if step.type == "float" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    span = _where(is_valid, span, Span(*(jnp.asarray(dtype.type(end)) for end in unknown)))
+    if step.type == "float":
         return span
     only = compute(*(each.least for each in inputs))
     return _where(_all(each.least == each.greatest for each in inputs), Span(only, only), span)
 
 
-def _of_truth(operation: str, inputs: Sequence[Span], compute: Callable[..., Array]) -> Span:
-    """The least says whether it always holds, and the greatest whether it may. Both are right for NaN."""
+def _bound_boolean(operation: str, inputs: Sequence[Span], compute: Callable[..., Array]) -> Span:
+    """`least` says whether the result is always true, and `greatest` whether it may be. Both are right for NaN."""
     a, b = inputs[0], inputs[-1]
     match operation:
         case "lt":
@@ -78,42 +67,44 @@ def _of_truth(operation: str, inputs: Sequence[Span], compute: Callable[..., Arr
     return _at_corners(compute, inputs)
 
 
-def _of_floats(step: Step, inputs: Sequence[Span], compute: Callable[..., Array]) -> tuple[Array | bool, Span]:
-    """A span, and where it is valid."""
+def _bound_float(step: Step, inputs: Sequence[Span], compute: Callable[..., Array]) -> tuple[Array | bool, Span]:
+    """Returns where the interval is valid, and the interval. Elsewhere nothing is known."""
     operation, span = step.operation, _at_corners(compute, inputs)
     if operation == "abs":
-        return True, _with_zero(span, inputs[0])
+        return True, _extend_to_zero(span, inputs[0])
     if operation == "mul" and len(set(step.inputs)) == 1:
-        span = _with_zero(_at_corners(lambda x: x * x, inputs[:1]), inputs[0])
+        span = _extend_to_zero(_at_corners(lambda x: x * x, inputs[:1]), inputs[0])
     if operation not in _ERRORS:
         return operation in (*_EXACT, "convert"), span
     relative, absolute = _ERRORS[operation]
     least, greatest = (end + sign * (relative * abs(end) + absolute) for sign, end in zip((-1, 1), span, strict=True))
     is_valid = _all(map(_is_finite, (*inputs, Span(least, greatest))))
-    return is_valid & ~_holds_zero(inputs[-1]) if operation == "div" else is_valid, Span(least, greatest)
+    return is_valid & ~_contains_zero(inputs[-1]) if operation == "div" else is_valid, Span(least, greatest)
 
 
-def _of_integers(step: Step, inputs: Sequence[Span], compute: Callable[..., Array]) -> tuple[Array | bool, Span]:
-    """Likewise."""
+def _bound_integer(step: Step, inputs: Sequence[Span], compute: Callable[..., Array]) -> tuple[Array | bool, Span]:
+    """Returns where the interval is valid, and the interval. Elsewhere the result may have wrapped around."""
     operation, a, b, span = step.operation, inputs[0], inputs[-1], _at_corners(compute, inputs)
     if operation == "convert":
         is_float = jnp.issubdtype(a.least.dtype, jnp.floating)
         return a.least == a.least if is_float else compute(a.least) <= compute(a.greatest), span
-    if operation in (*_EXACT, "not") or step.kind == "uint":
+    if operation in (*_EXACT, "not") or step.type == "uint":
         return operation in (*_EXACT, "not"), span
 
     zero = jnp.zeros_like(span.least)
     match operation:
         case "add" | "sub" | "mul" | "div" | "neg" | "abs":
             # In float32 the same corners show, but for a rounding, whether it would wrap around.
-            rough = _at_corners(compute, [Span(*(end.astype(np.float32) for end in each)) for each in inputs])
-            fits = jnp.maximum(abs(rough.least), abs(rough.greatest)) < 2**31 - 2**12
+            in_float = _at_corners(compute, [Span(*(end.astype(np.float32) for end in each)) for each in inputs])
+            fits = jnp.maximum(abs(in_float.least), abs(in_float.greatest)) < 2**31 - 2**12
             has_zero = operation == "abs" or (operation == "mul" and len(set(step.inputs)) == 1)
-            return fits & ~_holds_zero(b) if operation == "div" else fits, _with_zero(span, a) if has_zero else span
+            return fits & ~_contains_zero(b) if operation == "div" else fits, _extend_to_zero(
+                span, a
+            ) if has_zero else span
         case "rem":
-            is_straight = (b.least == b.greatest) & (lax.div(a.least, b.least) == lax.div(a.greatest, b.least))
+            is_monotonic = (b.least == b.greatest) & (lax.div(a.least, b.least) == lax.div(a.greatest, b.least))
             around = Span(jnp.where(a.least < 0, 1 - b.greatest, zero), jnp.where(a.greatest > 0, b.greatest - 1, zero))
-            return b.least > 0, _where(is_straight, span, around)
+            return b.least > 0, _where(is_monotonic, span, around)
         case "and":
             most = (jnp.where(each.least >= 0, each.greatest, np.iinfo(np.int32).max) for each in inputs)
             return (a.least >= 0) | (b.least >= 0), Span(zero, jnp.minimum(*most))
@@ -124,10 +115,10 @@ def _of_integers(step: Step, inputs: Sequence[Span], compute: Callable[..., Arra
     return False, span
 
 
-def of_windows(table: Array, firsts: Array, width: int) -> Span:
-    """Of `width` neighbours along the last axis, from each of `firsts` on. Those beyond the table's ends do not count.
+def bound_windows(table: Array, firsts: Array, width: int) -> Span:
+    """Bounds the `width` entries of the last axis from each of `firsts` on, ignoring those beyond the table's ends.
 
-    Cut into pieces of that width, a window is the end of one piece and the start of the next.
+    The table is cut into pieces of that width, so each window is a suffix of one piece and a prefix of the next.
     """
     *leading, length = table.shape
     padded = jnp.pad(table, [(0, 0)] * len(leading) + [(width, (length // width + 2) * width - length)], mode="edge")
@@ -140,18 +131,16 @@ def of_windows(table: Array, firsts: Array, width: int) -> Span:
     return Span(extreme(lax.cummin, jnp.minimum), extreme(lax.cummax, jnp.maximum))
 
 
-def of_entries(table: Array, flat: Span, indices: Sequence[Span]) -> Span:
-    """Of a table's entries. It is boolean if there are `indices`, one for each of its own axes."""
+def bound_entries(table: Array, flat: Span, indices: Sequence[Span]) -> Span:
+    """Bounds a look-up at the index `flat`. For a boolean table, `indices` along each axis make the bounds tight."""
     rank = flat.least.ndim - 2
     entries = table.reshape(*table.shape[:rank], -1)
     if not indices:
-        only, whole = (
-            take(entries, flat.least),
-            (extreme(entries, -1)[..., None, None] for extreme in (jnp.min, jnp.max)),
-        )
+        only = take(entries, flat.least)
+        whole = (extreme(entries, -1)[..., None, None] for extreme in (jnp.min, jnp.max))
         return _where(flat.least == flat.greatest, Span(only, only), Span(*whole))
 
-    # With sums from the table's first corner, those at a box's corners count what is true within it.
+    # A summed-area table: its values at a box's corners give the number of true entries within the box.
     sums = functools.reduce(lambda x, axis: x.cumsum(axis, np.int32), range(rank, table.ndim), table)
     sums = jnp.pad(sums, [(0, 0)] * rank + [(1, 0)] * len(indices))
     sides = [(each.greatest + 1, each.least) for each in indices]
@@ -165,7 +154,7 @@ def of_entries(table: Array, flat: Span, indices: Sequence[Span]) -> Span:
 
 
 def take(rows: Array, indices: Array) -> Array:
-    """[*B,N,T,S] from [*B,N,entries], where any axis may have size 1."""
+    """Gathers [*B,N,T,S] from `rows` of [*B,N,entries], at clamped indices. Any axis may have size 1."""
     indices = jnp.expand_dims(indices, range(rows.ndim + 1 - indices.ndim))
     return jnp.take_along_axis(rows[..., None, :], indices.clip(0), axis=-1, mode="clip")
 
@@ -175,27 +164,17 @@ def _at_corners(compute: Callable[..., Array], inputs: Sequence[Span]) -> Span:
     return Span(functools.reduce(jnp.minimum, values), functools.reduce(jnp.maximum, values))
 
 
-def _with_zero(span: Span, of: Span) -> Span:
-    """For a magnitude or a square, whose least is 0 where its input changes sign."""
-    return Span(jnp.where(_holds_zero(of), 0, span.least), span.greatest)
+def _extend_to_zero(span: Span, argument: Span) -> Span:
+    """Corrects the interval of an absolute value or a square, whose minimum is 0 where its input changes sign."""
+    return Span(jnp.where(_contains_zero(argument), 0, span.least), span.greatest)
 
 
-def _holds_zero(span: Span) -> Array:
+def _contains_zero(span: Span) -> Array:
     return (span.least <= 0) & (span.greatest >= 0)
 
 
 def _is_finite(span: Span) -> Array:
     return jnp.isfinite(span.least) & jnp.isfinite(span.greatest)
-
-
-def _anything(kind: Kind, floats: np.dtype) -> Span:
-    dtype = dtype_of(kind, floats)
-    ends = (np.nan, np.nan) if kind == "float" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return Span(*(jnp.asarray(dtype.type(end)) for end in ends))
-
-
-def _union(a: Span, b: Span) -> Span:
-    return Span(jnp.minimum(a.least, b.least), jnp.maximum(a.greatest, b.greatest))
 
 
 def _where(condition: Array | bool, a: Span, b: Span) -> Span:

@@ -1,202 +1,204 @@
-"""Makes a program from jaxprs of scalars."""
+"""Builds a program, step by step or from jaxprs of scalars."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.typing import DTypeLike
 
-from jax_attn._mods.program.steps import AS_IN_LAX, Kind, Program, Step
+from jax_attn._mods.jaxprs import CALLS, CUSTOM_RULE_CALLS, IDENTITIES, avals, open_jaxpr
+from jax_attn._mods.program.ir import LAX_OPERATIONS, ROUNDINGS, Program, ScalarType, Step, Value
+from jax_attn._problem.operands import Shaped
 
-Equation = Any  # Of a jaxpr. JAX's annotations give its variables no shape or dtype.
-
-CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr"}  # With the parameter to run.
-WITH_RULES = ("custom_jvp_call", "custom_vjp_call")
-IDENTITIES = ("copy", "name", "pvary")
-
-_RENAMED = {name: name for name in (*AS_IN_LAX, "and", "or", "xor", "not", "clamp")} | {"add_any": "add"}
-_MIRRORED = {"gt": "lt", "ge": "le"}
-_STAYS_IN_ITS_TYPE = {"min", "max", "clamp", "and", "or", "xor", "sign", "floor", "ceil", "stop_gradient"}
-_CAN_LEAVE_ITS_TYPE = set(_RENAMED) - _STAYS_IN_ITS_TYPE
+_OPERATION_OF = {name: name for name in (*LAX_OPERATIONS, "and", "or", "xor", "not", "clamp")} | {"add_any": "add"}
+_SWAPPED_COMPARISONS = {"gt": "lt", "ge": "le"}
+# Kernels compute in 32 bits. The results of these primitives fit a narrower type whenever their inputs do.
+_EXACT = {"min", "max", "clamp", "and", "or", "xor", "sign", "floor", "ceil", "stop_gradient", "round"}
+_RIGHT_SHIFTS = {"shift_right_logical": "u", "shift_right_arithmetic": "i"}  # The NumPy kind that each reads bits as.
 
 
 class Unsupported(Exception):
-    """Its text completes "kernels cannot compute"."""
+    """Its message completes the sentence "kernels cannot compute ..."."""
 
 
-def kind_of(dtype: Any) -> Kind:
-    """Narrower integers are held as "int", with their own values."""
+def scalar(dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((), dtype)
+
+
+def scalar_type(dtype: np.dtype) -> ScalarType:
+    """The type in which a kernel holds `dtype`. Narrower integers are widened to "int"."""
     if dtype == np.bool_:
         return "bool"
     if jnp.issubdtype(dtype, jnp.floating):
         return "float"
-    if jnp.issubdtype(dtype, jnp.integer) and np.dtype(dtype).itemsize <= 4:
+    is_integer = jnp.issubdtype(dtype, jnp.integer)
+    if is_integer and dtype.itemsize <= 4:
         return "uint" if dtype == np.uint32 else "int"
-    raise Unsupported(
-        f"with {dtype} values; cast them to {'int32' if jnp.issubdtype(dtype, jnp.integer) else 'float32'}"
-    )
+    raise Unsupported(f"with {dtype} values; cast them to {'int32' if is_integer else 'float32'}")
 
 
-def _power(exponent: int, x: Any) -> Any:
+def _power(exponent: int, x: Array) -> Array:
     if exponent <= 1:
         return x if exponent == 1 else _power(-exponent, 1 / x) if exponent else jnp.ones_like(x)
     half = _power(exponent // 2, x)
     return half * half * x if exponent % 2 else half * half
 
 
-def _power_by_traced_integer(x: Any, exponent: Any) -> Any:
+def _power_by_traced_integer(x: Array, exponent: Array) -> Array:
     """As in JAX, 0 ** 0 has a slope of 0. With a float for the exponent it would be NaN."""
     is_zero = exponent == 0
     return jnp.where(is_zero, jnp.ones_like(x), jax.lax.pow(x, jnp.where(is_zero, 1, exponent).astype(x.dtype)))
 
 
-def _chosen(which: Any, *cases: Any) -> Any:
-    return functools.reduce(
-        lambda rest, at: jax.lax.select(which >= at, cases[at], rest), range(1, len(cases)), cases[0]
-    )
+def _select_by_index(index: Array, result: Array, *others: Array) -> Array:
+    for number, case in enumerate(others, 1):
+        result = jax.lax.select(index >= number, case, result)
+    return result
 
 
-def _half_away_from_zero(x: Any) -> Any:
+def _round_half_away_from_zero(x: Array) -> Array:
     x = jax.lax.stop_gradient(x)
     nearest = jnp.round(x)
     return jnp.where(abs(x - nearest) == 0.5, x + 0.5 * jnp.sign(x), nearest)
 
 
-def _spelled_out(equation: Equation) -> Callable[..., Any] | None:
-    """The same in simpler operations, for those that have no step of their own."""
-    params, dtypes = equation.params, [var.aval.dtype for var in equation.invars]
+def _decomposition(equation: JaxprEqn) -> Callable[..., Array] | None:
+    """For a primitive that the IR lacks, a function that computes it from simpler ones."""
+    params, dtypes = equation.params, [aval.dtype for aval in avals(equation.invars)]
     match equation.primitive.name:
-        case "integer_pow":
-            return functools.partial(_power, params["y"])
-        case "square":
-            return functools.partial(_power, 2)
+        case "integer_pow" | "square":
+            return functools.partial(_power, params.get("y", 2))
         case "one_minus_square":
             return lambda x: (1 + x) * (1 - x)
         case "polynomial":
             return lambda x, *coefficients: functools.reduce(lambda rest, each: rest * x + each, coefficients[::-1])
         case "select_n" if dtypes[0] != np.bool_:
-            return _chosen
+            return _select_by_index
         case "round" if params["rounding_method"] == jax.lax.RoundingMethod.AWAY_FROM_ZERO:
-            return _half_away_from_zero
+            return _round_half_away_from_zero
         case "pow" if dtypes[0] != dtypes[1]:
             return _power_by_traced_integer
     return None
 
 
-class Builder:
-    """Its values are the numbers of steps. A step that it already has is not added again."""
+class Builder(Generic[Value]):
+    """Collects steps, which it refers to by number. It folds trivial ones, and eliminates common subexpressions.
+
+    It also interprets jaxprs. There a variable holds a step's number, or any other `Value` that a subclass defines.
+    """
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self._numbers: dict[Step, int] = {}
 
     def program(self, *results: int) -> Program:
-        return Program(tuple(self.steps)).of(results)
+        return Program(tuple(self.steps)).extract(results)
 
-    def needed_for(self, *results: int) -> list[int]:
-        """The steps that these need, and themselves, in order."""
-        return sorted(Program(tuple(self.steps)).sources(results, lambda step: step.inputs))
-
-    def emit(self, operation: str, kind: Kind, *inputs: int, detail: str = "", rule: Program | None = None) -> int:
+    def emit(
+        self, operation: str, type_: ScalarType, *inputs: int, detail: str = "", rule: Program | None = None
+    ) -> int:
         known = [self.steps[each].value if self.steps[each].operation == "literal" else None for each in inputs]
         neutral = {"mul": 1, "add": 0}.get(operation)
         if neutral is not None and neutral in known:
             return inputs[1 - known.index(neutral)]
         if operation == "select" and (known[0] is not None or inputs[1] == inputs[2]):
             return inputs[1 if known[0] else 2]
-        if operation == "convert" and self.steps[inputs[0]].kind == kind:
+        if operation == "convert" and self.steps[inputs[0]].type == type_:
             return inputs[0]
-        step = Step(operation, kind, inputs, detail, rule)
+        step = Step(operation, type_, inputs, detail, rule)
         if step not in self._numbers:
             self._numbers[step] = len(self.steps)
             self.steps.append(step)
         return self._numbers[step]
 
-    def literal(self, value: Any, kind: Kind) -> int:
-        return self.emit("literal", kind, detail=repr(float(value) if kind == "float" else int(value)))
+    def literal(self, value: float, type_: ScalarType = "float") -> int:
+        return self.emit("literal", type_, detail=repr(float(value) if type_ == "float" else int(value)))
 
-    def repeat(self, step: Step, inputs: Sequence[int]) -> int:
-        """A step of another program, on these inputs."""
-        return self.emit(step.operation, step.kind, *inputs, detail=step.detail, rule=step.rule)
+    def input(self, name: str) -> int:
+        """A float that the kernel gives the program at each score, such as "score" or "gradient"."""
+        return self.emit("score", "float", detail=name)
 
-    def inline(self, program: Program, score: int) -> int:
-        """The result of a user's function for this score."""
-        return program.run(lambda _, step, inputs: score if step.operation == "score" else self.repeat(step, inputs))[0]
+    def copy_step(self, step: Step, inputs: Sequence[int]) -> int:
+        """Emits a step of another program, on new inputs."""
+        return self.emit(step.operation, step.type, *inputs, detail=step.detail, rule=step.rule)
 
-    def call(self, function: Callable[..., Any], types: Sequence[Any], *inputs: Any) -> list[Any]:
-        """The results of a JAX function, whose arguments have these `types`."""
-        return self.run(jax.make_jaxpr(function)(*types), *inputs)
+    def call(
+        self, function: Callable[..., object], shapes: Sequence[Shaped], *inputs: Value | int
+    ) -> list[Value | int]:
+        """Traces a JAX function for arguments of these `shapes`, and interprets it on `inputs`."""
+        return self.run(jax.make_jaxpr(function)(*shapes), *inputs)
 
-    def run(self, jaxpr: Any, *inputs: Any) -> list[Any]:
-        constants, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
-        values = dict(zip(jaxpr.constvars, map(self.constant, constants), strict=True))
-        values.update(zip(jaxpr.invars, inputs, strict=True))
+    def run(self, closed: Jaxpr | ClosedJaxpr, *inputs: Value | int) -> list[Value | int]:
+        jaxpr, constants = open_jaxpr(closed), map(self.constant, getattr(closed, "consts", ()))
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
 
-        def read(var: Any) -> Any:
-            dtype = var.aval.dtype
-            return self.constant(np.asarray(var.val, dtype)) if isinstance(var, core.Literal) else values[var]
+        def read(var: Var | Literal) -> Value | int:
+            return (
+                self.constant(np.asarray(var.val, avals([var])[0].dtype)) if isinstance(var, Literal) else values[var]
+            )
 
         for equation in jaxpr.eqns:
             values.update(zip(equation.outvars, self.equation(equation, list(map(read, equation.invars))), strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def constant(self, value: Any) -> Any:
-        return self.literal(value, kind_of(value.dtype))
+    def constant(self, value: Any) -> Value | int:
+        return self.literal(value, scalar_type(value.dtype))
 
-    def equation(self, equation: Equation, inputs: list[Any]) -> list[Any]:
+    def as_step(self, value: Value | int) -> int:
+        return cast(int, value)
+
+    def equation(self, equation: JaxprEqn, inputs: list[Value | int]) -> list[Value | int]:
         name = equation.primitive.name
         if name in IDENTITIES:
             return inputs
-        if name in CALLS or name in WITH_RULES:
+        if name in CALLS or name in CUSTOM_RULE_CALLS:
             return self.run(equation.params[CALLS.get(name, "call_jaxpr")], *inputs)
-        return [self.elementwise(equation, inputs)]
+        return [self.elementwise(equation, *inputs)]
 
-    def as_step(self, value: Any) -> int:
-        return value
-
-    def elementwise(self, equation: Equation, inputs: list[Any]) -> Any:
-        """One element of the result, from one of each input."""
+    def elementwise(self, equation: JaxprEqn, *inputs: Value | int) -> Value | int:
+        """Computes one element of the equation's result, from one element of each input."""
         name = equation.primitive.name
-        if function := _spelled_out(equation):
-            return self.call(function, [jax.ShapeDtypeStruct((), var.aval.dtype) for var in equation.invars], *inputs)[
-                0
-            ]
-        if name not in (*_RENAMED, *_MIRRORED, "select_n", "round", "convert_element_type"):
+        if function := _decomposition(equation):
+            return self.call(function, [scalar(aval.dtype) for aval in avals(equation.invars)], *inputs)[0]
+        if name not in (*_OPERATION_OF, *_SWAPPED_COMPARISONS, "select_n", "round", "convert_element_type"):
             raise Unsupported(f"`{name}`")
 
-        steps, dtype = list(map(self.as_step, inputs)), equation.outvars[0].aval.dtype
-        kind = kind_of(dtype)
+        steps, dtype = list(map(self.as_step, inputs)), avals(equation.outvars)[0].dtype
+        type_ = scalar_type(dtype)
         if name == "convert_element_type":
-            return self._converted(steps[0], dtype)
+            return self._convert(steps[0], dtype)
         if name == "select_n":
-            return self.emit("select", kind, steps[0], steps[-1], steps[1])
-        if name in _MIRRORED:
-            return self.emit(_MIRRORED[name], kind, *reversed(steps))
-        if name.startswith("shift_right") and dtype.itemsize < 4:
-            steps[0] = self._narrowed(steps[0], np.dtype(f"{'u' if 'logical' in name else 'i'}{dtype.itemsize}"))
-        step = self.emit(_RENAMED.get(name, name), kind, *steps)
-        return self._narrowed(step, dtype) if name in _CAN_LEAVE_ITS_TYPE else step
+            return self.emit("select", type_, steps[0], steps[-1], steps[1])
+        if name in _SWAPPED_COMPARISONS:
+            return self.emit(_SWAPPED_COMPARISONS[name], type_, *reversed(steps))
+        if name in _RIGHT_SHIFTS and dtype.itemsize < 4:
+            steps[0] = self._narrow(steps[0], np.dtype(f"{_RIGHT_SHIFTS[name]}{dtype.itemsize}"))
+        step = self.emit(_OPERATION_OF.get(name, name), type_, *steps)
+        return step if name in _EXACT else self._narrow(step, dtype)
 
-    def _converted(self, step: int, dtype: np.dtype) -> int:
-        source, kind = self.steps[step].kind, kind_of(dtype)
-        if kind == "bool" and source != "bool":
-            return self.emit("ne", kind, step, self.literal(0, source))
-        step = self.emit("convert", kind, step)
-        if source == "float" and kind == "int" and dtype.itemsize < 4:  # Floats saturate, where integers wrap.
-            step = self.emit("max", kind, step, self.literal(jnp.iinfo(dtype).min, kind))
-            return self.emit("min", kind, step, self.literal(jnp.iinfo(dtype).max, kind))
-        return self._narrowed(step, dtype)
+    def _convert(self, step: int, dtype: np.dtype) -> int:
+        source, target = self.steps[step].type, scalar_type(dtype)
+        if target == "bool" and source != "bool":
+            return self.emit("ne", target, step, self.literal(0, source))
+        step = self.emit("convert", target, step)
+        if source == "float" and target == "int" and dtype.itemsize < 4:  # Floats saturate, where integers wrap.
+            step = self.emit("max", target, step, self.literal(jnp.iinfo(dtype).min, target))
+            return self.emit("min", target, step, self.literal(jnp.iinfo(dtype).max, target))
+        return self._narrow(step, dtype)
 
-    def _narrowed(self, step: int, dtype: np.dtype) -> int:
-        """Rounded or wrapped to a type of under 32 bits."""
+    def _narrow(self, step: int, dtype: np.dtype) -> int:
+        """Rounds or wraps a 32-bit value to one that `dtype` can hold."""
         if dtype.itemsize >= 4 or dtype == np.bool_:
             return step
-        if dtype in (jnp.bfloat16, jnp.float16):
-            return self.emit(f"to_{dtype.name}", "float", step)
-        if kind_of(dtype) == "float":
+        for rounding, target in ROUNDINGS.items():
+            if dtype == target:
+                return self.emit(rounding, "float", step)
+        if scalar_type(dtype) == "float":
             raise Unsupported(f"with {dtype} values; cast them to float32")
         limits = jnp.iinfo(dtype)
         if limits.min == 0:

@@ -1,49 +1,28 @@
 """The operations that kernels lack, in terms of those that they have. Each is good to a few roundings of float32."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-# Least-squares fits at Chebyshev nodes, lowest power first.
-_ERF_NEAR_ZERO = (
-    1.12837917,
-    -0.376126269,
-    0.112835975,
-    -0.0268543288,
-    0.00518931194,
-    -0.000801885498,
-    7.88249708e-05,
-)  # erf(x) / x in x**2, up to 1.
+# Least-squares fits at Chebyshev nodes, lowest power first. erf(x) / x as a polynomial in x**2, for x up to 1:
+_ERF_NEAR_ZERO = (1.12837917, -0.376126269, 0.112835975, -0.0268543288, 0.00518931194, -0.000801885498, 7.88249708e-05)
+# log(erfc(x) / t) + x**2 as a polynomial in t = 1 / (1 + x / 2):
 _ERFC_EXPONENT = (
-    -1.26546876,
-    0.999060409,
-    0.382924553,
-    0.0525327007,
-    -0.051861519,
-    0.0203504936,
-    -0.818536595,
-    1.24898503,
-    -0.720157549,
-    0.152171283,
-)  # log(erfc(x) / t) + x**2 in t = 1 / (1 + x / 2).
+    *(-1.26546876, 0.999060409, 0.382924553, 0.0525327007, -0.051861519),
+    *(0.0203504936, -0.818536595, 1.24898503, -0.720157549, 0.152171283),
+)
+# atan(x) / x as a polynomial in x**2, for x up to 1:
 _ATAN = (
-    0.999999984,
-    -0.333330668,
-    0.199924836,
-    -0.142025705,
-    0.106367541,
-    -0.0749544544,
-    0.0425876074,
-    -0.0160050305,
-    0.00283406429,
-)  # atan(x) / x in x**2, up to 1.
+    *(0.999999984, -0.333330668, 0.199924836, -0.142025705, 0.106367541),
+    *(-0.0749544544, 0.0425876074, -0.0160050305, 0.00283406429),
+)
 
 
-def _polynomial(x: Array, coefficients: tuple[float, ...]) -> Any:
-    return coefficients[0] if len(coefficients) == 1 else _polynomial(x, coefficients[1:]) * x + coefficients[0]
+def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+    first, *rest = coefficients
+    return (_polynomial(x, rest) if len(rest) > 1 else rest[0]) * x + first
 
 
 def _has_minus_sign(x: Array) -> Array:
@@ -51,8 +30,8 @@ def _has_minus_sign(x: Array) -> Array:
     return (x < 0) | (1 / x < 0)
 
 
-def _odd(x: Array, of_magnitude: Array) -> Array:
-    return jnp.where(x < 0, -of_magnitude, of_magnitude)
+def _with_sign_of(x: Array, magnitude: Array) -> Array:
+    return jnp.where(x < 0, -magnitude, magnitude)
 
 
 def _sign(x: Array) -> Array:
@@ -63,10 +42,8 @@ def _sign(x: Array) -> Array:
 
 def _log1p(x: Array) -> Array:
     """Near 0, twice the atanh of x / (2 + x)."""
-    ratio = x / (2 + x)
-    return jnp.where(
-        abs(x) < 0.5, ratio * _polynomial(ratio * ratio, tuple(2 / n for n in range(1, 15, 2))), lax.log(1 + x)
-    )
+    ratio, coefficients = x / (2 + x), [2 / n for n in range(1, 15, 2)]
+    return jnp.where(abs(x) < 0.5, ratio * _polynomial(ratio * ratio, coefficients), lax.log(1 + x))
 
 
 def _expm1(x: Array) -> Array:
@@ -81,7 +58,7 @@ def _pow(x: Array, y: Array) -> Array:
 
 
 def _erf(x: Array) -> Array:
-    return jnp.where(abs(x) < 1, x * _polynomial(x * x, _ERF_NEAR_ZERO), _odd(x, 1 - _erfc_of_magnitude(x)))
+    return jnp.where(abs(x) < 1, x * _polynomial(x * x, _ERF_NEAR_ZERO), _with_sign_of(x, 1 - _erfc_of_magnitude(x)))
 
 
 def _erfc_of_magnitude(x: Array) -> Array:
@@ -100,13 +77,13 @@ def _atan2(y: Array, x: Array) -> Array:
 
 def _sinh(x: Array) -> Array:
     grown = lax.expm1(abs(x))
-    return _odd(x, (grown + 1 / (1 + 1 / grown)) / 2)
+    return _with_sign_of(x, (grown + 1 / (1 + 1 / grown)) / 2)
 
 
 def _asinh(x: Array) -> Array:
     size = abs(x)
     small = lax.log1p(size + size * size / (1 + lax.sqrt(1 + size * size)))
-    return _odd(x, jnp.where(size < 2**12, small, lax.log(size) + math.log(2)))
+    return _with_sign_of(x, jnp.where(size < 2**12, small, lax.log(size) + math.log(2)))
 
 
 def _acosh(x: Array) -> Array:
@@ -119,7 +96,7 @@ EXPANSIONS: dict[str, Callable[..., Array]] = {
     "ceil": lambda x: -lax.floor(-x),
     "is_finite": lambda x: abs(x) < jnp.inf,
     "rsqrt": lambda x: 1 / lax.sqrt(x),
-    "cbrt": lambda x: _odd(x, lax.exp(lax.log(abs(x)) / 3)),
+    "cbrt": lambda x: _with_sign_of(x, lax.exp(lax.log(abs(x)) / 3)),
     "clamp": lambda low, x, high: lax.min(lax.max(low, x), high),
     "pow": _pow,
     "exp2": lambda x: lax.exp(x * math.log(2)),

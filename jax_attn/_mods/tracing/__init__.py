@@ -1,1 +1,1 @@
-"""From `score_mod` and `mask_mod` to a program for the kernel, and operands that XLA computes beforehand."""
+"""Splits a `score_mod` or `mask_mod` into a program for the kernel, and hoisted operands that XLA computes."""

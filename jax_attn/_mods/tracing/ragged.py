@@ -1,90 +1,81 @@
-"""What XLA computes for a user's function in a ragged call, in memory that does not grow with sequences times rows.
+"""Hoisted values in a ragged (varlen) call, in memory that does not grow with sequences times rows.
 
-The sequences share one set of rows, so what is computed for each query or each diagonal has a batch axis of size 1.
-Along those axes `batch` varies as the positions do.
+The sequences share one set of rows, so a value for each query or each diagonal has a batch axis of size 1, and `batch`
+varies along L. Such `Coordinates` also have "sequence": the [L] index of the sequence that each entry belongs to.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._mods.tracing.outside import POSITIONS, Frame, Outside
+from jax_attn._mods.tracing.hoisted import POSITIONS, Coordinates, Hoisted, Hoister, Scalar
 from jax_attn._problem import meshes
+from jax_attn._problem.option import OptionValues
+from jax_attn._problem.positions import Offsets
 from jax_attn._problem.shapes import CallShape
-from jax_attn._problem.storage import owners_of
-
-# For each entry of an axis: its "query" and its "key", as [1,1,L]; and its "sequence", as [L].
-Along = dict[str, Callable[[], Array]]
+from jax_attn._problem.storage import Ragged, owners_of
 
 
-class RaggedFrame(Frame):
-    def __init__(self, sizes: CallShape, starts: Array, offsets: Array) -> None:
-        """Each sequence's first query lies in row `starts`, and has the position `offsets`."""
-        super().__init__(sizes.batch, sizes.heads, reproducible=False)
-        self._rows_in_call, self._keys, self._starts, self._offsets = sizes.queries, sizes.keys, starts, offsets
+class RaggedHoister(Hoister):
+    def __init__(self, call: CallShape, options: OptionValues) -> None:
+        super().__init__(call, options, reproducible=False, shard=None)
+        # The row of each sequence's first query, and that query's position.
+        (self._starts,), (self._offsets,) = options[Ragged()], options[Offsets()]
 
-    def along_rows(self) -> Along:
-        owners = owners_of(self._starts, self._rows_in_call)
-        positions = jnp.arange(self._rows_in_call, dtype=np.int32) + _of_owners(self._offsets - self._starts, owners)
-        return {"query": lambda: positions[None, None], "sequence": lambda: owners}
+    @functools.cached_property
+    def queries(self) -> Coordinates:
+        owners = owners_of(self._starts, self.call.queries)
+        positions = jnp.arange(self.call.queries, dtype=np.int32) + _take(self._offsets - self._starts, owners)
+        return {"query": positions[None, None], "sequence": owners}
 
-    def along_diagonals(self, reads_batch: bool) -> tuple[Along, Array]:
-        """Also each sequence's origin, as `Function` defines it.
+    def diagonals(self, depend_on_batch: bool) -> tuple[Coordinates, Array]:
+        """A sequence's distances, key - query, run from 1 - keys up to its rows less 1.
 
-        A sequence's distances, key - query, run from 1 - keys up to its rows less 1. All sequences share one such run.
-        But if the values read `batch`, each has a run of its own, and these lie end to end.
+        All sequences share one such run, unless the values `depend_on_batch`: then their own runs lie end to end.
         """
-        runs = self._starts.size if reads_batch else 1
-        if isinstance(entries := runs * self._keys + self._rows_in_call, int) and entries > np.iinfo(np.int32).max:
+        runs, keys = self._starts.size if depend_on_batch else 1, self.call.keys
+        if isinstance(entries := runs * keys + self.call.queries, int) and entries > np.iinfo(np.int32).max:
             raise ValueError(
                 f"A function of `batch` and `key - query` needs {entries:,} values here, which int32 cannot count. "
                 "Narrow `page_table`, or pass fewer sequences in a call."
             )
-        firsts = jnp.arange(runs, dtype=np.int32) * self._keys + (self._starts if reads_batch else 0)
-        owners = functools.cache(lambda: owners_of(firsts, entries))
+        firsts = jnp.arange(runs, dtype=np.int32) * keys + (self._starts if depend_on_batch else 0)
+        owners = owners_of(firsts, entries)
+        distances = (jnp.arange(entries, dtype=np.int32) - _take(firsts, owners) - (keys - 1))[None, None]
+        coordinates = {"query": jnp.maximum(-distances, 0), "key": jnp.maximum(distances, 0), "sequence": owners}
+        return coordinates, firsts + (keys - 1) - self._offsets
 
-        def position(sign: int) -> Array:
-            """Any one pair of positions stands for its diagonal."""
-            distances = jnp.arange(entries, dtype=np.int32) - _of_owners(firsts, owners()) - (self._keys - 1)
-            return jnp.maximum(sign * distances, 0)[None, None]
-
-        along: Along = {"query": lambda: position(-1), "key": lambda: position(1), "sequence": owners}
-        return along, firsts + (self._keys - 1) - self._offsets
-
-    def arrays(self, positions: Mapping[str, Callable[[], Array]]) -> Callable[[Outside], Array]:
-        for_each_sequence = super().arrays(positions)
-        if "sequence" not in positions:
-            return for_each_sequence
+    def evaluator(self, coordinates: Coordinates) -> Callable[[Hoisted], Array]:
+        per_sequence = super().evaluator(coordinates)
 
         @functools.cache
-        def array_of(value: Outside) -> Array:
-            if value.reads & POSITIONS and value.compute:
-                return value.compute(*map(array_of, value.inputs))
-            x = for_each_sequence(value)
-            return x if x.shape[0] == 1 else _of_owners(meshes.replicated(x), positions["sequence"]()).swapaxes(0, 2)
+        def evaluate(value: Hoisted) -> Array:
+            if value.depends_on & POSITIONS and value.compute:
+                return value.compute(*map(evaluate, value.inputs))
+            x = per_sequence(value)
+            return x if x.shape[0] == 1 else _take(meshes.replicated(x), coordinates["sequence"]).swapaxes(0, 2)
 
-        return array_of
+        return evaluate if "sequence" in coordinates else per_sequence
 
-    def table_to_index(self, table: Outside, indices: dict[int, Any]) -> tuple[Outside, dict[int, Any]]:
-        """A table of each sequence's own would be copied for each row. So it becomes one, with `batch` as an index."""
-        follows_query = any(not isinstance(index, Outside) or "query" in index.reads for index in indices.values())
+    def prepare_look_up(self, table: Hoisted, indices: dict[int, Scalar]) -> tuple[Hoisted, dict[int, Scalar]]:
+        """A table that depends on `batch` would be copied for each row. So all are stacked, and indexed by `batch`."""
+        by_query = any(not isinstance(index, Hoisted) or "query" in index.depends_on for index in indices.values())
         sequences = self._starts.size
-        if "batch" not in table.reads or not follows_query or sequences == 0:
+        if "batch" not in table.depends_on or not by_query or sequences == 0:
             return table, indices
 
         def stack(x: Array) -> Array:
             return jnp.moveaxis(jnp.broadcast_to(x, (sequences, *x.shape[1:])), 0, self.rank - 1)[None]
 
-        shape, reads = (sequences, *table.shape), table.reads - {"batch"}
-        stacked = replace(table, shape=shape, compute=stack, inputs=(table,), reads=reads)
+        shape, depends_on = (sequences, *table.shape), table.depends_on - {"batch"}
+        stacked = replace(table, shape=shape, compute=stack, inputs=(table,), depends_on=depends_on)
         return stacked, {0: self.arguments["batch"]} | {axis + 1: index for axis, index in indices.items()}
 
 
-def _of_owners(x: Array, owners: Array) -> Array:
+def _take(x: Array, owners: Array) -> Array:
     """`x[owners]`, also in a call that has no sequences."""
     return x[owners] if x.shape[0] != 0 else jnp.zeros((*owners.shape, *x.shape[1:]), x.dtype)

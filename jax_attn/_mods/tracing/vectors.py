@@ -1,18 +1,21 @@
-"""Vectors, such as a token's coordinates or a list of indices. A kernel computes each element by itself."""
+"""Vectors, such as a token's coordinates or a list of indices. They are unrolled into NumPy arrays of scalars."""
 
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn
 
-from jax_attn._mods.program.builder import Equation, Unsupported
+from jax_attn._mods.jaxprs import avals
+from jax_attn._mods.program.builder import Unsupported
+from jax_attn._mods.tracing.lookups import TracedValue
+from jax_attn._problem.operands import Shaped
 
-SHORT = 8  # Up to this length, a vector that is built from scalars stays a list of them.
-LONGEST = 1024
+SHORT = 8  # Up to this length, a vector that is built from scalars stays unrolled, even if it could be hoisted.
+LONGEST = 1024  # The most elements that are unrolled for the kernel.
 
 REDUCTIONS = {
     "reduce_sum": lax.add,
@@ -25,36 +28,29 @@ REDUCTIONS = {
 REARRANGING = ("broadcast_in_dim", "reshape", "squeeze", "concatenate", "stack", "unstack", "slice", "transpose")
 
 
-def are_short(values: Iterable[Any], limit: int = SHORT) -> bool:
-    """Of variables, or of anything that has a shape."""
-    sizes = (math.prod(getattr(each, "aval", each).shape) for each in values)
-    return all(isinstance(size, int) and 0 < size <= limit for size in sizes)
+def have_at_most(limit: int, shapes: Iterable[Shaped]) -> bool:
+    """Whether each has a static number of elements, from 1 to `limit`."""
+    return all(isinstance(size := math.prod(each.shape), int) and 0 < size <= limit for each in shapes)
 
 
-def can_be_unrolled(values: Iterable[Any]) -> bool:
-    return are_short(values, LONGEST)
-
-
-def of(elements: Iterable[Any], shape: tuple[int, ...]) -> Any:
-    """With no axes, the element itself."""
+def create(elements: Iterable[TracedValue], shape: tuple[int, ...]) -> TracedValue:
+    """For the shape (), it returns the one element itself."""
     return np.array(list(elements), object).reshape(shape)[()]
 
 
-def each(function: Callable[..., Any], inputs: Sequence[np.ndarray]) -> Any:
+def map_elements(function: Callable[..., TracedValue], *inputs: np.ndarray) -> TracedValue:
     together = np.broadcast(*inputs)
-    return of((function(*elements) for elements in together), together.shape)
+    return create(itertools.starmap(function, together), together.shape)
 
 
-def reduced(equation: Equation, elements: np.ndarray, apply: Callable[..., Any]) -> Any:
-    """`apply` takes a JAX function, and two elements for it."""
-    axes, shape = equation.params["axes"], equation.outvars[0].aval.shape
+def reduce(equation: JaxprEqn, elements: np.ndarray, combine: Callable[..., TracedValue]) -> TracedValue:
+    axes, shape = equation.params["axes"], avals(equation.outvars)[0].shape
     rows = np.moveaxis(elements, axes, range(-len(axes), 0)).reshape(math.prod(shape), -1)
-    combine = functools.partial(apply, REDUCTIONS[equation.primitive.name])
-    return of((functools.reduce(combine, row) for row in rows), shape)
+    return create((functools.reduce(combine, row) for row in rows), shape)
 
 
-def contracted(equation: Equation, factors: Sequence[np.ndarray], dot: Callable[..., Any]) -> Any:
-    """A `dot_general`. `dot` gives one element of it, from the pairs of elements whose products add up to that."""
+def contract(equation: JaxprEqn, factors: Sequence[np.ndarray], dot: Callable[..., int]) -> TracedValue:
+    """Unrolls a `dot_general`. `dot` gives one element of it, from the pairs of scalars whose products it sums."""
 
     def as_rows(x: np.ndarray, summed: Sequence[int], batch: Sequence[int]) -> np.ndarray:
         x = np.moveaxis(x, (*batch, *summed), (*range(len(batch)), *range(-len(summed), 0)))
@@ -64,11 +60,12 @@ def contracted(equation: Equation, factors: Sequence[np.ndarray], dot: Callable[
     if a.size * b.shape[1] > LONGEST:
         raise Unsupported(f"`dot_general` with more than {LONGEST:,} multiplications")
     pairs = (pair for rows in zip(a, b, strict=True) for pair in itertools.product(*rows))
-    return of((dot(zip(*pair, strict=True)) for pair in pairs), equation.outvars[0].aval.shape)
+    return create((dot(zip(*pair, strict=True)) for pair in pairs), avals(equation.outvars)[0].shape)
 
 
-def rearranged(equation: Equation, inputs: Sequence[np.ndarray]) -> list[Any]:
-    params, x, shape = equation.params, inputs[0], equation.outvars[0].aval.shape
+def rearrange(equation: JaxprEqn, inputs: Sequence[np.ndarray]) -> list[TracedValue]:
+    """Applies one of the `REARRANGING` primitives, which emits no step."""
+    params, x, shape = equation.params, inputs[0], avals(equation.outvars)[0].shape
     match equation.primitive.name:
         case "broadcast_in_dim":
             added = [axis for axis in range(len(shape)) if axis not in params["broadcast_dimensions"]]
@@ -78,10 +75,10 @@ def rearranged(equation: Equation, inputs: Sequence[np.ndarray]) -> list[Any]:
         case "stack":
             x = np.stack(inputs, params["axis"])
         case "unstack":
-            return [of(np.ravel(np.array(part, object)), shape) for part in np.moveaxis(x, params["axis"], 0)]
+            return [create(np.ravel(np.array(part, object)), shape) for part in np.moveaxis(x, params["axis"], 0)]
         case "slice":
             strides = params["strides"] or [1] * x.ndim
             x = x[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]
         case "transpose" | "reshape" if order := params.get("permutation") or params.get("dimensions"):
             x = x.transpose(order)
-    return [of(x.flat, shape)]
+    return [create(x.flat, shape)]

@@ -3,9 +3,6 @@
 Each is read as a high and a low word, where the kernel compares two of them or takes their difference.
 """
 
-import functools
-from collections.abc import Callable
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -13,9 +10,9 @@ from jax import Array, lax
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
-def is_split(name: str, dtype: np.dtype, floats: np.dtype) -> bool:
-    """Whether an operation on two values of `dtype` goes by words, in a kernel that computes in `floats`."""
-    if dtype == np.float64 and floats != dtype:
+def needs_two_words(name: str, dtype: np.dtype, float_dtype: np.dtype) -> bool:
+    """Whether a kernel that computes in `float_dtype` applies this primitive to two values of `dtype` word by word."""
+    if dtype == np.float64 and float_dtype != dtype:
         return name in (*COMPARISONS, "add", "sub")
     return dtype == np.int64 and name in COMPARISONS
 
@@ -35,14 +32,8 @@ def low_word(x: Array) -> Array:
     return jnp.where(jnp.isfinite(rest), rest, 0).astype(np.float32)
 
 
-def by_words(name: str) -> Callable[..., Array]:
-    """The operation, as a function of both words of one value and then of the other."""
-    return functools.partial(_compared if name in COMPARISONS else _combined, getattr(lax, name))
-
-
-def _compared(compare: Callable[..., Array], a_high: Array, a_low: Array, b_high: Array, b_low: Array) -> Array:
-    return lax.select(a_high == b_high, compare(a_low, b_low), compare(a_high, b_high))
-
-
-def _combined(combine: Callable[..., Array], a_high: Array, a_low: Array, b_high: Array, b_low: Array) -> Array:
-    return combine(a_high, b_high) + combine(a_low, b_low)
+def apply_to_words(name: str, a_high: Array, a_low: Array, b_high: Array, b_low: Array) -> Array:
+    primitive = getattr(lax, name)
+    if name in COMPARISONS:
+        return lax.select(a_high == b_high, primitive(a_low, b_low), primitive(a_high, b_high))
+    return primitive(a_high, b_high) + primitive(a_low, b_low)

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from jax_attn._backends.cuda import mods, nvrtc
-from jax_attn._mods.options import Function, ScoreMod
+from jax_attn._mods.options import Mod, ScoreMod
 from jax_attn._mods.program import lowering
 from jax_attn._tools.cli import flags as shared
 from jax_attn._tools.cli.kernels import launches_of, problem_of
@@ -42,10 +42,10 @@ def run(flags: argparse.Namespace) -> int:
     seconds = time.perf_counter() - start
 
     problem = problem_of(call, flags.arch)
-    if problem.config.find(Function):
+    if problem.config.find(Mod):
         print(mods.source(problem), end="\n\n")
     for function in problem.config.find_all(ScoreMod):
-        if (backward := lowering.backward(function.program, tuple(function.program.reads()))).additions():
+        if (backward := lowering.backward(function.program, tuple(function.program.reads()))).accumulated_operands():
             print(mods.gradient_source(problem, backward), end="\n\n")
 
     header = ("kernel", "arch", "threads", "registers", "spill bytes", "stack bytes", "shared memory bytes")

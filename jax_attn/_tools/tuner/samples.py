@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_attn._mods.options import Function, MaskMod, ScoreMod
+from jax_attn._mods.options import MaskMod, Mod, ScoreMod
 from jax_attn._problem.masks import (
     DENSE_MASK,
     KEY_LENGTHS,
@@ -101,7 +101,7 @@ _TYPICAL: dict[Operand, Callable[[Problem, tuple[int, ...]], ArrayLike]] = {
 def arrays_for(call: Problem) -> Arrays:
     """The operands, and `d_output`. Under a large scale the queries are small, as they are in a model."""
     shapes = call.shapes | {D_OUTPUT: jax.ShapeDtypeStruct(call.config.full_shape(OUTPUT, call.shapes), call.dtype)}
-    of_functions = {operand for function in call.config.find_all(Function) for operand in function.reads()}
+    of_functions = {operand for function in call.config.find_all(Mod) for operand in function.reads()}
 
     def one(seed: int, operand: Operand) -> Array:
         shape, dtype, key = shapes[operand].shape, shapes[operand].dtype, jax.random.key(seed, impl="rbg")

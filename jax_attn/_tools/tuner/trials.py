@@ -85,7 +85,7 @@ def winners_of(call: Problem, attempts: list[Attempt]) -> list[Attempt]:
 
 def _measure(use: ObservedCall, attempts: list[Attempt], device: jax.Device) -> None:
     """Gives each attempt a time or an error. They are compiled on other threads, and checked on this one."""
-    call, dtype = use.call, comparison.coarsest_type(use.call)
+    call, dtype = use.call, comparison.coarsest_dtype(use.call)
     arrays = jax.device_put(samples.arrays_for(call), device)
     expected, statistics_for_backward = jax.jit(functools.partial(_expected, use))(arrays)
     arrays |= statistics_for_backward
@@ -135,10 +135,10 @@ def _stop_if_broken(device: jax.Device, failed: list[Attempt], programs: list[Fu
 def _expected(use: ObservedCall, arrays: Arrays) -> tuple[Arrays, Arrays]:
     """Returns the reference's results, and the forward results that backward candidates take as inputs."""
     call = use.call
-    _, results = reference.of_pass(call, FORWARD, arrays)
+    _, results = reference.run_pass(call, FORWARD, arrays)
     if BACKWARD.name not in use.passes:
         return results, {}
-    given, gradients = reference.of_pass(call, use.passes[BACKWARD.name], arrays)
+    given, gradients = reference.run_pass(call, use.passes[BACKWARD.name], arrays)
     given |= split_output(given[OUTPUT], call.dtype)
     return results | gradients, {name: given[name] for name in call.config.results if name in given}
 

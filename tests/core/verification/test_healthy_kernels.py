@@ -29,22 +29,22 @@ def seeds(quick, count):
     )
 
 
-def assert_all_pass(uses, **simulation):
-    """With half of the tolerance to spare, also where ptxas fuses what it may."""
-    assert uses
-    for use in {use.digest: use for use in uses}.values():
-        verdict = verdict_on(use, edit=fused, **simulation)
+def assert_all_pass(kernels, **simulation):
+    """Each must pass with half of the tolerance to spare, even if ptxas fuses every multiply-add that it may."""
+    assert kernels
+    for kernel in {kernel.digest: kernel for kernel in kernels}.values():
+        verdict = verdict_on(kernel, edit=fused, **simulation)
         print(verdict)
-        assert verdict.outcome is Outcome.PASSED, f"{verdict}\n{use.problem.tuning_key}"
+        assert verdict.outcome is Outcome.PASSED, f"{verdict}\n{kernel.problem.tuning_key}"
         error, allowed = map(float, re.search(r"error (\S+) in .*, (\S+) allowed", verdict.detail).groups())
-        assert error <= allowed / 2, f"{verdict}\n{use.problem.tuning_key}"
+        assert error <= allowed / 2, f"{verdict}\n{kernel.problem.tuning_key}"
 
 
 @contextlib.contextmanager
 def verifying_what_runs(family, **simulation):
-    with collecting_kernels() as uses, family.active():
+    with collecting_kernels() as kernels, family.active():
         yield
-    assert_all_pass(uses, **simulation)
+    assert_all_pass(kernels, **simulation)
 
 
 @both_families
@@ -66,9 +66,9 @@ def test_random_options_on_tensor_cores_that_truncate(family, seed):
 @seeds({0}, 16)
 def test_random_tangents(seed):
     inputs, layout = random_case(seed, dims=(8, 19, 64, 128))
-    with collecting_kernels() as uses, SM80.active():
+    with collecting_kernels() as kernels, SM80.active():
         derivatives.run(inputs, derivatives.FIRST[:1], layout=layout)
-    assert_all_pass([use for use in uses if "tangent" in use.name])
+    assert_all_pass([kernel for kernel in kernels if "tangent" in kernel.name])
 
 
 @seeds({0, 1}, 40)
@@ -143,10 +143,10 @@ def training(**options):
 )
 def test_the_kernels_of_large_calls_are_those_of_their_samples(arch, query, key, value_dim):
     """Whole and divided groups of heads, packed heads and split keys each select another cubin."""
-    types = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in (query, key, (*key[:-1], value_dim))]
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in (query, key, (*key[:-1], value_dim))]
     with jax_attn.use_implementation(None, arch=arch):
-        uses = kernels_of(training(is_causal=True, causal_alignment="bottom_right"), *types)
-    assert_all_pass(uses)
+        kernels = kernels_of(training(is_causal=True, causal_alignment="bottom_right"), *shapes)
+    assert_all_pass(kernels)
 
 
 @pytest.mark.sweep

@@ -35,7 +35,7 @@ from support.stand_in_driver import start  # noqa: E402
 
 verdicts.HANG_SECONDS = flags.hang_seconds or verdicts.HANG_SECONDS
 if flags.check_fails:
-    check.sample_sizes = lambda use: 1 / 0
+    check.sample_specs = lambda use: 1 / 0
 if flags.tune:  # Only the default tiles of each family.
     Family.candidates = lambda *given, candidates=Family.candidates: candidates(*given)[:1]
     jax_primitives.version = lambda: None  # The stand-in has no cuDNN to run.

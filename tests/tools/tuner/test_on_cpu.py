@@ -211,7 +211,7 @@ def test_made_up_queries_see_keys_through_a_narrow_window(placed):
     query, key = (X.update(shape=(2, length, 1, 8)) for length in (1, 8192))
     function = functools.partial(attend, key_value_seq_lengths=[9, 9], local_window_size=(16, 0), **placed)
     call = calls_in(function, query, key, key)[0].call
-    assert (reference.of_pass(call, FORWARD, samples.arrays_for(call))[1][OUTPUT] != 0).all()
+    assert (reference.run_pass(call, FORWARD, samples.arrays_for(call))[1][OUTPUT] != 0).all()
 
 
 @pytest.mark.parametrize("place", ["folder", "folder/kept/tuning.json"])
