@@ -87,7 +87,7 @@ def cases_for(spec: SampleSpec) -> list[SampleCase]:
     program = jax.jit(run_reference, compiler_options=_QUICK_TO_COMPILE)
 
     def evaluate(arrays: HostArrays) -> tuple[HostArrays, HostArrays, float]:
-        arrays = arrays | {QUERY: arrays[QUERY].astype(np.float32)}  # A nudged query is, and this compiles once.
+        arrays = arrays | {QUERY: arrays[QUERY].astype(np.float32)}  # As if nudged, so that both compile once.
         return jax.device_get(program(jax.device_put(arrays, reference.device())))
 
     ordinary = _well_conditioned_case(evaluate, functools.partial(draw_sample, spec, 0))
