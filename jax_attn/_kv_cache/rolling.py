@@ -80,7 +80,7 @@ def mask_over_slots(cache: LayerCache, query: Array, chunk: Chunk, options: Mapp
     if not mask_covers(options, size):
         return axes.checked_mask(mask, query, cache.capacity)
     if size == cache.capacity != 1:
-        raise ValueError(f"{_sizes(size, cache.capacity)}, so `mask` could be of either. Pass fewer at a time.")
+        raise ValueError(f"With {size} slots and as many new tokens, `mask` could be of either. Pass fewer at a time.")
     source, is_new = map(axes.as_key_mask, _tokens_by_slot(cache, chunk.first_key, chunk.key_lengths))
     return _take(axes.checked_mask(mask, query, size), source, -1) | ~is_new
 
@@ -128,13 +128,9 @@ def _with_finite_values(cache: LayerCache, key: Array, value: Array) -> tuple[Ar
     return jnp.where(is_finite, key, jnp.nan), jnp.where(is_finite, value, 0)
 
 
-def _sizes(tokens: int, slots: int) -> str:
-    return f"The rolling cache has {slots} slots, and this call has {tokens} tokens"
-
-
 def _require_fit(tokens: int, slots: int) -> None:
     if tokens > slots:
-        raise ValueError(f"{_sizes(tokens, slots)}. Pass fewer at a time.")
+        raise ValueError(f"The rolling cache has {slots} slots, and this call has {tokens} tokens. Pass fewer at once.")
 
 
 def _take(x: Array, indices: Array, axis: int) -> Array:

@@ -9,7 +9,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._api import checks
+from jax_attn._api.running import as_one_program
 from jax_attn._kv_cache.batch_layout import BatchLayout
+from jax_attn._problem.layout import Layout
 from jax_attn._problem.operands import accumulation_dtype
 
 
@@ -45,20 +47,23 @@ def apply_rope(
     if x.ndim < 3:
         raise ValueError(f"`x` must have the shape {layout}, got {x.shape}. Give a single head an axis of size 1.")
     table = rope_frequencies("", x.shape[-1], 1e4 if theta is None and frequencies is None else theta, dim, frequencies)
-    wide, pairs, batch = accumulation_dtype(x.dtype), len(table), layout.batch_shape(x.shape)
-    factor = jnp.asarray(1.0 if scale is None else checked_scalar("scale", scale)).astype(wide)
-
+    factor, batch = 1.0 if scale is None else checked_scalar("scale", scale), layout.batch_shape(x.shape)
     positions = checks.real_array("positions", positions)
     if positions.ndim == len(batch) + 1:
         of_positions = positions.shape[1:] if time_major else positions.shape[:-1]
         batch = tuple(theirs if own == 1 else own for own, theirs in zip(batch, of_positions, strict=True))
     positions = BatchLayout(layout, batch).checked_positions("positions", positions, x.shape[layout.length_axis])
+    return _rotate(layout, checks.flag("interleaved", interleaved), x, positions, table, factor)
+
+
+@as_one_program(static_arguments=2)
+def _rotate(layout: Layout, interleaved: bool, x: Array, positions: Array, table: ArrayLike, scale: ArrayLike) -> Array:
+    wide, pairs = accumulation_dtype(x.dtype), jnp.size(table)
     positions = jnp.expand_dims(positions.astype(wide), (layout.head_axis, -1))
     x = jnp.broadcast_arrays(x, positions)[0]  # Keys that examples share become each one's own.
-    angles = positions * jnp.expand_dims(table.astype(wide), range(x.ndim - 1))
-    cos, sin = jnp.cos(angles) * factor, jnp.sin(angles) * factor
-
-    pair_axis, paired = (-1, (pairs, 2)) if checks.flag("interleaved", interleaved) else (-2, (2, pairs))
+    angles = positions * jnp.expand_dims(jnp.asarray(table, wide), range(x.ndim - 1))
+    cos, sin = (wave(angles) * jnp.asarray(scale, wide) for wave in (jnp.cos, jnp.sin))
+    pair_axis, paired = (-1, (pairs, 2)) if interleaved else (-2, (2, pairs))
     a, b = jnp.unstack(x[..., : 2 * pairs].astype(wide).reshape(*x.shape[:-1], *paired), axis=pair_axis)
     rotated = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=pair_axis).reshape(*x.shape[:-1], 2 * pairs)
     return jnp.concatenate([rotated.astype(x.dtype), x[..., 2 * pairs :]], axis=-1)
