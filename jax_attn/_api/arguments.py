@@ -16,14 +16,10 @@ from jax_attn._core import same_program
 from jax_attn._mods.options import MaskMod, ScoreMod
 from jax_attn._mods.tracing.frontend import add_mods
 from jax_attn._mods.tracing.hoisted import ShardPositions
-from jax_attn._problem import meshes
-from jax_attn._problem.config import Config
-from jax_attn._problem.device_group import MeshAxes
-from jax_attn._problem.operands import INPUTS, KEY, QUERY, Arrays, Operand
-from jax_attn._problem.option import Mask, Option, OptionValues
+from jax_attn._problem import Arrays, CallShape, Config, MeshAxes, Operand, Option, Problem, meshes
+from jax_attn._problem.operands import INPUTS, KEY, QUERY
+from jax_attn._problem.option import Mask, OptionValues
 from jax_attn._problem.positions import Placement
-from jax_attn._problem.problem import Problem
-from jax_attn._problem.shapes import CallShape
 from jax_attn._problem.storage import Storage, Stored
 
 

@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._api import arguments
+from jax_attn._api.arguments import PreparedCall
 from jax_attn._api.defaults import Name
 from jax_attn._api.keywords import Alignment, AttentionOptions, Integers, MaskFunction, ScoreFunction, Window
 from jax_attn._api.running import AttentionResult, run_call
@@ -37,6 +38,18 @@ def dot_product_attention(
     return_max_logit: Literal[False] = False,
     **options: Unpack[AttentionOptions],
 ) -> tuple[Array, Array]: ...
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: bool,
+    return_max_logit: Literal[False] = False,
+    **options: Unpack[AttentionOptions],
+) -> Array | tuple[Array, Array]: ...
 @overload
 def dot_product_attention(
     query: ArrayLike,
@@ -175,3 +188,8 @@ def with_defaults(*positional: object, **named: object) -> dict[str, Any]:
     bound = inspect.signature(dot_product_attention).bind(*positional, **named)
     bound.apply_defaults()
     return bound.arguments
+
+
+def prepare_call(*positional: object, **named: object) -> PreparedCall:
+    """Checks the arguments of a call of `dot_product_attention`, without running it."""
+    return arguments.prepare(with_defaults(*positional, **named))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout
 
 Choice = TypeVar("Choice", bound=str | None)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._problem.device_group import MeshAxes
+from jax_attn._problem import MeshAxes
 from jax_attn._problem.meshes import by_propagation
 
 IntegerArray = Array | np.ndarray
@@ -75,10 +75,10 @@ def relabel(query_ids: IntegerArray, key_ids: IntegerArray, ring: MeshAxes) -> t
         _words(ids.__array_namespace__().broadcast_to(ids, (*batch, ids.shape[-1]))) for ids in (query_ids, key_ids)
     )
     specs = tuple(jax.typeof(words[0]).sharding.spec for words in (query_words, key_words))
-    return by_propagation(_ranks, specs, query_words, key_words, static=(ring,))
+    return by_propagation(_ranks, specs, query_words, key_words, ring=ring)
 
 
-def _ranks(ring: MeshAxes, query_words: list[Array], key_words: list[Array]) -> tuple[Array, Array]:
+def _ranks(query_words: list[Array], key_words: list[Array], ring: MeshAxes) -> tuple[Array, Array]:
     """Each id's rank among its example's distinct ids."""
     words = [jnp.concatenate(pair, axis=-1) for pair in zip(query_words, key_words, strict=True)]
     own = words[0].shape[-1]

@@ -8,8 +8,7 @@ from jax.typing import ArrayLike
 
 from jax_attn._api import checks
 from jax_attn._api.running import as_one_program
-from jax_attn._problem import rows
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout, rows
 from jax_attn._problem.operands import OUTPUT, ROW_MAX, ROW_SUM, accumulation_dtype
 
 

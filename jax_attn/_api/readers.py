@@ -10,10 +10,8 @@ from jax import Array
 
 from jax_attn._api import checks, integers, shapes
 from jax_attn._api.keywords import Arguments
-from jax_attn._problem import dropout, masks, meshes, positions, scores, softmax
+from jax_attn._problem import CallShape, Option, dropout, masks, meshes, positions, scores, softmax
 from jax_attn._problem.operands import saturating_add
-from jax_attn._problem.option import Option
-from jax_attn._problem.shapes import CallShape
 
 # Each option comes with its arrays, in the order of its `operands`.
 ReadOptions = Iterator[tuple[Option, tuple[Array, ...]]]

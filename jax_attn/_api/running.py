@@ -11,11 +11,8 @@ from jax.typing import DTypeLike
 
 from jax_attn._core import primitive
 from jax_attn._core.sharding import explicit
-from jax_attn._problem import meshes, rows
-from jax_attn._problem.config import Config
-from jax_attn._problem.device_group import MeshAxes
-from jax_attn._problem.layout import Layout
-from jax_attn._problem.operands import OUTPUT, QUERY, ROW_MAX, ROW_SUM, Arrays
+from jax_attn._problem import Arrays, Config, Layout, MeshAxes, meshes, rows
+from jax_attn._problem.operands import OUTPUT, QUERY, ROW_MAX, ROW_SUM
 from jax_attn._problem.passes import FORWARD
 from jax_attn._problem.softmax import MAX_LOGIT
 from jax_attn._problem.storage import Storage

@@ -7,10 +7,8 @@ from jax import Array
 from jax_attn._api import checks, integers
 from jax_attn._api.integers import IntegerArray
 from jax_attn._core.sharding import explicit
-from jax_attn._problem.device_group import MeshAxes
-from jax_attn._problem.layout import Layout
-from jax_attn._problem.operands import QUERY, Arrays
-from jax_attn._problem.shapes import CallShape
+from jax_attn._problem import Arrays, CallShape, Layout, MeshAxes
+from jax_attn._problem.operands import QUERY
 
 
 def checked_inputs(given: Arrays, layout: Layout) -> Arrays:

@@ -4,13 +4,10 @@ import math
 
 from jax import Array
 
-from jax_attn._problem.operands import QUERY, Arrays, Operand
-from jax_attn._problem.option import Option
-from jax_attn._problem.passes import Pass
-from jax_attn._problem.problem import Problem
+from jax_attn._problem import Arrays, Operand, Option, Pass, Problem, Settings
+from jax_attn._problem.operands import QUERY
 from jax_attn._problem.rows import RowStatistics
 from jax_attn._problem.scores import SCALES, Scale
-from jax_attn._problem.tuning import Settings
 
 
 class Backend:

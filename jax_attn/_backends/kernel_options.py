@@ -1,8 +1,7 @@
 """The options that this library's own kernels apply. A new option is refused by them until it is listed here."""
 
 from jax_attn._mods.options import MaskMod, ScoreMod
-from jax_attn._problem import dropout, masks, positions, scores, softmax, storage
-from jax_attn._problem.option import Option
+from jax_attn._problem import Option, dropout, masks, positions, scores, softmax, storage
 from jax_attn._problem.tangents import Tangents
 
 # Those that change what attention computes. The CUDA backend binds them all in one way.

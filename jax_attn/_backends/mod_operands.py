@@ -14,9 +14,9 @@ from jax import Array, lax
 
 from jax_attn._mods.options import MaskMod, Mod, ScoreMod
 from jax_attn._mods.program.ir import Program
+from jax_attn._problem import Arrays, Operand, Problem
 from jax_attn._problem.masks import QUERY_LENGTHS
-from jax_attn._problem.operands import QUERY, Arrays, Operand
-from jax_attn._problem.problem import Problem
+from jax_attn._problem.operands import QUERY
 from jax_attn._problem.storage import QUERY_STARTS, Ragged, owners_of
 
 Padding = tuple[int, int]  # How many queries and keys beyond the call's a kernel may read.

@@ -9,10 +9,9 @@ from jax.typing import DTypeLike
 
 from jax_attn._backends import unpacked
 from jax_attn._backends.backend import Backend
-from jax_attn._problem.config import Config
+from jax_attn._problem import Arrays, Config, Layout, Operand, Pass, Problem
 from jax_attn._problem.dropout import Dropout
 from jax_attn._problem.grid import Grid
-from jax_attn._problem.layout import Layout
 from jax_attn._problem.masks import KEY_LENGTHS, QUERY_LENGTHS
 from jax_attn._problem.operands import (
     D_LOG_SUM_EXP,
@@ -26,13 +25,9 @@ from jax_attn._problem.operands import (
     T_LOG_SUM_EXP,
     T_OUTPUT,
     VALUE,
-    Arrays,
-    Operand,
     accumulation_dtype,
 )
 from jax_attn._problem.option import ScoreChange
-from jax_attn._problem.passes import Pass
-from jax_attn._problem.problem import Problem
 from jax_attn._problem.rows import RowStatistics, round_output
 from jax_attn._problem.softmax import MAX_LOGIT, SINKS, OutputRemainder
 from jax_attn._problem.storage import Storage

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_attn._problem import blocks
+from jax_attn._problem import Arrays, Operand, Problem, blocks
 from jax_attn._problem.masks import LEFT_SIDES, QUERY_LENGTHS, Left
-from jax_attn._problem.operands import KEY, QUERY, VALUE, Arrays, Operand, accumulation_dtype
+from jax_attn._problem.operands import KEY, QUERY, VALUE, accumulation_dtype
 from jax_attn._problem.positions import OFFSETS, excess
-from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import LAYER_INDICES, PAGE_TABLE, QUERY_STARTS, SCALES_OF, Layers, Pages, Ragged, Storage
 
 Forward = Callable[[Problem, Arrays], Arrays]

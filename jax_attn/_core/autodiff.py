@@ -20,9 +20,7 @@ from jax.interpreters import ad
 from jax_attn._core import primitive, terms
 from jax_attn._core.terms import Term
 from jax_attn._mods.program.derivatives import config_for_primals
-from jax_attn._problem import rows
-from jax_attn._problem.config import Config
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Arrays, Avals, Config, Operand, Runner, Signature, rows
 from jax_attn._problem.masks import QUERY_LENGTHS
 from jax_attn._problem.meshes import by_propagation
 from jax_attn._problem.operands import (
@@ -37,12 +35,9 @@ from jax_attn._problem.operands import (
     T_LOG_SUM_EXP,
     T_OUTPUT,
     VALUE,
-    Arrays,
-    Avals,
-    Operand,
     upcast,
 )
-from jax_attn._problem.passes import FORWARD, TANGENT, BackwardPass, ForwardPass, Runner, Signature, TangentPass
+from jax_attn._problem.passes import FORWARD, TANGENT, BackwardPass, ForwardPass, TangentPass
 from jax_attn._problem.softmax import OutputRemainder
 from jax_attn._problem.storage import Storage
 from jax_attn._problem.tangents import Tangents
@@ -208,9 +203,7 @@ def _zero_beyond_lengths(signature: Signature, arrays: Arrays, x: Array) -> Arra
     if QUERY_LENGTHS not in arrays:
         return x
     lengths = signature.composite.local_lengths(arrays[QUERY_LENGTHS]) if signature.composite else arrays[QUERY_LENGTHS]
-    return by_propagation(
-        Layout.zero_beyond, jax.typeof(x).sharding.spec, x, lengths, static=(signature.config.layout,)
-    )
+    return by_propagation(signature.config.layout.zero_beyond, jax.typeof(x).sharding.spec, x, lengths)
 
 
 _attention.defvjp(_vjp_forward, _vjp_backward, symbolic_zeros=True)

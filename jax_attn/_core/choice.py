@@ -15,9 +15,8 @@ from jax_attn._backends.cuda.sm90 import Sm90
 from jax_attn._backends.cudnn import limits as cudnn_limits
 from jax_attn._backends.cudnn.backend import Cudnn
 from jax_attn._backends.reference import Xla
-from jax_attn._problem.config import Config
-from jax_attn._problem.passes import FORWARD, BackwardPass, Pass
-from jax_attn._problem.problem import Problem, Target
+from jax_attn._problem import Config, Pass, Problem, Target
+from jax_attn._problem.passes import FORWARD, BackwardPass
 from jax_attn._problem.softmax import OutputRemainder
 
 BLOCKWISE, CUDNN = Blockwise(), Cudnn()

@@ -17,8 +17,7 @@ from jax_attn._backends import reference
 from jax_attn._core import choice, fallback, shared_keys, tuned
 from jax_attn._core.fallback import Admission, Result
 from jax_attn._core.tuned import KernelChoice
-from jax_attn._problem import rows
-from jax_attn._problem.config import Config
+from jax_attn._problem import Arrays, Config, Operand, Pass, Problem, Runner, Target, rows
 from jax_attn._problem.kernel_use import Gate
 from jax_attn._problem.operands import (
     D_LOG_SUM_EXP,
@@ -29,12 +28,9 @@ from jax_attn._problem.operands import (
     ROW_SUM,
     T_LOG_SUM_EXP,
     TANGENT_RESULTS,
-    Arrays,
-    Operand,
     sum_to,
 )
-from jax_attn._problem.passes import FORWARD, BackwardPass, ForwardPass, Pass, Runner, TangentPass
-from jax_attn._problem.problem import Problem, Target
+from jax_attn._problem.passes import FORWARD, BackwardPass, ForwardPass, TangentPass
 from jax_attn._problem.softmax import SINKS, OutputRemainder, Sinks
 from jax_attn._problem.storage import Storage
 from jax_attn._problem.tangents import Tangents, mixed_derivative

@@ -8,8 +8,7 @@ from jax_attn._backends.cuda.verdicts import Verdict
 from jax_attn._core import choice
 from jax_attn._core.sharding import hosts
 from jax_attn._core.tuned import KernelChoice
-from jax_attn._problem.passes import Pass
-from jax_attn._problem.problem import Problem
+from jax_attn._problem import Pass, Problem
 
 Result = TypeVar("Result")
 

@@ -19,10 +19,9 @@ from jax.interpreters import batching, mlir, xla
 from jax_attn._core import choice, device_pass, same_program
 from jax_attn._core.sharding import explicit, partitioning
 from jax_attn._core.verification import first_use
-from jax_attn._problem import meshes
-from jax_attn._problem.config import Config
-from jax_attn._problem.operands import OUTPUT, QUERY, ROW_SUM, Arrays, Operand
-from jax_attn._problem.passes import BackwardPass, Composite, Pass, Runner, Signature, TangentPass
+from jax_attn._problem import Arrays, Config, Operand, Pass, Runner, Signature, meshes
+from jax_attn._problem.operands import OUTPUT, QUERY, ROW_SUM
+from jax_attn._problem.passes import BackwardPass, Composite, TangentPass
 
 
 def run(config: Config, pass_: Pass, arrays: Arrays) -> Arrays:

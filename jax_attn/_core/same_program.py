@@ -8,7 +8,7 @@ from jax_attn._backends.cuda import nvrtc, verdicts
 from jax_attn._backends.cudnn import jax_primitives
 from jax_attn._core import choice, tuning_file
 from jax_attn._core.sharding import hosts
-from jax_attn._problem.config import Config
+from jax_attn._problem import Config
 from jax_attn._problem.tuning import Winner
 
 

@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_attn._problem.config import Config, batch_labels
-from jax_attn._problem.operands import KEY, QUERY, VALUE, Arrays, Operand, Shapes, accumulation_dtype, sum_to
-from jax_attn._problem.passes import BACKWARD, ForwardPass, Pass, Runner
+from jax_attn._problem import Arrays, Config, Operand, Pass, Runner, Shapes
+from jax_attn._problem.config import batch_labels
+from jax_attn._problem.operands import KEY, QUERY, VALUE, accumulation_dtype, sum_to
+from jax_attn._problem.passes import BACKWARD, ForwardPass
 from jax_attn._problem.storage import Storage
 
 _SHORT = 64  # With more queries than this, a forward kernel's tiles are full, and packing would be a needless copy.

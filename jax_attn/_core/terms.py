@@ -18,8 +18,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 
-from jax_attn._problem import rows
-from jax_attn._problem.config import Config
+from jax_attn._problem import Arrays, Avals, Config, Operand, Pass, Runner, rows
 from jax_attn._problem.meshes import by_propagation
 from jax_attn._problem.operands import (
     COTANGENTS,
@@ -30,12 +29,9 @@ from jax_attn._problem.operands import (
     QUERY,
     ROW_MAX,
     ROW_SUM,
-    Arrays,
-    Avals,
-    Operand,
     sum_to,
 )
-from jax_attn._problem.passes import TANGENT, BackwardPass, Pass, Runner, TangentPass
+from jax_attn._problem.passes import TANGENT, BackwardPass, TangentPass
 from jax_attn._problem.tangents import Tangents
 
 Value = TypeVar("Value")
@@ -204,24 +200,16 @@ def broadcast_to_tangents(arrays: Arrays, tangents: Avals) -> Arrays:
             return x
         specs = zip(x.shape, jax.typeof(x).sharding.spec, tangent.sharding.spec, strict=True)
         spec = jax.P(*(theirs if size == 1 else own for size, own, theirs in specs))
-        return by_propagation(_broadcast_to, spec, x, static=(shape,))
+        return by_propagation(jnp.broadcast_to, spec, x, shape=shape)
 
     return {operand: broadcast(arrays[operand], tangent) for operand, tangent in tangents.items()}
-
-
-def _broadcast_to(shape: tuple[int, ...], x: Array) -> Array:
-    return jnp.broadcast_to(x, shape)
 
 
 def as_cotangent(gradient: Array, aval: ShapedArray) -> Array:
     """Sums, reshards and casts a gradient to the type `aval`."""
     if (gradient.shape, jax.typeof(gradient).sharding.spec) != (aval.shape, aval.sharding.spec):
-        gradient = by_propagation(_sum_to, aval.sharding.spec, gradient, static=(aval.shape,))
+        gradient = by_propagation(sum_to, aval.sharding.spec, gradient, shape=aval.shape)
     return gradient.astype(aval.dtype)
-
-
-def _sum_to(shape: tuple[int, ...], x: Array) -> Array:
-    return sum_to(x, shape)
 
 
 def _scale_rows(config: Config, factors: Array, arrays: Arrays) -> Arrays:

@@ -8,10 +8,9 @@ import jax
 from jax_attn._backends.backend import Backend
 from jax_attn._core import choice
 from jax_attn._core.shared_keys import Packing
-from jax_attn._problem.config import Config
-from jax_attn._problem.passes import FORWARD, ForwardPass, Pass
-from jax_attn._problem.problem import Problem
-from jax_attn._problem.tuning import Candidate, Settings
+from jax_attn._problem import Config, Pass, Problem, Settings
+from jax_attn._problem.passes import FORWARD, ForwardPass
+from jax_attn._problem.tuning import Candidate
 
 
 class KernelChoice(NamedTuple):

@@ -12,8 +12,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from jax_attn._backends.cuda import cache
+from jax_attn._problem import Settings
 from jax_attn._problem.passes import BACKWARD, FORWARD
-from jax_attn._problem.tuning import Candidate, Settings, Winner
+from jax_attn._problem.tuning import Candidate, Winner
 
 _FORMAT = 1
 _EMPTY = json.dumps({"format": _FORMAT, "devices": {}}).encode()

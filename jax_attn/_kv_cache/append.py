@@ -16,8 +16,7 @@ from jax_attn._kv_cache.page_table import PagedBatch, PoolShape, checked_layer
 from jax_attn._kv_cache.paged import checked_fixed_scales, checked_pages, checked_scales
 from jax_attn._kv_cache.stored import quantise
 from jax_attn._kv_cache.writer import write_tokens
-from jax_attn._problem import meshes
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout, meshes
 from jax_attn._problem.operands import accumulation_dtype
 
 
@@ -98,7 +97,7 @@ def _append(
     tokens = tokens.astype(accumulation_dtype(tokens.dtype))
     is_owned, is_valid = (
         x[..., None, None]
-        for x in meshes.by_propagation(_row_flags, (jax.P(), jax.P()), batch, layer, static=(pool, shape))
+        for x in meshes.by_propagation(_row_flags, (jax.P(), jax.P()), batch, layer, pool=pool, shape=shape)
     )
     # If a token has no place, the sequence's others are stored as NaN, so that later calls show the loss.
     poisoned = jnp.where(is_valid, tokens, jnp.nan)
@@ -117,7 +116,7 @@ def _append(
     return write(pages, quantise(tokens, pages.dtype, fixed)[0]), jnp.where(is_lost, jnp.nan, scales)
 
 
-def _row_flags(pool: PoolShape, shape: tuple[int, ...], batch: PagedBatch, layer: Array | None) -> tuple[Array, Array]:
+def _row_flags(batch: PagedBatch, layer: Array | None, pool: PoolShape, shape: tuple[int, ...]) -> tuple[Array, Array]:
     """For each row of the call: whether it belongs to a sequence, and whether all of that one's tokens have a place."""
     sequence, _, is_owned = batch.locate_rows(shape)
     return is_owned, jnp.append(batch.are_valid(pool, layer, lookback=0, rows_are_tokens=True), False)[sequence]

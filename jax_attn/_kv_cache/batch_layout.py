@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._api import checks, integers
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout
 
 
 class BatchLayout(NamedTuple):

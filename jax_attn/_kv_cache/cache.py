@@ -13,15 +13,15 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_attn._api import checks, integers
 from jax_attn._api.keywords import CommonOptions, Integers
+from jax_attn._api.result_types import as_result, attention_method
 from jax_attn._api.running import AttentionResult
 from jax_attn._kv_cache import cross, operations, rolling
 from jax_attn._kv_cache.batch_layout import BatchLayout
 from jax_attn._kv_cache.layer_cache import Chunk, LayerCache, raise_if_known
 from jax_attn._kv_cache.page_table import checked_layer
-from jax_attn._kv_cache.result_types import as_result, attention_method
 from jax_attn._kv_cache.spec import CacheSpec, checked_dtype, checked_spec
 from jax_attn._kv_cache.variables import empty_variables
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout
 
 
 class AttendOptions(CommonOptions, total=False):

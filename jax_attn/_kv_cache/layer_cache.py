@@ -15,7 +15,7 @@ from jax_attn._kv_cache.spec import CacheSpec
 from jax_attn._kv_cache.stored import quantise
 from jax_attn._kv_cache.variables import SCALES, buffer_names
 from jax_attn._kv_cache.writer import write_tokens
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout
 
 
 class Chunk(NamedTuple):

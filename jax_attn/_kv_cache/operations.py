@@ -15,7 +15,7 @@ from jax_attn._kv_cache.batch_layout import align_with_results
 from jax_attn._kv_cache.layer_cache import Chunk, LayerCache, raise_if_known
 from jax_attn._kv_cache.stored import StoredKV, merge_page_axes
 from jax_attn._kv_cache.variables import SCALES
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout
 
 _READERS = {"dense": dense.read, "paged": dense.read, "rolling": rolling.read, "cross": cross.read}
 _NEGATIVE_INDEX = "have a negative `cache_index`. Take back no more tokens than they were given."

@@ -114,7 +114,7 @@ class PagedBatch:
         """
         spec = jax.P(jax.typeof(self.page_table).sharding.spec[0])
         lookback = jnp.asarray(lookback, np.uint32)
-        return meshes.by_propagation(_readable_lengths, (spec, spec), self, lookback, static=(pool,))
+        return meshes.by_propagation(_readable_lengths, (spec, spec), self, lookback, pool=pool)
 
     def are_valid(self, pool: PoolShape, layer: Array | None, lookback: Array | int, rows_are_tokens: bool) -> Array:
         """[B]: whether a sequence's pages, length, starts and layer are valid.
@@ -122,7 +122,7 @@ class PagedBatch:
         One with no rows needs no pages. With `rows_are_tokens` its length must count its rows, which queries that are
         not causal can do without. On Explicit axes, call it within `meshes.by_propagation`.
         """
-        is_served, _ = _readable_lengths(pool, self, jnp.asarray(lookback, np.uint32))
+        is_served, _ = _readable_lengths(self, jnp.asarray(lookback, np.uint32), pool)
         if rows_are_tokens:
             is_served &= self.lengths >= self.rows
         if layer is not None and pool.layers:
@@ -144,10 +144,10 @@ class PagedBatch:
 
     def pages_and_slots(self, pool: PoolShape, shape: tuple[int, ...]) -> tuple[Array, Array]:
         """For each row of the call: its page, which is out of range if it has none, and its slot in that page."""
-        return meshes.by_propagation(_pages_and_slots, (jax.P(), jax.P()), self, static=(pool.page_size, shape))
+        return meshes.by_propagation(_pages_and_slots, (jax.P(), jax.P()), self, page_size=pool.page_size, shape=shape)
 
 
-def _pages_and_slots(page_size: int, shape: tuple[int, ...], batch: PagedBatch) -> tuple[Array, Array]:
+def _pages_and_slots(batch: PagedBatch, page_size: int, shape: tuple[int, ...]) -> tuple[Array, Array]:
     if not batch.page_table.size:
         return jnp.full(shape, -1, np.int32), jnp.zeros(shape, np.int32)
     sequence, position, is_owned = batch.locate_rows(shape)
@@ -168,7 +168,7 @@ def _disjoint_rows(bounds: Array, rows: int) -> tuple[Array, Array, Array]:
     return jnp.where(has_rows, ends - starts, 0).clip(0), starts, ~is_in_order | overlaps
 
 
-def _readable_lengths(pool: PoolShape, batch: PagedBatch, lookback: Array) -> tuple[Array, Array]:
+def _readable_lengths(batch: PagedBatch, lookback: Array, pool: PoolShape) -> tuple[Array, Array]:
     table, lengths = batch.page_table, batch.lengths
     begins = excess((lengths - batch.rows).clip(0).astype(np.uint32), lookback).astype(np.int32)
     are_valid = ~pool.missing_pages(table, begins, lengths).any(axis=1) & (lengths <= table.shape[1] * pool.page_size)

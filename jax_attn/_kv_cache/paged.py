@@ -15,15 +15,14 @@ from jax_attn._api.arguments import PreparedCall
 from jax_attn._api.attention import with_defaults
 from jax_attn._api.defaults import Name
 from jax_attn._api.keywords import Integers, MaskFunction, ScoreFunction, Window
+from jax_attn._api.result_types import as_result, attention_function
 from jax_attn._api.running import AttentionResult, OutputSpec, as_one_program, run_call
 from jax_attn._kv_cache.page_errors import require_valid_batch
 from jax_attn._kv_cache.page_table import PagedBatch, PoolShape, checked_layer
-from jax_attn._kv_cache.result_types import as_result, attention_function
 from jax_attn._kv_cache.stored import StoredKV, merge_page_axes
-from jax_attn._problem import meshes
-from jax_attn._problem.config import Config
+from jax_attn._problem import Arrays, Config, meshes
 from jax_attn._problem.masks import KEY_LENGTHS, LEFT_SIDES, Left
-from jax_attn._problem.operands import QUERY, Arrays
+from jax_attn._problem.operands import QUERY
 from jax_attn._problem.storage import LAYER_INDICES, STORED_DTYPES
 
 
@@ -204,12 +203,12 @@ def _run_paged(
     )
     arrays = arrays | {KEY_LENGTHS: batch.readable_lengths(pool, lookback)[1]}  # So that no bad page is read.
     results = [x if batch.starts is None else x[0] for x in jax.tree.leaves(run_call(config, output_spec, arrays))]
-    specs, static = tuple(jax.typeof(x).sharding.spec for x in results), (pool, is_causal)
-    return as_result(meshes.by_propagation(_fill_unserved_rows, specs, results, batch, layer, lookback, static=static))
+    specs, static = tuple(jax.typeof(x).sharding.spec for x in results), {"pool": pool, "is_causal": is_causal}
+    return as_result(meshes.by_propagation(_fill_unserved_rows, specs, results, batch, layer, lookback, **static))
 
 
 def _fill_unserved_rows(
-    pool: PoolShape, is_causal: bool, results: list[Array], batch: PagedBatch, layer: Array | None, lookback: Array
+    results: list[Array], batch: PagedBatch, layer: Array | None, lookback: Array, pool: PoolShape, is_causal: bool
 ) -> tuple[Array, ...]:
     """Puts NaN in an invalid sequence's rows. A row of no sequence is empty, unless bad starts may have meant it."""
     shape, are_valid = results[0].shape[:-2], batch.are_valid(pool, layer, lookback, rows_are_tokens=is_causal)

@@ -135,8 +135,6 @@ def _require_fit(tokens: int, slots: int) -> None:
 
 def _take(x: Array, indices: Array, axis: int) -> Array:
     """`take_along_axis` with the sharding of the indices. Any other axis may have size 1 in either array."""
-    return meshes.by_propagation(_take_clipped, jax.typeof(indices).sharding.spec, x, indices, static=(axis,))
-
-
-def _take_clipped(axis: int, x: Array, indices: Array) -> Array:
-    return jnp.take_along_axis(x, indices, axis, mode="clip")
+    return meshes.by_propagation(
+        jnp.take_along_axis, jax.typeof(indices).sharding.spec, x, indices, axis=axis, mode="clip"
+    )

@@ -11,9 +11,8 @@ from jax import Array
 
 from jax_attn._api import arguments, checks, shapes
 from jax_attn._api.arguments import PreparedCall
-from jax_attn._problem import storage
+from jax_attn._problem import Option, storage
 from jax_attn._problem.operands import KEY, QUERY, VALUE
-from jax_attn._problem.option import Option
 
 
 class StoredKV(NamedTuple):

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, Sharding
 from jax.typing import DTypeLike
 
 from jax_attn._kv_cache.spec import CacheSpec
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout
 from jax_attn._problem.storage import QUANTISED_DTYPES
 
 SCALES = ("key_scales", "value_scales")

@@ -13,8 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jax_attn._api.running import as_one_program
-from jax_attn._problem import meshes
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout, meshes
 
 # XLA's CPU backend scatters into an array of these by converting all of it to a wider type and back.
 _WIDENED_ON_CPU = (jnp.float8_e4m3fn, *[jnp.bfloat16] * (jax.__version_info__ < (0, 11, 2)))
@@ -63,10 +62,10 @@ def _write(axes: ScatterAxes, buffer: Array, tokens: Array, *indices: Array) -> 
     # A loop over the tokens would gather a buffer whose examples or heads lie on several devices.
     may_be_split = set(axes.paired) != {None} and (any(spec[: len(axes.paired)]) or mesh.auto_axes)
     write = _scatter_narrow if buffer.dtype in _WIDENED_ON_CPU and not may_be_split else _scatter
-    return meshes.by_propagation(write, spec, buffer, tokens, *indices, static=(axes,))
+    return meshes.by_propagation(write, spec, buffer, tokens, *indices, axes=axes)
 
 
-def _scatter(axes: ScatterAxes, buffer: Array, tokens: Array, *indices: Array) -> Array:
+def _scatter(buffer: Array, tokens: Array, *indices: Array, axes: ScatterAxes) -> Array:
     """Not `dynamic_update_slice`, which would shift a padded chunk back over old tokens to make it fit."""
     rank = indices[0].ndim
     addressed = tuple(axis for axis, source in enumerate(axes.paired) if source is None)
@@ -78,7 +77,7 @@ def _scatter(axes: ScatterAxes, buffer: Array, tokens: Array, *indices: Array) -
     return lax.scatter(buffer, stacked, tokens, numbers, unique_indices=axes.is_one_to_one, mode="drop")
 
 
-def _scatter_narrow(axes: ScatterAxes, *operands: Array) -> Array:
+def _scatter_narrow(*operands: Array, axes: ScatterAxes) -> Array:
     return _scatter_narrow_p.bind(*meshes.varying_alike(operands), axes=axes)
 
 
@@ -129,7 +128,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Array | ad.Zero], axes: Sc
     """The tangent is the scatter's, which JAX can transpose and differentiate again."""
     buffer, tokens, *indices = primals
     directions = tuple(map(ad.instantiate_zeros, tangents[:2]))
-    _, tangent = jax.jvp(lambda *written: _scatter(axes, *written, *indices), (buffer, tokens), directions)
+    _, tangent = jax.jvp(lambda *written: _scatter(*written, *indices, axes=axes), (buffer, tokens), directions)
     return _scatter_narrow_p.bind(*primals, axes=axes), tangent
 
 
@@ -152,5 +151,5 @@ _scatter_narrow_p.def_abstract_eval(lambda buffer, *_, axes: buffer)
 _scatter_narrow_p.def_impl(functools.partial(xla.apply_primitive, _scatter_narrow_p))
 ad.primitive_jvps[_scatter_narrow_p] = _jvp
 batching.fancy_primitive_batchers[_scatter_narrow_p] = _batch
-mlir.register_lowering(_scatter_narrow_p, mlir.lower_fun(lambda *x, axes: _scatter(axes, *x), multiple_results=False))
+mlir.register_lowering(_scatter_narrow_p, mlir.lower_fun(_scatter, multiple_results=False))
 mlir.register_lowering(_scatter_narrow_p, mlir.lower_fun(_copy_bits, multiple_results=False), platform="cpu")

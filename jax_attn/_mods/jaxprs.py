@@ -9,8 +9,7 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn, Literal, Var
 
-from jax_attn._problem import meshes
-from jax_attn._problem.operands import Shaped
+from jax_attn._problem import Shaped, meshes
 
 # Primitives, by name. A call is listed with the parameter that holds its jaxpr.
 CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr"}

@@ -12,9 +12,9 @@ from jax import Array
 
 from jax_attn._mods.program import bounds, lowering
 from jax_attn._mods.program.ir import READS, Program, Step, eval_step
+from jax_attn._problem import Arrays, Operand, Option, Shapes
 from jax_attn._problem.grid import Grid, Span
-from jax_attn._problem.operands import Arrays, Operand, Shapes
-from jax_attn._problem.option import Block, Mask, Option, ScoreChange
+from jax_attn._problem.option import Block, Mask, ScoreChange
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_attn._api import checks, defaults
 from jax_attn._api.attention import dot_product_attention
 from jax_attn._api.keywords import Alignment, Integers
+from jax_attn._api.result_types import attention_function
 from jax_attn._api.running import AttentionResult
-from jax_attn._kv_cache.result_types import attention_function
 from jax_attn._nn.mask import boolean_mask, poison_if_additive
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout
 from jax_attn._problem.operands import accumulation_dtype
 
 

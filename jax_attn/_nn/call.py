@@ -12,7 +12,7 @@ from jax_attn._api.keywords import Alignment, CommonOptions, Integers
 from jax_attn._nn import delegate
 from jax_attn._nn.mask import boolean_mask
 from jax_attn._nn.settings import AttentionModule
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout
 
 
 class CallOptions(CommonOptions, total=False):

@@ -19,7 +19,7 @@ from jax_attn._nn.positions import Rope
 from jax_attn._nn.settings import layout_of, spec_of
 from jax_attn._parallel.context import attention as context_parallel
 from jax_attn._parallel.ring.attention import after_local_rotation, ring_attention
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout
 
 
 def run_attention(
@@ -67,7 +67,7 @@ def _attend_without_cache(
     context = context_parallel.context_of(module.context_parallel, module.context_axis)
     if context and not call.is_initializing:
         delegate.require_replaceable(module.attention_fn, options, "`context_parallel` runs jax_attn's own kernels")
-        return jax.tree.leaves(context_parallel.attend(context, with_defaults(query, key, value, **options)))
+        return jax.tree.leaves(context_parallel.split_attention(context, with_defaults(query, key, value, **options)))
     with after_local_rotation() if counts_tokens and not is_ring else contextlib.nullcontext():
         return delegate.call_attention_fn(module, (query, key, value), options, () if is_ring else call.always_passed)
 

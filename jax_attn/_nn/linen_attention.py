@@ -14,9 +14,9 @@ from jax.lax import PrecisionLike
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_attn._api.result_types import as_result, attention_method
 from jax_attn._api.running import AttentionResult
 from jax_attn._kv_cache.cache import KVCache
-from jax_attn._kv_cache.result_types import as_result, attention_method
 from jax_attn._kv_cache.spec import CacheSpec
 from jax_attn._kv_cache.variables import SCALES, VARIABLES, buffer_names
 from jax_attn._nn import projections, settings

@@ -10,8 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_attn._api import checks
 from jax_attn._kv_cache.batch_layout import align_with_results
-from jax_attn._problem import meshes
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout, meshes
 
 # Additive masks hide keys with -inf, the dtype's minimum, -1e9, -1e4 or, in Swin, -100.
 _ADDITIVE = -100

@@ -12,8 +12,8 @@ from jax.sharding import NamedSharding, Sharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_attn._api import checks
+from jax_attn._api.result_types import as_result, attention_method
 from jax_attn._api.running import AttentionResult
-from jax_attn._kv_cache.result_types import as_result, attention_method
 from jax_attn._kv_cache.spec import CacheSpec
 from jax_attn._nn import nnx_state, positions, projections, settings
 from jax_attn._nn.attention_fn import flax_attention_fn

@@ -8,7 +8,7 @@ from jax import Array
 from jax.sharding import NamedSharding
 
 from jax_attn._nn.settings import AttentionModule, layout_of, spec_of
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout
 
 
 def inputs_to_project(

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jax_attn._api import checks
 from jax_attn._api.running import as_one_program
 from jax_attn._kv_cache.batch_layout import BatchLayout
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout
 from jax_attn._problem.operands import accumulation_dtype
 
 

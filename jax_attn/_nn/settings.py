@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jax_attn._api import checks
 from jax_attn._kv_cache.spec import CacheSpec, checked_spec
 from jax_attn._parallel.context.attention import Method
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout
 
 QkNorm = Literal["layer", "rms"]
 AttentionFn = Callable[..., Any]  # Flax declares an array as its result. With `return_residual` it is a tuple.

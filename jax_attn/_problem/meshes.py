@@ -63,21 +63,19 @@ def elementwise(function: Callable[..., Array], *arrays: Array) -> Array:
     return by_propagation(function, finest.spec, *arrays)
 
 
-def by_propagation(function: Callable[..., Tree], specs: Hashable, *arguments: object, static: tuple = ()) -> Tree:
-    """Runs `function(*static, *arguments)` with XLA's sharding propagation on the Explicit axes, for operations that
+def by_propagation(function: Callable[..., Tree], specs: Hashable, /, *arguments: object, **static: Hashable) -> Tree:
+    """Runs `function(*arguments, **static)` with XLA's sharding propagation on the Explicit axes, for operations that
     JAX has no sharding rule for. The results are sharded by `specs`."""
     mesh = mesh_of(*map(jax.typeof, jax.tree.leaves(arguments)))
     if not mesh.explicit_axes:
-        return function(*static, *arguments)
-    return _with_auto_axes(function, static, mesh, specs, arguments)
+        return function(*arguments, **static)
+    return _with_auto_axes(function, tuple(static.items()), mesh, specs, arguments)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _with_auto_axes(
-    function: Callable[..., Tree], static: tuple, mesh: AbstractMesh, specs: Hashable, arguments: tuple
-) -> Tree:
+def _with_auto_axes(function: Callable, static: tuple, mesh: AbstractMesh, specs: Hashable, arguments: tuple) -> object:
     with jax.sharding.use_abstract_mesh(mesh):
-        run = functools.partial(function, *static)
+        run = functools.partial(function, **dict(static))
         return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=specs)(*arguments)
 
 

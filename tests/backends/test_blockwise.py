@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import jax_attn
-from jax_attn._api.arguments import prepare
-from jax_attn._api.attention import with_defaults
+from jax_attn._api.attention import prepare_call
 from jax_attn._backends import blockwise, reference
 from jax_attn._core.device_pass import runner_for
 from jax_attn._problem.operands import D_OUTPUT
@@ -88,7 +87,7 @@ def blocks_of_both_passes(monkeypatch, options):
 
     monkeypatch.setattr(reference, "_scores", counted)
     x = make_inputs(1, 128, heads=1, dim=8, dtype=np.float32)["query"]
-    config, arrays, _ = prepare(with_defaults(x, x, x, **options))
+    config, arrays, _ = prepare_call(x, x, x, **options)
     run = jax.jit(runner_for(Target("cpu")), static_argnums=(0, 1))
     results = run(config, FORWARD, arrays)
     backward = BackwardPass(tuple(operand for operand in arrays if operand.has_gradient))

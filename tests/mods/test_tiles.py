@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_attn._api.arguments import prepare
-from jax_attn._api.attention import with_defaults
+from jax_attn._api.attention import prepare_call
 from jax_attn._backends import mod_operands
 from jax_attn._problem.problem import Problem, Target
 from support import dense
@@ -22,7 +21,7 @@ def tile_coverage(mask_mod, batch, heads, queries, keys, tile, offsets=0):
     @jax.jit
     def bounded(offsets):
         query, key = (jnp.zeros((batch, length, heads, 8)) for length in (queries, keys))
-        config, arrays, _ = prepare(with_defaults(query, key, key, mask_mod=mask_mod, query_offset=offsets))
+        config, arrays, _ = prepare_call(query, key, key, mask_mod=mask_mod, query_offset=offsets)
         return mod_operands.coverage(Problem.create(config, Target("cpu"), arrays), arrays, tile)
 
     offsets = np.broadcast_to(np.int32(offsets), batch)

@@ -9,8 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_attn._api.arguments import prepare
-from jax_attn._api.attention import with_defaults
+from jax_attn._api.attention import prepare_call
 from jax_attn._api.keywords import POSITIONAL_OPTIONS, CommonOptions
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._backends.kernel_options import ATTENTION_OPTIONS
@@ -95,7 +94,7 @@ def test_the_keywords_that_go_by_positions_are_listed():
     assert {*values, "key_value_positions", "key_value_segment_ids"} == CommonOptions.__annotations__.keys()
 
     def goes_by_positions(name):
-        config = prepare(with_defaults(x, x, x, **{name: values[name]})).config
+        config = prepare_call(x, x, x, **{name: values[name]}).config
         return config.needs_positions or config.find(Mod)
 
     assert set(filter(goes_by_positions, values)) == POSITIONAL_OPTIONS

@@ -19,7 +19,9 @@ RING = {"t": "ring", "s": "ring"}
 def split_over(method, axes):
     """What a layer with `context_parallel=method` calls, with every option of `dot_product_attention`."""
     context = context_parallel.context_of(method, axes)
-    return harness.taking_learned(lambda *x, **options: context_parallel.attend(context, with_defaults(*x, **options)))
+    return harness.taking_learned(
+        lambda *x, **options: context_parallel.split_attention(context, with_defaults(*x, **options))
+    )
 
 
 def run_ring(inputs, mesh=None, split=RING, *, manual=None, zigzag=False, chunk_size=None, **how):

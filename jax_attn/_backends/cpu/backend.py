@@ -19,12 +19,11 @@ from jax_attn._backends.backend import Backend, query_and_scale_gradients
 from jax_attn._backends.cpu.programs import PassPrograms
 from jax_attn._backends.kernel_options import KERNEL_OPTIONS
 from jax_attn._extension import native
-from jax_attn._problem.operands import INPUTS, KEY, OUTPUT, QUERY, TANGENT_RESULTS, VALUE, Arrays, Operand
-from jax_attn._problem.passes import BACKWARD, FORWARD, TANGENT, BackwardPass, ForwardPass, Pass, TangentPass
-from jax_attn._problem.problem import Problem
+from jax_attn._problem import Arrays, Operand, Pass, Problem, Settings
+from jax_attn._problem.operands import INPUTS, KEY, OUTPUT, QUERY, TANGENT_RESULTS, VALUE
+from jax_attn._problem.passes import BACKWARD, FORWARD, TANGENT, BackwardPass, ForwardPass, TangentPass
 from jax_attn._problem.scores import BIAS, SLOPES, TracedScale
 from jax_attn._problem.storage import STORED_DTYPES, KeyScales, Pages, Ragged, Stored, ValueScales
-from jax_attn._problem.tuning import Settings
 
 for _pass, _handler in ((FORWARD, native.cpu.forward), (TANGENT, native.cpu.tangent), (BACKWARD, native.cpu.backward)):
     jax.ffi.register_ffi_target(f"jax_attn_cpu_{_pass.name}", _handler, platform="cpu")

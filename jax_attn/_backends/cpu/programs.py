@@ -12,8 +12,7 @@ from jax_attn._extension import native
 from jax_attn._mods.options import MaskMod, Mod, ScoreMod
 from jax_attn._mods.program import derivatives, lowering
 from jax_attn._mods.program.ir import Program, Step
-from jax_attn._problem.operands import Arrays, Operand
-from jax_attn._problem.problem import Problem
+from jax_attn._problem import Arrays, Operand, Problem
 from jax_attn._problem.scores import BIAS, SCALES, SLOPES, SoftCap
 from jax_attn._problem.storage import Ragged
 

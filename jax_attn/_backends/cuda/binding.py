@@ -25,9 +25,8 @@ from jax_attn._backends.cuda.plan import Plan
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div
 from jax_attn._backends.kernel_options import ATTENTION_OPTIONS
 from jax_attn._mods.options import MaskMod
-from jax_attn._problem.operands import Arrays, Operand
+from jax_attn._problem import Arrays, Operand, Problem
 from jax_attn._problem.option import ScoreChange
-from jax_attn._problem.problem import Problem
 
 # Sorted, because the order of a kernel's parameters affects its machine code.
 _OPTIONS = sorted(ATTENTION_OPTIONS, key=lambda option: option.__name__)

@@ -14,12 +14,11 @@ from jax_attn._backends.cuda.sm80_tiles import ScoreGradientTiles
 from jax_attn._backends.cuda.tiles import Tiles, dq_block_rows
 from jax_attn._backends.kernel_options import KERNEL_OPTIONS
 from jax_attn._mods.options import ScoreMod
+from jax_attn._problem import Arrays, Operand, Pass, Problem, Settings
 from jax_attn._problem.kernel_use import KernelUse, TileShape
-from jax_attn._problem.operands import INPUTS, Arrays, Operand
-from jax_attn._problem.passes import BACKWARD, FORWARD, TANGENT, BackwardPass, ForwardPass, Pass, TangentPass
-from jax_attn._problem.problem import Problem
+from jax_attn._problem.operands import INPUTS
+from jax_attn._problem.passes import BACKWARD, FORWARD, TANGENT, BackwardPass, ForwardPass, TangentPass
 from jax_attn._problem.scores import BIAS, SCALES, SLOPES
-from jax_attn._problem.tuning import Settings
 
 T = TypeVar("T", bound=Tiles)
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_attn._backends.cuda import nvrtc
+from jax_attn._problem import Problem
 from jax_attn._problem.operands import QUERY
-from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Storage
 
 _MAX_LENGTH = 2**30 - 1  # Kernels add two positions in 32 bits.

@@ -1,8 +1,8 @@
 """When the forward kernels pack several heads into a tile (pack-GQA), and split the keys between blocks (split-KV)."""
 
 from jax_attn._backends.cuda.tiles import ceil_div
+from jax_attn._problem import Problem
 from jax_attn._problem.operands import OUTPUT
-from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Pages
 
 _MAX_SPLITS, _MAX_PARTIAL_BYTES = 128, 128 << 20

@@ -10,10 +10,9 @@ from jax_attn._backends.cuda.heuristics import shortest_split, uses_varlen_sched
 from jax_attn._backends.cuda.parameters import Arguments, NullPointer, SmallArray, Strided
 from jax_attn._backends.cuda.plan import Plan
 from jax_attn._backends.cuda.tiles import Tiles
-from jax_attn._problem import storage
+from jax_attn._problem import Arrays, Operand, Problem, storage
 from jax_attn._problem.masks import KEY_LENGTHS, QUERY_LENGTHS, Left
-from jax_attn._problem.operands import KEY, QUERY, VALUE, Arrays, Operand
-from jax_attn._problem.problem import Problem
+from jax_attn._problem.operands import KEY, QUERY, VALUE
 from jax_attn._problem.storage import Latent, Layers, Pages, Ragged, Storage
 
 

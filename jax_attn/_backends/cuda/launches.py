@@ -24,10 +24,9 @@ from jax_attn._backends.cuda.plan import Plan
 from jax_attn._backends.cuda.source import Source
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div, dq_block_rows
 from jax_attn._mods.program.ir import Program
-from jax_attn._problem import rows
+from jax_attn._problem import Arrays, Operand, Problem, rows
 from jax_attn._problem.masks import QUERY_LENGTHS
-from jax_attn._problem.operands import D_OUTPUT, KEY, OUTPUT_PARTS, QUERY, RESULTS, VALUE, Arrays, Operand
-from jax_attn._problem.problem import Problem
+from jax_attn._problem.operands import D_OUTPUT, KEY, OUTPUT_PARTS, QUERY, RESULTS, VALUE
 from jax_attn._problem.storage import Storage
 
 _SPLITS_PER_LANE = 8  # As in attention/split_kv.cuh.

@@ -15,8 +15,8 @@ from jax_attn._backends.cuda.tiles import Tiles, round_up
 from jax_attn._mods.options import MaskMod, Mod
 from jax_attn._mods.program import lowering
 from jax_attn._mods.program.ir import ACCUMULATIONS, READS, Program, Step
-from jax_attn._problem.operands import QUERY, Arrays
-from jax_attn._problem.problem import Problem
+from jax_attn._problem import Arrays, Problem
+from jax_attn._problem.operands import QUERY
 from jax_attn._problem.storage import Ragged
 
 _TYPES = {"float": "float", "int": "int", "uint": "unsigned", "bool": "bool"}

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from jax_attn._backends.cuda.gpus import gpu_of
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div
+from jax_attn._problem import Problem
 from jax_attn._problem.masks import Left, Right
 from jax_attn._problem.positions import Placement
-from jax_attn._problem.problem import Problem
 
 _TARGET_OCCUPANCY = 0.95
 _PARTIAL_SUMS_THRESHOLD = 0.92  # Above this occupancy, dividing a GQA group would cost more than it gains.

@@ -15,8 +15,8 @@ from jax_attn._backends.cuda.source import Source
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div
 from jax_attn._mods.options import ScoreMod
 from jax_attn._mods.program import derivatives, lowering
-from jax_attn._problem.operands import INPUTS, T_LOG_SUM_EXP, T_OUTPUT, Arrays, Operand
-from jax_attn._problem.problem import Problem
+from jax_attn._problem import Arrays, Operand, Problem
+from jax_attn._problem.operands import INPUTS, T_LOG_SUM_EXP, T_OUTPUT
 from jax_attn._problem.scores import BIAS, SCALES, SLOPES
 
 

@@ -12,8 +12,8 @@ from jax_attn._backends.cuda import heuristics
 from jax_attn._backends.cuda.binding import has_derivative
 from jax_attn._backends.cuda.gpus import gpu_of
 from jax_attn._backends.cuda.tiles import Tiles, dq_block_rows, largest_divisor, registers_per_score, round_up
+from jax_attn._problem import Problem
 from jax_attn._problem.operands import KEY, QUERY, VALUE
-from jax_attn._problem.problem import Problem
 from jax_attn._problem.storage import Latent, Ragged, Storage
 
 # (queries, keys, warps)

@@ -10,9 +10,7 @@ from jax_attn._backends.cuda.launches import BackwardLaunch, ForwardLaunch
 from jax_attn._backends.cuda.parameters import TensorMap
 from jax_attn._backends.cuda.sm80 import Sm80
 from jax_attn._backends.cuda.source import Source
-from jax_attn._problem.operands import Arrays
-from jax_attn._problem.passes import Pass
-from jax_attn._problem.problem import Problem
+from jax_attn._problem import Arrays, Pass, Problem
 from jax_attn._problem.storage import Storage
 
 

@@ -14,10 +14,10 @@ from jax_attn._backends.cuda import heuristics
 from jax_attn._backends.cuda.binding import has_derivative
 from jax_attn._backends.cuda.gpus import gpu_of
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div, dq_block_rows, registers_per_score, round_up
+from jax_attn._problem import Problem
 from jax_attn._problem.dropout import Dropout
 from jax_attn._problem.masks import KeyLengths, QueryLengths
 from jax_attn._problem.option import Mask
-from jax_attn._problem.problem import Problem
 
 DIMS = (64, 96, 128, 192, 256)  # A head dim is padded, in shared memory only, to the next of these.
 

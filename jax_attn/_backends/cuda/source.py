@@ -14,8 +14,8 @@ from jax_attn._backends.cuda import binding, gpus, kv_cache, mods, nvrtc
 from jax_attn._backends.cuda.parameters import Parameters, declare
 from jax_attn._backends.cuda.tiles import Tiles, round_up
 from jax_attn._mods.options import Mod
+from jax_attn._problem import Problem
 from jax_attn._problem.operands import KEY, VALUE
-from jax_attn._problem.problem import Problem
 from jax_attn._problem.softmax import OutputRemainder
 
 _ELEMENTS = {np.dtype(jnp.bfloat16): "BFloat16", np.dtype(jnp.float16): "Float16", np.dtype(jnp.float32): "float"}

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from jax_attn._backends.cuda.gpus import Gpu
-from jax_attn._problem.problem import Problem
+from jax_attn._problem import Problem, Settings
 from jax_attn._problem.scores import BIAS
-from jax_attn._problem.tuning import Settings
 
 _MAX_REGISTERS_PER_SCORE = 1.5  # Beyond that, some head dims would have no tile. A long function may then spill.
 

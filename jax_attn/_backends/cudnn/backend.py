@@ -13,20 +13,10 @@ from jax_attn._backends.cudnn import jax_primitives, limits
 from jax_attn._backends.cudnn.exact_delta import with_exact_delta
 from jax_attn._backends.cudnn.jax_primitives import CudnnCall
 from jax_attn._backends.reference import gather_examples
+from jax_attn._problem import Arrays, Operand, Pass, Problem, masks
 from jax_attn._problem.kernel_use import KernelUse, TileShape
-from jax_attn._problem.masks import (
-    DENSE_MASK,
-    KEY_LENGTHS,
-    QUERY_LENGTHS,
-    DenseMask,
-    KeyLengths,
-    Left,
-    QueryLengths,
-    Right,
-)
-from jax_attn._problem.operands import D_OUTPUT, INPUTS, KEY, OUTPUT, QUERY, ROW_MAX, ROW_SUM, VALUE, Arrays, Operand
-from jax_attn._problem.passes import FORWARD, BackwardPass, ForwardPass, Pass, TangentPass
-from jax_attn._problem.problem import Problem
+from jax_attn._problem.operands import D_OUTPUT, INPUTS, KEY, OUTPUT, QUERY, ROW_MAX, ROW_SUM, VALUE
+from jax_attn._problem.passes import FORWARD, BackwardPass, ForwardPass, TangentPass
 from jax_attn._problem.rows import unrounded_output
 from jax_attn._problem.scores import BIAS, Bias, Scale
 from jax_attn._problem.softmax import OutputRemainder
@@ -37,7 +27,17 @@ _TILE = TileShape(queries=128, keys=128)  # A guess that sizes verification's sa
 
 class Cudnn(Backend):
     name, platform = "cudnn", "cuda"
-    options = (Scale, Bias, DenseMask, QueryLengths, KeyLengths, Left, Right, Tangents, OutputRemainder)
+    options = (
+        Scale,
+        Bias,
+        masks.DenseMask,
+        masks.QueryLengths,
+        masks.KeyLengths,
+        masks.Left,
+        masks.Right,
+        Tangents,
+        OutputRemainder,
+    )
     highest_order = 0  # It has no tangent pass.
 
     def limits(self, problem: Problem, pass_: Pass) -> list[str]:
@@ -87,7 +87,7 @@ def _forward(problem: Problem, arrays: Arrays) -> Arrays:
 
 def _backward(wants_d_bias: bool, problem: Problem, arrays: Arrays) -> Arrays:
     zero_beyond = problem.config.layout.zero_beyond
-    rows, keys = _rows_with_keys(problem, arrays), arrays.get(KEY_LENGTHS)
+    rows, keys = _rows_with_keys(problem, arrays), arrays.get(masks.KEY_LENGTHS)
     has_keys = _row_mask(problem, rows) & (arrays[ROW_SUM] != 0)
     log_sum_exp = jnp.where(has_keys, arrays[ROW_MAX] + jnp.log(arrays[ROW_SUM]), 0)
     output, d_output = unrounded_output(arrays), zero_beyond(arrays[D_OUTPUT], rows)
@@ -106,24 +106,26 @@ def _make_call(problem: Problem, arrays: Arrays) -> CudnnCall:
     config, arrays = problem.config, gather_examples(problem, arrays)
     query = zero_beyond(arrays[QUERY], _rows_with_keys(problem, arrays))
     key, value = (
-        zero_beyond(jnp.broadcast_to(arrays[each], (problem.batch, *arrays[each].shape[1:])), arrays.get(KEY_LENGTHS))
+        zero_beyond(
+            jnp.broadcast_to(arrays[each], (problem.batch, *arrays[each].shape[1:])), arrays.get(masks.KEY_LENGTHS)
+        )
         for each in (KEY, VALUE)
     )
 
     def lengths(operand: Operand, longest: int) -> Array:
         return jnp.maximum(arrays[operand], 1) if operand in arrays else jnp.full(problem.batch, longest, jnp.int32)
 
-    (scale,), left = config.find_all(Scale), config.find(Left)
+    (scale,), left = config.find_all(Scale), config.find(masks.Left)
     return CudnnCall(
         query,
         key,
         value,
         _bias_and_mask(problem, arrays),
-        (lengths(QUERY_LENGTHS, problem.query_length), lengths(KEY_LENGTHS, problem.key_length))
+        (lengths(masks.QUERY_LENGTHS, problem.query_length), lengths(masks.KEY_LENGTHS, problem.key_length))
         if limits.has_lengths(problem)
         else None,
         scale.factor,
-        is_causal=config.find(Right) is not None,
+        is_causal=config.find(masks.Right) is not None,
         window=None if left is None else min(left.side, problem.query_length) + 1,
         layout=config.layout,
     )
@@ -131,15 +133,15 @@ def _make_call(problem: Problem, arrays: Arrays) -> CudnnCall:
 
 def _bias_and_mask(problem: Problem, arrays: Arrays) -> Array | None:
     bias = arrays.get(BIAS)
-    if DENSE_MASK in arrays:
-        mask_bias = jnp.where(arrays[DENSE_MASK], 0, jax_primitives.masking_bias(problem.dtype))
+    if masks.DENSE_MASK in arrays:
+        mask_bias = jnp.where(arrays[masks.DENSE_MASK], 0, jax_primitives.masking_bias(problem.dtype))
         bias = mask_bias if bias is None else bias + mask_bias.astype(bias.dtype)
     return None if bias is None else jnp.broadcast_to(bias, (*bias.shape[:2], problem.query_length, problem.key_length))
 
 
 def _rows_with_keys(problem: Problem, arrays: Arrays) -> Array | None:
     """For each example, the number of leading rows that see a key; or None if all rows do."""
-    rows, keys = arrays.get(QUERY_LENGTHS), arrays.get(KEY_LENGTHS)
+    rows, keys = arrays.get(masks.QUERY_LENGTHS), arrays.get(masks.KEY_LENGTHS)
     return rows if keys is None else jnp.where(keys == 0, 0, problem.query_length if rows is None else rows)
 
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout
 
 
 class CudnnCall(NamedTuple):

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_attn._backends.cudnn import jax_primitives
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout, Problem
 from jax_attn._problem.masks import DenseMask, KeyLengths, Left, QueryLengths, Right
 from jax_attn._problem.operands import KEY, VALUE
-from jax_attn._problem.problem import Problem
 from jax_attn._problem.scores import Bias
 
 _DATA_CENTRE_BLACKWELL = (100, 103)

@@ -27,10 +27,9 @@ from jax_attn._backends.cudnn import jax_primitives
 from jax_attn._core.sharding import hosts, jax_internals
 from jax_attn._core.sharding.partition_plan import PartitionPlan, Splits, leading_operands
 from jax_attn._extension import native
-from jax_attn._problem.device_group import MeshAxes
+from jax_attn._problem import MeshAxes, Operand, Runner, Signature
 from jax_attn._problem.meshes import NO_MESH, input_avals, keeping_float64, output_avals, without_shardings
-from jax_attn._problem.operands import QUERY, Operand
-from jax_attn._problem.passes import Runner, Signature
+from jax_attn._problem.operands import QUERY
 
 
 def lower(

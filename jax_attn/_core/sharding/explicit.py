@@ -13,11 +13,9 @@ from jax.sharding import NamedSharding
 from jax_attn._backends import reference
 from jax_attn._core.sharding.partition_plan import PartitionPlan, Splits, leading_operands, splits_in
 from jax_attn._mods.options import Mod
-from jax_attn._problem.config import Config
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Arrays, Avals, Config, Layout, Operand, Runner, Signature
 from jax_attn._problem.meshes import by_propagation, input_avals, mesh_of, output_avals, without_varying_axes
-from jax_attn._problem.operands import KEY, QUERY, ROW_MAX, VALUE, Arrays, Avals, Operand
-from jax_attn._problem.passes import Runner, Signature
+from jax_attn._problem.operands import KEY, QUERY, ROW_MAX, VALUE
 
 
 def _splits(config: Config, operand: Operand, aval: ShapedArray) -> Splits:
@@ -89,15 +87,18 @@ def row_sharding(query: Array, key: Array, layout: Layout) -> NamedSharding | No
 
 
 def reference_forward(config: Config, arrays: Arrays) -> Arrays:
-    """`reference.forward`, on operands that are first sharded alike, so that JAX's own rules accept its every step."""
+    """`reference.forward`, on operands that are first sharded alike, so that JAX's own rules accept its every step.
+
+    Leaving that to XLA's propagation would be shorter, but fails under `checkify` and in a partial `shard_map`.
+    """
     avals = jax.tree.map(jax.typeof, arrays)
     mesh = mesh_of(*avals.values())
     if not mesh.explicit_axes:
         return reference.forward(config, arrays)
     if config.find(Mod):  # JAX has no rule for the sharding of a look-up.
         specs = tuple(aval.sharding.spec for aval in forward_avals(config, avals).values())
-        results = by_propagation(_flat_reference_forward, specs, arrays, static=(config,))
-        return {operand: x for operand, x in zip(config.results, results, strict=True)}
+        results = by_propagation(_flat_reference_forward, specs, arrays, config=config)
+        return dict(zip(config.results, results, strict=True))
     plan = _plan_for(config, avals)
     with jax.sharding.use_abstract_mesh(mesh):
         arrays = {operand: jax.reshard(x, plan.spec(operand, x.shape)) for operand, x in arrays.items()}
@@ -107,7 +108,7 @@ def reference_forward(config: Config, arrays: Arrays) -> Arrays:
         return {operand: jax.reshard(x, wanted[operand].sharding.spec) for operand, x in found.items()}
 
 
-def _flat_reference_forward(config: Config, arrays: Arrays) -> tuple[Array, ...]:
+def _flat_reference_forward(arrays: Arrays, config: Config) -> tuple[Array, ...]:
     return tuple(reference.forward(config, arrays).values())
 
 

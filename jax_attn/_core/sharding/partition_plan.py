@@ -16,11 +16,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_attn._problem.config import Config
-from jax_attn._problem.device_group import MeshAxes
+from jax_attn._problem import Arrays, Config, MeshAxes, Operand, Pass, Runner, Shaped, Shapes
 from jax_attn._problem.meshes import NO_MESH
-from jax_attn._problem.operands import KEY, OUTPUT, QUERY, VALUE, Arrays, Operand, Shaped, Shapes, accumulation_dtype
-from jax_attn._problem.passes import BACKWARD, ForwardPass, Pass, Runner
+from jax_attn._problem.operands import KEY, OUTPUT, QUERY, VALUE, accumulation_dtype
+from jax_attn._problem.passes import BACKWARD, ForwardPass
 from jax_attn._problem.rows import merge_parts, round_output
 from jax_attn._problem.storage import Storage
 

@@ -9,8 +9,8 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_attn._core.sharding import explicit, jax_internals
+from jax_attn._problem import Runner, Signature
 from jax_attn._problem.meshes import NO_MESH, input_avals, mesh_of, without_shardings, without_varying_axes
-from jax_attn._problem.passes import Runner, Signature
 
 
 def lower(

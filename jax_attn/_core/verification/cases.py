@@ -14,10 +14,9 @@ from jax_attn._core.verification.comparison import Deviation
 from jax_attn._core.verification.sample_arrays import Sample, draw_sample, has_constant_value
 from jax_attn._core.verification.sample_specs import HostArrays, SampleSpec, Scenario
 from jax_attn._mods.options import MaskMod, Mod, ScoreMod
+from jax_attn._problem import Arrays, Pass, Problem, Shapes
 from jax_attn._problem.masks import KEY_LENGTHS
-from jax_attn._problem.operands import KEY, OUTPUT, QUERY, REMAINDER, ROW_MAX, ROW_SUM, VALUE, Arrays, Shapes
-from jax_attn._problem.passes import Pass
-from jax_attn._problem.problem import Problem
+from jax_attn._problem.operands import KEY, OUTPUT, QUERY, REMAINDER, ROW_MAX, ROW_SUM, VALUE
 from jax_attn._problem.rows import unrounded_output
 from jax_attn._problem.scores import SLOPES
 from jax_attn._problem.softmax import MAX_LOGIT

@@ -21,9 +21,9 @@ from jax_attn._backends.cuda.verdicts import Outcome, Verdict
 from jax_attn._core.verification import comparison
 from jax_attn._core.verification.cases import SampleCase, cases_for, input_shapes
 from jax_attn._core.verification.sample_specs import HostArrays, SampleSpec, sample_specs
+from jax_attn._problem import Arrays, Problem, Shapes
 from jax_attn._problem.kernel_use import KernelUse
-from jax_attn._problem.operands import Arrays, Shapes, sum_to
-from jax_attn._problem.problem import Problem
+from jax_attn._problem.operands import sum_to
 
 Result = TypeVar("Result")
 Executable = Callable[[Arrays], Arrays]

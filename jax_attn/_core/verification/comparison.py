@@ -14,8 +14,8 @@ from jax.typing import DTypeLike
 
 from jax_attn._mods.options import ScoreMod
 from jax_attn._mods.program.ir import ROUNDINGS
-from jax_attn._problem.operands import KEY, OUTPUT, QUERY, REMAINDER, ROW_MAX, ROW_SUM, VALUE, Operand
-from jax_attn._problem.problem import Problem
+from jax_attn._problem import Operand, Problem
+from jax_attn._problem.operands import KEY, OUTPUT, QUERY, REMAINDER, ROW_MAX, ROW_SUM, VALUE
 from jax_attn._problem.rows import AnyArray, unrounded_output
 from jax_attn._problem.scores import BIAS
 

@@ -13,9 +13,8 @@ from jax_attn._backends.cuda.verdicts import Outcome, Verdict, VerdictStore
 from jax_attn._core import choice
 from jax_attn._core.fallback import Veto
 from jax_attn._core.verification.check import check
-from jax_attn._problem.config import Config
+from jax_attn._problem import Config, Target
 from jax_attn._problem.kernel_use import Gate, KernelUse
-from jax_attn._problem.problem import Target
 
 _known: dict[tuple[str, str], Verdict] = {}  # The verdicts that this process has used, by machine and digest.
 _checking: dict[str, threading.Lock] = defaultdict(threading.Lock)  # By digest.

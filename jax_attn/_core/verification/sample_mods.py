@@ -12,7 +12,7 @@ from jax_attn._backends import mod_operands
 from jax_attn._core.verification.sample_specs import HostArrays, SampleSpec
 from jax_attn._mods.options import Mod
 from jax_attn._mods.program.ir import READS, Step, dtype_of
-from jax_attn._problem.operands import Operand
+from jax_attn._problem import Operand
 
 _MAX_TABLE_ENTRIES = 37  # Kernels clamp an index to the table's end.
 

@@ -11,12 +11,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jax_attn._mods.options import MaskMod, Mod
-from jax_attn._problem.config import Config
+from jax_attn._problem import Config, Operand, Option
 from jax_attn._problem.dropout import Dropout
 from jax_attn._problem.kernel_use import KernelUse
 from jax_attn._problem.masks import DenseMask, Left, Right, Segments
-from jax_attn._problem.operands import Operand
-from jax_attn._problem.option import Option, ScoreChange
+from jax_attn._problem.option import ScoreChange
 from jax_attn._problem.passes import BackwardPass
 from jax_attn._problem.positions import Positions
 from jax_attn._problem.scores import BIAS, Scale, SoftCap

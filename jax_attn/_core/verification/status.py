@@ -11,10 +11,10 @@ from jax_attn._core import device_pass
 from jax_attn._core.fallback import Veto
 from jax_attn._core.tuned import KernelChoice
 from jax_attn._core.verification import first_use
+from jax_attn._problem import Operand, Pass, Problem, Shaped
 from jax_attn._problem.kernel_use import KernelUse
-from jax_attn._problem.operands import D_OUTPUT, OUTPUT, RESULTS, Operand, Shaped
-from jax_attn._problem.passes import BackwardPass, Pass
-from jax_attn._problem.problem import Problem
+from jax_attn._problem.operands import D_OUTPUT, OUTPUT, RESULTS
+from jax_attn._problem.passes import BackwardPass
 
 _NOT_YET = "will be checked on this GPU at its first use"
 

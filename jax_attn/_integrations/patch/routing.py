@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jax_attn._api import defaults
+from jax_attn._api.attention import prepare_call
+from jax_attn._api.explanation import explain_call
 from jax_attn._core import choice
 from jax_attn._integrations.patch import masked_rows
 from jax_attn._integrations.patch.hooks import Hook, Translation
 from jax_attn._nn.attention_fn import matmul_precision
-from jax_attn._tools.explain import explain
 
 Original = Callable[..., object]  # A library's own attention function.
 
@@ -66,7 +67,7 @@ def _run_on_kernels(translation: Translation) -> tuple[object, str]:
     """Returns the result and the name of the implementation, or raises NotImplementedError if no kernel serves."""
     arguments = translation.arguments
     with matmul_precision(translation.precision):
-        plan = explain(**arguments)
+        plan = explain_call(prepare_call, (), arguments)
         if plan.implementation is None or plan.implementation == "blockwise" != defaults.current().implementation:
             kernels = [name for name, each in choice.BACKENDS.items() if each.platform and each is not choice.CUDNN]
             reasons = (f"{name}: {why}" for name, why in plan.passed_over.items() if name in kernels)

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jax_attn._mods.jaxprs import CALLS, CUSTOM_RULE_CALLS, IDENTITIES, avals, open_jaxpr
 from jax_attn._mods.program.ir import LAX_OPERATIONS, ROUNDINGS, Program, ScalarType, Step, Value
-from jax_attn._problem.operands import Shaped
+from jax_attn._problem import Shaped
 
 _OPERATION_OF = {name: name for name in (*LAX_OPERATIONS, "and", "or", "xor", "not", "clamp")} | {"add_any": "add"}
 _SWAPPED_COMPARISONS = {"gt": "lt", "ge": "le"}

@@ -26,8 +26,7 @@ from jax_attn._mods.tracing import linearity, vectors
 from jax_attn._mods.tracing.guards import Operation, guard_gradient
 from jax_attn._mods.tracing.hoisted import Hoisted, Scalar
 from jax_attn._mods.tracing.lookups import TracedValue
-from jax_attn._problem.config import Config
-from jax_attn._problem.operands import Arrays, Operand, Shaped
+from jax_attn._problem import Arrays, Config, Operand, Shaped
 from jax_attn._problem.option import OptionValues
 
 if TYPE_CHECKING:

@@ -1,5 +1,6 @@
 """Appends features to Q and K, so that the kernels' own matrix product adds `a[query] @ b[key]` to the score."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -10,11 +11,10 @@ from jax import Array
 
 from jax_attn._mods.tracing.hoisted import Hoister
 from jax_attn._mods.tracing.products import DotProduct
-from jax_attn._problem import meshes
-from jax_attn._problem.operands import KEY, QUERY, VALUE, Arrays
+from jax_attn._problem import Arrays, CallShape, meshes
+from jax_attn._problem.operands import KEY, QUERY, VALUE
 from jax_attn._problem.option import OptionValues
 from jax_attn._problem.scores import Scale, SoftCap, TracedScale
-from jax_attn._problem.shapes import CallShape
 from jax_attn._problem.storage import Storage
 
 
@@ -41,7 +41,8 @@ def append(
     for_queries = hoister.evaluator(hoister.queries)
     for_keys = hoister.evaluator({**hoister.keys, "head": jnp.asarray(first_heads)})
     if (copies := first_heads.size // key_heads) > 1:
-        key, value = (meshes.by_propagation(_repeat, _spec_of(x), x, static=(copies, head_axis)) for x in (key, value))
+        repeat = functools.partial(meshes.by_propagation, jnp.repeat, repeats=copies, axis=head_axis)
+        key, value = repeat(_spec_of(key), key), repeat(_spec_of(value), value)
 
     to_layout = call.layout.from_heads_first
     pairs = [(to_layout(for_queries(each.query)), to_layout(for_keys(each.key))) for each in products]
@@ -92,10 +93,6 @@ def _split_to_dtype(a: Array, b: Array, call: CallShape) -> list[tuple[Array, Ar
 def _spec_of(x: Array) -> jax.P:
     """The array's sharding over Explicit axes, with the head dim whole."""
     return jax.P(*tuple(jax.typeof(x).sharding.spec)[:-1])
-
-
-def _repeat(copies: int, axis: int, x: Array) -> Array:
-    return jnp.repeat(x, copies, axis)
 
 
 def _concatenate(*parts: Array) -> Array:

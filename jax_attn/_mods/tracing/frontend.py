@@ -18,11 +18,9 @@ from jax_attn._mods.tracing import custom_rules, features, mistakes, products
 from jax_attn._mods.tracing.hoisted import ARGUMENTS, Hoisted, Hoister, ShardPositions
 from jax_attn._mods.tracing.partial_eval import PartialEvaluator
 from jax_attn._mods.tracing.ragged import RaggedHoister
-from jax_attn._problem import meshes
-from jax_attn._problem.operands import Arrays, Operand
+from jax_attn._problem import Arrays, CallShape, Operand, meshes
 from jax_attn._problem.option import OptionValues
 from jax_attn._problem.scores import Bias
-from jax_attn._problem.shapes import CallShape
 from jax_attn._problem.storage import Ragged
 
 

@@ -17,11 +17,9 @@ import numpy as np
 from jax import Array
 
 from jax_attn._mods.jaxprs import is_float
-from jax_attn._problem import meshes
-from jax_attn._problem.operands import Shaped
+from jax_attn._problem import CallShape, Shaped, meshes
 from jax_attn._problem.option import OptionValues
 from jax_attn._problem.positions import Offsets, Positions
-from jax_attn._problem.shapes import CallShape
 
 ARGUMENTS = ("batch", "head", "query", "key")  # Of the user's function, apart from the score.
 POSITIONS = frozenset({"query", "key"})

@@ -32,7 +32,7 @@ from jax_attn._mods.tracing.custom_rules import CustomRules
 from jax_attn._mods.tracing.guards import guard_gradient
 from jax_attn._mods.tracing.hoisted import POSITIONS, Hoisted, Hoister, Scalar, clamp_index
 from jax_attn._mods.tracing.lookups import TableView, TracedValue, match_indexing
-from jax_attn._problem.operands import Shaped
+from jax_attn._problem import Shaped
 
 _INLINED_LITERALS = (0, 1, -1, np.inf, -np.inf)  # Others are operands, so that another value needs no other kernel.
 

@@ -13,10 +13,9 @@ import numpy as np
 from jax import Array
 
 from jax_attn._mods.tracing.hoisted import POSITIONS, Coordinates, Hoisted, Hoister, Scalar
-from jax_attn._problem import meshes
+from jax_attn._problem import CallShape, meshes
 from jax_attn._problem.option import OptionValues
 from jax_attn._problem.positions import Offsets
-from jax_attn._problem.shapes import CallShape
 from jax_attn._problem.storage import Ragged, owners_of
 
 

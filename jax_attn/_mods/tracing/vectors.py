@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from jax_attn._mods.jaxprs import avals
 from jax_attn._mods.program.builder import Unsupported
 from jax_attn._mods.tracing.lookups import TracedValue
-from jax_attn._problem.operands import Shaped
+from jax_attn._problem import Shaped
 
 SHORT = 8  # Up to this length, a vector that is built from scalars stays unrolled, even if it could be hoisted.
 LONGEST = 1024  # The most elements that are unrolled for the kernel.

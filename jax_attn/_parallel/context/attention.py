@@ -16,11 +16,9 @@ from jax_attn._api.running import AttentionResult, OutputSpec, as_one_program
 from jax_attn._core.sharding import explicit
 from jax_attn._parallel.context import rings, ulysses
 from jax_attn._parallel.ring.attention import require_ring
-from jax_attn._problem import meshes
-from jax_attn._problem.config import Config
-from jax_attn._problem.device_group import MeshAxes
+from jax_attn._problem import Arrays, Config, MeshAxes, Operand, meshes
 from jax_attn._problem.masks import DENSE_MASK
-from jax_attn._problem.operands import OUTPUT, QUERY, Arrays, Operand
+from jax_attn._problem.operands import OUTPUT, QUERY
 from jax_attn._problem.scores import BIAS
 
 Method = Literal["ring", "zigzag", "ulysses"]
@@ -39,7 +37,7 @@ def context_of(method: Method | None, axis: Hashable) -> Context | None:
     return method and Context(method, tuple(axis) if isinstance(axis, tuple | list) else (axis,))
 
 
-def attend(context: Context, given: Mapping[str, Any]) -> AttentionResult:
+def split_attention(context: Context, given: Mapping[str, Any]) -> AttentionResult:
     """`dot_product_attention(**given)`, with results whose tokens are split over the context's axes."""
     config, arrays, output_spec = arguments.prepare(given)
     mesh = meshes.mesh_of(*map(jax.typeof, arrays.values()))
@@ -93,7 +91,9 @@ def _run_split(
         output = types[OUTPUT]
         head_axis = config.layout.head_axis
         head_shards = output.shape[head_axis] // output.sharding.shard_shape(output.shape)[head_axis]
-        found = meshes.by_propagation(_on_each_shard, specs, arrays, static=(context, head_shards, config))
+        found = meshes.by_propagation(
+            _on_each_shard, specs, arrays, context=context, head_shards=head_shards, config=config
+        )
         return output_spec.format(dict(zip(types, found, strict=True)), arrays[QUERY].dtype)
 
 
@@ -114,8 +114,8 @@ def _with_tokens_over(axes: MeshAxes, config: Config, operand: Operand, spec: ja
 
 
 # Never inlined: outside `jit`, `checkpoint` would run a bare `shard_map` one operation at a time, each its own program.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _on_each_shard(context: Context, head_shards: int, config: Config, arrays: Arrays) -> tuple[Array, ...]:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _on_each_shard(arrays: Arrays, context: Context, head_shards: int, config: Config) -> tuple[Array, ...]:
     """Runs the method in a `shard_map` over the context's axes. XLA partitions the batch and the heads as before."""
 
     def spec(operand: Operand, shape: tuple[int, ...]) -> jax.P:

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_attn._core import primitive
-from jax_attn._problem.config import Config
-from jax_attn._problem.device_group import DeviceGroup, MeshAxes
-from jax_attn._problem.operands import Arrays, Operand
+from jax_attn._problem import Arrays, Config, MeshAxes, Operand
+from jax_attn._problem.device_group import DeviceGroup
 from jax_attn._problem.passes import FORWARD
 
 

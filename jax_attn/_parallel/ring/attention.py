@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
-from typing import Literal, Unpack, overload
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -11,63 +11,30 @@ from jax.typing import ArrayLike
 
 from jax_attn._api import arguments, checks
 from jax_attn._api.attention import with_defaults
-from jax_attn._api.keywords import AttentionOptions
+from jax_attn._api.keywords import Alignment, CommonOptions
+from jax_attn._api.result_types import attention_function
 from jax_attn._api.running import AttentionResult, OutputSpec, as_one_program
 from jax_attn._core import primitive
 from jax_attn._parallel.ring.passes import Ring
 from jax_attn._parallel.ring.schedule import Shard
-from jax_attn._problem import meshes
-from jax_attn._problem.config import Config
-from jax_attn._problem.device_group import DeviceGroup, MeshAxes
+from jax_attn._problem import Arrays, Config, MeshAxes, Operand, meshes
+from jax_attn._problem.device_group import DeviceGroup
 from jax_attn._problem.dropout import KEY_NOISE, QUERY_NOISE, Dropout
-from jax_attn._problem.operands import OUTPUT, QUERY, ROW_SUM, Arrays, Operand
+from jax_attn._problem.operands import OUTPUT, QUERY, ROW_SUM
 from jax_attn._problem.passes import FORWARD
 
 # The mesh axes along which a layer has just applied RoPE with positions from 0 on every shard. JAX's caches key on it.
 _rotated_locally = jax.make_user_context(())
 
 
-class RingOptions(AttentionOptions, total=False):
-    bias: None
-    mask: None
-    deterministic: bool
-    zigzag: bool
-    chunk_size: int | None
+class RingOptions(CommonOptions, total=False):
+    is_causal: bool
+    time_major: bool
+    heads_first: bool
+    causal_alignment: Alignment
 
 
-@overload
-def ring_attention(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
-    *,
-    axis_name: Hashable,
-    return_residual: Literal[False] = False,
-    return_max_logit: Literal[False] = False,
-    **options: Unpack[RingOptions],
-) -> Array: ...
-@overload
-def ring_attention(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
-    *,
-    axis_name: Hashable,
-    return_residual: Literal[True],
-    return_max_logit: Literal[False] = False,
-    **options: Unpack[RingOptions],
-) -> tuple[Array, Array]: ...
-@overload
-def ring_attention(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
-    *,
-    axis_name: Hashable,
-    return_residual: bool = False,
-    return_max_logit: bool = False,
-    **options: Unpack[RingOptions],
-) -> AttentionResult: ...
+@attention_function
 def ring_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -84,7 +51,7 @@ def ring_attention(
     deterministic: bool = False,
     return_residual: bool = False,
     return_max_logit: bool = False,
-    **options: object,
+    **options: Unpack[RingOptions],
 ) -> AttentionResult:
     """`dot_product_attention` over a sequence that is sharded along a mesh axis. Call it inside `jax.shard_map`.
 
@@ -123,11 +90,10 @@ def ring_attention(
     zigzag = checks.flag("zigzag", zigzag)
     if chunk_size is not None and (chunk_size := checks.integer("chunk_size", chunk_size)) < 1:
         raise ValueError(f"`chunk_size` must be at least 1, got {chunk_size}. None is the default.")
+    given = with_defaults(query, key, value, **options)
+    given |= {"return_residual": return_residual, "return_max_logit": return_max_logit}
     if not checks.flag("deterministic", deterministic):
-        options |= {"dropout_rate": dropout_rate, "dropout_rng": dropout_rng, "broadcast_dropout": broadcast_dropout}
-    given = with_defaults(
-        query, key, value, return_residual=return_residual, return_max_logit=return_max_logit, **options
-    )
+        given |= {"dropout_rate": dropout_rate, "dropout_rng": dropout_rng, "broadcast_dropout": broadcast_dropout}
 
     def shard_positions(length: int) -> Array:
         shard = Shard(length, length, lax.axis_size(axes), zigzag)
@@ -172,8 +138,8 @@ def _check_names(names: list[str]) -> None:
                 f"`ring_attention` takes no `{name}`, whose size is not proportional to the shard. Use lengths, "
                 "segment ids, `mask_mod` or `score_mod`; or call `dot_product_attention` on sequence-sharded arrays."
             )
-        if name not in AttentionOptions.__annotations__:
-            raise TypeError(f"Unknown argument `{name}`. The options are {', '.join(RingOptions.__annotations__)}.")
+        if name not in RingOptions.__annotations__:
+            raise TypeError(f"Unknown argument `{name}`. Its `**options` are {', '.join(RingOptions.__annotations__)}.")
 
 
 def mesh_axes(axis_name: object) -> MeshAxes:

@@ -22,14 +22,13 @@ from jax import Array, lax
 from jax_attn._core import primitive
 from jax_attn._parallel.ring import schedule, transfers
 from jax_attn._parallel.ring.schedule import ChunkRange, Shard
-from jax_attn._problem import blocks, rows
+from jax_attn._problem import Arrays, Config, Operand, Pass, blocks, rows
 from jax_attn._problem.blocks import Accumulate
-from jax_attn._problem.config import Config
 from jax_attn._problem.device_group import DeviceGroup
 from jax_attn._problem.masks import QUERY_LENGTHS
-from jax_attn._problem.operands import KEY, OUTPUT, QUERY, ROW_MAX, Arrays, Operand, accumulation_dtype
+from jax_attn._problem.operands import KEY, OUTPUT, QUERY, ROW_MAX, accumulation_dtype
 from jax_attn._problem.option import Mask
-from jax_attn._problem.passes import FORWARD, TANGENT, BackwardPass, ForwardPass, Pass
+from jax_attn._problem.passes import FORWARD, TANGENT, BackwardPass, ForwardPass
 from jax_attn._problem.softmax import Sinks
 
 State = TypeVar("State")

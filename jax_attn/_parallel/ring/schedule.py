@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._parallel.ring.zigzag import positions
-from jax_attn._problem.config import Config
+from jax_attn._problem import Config
 from jax_attn._problem.masks import Left, Right
 from jax_attn._problem.positions import Placement
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import lax
 
+from jax_attn._problem import Arrays, Operand
 from jax_attn._problem.blocks import move_as_bits
 from jax_attn._problem.device_group import DeviceGroup
-from jax_attn._problem.operands import Arrays, Operand
 
 _PACKED = Operand("packed", "b")
 

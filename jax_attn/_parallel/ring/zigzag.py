@@ -52,10 +52,10 @@ def _reorder(x: Any, shards: int, axis: int, restore: bool) -> Any:
     pieces = positions(np.arange(shards)[:, None], np.arange(2), 2, shards).ravel()
     order = tuple((np.argsort(pieces) if restore else pieces).tolist())
     if isinstance(x, np.ndarray):
-        return _take_pieces(order, axis % x.ndim, x)
-    return by_propagation(_take_pieces, jax.typeof(x).sharding.spec, x, static=(order, axis % x.ndim))
+        return _take_pieces(x, order, axis % x.ndim)
+    return by_propagation(_take_pieces, jax.typeof(x).sharding.spec, x, order=order, axis=axis % x.ndim)
 
 
-def _take_pieces(order: tuple[int, ...], axis: int, x: Any) -> Any:
+def _take_pieces(x: Any, order: tuple[int, ...], axis: int) -> Any:
     pieces = x.reshape(*x.shape[:axis], len(order), x.shape[axis] // len(order), *x.shape[axis + 1 :])
     return pieces[(slice(None),) * axis + (np.array(order),)].reshape(x.shape)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout
 from jax_attn._tools.bench.derivatives import DERIVATIVES, DerivativeTask
 
 DTYPES = ("bfloat16", "float16", "float32")

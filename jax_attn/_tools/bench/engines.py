@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout
 from jax_attn._tools.bench.case import Case
 from jax_attn._tools.bench.inputs import Inputs
 from jax_attn._tools.bench.timing import Work

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from jax_attn._backends.cuda.cache import write_atomically
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout
 from jax_attn._tools.bench.case import DTYPES, Case
 
 FORMAT, VERSION = "jax_attn.bench", 1

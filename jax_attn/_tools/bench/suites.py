@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout
 from jax_attn._tools.bench.case import Case, Mask, Task
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import jax
 
 from jax_attn._backends.cuda.gpus import capability_of
-from jax_attn._problem.layout import Layout
+from jax_attn._problem import Layout
 from jax_attn._tools.bench.case import DTYPES
 from jax_attn._tools.cli.calls import OPTIONS, SampleCall, reasons_in
 

@@ -2,15 +2,14 @@
 
 import jax
 
-from jax_attn._api.arguments import prepare
-from jax_attn._api.attention import with_defaults
+from jax_attn._api.attention import prepare_call
 from jax_attn._backends.cuda.gpus import capability_of
 from jax_attn._backends.cuda.plan import Launch, find_launches
 from jax_attn._core import device_pass
 from jax_attn._core.terms import Term
-from jax_attn._problem.operands import D_OUTPUT, OUTPUT, Arrays
+from jax_attn._problem import Arrays, Problem, Target
+from jax_attn._problem.operands import D_OUTPUT, OUTPUT
 from jax_attn._problem.passes import FORWARD, TANGENT, BackwardPass
-from jax_attn._problem.problem import Problem, Target
 from jax_attn._tools.cli.calls import SampleCall
 
 
@@ -18,7 +17,7 @@ def problem_of(call: SampleCall, arch: str) -> Problem:
     problems = []
 
     def trace() -> None:
-        config, arrays, _ = prepare(with_defaults(**call.arguments()))
+        config, arrays, _ = prepare_call(**call.arguments())
         problems.append(Problem.create(config, Target("cuda", capability_of(arch)), arrays))
 
     jax.eval_shape(trace)
@@ -37,7 +36,7 @@ def launches_of(
     run = device_pass.runner_for(Target("cuda", capability_of(arch)))
 
     def both_passes() -> Arrays:
-        config, arrays, _ = prepare(with_defaults(**call.arguments(), implementation=implementation))
+        config, arrays, _ = prepare_call(**call.arguments(), implementation=implementation)
         config = config.for_differentiation()
         varied = {operand: arrays[operand] for operand in config.operands if operand.has_gradient}
         results = run(config, FORWARD, arrays)

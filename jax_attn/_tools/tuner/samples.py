@@ -9,30 +9,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_attn._mods.options import MaskMod, Mod, ScoreMod
-from jax_attn._problem.masks import (
-    DENSE_MASK,
-    KEY_LENGTHS,
-    KEY_SEGMENTS,
-    LEFT_SIDES,
-    QUERY_LENGTHS,
-    QUERY_SEGMENTS,
-    RIGHT_SIDES,
-)
-from jax_attn._problem.operands import D_OUTPUT, KEY, OUTPUT, QUERY, Arrays, Operand
+from jax_attn._problem import Arrays, Operand, Problem, masks, storage
+from jax_attn._problem.operands import D_OUTPUT, KEY, OUTPUT, QUERY
 from jax_attn._problem.positions import KEY_POSITIONS, OFFSETS, QUERY_POSITIONS
-from jax_attn._problem.problem import Problem
 from jax_attn._problem.scores import SCALES, SLOPES, Scale
-from jax_attn._problem.storage import (
-    KEY_SCALES,
-    LAYER_INDICES,
-    PAGE_TABLE,
-    QUERY_STARTS,
-    VALUE_SCALES,
-    Latent,
-    Pages,
-    Ragged,
-    with_latent_values,
-)
 
 _DOCUMENTS = 4
 
@@ -48,7 +28,7 @@ def _lengths(longest: int, shape: tuple[int, ...]) -> Array:
 
 def _rows(call: Problem) -> int:
     """The number of queries in each example. Those of a ragged call share the rows equally."""
-    return -(-call.query_length // call.batch_shape()[-1]) if call.config.find(Ragged) else call.query_length
+    return -(-call.query_length // call.batch_shape()[-1]) if call.config.find(storage.Ragged) else call.query_length
 
 
 def _starts(call: Problem, shape: tuple[int, ...]) -> Array:
@@ -56,39 +36,39 @@ def _starts(call: Problem, shape: tuple[int, ...]) -> Array:
 
 
 def _query_lengths(call: Problem, shape: tuple[int, ...]) -> Array:
-    if call.config.find(Ragged):
+    if call.config.find(storage.Ragged):
         return jnp.minimum(call.query_length - _starts(call, shape), _rows(call))
     return _lengths(call.query_length, shape)
 
 
 def _page_table(call: Problem, shape: tuple[int, ...]) -> Array:
     """The sequences take pages in turn, as they do while decoding."""
-    (pages,) = call.config.find_all(Pages)
+    (pages,) = call.config.find_all(storage.Pages)
     in_pool = call.config.sizes_of(KEY, call.shapes[KEY].shape)["p"] // pages.size
     return (_along(shape) * shape[-2] + _along(shape, -2)) % in_pool
 
 
 def _lag(call: Problem) -> int:
     """The queries are the last tokens of the shortest example, so that even a narrow window has keys."""
-    keys = call.key_length - call.key_length // 16 * (KEY_LENGTHS in call.shapes)
+    keys = call.key_length - call.key_length // 16 * (masks.KEY_LENGTHS in call.shapes)
     return max(keys - _rows(call), 0)
 
 
 # How to make typical values for an operand, from the call and its shape. All other operands are random.
 _TYPICAL: dict[Operand, Callable[[Problem, tuple[int, ...]], ArrayLike]] = {
-    QUERY_LENGTHS: _query_lengths,
-    QUERY_STARTS: _starts,
-    PAGE_TABLE: _page_table,
-    LAYER_INDICES: lambda call, shape: 0,
-    KEY_LENGTHS: lambda call, shape: _lengths(call.key_length, shape),
+    masks.QUERY_LENGTHS: _query_lengths,
+    storage.QUERY_STARTS: _starts,
+    storage.PAGE_TABLE: _page_table,
+    storage.LAYER_INDICES: lambda call, shape: 0,
+    masks.KEY_LENGTHS: lambda call, shape: _lengths(call.key_length, shape),
     OFFSETS: lambda call, shape: _lag(call),
     QUERY_POSITIONS: lambda call, shape: _along(shape) + _lag(call),
     KEY_POSITIONS: lambda call, shape: _along(shape),
-    QUERY_SEGMENTS: lambda call, shape: (_along(shape) + _lag(call)) // -(-call.key_length // _DOCUMENTS),
-    KEY_SEGMENTS: lambda call, shape: _along(shape) // -(-call.key_length // _DOCUMENTS),
-    LEFT_SIDES: lambda call, shape: call.key_length // 4,
-    RIGHT_SIDES: lambda call, shape: 0,
-    DENSE_MASK: lambda call, shape: (
+    masks.QUERY_SEGMENTS: lambda call, shape: (_along(shape) + _lag(call)) // -(-call.key_length // _DOCUMENTS),
+    masks.KEY_SEGMENTS: lambda call, shape: _along(shape) // -(-call.key_length // _DOCUMENTS),
+    masks.LEFT_SIDES: lambda call, shape: call.key_length // 4,
+    masks.RIGHT_SIDES: lambda call, shape: 0,
+    masks.DENSE_MASK: lambda call, shape: (
         _along(shape) <= (_along(shape, -2) + _lag(call) if shape[-2] > 1 else shape[-1] * 7 // 8)
     ),
     ScoreMod.origin: lambda call, shape: call.query_length - 1,
@@ -107,7 +87,7 @@ def arrays_for(call: Problem) -> Arrays:
         shape, dtype, key = shapes[operand].shape, shapes[operand].dtype, jax.random.key(seed, impl="rbg")
         if operand in _TYPICAL:
             return jnp.broadcast_to(jnp.asarray(_TYPICAL[operand](call, shape), dtype), shape)
-        if operand in (*of_functions, KEY_SCALES, VALUE_SCALES):
+        if operand in (*of_functions, storage.KEY_SCALES, storage.VALUE_SCALES):
             # Ones make most masks hide nothing, and keep most logarithms and quotients finite.
             return jax.random.uniform(key, shape, dtype, 0.5, 1) if dtype == np.float32 else jnp.ones(shape, dtype)
         if dtype == np.uint32:
@@ -118,4 +98,4 @@ def arrays_for(call: Problem) -> Arrays:
         return lax.reduce_precision(noise, 8, 10).astype(dtype)  # So that TF32 leaves the scores as they are.
 
     arrays = jax.jit(lambda: {operand: one(seed, operand) for seed, operand in enumerate(shapes)})()
-    return with_latent_values(arrays) if call.config.find(Latent) else arrays
+    return storage.with_latent_values(arrays) if call.config.find(storage.Latent) else arrays

@@ -13,12 +13,12 @@ from rich.progress import track
 
 from jax_attn._core import device_pass, tuned
 from jax_attn._core.verification import check, comparison, first_use, reference
-from jax_attn._problem.operands import INPUTS, OUTPUT, Arrays
-from jax_attn._problem.passes import BACKWARD, FORWARD, BackwardPass, ForwardPass, Pass
-from jax_attn._problem.problem import Problem
+from jax_attn._problem import Arrays, Pass, Problem, Settings
+from jax_attn._problem.operands import INPUTS, OUTPUT
+from jax_attn._problem.passes import BACKWARD, FORWARD, BackwardPass, ForwardPass
 from jax_attn._problem.rows import split_output
 from jax_attn._problem.scores import BIAS
-from jax_attn._problem.tuning import Candidate, Settings, Winner
+from jax_attn._problem.tuning import Candidate, Winner
 from jax_attn._tools import machine
 from jax_attn._tools.bench import timing
 from jax_attn._tools.tuner import samples

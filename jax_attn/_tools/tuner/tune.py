@@ -9,8 +9,8 @@ import jax
 
 from jax_attn._api import defaults
 from jax_attn._core import same_program, tuning_file
-from jax_attn._problem.passes import FORWARD, Pass
-from jax_attn._problem.problem import Problem
+from jax_attn._problem import Pass, Problem
+from jax_attn._problem.passes import FORWARD
 from jax_attn._problem.tuning import Winner
 from jax_attn._tools.text_table import text_table
 from jax_attn._tools.tuner.trials import Attempt, ObservedCall, attempts_at, winners_of

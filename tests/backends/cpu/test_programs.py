@@ -6,8 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_attn._api.arguments import prepare
-from jax_attn._api.attention import with_defaults
+from jax_attn._api.attention import prepare_call
 from jax_attn._backends.cpu import backend as cpu
 from jax_attn._extension import native
 from jax_attn._problem.operands import D_OUTPUT, ROW_MAX, ROW_SUM
@@ -32,7 +31,7 @@ def backward():
         ROW_SUM: np.ones((1, 2, 20), "f4"),
     }
     arguments["score_mod"] = lambda *rest: by_both_tokens(table, by_distance(table, *rest), *rest[1:])
-    config, arrays, _ = prepare(with_defaults(**arguments, mask_mod=MASK_MODS[1]))
+    config, arrays, _ = prepare_call(**arguments, mask_mod=MASK_MODS[1])
     wanted = tuple(operand for operand in config.operands if operand.has_gradient)
     recorded, ffi_call = {}, jax.ffi.ffi_call
 

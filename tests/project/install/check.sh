@@ -29,5 +29,5 @@ for url in "$@"; do
   for arch in sm_80 sm_90a; do
     JAX_ATTN_CACHE_DIR=$(mktemp -d -p .) environment/bin/python -m jax_attn compile --arch $arch --head-dim 64
   done
-  environment/bin/mypy --follow-imports=silent "$root/tests/install/typed_use.py"
+  environment/bin/mypy --follow-imports=silent "$root/tests/project/install/typed_use.py"
 done
