@@ -17,8 +17,9 @@ from jax_attn._backends import reference, unpacked
 from jax_attn._backends.backend import Backend
 from jax_attn._problem import Arrays, Config, Operand, Pass, Problem, blocks, rows
 from jax_attn._problem.blocks import Accumulate
+from jax_attn._problem.derivatives import D_LOG_SUM_EXP
 from jax_attn._problem.grid import Grid
-from jax_attn._problem.operands import D_LOG_SUM_EXP, OUTPUT, ROW_MAX, ROW_SUM, upcast
+from jax_attn._problem.operands import OUTPUT, ROW_MAX, ROW_SUM, upcast
 from jax_attn._problem.option import Mask
 from jax_attn._problem.softmax import OutputRemainder, Sinks
 from jax_attn._problem.storage import Storage

@@ -2,7 +2,7 @@
 
 from jax_attn._mods.options import MaskMod, ScoreMod
 from jax_attn._problem import Option, dropout, masks, positions, scores, softmax, storage
-from jax_attn._problem.tangents import Tangents
+from jax_attn._problem.derivatives import Tangents
 
 # Those that change what attention computes. The CUDA backend binds them all in one way.
 ATTENTION_OPTIONS: tuple[type[Option], ...] = (

@@ -10,28 +10,15 @@ from jax.typing import DTypeLike
 from jax_attn._backends import unpacked
 from jax_attn._backends.backend import Backend
 from jax_attn._problem import Arrays, Config, Layout, Operand, Pass, Problem
+from jax_attn._problem.derivatives import D_LOG_SUM_EXP, D_OUTPUT, T_LOG_SUM_EXP, T_OUTPUT, mixed_derivative
 from jax_attn._problem.dropout import Dropout
 from jax_attn._problem.grid import Grid
 from jax_attn._problem.masks import KEY_LENGTHS, QUERY_LENGTHS
-from jax_attn._problem.operands import (
-    D_LOG_SUM_EXP,
-    D_OUTPUT,
-    KEY,
-    OUTPUT,
-    QUERY,
-    REMAINDER,
-    ROW_MAX,
-    ROW_SUM,
-    T_LOG_SUM_EXP,
-    T_OUTPUT,
-    VALUE,
-    accumulation_dtype,
-)
+from jax_attn._problem.operands import KEY, OUTPUT, QUERY, REMAINDER, ROW_MAX, ROW_SUM, VALUE, accumulation_dtype
 from jax_attn._problem.option import ScoreChange
 from jax_attn._problem.rows import RowStatistics, round_output
 from jax_attn._problem.softmax import MAX_LOGIT, SINKS, OutputRemainder
 from jax_attn._problem.storage import Storage
-from jax_attn._problem.tangents import mixed_derivative
 
 
 def forward(config: Config, arrays: Arrays) -> Arrays:

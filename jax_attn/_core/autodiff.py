@@ -21,26 +21,13 @@ from jax_attn._core import primitive, terms
 from jax_attn._core.terms import Term
 from jax_attn._mods.program.derivatives import config_for_primals
 from jax_attn._problem import Arrays, Avals, Config, Operand, Runner, Signature, rows
+from jax_attn._problem.derivatives import D_OUTPUT, T_LOG_SUM_EXP, T_OUTPUT, Tangents
 from jax_attn._problem.masks import QUERY_LENGTHS
 from jax_attn._problem.meshes import by_propagation
-from jax_attn._problem.operands import (
-    D_OUTPUT,
-    LOG_SUM_EXP,
-    OUTPUT,
-    QUERY,
-    REMAINDER,
-    RESULTS,
-    ROW_MAX,
-    ROW_SUM,
-    T_LOG_SUM_EXP,
-    T_OUTPUT,
-    VALUE,
-    upcast,
-)
+from jax_attn._problem.operands import LOG_SUM_EXP, OUTPUT, QUERY, REMAINDER, RESULTS, ROW_MAX, ROW_SUM, VALUE, upcast
 from jax_attn._problem.passes import FORWARD, TANGENT, BackwardPass, ForwardPass, TangentPass
 from jax_attn._problem.softmax import OutputRemainder
 from jax_attn._problem.storage import Storage
-from jax_attn._problem.tangents import Tangents
 
 _SAVED = "jax_attn"
 _save_only_attention = jax.checkpoint_policies.save_only_these_names(_SAVED)

@@ -18,22 +18,12 @@ from jax_attn._core import choice, fallback, shared_keys, tuned
 from jax_attn._core.fallback import Admission, Result
 from jax_attn._core.tuned import KernelChoice
 from jax_attn._problem import Arrays, Config, Operand, Pass, Problem, Runner, Target, rows
+from jax_attn._problem.derivatives import D_LOG_SUM_EXP, T_LOG_SUM_EXP, TANGENT_RESULTS, Tangents, mixed_derivative
 from jax_attn._problem.kernel_use import Gate
-from jax_attn._problem.operands import (
-    D_LOG_SUM_EXP,
-    INPUTS,
-    OUTPUT,
-    QUERY,
-    REMAINDER,
-    ROW_SUM,
-    T_LOG_SUM_EXP,
-    TANGENT_RESULTS,
-    sum_to,
-)
+from jax_attn._problem.operands import INPUTS, OUTPUT, QUERY, REMAINDER, ROW_SUM, sum_to
 from jax_attn._problem.passes import FORWARD, BackwardPass, ForwardPass, TangentPass
 from jax_attn._problem.softmax import SINKS, OutputRemainder, Sinks
 from jax_attn._problem.storage import Storage
-from jax_attn._problem.tangents import Tangents, mixed_derivative
 
 
 def runner_for(target: Target, gate: Gate | None = None) -> Runner:

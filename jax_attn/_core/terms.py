@@ -19,20 +19,10 @@ from jax import Array
 from jax.core import ShapedArray
 
 from jax_attn._problem import Arrays, Avals, Config, Operand, Pass, Runner, rows
+from jax_attn._problem.derivatives import COTANGENTS, D_LOG_SUM_EXP, D_OUTPUT, Tangents
 from jax_attn._problem.meshes import by_propagation
-from jax_attn._problem.operands import (
-    COTANGENTS,
-    D_LOG_SUM_EXP,
-    D_OUTPUT,
-    OUTPUT,
-    OUTPUT_PARTS,
-    QUERY,
-    ROW_MAX,
-    ROW_SUM,
-    sum_to,
-)
+from jax_attn._problem.operands import OUTPUT, OUTPUT_PARTS, QUERY, ROW_MAX, ROW_SUM, sum_to
 from jax_attn._problem.passes import TANGENT, BackwardPass, TangentPass
-from jax_attn._problem.tangents import Tangents
 
 Value = TypeVar("Value")
 

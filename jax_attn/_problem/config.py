@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jax_attn._problem.derivatives import TANGENT_RESULTS, Tangents
 from jax_attn._problem.grid import Grid
 from jax_attn._problem.layout import Layout
 from jax_attn._problem.operands import (
@@ -20,7 +21,6 @@ from jax_attn._problem.operands import (
     QUERY,
     REMAINDER,
     RESULTS,
-    TANGENT_RESULTS,
     VALUE,
     Arrays,
     Operand,
@@ -31,7 +31,6 @@ from jax_attn._problem.option import Block, Mask, Option, RowGradient
 from jax_attn._problem.positions import OFFSETS, Offsets, Placement
 from jax_attn._problem.softmax import OutputRemainder
 from jax_attn._problem.storage import Ragged, Storage
-from jax_attn._problem.tangents import Tangents
 from jax_attn._problem.tuning import Winner
 
 OptionT = TypeVar("OptionT", bound=Option)

@@ -99,9 +99,6 @@ REMAINDER = Operand("output_remainder", "btnv", jnp.bfloat16)
 OUTPUT_PARTS = (OUTPUT, REMAINDER)
 LOG_SUM_EXP = Operand("log_sum_exp", "bnt", np.float32)  # Users get it, and passes only its derivatives.
 
-COTANGENTS = D_OUTPUT, D_LOG_SUM_EXP = OUTPUT.gradient, LOG_SUM_EXP.gradient  # What a backward pass takes.
-TANGENT_RESULTS = T_OUTPUT, T_LOG_SUM_EXP = OUTPUT.tangent(None), LOG_SUM_EXP.tangent(None)
-
 
 def accumulation_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)

@@ -7,7 +7,8 @@ from typing import ClassVar, Protocol
 from jax import Array
 
 from jax_attn._problem.config import Config
-from jax_attn._problem.operands import TANGENT_RESULTS, Arrays, Operand
+from jax_attn._problem.derivatives import TANGENT_RESULTS
+from jax_attn._problem.operands import Arrays, Operand
 
 
 @dataclass(frozen=True)

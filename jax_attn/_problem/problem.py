@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array
 
 from jax_attn._problem.config import Config, batch_labels
+from jax_attn._problem.derivatives import D_LOG_SUM_EXP
 from jax_attn._problem.kernel_use import Gate
-from jax_attn._problem.operands import D_LOG_SUM_EXP, QUERY, Operand, Shaped, Shapes
+from jax_attn._problem.operands import QUERY, Operand, Shaped, Shapes
 from jax_attn._problem.storage import Pages
 from jax_attn._problem.tuning import Settings
 

@@ -11,18 +11,15 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jax_attn._problem.derivatives import D_LOG_SUM_EXP, D_OUTPUT, T_LOG_SUM_EXP, T_OUTPUT
 from jax_attn._problem.layout import Layout
 from jax_attn._problem.masks import QUERY_LENGTHS
 from jax_attn._problem.operands import (
-    D_LOG_SUM_EXP,
-    D_OUTPUT,
     OUTPUT,
     OUTPUT_PARTS,
     REMAINDER,
     ROW_MAX,
     ROW_SUM,
-    T_LOG_SUM_EXP,
-    T_OUTPUT,
     Arrays,
     Operand,
     accumulation_dtype,

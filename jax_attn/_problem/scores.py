@@ -1,4 +1,4 @@
-"""From q.k to the score. Changes apply in the order of `READERS` in _api/options.py, which both kernels repeat."""
+"""From q.k to the score. Changes apply in the order of `READERS` in _api/readers.py, which both kernels repeat."""
 
 from dataclasses import dataclass
 

@@ -9,7 +9,7 @@ import jax_attn
 from jax_attn._api.attention import prepare_call
 from jax_attn._backends import blockwise, reference
 from jax_attn._core.device_pass import runner_for
-from jax_attn._problem.operands import D_OUTPUT
+from jax_attn._problem.derivatives import D_OUTPUT
 from jax_attn._problem.passes import FORWARD, BackwardPass
 from jax_attn._problem.problem import Target
 from support import derivatives

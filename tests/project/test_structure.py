@@ -34,6 +34,21 @@ def test_imports_point_down(layer):
     assert texts and not imported & set(LAYERS[: LAYERS.index(layer)])
 
 
+def test_the_tests_mirror_the_layers_and_share_only_support():
+    tests = {path.relative_to(ROOT / "tests"): path.read_text() for path in (ROOT / "tests").rglob("*.py")}
+    folders = {path.parts[0] for path in tests if len(path.parts) > 1}
+    assert folders - {"project", "support"} <= {layer.lstrip("_") for layer in LAYERS}
+    for path, text in tests.items():
+        assert path.parts[0] == "support" or re.match("test_|conftest|typed_use", path.name), path
+        imports = re.findall(r"^\s*(?:from ([\w.]+) import|import ([\w.]+))", text, re.MULTILINE)
+        assert not {"".join(names).split(".")[0] for names in imports} & (folders - {"support"}), path
+        assert not re.search(r"^\s*(from|import) .*\btest_", text, re.MULTILINE), path
+
+
+def test_any_stays_rare():
+    assert sum(len(re.findall(r"\bAny\b", text)) for text in MODULES.values()) < 250
+
+
 def test_jaxs_private_names_have_two_places():
     found = {path.as_posix() for path, text in MODULES.items() if "jax._src" in text}
     assert found == {"_core/sharding/jax_internals.py", "_backends/cudnn/jax_primitives.py"}

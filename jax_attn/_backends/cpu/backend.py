@@ -20,7 +20,8 @@ from jax_attn._backends.cpu.programs import PassPrograms
 from jax_attn._backends.kernel_options import KERNEL_OPTIONS
 from jax_attn._extension import native
 from jax_attn._problem import Arrays, Operand, Pass, Problem, Settings
-from jax_attn._problem.operands import INPUTS, KEY, OUTPUT, QUERY, TANGENT_RESULTS, VALUE
+from jax_attn._problem.derivatives import TANGENT_RESULTS
+from jax_attn._problem.operands import INPUTS, KEY, OUTPUT, QUERY, VALUE
 from jax_attn._problem.passes import BACKWARD, FORWARD, TANGENT, BackwardPass, ForwardPass, TangentPass
 from jax_attn._problem.scores import BIAS, SLOPES, TracedScale
 from jax_attn._problem.storage import STORED_DTYPES, KeyScales, Pages, Ragged, Stored, ValueScales

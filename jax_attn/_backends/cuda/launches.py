@@ -25,8 +25,9 @@ from jax_attn._backends.cuda.source import Source
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div, dq_block_rows
 from jax_attn._mods.program.ir import Program
 from jax_attn._problem import Arrays, Operand, Problem, rows
+from jax_attn._problem.derivatives import D_OUTPUT
 from jax_attn._problem.masks import QUERY_LENGTHS
-from jax_attn._problem.operands import D_OUTPUT, KEY, OUTPUT_PARTS, QUERY, RESULTS, VALUE
+from jax_attn._problem.operands import KEY, OUTPUT_PARTS, QUERY, RESULTS, VALUE
 from jax_attn._problem.storage import Storage
 
 _SPLITS_PER_LANE = 8  # As in attention/split_kv.cuh.

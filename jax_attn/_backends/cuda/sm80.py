@@ -16,7 +16,8 @@ from jax_attn._backends.cuda.tiles import Tiles, ceil_div
 from jax_attn._mods.options import ScoreMod
 from jax_attn._mods.program import derivatives, lowering
 from jax_attn._problem import Arrays, Operand, Problem
-from jax_attn._problem.operands import INPUTS, T_LOG_SUM_EXP, T_OUTPUT
+from jax_attn._problem.derivatives import T_LOG_SUM_EXP, T_OUTPUT
+from jax_attn._problem.operands import INPUTS
 from jax_attn._problem.scores import BIAS, SCALES, SLOPES
 
 

@@ -14,13 +14,13 @@ from jax_attn._backends.cudnn.exact_delta import with_exact_delta
 from jax_attn._backends.cudnn.jax_primitives import CudnnCall
 from jax_attn._backends.reference import gather_examples
 from jax_attn._problem import Arrays, Operand, Pass, Problem, masks
+from jax_attn._problem.derivatives import D_OUTPUT, Tangents
 from jax_attn._problem.kernel_use import KernelUse, TileShape
-from jax_attn._problem.operands import D_OUTPUT, INPUTS, KEY, OUTPUT, QUERY, ROW_MAX, ROW_SUM, VALUE
+from jax_attn._problem.operands import INPUTS, KEY, OUTPUT, QUERY, ROW_MAX, ROW_SUM, VALUE
 from jax_attn._problem.passes import FORWARD, BackwardPass, ForwardPass, TangentPass
 from jax_attn._problem.rows import unrounded_output
 from jax_attn._problem.scores import BIAS, Bias, Scale
 from jax_attn._problem.softmax import OutputRemainder
-from jax_attn._problem.tangents import Tangents
 
 _TILE = TileShape(queries=128, keys=128)  # A guess that sizes verification's samples: cuDNN's are undocumented.
 

@@ -14,10 +14,10 @@ from jax.typing import DTypeLike
 
 from jax_attn._core import device_pass
 from jax_attn._problem import Arrays, Operand, Pass, Problem, Target
+from jax_attn._problem.derivatives import Tangents
 from jax_attn._problem.operands import RESULTS, ROW_MAX, ROW_SUM
 from jax_attn._problem.passes import FORWARD, BackwardPass, ForwardPass, TangentPass
 from jax_attn._problem.storage import QUANTISED_DTYPES
-from jax_attn._problem.tangents import Tangents
 
 Tree = TypeVar("Tree")
 

@@ -17,9 +17,10 @@ from jax_attn._core.verification.sample_specs import HostArrays, SampleSpec, Sce
 from jax_attn._core.verification.sample_storage import to_stored_form
 from jax_attn._mods.options import ScoreMod
 from jax_attn._problem import Config, Layout, Operand, Problem
+from jax_attn._problem.derivatives import D_LOG_SUM_EXP, D_OUTPUT
 from jax_attn._problem.dropout import KEY_NOISE, QUERY_NOISE, Dropout
 from jax_attn._problem.masks import KEY_LENGTHS, QUERY_LENGTHS
-from jax_attn._problem.operands import D_LOG_SUM_EXP, D_OUTPUT, KEY, QUERY, VALUE
+from jax_attn._problem.operands import KEY, QUERY, VALUE
 from jax_attn._problem.passes import BackwardPass
 from jax_attn._problem.scores import BIAS, SCALES, SLOPES
 from jax_attn._problem.softmax import SINKS, OutputRemainder, Sinks

@@ -12,8 +12,9 @@ from jax_attn._core.fallback import Veto
 from jax_attn._core.tuned import KernelChoice
 from jax_attn._core.verification import first_use
 from jax_attn._problem import Operand, Pass, Problem, Shaped
+from jax_attn._problem.derivatives import D_OUTPUT
 from jax_attn._problem.kernel_use import KernelUse
-from jax_attn._problem.operands import D_OUTPUT, OUTPUT, RESULTS
+from jax_attn._problem.operands import OUTPUT, RESULTS
 from jax_attn._problem.passes import BackwardPass
 
 _NOT_YET = "will be checked on this GPU at its first use"

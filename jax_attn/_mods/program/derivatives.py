@@ -15,10 +15,10 @@ from jax_attn._mods.program.builder import Builder, scalar
 from jax_attn._mods.program.ir import LEAVES, Program, Step
 from jax_attn._mods.program.lowering import KernelBuilder, Leaves, Variables, vjp
 from jax_attn._problem import Config, Operand
+from jax_attn._problem.derivatives import jvp_along
 from jax_attn._problem.operands import KEY, QUERY, tangent_name
 from jax_attn._problem.option import ScoreChange
 from jax_attn._problem.scores import SCALES, SoftCap
-from jax_attn._problem.tangents import jvp_along
 
 
 def score_sources(config: Config) -> set[Operand]:

@@ -16,7 +16,8 @@ from jax_attn._core.verification import comparison, reference
 from jax_attn._extension import native
 from jax_attn._kv_cache.paged import paged_attention
 from jax_attn._problem import Arrays, Layout
-from jax_attn._problem.operands import INPUTS, OUTPUT, T_OUTPUT
+from jax_attn._problem.derivatives import T_OUTPUT
+from jax_attn._problem.operands import INPUTS, OUTPUT
 from jax_attn._problem.scores import BIAS
 from jax_attn._problem.softmax import MAX_LOGIT, SINKS
 from jax_attn._tools import machine

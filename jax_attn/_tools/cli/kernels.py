@@ -8,7 +8,8 @@ from jax_attn._backends.cuda.plan import Launch, find_launches
 from jax_attn._core import device_pass
 from jax_attn._core.terms import Term
 from jax_attn._problem import Arrays, Problem, Target
-from jax_attn._problem.operands import D_OUTPUT, OUTPUT
+from jax_attn._problem.derivatives import D_OUTPUT
+from jax_attn._problem.operands import OUTPUT
 from jax_attn._problem.passes import FORWARD, TANGENT, BackwardPass
 from jax_attn._tools.cli.calls import SampleCall
 

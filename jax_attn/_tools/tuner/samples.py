@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 
 from jax_attn._mods.options import MaskMod, Mod, ScoreMod
 from jax_attn._problem import Arrays, Operand, Problem, masks, storage
-from jax_attn._problem.operands import D_OUTPUT, KEY, OUTPUT, QUERY
+from jax_attn._problem.derivatives import D_OUTPUT
+from jax_attn._problem.operands import KEY, OUTPUT, QUERY
 from jax_attn._problem.positions import KEY_POSITIONS, OFFSETS, QUERY_POSITIONS
 from jax_attn._problem.scores import SCALES, SLOPES, Scale
 

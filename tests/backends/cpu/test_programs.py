@@ -9,7 +9,8 @@ import pytest
 from jax_attn._api.attention import prepare_call
 from jax_attn._backends.cpu import backend as cpu
 from jax_attn._extension import native
-from jax_attn._problem.operands import D_OUTPUT, ROW_MAX, ROW_SUM
+from jax_attn._problem.derivatives import D_OUTPUT
+from jax_attn._problem.operands import ROW_MAX, ROW_SUM
 from jax_attn._problem.problem import Problem, Target
 from support.harness import make_inputs
 from support.random_cases import MASK_MODS, by_both_tokens, by_distance

@@ -7,7 +7,8 @@ import pytest
 
 from jax_attn._backends.cuda import source
 from jax_attn._backends.cuda.sm90 import Sm90
-from jax_attn._problem.operands import D_OUTPUT, OUTPUT, QUERY, ROW_MAX, ROW_SUM
+from jax_attn._problem.derivatives import D_OUTPUT
+from jax_attn._problem.operands import OUTPUT, QUERY, ROW_MAX, ROW_SUM
 from jax_attn._tools.cli.calls import SampleCall
 from jax_attn._tools.cli.kernels import problem_of
 

@@ -1,4 +1,4 @@
-"""The directions along which a pass is differentiated."""
+"""What only derivative passes have: cotangents, tangent results, and the directions of differentiation."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -9,11 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_attn._problem.operands import Arrays, Operand
+from jax_attn._problem.operands import LOG_SUM_EXP, OUTPUT, Arrays, Operand
 from jax_attn._problem.option import Option
 
 Key = TypeVar("Key")
 Result = TypeVar("Result")
+
+COTANGENTS = D_OUTPUT, D_LOG_SUM_EXP = OUTPUT.gradient, LOG_SUM_EXP.gradient  # What a backward pass takes.
+TANGENT_RESULTS = T_OUTPUT, T_LOG_SUM_EXP = OUTPUT.tangent(None), LOG_SUM_EXP.tangent(None)
 
 
 @dataclass(frozen=True)
