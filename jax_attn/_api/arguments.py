@@ -81,9 +81,8 @@ def prepare_options(
         winners=tuple(x for x in same_program.winners() if Problem.may_have_tuning_key(x.tuning_key, arrays[QUERY])),
         watcher=ambient.watcher,
     )
-    return PreparedCall(
-        config, arrays, OutputSpec(config.layout, checks.flag("return_residual", given["return_residual"]))
-    )
+    output_spec = OutputSpec(config.layout, checks.flag("return_residual", given["return_residual"]))
+    return PreparedCall(config, arrays, output_spec)
 
 
 def _poison_overflowing_positions(query: Array, given: Arguments, call_shape: CallShape) -> Array:

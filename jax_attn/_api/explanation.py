@@ -123,10 +123,8 @@ def _of_other_derivatives(call: Problem, backend: Backend) -> list[str]:
         return []
     beyond = f"derivatives above order {backend.highest_order}, if wanted: `blockwise`"
     reason = choice.refusal(backend, call, TANGENT)
-    return [
-        f"tangents, if wanted: {f'not on {backend.name}; {reason}' if reason else backend.describe(call, TANGENT)[0]}",
-        beyond,
-    ]
+    tangents = f"not on {backend.name}; {reason}" if reason else backend.describe(call, TANGENT)[0]
+    return [f"tangents, if wanted: {tangents}", beyond]
 
 
 def _details(call: Problem, kernels: dict[Pass, KernelChoice]) -> list[str]:

@@ -56,11 +56,8 @@ def within_int32(name: str, values: IntegerArray) -> Array:
 
 def beyond_int32(values: IntegerArray) -> Array | None:
     """Which of the traced `values` do not fit int32; None if their type says that all do, or if they are known."""
-    return (
-        values != clamp(values).astype(values.dtype)
-        if isinstance(values, jax.core.Tracer) and not _fits_int32(values)
-        else None
-    )
+    may_overflow = isinstance(values, jax.core.Tracer) and not _fits_int32(values)
+    return values != clamp(values).astype(values.dtype) if may_overflow else None
 
 
 def relabel(query_ids: IntegerArray, key_ids: IntegerArray, ring: MeshAxes) -> tuple[Array, Array]:

@@ -42,20 +42,15 @@ def checked_inputs(given: Arrays, layout: Layout) -> Arrays:
         fits = all(size in (1, full) for size, full in sizes)
         require(fits, f"`{name}` must have the batch axes of `query`, or size 1 where examples share it")
     require(key[-1] == query[-1], "`key` must have the head dim of `query`")
-    require(
-        (value[length], value[heads]) == (key[length], key[heads]), "`value` must have the length and heads of `key`"
-    )
+    require(all(value[at] == key[at] for at in (length, heads)), "`value` must have the length and heads of `key`")
     require(query[heads] % key[heads] == 0, "The heads of `query` must be a multiple of those of `key`")
     return arrays
 
 
 def call_shape(query: Array, key: Array, layout: Layout, ring_axes: MeshAxes = ()) -> CallShape:
     queries, keys = (x.shape[layout.length_axis] * jax.lax.axis_size(ring_axes) for x in (query, key))
-    batch, heads, rows = (
-        layout.batch_shape(query.shape),
-        query.shape[layout.head_axis],
-        explicit.row_sharding(query, key, layout),
-    )
+    batch, heads = layout.batch_shape(query.shape), query.shape[layout.head_axis]
+    rows = explicit.row_sharding(query, key, layout)
     return CallShape(batch, queries, keys, heads, query.shape[-1], query.dtype, layout, rows, ring_axes)
 
 

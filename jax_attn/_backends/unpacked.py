@@ -31,11 +31,7 @@ def forward(inner: Forward, problem: Problem, arrays: Arrays) -> Arrays:
         def one_of(operand: Operand, x: Array, number: Array) -> Array:
             return lax.dynamic_slice_in_dim(x, number, 1, config.axis_of(operand, "b"))
 
-        call = {
-            operand: one_of(operand, arrays[operand], number_in(operand))
-            for operand in plain.operands
-            if operand not in (KEY, VALUE)
-        }
+        call = {x: one_of(x, arrays[x], number_in(x)) for x in plain.operands if x not in (KEY, VALUE)}
         call |= {operand: _read(problem, arrays, operand, example) for operand in (KEY, VALUE)}
         own, number = Problem.create(plain, problem.target, call), number_in(QUERY)
         if config.find(Ragged):
@@ -48,9 +44,7 @@ def forward(inner: Forward, problem: Problem, arrays: Arrays) -> Arrays:
             for operand, total in totals.items()
         }
 
-    return lax.fori_loop(
-        0, problem.batch, one_example, {operand: jnp.zeros_like(x) for operand, x in problem.results().items()}
-    )
+    return lax.fori_loop(0, problem.batch, one_example, jax.tree.map(jnp.zeros_like, problem.results()))
 
 
 def _in_own_rows(inner: Forward, problem: Problem, call: Arrays, start: Array, totals: Arrays) -> Arrays:
@@ -87,9 +81,7 @@ def _read(problem: Problem, arrays: Arrays, operand: Operand, example: Array) ->
 
     def rows(operand: Operand) -> Array:
         indices = indices_of_slots | {"b": problem.examples_of(operand)[example]}
-        index = tuple(
-            indices.get(axis, slice(None)) for axis in config.axes_of(operand)
-        )  # It gives [S,K,D] in any layout.
+        index = tuple(indices.get(axis, slice(None)) for axis in config.axes_of(operand))  # It selects [S,K,D].
         return arrays[operand].at[index].get(mode="clip").astype(accumulation_dtype(problem.dtype))
 
     found = rows(operand)[..., : problem.head_dim if operand == KEY else problem.value_dim]

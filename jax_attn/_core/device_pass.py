@@ -100,9 +100,8 @@ def _without_tangents(call: Problem) -> Problem:
 def run_on(kernel: KernelChoice, call: Problem, pass_: Pass, arrays: Arrays) -> Arrays:
     """Runs the pass on the chosen implementation."""
     config = tuned.config_for(call.config, pass_)
-    return shared_keys.run_packed(
-        functools.partial(_run_packed_pass, kernel, call), config, pass_, config.select(arrays)
-    )
+    run = functools.partial(_run_packed_pass, kernel, call)
+    return shared_keys.run_packed(run, config, pass_, config.select(arrays))
 
 
 def _run_packed_pass(kernel: KernelChoice, call: Problem, config: Config, pass_: Pass, arrays: Arrays) -> Arrays:

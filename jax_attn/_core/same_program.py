@@ -29,11 +29,8 @@ def require_alike_hosts(config: Config) -> None:
     }
     facts |= {} if missing else {"NVRTC's version": nvrtc.version_text()}
     facts |= {} if config.arch else {"the GPU": f"sm_{target.capability} with {target.multiprocessors} multiprocessors"}
-    facts |= (
-        {"the kind of GPU, which the tuning file goes by,": target.device_kind}
-        if config.winners and not config.arch
-        else {}
-    )
+    if config.winners and not config.arch:
+        facts["the kind of GPU, which the tuning file goes by,"] = target.device_kind
     hosts.require_alike(facts)
 
 

@@ -27,9 +27,7 @@ _SMALL = 2**21  # Per-example gradients of up to this many elements are never wo
 def run_packed(inner: Runner, config: Config, pass_: Pass, arrays: Arrays) -> Arrays:
     packing = Packing.create(config, arrays, pass_)
     results = inner(config, pass_, packing.pack(arrays))
-    return {
-        operand: packing.unpack(operand, results[operand], arrays.get(operand.wrt)) for operand in pass_.results(config)
-    }
+    return {each: packing.unpack(each, results[each], arrays.get(each.wrt)) for each in pass_.results(config)}
 
 
 def describe(config: Config, shapes: Shapes) -> list[str]:

@@ -67,9 +67,8 @@ def choose_for_tangents(call: Problem, order: int, default: Backend) -> KernelCh
     if order > default.highest_order:
         return KernelChoice(choice.BLOCKWISE, warning=choice.higher_order_warning(default))
     forward = _stored_choice(call, FORWARD, default)
-    return KernelChoice(
-        default, common_settings(default, forward.settings if forward.backend is default else Settings())
-    )
+    settings = forward.settings if forward.backend is default else Settings()
+    return KernelChoice(default, common_settings(default, settings))
 
 
 def _stored_choice(call: Problem, pass_: Pass, default: Backend) -> KernelChoice:

@@ -50,7 +50,7 @@ class Problem:
     def tuning_key(self) -> str:
         """All that a kernel's speed depends on, but for the data. Tuning files store it, so it must never change."""
         config = self.config
-        large = {operand.name: x for operand in config.operands if operand.is_large for x in [self.shapes[operand]]}
+        large = {operand.name: self.shapes[operand] for operand in config.operands if operand.is_large}
         words = [f"{name} {x.dtype}{list(x.shape)}".replace(", ", ",") for name, x in large.items()]
         options = [option.tuning_key for option in config.options] + ["precise-gradients"] * config.precise_gradients
         words += sorted(filter(None, options))

@@ -94,9 +94,7 @@ def merge_stacked(parts: Arrays, layout: Layout) -> Arrays:
 
 
 def merge_two(first: Arrays, second: Arrays, layout: Layout) -> Arrays:
-    stacked = {
-        each: jnp.stack([x, second[each].astype(x.dtype)], _batch_axis(each, layout)) for each, x in first.items()
-    }
+    stacked = {x: jnp.stack([first[x], second[x].astype(first[x].dtype)], _batch_axis(x, layout)) for x in first}
     return merge_stacked(stacked, layout)
 
 

@@ -9,11 +9,13 @@ import jax
 import numpy as np
 import pytest
 
+import jax_attn
 from jax_attn._api.attention import prepare_call
 from jax_attn._api.keywords import POSITIONAL_OPTIONS, CommonOptions
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._backends.kernel_options import ATTENTION_OPTIONS
 from jax_attn._core.choice import BACKENDS
+from jax_attn._core.sharding import hosts
 from jax_attn._mods.options import Mod
 from jax_attn._problem.config import Config
 from jax_attn._problem.operands import INPUTS
@@ -47,6 +49,13 @@ def test_the_tests_mirror_the_layers_and_share_only_support():
 
 def test_any_stays_rare():
     assert sum(len(re.findall(r"\bAny\b", text)) for text in MODULES.values()) < 250
+
+
+def test_the_digest_in_the_compilation_caches_key_covers_every_module(monkeypatch):
+    read = []
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path) or b"")
+    hosts.source_digest.__wrapped__()
+    assert {path.relative_to(Path(jax_attn.__file__).parent) for path in read} >= {*MODULES}
 
 
 def test_jaxs_private_names_have_two_places():

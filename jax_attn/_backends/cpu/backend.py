@@ -71,7 +71,7 @@ class Cpu(Backend):
         reasons = []
         if problem.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
             reasons.append(f"it takes float32, bfloat16 and float16, not {problem.dtype}")
-        elif any(problem.shapes[name].dtype not in STORED_DTYPES for name in (KEY, VALUE)):
+        elif any(problem.shapes[each].dtype not in STORED_DTYPES for each in (KEY, VALUE)):
             reasons.append("it reads no float64 cache")
         limits = {
             "batch size": (problem.batch, _LONGEST_AXIS),
@@ -81,10 +81,8 @@ class Cpu(Backend):
             "value head dim": (problem.value_dim, _WIDEST_HEAD),
         }
         # The symbolic sizes of `jax.export` need no check: JAX evaluates them in 32 bits.
-        known = {name: limit for name, limit in limits.items() if isinstance(limit[0], int)}
-        return reasons + [
-            f"its largest {name} is {most}, not {size}" for name, (size, most) in known.items() if size > most
-        ]
+        too_large = {name: limit for name, limit in limits.items() if isinstance(limit[0], int) and limit[0] > limit[1]}
+        return reasons + [f"its largest {name} is {most}, not {size}" for name, (size, most) in too_large.items()]
 
     def candidates(self, problem: Problem, pass_: Pass) -> list[Settings]:
         """The portable build is a candidate only where there is no other."""
@@ -107,13 +105,10 @@ class Cpu(Backend):
             work = "the decode kernel, which splits the keys across threads"
         else:
             work = f"blocks of queries{size} across threads"
-            work += f", and the decode kernel for sequences of up to {native.cpu.SHORT_QUERY}" * bool(
-                problem.config.find(Ragged)
-            )
-        return [
-            f"instruction set: {_instruction_set(problem, settings.get('instruction_set'))}",
-            f"{pass_.name}: {work}",
-        ]
+            if problem.config.find(Ragged):
+                work += f", and the decode kernel for sequences of up to {native.cpu.SHORT_QUERY}"
+        instruction_set = _instruction_set(problem, settings.get("instruction_set"))
+        return [f"instruction set: {instruction_set}", f"{pass_.name}: {work}"]
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
         arrays = arrays | {each: problem.as_pages(each, arrays[each]) for each in (KEY, VALUE)}
@@ -121,12 +116,12 @@ class Cpu(Backend):
         return _call(FORWARD, problem, PassPrograms(problem), arrays, problem.results(), shared)
 
     def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
-        shapes = {name: problem.config.full_shape(name, arrays) for name in TANGENT_RESULTS}
-        results = {name: ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
+        shapes = {each: problem.config.full_shape(each, arrays) for each in TANGENT_RESULTS}
+        results = {each: ShapeDtypeStruct(shape, np.float32) for each, shape in shapes.items()}
         return _call(TANGENT, problem, PassPrograms(problem), arrays, results)
 
     def sums_shared_keys(self, problem: Problem) -> bool:
-        return len({problem.batch_shape(name) for name in problem.shapes if name.primal in (KEY, VALUE)}) == 1
+        return len({problem.batch_shape(each) for each in problem.shapes if each.primal in (KEY, VALUE)}) == 1
 
     def _sums_over_examples(self, problem: Problem) -> bool:
         return problem.is_shared(KEY) and self.sums_shared_keys(problem)
@@ -135,11 +130,11 @@ class Cpu(Backend):
         config, batch, heads = problem.config, problem.batch, problem.heads
         programs, shared = PassPrograms(problem, wrt), []
         results = {
-            name: ShapeDtypeStruct(config.full_shape(name, arrays), problem.dtype)
-            for name in (QUERY.gradient, KEY.gradient, VALUE.gradient)
+            each: ShapeDtypeStruct(config.full_shape(each, arrays), problem.dtype)
+            for each in (QUERY.gradient, KEY.gradient, VALUE.gradient)
         }
         if self._sums_over_examples(problem):
-            results |= {name.gradient: ShapeDtypeStruct(arrays[name].shape, problem.dtype) for name in (KEY, VALUE)}
+            results |= {each.gradient: ShapeDtypeStruct(arrays[each].shape, problem.dtype) for each in (KEY, VALUE)}
             shared += [(KEY.gradient, KEY), (VALUE.gradient, VALUE)]
         if config.find(TracedScale) and not config.directions:
             results[_D_SCALED_QUERY] = results.pop(QUERY.gradient).update(dtype=np.float32)
@@ -158,7 +153,7 @@ class Cpu(Backend):
         gradients = _call(BACKWARD, problem, programs, arrays, results, shared)
         if SLOPES in wrt:
             gradients[SLOPES.gradient] = gradients[_D_SLOPES_BY_KEY].sum(axis=-1)
-        sums = {name: gradients[name.gradient] for name in programs.learned}
+        sums = {each: gradients[each.gradient] for each in programs.learned}
         gradients |= mod_operands.gradients(problem, arrays, wrt, sums)
         if _D_SCALED_QUERY in gradients:
             gradients |= query_and_scale_gradients(problem, arrays, gradients[_D_SCALED_QUERY])
@@ -180,7 +175,7 @@ def _is_tiny(problem: Problem) -> bool:
 def _instruction_set(problem: Problem, wish: int | str | None) -> str:
     number = native.cpu.VARIANTS.index(wish) if wish else -1
     is_scaled = problem.config.find(KeyScales) or problem.config.find(ValueScales)
-    is_bfloat16 = not is_scaled and all(problem.shapes[name].dtype == jnp.bfloat16 for name in INPUTS)
+    is_bfloat16 = not is_scaled and all(problem.shapes[each].dtype == jnp.bfloat16 for each in INPUTS)
     return native.cpu.chosen_variant(is_bfloat16, _is_short(problem) or _is_tiny(problem), number)
 
 
@@ -197,9 +192,8 @@ def _call(
     shared = [*shared_results, *((x, x) for x in config.operands if x.is_large and problem.is_shared(x))]
     inputs = programs.inputs(arrays) | {f"{x.name}_examples": problem.examples_of(model) for x, model in shared}
     result_names = [result.name for result in results] + [f"d_{programs.argument(x)}" for x in programs.learned]
-    results = results | {
-        x.gradient: ShapeDtypeStruct(inputs[programs.argument(x)].shape, np.float32) for x in programs.learned
-    }
+    learned = {x.gradient: inputs[programs.argument(x)] for x in programs.learned}
+    results = results | {gradient: ShapeDtypeStruct(x.shape, np.float32) for gradient, x in learned.items()}
     work = problem.batch * problem.heads * problem.query_length * problem.key_length * problem.head_dim
     if not isinstance(work, int) or work >= _WORTH_DISPATCHING:
         # XLA runs a program of under 1,000 FLOP on the calling thread, where Ctrl-C must wait for it, and cannot be
@@ -211,14 +205,10 @@ def _call(
         constants[f"{operand.name}_batch_axis"] = np.int32(axes.index("b"))
         constants[f"{operand.name}_length_axis"] = np.int32(axes.index(length))
     if config.find(Pages):
-        constants |= {
-            f"{name.name}_is_pages": np.bool_(math.prod(problem.batch_shape(name)) == 1) for name in (KEY, VALUE)
-        }
+        constants |= {f"{x.name}_is_pages": np.bool_(math.prod(problem.batch_shape(x)) == 1) for x in (KEY, VALUE)}
     if config.directions:
-        constants |= {
-            "directions": np.int32(len(config.directions)),
-            "programs_have_scale": np.bool_(programs.has_scale),
-        }
+        constants["directions"] = np.int32(len(config.directions))
+        constants["programs_have_scale"] = np.bool_(programs.has_scale)
     settings = dict(problem.settings)
     if "instruction_set" in settings:
         constants["variant"] = np.int32(native.cpu.VARIANTS.index(settings["instruction_set"]))

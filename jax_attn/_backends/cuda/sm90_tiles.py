@@ -115,11 +115,8 @@ def forward(problem: Problem) -> Iterator[ForwardTiles]:
     padded, widely_padded = (round_up(problem.key_length, choice.keys) for choice in (best, row.unmasked_forward))
     choices = [row.unmasked_forward] * (not skips_tiles and widely_padded <= 1.04 * padded) + [best]
     choices += [best._replace(queries=128, keys=keys) for keys in range(best.keys, max(best.keys // 2, 48) - 17, -16)]
-    choices += [
-        best._replace(queries=queries, keys=best.keys + more)
-        for queries in (128, 192)
-        for more in (-32, -16, 0, 16, 32, 48)
-    ]
+    key_counts = [best.keys + more for more in (-32, -16, 0, 16, 32, 48)]
+    choices += [best._replace(queries=queries, keys=keys) for queries in (128, 192) for keys in key_counts]
     choices += itertools.starmap(Forward, itertools.product([best.queries], [best.keys], *[(False, True)] * 2, (2, 3)))
 
     yield from (_forward_tiles(problem, choice) for choice in dict.fromkeys(choices))

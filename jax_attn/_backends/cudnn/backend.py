@@ -22,22 +22,13 @@ from jax_attn._problem.rows import unrounded_output
 from jax_attn._problem.scores import BIAS, Bias, Scale
 from jax_attn._problem.softmax import OutputRemainder
 
+_MASKS = (masks.DenseMask, masks.QueryLengths, masks.KeyLengths, masks.Left, masks.Right)
 _TILE = TileShape(queries=128, keys=128)  # A guess that sizes verification's samples: cuDNN's are undocumented.
 
 
 class Cudnn(Backend):
     name, platform = "cudnn", "cuda"
-    options = (
-        Scale,
-        Bias,
-        masks.DenseMask,
-        masks.QueryLengths,
-        masks.KeyLengths,
-        masks.Left,
-        masks.Right,
-        Tangents,
-        OutputRemainder,
-    )
+    options = (Scale, Bias, Tangents, OutputRemainder, *_MASKS)
     highest_order = 0  # It has no tangent pass.
 
     def limits(self, problem: Problem, pass_: Pass) -> list[str]:
@@ -78,11 +69,8 @@ def _forward(problem: Problem, arrays: Arrays) -> Arrays:
     output, log_sum_exp = jax_primitives.forward(_make_call(problem, arrays))
     rows = _rows_with_keys(problem, arrays)
     has_keys = jnp.broadcast_to(_row_mask(problem, rows), log_sum_exp.shape)
-    return {
-        OUTPUT: zero_beyond(output, rows),
-        ROW_MAX: jnp.where(has_keys, log_sum_exp, 0),
-        ROW_SUM: has_keys.astype(jnp.float32),
-    }
+    row_max = jnp.where(has_keys, log_sum_exp, 0)
+    return {OUTPUT: zero_beyond(output, rows), ROW_MAX: row_max, ROW_SUM: has_keys.astype(jnp.float32)}
 
 
 def _backward(wants_d_bias: bool, problem: Problem, arrays: Arrays) -> Arrays:

@@ -85,9 +85,8 @@ def _propagation_rule(
         return ArrayMapping(*(x if size == common.get(x) else f"{operand.wrt.name}_{x}" for x, size in pairs))
 
     device_order = [ArrayMapping("device_order")] * (len(inputs) - len(signature.inputs))
-    return SdyShardingRule(
-        (*map(factors, signature.inputs, inputs), *device_order), tuple(map(factors, signature.outputs, outputs))
-    )
+    of_inputs = (*map(factors, signature.inputs, inputs), *device_order)
+    return SdyShardingRule(of_inputs, tuple(map(factors, signature.outputs, outputs)))
 
 
 class _Axis(NamedTuple):
@@ -147,9 +146,7 @@ class _Partitioner:
         device_order = operands[len(types) :]
         axes, arriving = self._recover_mesh(types, device_order)
         row = _mesh(axes)
-        plan = PartitionPlan.create(
-            self.signature.config, types, arriving, row.shape, self.signature.composite is not None
-        )
+        plan = PartitionPlan.create(self.signature.config, types, arriving, row.shape, bool(self.signature.composite))
         result_shapes = {operand: x.shape for operand, x in zip(self.signature.outputs, results, strict=True)}
 
         def on_one_shard(*arrays: Array) -> tuple[Array, ...]:
@@ -158,16 +155,13 @@ class _Partitioner:
                 keeping_float64(operands),
                 jax_internals.without_source_lines(),
             ):
-                found = plan.run_shard(
-                    self.run, self.signature.pass_, dict(zip(types, arrays, strict=False)), result_shapes
-                )
+                shard = dict(zip(types, arrays, strict=False))
+                found = plan.run_shard(self.run, self.signature.pass_, shard, result_shapes)
                 return tuple(found[operand] for operand in result_shapes)
 
         # Shardings speak of one row, in XLA's numbering; collectives of all devices, in the program's.
         program = _mesh(sorted(axes + self.manual_axes, key=lambda axis: -axis.step[-1]))
-        result_shardings = tuple(
-            NamedSharding(row, plan.spec(operand, shape)) for operand, shape in result_shapes.items()
-        )
+        result_shardings = tuple(NamedSharding(row, plan.spec(*result)) for result in result_shapes.items())
         shardings = [NamedSharding(row, plan.spec(operand, x.shape)) for operand, x in types.items()]
         return program, on_one_shard, result_shardings, (*shardings, *(x.sharding for x in device_order))
 

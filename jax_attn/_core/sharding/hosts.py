@@ -46,6 +46,6 @@ def require_alike(facts: dict[str, str]) -> None:
 @functools.cache
 def source_digest() -> str:
     """Of the library's Python and CUDA sources."""
-    modules = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    modules = [path.read_bytes() for path in sorted(Path(__file__).parents[2].rglob("*.py"))]
     contents = [*modules, *(text.encode() for text in nvrtc.sources().values())]
     return hashlib.sha256(b"".join(hashlib.sha256(content).digest() for content in contents)).hexdigest()

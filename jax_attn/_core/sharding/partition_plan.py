@@ -115,15 +115,12 @@ class PartitionPlan:
             return {}
 
         def held(operand: Operand, x: Shaped) -> jax.ShapeDtypeStruct:
-            shards = (
-                math.prod(self.mesh[axis] for axis in axes) for axes in self._splits_of(operand, x.shape).values()
-            )
+            shards = (math.prod(self.mesh[a] for a in axes) for axes in self._splits_of(operand, x.shape).values())
             return jax.ShapeDtypeStruct(tuple(map(operator.floordiv, x.shape, shards)), x.dtype)
 
         with jax.sharding.use_abstract_mesh(NO_MESH):
-            trace = jax.make_jaxpr(
-                lambda shard: self.run_shard(record, BACKWARD, shard, {}), axis_env=list(self.mesh.items())
-            )
+            run = functools.partial(self.run_shard, record, BACKWARD, result_shapes={})
+            trace = jax.make_jaxpr(run, axis_env=list(self.mesh.items()))
             trace({operand: held(operand, x) for operand, x in shapes.items()})
         return seen[0]
 
@@ -142,13 +139,9 @@ class PartitionPlan:
         if not isinstance(pass_, ForwardPass):
             from_rows = config.gradients_from_rows(arrays) if keys and OUTPUT in arrays else {}
             for operand in (operand for operand in results if operand.gradient_of in from_rows):
-                results[operand] = jnp.where(
-                    lax.axis_index(keys) == 0, results[operand], 0
-                )  # It already counts every key.
-            return {
-                operand: self._sum_over_devices(operand, results[operand], shape)
-                for operand, shape in result_shapes.items()
-            }
+                # Each device's copy already counts every key, so only one may enter the sum.
+                results[operand] = jnp.where(lax.axis_index(keys) == 0, results[operand], 0)
+            return {each: self._sum_over_devices(each, results[each], shape) for each, shape in result_shapes.items()}
         if not keys:
             return results
         merged = merge_parts(results, config.layout, lambda x, _: lax.pmax(x, keys), lambda x, _: lax.psum(x, keys))

@@ -140,11 +140,7 @@ def _is_well_conditioned(evaluate: Evaluate, case: SampleCase) -> bool:
 
 def _below_tf32(arrays: HostArrays) -> HostArrays:
     """Shrinks float32 Q and K a little. Rounding to TF32 then restores their values, and truncation does not."""
-    wide = {
-        operand: arrays[operand]
-        for operand in (QUERY, KEY)
-        if arrays[operand].dtype == arrays[QUERY].dtype == np.float32
-    }
+    wide = {x: arrays[x] for x in (QUERY, KEY) if arrays[x].dtype == arrays[QUERY].dtype == np.float32}
     return arrays | {operand: x * np.float32(1 - 2.0**-14) for operand, x in wide.items()}
 
 

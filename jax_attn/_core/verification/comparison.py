@@ -87,9 +87,8 @@ def worst_deviation(
             deviations.append(Deviation(_error_of_log_sum_exp(got, expected), "log_sum_exp", allowed))
         else:
             fallback_scale = expected.get(_FALLBACK_SCALES.get(result, result))
-            deviations.append(
-                Deviation(relative_error(got[result], expected[result], fallback_scale), result.name, allowed)
-            )
+            error = relative_error(got[result], expected[result], fallback_scale)
+            deviations.append(Deviation(error, result.name, allowed))
     return max(deviations, key=Deviation.severity)
 
 

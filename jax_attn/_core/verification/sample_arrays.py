@@ -43,9 +43,8 @@ class Sample:
     @property
     def problem(self) -> Problem:
         """The target has two SMs, so that each persistent thread block processes several tiles."""
-        return Problem.create(
-            self.spec.config, replace(self.spec.kernel.problem.target, multiprocessors=2), self.arrays
-        )
+        target = replace(self.spec.kernel.problem.target, multiprocessors=2)
+        return Problem.create(self.spec.config, target, self.arrays)
 
 
 def has_constant_value(spec: SampleSpec) -> bool:

@@ -61,11 +61,7 @@ def extract(
         sides = []
         for vector, elements in zip(pair, indices, strict=True):
             is_of_key = vector.read == "per_key"
-            scaling = [
-                (operation, factor_of(at))
-                for operation, at in factors
-                if (steps[at].operation == "per_key") == is_of_key
-            ]
+            scaling = [(how, factor_of(at)) for how, at in factors if (steps[at].operation == "per_key") == is_of_key]
             features, poison = _features(hoister, vector, elements, scaling)
             sides.append(features)
             new_score = evaluator.emit("add", "float", new_score, evaluator.as_step(poison))

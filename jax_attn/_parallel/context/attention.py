@@ -91,9 +91,8 @@ def _run_split(
         output = types[OUTPUT]
         head_axis = config.layout.head_axis
         head_shards = output.shape[head_axis] // output.sharding.shard_shape(output.shape)[head_axis]
-        found = meshes.by_propagation(
-            _on_each_shard, specs, arrays, context=context, head_shards=head_shards, config=config
-        )
+        static = {"context": context, "head_shards": head_shards, "config": config}
+        found = meshes.by_propagation(_on_each_shard, specs, arrays, **static)
         return output_spec.format(dict(zip(types, found, strict=True)), arrays[QUERY].dtype)
 
 

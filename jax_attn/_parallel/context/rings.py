@@ -17,9 +17,7 @@ def forward(
     run, group = primitive.wrapping(ring), ring.group
     if not zigzag:
         return run(config, FORWARD, arrays)
-    traded = {
-        operand: _to_zigzag(group, device, arrays[operand], at) for operand, at in token_axes.items() if at is not None
-    }
+    traded = {each: _to_zigzag(group, device, arrays[each], at) for each, at in token_axes.items() if at is not None}
     results = run(config, FORWARD, arrays | traded)
     return {operand: _from_zigzag(group, device, x, config.axis_of(operand, "t")) for operand, x in results.items()}
 

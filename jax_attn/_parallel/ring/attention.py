@@ -183,6 +183,4 @@ def _poison_where_devices_disagree(ring: Ring, config: Config, per_example: Arra
     agree = meshes.replicated(lax.pmin(per_example, ring.group.axes) == lax.pmax(per_example, ring.group.axes))
     per_row = jnp.where(agree, 1, jnp.nan)[..., None, None]
     factors = {OUTPUT: config.layout.broadcast_rows(per_row), ROW_SUM: per_row}
-    return results | {
-        operand: results[operand] * factor.astype(results[operand].dtype) for operand, factor in factors.items()
-    }
+    return results | {each: results[each] * factor.astype(results[each].dtype) for each, factor in factors.items()}

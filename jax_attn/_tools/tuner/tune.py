@@ -69,9 +69,8 @@ def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
 def _adopt(call: Problem, winners: list[Attempt]) -> None:
     """Stores one call's winners at once, so that an interruption loses only the call in progress."""
     if winners:
-        tuning_file.store(
-            Winner(call.target.device_kind, call.tuning_key, each.pass_.name, each.candidate) for each in winners
-        )
+        key = (call.target.device_kind, call.tuning_key)
+        tuning_file.store(Winner(*key, each.pass_.name, each.candidate) for each in winners)
         jax.clear_caches()
 
 
@@ -105,11 +104,8 @@ def table_of(attempts: list[Attempt], winners: list[Attempt]) -> str:
 
     def named(attempt: Attempt) -> tuple[str, str, str]:
         name, settings = attempt.candidate
-        return (
-            attempt.pass_.name,
-            name,
-            " ".join(f"{key}={value}" for key, value in settings if value or value is False),
-        )
+        words = (f"{key}={value}" for key, value in settings if value or value is False)
+        return attempt.pass_.name, name, " ".join(words)
 
     def row(attempt: Attempt, seconds: float) -> tuple[str, ...]:
         marks = ["winner"] * any(attempt is winner for winner in winners) + ["untuned"] * attempt.is_default
