@@ -10,9 +10,8 @@ from jax_attn._api.defaults import use_implementation
 from jax_attn._api.merge import merge_attention
 from jax_attn._core.autodiff import remat_policy
 from jax_attn._integrations.patch.patch import patch
-from jax_attn._kv_cache.append import append_to_pages
 from jax_attn._kv_cache.cache import KVCache
-from jax_attn._kv_cache.paged import paged_attention
+from jax_attn._kv_cache.paged import append_to_pages, paged_attention
 from jax_attn._kv_cache.spec import CacheSpec
 from jax_attn._nn.attention_fn import flax_attention_fn
 from jax_attn._nn.rope import apply_rope

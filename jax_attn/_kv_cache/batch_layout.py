@@ -82,3 +82,9 @@ def align_with_results(
         axes_after_batch[len(results) - 1 :] = [1]
     pairs = zip(results, axes_after_batch, strict=True)
     return [per_example.reshape(((1,) * x.ndim + per_example.shape + (1,) * after)[-x.ndim :]) for x, after in pairs]
+
+
+def checked_floats(name: str, given: object) -> Array:
+    if not jnp.issubdtype((x := checks.array(name, given)).dtype, jnp.floating):
+        raise TypeError(f"`{name}` must have a floating-point dtype, got {x.dtype}. Cast it, say to float32.")
+    return x

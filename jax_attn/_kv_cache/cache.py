@@ -16,11 +16,10 @@ from jax_attn._api.keywords import CommonOptions, Integers
 from jax_attn._api.result_types import as_result, attention_method
 from jax_attn._api.running import AttentionResult
 from jax_attn._kv_cache import cross, operations, rolling
-from jax_attn._kv_cache.batch_layout import BatchLayout
+from jax_attn._kv_cache.batch_layout import BatchLayout, checked_floats
 from jax_attn._kv_cache.layer_cache import Chunk, LayerCache, raise_if_known
 from jax_attn._kv_cache.page_table import checked_layer
-from jax_attn._kv_cache.spec import CacheSpec, checked_dtype, checked_spec
-from jax_attn._kv_cache.variables import empty_variables
+from jax_attn._kv_cache.spec import CacheSpec, checked_dtype, checked_size, checked_spec, empty_variables
 from jax_attn._problem import Layout
 
 
@@ -81,11 +80,10 @@ class KVCache:
         dtype = checked_dtype(next(x for x in (dtype, spec.dtype, jnp.float32) if x is not None))
         if spec.dtype is not None and dtype != spec.dtype:
             raise ValueError(f"`dtype` is {dtype}, but the cache's spec is {spec}. Leave one of the two dtypes out.")
-        if layers is not None and (layers := checks.integer("layers", layers)) < 1:
-            raise ValueError(f"`layers` must be at least 1, got {layers}.")
-        variables = empty_variables(spec, layout, shapes, dtype, () if layers is None else (layers,), sharding)
+        spec, stack = replace(spec, dtype=dtype.name), () if layers is None else (checked_size("layers", layers),)
+        variables = empty_variables(spec, layout, shapes, stack, sharding)
         last_chunk = {name: jnp.zeros_like(variables["cache_index"]) for name in ("size", "padding")}
-        return cls(variables, last_chunk, replace(spec, dtype=dtype.name), layout)
+        return cls(variables, last_chunk, spec, layout)
 
     @property
     def lengths(self) -> Array:
@@ -181,14 +179,14 @@ class KVCache:
         """
         kept = BatchLayout(self.layout, self.lengths.shape).checked_per_example("lengths", lengths, -1)
         raise_if_known(kept < 0, "would have negative `lengths`. Take back no more tokens than they were given.")
+        if self.spec.kind == "cross":  # There, a small negative index is no mistake: see `cross`.
+            kept = jnp.where(kept < 0, -integers.INT32.max, kept)
         index = jnp.where(kept == 0, 0, jnp.minimum(kept, self.lengths))
         last_chunk = {name: jnp.where(index == self.lengths, x, 0) for name, x in self.last_chunk.items()}
         return replace(self, variables=self.variables | {"cache_index": index}, last_chunk=last_chunk)
 
     def _checked_tokens(self, name: str, given: ArrayLike, layer: object) -> Array:
-        x, batch = checks.array(name, given), self.lengths.shape[layer is not None :]
-        if not jnp.issubdtype(x.dtype, jnp.floating):
-            raise TypeError(f"`{name}` must have a floating-point dtype, got {x.dtype}. Cast it, say to float32.")
+        x, batch = checked_floats(name, given), self.lengths.shape[layer is not None :]
         if x.ndim != len(batch) + 3 or self.layout.batch_shape(x.shape) != batch:
             raise ValueError(
                 f"`{name}` must have the shape {self.layout}, with the cache's batch axes {batch}; got {x.shape}. "
@@ -234,7 +232,7 @@ def _chunk_of_queries(cache: LayerCache, size: int, options: dict[str, object]) 
     """Where `size` queries lie if they are the last tokens, and for which examples they cannot be."""
     lengths = cache.axes.checked_lengths("query_seq_lengths", options.get("query_seq_lengths"), size)
     if cache.spec.kind == "cross":
-        return Chunk(0, 0, lengths, 0, 0), False
+        return Chunk(0, 0, lengths, 0, size, 0), False
     is_invalid: Array | bool = False
     if "query_seq_lengths" not in options:
         padding = cache.get("padding")
@@ -246,7 +244,7 @@ def _chunk_of_queries(cache: LayerCache, size: int, options: dict[str, object]) 
         fault = "have more queries than cached tokens. Attend to the cache that `append` returns for their keys."
         raise_if_known((first < 0) & (cache.index >= 0), fault)
         is_invalid |= first < 0
-    return Chunk(first, first, lengths, lengths, size), is_invalid
+    return Chunk(first, first, lengths, lengths, size, size), is_invalid
 
 
 def _from_json(text: bytes) -> tuple[CacheSpec, Layout]:

@@ -5,6 +5,7 @@ It has no variable for a mask. So where a module's keys came with a mask that hi
     n >= 0                 n keys, all shown
     -(capacity + n)        the cache is full, and the mask showed its first n keys
     -n, for n <= capacity  n keys, under any other mask; a later call must bring a mask again
+    below -2 * capacity    a mistake: `truncate` was given a negative length
 
 No key is dropped, so a later call with a mask of its own can show any of them.
 """
@@ -46,21 +47,19 @@ def read(cache: LayerCache, query: Array, chunk: Chunk, options: Mapping[str, ob
         raise ValueError("A cross cache has its own lengths. Pass `key_value_seq_lengths` only along with `inputs_k`.")
 
     # If no example has a key, most likely the cache was never filled.
-    is_invalid = (index > capacity) | (meshes.replicated(index) == 0).all()
+    is_invalid = (index > capacity) | (index < -2 * capacity) | (meshes.replicated(index) == 0).all()
     if mask_covers(options, capacity):
         lengths = jnp.where(index < 0, jnp.minimum(-index, capacity), index)
     else:
-        lengths, lacks_mask = (
-            jnp.where(index < 0, (-index - capacity).clip(0), index),
-            (index < 0) & (index >= -capacity),
-        )
+        lengths = jnp.where(index < 0, (-index - capacity).clip(0), index)
+        lacks_mask = (index < 0) & (index >= -capacity)
         raise_if_known(
             lacks_mask,
             "got their keys with a `mask` that a cross cache cannot keep. Pass that `mask` with each call, or pad "
             "`inputs_k` on the right and pass `key_value_seq_lengths` along with it.",
         )
         is_invalid |= lacks_mask
-    return CacheRead({**options, "key_value_seq_lengths": lengths}, is_invalid)
+    return {**options, "key_value_seq_lengths": lengths}, is_invalid
 
 
 def require_query_positions(options: Mapping[str, object], has_rope: bool = False) -> None:

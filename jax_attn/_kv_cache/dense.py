@@ -21,12 +21,10 @@ def append(cache: LayerCache, key: Array, value: Array, lengths: Array | int) ->
         slots = slots if isinstance(lengths, int) else jnp.where(axes.is_below(lengths, size), slots, -1)
         return cache.write(key, value, slots).set(cache_index=index)
 
-    batch, pool = _paged_batch(cache, index, lengths)
+    batch = _paged_batch(cache, index, lengths)
     if not isinstance(index, jax.core.Tracer):
-        _require_pages(~batch.readable_lengths(pool, 0)[0] & (batch.rows > 0), pool)
-    pages, slots = (
-        jnp.moveaxis(x, 1, axes.layout.token_axis) for x in batch.pages_and_slots(pool, (*axes.batch, size))
-    )
+        _require_pages(~batch.readable_lengths(0)[0] & (batch.rows > 0), batch.pool.pages)
+    pages, slots = (jnp.moveaxis(x, 1, axes.layout.token_axis) for x in batch.pages_and_slots((*axes.batch, size)))
     return cache.write(key, value, slots, pages).set(cache_index=index)
 
 
@@ -39,12 +37,12 @@ def read(cache: LayerCache, query: Array, chunk: Chunk, options: Mapping[str, ob
     if cache.page_table is None:
         is_invalid = lengths > cache.capacity
     else:
-        batch, pool = _paged_batch(cache, lengths, chunk.key_lengths)
-        has_pages, lengths = batch.readable_lengths(pool, _lookback(chunk, options))
+        batch = _paged_batch(cache, lengths, chunk.key_lengths)
+        has_pages, lengths = batch.readable_lengths(_lookback(chunk, options))
         is_invalid = ~has_pages & (chunk.key_lengths + chunk.query_lengths > 0)
-        _require_pages(is_invalid, pool)
+        _require_pages(is_invalid, batch.pool.pages)
     alignment = {} if "query_positions" in options else {"causal_alignment": "bottom_right"}
-    return CacheRead({**options, **alignment, "key_value_seq_lengths": lengths}, is_invalid)
+    return {**options, **alignment, "key_value_seq_lengths": lengths}, is_invalid
 
 
 def require_mask_over_slots(options: Mapping[str, object], tokens: int, capacity: int) -> None:
@@ -55,15 +53,14 @@ def require_mask_over_slots(options: Mapping[str, object], tokens: int, capacity
         )
 
 
-def _paged_batch(cache: LayerCache, lengths: Array, rows: Array | int) -> tuple[PagedBatch, PoolShape]:
+def _paged_batch(cache: LayerCache, lengths: Array, rows: Array | int) -> PagedBatch:
     assert cache.page_table is not None
     lengths, rows = (jnp.broadcast_to(jnp.asarray(x, np.int32), cache.axes.batch) for x in (lengths.clip(0), rows))
-    return PagedBatch(cache.page_table, lengths, rows, None, None), PoolShape(None, *cache.buffers[0].shape[-4:-2])
+    return PagedBatch(PoolShape(None, *cache.buffers[0].shape[-4:-2]), cache.page_table, lengths, rows)
 
 
-def _require_pages(lacks_page: Array, pool: PoolShape) -> None:
-    fault = f"need a page that is not in the pool. Give them entries of `page_table` below {pool.pages}."
-    raise_if_known(lacks_page, fault)
+def _require_pages(lacks_page: Array, pages: int) -> None:
+    raise_if_known(lacks_page, f"need a page that is not in the pool. Give them entries of `page_table` below {pages}.")
 
 
 def _lookback(chunk: Chunk, options: Mapping[str, object]) -> Array | int:

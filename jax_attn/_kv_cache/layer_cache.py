@@ -11,10 +11,8 @@ from jax import Array
 
 from jax_attn._api import integers
 from jax_attn._kv_cache.batch_layout import BatchLayout
-from jax_attn._kv_cache.spec import CacheSpec
-from jax_attn._kv_cache.stored import quantise
-from jax_attn._kv_cache.variables import SCALES, buffer_names
-from jax_attn._kv_cache.writer import write_tokens
+from jax_attn._kv_cache.spec import SCALES, CacheSpec, buffer_names
+from jax_attn._kv_cache.writer import quantise, write_tokens
 from jax_attn._problem import Layout
 
 
@@ -25,14 +23,13 @@ class Chunk(NamedTuple):
     first_key: Array | int
     query_lengths: Array | int  # Without padding, like the next. An int says that there is none.
     key_lengths: Array | int
-    padded_keys: int  # The size of the new keys' length axis.
+    padded_queries: int  # The size of the length axis, like the next.
+    padded_keys: int
 
 
-class CacheRead(NamedTuple):
-    """How a chunk's queries attend to the whole cache."""
-
-    options: dict[str, object]  # For `dot_product_attention`, in place of those that described the chunk alone.
-    is_invalid: Array  # [*batch]: whether an example needs something that the cache lacks.
+# How a chunk's queries attend to the whole cache: the options for `dot_product_attention`, in place of those that
+# described the chunk alone; and [*batch], whether an example needs something that the cache lacks.
+CacheRead = tuple[dict[str, object], Array]
 
 
 @dataclass(frozen=True)
@@ -115,10 +112,8 @@ class LayerCache:
 
     def require_room(self, index: Array, lengths: Array | int) -> None:
         """Raises if `index` is past the end. Under `jit` all that is known is the size of a chunk without padding."""
-        if isinstance(index, jax.core.Tracer):
-            most = lengths if isinstance(lengths, int) else 0
-        else:
-            most = int(index.max(initial=0))
+        most = lengths if isinstance(lengths, int) else 0
+        most = most if isinstance(index, jax.core.Tracer) else int(index.max(initial=0))
         if not jax.export.is_symbolic_dim(self.capacity) and most > self.capacity:
             raise ValueError(
                 f"The cache has room for {self.capacity} tokens, and this call needs room for {most}. "

@@ -2,20 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_attn._api import arguments, checks, shapes
+from jax_attn._api.arguments import PreparedCall
 from jax_attn._api.attention import dot_product_attention, with_defaults
 from jax_attn._api.running import run_call
 from jax_attn._kv_cache import cross, dense, rolling
 from jax_attn._kv_cache.batch_layout import align_with_results
 from jax_attn._kv_cache.layer_cache import Chunk, LayerCache, raise_if_known
-from jax_attn._kv_cache.stored import StoredKV, merge_page_axes
-from jax_attn._kv_cache.variables import SCALES
-from jax_attn._problem import Layout
+from jax_attn._kv_cache.spec import SCALES
+from jax_attn._problem import Layout, Option, storage
+from jax_attn._problem.operands import KEY, QUERY, VALUE
 
 _READERS = {"dense": dense.read, "paged": dense.read, "rolling": rolling.read, "cross": cross.read}
 _NEGATIVE_INDEX = "have a negative `cache_index`. Take back no more tokens than they were given."
@@ -38,12 +40,6 @@ def attend_to_buffers(cache: LayerCache, query: Array, options: Mapping[str, Any
     layout, (key, value) = cache.axes.layout, cache.buffers
     if cache.is_plain:
         return jax.tree.leaves(dot_product_attention(query, key, value, **options))
-    heads, key_heads = query.shape[layout.head_axis], key.shape[layout.head_axis if cache.page_table is None else -2]
-    if query.shape[-1] != key.shape[-1] or heads % key_heads or not heads:
-        raise ValueError(
-            f"`query` must have the head dim of the cached keys, {key.shape[-1]}, and a multiple of their {key_heads} "
-            f"heads; got {query.shape} for {layout}."
-        )
 
     def with_batch_axis(x: Array) -> Array:
         if cache.page_table is not None:
@@ -82,16 +78,68 @@ def attend_to_cache(
         is_invalid |= (cache.layer < 0) | (cache.layer >= len(cache.buffers[0]))
     if isinstance(chunk.query_lengths, Array):
         options = {**options, "query_seq_lengths": chunk.query_lengths}
-    read = _READERS[cache.spec.kind](cache, query, chunk, options)
+    over_cache, is_unserved = _READERS[cache.spec.kind](cache, query, chunk, options)
 
     # Casting the query costs next to nothing; casting the cache would cost its whole capacity.
     stored = cache.buffers[0].dtype
-    output, *statistics = kernel(cache, query.astype(stored) if stored.itemsize > 1 else query, read.options)
+    output, *statistics = kernel(cache, query.astype(stored) if stored.itemsize > 1 else query, over_cache)
     results, has_max_logit = [output.astype(query.dtype), *statistics], bool(options.get("return_max_logit"))
-    return poison_invalid_rows(results, read.is_invalid | is_invalid, cache.axes.layout, has_max_logit)
-
-
-def poison_invalid_rows(results: list[Array], is_invalid: Array, layout: Layout, has_max_logit: bool) -> list[Array]:
-    """Attention's results with NaN for each invalid example: a traced value cannot raise."""
-    flags = align_with_results(is_invalid, results, layout, has_max_logit)
+    flags = align_with_results(is_unserved | is_invalid, results, cache.axes.layout, has_max_logit)
     return [jnp.where(flag, jnp.nan, x) for flag, x in zip(flags, results, strict=True)]
+
+
+class StoredKV(NamedTuple):
+    """Keys and values as they are stored. Each array has the query's batch axes, or size 1 there.
+
+    With a `layer`, the keys, the values and their scales have a leading axis of layers.
+    """
+
+    key: Array  # Laid out as for `dot_product_attention`; or with a `page_table`, as `merge_page_axes` returns it.
+    value: Array | int  # For MLA, an integer: how many of the key's leading features are the value.
+    key_scales: Array | None  # Laid out as the keys, with a head dim of 1. Any axis but the heads may have size 1.
+    value_scales: Array | None
+    layer: Array | None  # A scalar within the stack.
+    page_table: Array | None  # [*B, pages], within the pool.
+    page_size: int
+    query_starts: Array | None = None  # [B], for a varlen query of [1, tokens, N, D].
+
+    def prepare_call(self, query: Array, given: Mapping[str, Any]) -> PreparedCall:
+        """`given` has every other argument of `dot_product_attention`. The query has at least one batch axis."""
+        layout = checks.layout(given["time_major"], given["heads_first"])
+        sizes = shapes.call_shape(query, query, layout)
+        key_heads, key_dim = self.key.shape[layout.head_axis if self.page_table is None else -2], self.key.shape[-1]
+        if query.shape[-1] != key_dim or sizes.heads % key_heads or not sizes.heads:
+            keys, whose = ("the cached keys", "their") if self.page_table is None else ("`key_pages`", "its")
+            raise ValueError(
+                f"`query` must have the head dim of {keys}, {key_dim}, and a multiple of {whose} heads, {key_heads}; "
+                f"got {query.shape} for {layout}."
+            )
+        if self.page_table is None:
+            sizes = replace(sizes, keys=self.key.shape[self.layer is not None :][layout.length_axis])
+        else:
+            sizes = replace(sizes, keys=self.page_table.shape[-1] * self.page_size)
+        if self.query_starts is not None:
+            sizes = replace(sizes, batch=self.query_starts.shape)
+
+        scales = [x if x is None else x.astype(sizes.accumulation_dtype) for x in (self.key_scales, self.value_scales)]
+        operands = {
+            storage.Pages(self.page_size): self.page_table,
+            storage.Layers(): None if self.layer is None else sizes.shared_by_batch(self.layer),
+            storage.KeyScales(): scales[0],
+            storage.ValueScales(): scales[1],
+            storage.Ragged(): self.query_starts,
+        }
+        options: dict[Option, tuple[Array, ...]] = {storage.Stored(): ()}
+        options |= {option: (x,) for option, x in operands.items() if x is not None}
+        if isinstance(self.value, int):
+            options[storage.Latent(self.value)] = ()
+        arrays = {QUERY: query, KEY: self.key, VALUE: self.key if isinstance(self.value, int) else self.value}
+        return arguments.prepare_options(given, arrays, sizes, options)
+
+
+def merge_page_axes(x: Array) -> Array:
+    """Reshapes pages, [*layers, P, Z, K, D], to one example's slots, [*layers, 1, P * Z, K, D]."""
+    (*layers, pages, page_size, heads, dim), sharding = x.shape, jax.typeof(x).sharding
+    spec = tuple(sharding.spec)
+    merged = sharding.update(spec=jax.P(*spec[:-4], None, None, *spec[-2:])) if any(spec) else None
+    return jax.lax.reshape(x, (*layers, 1, pages * page_size, heads, dim), out_sharding=merged)

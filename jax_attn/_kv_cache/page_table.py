@@ -1,10 +1,11 @@
 """Where a paged call's tokens lie: in the rows of the call, in their sequences, and in the pool.
 
-Traced integers cannot raise an error, so here they are clamped to safe values, with flags for what was wrong.
+Bad integers raise in `require_valid_batch` if they are known. Traced ones cannot, so they are clamped to safe values,
+and `PagedBatch.are_valid` flags the sequences that are to get NaN.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -14,7 +15,6 @@ from jax import Array
 
 from jax_attn._api import checks, integers
 from jax_attn._problem import meshes
-from jax_attn._problem.masks import UNLIMITED
 from jax_attn._problem.positions import excess
 from jax_attn._problem.storage import owners_of
 
@@ -64,20 +64,23 @@ def checked_layer(name: str, given: object, layers: int) -> Array:
 class PagedBatch:
     """The sequences of a paged call. A row is one entry along the token axis of its queries or new tokens."""
 
+    pool: PoolShape = field(metadata={"static": True})
     page_table: Array  # [B, pages], as it was given.
     lengths: Array  # [B], not negative. Each includes the sequence's rows in this call, which are its last tokens.
     rows: Array  # [B]: how many rows each sequence has.
-    starts: Array | None  # [B]: where its rows begin in a varlen call. No two sequences have a row in common.
-    has_bad_starts: Array | None  # [B]: whether its rows were out of order, outside the call, or another's too.
+    layer: Array | None = None  # A scalar, if the pool has layers.
+    starts: Array | None = None  # [B]: where its rows begin in a varlen call. No two sequences have a row in common.
+    has_bad_starts: Array | None = None  # [B]: whether its rows were out of order, outside the call, or another's too.
 
     @classmethod
-    def from_arguments(cls, name: str, x: Array, given: Mapping[str, object]) -> Self:
+    def from_arguments(cls, name: str, x: Array, pool: PoolShape, given: Mapping[str, object]) -> Self:
         """`given` has the arguments of the call, and `x` is the one called `name`, which has its rows."""
         query_starts, query_lengths = given["query_starts"], given.get("query_seq_lengths")
         table = integers.clamp(integers.as_integers("page_table", given["page_table"]))
         if table.ndim != 2 or table.shape[1] == 0:
             raise ValueError(f"`page_table` must have the shape [sequences, pages], with a page; got {table.shape}.")
         batch = table.shape[:1]
+        layer = None if pool.layers is None else checked_layer("layer", given["layer"], pool.layers)
 
         def per_sequence(name: str, given: object, highest: int = integers.INT32.max) -> Array:
             values = integers.as_integers(name, given)
@@ -92,41 +95,38 @@ class PagedBatch:
                     f"of `page_table`; got {x.shape}. For [tokens, heads, head dim], pass `query_starts`."
                 )
             rows = x.shape[1] if query_lengths is None else query_lengths
-            return cls(table, lengths, per_sequence("query_seq_lengths", rows, x.shape[1]), None, None)
+            return cls(pool, table, lengths, per_sequence("query_seq_lengths", rows, x.shape[1]), layer)
 
         bounds = integers.clamp(integers.as_integers("query_starts", query_starts))
         if query_lengths is not None:
-            raise ValueError(
-                "`query_starts` already says how many rows each sequence has. Leave `query_seq_lengths` out."
-            )
+            raise ValueError("`query_starts` already gives each sequence its rows. Leave `query_seq_lengths` out.")
         if x.ndim != 3 or bounds.shape != (batch[0] + 1,):
             raise ValueError(
                 f"With `query_starts`, `{name}` must have the shape [tokens, heads, head dim], and `query_starts` one "
                 f"entry more than the {batch[0]} sequences of `page_table`; got {x.shape} and {bounds.shape}."
             )
-        bounds = meshes.replicated(bounds)
-        return cls(meshes.replicated(table), meshes.replicated(lengths), *_disjoint_rows(bounds, len(x)))
+        own_rows, starts, has_bad_starts = _disjoint_rows(meshes.replicated(bounds), len(x))
+        return cls(pool, meshes.replicated(table), meshes.replicated(lengths), own_rows, layer, starts, has_bad_starts)
 
-    def readable_lengths(self, pool: PoolShape, lookback: Array | int = UNLIMITED) -> tuple[Array, Array]:
+    def readable_lengths(self, lookback: Array | int) -> tuple[Array, Array]:
         """Returns whether the pool has every page that each sequence needs; and its length if so, or else 0.
 
         A sequence needs the call's own tokens, and the `lookback` tokens before them.
         """
         spec = jax.P(jax.typeof(self.page_table).sharding.spec[0])
-        lookback = jnp.asarray(lookback, np.uint32)
-        return meshes.by_propagation(_readable_lengths, (spec, spec), self, lookback, pool=pool)
+        return meshes.by_propagation(_readable_lengths, (spec, spec), self, jnp.asarray(lookback, np.uint32))
 
-    def are_valid(self, pool: PoolShape, layer: Array | None, lookback: Array | int, rows_are_tokens: bool) -> Array:
+    def are_valid(self, lookback: Array | int, rows_are_tokens: bool) -> Array:
         """[B]: whether a sequence's pages, length, starts and layer are valid.
 
         One with no rows needs no pages. With `rows_are_tokens` its length must count its rows, which queries that are
         not causal can do without. On Explicit axes, call it within `meshes.by_propagation`.
         """
-        is_served, _ = _readable_lengths(self, jnp.asarray(lookback, np.uint32), pool)
+        is_served, _ = _readable_lengths(self, jnp.asarray(lookback, np.uint32))
         if rows_are_tokens:
             is_served &= self.lengths >= self.rows
-        if layer is not None and pool.layers:
-            is_served &= (layer >= 0) & (layer < pool.layers)
+        if self.layer is not None and self.pool.layers:
+            is_served &= (self.layer >= 0) & (self.layer < self.pool.layers)
         is_served |= self.rows == 0
         return is_served if self.has_bad_starts is None else is_served & ~self.has_bad_starts
 
@@ -142,18 +142,18 @@ class PagedBatch:
         row, rows = row - self.starts[sequence], self.rows[sequence]
         return sequence, self.lengths[sequence] - rows + row, (row >= 0) & (row < rows)
 
-    def pages_and_slots(self, pool: PoolShape, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    def pages_and_slots(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
         """For each row of the call: its page, which is out of range if it has none, and its slot in that page."""
-        return meshes.by_propagation(_pages_and_slots, (jax.P(), jax.P()), self, page_size=pool.page_size, shape=shape)
+        return meshes.by_propagation(_pages_and_slots, (jax.P(), jax.P()), self, shape=shape)
 
 
-def _pages_and_slots(batch: PagedBatch, page_size: int, shape: tuple[int, ...]) -> tuple[Array, Array]:
+def _pages_and_slots(batch: PagedBatch, shape: tuple[int, ...]) -> tuple[Array, Array]:
     if not batch.page_table.size:
         return jnp.full(shape, -1, np.int32), jnp.zeros(shape, np.int32)
     sequence, position, is_owned = batch.locate_rows(shape)
-    entry = batch.page_table.at[sequence, position // page_size]
+    entry = batch.page_table.at[sequence, position // batch.pool.page_size]
     page = entry.get(mode="fill", fill_value=-1, wrap_negative_indices=False)
-    return jnp.where(is_owned, page, -1), position % page_size
+    return jnp.where(is_owned, page, -1), position % batch.pool.page_size
 
 
 def _disjoint_rows(bounds: Array, rows: int) -> tuple[Array, Array, Array]:
@@ -168,8 +168,62 @@ def _disjoint_rows(bounds: Array, rows: int) -> tuple[Array, Array, Array]:
     return jnp.where(has_rows, ends - starts, 0).clip(0), starts, ~is_in_order | overlaps
 
 
-def _readable_lengths(batch: PagedBatch, lookback: Array, pool: PoolShape) -> tuple[Array, Array]:
-    table, lengths = batch.page_table, batch.lengths
+def _readable_lengths(batch: PagedBatch, lookback: Array) -> tuple[Array, Array]:
+    table, lengths, pool = batch.page_table, batch.lengths, batch.pool
     begins = excess((lengths - batch.rows).clip(0).astype(np.uint32), lookback).astype(np.int32)
     are_valid = ~pool.missing_pages(table, begins, lengths).any(axis=1) & (lengths <= table.shape[1] * pool.page_size)
     return are_valid, jnp.where(are_valid, lengths, 0)
+
+
+def require_valid_batch(
+    given: Mapping[str, object], batch: PagedBatch, call_rows: int, lookback: int | None, rows_are_tokens: bool
+) -> None:
+    """Checks whichever of the arguments in `given` are known. Their types and shapes have been checked already.
+
+    `call_rows` is the length of the call's token axis. `lookback` is None if it is traced. See `PagedBatch.are_valid`.
+    """
+    (sequences, entries), pool = batch.page_table.shape, batch.pool
+    table, lengths = (_known(given[name]) for name in ("page_table", "key_value_seq_lengths"))
+    rows = _rows_of_each_sequence(given, call_rows) if isinstance(call_rows, int) else None  # It may be symbolic.
+    if lengths is None or rows is None or not all(isinstance(size, int) for size in (sequences, entries, *pool[1:])):
+        return
+    lengths, rows = (np.broadcast_to(x, sequences).clip(0) for x in (lengths, rows))
+
+    for at in np.flatnonzero(rows_are_tokens & (lengths < rows)):
+        raise ValueError(
+            f"`key_value_seq_lengths` gives sequence {at} a length of {lengths[at]}, but this call has {rows[at]} of "
+            "its tokens. Count them in the length. For padding or an idle sequence, pass `query_seq_lengths`."
+        )
+    for at in np.flatnonzero((rows > 0) & (lengths > entries * pool.page_size)):
+        raise ValueError(
+            f"`key_value_seq_lengths` gives sequence {at} a length of {lengths[at]}, but `page_table` has room for "
+            f"{entries * pool.page_size} tokens, in pages of {pool.page_size}. Widen the table."
+        )
+    if table is None or lookback is None:
+        return
+    is_missing = pool.missing_pages(table, lengths - rows - lookback, lengths) & (rows > 0)[:, None]
+    for at, entry in np.argwhere(is_missing):
+        raise ValueError(
+            f"`page_table[{at}, {entry}]` is {table[at, entry]}, but this call needs that page, and the pool's are "
+            f"numbered from 0 to {pool.pages - 1}. Give the sequence a page there."
+        )
+
+
+def _rows_of_each_sequence(given: Mapping[str, object], call_rows: int) -> np.ndarray | None:
+    if given["query_starts"] is None:
+        rows = _known(call_rows if given.get("query_seq_lengths") is None else given["query_seq_lengths"])
+        return None if rows is None else rows.clip(0, call_rows)
+    if (starts := _known(given["query_starts"])) is None:
+        return None
+    for at in np.flatnonzero((np.diff(starts, prepend=0) < 0) | (starts > call_rows)):
+        raise ValueError(
+            f"`query_starts` must never fall, and must lie from 0 to the call's {call_rows} rows; but entry {at} is "
+            f"{starts[at]}. For a sequence with no rows, repeat the entry before."
+        )
+    return np.diff(starts)
+
+
+def _known(value: object) -> np.ndarray | None:
+    """The values clamped to int32, as the kernels see them, but in int64 so that no difference wraps around."""
+    found = integers.if_known(value)
+    return None if found is None else found.astype(float).clip(integers.INT32.min, integers.INT32.max).astype(np.int64)

@@ -1,8 +1,8 @@
-"""The public function for paged caches."""
+"""The public functions for pools of pages: `paged_attention` reads them, and `append_to_pages` fills them."""
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict, Unpack
+from typing import Any, NotRequired, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,14 @@ from jax_attn._api.defaults import Name
 from jax_attn._api.keywords import Integers, MaskFunction, ScoreFunction, Window
 from jax_attn._api.result_types import as_result, attention_function
 from jax_attn._api.running import AttentionResult, OutputSpec, as_one_program, run_call
-from jax_attn._kv_cache.page_errors import require_valid_batch
-from jax_attn._kv_cache.page_table import PagedBatch, PoolShape, checked_layer
-from jax_attn._kv_cache.stored import StoredKV, merge_page_axes
-from jax_attn._problem import Arrays, Config, meshes
+from jax_attn._kv_cache.batch_layout import checked_floats
+from jax_attn._kv_cache.operations import StoredKV, merge_page_axes
+from jax_attn._kv_cache.page_table import PagedBatch, PoolShape, require_valid_batch
+from jax_attn._kv_cache.writer import quantise, write_tokens
+from jax_attn._problem import Arrays, Config, Layout, meshes
 from jax_attn._problem.masks import KEY_LENGTHS, LEFT_SIDES, Left
-from jax_attn._problem.operands import QUERY
-from jax_attn._problem.storage import LAYER_INDICES, STORED_DTYPES
+from jax_attn._problem.operands import QUERY, accumulation_dtype
+from jax_attn._problem.storage import STORED_DTYPES
 
 
 class PagedOptions(TypedDict, total=False):
@@ -85,11 +86,11 @@ def paged_attention(
             that they concern give NaN.
     """
     given = dict(locals())
-    (config, arrays, output_spec), batch, pool = prepare(given)
+    (config, arrays, output_spec), batch = prepare(given)
     is_causal, window = bool(is_causal), config.find(Left) or Left()
     lookback = None if window.operands else window.side
-    require_valid_batch(given | dict(options), batch, pool, arrays[QUERY].shape[1], lookback, rows_are_tokens=is_causal)
-    return _run_paged(config, output_spec, pool, is_causal, arrays, batch)
+    require_valid_batch(given | dict(options), batch, arrays[QUERY].shape[1], lookback, rows_are_tokens=is_causal)
+    return _run_paged(config, output_spec, is_causal, arrays, batch)
 
 
 def bind_arguments(*positional: object, **named: object) -> dict[str, Any]:
@@ -99,40 +100,26 @@ def bind_arguments(*positional: object, **named: object) -> dict[str, Any]:
     return found.arguments
 
 
-def prepare(given: Mapping[str, Any]) -> tuple[PreparedCall, PagedBatch, PoolShape]:
+def prepare(given: Mapping[str, Any]) -> tuple[PreparedCall, PagedBatch]:
     """Checks every argument, except for the values in the page table, the lengths and the starts."""
-    options = dict(given["options"])
-    if unknown := options.keys() - PagedOptions.__annotations__.keys():
-        raise TypeError(
-            f"`paged_attention` takes no `{min(unknown)}`. Its options are {', '.join(PagedOptions.__annotations__)}."
-        )
-    query, key = checks.array("query", given["query"]), checked_pages("key_pages", given["key_pages"])
-    if not jnp.issubdtype(query.dtype, jnp.floating):
-        raise TypeError(f"`query` must have a floating-point dtype, got {query.dtype}. Cast it, say to float32.")
+    options, known = dict(given["options"]), PagedOptions.__annotations__
+    if unknown := options.keys() - known.keys():
+        raise TypeError(f"`paged_attention` takes no `{min(unknown)}`. Its options are {', '.join(known)}.")
+    query, key = checked_floats("query", given["query"]), _checked_pages("key_pages", given["key_pages"])
     pool = PoolShape.from_pages("key_pages", key, given["layer"] is not None)
-    batch = PagedBatch.from_arguments("query", query, {**given, **options})
-    if query.shape[-1] != key.shape[-1] or query.shape[-2] % key.shape[-2] or not query.shape[-2]:
-        raise ValueError(
-            f"`query` must have the head dim of `key_pages`, and a multiple of its heads; "
-            f"got {query.shape} and {key.shape}."
-        )
+    batch = PagedBatch.from_arguments("query", query, pool, {**given, **options})
 
-    layer = None if pool.layers is None else checked_layer("layer", given["layer"], pool.layers)
     value, value_scales = _checked_values(given, key)
-    stored = StoredKV(
-        merge_page_axes(key),
-        value if isinstance(value, int) else merge_page_axes(value),
-        checked_scales("key_scales", given["key_scales"], key),
-        checked_scales("value_scales", value_scales, key if isinstance(value, int) else value),
-        layer,
-        batch.page_table,
-        pool.page_size,
-        batch.starts,
+    scales = (
+        _checked_scales("key_scales", given["key_scales"], key),
+        _checked_scales("value_scales", value_scales, key if isinstance(value, int) else value),
     )
+    key, value = merge_page_axes(key), value if isinstance(value, int) else merge_page_axes(value)
+    stored = StoredKV(key, value, *scales, batch.layer, batch.page_table, pool.page_size, batch.starts)
     query = query if batch.starts is None else query[None]
     options |= {"key_value_seq_lengths": batch.lengths, "query_seq_lengths": batch.rows}
     rest = with_defaults(query, None, None, is_causal=given["is_causal"], causal_alignment="bottom_right", **options)
-    return stored.prepare_call(query, rest), batch, pool
+    return stored.prepare_call(query, rest), batch
 
 
 def _checked_values(given: Mapping[str, Any], key: Array) -> tuple[Array | int, object]:
@@ -141,12 +128,10 @@ def _checked_values(given: Mapping[str, Any], key: Array) -> tuple[Array | int, 
     if (given["value_pages"] is None) == (width is None):
         raise ValueError("Pass `value_pages`; or None for it, and `value_head_dim` to take the values from the keys.")
     if width is None:
-        value = checked_pages("value_pages", given["value_pages"])
+        value = _checked_pages("value_pages", given["value_pages"])
         if value.shape[:-1] != key.shape[:-1] or not value.shape[-1]:
-            raise ValueError(
-                f"`value_pages` must have the shape of `key_pages` but for its head dim; "
-                f"got {value.shape} and {key.shape}."
-            )
+            got = f"got {value.shape} and {key.shape}"
+            raise ValueError(f"`value_pages` must have the shape of `key_pages` but for its head dim; {got}.")
         return value, given["value_scales"]
     if not 0 < (width := checks.integer("value_head_dim", width)) <= key.shape[-1]:
         raise ValueError(f"`value_head_dim` must be from 1 to the keys' head dim, {key.shape[-1]}; got {width}.")
@@ -155,14 +140,139 @@ def _checked_values(given: Mapping[str, Any], key: Array) -> tuple[Array | int, 
     return width, given["key_scales"]
 
 
-def checked_pages(name: str, given: object) -> Array:
+@as_one_program(static_arguments=3)
+def _run_paged(
+    config: Config, output_spec: OutputSpec, is_causal: bool, arrays: Arrays, batch: PagedBatch
+) -> AttentionResult:
+    left = arrays[LEFT_SIDES][0] if LEFT_SIDES in arrays else (config.find(Left) or Left()).side
+    lookback = jnp.asarray(left, np.uint32)
+    arrays = arrays | {KEY_LENGTHS: batch.readable_lengths(lookback)[1]}  # So that no bad page is read.
+    results = [x if batch.starts is None else x[0] for x in jax.tree.leaves(run_call(config, output_spec, arrays))]
+    specs = tuple(jax.typeof(x).sharding.spec for x in results)
+    return as_result(meshes.by_propagation(_fill_unserved_rows, specs, results, batch, lookback, is_causal=is_causal))
+
+
+def _fill_unserved_rows(results: list[Array], batch: PagedBatch, lookback: Array, is_causal: bool) -> tuple[Array, ...]:
+    """Puts NaN in an invalid sequence's rows. A row of no sequence is empty, unless bad starts may have meant it."""
+    shape, are_valid = results[0].shape[:-2], batch.are_valid(lookback, rows_are_tokens=is_causal)
+    if batch.has_bad_starts is None:
+        is_served, is_wanted = are_valid[:, None], ~are_valid[:, None]
+    else:
+        sequence, _, is_owned = batch.locate_rows(shape)
+        is_served, is_wanted = is_owned & jnp.append(are_valid, False)[sequence], is_owned | batch.has_bad_starts.any()
+
+    def fill(x: Array, empty: float) -> Array:
+        served, wanted = (jnp.expand_dims(each, range(len(shape), x.ndim)) for each in (is_served, is_wanted))
+        return jnp.where(served, x, jnp.where(wanted, jnp.nan, empty).astype(x.dtype))
+
+    return tuple(map(fill, results, (0.0, -np.inf)))
+
+
+class PageArguments(TypedDict):
+    page_table: Integers
+    key_value_seq_lengths: Integers
+    query_starts: NotRequired[Integers | None]
+    query_seq_lengths: NotRequired[Integers | None]
+    layer: NotRequired[ArrayLike | None]
+
+
+@overload
+def append_to_pages(
+    pages: ArrayLike, tokens: ArrayLike, *, scales: None = None, **_: Unpack[PageArguments]
+) -> Array: ...
+@overload
+def append_to_pages(
+    pages: ArrayLike, tokens: ArrayLike, *, scales: ArrayLike, **_: Unpack[PageArguments]
+) -> tuple[Array, Array]: ...
+def append_to_pages(
+    pages: ArrayLike,
+    tokens: ArrayLike,
+    *,
+    page_table: Integers,
+    key_value_seq_lengths: Integers,
+    query_starts: Integers | None = None,
+    query_seq_lengths: Integers | None = None,
+    scales: ArrayLike | None = None,
+    layer: ArrayLike | None = None,
+) -> Array | tuple[Array, Array]:
+    """Writes new keys, or new values, as each sequence's last tokens. Under `jit`, donated pages are updated in place.
+
+    It takes the arguments that `paged_attention` then takes, so the lengths already count these tokens.
+
+    Args:
+        pages: [P,Z,K,D], with a leading layer axis if there is a `layer`.
+        tokens: [B,T,K,D], or [tokens,K,D] with `query_starts`.
+        page_table, key_value_seq_lengths, query_starts, query_seq_lengths, layer: as for `paged_attention`.
+        scales: what stored values are multiplied by; int8 pages need them. With a scalar or [K], tokens are divided by
+            it, and saturate. With one for each token and head, those are chosen here, from their largest magnitude.
+
+    Returns:
+        The pages; or if there are `scales`, the pages and the scales.
+
+    Raises:
+        ValueError: if a token has no place, by a bad table, length, start or layer; or for a fixed scale of 0. Where
+            those are traced, the sequence's tokens that do have a place are stored as NaN, and `paged_attention` with
+            the same arguments gives it NaN.
+    """
+    given = dict(locals())
+    pages, tokens = _checked_pages("pages", pages), checks.real_array("tokens", tokens)
+    pool = PoolShape.from_pages("pages", pages, layer is not None)
+    batch = PagedBatch.from_arguments("tokens", tokens, pool, given)
+    if tokens.shape[-2:] != pages.shape[-2:]:
+        raise ValueError(f"`tokens` must have the heads and head dim of `pages`; got {tokens.shape} and {pages.shape}.")
+    if scales is None and pages.dtype == np.int8:
+        raise ValueError("int8 `pages` need `scales`. Pass float32 zeros, of the pages' shape without the head dim.")
+    if scales is not None:
+        _checked_scales("scales", scales, pages)
+        scales = jnp.asarray(scales) if jnp.asarray(scales).ndim > 1 else _checked_fixed_scales("scales", scales)
+        if scales.ndim > 1 and scales.dtype not in (np.float32, np.float64):
+            raise TypeError(f"`scales` that are chosen for each token must be float32, got {scales.dtype}. Cast them.")
+    require_valid_batch(given, batch, tokens.shape[-3], lookback=0, rows_are_tokens=True)
+    return _append(pages, tokens, scales, batch)
+
+
+@as_one_program(static_arguments=0)
+def _append(pages: Array, tokens: Array, scales: Array | None, batch: PagedBatch) -> Array | tuple[Array, Array]:
+    shape = tokens.shape[:-2]
+    page_numbers, slots = batch.pages_and_slots(shape)
+
+    def write(buffer: Array, tokens: Array) -> Array:
+        return write_tokens(Layout.BATCH_MAJOR, buffer, tokens, slots, page_numbers, batch.layer)
+
+    tokens = tokens.astype(accumulation_dtype(tokens.dtype))
+    is_owned, is_valid = meshes.by_propagation(_row_flags, (jax.P(), jax.P()), batch, shape=shape)
+    # If a token has no place, the sequence's others are stored as NaN, so that later calls show the loss.
+    poisoned = jnp.where(is_valid, tokens, jnp.nan)
+    if scales is None:
+        return write(pages, poisoned)
+    if scales.ndim > 1:
+        stored, own = quantise(poisoned, pages.dtype)
+        return write(pages, stored), write(scales, own[..., 0])
+
+    fixed = jnp.expand_dims(scales, (*range(tokens.ndim - 1 - scales.ndim), -1))
+    if pages.dtype != np.int8:  # An infinity must not saturate.
+        stored, _ = quantise(jnp.where(jnp.isfinite(poisoned), poisoned, jnp.nan), pages.dtype, fixed)
+        return write(pages, stored), scales
+    # int8 has no NaN, so only the scale can say that a token was not finite.
+    is_lost = (is_owned & ~jnp.isfinite(tokens)).any(axis=(*range(tokens.ndim - 1 - scales.ndim), -1))
+    return write(pages, quantise(tokens, pages.dtype, fixed)[0]), jnp.where(is_lost, jnp.nan, scales)
+
+
+def _row_flags(batch: PagedBatch, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """For each row of the call: whether it belongs to a sequence, and whether all of that one's tokens have a place."""
+    sequence, _, is_owned = batch.locate_rows(shape)
+    is_valid = jnp.append(batch.are_valid(lookback=0, rows_are_tokens=True), False)[sequence]
+    return is_owned[..., None, None], is_valid[..., None, None]
+
+
+def _checked_pages(name: str, given: object) -> Array:
     pages = checks.array(name, given)
     if pages.dtype not in (*STORED_DTYPES, np.float64):
         raise TypeError(f"`{name}` must be float64, {', '.join(map(str, STORED_DTYPES))}; got {pages.dtype}. Cast it.")
     return pages
 
 
-def checked_scales(name: str, given: object, pages: Array) -> Array | None:
+def _checked_scales(name: str, given: object, pages: Array) -> Array | None:
     """Returns the scales with the axes that `StoredKV` needs."""
     if given is None:
         if pages.dtype == np.int8:
@@ -175,11 +285,11 @@ def checked_scales(name: str, given: object, pages: Array) -> Array | None:
             f"{each_token}; got {scales.shape}."
         )
     if scales.shape != each_token:
-        scales = jnp.broadcast_to(checked_fixed_scales(name, given), (1,) * (len(each_token) - 1) + each_token[-1:])
+        scales = jnp.broadcast_to(_checked_fixed_scales(name, given), (1,) * (len(each_token) - 1) + each_token[-1:])
     return merge_page_axes(scales[..., None])
 
 
-def checked_fixed_scales(name: str, given: object) -> Array:
+def _checked_fixed_scales(name: str, given: object) -> Array:
     """A scalar or [K], as floats. A scale of 0 would turn every token into 0, so a traced one becomes NaN."""
     known = integers.if_known(given)
     if known is not None and not (np.isfinite(known) & (abs(known) >= np.finfo(np.float32).tiny)).all():
@@ -191,35 +301,3 @@ def checked_fixed_scales(name: str, given: object) -> Array:
     scales = checks.real_array(name, given)
     scales = scales if jnp.issubdtype(scales.dtype, jnp.floating) else scales.astype(np.float32)
     return jnp.where(jnp.isfinite(scales) & (scales != 0), scales, jnp.nan)
-
-
-@as_one_program(static_arguments=4)
-def _run_paged(
-    config: Config, output_spec: OutputSpec, pool: PoolShape, is_causal: bool, arrays: Arrays, batch: PagedBatch
-) -> AttentionResult:
-    layer = arrays[LAYER_INDICES][0] if LAYER_INDICES in arrays else None
-    lookback = jnp.asarray(
-        arrays[LEFT_SIDES][0] if LEFT_SIDES in arrays else (config.find(Left) or Left()).side, np.uint32
-    )
-    arrays = arrays | {KEY_LENGTHS: batch.readable_lengths(pool, lookback)[1]}  # So that no bad page is read.
-    results = [x if batch.starts is None else x[0] for x in jax.tree.leaves(run_call(config, output_spec, arrays))]
-    specs, static = tuple(jax.typeof(x).sharding.spec for x in results), {"pool": pool, "is_causal": is_causal}
-    return as_result(meshes.by_propagation(_fill_unserved_rows, specs, results, batch, layer, lookback, **static))
-
-
-def _fill_unserved_rows(
-    results: list[Array], batch: PagedBatch, layer: Array | None, lookback: Array, pool: PoolShape, is_causal: bool
-) -> tuple[Array, ...]:
-    """Puts NaN in an invalid sequence's rows. A row of no sequence is empty, unless bad starts may have meant it."""
-    shape, are_valid = results[0].shape[:-2], batch.are_valid(pool, layer, lookback, rows_are_tokens=is_causal)
-    if batch.has_bad_starts is None:
-        is_served, is_wanted = are_valid[:, None], ~are_valid[:, None]
-    else:
-        sequence, _, is_owned = batch.locate_rows(shape)
-        is_served, is_wanted = is_owned & jnp.append(are_valid, False)[sequence], is_owned | batch.has_bad_starts.any()
-
-    def fill(x: Array, empty: float) -> Array:
-        served, wanted = (jnp.expand_dims(each, range(len(shape), x.ndim)) for each in (is_served, is_wanted))
-        return jnp.where(served, x, jnp.where(wanted, jnp.nan, empty).astype(x.dtype))
-
-    return tuple(map(fill, results, (0.0, -np.inf)))

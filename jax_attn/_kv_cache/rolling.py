@@ -10,7 +10,7 @@ from jax import Array
 from jax_attn._api import integers
 from jax_attn._api.integers import INT32
 from jax_attn._kv_cache.layer_cache import CacheRead, Chunk, LayerCache, mask_covers, window_left
-from jax_attn._kv_cache.variables import SCALES
+from jax_attn._kv_cache.spec import SCALES
 from jax_attn._problem import meshes
 
 _PADDING = INT32.max  # In `slot_tokens`. No index ever passes it, so the slot stays hidden.
@@ -21,18 +21,15 @@ def append(cache: LayerCache, key: Array, value: Array, lengths: Array | int, po
     axes, capacity, size, axis = cache.axes, cache.capacity, cache.axes.length(key), cache.axes.layout.token_axis
     _require_fit(size, capacity)
     source, is_new = _tokens_by_slot(cache, cache.index, lengths)
-    first, old_tokens, old_positions = (
-        axes.expand_to_tokens(cache.index),
-        *map(cache.get, ("slot_tokens", "slot_positions")),
-    )
+    first = axes.expand_to_tokens(cache.index)
+    old_tokens, old_positions = cache.get("slot_tokens"), cache.get("slot_positions")
 
     # To overwrite padding is no loss, nor to overwrite a token that was taken back.
     is_lost = is_new & (jnp.maximum(axes.count_from(0, capacity), old_tokens) < first)
     had_lost, last_lost = _last_lost(cache)
     had_lost &= cache.index != 0
-    last_lost = jnp.maximum(
-        jnp.where(had_lost, last_lost, INT32.min), jnp.where(is_lost, old_positions, INT32.min).max(axis)
-    )
+    newly_lost = jnp.where(is_lost, old_positions, INT32.min).max(axis)
+    last_lost = jnp.maximum(jnp.where(had_lost, last_lost, INT32.min), newly_lost)
     kept_from = jnp.where(last_lost < 0, last_lost, last_lost.clip(max=INT32.max - 1) + 1)
 
     slots = jnp.where(axes.is_below(lengths, size), axes.count_from(cache.index, size) % capacity, -1)
@@ -54,11 +51,9 @@ def record_padding(cache: LayerCache, is_shown: Array, chunk: Chunk) -> LayerCac
 def read(cache: LayerCache, query: Array, chunk: Chunk, options: Mapping[str, object]) -> CacheRead:
     """Attention goes by the positions that the slots record, and a mask hides padding and tokens taken back."""
     axes, mask = cache.axes, mask_over_slots(cache, query, chunk, options)
-    positions = _query_positions(cache, axes.length(query), chunk, options)
+    positions = _query_positions(cache, chunk, options)
     if (left := window_left(options)) is None:
-        raise ValueError(
-            "A rolling cache forgets old tokens, so each call needs a `local_window_size` with a left side."
-        )
+        raise ValueError("A rolling cache forgets old tokens, so a call needs a `local_window_size` with a left side.")
     kept = {name: x for name, x in options.items() if name not in ("query_offset", "causal_alignment")}
     placed = {
         "query_positions": positions,
@@ -71,7 +66,7 @@ def read(cache: LayerCache, query: Array, chunk: Chunk, options: Mapping[str, ob
     first_in_window = jnp.maximum(positions, INT32.min + left.clip(0)) - left.clip(0)  # It must not wrap around.
     lacks_token = has_lost & ((left < 0) | (first_in_window <= last_lost))
     lacks_token &= axes.is_below(chunk.query_lengths, axes.length(query))
-    return CacheRead(kept | placed, lacks_token.any(axes.layout.token_axis))
+    return kept | placed, lacks_token.any(axes.layout.token_axis)
 
 
 def mask_over_slots(cache: LayerCache, query: Array, chunk: Chunk, options: Mapping[str, Any]) -> Array:
@@ -90,9 +85,9 @@ def checked_positions(cache: LayerCache, name: str, given: object, length: int |
     return cache.axes.checked_positions(name, integers.within_int32(name, integers.as_integers(name, given)), length)
 
 
-def _query_positions(cache: LayerCache, size: int, chunk: Chunk, options: Mapping[str, object]) -> Array:
+def _query_positions(cache: LayerCache, chunk: Chunk, options: Mapping[str, object]) -> Array:
     """Those that the call gives, or else those that were recorded with the last tokens."""
-    axes = cache.axes
+    axes, size = cache.axes, chunk.padded_queries
     if "key_value_positions" in options:
         raise ValueError("A rolling cache keeps the `positions` given to `append`. Leave `key_value_positions` out.")
     if "query_positions" in options:
@@ -100,9 +95,12 @@ def _query_positions(cache: LayerCache, size: int, chunk: Chunk, options: Mappin
             raise ValueError("`query_positions` place the queries already. Leave `query_offset` out.")
         return checked_positions(cache, "query_positions", options["query_positions"], size)
     _require_fit(size, cache.capacity)
-    slots = axes.count_from(chunk.first_query, size) % cache.capacity
+    numbers, axis = axes.count_from(chunk.first_query, size), axes.layout.token_axis
+    slots = numbers.clip(0) % cache.capacity  # Queries that outnumber the tokens count back from the first one.
     offset = axes.checked_per_example("query_offset", options.get("query_offset", 0))
-    return _take(cache.get("slot_positions"), slots, axes.layout.token_axis) + axes.expand_to_tokens(offset)
+    positions = _take(cache.get("slot_positions"), slots, axis) + numbers.clip(max=0) + axes.expand_to_tokens(offset)
+    # After `truncate`, a later token may have taken the slot. The least position then marks the query as invalid.
+    return jnp.where(_take(cache.get("slot_tokens"), slots, axis) > numbers.clip(0), INT32.min, positions)
 
 
 def _tokens_by_slot(cache: LayerCache, first: Array | int, lengths: Array | int) -> tuple[Array, Array]:
@@ -135,6 +133,5 @@ def _require_fit(tokens: int, slots: int) -> None:
 
 def _take(x: Array, indices: Array, axis: int) -> Array:
     """`take_along_axis` with the sharding of the indices. Any other axis may have size 1 in either array."""
-    return meshes.by_propagation(
-        jnp.take_along_axis, jax.typeof(indices).sharding.spec, x, indices, axis=axis, mode="clip"
-    )
+    spec = jax.typeof(indices).sharding.spec
+    return meshes.by_propagation(jnp.take_along_axis, spec, x, indices, axis=axis, mode="clip")

@@ -1,16 +1,26 @@
-"""The public description of a KV cache."""
+"""The kinds of KV cache, and the arrays of each. Those are stored formats: see docs/generation.md."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding, Sharding
 from jax.typing import DTypeLike
 
 from jax_attn._api import checks
-from jax_attn._problem.storage import STORED_DTYPES
+from jax_attn._problem import Layout
+from jax_attn._problem.storage import QUANTISED_DTYPES, STORED_DTYPES
 
 CacheKind = Literal["dense", "rolling", "paged", "cross"]
+SCALES = ("key_scales", "value_scales")
+ROLLING = ("slot_tokens", "slot_positions", "kept_from")
+VARIABLES = ("cached_key", "cached_value", "key_pages", "value_pages", "cache_index", *SCALES, *ROLLING)
+_DEFAULT_PAGE_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -35,8 +45,8 @@ class CacheSpec:
     def __post_init__(self) -> None:
         checks.one_of("kind", self.kind, get_args(CacheKind))
         for name in ("slots", "page_size"):
-            if (size := getattr(self, name)) is not None and checks.integer(name, size) < 1:
-                raise ValueError(f"`{name}` must be at least 1, got {size}.")
+            if (size := getattr(self, name)) is not None:
+                checked_size(name, size)
         if self.kind == "rolling" and self.slots is None:
             raise ValueError("A rolling cache needs `slots`: the window's left side, plus the most tokens in one call.")
         if self.kind != "paged" and self.page_size is not None:
@@ -56,3 +66,49 @@ def checked_spec(name: str, spec: object) -> CacheSpec:
     if not isinstance(spec, CacheSpec | None):
         raise TypeError(f"`{name}` must be a `jax_attn.CacheSpec`, got {spec!r}.")
     return spec or CacheSpec()
+
+
+def checked_size(name: str, size: object) -> int:
+    if (size := checks.integer(name, size)) < 1:
+        raise ValueError(f"`{name}` must be at least 1, got {size}.")
+    return size
+
+
+def buffer_names(spec: CacheSpec) -> tuple[str, str]:
+    """The names of the variables that hold the keys and the values. The dense ones are Flax's."""
+    return ("key_pages", "value_pages") if spec.kind == "paged" else ("cached_key", "cached_value")
+
+
+def empty_variables(
+    spec: CacheSpec, layout: Layout, shapes: Sequence[Sequence[int]], layers: tuple[int, ...], sharding: Sharding | None
+) -> dict[str, Array]:
+    """For keys and values of these `shapes`, with this `sharding`. The other variables are sharded to match."""
+    batch, length, heads = layout.batch_shape(shapes[0]), shapes[0][layout.length_axis], shapes[0][layout.head_axis]
+    of_layers: Sequence[object] = ()  # Like each `of_` below, the mesh axes that these axes are split over.
+    of_buffers: Sequence[Any] = [None] * (4 if spec.kind == "paged" else len(shapes[0]))
+    if isinstance(sharding, NamedSharding):
+        entries = [*sharding.spec, *[None] * (len(layers) + len(of_buffers) - len(sharding.spec))]
+        of_layers, of_buffers = entries[: len(layers)], entries[len(layers) :]
+
+    def zeros(shape: Sequence[int], dtype: DTypeLike | None, mesh_axes: Sequence[object]) -> Array:
+        own = sharding.update(spec=jax.P(*of_layers, *mesh_axes)) if isinstance(sharding, NamedSharding) else sharding
+        return jnp.zeros((*layers, *shape), dtype, device=own)
+
+    if spec.kind == "paged":
+        size = spec.page_size or _DEFAULT_PAGE_SIZE
+        pages = -(-spec.slots // size) if spec.slots else math.prod(batch) * -(-length // size)
+        rows: Sequence[int] = (pages, size, heads)
+        of_batch: Sequence[Any] = [None] * len(batch)
+    else:
+        rows, of_batch = layout.shape(batch, spec.slots or length, heads, 0)[:-1], layout.batch_shape(of_buffers)
+
+    variables = {"cache_index": zeros(batch, jnp.int32, of_batch)}
+    for name, scales, shape in zip(buffer_names(spec), SCALES, shapes, strict=True):
+        variables[name] = zeros((*rows, shape[-1]), spec.dtype, of_buffers)
+        if jnp.dtype(spec.dtype) in QUANTISED_DTYPES:
+            variables[scales] = zeros(rows, jnp.float32, of_buffers[:-1])
+    if spec.kind == "rolling" and spec.slots:
+        of_slots = layout.token_shape(of_batch, of_buffers[layout.length_axis])
+        variables |= {name: zeros(layout.token_shape(batch, spec.slots), jnp.int32, of_slots) for name in ROLLING[:2]}
+        variables["kept_from"] = zeros(batch, jnp.int32, of_batch)
+    return variables

@@ -1,4 +1,4 @@
-"""The one writer of every KV cache: a scatter of tokens into a large buffer, which touches nothing else of it."""
+"""The one writer of every KV cache: tokens are quantised if need be, and scattered in place into a large buffer."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jax_attn._api.running import as_one_program
-from jax_attn._problem import Layout, meshes
+from jax_attn._problem import Layout, meshes, storage
 
 # XLA's CPU backend scatters into an array of these by converting all of it to a wider type and back.
 _WIDENED_ON_CPU = (jnp.float8_e4m3fn, *[jnp.bfloat16] * (jax.__version_info__ < (0, 11, 2)))
@@ -27,6 +27,32 @@ class ScatterAxes(NamedTuple):
     token_axis: int  # Of the tokens. Consecutive ones mostly go to consecutive entries of the buffer's `slot_axis`.
     slot_axis: int
     is_one_to_one: bool  # Whether no slot can be written twice, which makes the derivative much cheaper.
+
+
+def quantise(x: Array, dtype: np.dtype, scales: Array | None = None) -> tuple[Array, Array]:
+    """Returns `x` in `dtype`, and its float32 scales with a head dim of 1: by default one for each token and head."""
+    x = _without_derivative(x) if dtype in storage.QUANTISED_DTYPES else x
+    x = x.astype(np.float64 if x.dtype == np.float64 else np.float32)
+    largest = float(jnp.iinfo(dtype).max if dtype == np.int8 else jnp.finfo(dtype).max)
+    if scales is None:
+        # A row that is not finite gets a scale that is not finite either.
+        scales = abs(x).max(axis=-1, keepdims=True) / (largest if dtype in storage.QUANTISED_DTYPES else 1)
+    x = (x / jnp.where(scales == 0, 1, scales).astype(x.dtype)).clip(-largest, largest)
+    return (jnp.round(x) if dtype == np.int8 else x).astype(dtype), scales.astype(np.float32)
+
+
+@jax.custom_jvp
+def _without_derivative(x: Array) -> Array:
+    """The identity, which refuses a derivative: JAX would give integers a gradient of 0, and flush float8's to 0."""
+    return x
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    raise NotImplementedError(
+        "int8 and float8 caches are for inference, and have no derivative. Train with a cache of 16 or 32 bits, or put "
+        "`jax.lax.stop_gradient` around the tokens."
+    )
 
 
 @as_one_program(static_arguments=1)

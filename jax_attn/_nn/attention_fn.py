@@ -3,11 +3,12 @@
 import contextlib
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import DotAlgorithmPreset, Precision, PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
@@ -17,9 +18,12 @@ from jax_attn._api.attention import dot_product_attention
 from jax_attn._api.keywords import Alignment, Integers
 from jax_attn._api.result_types import attention_function
 from jax_attn._api.running import AttentionResult
-from jax_attn._nn.mask import boolean_mask, poison_if_additive
-from jax_attn._problem import Layout
+from jax_attn._kv_cache.batch_layout import BatchLayout, align_with_results
+from jax_attn._problem import Layout, meshes
 from jax_attn._problem.operands import accumulation_dtype
+
+# Additive masks hide keys with -inf, the dtype's minimum, -1e9, -1e4 or, in Swin, -100.
+_ADDITIVE = -100
 
 
 @attention_function
@@ -36,7 +40,7 @@ def flax_attention_fn(
     deterministic: bool = False,
     dtype: DTypeLike | None = None,
     precision: PrecisionLike = None,
-    module: object = None,
+    module: Any = None,
     *,
     force_fp32_for_softmax: bool = False,
     qk_attn_weights_einsum: Callable[..., Array] | None = None,
@@ -75,10 +79,8 @@ def flax_attention_fn(
         )
     checks.optional_flags({"deterministic": deterministic, "force_fp32_for_softmax": force_fp32_for_softmax})
     query, key, value = promote(query, key, value, dtype=dtype)
-    keeps, layout = (
-        boolean_mask(mask),
-        checks.layout(options.get("time_major", False), options.get("heads_first", False)),
-    )
+    keeps = boolean_mask(mask)
+    layout = checks.layout(options.get("time_major", False), options.get("heads_first", False))
     if causal_alignment is None and query_offset is None and keeps is not None:
         options = _decoding_options(query, key, keeps, layout, options.get("query_positions") is not None) | options
     else:
@@ -86,7 +88,9 @@ def flax_attention_fn(
 
     with matmul_precision(precision):
         if module is not None:
-            _sow(module, _weights(query, key, bias, keeps, layout, options))
+            nnx = sys.modules.get("flax.nnx")  # An NNX module has imported it. For linen, it need not be importable.
+            collection = nnx.Intermediate if nnx and isinstance(module, nnx.Module) else "intermediates"
+            module.sow(collection, "attention_weights", _weights(query, key, bias, keeps, layout, options))
         if not deterministic:
             options |= {"dropout_rate": dropout_rate, "dropout_rng": dropout_rng}
         result = dot_product_attention(query, key, value, bias, keeps, broadcast_dropout=broadcast_dropout, **options)
@@ -114,14 +118,47 @@ def matmul_precision(precision: PrecisionLike) -> contextlib.AbstractContextMana
     return jax.default_matmul_precision(max(map(Precision, sides), key=lambda side: side.value).name.lower())
 
 
+def boolean_mask(mask: ArrayLike | None) -> Array | None:
+    """Flax's masks have any dtype, and nonzero keeps. That would turn an additive mask inside out, so one is refused.
+
+    A traced mask cannot be read, so its results need `poison_if_additive`.
+    """
+    if mask is None:
+        return None
+    with jax.ensure_compile_time_eval():
+        values = checks.array("mask", mask)
+        is_known = not isinstance(values, jax.core.Tracer) and _is_signed(values.dtype)
+        if is_known and (lowest := float(values.min(initial=0))) <= _ADDITIVE:
+            raise ValueError(
+                f"`mask` holds {lowest:g}, so it looks additive, but here every nonzero entry keeps its key. "
+                "Pass it as `bias`, or pass `mask == 0`."
+            )
+    return values.astype(bool)
+
+
+def poison_if_additive(
+    mask: ArrayLike | None, results: Sequence[Array], layout: Layout, options: Mapping[str, object]
+) -> list[Array]:
+    """The `results` of attention with these `options`, as NaN in each example whose traced mask is additive."""
+    if not isinstance(mask, jax.core.Tracer) or not _is_signed(mask.dtype):
+        return list(results)
+    lowest = jax.lax.stop_gradient(mask).min(axis=tuple(range(mask.ndim)[-3:]), initial=0)
+    factor = jnp.where(lowest <= _ADDITIVE, jnp.nan, 1)  # Unlike a `where` on the results, it reaches gradients too.
+    factors = align_with_results(factor, results, layout, bool(options.get("return_max_logit")))
+    return [meshes.elementwise(jnp.multiply, x, own.astype(x.dtype)) for x, own in zip(results, factors, strict=True)]
+
+
+def _is_signed(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.signedinteger)
+
+
 def _decoding_options(query: Array, key: Array, mask: Array, layout: Layout, has_positions: bool) -> dict[str, object]:
     """The options that put one query at the last visible key, and spare the kernel the empty rest of the cache."""
     if layout is Layout.TIME_MAJOR or min(query.ndim, key.ndim) < 3 or query.shape[layout.length_axis] != 1:
         return {}
-    scores = (*query.shape[:-3], query.shape[layout.head_axis], 1, key.shape[layout.length_axis])
-    mask = mask.reshape(checks.broadcastable("mask", mask.shape, scores, "[batch, heads, queries, keys]"))
-    shown = mask.any(axis=(-3, -2))
-    ends = jnp.expand_dims(jnp.arange(scores[-1], dtype=jnp.int32) + 1, range(shown.ndim - 1))
+    keys = key.shape[layout.length_axis]
+    shown = BatchLayout.from_shape(query.shape, layout).checked_mask(mask, query, keys).any(axis=(-3, -2))
+    ends = jnp.expand_dims(jnp.arange(keys, dtype=jnp.int32) + 1, range(shown.ndim - 1))
     filled = jnp.where(shown, ends, 0).max(axis=-1, initial=0)
     return {"causal_alignment": "top_left" if has_positions else "bottom_right", "key_value_seq_lengths": filled}
 
@@ -142,17 +179,10 @@ def _weights(
 
     def log_sum_exp(scores: Array) -> Array:
         if bias is not None:
-            given = checks.array("bias", bias)
-            axes = "[batch, heads, queries, keys]"
+            given, axes = checks.array("bias", bias), "[batch, heads, queries, keys]"
             scores += given.astype(wide).reshape(checks.broadcastable("bias", given.shape, scores.shape, axes))
         return dot_product_attention(query, key, key, scores, mask, **options)[1]
 
     rows = jnp.moveaxis(jnp.zeros_like(query[..., :1], wide), length_axis, -2)
     total, pull_back = jax.vjp(log_sum_exp, rows + jnp.zeros((*[1] * (rows.ndim - 1), key.shape[length_axis]), wide))
     return pull_back(jnp.ones_like(total))[0].astype(query.dtype)
-
-
-def _sow(module: Any, weights: Array) -> None:
-    nnx = sys.modules.get("flax.nnx")  # An NNX module has imported it. For linen, it need not be importable.
-    collection = nnx.Intermediate if nnx and isinstance(module, nnx.Module) else "intermediates"
-    module.sow(collection, "attention_weights", weights)

@@ -1,17 +1,19 @@
-"""The arguments of a call of an attention module, and the options of attention that they ask for."""
+"""A call of an attention module, and how its options reach `attention_fn`, whatever its signature, with none lost."""
 
+import functools
+import inspect
 from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._api import checks
+from jax_attn._api.attention import with_defaults
 from jax_attn._api.keywords import Alignment, CommonOptions, Integers
-from jax_attn._nn import delegate
-from jax_attn._nn.mask import boolean_mask
-from jax_attn._nn.settings import AttentionModule
+from jax_attn._nn.attention_fn import boolean_mask, flax_attention_fn
+from jax_attn._nn.settings import AttentionModule, DotProductAttributes
 from jax_attn._problem import Layout
 
 
@@ -51,19 +53,26 @@ class ModuleCall(NamedTuple):
     always_passed: Collection[str] = ()  # Keywords that it finds in its `**kwargs`, even when they ask for nothing.
     is_initializing: bool = False  # Linen's `init` may have any length and no mesh, so its sequence is not split.
 
+    @property
+    def bound_keywords(self) -> dict[str, Any]:
+        """The keywords that `functools.partial` has bound to `attention_fn`."""
+        return self.module.attention_fn.keywords if isinstance(self.module.attention_fn, functools.partial) else {}
+
+    def has_attention_fn(self, function: object) -> bool:
+        """Whether `attention_fn` is this `function`, with or without `functools.partial` around it."""
+        return getattr(self.module.attention_fn, "func", self.module.attention_fn) is function
+
     def attention_options(self, layout: Layout, is_causal: bool) -> dict[str, object]:
         """The keywords that `attention_fn` must apply: the call's, or else those bound to it by `functools.partial`.
 
         `is_causal` is the default for that option. Those that ask for nothing are left out.
         """
-        for name in self.options:
-            if name in AttentionModule.__annotations__.keys() - ModuleOptions.__annotations__.keys():
+        known = ModuleOptions.__annotations__
+        for name in self.options.keys() - known.keys():
+            if name in DotProductAttributes.__dataclass_fields__:
                 raise TypeError(f"`{name}` is an argument of the layer's constructor, not of its call.")
-            if name not in ModuleOptions.__annotations__:
-                raise TypeError(
-                    f"Unknown argument `{name}`. Beyond Flax's: {', '.join(ModuleOptions.__annotations__)}."
-                )
-        bound = delegate.bound_keywords(self.module.attention_fn)
+            raise TypeError(f"Unknown argument `{name}`. Beyond Flax's: {', '.join(known)}.")
+        bound = self.bound_keywords
         for name, flag in layout.keywords.items():
             if bound.get(name, flag) != flag:
                 raise ValueError(f"`attention_fn` binds a `{name}` that is not the layer's. Set it on the layer alone.")
@@ -71,9 +80,7 @@ class ModuleCall(NamedTuple):
         options: dict[str, object] = {"is_causal": is_causal, **layout.keywords}
         for source in (bound, {**self.options, "is_causal": self.is_causal}):
             options |= {k: x for k in ("is_causal", *CallOptions.__annotations__) if (x := source.get(k)) is not None}
-        options = {
-            name: x for name, x in options.items() if name not in _FLAGS or checks.flag(name, x) or name in bound
-        }
+        options = {k: x for k, x in options.items() if k not in _FLAGS or checks.flag(k, x) or k in bound}
         if self.mask is not None:
             options["mask"] = boolean_mask(self.mask)
         checks.optional_flags({"sow_weights": self.sow_weights})
@@ -88,3 +95,48 @@ class ModuleCall(NamedTuple):
         for name in ("page_table", "cache_layer"):
             if self.options.get(name) is not None:
                 raise ValueError(f"`{name}` says where the cache is, but this call does not decode. Leave it out.")
+
+    def require_replaceable(self, options: Mapping[str, object], reason: str) -> None:
+        """Raises if jax_attn's kernels, which must run for this `reason`, cannot stand in for `attention_fn`."""
+        if not self.has_attention_fn(flax_attention_fn):
+            raise NotImplementedError(
+                f"{reason}, so `attention_fn` cannot be {self.module.attention_fn}. Leave it out."
+            )
+        bound = {name for name, x in self.bound_keywords.items() if x is not None}
+        if lost := (options.keys() - with_defaults(None, None, None).keys()) | (bound - options.keys()):
+            name = "sow_weights" if "module" in lost else min(lost)
+            raise NotImplementedError(f"{reason}, which cannot apply `{name}`. Leave it out.")
+
+    def call_attention_fn(self, inputs: Sequence[Array], options: Mapping[str, object]) -> list[Array]:
+        """Passes all the `options`, or raises. Returns the output, and any further results.
+
+        Flax's layers also pass keywords whose values ask for nothing. Those go to a function that names them, and into
+        its `**kwargs` if they are in `always_passed`.
+        """
+        module, function, always_passed = self.module, self.module.attention_fn, self.always_passed
+        parameters = inspect.signature(function).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            # A function with no `broadcast_dropout` has its own idea of it, as it may in linen.
+            options = {name: x for name, x in options.items() if name in parameters or name != "broadcast_dropout"}
+            always_passed = ()
+            if missing := [name for name in options if name not in parameters]:
+                raise TypeError(
+                    f"`attention_fn` is {function!r}, which does not take `{'`, `'.join(missing)}`. Add to its "
+                    "signature, or leave `attention_fn` out to get the fused function, which takes every option."
+                )
+        neutral = {
+            "mask": None,
+            "is_causal": False,
+            "causal_alignment": "top_left",
+            "dropout_rng": None,
+            "dropout_rate": 0.0,
+            "broadcast_dropout": module.broadcast_dropout,
+            "deterministic": "dropout_rng" not in options,
+            "dtype": inputs[0].dtype,
+            "precision": module.precision,
+            "module": None,
+            "force_fp32_for_softmax": getattr(module, "force_fp32_for_softmax", False),
+        }
+        wanted = {*parameters, *always_passed} - self.bound_keywords.keys()
+        result = function(*inputs, **{**{name: x for name, x in neutral.items() if name in wanted}, **options})
+        return list(result) if isinstance(result, tuple) else [result]

@@ -1,6 +1,7 @@
 """A module's decoding call: Flax's conventions for masks, positions and `attention_fn`, on top of the KV cache."""
 
 import functools
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,14 +12,46 @@ from jax_attn._api.keywords import POSITIONAL_OPTIONS
 from jax_attn._kv_cache import cross, operations, rolling
 from jax_attn._kv_cache.cache import KVCache, select_layer
 from jax_attn._kv_cache.layer_cache import Chunk, LayerCache, mask_covers
-from jax_attn._kv_cache.variables import ROLLING, SCALES, buffer_names
-from jax_attn._nn import delegate, positions
+from jax_attn._kv_cache.spec import ROLLING, SCALES, buffer_names
+from jax_attn._nn import positions
 from jax_attn._nn.call import ModuleCall
+from jax_attn._nn.positions import Rope
 from jax_attn._nn.settings import layout_of, spec_of
+from jax_attn._parallel.context.attention import context_of
+from jax_attn._parallel.ring.attention import ring_attention
 from jax_attn._problem.storage import QUANTISED_DTYPES
 
 
-def open_cache(call: ModuleCall, variables: dict[str, Array], key: Array, value: Array) -> LayerCache:
+def decode(
+    call: ModuleCall, variables: dict[str, Array], inputs: Sequence[Array], options: dict[str, Any], rope: Rope | None
+) -> tuple[list[Array], dict[str, Array]]:
+    """Appends the keys and values among the `inputs`, and attends to the cache. Returns the results and variables."""
+    query, key, value = inputs
+    cache = _open_cache(call, variables, key, value)
+    queries, keys, key_positions = cache.axes.length(query), cache.axes.length(key), None
+    context = context_of(call.module.context_parallel, call.module.context_axis)
+    if context or call.has_attention_fn(ring_attention):
+        what = "`context_parallel`" if context else "a ring as its `attention_fn`"
+        raise ValueError(f"A decoding call cannot apply {what}. Leave it out, and shard the cache instead.")
+    if cache.spec.kind != "cross":
+        _refuse_cross_attention(call, queries, keys)
+    elif keys == 0:
+        cross.require_query_positions(options, has_rope=rope is not None)
+
+    chunk = positions.locate_chunk(cache.axes, queries, keys, options, cache)
+    if rope is not None:
+        at = positions.token_positions(cache.axes, chunk, options, cache, call.input_positions)
+        query, key = rope(query, at[0]), rope(key, at[1])
+    if cache.spec.kind == "rolling":
+        options, key_positions = _rolling_positions(cache, chunk, options)
+    if cache.spec.kind != "cross" or keys:
+        cache = operations.append_chunk(cache, key, value, chunk.key_lengths, key_positions)
+        cache = _record_padding(cache, query, chunk, options) if "mask" in options else cache
+    kernel = functools.partial(_run_attention_fn, call, chunk)
+    return operations.attend_to_cache(cache, query, chunk, options, kernel), cache.variables
+
+
+def _open_cache(call: ModuleCall, variables: dict[str, Array], key: Array, value: Array) -> LayerCache:
     """Checks the module's cache `variables` against its `cache_spec` and the call's new keys and values."""
     spec, layout = spec_of(call.module), layout_of(call.module)
     keys = variables.get(buffer_names(spec)[0])
@@ -38,9 +71,9 @@ def open_cache(call: ModuleCall, variables: dict[str, Array], key: Array, value:
     return cache
 
 
-def refuse_cross_attention(call: ModuleCall, queries: int, keys: int) -> None:
+def _refuse_cross_attention(call: ModuleCall, queries: int, keys: int) -> None:
     """`nnx.view(model, decode=True)` reaches every layer, also those whose keys are the same at each step."""
-    says_causality = call.is_causal is not None or "is_causal" in delegate.bound_keywords(call.module.attention_fn)
+    says_causality = call.is_causal is not None or "is_causal" in call.bound_keywords
     if queries != keys and 0 not in (queries, keys) and not says_causality:
         raise ValueError(
             f"A decoding layer got {queries} queries but {keys} keys, which looks like cross-attention. The keys would "
@@ -50,29 +83,13 @@ def refuse_cross_attention(call: ModuleCall, queries: int, keys: int) -> None:
         )
 
 
-def decode(
-    call: ModuleCall, cache: LayerCache, inputs: Sequence[Array], chunk: Chunk, options: dict[str, object]
-) -> tuple[list[Array], LayerCache]:
-    """Appends the keys and values among the `inputs`, and attends to the cache. Returns the results and the cache."""
-    (query, key, value), key_positions = inputs, None
-    if cache.spec.kind == "rolling":
-        options, key_positions = _rolling_positions(cache, cache.axes.length(query), chunk, options)
-    if cache.spec.kind != "cross" or chunk.padded_keys:
-        cache = operations.append_chunk(cache, key, value, chunk.key_lengths, key_positions)
-        cache = _record_padding(cache, query, chunk, options) if "mask" in options else cache
-    kernel = functools.partial(_run_attention_fn, call, chunk)
-    return operations.attend_to_cache(cache, query, chunk, options, kernel), cache
-
-
-def _rolling_positions(
-    cache: LayerCache, queries: int, chunk: Chunk, options: dict[str, object]
-) -> tuple[dict[str, object], Array]:
+def _rolling_positions(cache: LayerCache, chunk: Chunk, options: dict[str, object]) -> tuple[dict[str, object], Array]:
     """Returns the options with `query_positions` alone to place the queries, and the positions of the new keys."""
     if "key_value_positions" in options and "query_positions" not in options:
         raise ValueError("`key_value_positions` needs `query_positions`. Pass both.")
     names = sorted(options.keys() & {"query_positions", "key_value_positions"})
     in_int32 = {name: rolling.checked_positions(cache, name, options[name], None) for name in names}
-    of_queries, of_keys = positions.token_positions(cache.axes, queries, chunk, in_int32, cache)
+    of_queries, of_keys = positions.token_positions(cache.axes, chunk, in_int32, cache, None)
     used = "key_value_positions" if names else "query_offset"
     return {name: x for name, x in options.items() if name != used} | {"query_positions": of_queries}, of_keys
 
@@ -97,22 +114,18 @@ def _record_padding(cache: LayerCache, query: Array, chunk: Chunk, options: Mapp
 def _run_attention_fn(
     call: ModuleCall, chunk: Chunk, cache: LayerCache, query: Array, options: dict[str, object]
 ) -> list[Array]:
-    function = call.module.attention_fn
     if not cache.is_plain:
-        reason = "A paged, quantised or stacked cache is read by jax_attn's own kernels"
-        delegate.require_replaceable(function, options, reason)
+        call.require_replaceable(options, "A paged, quantised or stacked cache is read by jax_attn's own kernels")
         return operations.attend_to_buffers(cache, query, options)
     needs_positions = cache.spec.kind != "cross" and options.keys() & {"query_positions", *POSITIONAL_OPTIONS}
-    if not needs_positions and not delegate.has_parameter(function, "causal_alignment"):
+    if not needs_positions and "causal_alignment" not in inspect.signature(call.module.attention_fn).parameters:
         options = _with_mask_for_lengths(cache, query, chunk, options)
-        if cache.spec.kind != "cross" and "is_causal" in delegate.bound_keywords(function):
+        if cache.spec.kind != "cross" and "is_causal" in call.bound_keywords:
             options["is_causal"] = False  # Left in force, it would align top-left and show a step only the first key.
-    return delegate.call_attention_fn(call.module, (query, *cache.buffers), options, call.always_passed)
+    return call.call_attention_fn((query, *cache.buffers), options)
 
 
-def _with_mask_for_lengths(
-    cache: LayerCache, query: Array, chunk: Chunk, options: Mapping[str, Any]
-) -> dict[str, object]:
+def _with_mask_for_lengths(cache: LayerCache, query: Array, chunk: Chunk, options: dict[str, Any]) -> dict[str, object]:
     """A function that knows nothing of positions gets a mask of the slots that each query sees, as from Flax."""
     axes, replaced = cache.axes, ["key_value_seq_lengths"]
     visible = axes.as_key_mask(axes.is_below(options["key_value_seq_lengths"], cache.capacity))

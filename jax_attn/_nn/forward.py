@@ -8,13 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._api.attention import with_defaults
-from jax_attn._kv_cache import cross
 from jax_attn._kv_cache.batch_layout import BatchLayout
-from jax_attn._kv_cache.layer_cache import LayerCache
-from jax_attn._nn import decoding, delegate, positions
-from jax_attn._nn.attention_fn import matmul_precision, promote
+from jax_attn._nn import decoding, positions
+from jax_attn._nn.attention_fn import matmul_precision, poison_if_additive, promote
 from jax_attn._nn.call import ModuleCall
-from jax_attn._nn.mask import poison_if_additive
 from jax_attn._nn.positions import Rope
 from jax_attn._nn.settings import layout_of, spec_of
 from jax_attn._parallel.context import attention as context_parallel
@@ -40,9 +37,7 @@ def run_attention(
 
     with matmul_precision(module.precision):
         if variables:
-            cache = decoding.open_cache(call, variables, *inputs[1:])
-            results, cache = _attend_with_cache(call, inputs, options, rope, cache)
-            variables = cache.variables
+            results, variables = decoding.decode(call, variables, inputs, options, rope)
         else:
             results = _attend_without_cache(call, inputs, options, rope, axes)
     output, *statistics = poison_if_additive(call.mask, results, layout, options)
@@ -53,44 +48,23 @@ def _attend_without_cache(
     call: ModuleCall, inputs: Sequence[Array], options: dict[str, object], rope: Rope | None, axes: BatchLayout
 ) -> list[Array]:
     (query, key, value), module = inputs, call.module
-    is_ring = delegate.without_partial(module.attention_fn) is ring_attention
+    is_ring = call.has_attention_fn(ring_attention)
     queries, keys = axes.length(query), axes.length(key)
     counts_tokens = rope is not None and call.input_positions is None and "query_positions" not in options
     if rope is not None:
         if counts_tokens and is_ring:
-            at = positions.ring_positions(axes, queries, keys, options, module.attention_fn)
+            at = positions.ring_positions(axes, queries, keys, options, call.bound_keywords)
         else:
             chunk = positions.locate_chunk(axes, queries, keys, options)
-            at = positions.token_positions(axes, queries, chunk, options, None, call.input_positions)
+            at = positions.token_positions(axes, chunk, options, None, call.input_positions)
         query, key = rope(query, at[0]), rope(key, at[1])
 
     context = context_parallel.context_of(module.context_parallel, module.context_axis)
     if context and not call.is_initializing:
-        delegate.require_replaceable(module.attention_fn, options, "`context_parallel` runs jax_attn's own kernels")
+        call.require_replaceable(options, "`context_parallel` runs jax_attn's own kernels")
         return jax.tree.leaves(context_parallel.split_attention(context, with_defaults(query, key, value, **options)))
     with after_local_rotation() if counts_tokens and not is_ring else contextlib.nullcontext():
-        return delegate.call_attention_fn(module, (query, key, value), options, () if is_ring else call.always_passed)
-
-
-def _attend_with_cache(
-    call: ModuleCall, inputs: Sequence[Array], options: dict[str, object], rope: Rope | None, cache: LayerCache
-) -> tuple[list[Array], LayerCache]:
-    (query, key, value), module, axes = inputs, call.module, cache.axes
-    queries, keys = axes.length(query), axes.length(key)
-    context = context_parallel.context_of(module.context_parallel, module.context_axis)
-    if context or delegate.without_partial(module.attention_fn) is ring_attention:
-        what = "`context_parallel`" if context else "a ring as its `attention_fn`"
-        raise ValueError(f"A decoding call cannot apply {what}. Leave it out, and shard the cache instead.")
-    if cache.spec.kind != "cross":
-        decoding.refuse_cross_attention(call, queries, keys)
-    elif keys == 0:
-        cross.require_query_positions(options, has_rope=rope is not None)
-
-    chunk = positions.locate_chunk(axes, queries, keys, options, cache)
-    if rope is not None:
-        at = positions.token_positions(axes, queries, chunk, options, cache, call.input_positions)
-        query, key = rope(query, at[0]), rope(key, at[1])
-    return decoding.decode(call, cache, (query, key, value), chunk, options)
+        return (call._replace(always_passed=()) if is_ring else call).call_attention_fn((query, key, value), options)
 
 
 def _with_no_keys(query: Array, variables: Mapping[str, Array], layout: Layout) -> list[Array]:

@@ -1,50 +1,30 @@
 """The attention modules of `jax_attn.linen`."""
 
-import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Unpack
+from collections.abc import Callable, Sequence
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
-from jax.lax import PrecisionLike
 from jax.sharding import NamedSharding
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from jax_attn._api.result_types import as_result, attention_method
 from jax_attn._api.running import AttentionResult
 from jax_attn._kv_cache.cache import KVCache
-from jax_attn._kv_cache.spec import CacheSpec
-from jax_attn._kv_cache.variables import SCALES, VARIABLES, buffer_names
-from jax_attn._nn import projections, settings
+from jax_attn._kv_cache.spec import SCALES, VARIABLES, buffer_names, checked_size
+from jax_attn._nn import settings
 from jax_attn._nn.attention_fn import flax_attention_fn, promote
 from jax_attn._nn.call import ModuleCall, ModuleOptions
 from jax_attn._nn.forward import run_attention
-from jax_attn._nn.settings import AttentionFn, AttentionModule, QkNorm, checked_size, layout_of, spec_of
-from jax_attn._parallel.context.attention import Method
+from jax_attn._nn.settings import AttentionFn, AttentionModule, DotProductAttributes, QkNorm, layout_of, spec_of
 from jax_attn._problem import meshes
 
 
-class _SharedAttributes(nn.Module, AttentionModule):
-    """What both modules have beyond the attributes of Flax's layer."""
-
-    _: dataclasses.KW_ONLY
-    time_major: bool = False
-    heads_first: bool = False
-    rope_theta: float | None = None
-    rope_dim: int | None = None
-    rope_frequencies: Sequence[float] | None = None
-    rope_interleaved: bool = False
-    rope_scale: float | None = None
-    cache_spec: CacheSpec | None = None
-    context_parallel: Method | None = None
-    context_axis: Hashable = None
-
-
-class MultiHeadAttention(_SharedAttributes, nn.MultiHeadAttention):
+class MultiHeadAttention(AttentionModule, nn.MultiHeadAttention):
     """`flax.linen.MultiHeadAttention` on fused kernels: the same arguments, parameters and initial values.
 
     It also takes the further arguments of `jax_attn.nnx.MultiHeadAttention`: `value_head_dim`, `qk_norm`, `time_major`,
@@ -79,25 +59,16 @@ class MultiHeadAttention(_SharedAttributes, nn.MultiHeadAttention):
         input_positions: ArrayLike | None = None,
         **options: Unpack[ModuleOptions],
     ) -> AttentionResult:
-        """Attends from `inputs_q` to `inputs_k`, each [*batch, length, features]. The first arguments are Flax's.
+        """Attends from `inputs_q` to `inputs_k`, each [*batch, length, features].
 
-        Args:
-            mask: broadcastable to [*batch, heads, queries, keys] in every layout. Nonzero keeps.
-            is_causal: by default, true when decoding and false otherwise.
-            input_positions: [*batch, length] positions for RoPE, in place of the tokens' places in their sequence.
-            **options: as in `jax_attn.dot_product_attention`. When decoding, lengths count this call's tokens, a paged
-                cache takes a `page_table`, and a stack of layers' caches the `cache_layer`. `rope_theta`,
-                `rope_frequencies` and `rope_scale` replace the layer's, and may be traced.
-
-        Returns:
-            [*batch, length, out_features]; in a tuple with whatever `return_residual` and `return_max_logit` ask for.
+        The arguments up to `sow_weights` are Flax's. For the others, see `jax_attn.nnx.MultiHeadAttention`.
         """
         if inputs_kv is not None:
             if inputs_k is not None or inputs_v is not None:
                 raise ValueError("`inputs_kv` stands for both `inputs_k` and `inputs_v`. Pass those alone.")
             warnings.warn("Flax deprecates `inputs_kv`. Pass it as `inputs_k`.", DeprecationWarning, stacklevel=1)
             inputs_k = inputs_kv
-        inputs = projections.inputs_to_project(self, self.decode, inputs_q, inputs_k, inputs_v)
+        inputs = settings.inputs_to_project(self, self.decode, inputs_q, inputs_k, inputs_v)
         if inputs_v is not None and inputs_v.shape[-1] == inputs_v.shape[-2]:
             warnings.warn(
                 f"`inputs_v` has shape {inputs_v.shape}, as a mask might. In Flax 0.7.4 the function signature of "
@@ -106,12 +77,9 @@ class MultiHeadAttention(_SharedAttributes, nn.MultiHeadAttention):
                 DeprecationWarning,
                 stacklevel=1,
             )
-        heads = projections.in_module_layout(self, _project(self, inputs))
-        einsums = {
-            "qk_attn_weights_einsum": self.qk_attn_weights_einsum_cls,
-            "attn_weights_value_einsum": self.attn_weights_value_einsum_cls,
-        }
-        hooks = {name: make() for name, make in einsums.items() if make is not None}
+        heads = settings.in_module_layout(self, _project(self, inputs))
+        einsums = ("qk_attn_weights_einsum", "attn_weights_value_einsum")
+        hooks = {name: make() for name in einsums if (make := getattr(self, f"{name}_cls")) is not None}
         dropout_rng = _dropout_key(self, deterministic, dropout_rng)
         call = ModuleCall(self, mask, is_causal, input_positions, sow_weights, dropout_rng, options, hooks)
         output, *statistics = _run_with_collection(self, heads, call)
@@ -124,7 +92,7 @@ class MultiHeadAttention(_SharedAttributes, nn.MultiHeadAttention):
             dot_general=self.out_dot_general or dot_general_contracting(output, axes),
             dot_general_cls=self.out_dot_general_cls,
             name="out",
-            **_dense_settings(self),
+            **settings.pick(self, *settings.DENSE_SETTINGS),
         )
         return as_result([out(output), *statistics])
 
@@ -133,19 +101,8 @@ class MultiHeadDotProductAttention(MultiHeadAttention):
     """`MultiHeadAttention` under Flax's other name for it. Linen files an unnamed layer's variables under its class."""
 
 
-class DotProductAttention(_SharedAttributes):
-    """`MultiHeadAttention` without projections or parameters, for layers that make their own heads.
-
-    The attributes mean what they do there.
-    """
-
-    dtype: DTypeLike | None = None
-    broadcast_dropout: bool = True
-    dropout_rate: float = 0.0
-    deterministic: bool | None = None
-    precision: PrecisionLike = None
-    attention_fn: AttentionFn = flax_attention_fn
-    decode: bool = False
+class DotProductAttention(DotProductAttributes, nn.Module):
+    """`MultiHeadAttention` without projections or parameters, for layers that make their own heads."""
 
     @attention_method
     @nn.compact
@@ -175,11 +132,7 @@ LinenAttention = MultiHeadAttention | DotProductAttention
 
 def dot_general_contracting(x: Array, axes: Sequence[int]) -> Callable[..., Array]:
     """A dense layer's `dot_general` for these `axes` of `x`. Linen has no other way to shard the result."""
-    return functools.partial(jax.lax.dot_general, out_sharding=projections.sharding_after_contracting(x, axes))
-
-
-def _dense_settings(layer: MultiHeadAttention) -> dict[str, Any]:
-    return {name: getattr(layer, name) for name in ("use_bias", "dtype", "param_dtype", "precision")}
+    return functools.partial(jax.lax.dot_general, out_sharding=settings.sharding_after_contracting(x, axes))
 
 
 def _project(layer: MultiHeadAttention, inputs: Sequence[Array]) -> list[Array]:
@@ -199,7 +152,7 @@ def _project(layer: MultiHeadAttention, inputs: Sequence[Array]) -> list[Array]:
         bias_init=layer.bias_init,
         dot_general=layer.qkv_dot_general,
         dot_general_cls=layer.qkv_dot_general_cls,
-        **_dense_settings(layer),
+        **settings.pick(layer, *settings.DENSE_SETTINGS),
     )
     kind = settings.checked_qk_norm(layer.qk_norm, layer.normalize_qk)
     norm = nn.RMSNorm if kind == "rms" else functools.partial(nn.LayerNorm, use_bias=False)
@@ -223,26 +176,20 @@ def _dropout_key(layer: LinenAttention, deterministic: bool | None, key: Array |
 
 def _run_with_collection(layer: LinenAttention, inputs: Sequence[Array], call: ModuleCall) -> list[Array]:
     """`run_attention` with the layer's "cache" collection."""
-    call = call._replace(is_initializing=layer.is_initializing())
-    results, variables = run_attention(call, inputs, _cache_variables(layer, inputs, call))
+    if not (decodes := layer.decode):
+        call.require_no_cache()
+    elif not layer.is_mutable_collection("cache"):
+        raise ValueError("`decode=True` writes to the cache. Pass `mutable=['cache']` to `apply`.")
+    elif not layer.has_variable("cache", "cache_index") and len(inputs) == 3:
+        _create_cache(layer, *promote(*inputs, dtype=layer.dtype)[1:])
+        # As in Flax, the call that makes a cache stores nothing in it. Only a cross cache is filled at once.
+        decodes = spec_of(layer).kind == "cross" and call.options.get("cache_layer") is None
+    names = [name for name in VARIABLES if decodes and layer.has_variable("cache", name)]
+    variables = {name: jnp.asarray(layer.get_variable("cache", name)) for name in names}
+    results, variables = run_attention(call._replace(is_initializing=layer.is_initializing()), inputs, variables)
     for name, x in variables.items():
         layer.put_variable("cache", name, x)
     return results
-
-
-def _cache_variables(layer: LinenAttention, inputs: Sequence[Array], call: ModuleCall) -> dict[str, Array]:
-    """Returns {} if the call does not decode. As in Flax, one that makes the cache does not, but for a cross cache."""
-    if not layer.decode:
-        call.require_no_cache()
-        return {}
-    if not layer.is_mutable_collection("cache"):
-        raise ValueError("`decode=True` writes to the cache. Pass `mutable=['cache']` to `apply`.")
-    if not layer.has_variable("cache", "cache_index") and len(inputs) == 3:
-        _create_cache(layer, *promote(*inputs, dtype=layer.dtype)[1:])
-        if spec_of(layer).kind != "cross" or call.options.get("cache_layer") is not None:
-            return {}
-    names = [name for name in VARIABLES if layer.has_variable("cache", name)]
-    return {name: jnp.asarray(layer.get_variable("cache", name)) for name in names}
 
 
 def _create_cache(layer: LinenAttention, key: Array, value: Array) -> None:

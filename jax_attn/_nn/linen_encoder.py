@@ -12,9 +12,10 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
-from jax_attn._nn import encoder
+from jax_attn._kv_cache.spec import checked_size
+from jax_attn._nn.encoder import Sublayer, add_branch, check_encoder_options
 from jax_attn._nn.linen_attention import MultiHeadAttention, dot_general_contracting
-from jax_attn._nn.settings import check_flags, checked_size
+from jax_attn._nn.settings import DENSE_SETTINGS, check_flags, pick
 from jax_attn._parallel.context.attention import Method
 
 
@@ -42,12 +43,8 @@ class _EncoderSettings(nn.Module):
     mlp_out_kwargs: Mapping[str, Any] = FrozenDict()
 
     @nn.nowrap
-    def _pick(self, *names: str) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in names}
-
-    @nn.nowrap
     def _norm(self, name: str) -> nn.LayerNorm:
-        settings = self._pick("epsilon", "use_bias", "dtype", "param_dtype")
+        settings = pick(self, "epsilon", "use_bias", "dtype", "param_dtype")
         return nn.LayerNorm(use_fast_variance=False, name=name, **settings)
 
 
@@ -73,11 +70,11 @@ class TransformerEncoderLayer(_EncoderSettings):
     def __call__(self, inputs: Array, *, deterministic: bool | None = None, **options: Any) -> Array:
         """`options` are keywords of `MultiHeadAttention`'s call: `key_value_seq_lengths`, `mask`, `is_causal`, ..."""
         check_flags(self, deterministic=deterministic)
-        encoder.check_options(options)
-        dense = self._pick("use_bias", "dtype", "param_dtype", "precision")
-        passed_on = self._pick("dropout_rate", "context_parallel", "context_axis")
+        check_encoder_options(options)
+        dense = pick(self, *DENSE_SETTINGS)
+        passed_on = pick(self, "dropout_rate", "context_parallel", "context_axis")
         settings = {**dense, **passed_on, "broadcast_dropout": False, **self.attention_kwargs}
-        attention = MultiHeadAttention(name="attention", **self._pick("num_heads", "time_major", "decode"), **settings)
+        attention = MultiHeadAttention(name="attention", **pick(self, "num_heads", "time_major", "decode"), **settings)
         drops = self.dropout_rate or attention.dropout_rate
         deterministic = not drops or nn.merge_param("deterministic", self.deterministic, deterministic)
 
@@ -85,16 +82,12 @@ class TransformerEncoderLayer(_EncoderSettings):
             settings = {**dense, "dot_general": dot_general_contracting(x, [-1]), **self.mlp_out_kwargs}
             return nn.Dense(features=inputs.shape[-1], name="mlp_out", **settings)(x)
 
-        sublayers = encoder.EncoderSublayers(
-            attention_norm=self._norm("attention_norm"),
-            attention=lambda x: attention(x, deterministic=deterministic, **options),
-            mlp_norm=self._norm("mlp_norm"),
-            mlp_in=nn.Dense(features=self.mlp_features, name="mlp_in", **{**dense, **self.mlp_in_kwargs}),
-            activation=self.activation,
-            mlp_out=mlp_out,
-            dropout=_ShardedDropout(rate=self.dropout_rate, deterministic=deterministic, name="Dropout_0"),
-        )
-        return encoder.run_encoder_layer(inputs, sublayers, self.norm_first)
+        mlp_in = nn.Dense(features=self.mlp_features, name="mlp_in", **{**dense, **self.mlp_in_kwargs})
+        dropout = _ShardedDropout(rate=self.dropout_rate, deterministic=deterministic, name="Dropout_0")
+        branch: list[Sublayer] = [lambda x: attention(x, deterministic=deterministic, **options), dropout]
+        x = add_branch(inputs, self._norm("attention_norm"), branch, self.norm_first)
+        branch = [mlp_in, self.activation, dropout, mlp_out, dropout]
+        return add_branch(x, self._norm("mlp_norm"), branch, self.norm_first)
 
 
 class TransformerEncoder(_EncoderSettings):
@@ -114,7 +107,7 @@ class TransformerEncoder(_EncoderSettings):
         """Every layer gets the `options`: see `TransformerEncoderLayer`."""
         check_flags(self)
         fields = (field.name for field in dataclasses.fields(_EncoderSettings) if field.name not in ("parent", "name"))
-        settings = self._pick(*fields)
+        settings = pick(self, *fields)
         for n in range(checked_size("num_layers", self.num_layers)):
             inputs = TransformerEncoderLayer(name=f"layers_{n}", **settings)(inputs, **options)
         return self._norm("norm")(inputs) if self.final_norm else inputs

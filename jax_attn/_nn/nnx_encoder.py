@@ -13,11 +13,10 @@ from jax.lax import PrecisionLike
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
-from jax_attn._nn import encoder
-from jax_attn._nn.nnx_attention import MultiHeadAttention
-from jax_attn._nn.nnx_state import Rngs
-from jax_attn._nn.projections import sharding_after_contracting
-from jax_attn._nn.settings import check_flags, checked_size
+from jax_attn._kv_cache.spec import checked_size
+from jax_attn._nn.encoder import Sublayer, add_branch, check_encoder_options
+from jax_attn._nn.nnx_attention import MultiHeadAttention, Rngs
+from jax_attn._nn.settings import check_flags, sharding_after_contracting
 from jax_attn._parallel.context.attention import Method
 
 
@@ -86,17 +85,17 @@ class TransformerEncoderLayer(nnx.Module):
         self, inputs: Array, *, deterministic: bool | None = None, rngs: Rngs | None = None, **options: Any
     ) -> Array:
         """`options` are keywords of `MultiHeadAttention`'s call: `key_value_seq_lengths`, `mask`, `is_causal`, ..."""
-        encoder.check_options(options)
-        sublayers = encoder.EncoderSublayers(
-            attention_norm=self.attention_norm,
-            attention=lambda x: self.attention(x, deterministic=deterministic, rngs=rngs, **options),
-            mlp_norm=self.mlp_norm,
-            mlp_in=self.mlp_in,
-            activation=self.activation,
-            mlp_out=lambda x: self.mlp_out(x, out_sharding=sharding_after_contracting(x, [-1])),
-            dropout=functools.partial(self.dropout, deterministic=deterministic, rngs=rngs),
+        check_encoder_options(options)
+        mode: dict[str, Any] = {"deterministic": deterministic, "rngs": rngs}
+        dropout, norm_first = functools.partial(self.dropout, **mode), self.norm_first
+        x = add_branch(
+            inputs, self.attention_norm, [lambda x: self.attention(x, **mode, **options), dropout], norm_first
         )
-        return encoder.run_encoder_layer(inputs, sublayers, self.norm_first)
+        mlp: list[Sublayer] = [self.mlp_in, self.activation, dropout, self._mlp_out, dropout]
+        return add_branch(x, self.mlp_norm, mlp, norm_first)
+
+    def _mlp_out(self, x: Array) -> Array:
+        return self.mlp_out(x, out_sharding=sharding_after_contracting(x, [-1]))
 
 
 class TransformerEncoder(nnx.Module):

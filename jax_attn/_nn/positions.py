@@ -2,18 +2,17 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from jax_attn._api import checks
 from jax_attn._kv_cache.batch_layout import BatchLayout
 from jax_attn._kv_cache.layer_cache import Chunk, LayerCache
-from jax_attn._nn import delegate
 from jax_attn._nn.call import ModuleOptions
 from jax_attn._nn.rope import apply_rope, checked_scalar, rope_frequencies
-from jax_attn._nn.settings import AttentionFn, AttentionModule
+from jax_attn._nn.settings import AttentionModule, layout_of
 from jax_attn._parallel.ring.attention import mesh_axes
 from jax_attn._parallel.ring.schedule import Shard
 from jax_attn._problem.device_group import DeviceGroup
@@ -39,8 +38,8 @@ def module_rope(module: AttentionModule, head_dim: int, options: ModuleOptions) 
         return None
     table = rope_frequencies("rope_", head_dim, theta, dim, frequencies)
     scale = None if scale is None else checked_scalar("rope_scale", scale)
-    rope = functools.partial(apply_rope, frequencies=table, interleaved=interleaved, scale=scale)
-    return functools.partial(rope, time_major=module.time_major, heads_first=module.heads_first)
+    layout = layout_of(module).keywords
+    return functools.partial(apply_rope, frequencies=table, interleaved=interleaved, scale=scale, **layout)
 
 
 def locate_chunk(
@@ -60,18 +59,14 @@ def locate_chunk(
     first_query = first_key + key_lengths - query_lengths if is_bottom_right else 0
     if "query_offset" in options:
         first_query = first_query + axes.checked_per_example("query_offset", options["query_offset"])
-    return Chunk(first_query, first_key, query_lengths, key_lengths, keys)
+    return Chunk(first_query, first_key, query_lengths, key_lengths, queries, keys)
 
 
 def token_positions(
-    axes: BatchLayout,
-    queries: int,
-    chunk: Chunk,
-    options: Mapping[str, object],
-    cache: LayerCache | None,
-    input_positions: ArrayLike | None = None,
+    axes: BatchLayout, chunk: Chunk, options: Mapping[str, object], cache: LayerCache | None, input_positions: object
 ) -> tuple[Array, Array]:
     """The positions of the chunk's queries and keys: `input_positions`, or else those where attention places them."""
+    queries = chunk.padded_queries
     if input_positions is not None:
         if queries != chunk.padded_keys:
             raise ValueError(
@@ -91,10 +86,9 @@ def token_positions(
 
 
 def ring_positions(
-    axes: BatchLayout, queries: int, keys: int, options: Mapping[str, object], ring: AttentionFn
+    axes: BatchLayout, queries: int, keys: int, options: Mapping[str, object], bound: Mapping[str, Any]
 ) -> tuple[Array, Array]:
-    """Inside the `shard_map` around `ring_attention`: where this device's tokens lie in the whole sequence."""
-    bound = delegate.bound_keywords(ring)
+    """Where this device's tokens lie in the whole sequence, for a `ring_attention` with the keywords `bound`."""
     ring_axes = mesh_axes(bound.get("axis_name"))
     devices = lax.axis_size(ring_axes)
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_attn._api import checks
 from jax_attn._api.running import as_one_program
-from jax_attn._kv_cache.batch_layout import BatchLayout
+from jax_attn._kv_cache.batch_layout import BatchLayout, checked_floats
 from jax_attn._problem import Layout
 from jax_attn._problem.operands import accumulation_dtype
 
@@ -41,9 +41,7 @@ def apply_rope(
         scale: what the rotated features are multiplied by, as in YaRN.
         time_major, heads_first: the layout, as in `dot_product_attention`. Time-major positions are [T,B].
     """
-    x, layout = checks.array("x", x), checks.layout(time_major, heads_first)
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"`x` must have a floating-point dtype, got {x.dtype}. Cast it, say to float32.")
+    x, layout = checked_floats("x", x), checks.layout(time_major, heads_first)
     if x.ndim < 3:
         raise ValueError(f"`x` must have the shape {layout}, got {x.shape}. Give a single head an axis of size 1.")
     table = rope_frequencies("", x.shape[-1], 1e4 if theta is None and frequencies is None else theta, dim, frequencies)
@@ -73,9 +71,7 @@ def rope_frequencies(prefix: str, head_dim: int, theta: object, dim: int | None,
     """The checked frequency of each pair. `prefix` is what the caller's names for these arguments begin with."""
     if given is not None:
         if theta is not None or dim is not None:
-            raise ValueError(
-                f"`{prefix}frequencies` takes the place of `{prefix}theta` and `{prefix}dim`. Leave those out."
-            )
+            raise ValueError(f"`{prefix}frequencies` takes the place of `{prefix}theta` and `{prefix}dim`. Omit those.")
         is_traced = any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(given))
         table = jnp.asarray(given, float) if is_traced else np.asarray(given, np.float64)
         if table.ndim != 1 or not 0 < table.size <= head_dim // 2 or not (is_traced or np.isfinite(table).all()):

@@ -302,3 +302,26 @@ def test_equinox_decodes_with_a_donated_cache_and_traces_once():
         assert_close(output, expected[:, n : n + 1])
         assert old.variables["cached_key"].is_deleted()
     assert len(traces) == 1
+
+
+def test_a_query_whose_token_a_rolling_cache_has_overwritten_gives_nan():
+    """Its slot holds a later token's position, which must not be taken for its own."""
+    cache = KVCache.create(X.shape, spec=CacheSpec("rolling", slots=3))
+    cache = cache.append(X[:, :2], X[:, :2]).append(X[:, 2:], X[:, 2:]).truncate([1, 3])
+    output = cache.attend(X[[0, 1], [0, 2], None], local_window_size=(1, 0))
+    assert nan_examples(output) == [1, 0]
+    assert_close(output[1, 0], causal(X, local_window_size=(1, 0))[1, 2])
+
+
+def test_a_rolling_cache_places_queries_that_outnumber_its_tokens_before_the_first():
+    options, keys = {"is_causal": False, "local_window_size": (2, 1)}, X[:, :2]
+    cache = KVCache.create(X.shape, spec=CacheSpec("rolling", slots=5)).append(keys, keys, positions=[7, 8])
+    expected = jax_attn.dot_product_attention(X, keys, keys, causal_alignment="bottom_right", **options)
+    assert_close(cache.attend(X, **options), expected)
+
+
+def test_a_cross_cache_that_was_truncated_below_zero_gives_nan_with_a_mask_too():
+    cache = jax.jit(KVCache.truncate)(create(spec=CacheSpec("cross")).append(X, X), np.array([-1, 2]))
+    for each in (cache, cache.truncate(3)):
+        assert nan_examples(jax.jit(KVCache.attend)(each, X, mask=np.ones(4, bool))) == [1, 0]
+    assert nan_examples(cache.append(X, X).attend(X)) == [0, 0]

@@ -11,7 +11,7 @@ from jax import Array
 
 from jax_attn._api.alibi import alibi_slopes
 from jax_attn._api.keywords import MaskFunction, ScoreFunction
-from jax_attn._kv_cache.append import append_to_pages
+from jax_attn._kv_cache.paged import append_to_pages
 from jax_attn._problem import Layout
 
 _PAGE_SIZE = 16
