@@ -68,7 +68,7 @@ class ModuleCall(NamedTuple):
         `is_causal` is the default for that option. Those that ask for nothing are left out.
         """
         known = ModuleOptions.__annotations__
-        for name in self.options.keys() - known.keys():
+        for name in sorted(self.options.keys() - known.keys()):
             if name in DotProductAttributes.__dataclass_fields__:
                 raise TypeError(f"`{name}` is an argument of the layer's constructor, not of its call.")
             raise TypeError(f"Unknown argument `{name}`. Beyond Flax's: {', '.join(known)}.")
@@ -99,9 +99,8 @@ class ModuleCall(NamedTuple):
     def require_replaceable(self, options: Mapping[str, object], reason: str) -> None:
         """Raises if jax_attn's kernels, which must run for this `reason`, cannot stand in for `attention_fn`."""
         if not self.has_attention_fn(flax_attention_fn):
-            raise NotImplementedError(
-                f"{reason}, so `attention_fn` cannot be {self.module.attention_fn}. Leave it out."
-            )
+            function = self.module.attention_fn
+            raise NotImplementedError(f"{reason}, so `attention_fn` cannot be {function!r}. Leave it out.")
         bound = {name for name, x in self.bound_keywords.items() if x is not None}
         if lost := (options.keys() - with_defaults(None, None, None).keys()) | (bound - options.keys()):
             name = "sow_weights" if "module" in lost else min(lost)

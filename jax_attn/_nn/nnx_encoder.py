@@ -86,13 +86,11 @@ class TransformerEncoderLayer(nnx.Module):
     ) -> Array:
         """`options` are keywords of `MultiHeadAttention`'s call: `key_value_seq_lengths`, `mask`, `is_causal`, ..."""
         check_encoder_options(options)
-        mode: dict[str, Any] = {"deterministic": deterministic, "rngs": rngs}
-        dropout, norm_first = functools.partial(self.dropout, **mode), self.norm_first
-        x = add_branch(
-            inputs, self.attention_norm, [lambda x: self.attention(x, **mode, **options), dropout], norm_first
-        )
+        dropout = functools.partial(self.dropout, deterministic=deterministic, rngs=rngs)
+        options |= {"deterministic": deterministic, "rngs": rngs}
+        x = add_branch(inputs, self.attention_norm, [lambda x: self.attention(x, **options), dropout], self.norm_first)
         mlp: list[Sublayer] = [self.mlp_in, self.activation, dropout, self._mlp_out, dropout]
-        return add_branch(x, self.mlp_norm, mlp, norm_first)
+        return add_branch(x, self.mlp_norm, mlp, self.norm_first)
 
     def _mlp_out(self, x: Array) -> Array:
         return self.mlp_out(x, out_sharding=sharding_after_contracting(x, [-1]))
