@@ -159,7 +159,7 @@ def _pull_back(term: Term, avals: Avals, cotangents: Arrays) -> Arrays:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attention(run: Runner, config: Config, arrays: Arrays) -> Arrays:
-    """The forward pass has already run, so these stand in for its results. Only their types matter."""
+    """The forward pass has already run. Only types matter here, so `ROW_MAX` can stand for the log-sum-exp."""
     return {OUTPUT: arrays[OUTPUT], LOG_SUM_EXP: arrays[ROW_MAX]}
 
 

@@ -33,14 +33,16 @@ def runner_for(target: Target, gate: Gate | None = None) -> Runner:
         if isinstance(pass_, ForwardPass):
             if config.find(OutputRemainder) and config.implementation == choice.CUDNN.name:
                 return _cudnn_forward_with_remainder(run, config, arrays)
-            return _run_kernel(target, gate, config, pass_, arrays) or _forward_without_scores(config, arrays)
-        if isinstance(pass_, TangentPass) and OUTPUT in arrays:
+            results = _run_kernel(target, gate, config, pass_, arrays)
+            return _forward_without_scores(config, arrays) if results is None else results
+        if isinstance(pass_, TangentPass) and OUTPUT in arrays:  # Kernels give only the sums: see `TangentPass`.
             return rows.normalise_tangents(run(config, pass_, rows.drop_output(arrays)), arrays, config.layout)
 
         from_rows = _derivatives_from_rows(config, pass_, arrays)
         if isinstance(pass_, BackwardPass):
             pass_ = BackwardPass(tuple(operand for operand in pass_.wrt if operand.gradient not in from_rows))
-        from_keys = _run_kernel(target, gate, config, pass_, arrays) or _zero_derivatives(config, pass_, arrays)
+        from_keys = _run_kernel(target, gate, config, pass_, arrays)
+        from_keys = _zero_derivatives(config, pass_, arrays) if from_keys is None else from_keys
         return from_rows | {each: x + from_rows[each] if each in from_rows else x for each, x in from_keys.items()}
 
     return run
@@ -56,13 +58,13 @@ def _cudnn_forward_with_remainder(run: Runner, config: Config, arrays: Arrays) -
     return results | {REMAINDER: jnp.where(has_keys, remainder, 0).astype(REMAINDER.dtype)}
 
 
-def _run_kernel(target: Target, gate: Gate | None, config: Config, pass_: Pass, arrays: Arrays) -> Arrays:
-    """Returns {} for empty inputs, for a pass with no results, and for all-zero tangents."""
+def _run_kernel(target: Target, gate: Gate | None, config: Config, pass_: Pass, arrays: Arrays) -> Arrays | None:
+    """Returns None if there is no work: for empty inputs, a pass with no results, or all-zero tangents."""
     has_tangents = all(direction.operands for direction in tuned.config_for(config, pass_).directions)
     if 0 in config.sizes(arrays).values() or not pass_.results(config) or not has_tangents:
-        return {}
+        return None
     call = replace(Problem.create(config, target, arrays), gate=gate)
-    admission = first_admitted(_choose(call, pass_), call, pass_, lambda kernel: run_on(kernel, call, pass_, arrays))
+    admission = run_with_fallback(_choose(call, pass_), call, pass_, lambda kernel: run_on(kernel, call, pass_, arrays))
     return fallback.result_of(admission, call)
 
 
@@ -85,7 +87,7 @@ def _choose(call: Problem, pass_: Pass) -> KernelChoice:
     return kernel
 
 
-def first_admitted(
+def run_with_fallback(
     first: KernelChoice, call: Problem, pass_: Pass, run: Callable[[KernelChoice], Result]
 ) -> Admission[Result]:
     """Calls `run(first)`; or if the call's gate vetoes that kernel, `run` on the next best for this pass."""

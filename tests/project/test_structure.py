@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jax_attn
+from jax_attn._api import readers
 from jax_attn._api.attention import prepare_call
 from jax_attn._api.keywords import POSITIONAL_OPTIONS, CommonOptions
 from jax_attn._backends.cuda import nvrtc
@@ -18,6 +19,7 @@ from jax_attn._core.choice import BACKENDS
 from jax_attn._core.sharding import hosts
 from jax_attn._mods.options import Mod
 from jax_attn._problem.config import Config
+from jax_attn._problem.masks import Left
 from jax_attn._problem.operands import INPUTS
 from jax_attn._problem.option import Option
 from jax_attn._problem.passes import FORWARD
@@ -99,6 +101,15 @@ def test_a_fused_backend_refuses_an_option_that_it_does_not_declare(name):
     shapes = dict.fromkeys(INPUTS, jax.ShapeDtypeStruct((1, 8, 1, 8), "float16"))
     problem = Problem(Config((Novelty(),)), Target("cuda", 90), shapes)
     assert "it does not take `novelty`" in BACKENDS[name].refusals(problem, FORWARD)
+
+
+def test_an_option_that_does_not_declare_its_array_is_not_ignored(monkeypatch):
+    def read(given, call):
+        yield Left(1), (np.zeros(1, np.int32),)
+
+    monkeypatch.setattr(readers, "READERS", (*readers.READERS, read))
+    with pytest.raises(ValueError, match="zip"):
+        prepare_call(*[np.zeros((1, 4, 2, 8), np.float32)] * 3)
 
 
 def test_the_keywords_that_go_by_positions_are_listed():

@@ -40,7 +40,7 @@ class BackwardItem final : public KeyBlockItem {
 };
 
 void run_backward(const BackwardCall& pass, const Workers& workers) {
-  for_each_key_block(pass, workers, 1, 5,
+  for_each_key_block(pass, workers, /*copies=*/1, /*products=*/5,
                      [&](const KeyBlock& block, const Dependencies& dependencies, Scratch& scratch) {
                        BackwardItem(pass, block, scratch).run(dependencies);
                      });

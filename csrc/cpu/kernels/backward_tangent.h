@@ -128,7 +128,7 @@ void run_backward_tangent(const Call& call, const Workers& workers) {
   const CotangentTangents upstream(call);
   require(bool(tangents.score_jvp) == bool(pass.gradients.score_vjp), "change_gradients",
           "does not fit `change_tangents`");
-  for_each_key_block(pass, workers, 2, 12,
+  for_each_key_block(pass, workers, /*copies=*/2, /*products=*/12,
                      [&](const KeyBlock& block, const Dependencies& dependencies, Scratch& scratch) {
                        BackwardTangentItem(pass, tangents, upstream, block, scratch).run(dependencies);
                      });

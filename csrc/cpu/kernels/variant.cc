@@ -85,6 +85,7 @@ void forward(const Call& call, const Workers& workers) {
 
 void backward(const Call& call, const Workers& workers) {
   if (call.constant("directions", 0)) return run_backward_tangent(call, workers);
+  // The last argument has a bit for each tile that a score_mod's gradient program may read or write.
   const BackwardCall pass(call, workers, 1 << kScoreTile | 1 << kGradientTile);
   const bool shares_keys = pass.gradients.d_key.examples.count < call.batch;
   (kHasAllKernels && call.is_tiny() && !shares_keys ? run_tiny_backward : run_backward)(pass, workers);

@@ -157,6 +157,7 @@ class Family(Backend):
         gradients = self.backward_kernel.run(problem, BACKWARD, arrays)
         for operand in (each for each in wrt if each in (BIAS, SLOPES)):
             gradients |= self.bias_gradient_kernel.run(_untuned(problem), BACKWARD, arrays, operand)
+        # This launches nothing unless a `score_mod` reads an array that is in `wrt`.
         return gradients | self.function_gradient_kernel.run(_untuned(problem), BACKWARD, arrays, wrt)
 
 

@@ -66,7 +66,7 @@ def _status_of_one_pass(call: Problem, pass_: Pass, kernel: KernelChoice) -> Pas
             lines.append(f"verification: {missing} {_NOT_YET}")
         return True
 
-    admission = device_pass.first_admitted(kernel, call, pass_, trace)
+    admission = device_pass.run_with_fallback(kernel, call, pass_, trace)
     if admission.kernel is None:
         lines.append(f"so the {pass_.name} pass would raise an error, since it may not fall back")
     return PassStatus(admission.kernel, lines, {name: str(veto) for name, veto in admission.vetoes.items()})

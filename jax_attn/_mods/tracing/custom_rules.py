@@ -252,7 +252,8 @@ def refuse_derivatives(arrays: Arrays, options: OptionValues) -> tuple[Arrays, O
     def guard(operand: Operand, x: Array) -> Array:
         return _without_derivative(reasons[operand.name], x) if operand.name in reasons else x
 
-    options = {option: tuple(map(guard, option.operands, values)) for option, values in options.items()}
+    pairs = {option: zip(option.operands, values, strict=True) for option, values in options.items()}
+    options = {option: tuple(guard(*pair) for pair in own) for option, own in pairs.items()}
     return {operand: guard(operand, x) for operand, x in arrays.items()}, options
 
 

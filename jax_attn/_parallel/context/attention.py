@@ -74,7 +74,7 @@ def _require_axes(axes: MeshAxes, mesh: AbstractMesh) -> None:
         )
     if not axes or len(set(axes) & set(mesh.axis_names)) < len(axes):
         raise ValueError(
-            f"`context_axis` must operand distinct axes of the mesh, which has {mesh.axis_names}; got {axes}. "
+            f"`context_axis` must name distinct axes of the mesh, which has {mesh.axis_names}; got {axes}. "
             "Call the layer inside `jax.set_mesh`."
         )
 

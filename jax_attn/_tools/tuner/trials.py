@@ -140,7 +140,7 @@ def _expected(use: ObservedCall, arrays: Arrays) -> tuple[Arrays, Arrays]:
         return results, {}
     given, gradients = reference.run_pass(call, use.passes[BACKWARD.name], arrays)
     given |= split_output(given[OUTPUT], call.dtype)
-    return results | gradients, {name: given[name] for name in call.config.results if name in given}
+    return results | gradients, {each: given[each] for each in call.config.results if each in given}
 
 
 def _one_pass(use: ObservedCall, attempt: Attempt, arrays: Arrays) -> Arrays:
