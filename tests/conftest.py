@@ -80,12 +80,19 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_logreport(report):
-    """A fault on a GPU is sticky: all later work in the process would fail too. pytest-xdist starts another worker."""
-    if report.failed and HARDWARE and "PYTEST_XDIST_WORKER" in os.environ:
-        try:
-            jax.device_get([jax.device_put(1, gpu) + 1 for gpu in jax.devices("cuda")])
-        except Exception:
-            os._exit(1)
+    """On a GPU, prints a failure at once, since a run that is out of time may never reach its summary.
+
+    A fault there is sticky: all later work in the process would fail too. So its worker ends, and xdist starts another.
+    """
+    if not (report.failed and HARDWARE):
+        return
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        print(f"\n{report.longreprtext}", flush=True)
+        return
+    try:
+        jax.device_get([jax.device_put(1, gpu) + 1 for gpu in jax.devices("cuda")])
+    except Exception:
+        os._exit(1)
 
 
 @pytest.fixture(params=BACKENDS, ids=str)
