@@ -67,7 +67,7 @@ def kernel_at(address):
         # A program from JAX's persistent cache was lowered by another process, but the kernel cache has its PTX.
         for entry in cache.folder().glob(f"{name[1].decode()}-*"):
             if (payload := cache.load(entry.name)) and cubin in payload:
-                remember(nvrtc._describe(*entry.name.split("-")[:2], nvrtc._Output(*payload.split(b"\0", 2))))
+                remember(nvrtc._parse_output(*entry.name.split("-")[:2], nvrtc._Output(*payload.split(b"\0", 2))))
     require(cubin in _kernels, "not a cubin that was compiled here", Error.CUDA_ERROR_INVALID_IMAGE)
     return _kernels[cubin]
 
