@@ -159,13 +159,20 @@ stage_sanitize() {
   step overrun-is-seen 40 bash -c '"$@" 2>&1 | tee /dev/stderr | grep -c "Invalid __global__ write"' - \
     "${sanitizer[@]}" ${options[memcheck]} "$PYTHON" tests/support/cuda/overrun.py ||
     say "    So memcheck proves nothing below. Try another XLA_PYTHON_CLIENT_ALLOCATOR."
-  for tool in memcheck synccheck racecheck; do
+  # Under the sanitizer, pytest-xdist's workers never start their tests. So each run is one process, beside the others.
+  local -A runs
+  deadline=$((deadline + 390 * PATIENCE))
+  for tool in "${!options[@]}"; do
     for family in "${families[@]}"; do
-      step "$tool-$family" 65 "${sanitizer[@]}" --tool "$tool" ${options[$tool]} "${pytest[@]}" "${workers[@]}" \
-        --backend "cuda_$family-hardware" -m "not sweep" tests/backends/conformance/test_long_inputs.py
-      quote_tests "$tool-$family"
-      quote "$tool-$family" '^=========.* (Invalid|Error|Race|Barrier|SUMMARY)' 4
+      limited "$tool-$family" "${sanitizer[@]}" --tool "$tool" ${options[$tool]} "${pytest[@]}" \
+        --backend "cuda_$family-hardware" -m "not sweep" tests/backends/conformance/test_long_inputs.py &
+      runs[$tool-$family]=$!
     done
+  done
+  for name in "${!runs[@]}"; do wait "${runs[$name]}" || status=1; done
+  for name in "${!runs[@]}"; do
+    say "$name: $(grep -ac ' PASSED ' "$logs/$name.log") passed"
+    quote "$name" ' (FAILED|ERROR) |^=========.* (Invalid|Error|Race|Barrier|SUMMARY)' 4
   done
 }
 
