@@ -154,18 +154,27 @@ stage_sanitize() {
   # An access beyond a buffer must leave its allocation. JAX's own pool, and the 2 MiB granules of the allocator
   # `platform`, would hide it; so first an overrun is planted, and must be seen.
   local -x XLA_PYTHON_CLIENT_ALLOCATOR=${XLA_PYTHON_CLIENT_ALLOCATOR:-cuda_async}
-  local sanitizer=(compute-sanitizer --kernel-name kns=jax_attn --report-api-errors no --error-exitcode 1)
+  # With child processes tracked and XLA's autotuner on, the sanitizer ends after a few tests, and says nothing.
+  local -x XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_autotune_level=0"
+  local sanitizer=(compute-sanitizer --target-processes application-only --kernel-name kns=jax_attn)
+  sanitizer+=(--report-api-errors no --error-exitcode 1)
   local -A options=([memcheck]="--padding 1024" [synccheck]="" [racecheck]="")
   step overrun-is-seen 40 bash -c '"$@" 2>&1 | tee /dev/stderr | grep -c "Invalid __global__ write"' - \
     "${sanitizer[@]}" ${options[memcheck]} "$PYTHON" tests/support/cuda/overrun.py ||
     say "    So memcheck proves nothing below. Try another XLA_PYTHON_CLIENT_ALLOCATOR."
-  # Under the sanitizer, pytest-xdist's workers never start their tests. So each run is one process, beside the others.
-  local -A runs
+  # One lane arrives at an mbarrier for its warp, after __syncwarp. racecheck does not see that this orders the other
+  # lanes' accesses too, so it gets a copy of the kernels in which every lane arrives.
+  rm -rf "$WORK/all-lanes"
+  cp -r "$WORK/package" "$WORK/all-lanes"
+  sed -i 's/"r"(warps)/"r"(32 * warps)/; s/if (elect_one()) \(asm volatile("mbarrier.arrive\)/\1/' \
+    "$WORK/all-lanes/jax_attn/_backends/cuda/kernels/ptx/barrier.cuh"
+  local -A runs packages=([racecheck]=$WORK/all-lanes:)
   deadline=$((deadline + 390 * PATIENCE))
   for tool in "${!options[@]}"; do
     for family in "${families[@]}"; do
-      limited "$tool-$family" "${sanitizer[@]}" --tool "$tool" ${options[$tool]} "${pytest[@]}" \
-        --backend "cuda_$family-hardware" -m "not sweep" tests/backends/conformance/test_long_inputs.py &
+      PYTHONPATH=${packages[$tool]:-}$PYTHONPATH limited "$tool-$family" "${sanitizer[@]}" --tool "$tool" \
+        ${options[$tool]} "${pytest[@]}" --backend "cuda_$family-hardware" -m "not sweep" \
+        tests/backends/conformance/test_long_inputs.py &
       runs[$tool-$family]=$!
     done
   done

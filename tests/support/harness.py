@@ -145,7 +145,10 @@ def run(inputs, *, layout=BATCH_MAJOR, function=attention):
     arrays = {name: x for name, x in inputs.items() if isinstance(x, np.ndarray | jax.Array)}
     static = {name: x for name, x in inputs.items() if name not in arrays}
 
-    @jax.jit
+    # On a GPU, XLA's autotuner may choose another order for the sums around the kernels each time that it compiles.
+    is_autotuned = not (HARDWARE and static.get("reproducible"))
+
+    @functools.partial(jax.jit, compiler_options={} if is_autotuned else {"xla_gpu_autotune_level": 0})
     def both_passes(arrays):
         d_output, d_log_sum_exp = arrays.pop("d_output"), arrays.pop("d_log_sum_exp", None)
         varied = {name: arrays.pop(name) for name in DIFFERENTIABLE if name in arrays}

@@ -259,9 +259,8 @@ class BackwardLaunch(GradientLaunch):
             return x[..., :dim]
 
         d_query = _from_fragment_order(problem, found["d_query"])
-        if QUERY_LENGTHS in self.arrays:  # A padded query's weights are 0, but 0 times a NaN in K or V is still NaN.
-            is_within = rows.RowStatistics(self.arrays, problem.config.layout).is_within_length
-            d_query = jnp.where(problem.config.layout.broadcast_rows(is_within), d_query, 0)
+        # A padded query's weights are 0, but 0 times a NaN in K or V is still NaN.
+        d_query = problem.config.layout.zero_beyond(d_query, self.arrays.get(QUERY_LENGTHS))
         return query_and_scale_gradients(problem, self.arrays, d_query) | {
             KEY.gradient: sum_over_group(found["d_key"], problem.head_dim),
             VALUE.gradient: sum_over_group(found["d_value"], problem.value_dim),
@@ -277,6 +276,11 @@ def _from_fragment_order(problem: Problem, sums: Array) -> Array:
     block = "gtrc" if gpus.has_vector_atomics(problem) and height == 16 else "crgt"
     sums = sums.reshape(batch, heads, block_rows, block_columns, *(sizes[axis] for axis in block))
     layout = problem.config.layout
-    ordered = jnp.einsum(f"bnij{block}->{''.join(layout.ordered('b', 'irg', 'n'))}jtc", sums)
+    order = f"{''.join(layout.ordered('b', 'irg', 'n'))}jtc"
+    # XLA would tile a transpose that moves r past pairs of float32, which is 17 times as slow as a loop on an H100. So
+    # each value of r is transposed by itself, and a select joins them.
+    parts = [jnp.einsum(f"bnij{block}->{order}", part) for part in jnp.split(sums, sizes["r"], 4 + block.index("r"))]
+    is_first = np.reshape(np.arange(sizes["r"]) == 0, [-1 if axis == "r" else 1 for axis in order])
+    ordered = jnp.where(is_first, parts[0], parts[-1])
     ordered = ordered.reshape(layout.shape([batch], height * block_rows, heads, 8 * block_columns))
     return jax.lax.slice(ordered, (0,) * 4, layout.shape([batch], problem.query_length, heads, problem.head_dim))

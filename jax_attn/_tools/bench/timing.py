@@ -50,16 +50,11 @@ def interleave(
     calls = dict.fromkeys(works, 1)
 
     def turns() -> Iterator[Key]:
-        yield from works  # Timing one call of each work shows how many calls make a sample.
+        yield from works  # The first sample of each work shows how many fit its time.
         schedule = []
         for order, key in enumerate(key for key in works if key not in failures):
             (first,) = samples[key]
-            calls[key] = math.ceil(_SAMPLE_SECONDS / first)
-            count = round(min(max(works[key][1] / (first * calls[key]), _MIN_SAMPLES), _MAX_SAMPLES))
-            if calls[key] == 1:
-                count -= 1
-            else:
-                samples[key].clear()
+            count = round(min(max(works[key][1] / (first * calls[key]), _MIN_SAMPLES), _MAX_SAMPLES)) - 1
             # Works that are due at the same time reverse their order each round.
             schedule += [((turn + 0.5) / count, order * (-1) ** turn, key) for turn in range(count)]
         yield from progress([key for *_, key in sorted(schedule, key=lambda turn: turn[:2])])
@@ -67,7 +62,10 @@ def interleave(
     for key in turns():
         if key not in failures:
             try:
-                samples[key].append(sample(works[key][0], calls[key], on_cpu))
+                # A short sample would time the wait for the device. One that was delayed may have seemed long enough.
+                while (seconds := sample(works[key][0], calls[key], on_cpu)) * calls[key] < _SAMPLE_SECONDS / 2:
+                    calls[key], samples[key] = math.ceil(_SAMPLE_SECONDS / seconds), []
+                samples[key].append(seconds)
             except Exception as error:
                 failures[key] = error.with_traceback(None)  # The traceback's frames hold device memory.
     return {key: taken for key, taken in samples.items() if key not in failures}

@@ -190,6 +190,14 @@ def test_samples_are_interleaved(monkeypatch):
     assert {frozenset(pair) for pair in np.reshape(order, (-1, 2)).tolist()} == {frozenset("ab")}
 
 
+def test_a_delayed_first_call_does_not_make_a_work_look_slow(monkeypatch):
+    """Each sample also waits 0.4 ms for the device, which only many calls to a sample make negligible."""
+    delays = iter([0.05])
+    monkeypatch.setattr(timing, "sample", lambda work, calls, on_cpu: 2e-4 + next(delays, 4e-4) / calls)
+    for taken in timing.interleave({name: (name, 0.2) for name in "ab"}, False, {}).values():
+        assert np.median(taken) == pytest.approx(2e-4, rel=0.04)
+
+
 @pytest.mark.parametrize("on_cpu", [True, False])
 @pytest.mark.parametrize("full", [True, False])
 def test_every_suite_has_valid_cases(on_cpu, full):

@@ -6,6 +6,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import P
 
@@ -37,14 +38,15 @@ def types(devices, spec, query, key, value):
     return {name: jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=sharding) for name, shape in shapes.items()}
 
 
+@pytest.mark.parametrize("is_padded", [False, True], ids=["dense", "padded"])
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_training_with_grouped_heads_and_a_narrower_value(backend, devices, layout):
+def test_training_with_grouped_heads_and_a_narrower_value(backend, devices, layout, is_padded):
     shapes = (layout.reorder("query", (16, 4096, *sizes)) for sizes in ((16, 192), (4, 192), (4, 128)))
     arrays = types(devices, P(*layout.reorder("query", ("x", None, None))), *shapes)
-    (only,) = large_results(
-        functools.partial(backward, attention=functools.partial(attention, **layout.keywords)), arrays
-    )
-    assert "transpose_fusion" in only  # It rounds dQ's float32 sums, and undoes their fragment order.
+    options = layout.keywords | ({"query_seq_lengths": np.arange(16, dtype=np.int32) * 256} if is_padded else {})
+    (only,) = large_results(functools.partial(backward, attention=functools.partial(attention, **options)), arrays)
+    # It rounds dQ's float32 sums, and undoes their fragment order. As a tiled transpose it would take far longer.
+    assert only.startswith("loop_")
 
 
 def test_inference(backend, devices):
