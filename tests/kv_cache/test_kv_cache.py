@@ -12,6 +12,8 @@ from jax.sharding import AxisType, NamedSharding
 
 import jax_attn
 from jax_attn import CacheSpec, KVCache
+from jax_attn._api.keywords import CommonOptions
+from jax_attn._kv_cache import rolling
 from support.kv_caches import LAYOUTS, ListCache, in_layout, normal, per_token_in_layout
 
 slow, sweep = pytest.mark.slow, pytest.mark.sweep
@@ -325,3 +327,12 @@ def test_a_cross_cache_that_was_truncated_below_zero_gives_nan_with_a_mask_too()
     for each in (cache, cache.truncate(3)):
         assert nan_examples(jax.jit(KVCache.attend)(each, X, mask=np.ones(4, bool))) == [1, 0]
     assert nan_examples(cache.append(X, X).attend(X)) == [0, 0]
+
+
+def test_a_rolling_cache_refuses_an_option_that_it_does_not_list(monkeypatch):
+    """A new option that reads a key's index would be given its slot."""
+    cache = KVCache.create(X.shape, spec=CacheSpec("rolling", slots=5)).append(X, X)
+    assert set(CommonOptions.__annotations__) == rolling.OPTIONS
+    monkeypatch.setattr(rolling, "OPTIONS", rolling.OPTIONS - {"logits_soft_cap"})
+    with pytest.raises(NotImplementedError, match=r"`logits_soft_cap`.*dense"):
+        cache.attend(X, logits_soft_cap=2.0, **WINDOW)

@@ -10,12 +10,27 @@ import pytest
 import jax_attn
 from support import derivatives, reference
 from support.hard_gradients import dominant_key, large_means, relative_error
-from support.harness import assert_matches_reference, check, make_inputs, on_backends, on_the_kernels, run
+from support.harness import (
+    assert_matches_reference,
+    check,
+    make_inputs,
+    on_backends,
+    on_the_kernels,
+    poison_beyond_lengths,
+    run,
+)
 
 BF16 = jnp.bfloat16
 GRADIENTS = ("d_query", "d_key", "d_value")
 DROPOUT = {"dropout_rate": 0.1, "dropout_rng": jax.random.key(0)}
 hard_cases = pytest.mark.parametrize("case", [dominant_key, large_means])
+
+
+def expect_truncation_to_miss(request, backend, implementation):
+    if backend.platform == "cuda" and backend.implementation == implementation:
+        request.applymarker(
+            pytest.mark.xfail(reason="the tensor cores' exception in docs/api.md", raises=AssertionError)
+        )
 
 
 @hard_cases
@@ -54,20 +69,31 @@ def test_the_rule_of_accuracy_rejects_gradients_from_a_rounded_output(backend, c
     ],
     ids=["dropout and sinks", "splits", "tiny"],
 )
-def test_every_kernel_keeps_a_remainder_and_the_same_output(backend, inputs):
-    differentiated = check(backend, inputs)
+def test_every_kernel_keeps_a_remainder_and_the_same_output(backend, inputs, request):
+    differentiated = run(poison_beyond_lengths(inputs))
     arguments = {name: x for name, x in inputs.items() if name != "d_output"}
     output, log_sum_exp = jax_attn.dot_product_attention(**arguments, return_residual=True)
     np.testing.assert_array_equal(output, differentiated["output"], strict=True)
     np.testing.assert_array_equal(log_sum_exp, differentiated["log_sum_exp"])
+    d_query = {"d_query": differentiated.pop("d_query")}
+    assert_matches_reference(backend, differentiated, inputs)
+    if inputs["key"].shape[1] > 1000:
+        expect_truncation_to_miss(request, backend, "cuda_sm90")
+    assert_matches_reference(backend, d_query, inputs)
 
 
 @on_backends("cuda_sm80")
 @hard_cases
-def test_tf32_products_get_precise_gradients_too(backend, case):
+def test_tf32_products_get_precise_gradients_too(backend, case, request):
     """Queries and keys need no rounding here, which would hide the others."""
     inputs = case(np.float32)
-    check(backend, inputs | {name: reference.round_to_tf32(inputs[name]) for name in ("query", "key")})
+    inputs |= {name: reference.round_to_tf32(inputs[name]) for name in ("query", "key")}
+    got = run(inputs)
+    d_query = {"d_query": got.pop("d_query")}
+    assert_matches_reference(backend, got, inputs)
+    if case is dominant_key:
+        expect_truncation_to_miss(request, backend, "cuda_sm80")
+    assert_matches_reference(backend, d_query, inputs)
 
 
 @hard_cases
