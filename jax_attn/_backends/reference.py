@@ -88,6 +88,8 @@ def _axes(layout: Layout, length: str, heads: str) -> str:
 
 
 def _einsum(config: Config, subscripts: str, a: Array, b: Array, spec: jax.P | None = None) -> Array:
+    if config.layout is Layout.HEADS_FIRST:  # XLA may then transpose a factor, which on a CPU fails in bfloat16.
+        a, b = (x.astype(accumulation_dtype(x.dtype)) for x in (a, b))
     with jax.default_matmul_precision(config.precision):
         return jnp.einsum(subscripts, a, b, preferred_element_type=accumulation_dtype(a.dtype), out_sharding=spec)
 

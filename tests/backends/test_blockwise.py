@@ -10,6 +10,7 @@ from jax_attn._api.attention import prepare_call
 from jax_attn._backends import blockwise, reference
 from jax_attn._core.device_pass import runner_for
 from jax_attn._problem.derivatives import D_OUTPUT
+from jax_attn._problem.operands import KEY
 from jax_attn._problem.passes import FORWARD, BackwardPass
 from jax_attn._problem.problem import Target
 from support import derivatives
@@ -81,7 +82,7 @@ def blocks_of_both_passes(monkeypatch, options):
     visits, scores = [], reference._scores
 
     def counted(config, arrays):
-        if arrays["key"].shape[1]:
+        if arrays[KEY].shape[1]:
             jax.debug.callback(lambda: visits.append(1))
         return scores(config, arrays)
 

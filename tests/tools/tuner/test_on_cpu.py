@@ -290,7 +290,7 @@ def test_the_blocks_of_a_ring_are_tuned(file, fastest):
     ids=["every option", "decoding"],
 )
 def test_the_command(file, capsys, monkeypatch, flags):
-    monkeypatch.setattr(reference, "_MOST_SCORES_AT_ONCE", 0)  # As for a large call.
+    monkeypatch.setattr(reference, "_MAX_SCORES_AT_ONCE", 0)  # As for a large call.
     assert main(["tune", "--batch=2", "--heads=4", "--key-heads=2", "--head-dim=16", *flags]) == 0
     assert not re.search("WRONG|FAILED", capsys.readouterr().out)
     assert [len(passes) for passes in stored(file).values()] == [1 if "--forward-only" in flags else 2]

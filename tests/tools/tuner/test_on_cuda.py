@@ -152,7 +152,7 @@ def test_cudnn_wins_on_an_auto_mesh(cudnn):
         won_by_cudnn(rounded, *[X.update(shape=(1, 70, 1, 64))] * 3)
         with jax.set_mesh(make_mesh(AUTO, data=2)):
             got = jax.device_get(
-                jax.jit(functools.partial(backward, attend=rounded))(jax.device_put(inputs, jax.P("data")))
+                jax.jit(functools.partial(backward, attention=rounded))(jax.device_put(inputs, jax.P("data")))
             )
     assert_matches_reference(ON_CUDA, got, inputs | ROUNDED)
     assert not launches
