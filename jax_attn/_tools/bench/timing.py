@@ -64,7 +64,7 @@ def interleave(
             try:
                 # A short sample would time the wait for the device. One that was delayed may have seemed long enough.
                 while (seconds := sample(works[key][0], calls[key], on_cpu)) * calls[key] < _SAMPLE_SECONDS / 2:
-                    calls[key], samples[key] = math.ceil(_SAMPLE_SECONDS / seconds), []
+                    calls[key] = math.ceil(_SAMPLE_SECONDS / seconds)
                 samples[key].append(seconds)
             except Exception as error:
                 failures[key] = error.with_traceback(None)  # The traceback's frames hold device memory.

@@ -198,6 +198,12 @@ def test_a_delayed_first_call_does_not_make_a_work_look_slow(monkeypatch):
         assert np.median(taken) == pytest.approx(2e-4, rel=0.04)
 
 
+def test_a_work_that_speeds_up_in_its_last_sample_keeps_the_others(monkeypatch):
+    seconds = iter([0.1, 0.1])
+    monkeypatch.setattr(timing, "sample", lambda work, calls, on_cpu: next(seconds, 0.01))
+    assert timing.interleave({"a": ("a", 0.3)}, True, {}) == {"a": [0.1, 0.1, 0.01]}
+
+
 @pytest.mark.parametrize("on_cpu", [True, False])
 @pytest.mark.parametrize("full", [True, False])
 def test_every_suite_has_valid_cases(on_cpu, full):
