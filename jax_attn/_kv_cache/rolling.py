@@ -17,8 +17,9 @@ from jax_attn._problem import meshes
 _PADDING = INT32.max  # In `slot_tokens`. No index ever passes it, so the slot stays hidden.
 # The common options that are right when a key's index is its slot, or that `read` translates.
 OPTIONS = {"scale", "alibi_slopes", "logits_soft_cap", "sinks", "score_mod", "mask_mod", "local_window_size"}
-OPTIONS |= {f"{side}_{each}" for side in ("query", "key_value") for each in ("seq_lengths", "positions", "segment_ids")}
-OPTIONS |= {"query_offset", "implementation", "reproducible", "precise_gradients"}
+OPTIONS |= {"query_seq_lengths", "query_positions", "query_segment_ids", "query_offset"}
+OPTIONS |= {"key_value_seq_lengths", "key_value_positions", "key_value_segment_ids"}
+OPTIONS |= {"implementation", "reproducible", "precise_gradients"}
 
 
 def append(cache: LayerCache, key: Array, value: Array, lengths: Array | int, positions: Array | None) -> LayerCache:
@@ -55,8 +56,8 @@ def record_padding(cache: LayerCache, is_shown: Array, chunk: Chunk) -> LayerCac
 
 def read(cache: LayerCache, query: Array, chunk: Chunk, options: Mapping[str, object]) -> CacheRead:
     """Attention goes by the positions that the slots record, and a mask hides padding and tokens taken back."""
-    for name in (options.keys() & CommonOptions.__annotations__) - OPTIONS:
-        raise NotImplementedError(f"A rolling cache cannot serve `{name}`. Use a dense or a paged one.")
+    if unlisted := (options.keys() & CommonOptions.__annotations__) - OPTIONS:
+        raise NotImplementedError(f"A rolling cache cannot serve `{min(unlisted)}`. Use a dense or a paged one.")
     axes, mask = cache.axes, mask_over_slots(cache, query, chunk, options)
     positions = _query_positions(cache, chunk, options)
     if (left := window_left(options)) is None:

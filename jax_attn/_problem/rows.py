@@ -159,7 +159,7 @@ class RowStatistics:
 
     def dots(self, a: Array, b: Array) -> Array:
         """`row_dots`, but 0 beyond the query lengths, even where the arrays hold NaN."""
-        return jnp.where(self.is_within_length, row_dots(a, b, self.layout), 0)
+        return jnp.where(self._is_within_length, row_dots(a, b, self.layout), 0)
 
     @property
     def _unmasked_delta(self) -> Array:
@@ -170,10 +170,10 @@ class RowStatistics:
 
     @property
     def _is_empty(self) -> Array:
-        return (self.arrays[ROW_SUM] == 0) | ~self.is_within_length
+        return (self.arrays[ROW_SUM] == 0) | ~self._is_within_length
 
     @property
-    def is_within_length(self) -> Array:
+    def _is_within_length(self) -> Array:
         if QUERY_LENGTHS not in self.arrays:
             return jnp.ones((), bool)
         shape = self.arrays[ROW_SUM].shape

@@ -26,11 +26,13 @@ DROPOUT = {"dropout_rate": 0.1, "dropout_rng": jax.random.key(0)}
 hard_cases = pytest.mark.parametrize("case", [dominant_key, large_means])
 
 
-def expect_truncation_to_miss(request, backend, implementation):
-    if backend.platform == "cuda" and backend.implementation == implementation:
-        request.applymarker(
-            pytest.mark.xfail(reason="the tensor cores' exception in docs/api.md", raises=AssertionError)
-        )
+def assert_matches_with_d_query_last(backend, got, inputs, request, *, misses_on):
+    """On a GPU, dQ is an expected miss for the family `misses_on`. It is checked last, so it hides no other's."""
+    assert got["output"].dtype == inputs["query"].dtype
+    assert_matches_reference(backend, {name: x for name, x in got.items() if name != "d_query"}, inputs)
+    if backend.platform == "cuda" and backend.implementation == misses_on:
+        request.applymarker(pytest.mark.xfail(reason="truncated sums, as docs/api.md says", raises=AssertionError))
+    assert_matches_reference(backend, {"d_query": got["d_query"]}, inputs)
 
 
 @hard_cases
@@ -75,11 +77,8 @@ def test_every_kernel_keeps_a_remainder_and_the_same_output(backend, inputs, req
     output, log_sum_exp = jax_attn.dot_product_attention(**arguments, return_residual=True)
     np.testing.assert_array_equal(output, differentiated["output"], strict=True)
     np.testing.assert_array_equal(log_sum_exp, differentiated["log_sum_exp"])
-    d_query = {"d_query": differentiated.pop("d_query")}
-    assert_matches_reference(backend, differentiated, inputs)
-    if inputs["key"].shape[1] > 1000:
-        expect_truncation_to_miss(request, backend, "cuda_sm90")
-    assert_matches_reference(backend, d_query, inputs)
+    misses_on = "cuda_sm90" if inputs["key"].shape[1] > 1000 else None
+    assert_matches_with_d_query_last(backend, differentiated, inputs, request, misses_on=misses_on)
 
 
 @on_backends("cuda_sm80")
@@ -88,12 +87,8 @@ def test_tf32_products_get_precise_gradients_too(backend, case, request):
     """Queries and keys need no rounding here, which would hide the others."""
     inputs = case(np.float32)
     inputs |= {name: reference.round_to_tf32(inputs[name]) for name in ("query", "key")}
-    got = run(inputs)
-    d_query = {"d_query": got.pop("d_query")}
-    assert_matches_reference(backend, got, inputs)
-    if case is dominant_key:
-        expect_truncation_to_miss(request, backend, "cuda_sm80")
-    assert_matches_reference(backend, d_query, inputs)
+    misses_on = "cuda_sm80" if case is dominant_key else None
+    assert_matches_with_d_query_last(backend, run(inputs), inputs, request, misses_on=misses_on)
 
 
 @hard_cases
