@@ -1,4 +1,4 @@
-"""Recipes for `score_mod` and `mask_mod`, which docs/variants.md explains. Each function here makes one of those.
+"""Recipes for `score_mod` and `mask_mod`, from docs/guides/custom-masks.md. Each function here makes one of those.
 
     python examples/variants.py
 
@@ -145,7 +145,7 @@ def seconds(tokens: int, options_from: Callable[[Any], dict[str, Function]], lea
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Draws and times the recipes of docs/variants.md.")
+    parser = argparse.ArgumentParser(description="Draws and times the recipes of docs/guides/custom-masks.md.")
     parser.add_argument("--side", type=int, default=64, help="times side x side tokens (default: %(default)s)")
     side = parser.parse_args().side
     if side < 4 or side % 2:

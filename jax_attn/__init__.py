@@ -7,9 +7,12 @@ from jax_attn import _extension  # noqa: F401  First: it settles which copy of t
 from jax_attn._api.alibi import alibi_slopes
 from jax_attn._api.attention import dot_product_attention
 from jax_attn._api.defaults import use_implementation
+from jax_attn._api.explanation import Explanation
 from jax_attn._api.merge import merge_attention
+from jax_attn._api.running import AttentionResult
 from jax_attn._core.autodiff import remat_policy
-from jax_attn._integrations.patch.patch import patch
+from jax_attn._integrations.patch.patch import Patch, patch
+from jax_attn._integrations.patch.routing import PatchedCall
 from jax_attn._kv_cache.cache import KVCache
 from jax_attn._kv_cache.paged import append_to_pages, paged_attention
 from jax_attn._kv_cache.spec import CacheSpec
@@ -19,10 +22,15 @@ from jax_attn._parallel.ring.attention import ring_attention
 from jax_attn._parallel.ring.zigzag import from_zigzag, to_zigzag
 from jax_attn._tools.explain import explain
 from jax_attn._tools.tuner.tune import tune
+from jax_attn._version import __version__ as __version__
 
 __all__ = [
+    "AttentionResult",
     "CacheSpec",
+    "Explanation",
     "KVCache",
+    "Patch",
+    "PatchedCall",
     "alibi_slopes",
     "append_to_pages",
     "apply_rope",

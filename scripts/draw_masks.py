@@ -1,6 +1,7 @@
 """Draws the pictures of masks in the docs.
 
-Each in masks.md shows the variable of its name, as the page's own code leaves it. Those of variants.md are the recipes.
+Each picture in masks.md shows the variable of its name, as the page's own code leaves it. Those in custom-masks.md show
+the recipes of examples/variants.py.
 """
 
 import re
@@ -10,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-PAGE = Path(__file__).parents[1] / "docs" / "masks.md"
+PAGE = Path(__file__).parents[1] / "docs" / "guides" / "masks.md"
+PICTURES = Path(__file__).parents[1] / "docs" / "images" / "masks"
 RECIPES = Path(__file__).parents[1] / "examples" / "variants.py"
 
 
@@ -31,10 +33,10 @@ def pictures() -> dict[Path, str]:
     text = PAGE.read_text()
     variables: dict[str, Any] = {}
     exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), variables)
-    paths = (PAGE.parent / link for link in re.findall(r"\((masks/\w+\.svg)\)", text))
+    paths = (PICTURES / name for name in re.findall(r"images/masks/(\w+\.svg)", text))
     recipes = runpy.run_path(str(RECIPES))
     return {path: picture(variables[path.stem]) for path in paths} | {
-        PAGE.parent / "masks" / f"{name}.svg": picture(recipes["visible"](mask_mod, 36), pixels=6)
+        PICTURES / f"{name}.svg": picture(recipes["visible"](mask_mod, 36), pixels=6)
         for name, mask_mod in recipes["masks"](6).items()
     }
 

@@ -1,4 +1,4 @@
-"""Prints the table of docs/generation.md: the time of one token through a layer with a cache, beside Flax's layer."""
+"""Times one token through a layer with a KV cache, beside Flax's layer, for docs/reference/performance.md."""
 
 import functools
 import statistics

@@ -8,10 +8,16 @@ from jax_attn._api import checks
 
 
 def alibi_slopes(num_heads: int) -> Array:
-    """The [num_heads] float32 slopes of ALiBi (Press, Smith and Lewis, 2022), for `alibi_slopes=`.
+    """Returns the standard slopes of ALiBi (Press, Smith and Lewis, 2022), for the `alibi_slopes` argument.
 
-    For a power of two n they are `2 ** (-8 * h / n)`, h = 1..n. Any other count takes those of the power of two below
-    it, followed by every other slope of the power above, as BLOOM does.
+    If `num_heads` is a power of two, slope `h` is `2 ** (-8 * h / num_heads)`, counting from 1. Any other number takes
+    the slopes of the power of two below it, then every other slope of the power above, as BLOOM does.
+
+    Args:
+        num_heads: The number of query heads.
+
+    Returns:
+        `[num_heads]` float32 slopes.
     """
     heads = checks.integer("num_heads", num_heads)
     if heads < 1:

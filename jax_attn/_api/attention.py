@@ -108,76 +108,90 @@ def dot_product_attention(
     mask_mod: MaskFunction | None = None,
     heads_first: bool = False,
 ) -> AttentionResult:
-    """Fused scaled dot-product attention: `jax.nn.dot_product_attention`, with more options, in linear memory.
+    """Fused scaled dot-product attention: `softmax(scale * query @ key.T + bias) @ value`, in linear memory.
 
-    B is the batch (absent, one axis or several), T and S the query and key lengths, N and K the query and key/value
-    heads, D and Dv the head dims. Query head n reads key/value head `n // (N // K)`. For example b, query i and
-    key s::
+    It takes the arguments of `jax.nn.dot_product_attention`, and more. All options can be combined. It works eagerly
+    and under `jit`, `grad`, `jvp`, `vmap`, `scan`, `checkpoint` and `shard_map`, and with JAX's strict promotion,
+    `debug_nans`, `debug_infs` and `checkify`.
 
-        p       = i + query_offset + (kv_length - q_length if causal_alignment == "bottom_right" else 0)
-        j       = s                                  or both from query_positions and key_value_positions
-        score   = scale * q.k
-        score   = cap * tanh(score / cap)            with logits_soft_cap
-        score  += bias - slope * |p - j|
-        score   = score_mod(score, b, n, p, j)
-        visible = i < q_length and s < kv_length and mask and equal segment ids and score > -inf
-                  and mask_mod(b, n, p, j)
-                  and j <= p                         with is_causal
-                  and p - left <= j <= p + right     with local_window_size
-        output  = dropout(softmax over the visible keys and the sink) @ value
-
-    Unlike in `jax.nn`, a row with no visible key gives zeros; nothing beyond a length, not even NaN, reaches a result;
-    and the log-sum-exp is float32 and differentiable. Derivatives of any order, in either mode, take linear memory.
+    In the shapes below, `batch` may be absent, or be several axes. Lengths, offsets, positions and segment ids may be
+    traced, and may have any integer dtype. Gradients reach `query`, `key`, `value`, `bias`, `sinks`, `alibi_slopes`, a
+    traced `scale`, and the float arrays that `score_mod` closes over.
 
     Args:
-        query: [B,T,N,D].
-        key: [B,S,K,D], of the query's dtype. Examples share it along a batch axis of size 1.
-        value: [B,S,K,Dv], likewise.
-        bias: added to the scores. Broadcastable to [B,N,T,S], and never expanded in memory.
-        mask: boolean, True where a query may attend. Broadcastable to [B,N,T,S].
-        scale: by default `D ** -0.5`. It may be traced, and then has a gradient.
-        is_causal: whether a query sees only the keys up to its own position.
-        query_seq_lengths: [B] or a scalar, clamped to T. Later rows give zeros.
-        key_value_seq_lengths: [B] or a scalar, clamped to S.
-        local_window_size: how many keys a query sees on the (left, right) of its position, or one number for both.
-            None leaves a side unlimited. A side may be traced, and is then unlimited if it is negative.
-        implementation: "cuda", "cuda_sm80", "cuda_sm90", "cpu", "blockwise", "xla" or "cudnn". None takes fused kernels
-            where any can serve the call, and else "blockwise" with a warning. See `explain` and `use_implementation`.
-        return_residual: whether to return the log-sum-exp too.
-        time_major: whether query, key, value, segment ids, positions, the output and the log-sum-exp have the length
-            axis first, as [T,B,N,D].
-        causal_alignment: "top_left" puts the first query at the first key; "bottom_right" the last at the last, by
-            their lengths. It places causal masks, windows, ALiBi and the two functions.
-        query_offset: [B] or a scalar, added to each query's position.
-        query_segment_ids: [B,T] integers in any order. A query sees only the keys with its id.
-        key_value_segment_ids: [B,S]; by default the query's.
-        alibi_slopes: [N] or [B,N]; see `jax_attn.alibi_slopes`. They may be learned.
-        logits_soft_cap: a positive bound on the scaled products.
-        sinks: [N] logits that join each row's softmax and have no value.
-        dropout_rate: the probability of dropping a weight.
-        dropout_rng: a JAX key, needed with a nonzero rate. It gives the same pattern on every implementation.
-        broadcast_dropout: whether all examples and heads share one pattern.
-        reproducible: whether CUDA must give bit-identical gradients from run to run. The CPU kernels always do.
-        query_positions: [B,T] integers in any order, for causal masks, windows, ALiBi and the two functions.
-        key_value_positions: [B,S]; by default the query's.
-        return_max_logit: whether to return each head's largest visible score too. It has no gradient.
-        precise_gradients: for 16-bit inputs, whether derivatives are as accurate as unfused attention's. False saves
-            two bytes for each element of the output while differentiating, and starts from the rounded output, as other
-            fused kernels do. The output is the same either way.
-        score_mod: a JAX function of the scalars (score, batch, head, query, key) that gives the new score. It is
-            compiled into the kernels. It may close over any arrays and index them, and float ones get gradients.
-        mask_mod: likewise, of (batch, head, query, key), and True where a query may attend. Empty tiles are skipped.
-        heads_first: whether query, key, value and the output are [B,N,T,D], as in PyTorch, and the log-sum-exp
-            [B,N,T]. Nothing is transposed.
+        query: `[batch, q_len, heads, head_dim]`.
+        key: `[batch, kv_len, kv_heads, head_dim]`, with the query's dtype. `kv_heads` must divide `heads`: use fewer
+            for grouped-query attention (GQA), or one for multi-query attention (MQA). Query head `n` reads KV head
+            `n // (heads // kv_heads)`. A batch axis of size 1 is broadcast without a copy, and so are keys, values
+            and biases that `vmap` does not map.
+        value: `[batch, kv_len, kv_heads, value_dim]`. `value_dim` may differ from `head_dim`, as in MLA.
+        bias: Floats to add to the scores, broadcastable to `[batch, heads, q_len, kv_len]`. It is never expanded in
+            memory. A boolean or integer array raises an error, because it is probably meant as `mask`.
+        mask: Booleans, broadcastable to `[batch, heads, q_len, kv_len]`. True lets the query attend to the key.
+        scale: The factor for `query @ key.T`. The default is `head_dim ** -0.5`. It may be traced.
+        is_causal: If True, a query attends only to keys at its own position or before.
+        query_seq_lengths: The number of queries that are not padding, as `[batch]` or a scalar. Padding is on the
+            right, and its output is zero. Lengths are clamped to between 0 and `q_len`.
+        key_value_seq_lengths: The number of keys that are not padding, as `[batch]` or a scalar. Padding is on the
+            right, and no query attends to it. Lengths are clamped to between 0 and `kv_len`.
+        local_window_size: A sliding window, `(left, right)`: how many keys a query sees on each side of its own
+            position. One number sets both sides, and None leaves a side unlimited. A side may be a JAX array, traced
+            or not, and then a negative value means unlimited. A negative Python number raises an error.
+        implementation: `"cuda"`, `"cuda_sm80"`, `"cuda_sm90"`, `"cpu"`, `"blockwise"`, `"xla"` or `"cudnn"`. The
+            default, None, picks a fused kernel. If no kernel supports the call, it warns and uses `"blockwise"`. See
+            [Implementations][implementations-and-hardware].
+        return_residual: If True, also return the log-sum-exp (LSE) of each query's scores. It is differentiable.
+        time_major: If True, the length axis comes first, as in `[q_len, batch, heads, head_dim]`. This applies to
+            query, key, value, segment ids, positions, the output and the log-sum-exp. Nothing is transposed.
+        causal_alignment: Where the queries lie among the keys. `"top_left"` puts the first query at the first key.
+            `"bottom_right"` puts the last query at the last key, not counting padding, as decoding needs. It affects
+            the causal mask, the window, ALiBi, `score_mod` and `mask_mod`.
+        query_offset: A number to add to every query's position, as `[batch]` or a scalar. The sum saturates at the
+            range of int32.
+        query_segment_ids: `[batch, q_len]` integers that say which packed sequence (document) each query belongs to.
+            A query attends only to keys with the same id. The ids may come in any order.
+        key_value_segment_ids: `[batch, kv_len]`, the same for the keys. The default is `query_segment_ids`.
+        alibi_slopes: `[heads]` or `[batch, heads]`. Each score is lowered by its head's slope times the distance
+            between query and key. [`alibi_slopes`][jax_attn.alibi_slopes] gives the standard values.
+        logits_soft_cap: A positive number `cap`, which replaces each scaled product `x` by `cap * tanh(x / cap)`, as
+            in Gemma 2. The bias is added afterwards.
+        sinks: `[heads]` attention sinks, as in gpt-oss. A sink is one more logit in each softmax. It takes some of the
+            weight, and adds nothing to the output.
+        dropout_rate: The probability of dropping an attention weight. It must be below 1.
+        dropout_rng: A JAX random key, required if `dropout_rate` is not 0. The same key drops the same weights on
+            every implementation, in every layout and, under `jit`, on every mesh. Inside `shard_map`, each shard gets
+            a different pattern.
+        broadcast_dropout: If True, all sequences and heads share one dropout pattern.
+        reproducible: If True, gradients on CUDA are bit-identical each time a compiled program runs. CPU gradients
+            always are. To get the same bits after compiling again, also set `XLA_FLAGS=--xla_gpu_autotune_level=0`,
+            because XLA's autotuner can reorder the sums that surround the kernels.
+        query_positions: `[batch, q_len]` integers that give each query's position explicitly, in any order. They
+            replace `query_offset` and `causal_alignment`. A position outside int32 raises an error or, if it is
+            traced, gives NaN for its sequence.
+        key_value_positions: `[batch, kv_len]`, the same for the keys. The default is `query_positions`.
+        return_max_logit: If True, also return each head's largest unmasked score, as QK-clip needs. Sinks do not
+            count. It is `-inf` if every score is masked, and it has no gradient.
+        precise_gradients: If True, derivatives of bfloat16 and float16 inputs are as accurate as those of unfused
+            attention. False saves two bytes per output element during training, and gives the larger errors of other
+            fused kernels. The output is the same either way. See [Precise gradients][precise-gradients].
+        score_mod: A function `(score, batch, head, query, key) -> score` that changes each score, as in FlexAttention.
+            It gets scalars, of which the last four are indices. See [Custom masks and scores][custom-masks-and-scores].
+        mask_mod: A function `(batch, head, query, key) -> bool` of scalar indices. True lets the query attend to the
+            key.
+        heads_first: If True, query, key, value and the output are `[batch, heads, length, dim]`, as in PyTorch, and
+            the log-sum-exp is `[batch, heads, q_len]`. Segment ids and positions keep their shapes. Nothing is
+            transposed. It cannot be combined with `time_major`.
 
     Returns:
-        The output, [B,T,N,Dv]. If more is asked for, a tuple: the output, then with `return_residual` the
-        log-sum-exp, [B,T,N], then with `return_max_logit` the largest scores, [B,N].
+        The output, `[batch, q_len, heads, value_dim]`. A query that can attend to no key gives zeros. If a `return_*`
+            flag is set, the result is a tuple in this order: the output; the float32 log-sum-exp,
+            `[batch, q_len, heads]`, if asked for; the float32 largest scores, `[batch, heads]`, if asked for.
 
     Raises:
-        ValueError, TypeError: for an argument of the wrong shape, type or value.
-        NotImplementedError: if a named implementation cannot serve the call, or a function cannot be compiled or
-            differentiated.
+        ValueError: If an argument has a wrong shape or value.
+        TypeError: If an argument has a wrong type or dtype.
+        NotImplementedError: If the named `implementation` does not support the call, or if `score_mod` or `mask_mod`
+            cannot be compiled or differentiated.
     """
     config, arrays, output_spec = arguments.prepare(locals())
     return run_call(config, output_spec, arrays)

@@ -28,14 +28,15 @@ def current() -> Defaults:
 
 
 def use_implementation(name: Name | None, *, arch: str | None = None) -> AbstractContextManager[object]:
-    """Sets, inside a `with` block and on this thread, the implementation of calls that name none.
+    """Sets the default implementation inside a `with` block, for the current thread.
 
-    It also reaches functions that `jax.jit` has already compiled: they are compiled again.
+    Use it to compare implementations without editing a model. A call that passes its own `implementation` keeps that.
+    Functions that `jax.jit` has already compiled are compiled again.
 
     Args:
-        name: a value of `dot_product_attention`'s `implementation`. None restores the automatic choice.
-        arch: the GPU to compile for, such as "sm_90", when lowering for CUDA on a machine without that GPU.
-            By default an enclosing block's, or else the first local GPU's.
+        name: Any value of the `implementation` argument of `dot_product_attention`. None is the automatic choice.
+        arch: The GPU to compile for, such as `"sm_90"`, when you lower or export for CUDA on a machine without that
+            GPU. The default is that of an enclosing block, or else that of the first local GPU.
     """
     if arch is not None:
         capability_of(arch)

@@ -25,12 +25,21 @@ from jax_attn._problem.storage import Storage
 
 @dataclass(frozen=True)
 class Explanation:
-    """The answer of `explain`; made to be printed."""
+    """What `jax_attn.explain` returns. Printing it gives a readable report.
 
-    implementation: str | None  # What would run; None if the implementation that was named cannot.
-    target: str  # What the call would be compiled for.
-    details: tuple[str, ...]  # Its kernels, tiles and shared memory, worded for people.
-    passed_over: dict[str, str]  # Each other implementation, with the reason.
+    Attributes:
+        implementation: The implementation that would run the forward pass. None if the call names an implementation
+            that does not support it.
+        target: The platform and architecture that the call would be compiled for.
+        details: Lines of text about the kernels: their tile sizes and shared memory, whether they are tuned, and
+            whether they have been verified on this GPU.
+        passed_over: For each other implementation, the reason why it is not used.
+    """
+
+    implementation: str | None
+    target: str
+    details: tuple[str, ...]
+    passed_over: dict[str, str]
 
     def __str__(self) -> str:
         lines = [f"{self.implementation or 'nothing'} would run on {self.target}"]

@@ -13,14 +13,16 @@ from jax_attn._problem.operands import OUTPUT, ROW_MAX, ROW_SUM, accumulation_dt
 
 
 def merge_attention(outputs: Sequence[ArrayLike], log_sum_exps: Sequence[ArrayLike]) -> tuple[Array, Array]:
-    """Joins attention over disjoint sets of keys into attention over their union. It is differentiable.
+    """Combines attention over separate sets of keys into attention over all of them. It is differentiable.
+
+    Compute each part with `return_residual=True`. If you use `sinks`, pass them to one part only.
 
     Args:
-        outputs: each part's output, [..., Dv], in any one layout. An array stacked on axis 0 does as well.
-        log_sum_exps: each part's log-sum-exp, [...], from `return_residual=True`. Give `sinks` to one part only.
+        outputs: Each part's output, `[..., value_dim]`, all in one layout. An array stacked on axis 0 also works.
+        log_sum_exps: Each part's log-sum-exp, with the output's shape less its last axis.
 
     Returns:
-        The output, in the parts' dtype, and the log-sum-exp. A row that is empty in every part gives 0 and -inf.
+        The output, in the parts' dtype, and its log-sum-exp. A query that had no key in any part gives 0 and `-inf`.
     """
     parts = [checks.real_array("outputs", part) for part in outputs]
     sums = [checks.real_array("log_sum_exps", part) for part in log_sum_exps]

@@ -19,7 +19,8 @@ from jax_attn._problem.storage import Storage
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
-AttentionResult = Array | tuple[Array, ...]  # The output; or a tuple of it and whatever else was asked for.
+AttentionResult = Array | tuple[Array, ...]
+"""What attention returns: the output, or a tuple of the output and what the `return_*` flags ask for."""
 
 
 def as_one_program(static_arguments: int) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:

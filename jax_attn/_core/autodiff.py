@@ -36,9 +36,10 @@ Residuals = tuple[Arrays, dict[Operand, None]]
 
 
 def remat_policy(primitive: Primitive, *args: object, **params: object) -> bool:
-    """A `jax.checkpoint` policy that keeps attention's output and row statistics, so its kernel is not run again.
+    """A `jax.checkpoint` policy that saves attention's results, so that the backward pass does not recompute them.
 
-    Use it as `jax.checkpoint(layer, policy=jax_attn.remat_policy)`, or join it with another policy by
+    Do not call it. Pass it, as in `jax.checkpoint(layer, policy=jax_attn.remat_policy)`. It saves the output, the
+    softmax statistics, and the extra array that `precise_gradients` needs. To combine it with another policy, use
     `jax.checkpoint_policies.save_from_both_policies`.
     """
     return _save_only_attention(primitive, *args, **params)

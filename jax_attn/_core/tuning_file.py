@@ -1,4 +1,4 @@
-"""The file in which `tune` stores its winners. docs/tuning.md has the format."""
+"""The file in which `tune` stores its winners. docs/reference/formats.md has the format."""
 
 import contextlib
 import fcntl

@@ -36,14 +36,15 @@ class AttendOptions(CommonOptions, total=False):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class KVCache:
-    """An immutable key/value cache, which is a pytree of arrays. Make one with `KVCache.create`.
+    """A KV cache as an immutable pytree, for pure JAX, Equinox and Haiku. Make one with `KVCache.create`.
 
-    A decoding step is `cache = cache.append(key, value)` and then `cache.attend(query)`. Mistakes that depend on
-    values, such as a full cache, raise a `ValueError`; under `jit`, `attend` gives NaN for the examples concerned.
+    A decoding step is `cache = cache.append(key, value)`, then `output = cache.attend(query)`. Both work under `jit`,
+    `vmap` and `jax.export`, and on a mesh. A mistake that depends on values, such as appending to a full cache, raises
+    a `ValueError` in an eager call. Under `jit`, `attend` gives NaN for the affected sequences instead.
 
     Attributes:
-        variables: the arrays, under the names that the Flax modules store them by. See docs/generation.md.
-        last_chunk: the size of the last chunk appended, and how much of it was padding, for each example.
+        variables: The cache's arrays, under the names that the Flax modules use. See [Stored formats][kv-caches].
+        last_chunk: For each sequence, how many tokens the last `append` brought, and how many of them were padding.
     """
 
     variables: dict[str, Array]
@@ -67,13 +68,16 @@ class KVCache:
         """Returns an empty cache.
 
         Args:
-            key_shape: that of keys as long as the cache: [*batch, capacity, key heads, head dim], in its layout.
-            value_shape: by default `key_shape`. Only the head dim may differ.
-            dtype: of the stored keys and values. By default that of `spec`, or else float32.
-            spec: the kind of cache, by default a dense one.
-            layers: stacks so many caches along a leading axis. Each call then says which `layer` it is for.
-            time_major, heads_first: the layout of keys, values and queries, as in `dot_product_attention`.
-            sharding: of the keys and values as they are stored. The other arrays are sharded to match.
+            key_shape: `[batch, capacity, kv_heads, head_dim]`, where `capacity` is the most tokens that a sequence can
+                have. `batch` may be several axes.
+            value_shape: The same for the values. Only the last axis may differ. The default is `key_shape`.
+            dtype: The dtype of the stored keys and values. The default is that of `spec`, or else float32.
+            spec: The kind of cache. The default is a dense one.
+            layers: If given, the caches of this many layers are stacked along a new leading axis, for a `scan` over
+                layers. `append` and `attend` then need `layer`.
+            time_major: If True, these shapes and all keys, values and queries have the length axis first.
+            heads_first: If True, they have the heads before the length axis.
+            sharding: The sharding of the stored keys and values. The cache's other arrays are sharded to match.
         """
         spec, layout = checked_spec("spec", spec), checks.layout(time_major, heads_first)
         shapes = _checked_shapes(key_shape, key_shape if value_shape is None else value_shape, layout)
@@ -87,11 +91,19 @@ class KVCache:
 
     @property
     def lengths(self) -> Array:
-        """int32 [*batch], or [layers, *batch]: how many tokens each example has been given."""
+        """How many tokens each sequence has been given: int32 `[batch]`, or `[layers, batch]` if stacked."""
         return self.variables["cache_index"]
 
     def next_positions(self, count: int, *, layer: ArrayLike | None = None) -> Array:
-        """The positions of the next `count` tokens, for `apply_rope`: [*batch, count], or its time-major form."""
+        """Returns the positions that the next tokens will have, for `apply_rope`. Call it before `append`.
+
+        Args:
+            count: The number of tokens.
+            layer: The layer's index, if the cache was created with `layers`.
+
+        Returns:
+            `[batch, count]` integers, or `[count, batch]` if the cache is time-major.
+        """
         index = self.lengths if layer is None else self.lengths[_checked_stack_layer("layer", layer, self.variables)]
         if not jax.export.is_symbolic_dim(count) and (count := checks.integer("count", count)) < 0:
             raise ValueError(f"`count` cannot be negative, got {count}.")
@@ -108,16 +120,20 @@ class KVCache:
         page_table: Integers | None = None,
         layer: ArrayLike | None = None,
     ) -> Self:
-        """Returns the cache with these tokens after each example's last. In a cross cache they replace the old ones.
+        """Returns a new cache with these tokens added to the end of each sequence.
 
-        Under `jit` it is updated in place if it is donated, or carried through `scan` or `while_loop`.
+        Under `jit` the update is in place if the cache is donated, or is the carry of a `scan` or `while_loop`. In a
+        cross-attention cache, the new tokens replace the old ones.
 
         Args:
-            key, value: [*batch, tokens, key heads, head dim], in the cache's layout. They are cast to its dtype.
-            lengths: [*batch] or a scalar: how many of the tokens are not padding. 0 leaves an example as it is.
-            positions: [*batch, tokens], for a rolling cache to keep in place of the tokens' numbers.
-            page_table: [batch, pages], for a paged cache. Token n lies in page `page_table[b, n // page_size]`.
-            layer: a scalar, which may be traced, for a cache that was made with `layers`.
+            key: `[batch, tokens, kv_heads, head_dim]`, in the cache's layout. It is cast to the cache's dtype.
+            value: `[batch, tokens, kv_heads, value_dim]`.
+            lengths: How many of the tokens are not padding, as `[batch]` or a scalar. Padding is on the right, and is
+                not stored. A length of 0 leaves that sequence unchanged.
+            positions: For a rolling cache only: the tokens' positions, `[batch, tokens]`. By default they count from 0.
+            page_table: For a paged cache only: `[batch, pages]` indices into the pool. Token `n` of sequence `b` goes
+                to page `page_table[b, n // page_size]`.
+            layer: The layer's index, if the cache was created with `layers`. It may be traced.
         """
         key, value = self._checked_tokens("key", key, layer), self._checked_tokens("value", value, layer)
         _checked_shapes(key.shape, value.shape, self.layout)
@@ -143,18 +159,23 @@ class KVCache:
         layer: ArrayLike | None = None,
         **options: Unpack[AttendOptions],
     ) -> AttentionResult:
-        """Attends from the last tokens' queries to all that is cached. It stores nothing, so layers can share a cache.
+        """Attends from the newest tokens' queries to everything in the cache. Call it after `append`.
+
+        It does not change the cache, so several layers can read the same one.
 
         Args:
-            query: [*batch, tokens, heads, head dim], in the cache's layout. If the last `append` had `lengths`, it is
-                padded as those keys were, unless `query_seq_lengths` says otherwise.
-            is_causal: by default true, except for a cross cache.
-            page_table, layer: as for `append`.
-            **options: those of `dot_product_attention`, but for the layout, the alignment and the keys' lengths. Arrays
-                with a key axis cover the cache's slots. A rolling cache needs a `local_window_size`.
+            query: `[batch, tokens, heads, head_dim]`, in the cache's layout. If the last `append` had `lengths`, the
+                queries are taken to have the same padding, and its output is zero. To pass a different number of
+                queries after such an `append`, also pass `query_seq_lengths`.
+            is_causal: The default is True, or False for a cross-attention cache.
+            page_table: The same table as for `append`.
+            layer: The same index as for `append`.
+            **options: Any option of [`dot_product_attention`][jax_attn.dot_product_attention] except `time_major`,
+                `heads_first`, `causal_alignment` and `key_value_seq_lengths`, which the cache sets. The key axis of a
+                `mask` or `bias` must span the cache's capacity. A rolling cache requires `local_window_size`.
 
         Returns:
-            What `dot_product_attention` does, in the query's dtype.
+            The same as `dot_product_attention`, in the query's dtype.
         """
         known = AttendOptions.__annotations__.keys() - {"key_value_seq_lengths"}
         if unknown := options.keys() - known:
@@ -173,9 +194,11 @@ class KVCache:
         return as_result(operations.attend_to_cache(cache, query, chunk, given, is_invalid=is_invalid))
 
     def truncate(self, lengths: Integers) -> Self:
-        """Returns the cache with at most `lengths` tokens for each example, in every layer. No key or value is copied.
+        """Returns a new cache in which the sequences are shortened, in every layer. No key or value is copied.
 
-        `cache.truncate(cache.lengths - n)` takes back n speculated tokens, and 0 frees a row for a new request.
+        Args:
+            lengths: The most tokens that each sequence keeps, as `[batch]` or a scalar. `cache.lengths - n` discards
+                the last `n` tokens, as in speculative decoding. 0 empties a sequence, so that a new request can use it.
         """
         kept = BatchLayout(self.layout, self.lengths.shape).checked_per_example("lengths", lengths, -1)
         raise_if_known(kept < 0, "would have negative `lengths`. Take back no more tokens than they were given.")

@@ -56,34 +56,41 @@ def paged_attention(
     is_causal: bool = True,
     **options: Unpack[PagedOptions],
 ) -> AttentionResult:
-    """Attention to a cache in pages, which are read in place. It is for inference, and has no derivative.
+    """Attention over a paged KV cache, which it reads in place. It is for inference: differentiating it raises.
 
-    Token j of sequence b lies at `pages[page_table[b, j // Z], j % Z]`, and a sequence's queries are its last tokens.
-    So append their keys and values first, as with `append_to_pages`.
+    Token `j` of sequence `b` is at `pages[page_table[b, j // page_size], j % page_size]`. The queries are each
+    sequence's newest tokens, so first store their keys and values with `append_to_pages`.
 
     Args:
-        query: [B,T,N,D], or [tokens,N,D] with `query_starts`.
-        key_pages: [P,Z,K,D], for any page size Z. A float dtype, int8 or float8_e4m3fn, whatever the query's is.
-        value_pages: [P,Z,K,Dv], likewise; or None with `value_head_dim`.
-        page_table: [B, pages]. Sequences may share pages. Entries beyond a length, or before the window of a
-            sequence's first query, are ignored, and so is whatever the pages hold there.
-        key_value_seq_lengths: [B], with this call's tokens.
-        query_starts: [B+1]: where each sequence's queries begin, and where the last one's end. Later rows give zeros.
-        key_scales, value_scales: a scalar, [K] or [P,Z,K]: what the stored values are multiplied by.
-        layer: a scalar, which may be traced. The pages, and scales of their shape, then have a leading layer axis.
-        value_head_dim: with `value_pages=None`, the values are so many leading features of the keys.
-        is_causal: whether a query sees only the keys up to its own position.
-        **options: `scale`, `local_window_size`, `alibi_slopes`, `logits_soft_cap`, `sinks`, `score_mod`, `mask_mod`,
-            `return_residual` and `implementation`, as for `dot_product_attention`; and for [B,T,N,D],
-            `query_seq_lengths`.
+        query: `[batch, q_len, heads, head_dim]`. Or, with `query_starts`, the queries of all sequences packed
+            together (varlen), as `[tokens, heads, head_dim]`.
+        key_pages: `[num_pages, page_size, kv_heads, head_dim]`, with any page size. The dtype may be any float, int8
+            or float8_e4m3fn, and need not match the query's.
+        value_pages: `[num_pages, page_size, kv_heads, value_dim]`, or None if you pass `value_head_dim`.
+        page_table: `[batch, pages]` indices into the pool, which vLLM calls the block table. Sequences may share
+            pages. Entries that lie after a sequence's length, or before its sliding window, are ignored.
+        key_value_seq_lengths: `[batch]`: each sequence's length, including this call's tokens.
+        query_starts: `[batch + 1]` offsets, which flash-attn calls `cu_seqlens_q`. Sequence `b` owns the queries from
+            `query_starts[b]` up to `query_starts[b + 1]`, which may be none. A query that no sequence owns gives zeros,
+            and a log-sum-exp of `-inf`.
+        key_scales: Factors that turn the stored keys back into real values, required for int8. Pass a scalar, one per
+            head as `[kv_heads]`, or one per token and head as `[num_pages, page_size, kv_heads]`.
+        value_scales: The same for the values.
+        layer: A layer's index, which may be traced. The pages, and per-token scales, must then have a leading layer
+            axis. Carry them through a `scan` over layers, and nothing is copied.
+        value_head_dim: For multi-head latent attention (MLA), with `value_pages=None`. The values are then the first
+            `value_head_dim` features of the keys, and use `key_scales`.
+        is_causal: If True, a query attends only to keys at its own position or before.
+        **options: These options of [`dot_product_attention`][jax_attn.dot_product_attention]: `scale`,
+            `local_window_size`, `alibi_slopes`, `logits_soft_cap`, `sinks`, `score_mod`, `mask_mod`,
+            `return_residual`, `implementation` and, without `query_starts`, `query_seq_lengths`.
 
     Returns:
-        The output, laid out as the query is. With `return_residual`, that and the float32 log-sum-exp.
+        The output, in the query's layout. With `return_residual`, a tuple of that and the float32 log-sum-exp.
 
     Raises:
-        ValueError: for a page that is needed but not in the pool, a length beyond the table, a length below the number
-            of causal queries, bad starts, a bad layer, or a fixed scale of 0. Where those are traced, the sequences
-            that they concern give NaN.
+        ValueError: For an invalid page table, length, offset, layer or scale. If that value is traced, the affected
+            sequences give NaN instead. See [Invalid inputs][invalid-inputs].
     """
     given = dict(locals())
     (config, arrays, output_spec), batch = prepare(given)
@@ -195,24 +202,27 @@ def append_to_pages(
     scales: ArrayLike | None = None,
     layer: ArrayLike | None = None,
 ) -> Array | tuple[Array, Array]:
-    """Writes new keys, or new values, as each sequence's last tokens. Under `jit`, donated pages are updated in place.
+    """Writes new keys, or new values, into a paged KV cache, as each sequence's newest tokens.
 
-    It takes the arguments that `paged_attention` then takes, so the lengths already count these tokens.
+    Under `jit`, donated pages are updated in place. Arguments that are not listed below are those of
+    [`paged_attention`][jax_attn.paged_attention]. Pass the same values to both functions: in particular,
+    `key_value_seq_lengths` must already count the new tokens.
 
     Args:
-        pages: [P,Z,K,D], with a leading layer axis if there is a `layer`.
-        tokens: [B,T,K,D], or [tokens,K,D] with `query_starts`.
-        page_table, key_value_seq_lengths, query_starts, query_seq_lengths, layer: as for `paged_attention`.
-        scales: what stored values are multiplied by; int8 pages need them. With a scalar or [K], tokens are divided by
-            it, and saturate. With one for each token and head, those are chosen here, from their largest magnitude.
+        pages: The pool of key pages, or of value pages.
+        tokens: `[batch, q_len, kv_heads, dim]`, or `[tokens, kv_heads, dim]` with `query_starts`.
+        query_seq_lengths: `[batch]`: how many of the `q_len` tokens are not padding.
+        scales: How to quantize the tokens. int8 pages require it. With None, tokens are only cast, so a value too
+            large for the dtype is stored as not finite. With a scalar or `[kv_heads]`, tokens are divided by it,
+            rounded and saturated. With `[num_pages, page_size, kv_heads]`, the function picks a scale for each new
+            token and head from its largest magnitude, and writes that into the returned array.
 
     Returns:
-        The pages; or if there are `scales`, the pages and the scales.
+        The new pages or, if `scales` is given, a tuple of the new pages and the new scales.
 
     Raises:
-        ValueError: if a token has no place, by a bad table, length, start or layer; or for a fixed scale of 0. Where
-            those are traced, the sequence's tokens that do have a place are stored as NaN, and `paged_attention` with
-            the same arguments gives it NaN.
+        ValueError: If a token has no valid place in the pool, or a scale is invalid. If the value at fault is traced,
+            `paged_attention` gives NaN for that sequence instead. See [Invalid inputs][invalid-inputs].
     """
     given = dict(locals())
     pages, tokens = _checked_pages("pages", pages), checks.real_array("tokens", tokens)

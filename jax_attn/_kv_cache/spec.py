@@ -1,4 +1,4 @@
-"""The kinds of KV cache, and the arrays of each. Those are stored formats: see docs/generation.md."""
+"""The kinds of KV cache, and the arrays of each. Those are stored formats: see docs/reference/formats.md."""
 
 import math
 from collections.abc import Sequence
@@ -25,16 +25,18 @@ _DEFAULT_PAGE_SIZE = 16
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """Which kind of KV cache to keep. Pass it as the `spec` of `KVCache.create`, or as a module's `cache_spec`.
+    """Chooses the kind of KV cache. Pass it as a module's `cache_spec`, or as the `spec` of `KVCache.create`.
 
     Attributes:
-        kind: "dense" has a slot for each token. "rolling" keeps only the latest, for a layer with a window. "paged" has
-            a pool of pages, and each call brings a `page_table`. "cross" keeps the last keys that each example got.
-        dtype: of the stored keys and values; in a module by default its own. int8 and float8_e4m3fn get a scale for
-            each token and head.
-        slots: how many tokens it holds for each example, or if paged for all together. By default the length that it is
-            initialised for. A rolling cache needs it: the window's left side, plus the most tokens in one call.
-        page_size: of a paged cache, by default 16.
+        kind: `"dense"` keeps every token. `"rolling"` keeps only the latest tokens, for sliding-window attention.
+            `"paged"` keeps a pool of pages that all sequences share, and needs a `page_table` in each call. `"cross"`
+            keeps an encoder's keys and values, for cross-attention.
+        dtype: The dtype of the stored keys and values. `jnp.int8` and `jnp.float8_e4m3fn` make a quantized cache, with
+            one scale per token and head. In a module, the default is the module's dtype.
+        slots: How many tokens the cache holds per sequence or, if it is paged, for all sequences together. The default
+            comes from the shape that the cache is created with. A rolling cache has no default: pass the window's
+            left side plus the largest number of tokens in one call.
+        page_size: The number of tokens in a page of a paged cache. The default is 16.
     """
 
     kind: CacheKind = "dense"

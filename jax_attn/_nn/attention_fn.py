@@ -52,20 +52,26 @@ def flax_attention_fn(
 ) -> AttentionResult:
     """Fused attention for the `attention_fn` argument of Flax's own layers, in linen and NNX.
 
-    It takes the arguments of Flax's `dot_product_attention`. Bind any further option of
-    `jax_attn.dot_product_attention`, such as `heads_first`, with `functools.partial`.
+    It takes the arguments of Flax's `dot_product_attention`. Arguments that are not listed below are those of
+    [`dot_product_attention`][jax_attn.dot_product_attention]. Bind any of its options with `functools.partial`.
 
-    Flax's layers do not say when they are decoding. So a single query under a mask is taken for a decoding step, and
-    placed at the last key that the mask shows, unless `causal_alignment` or `query_offset` places it.
+    Flax's layers do not tell this function when they are decoding. So it treats a single query with a mask as a
+    decoding step, and places that query at the last unmasked key. This makes causal masks, windows and ALiBi correct
+    with Flax's cache. To place the query yourself, bind `causal_alignment` or `query_offset`.
 
     Args:
-        mask: of any dtype; nonzero keeps. An additive one raises, or gives NaN for its example if it is traced.
-        deterministic: whether to leave dropout out.
-        dtype: to compute in; by default the common dtype of query, key and value.
-        precision: stands in for `jax.default_matmul_precision`.
-        module: where to sow the attention weights. They are computed on `xla`, with a warning.
-        force_fp32_for_softmax: the softmax is float32 either way.
-        qk_attn_weights_einsum, attn_weights_value_einsum, input_positions: refused.
+        mask: As in Flax, it may have any dtype, and nonzero means attend. Entries of -100 or below mean that it is
+            an additive mask, which belongs in `bias`. That raises an error or, if the mask is traced, gives NaN.
+        deterministic: If True, dropout is off.
+        dtype: The dtype to compute in. The default is the common dtype of query, key and value.
+        precision: Overrides `jax.default_matmul_precision`.
+        module: A module to sow the attention weights into. They are computed separately, in quadratic memory, with a
+            warning.
+        force_fp32_for_softmax: Has no effect, because the softmax is always float32.
+        qk_attn_weights_einsum: Must be None. A fused kernel cannot call it.
+        attn_weights_value_einsum: Must be None too.
+        input_positions: Must be None. For RoPE, use this library's modules.
+        **options: Further options of `dot_product_attention`.
     """
     if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
         raise NotImplementedError(

@@ -25,16 +25,14 @@ from jax_attn._problem import meshes
 
 
 class MultiHeadAttention(AttentionModule, nn.MultiHeadAttention):
-    """`flax.linen.MultiHeadAttention` on fused kernels: the same arguments, parameters and initial values.
+    """A drop-in replacement for `flax.linen.MultiHeadAttention`, with the same parameters and initial values.
 
-    It also takes the further arguments of `jax_attn.nnx.MultiHeadAttention`: `value_head_dim`, `qk_norm`, `time_major`,
-    `heads_first`, those of RoPE, `cache_spec`, `context_parallel` and `context_axis`. See docs/flax.md.
+    It takes all the arguments of Flax's layer. It also takes these, which are described under
+    [`jax_attn.nnx.MultiHeadAttention`][jax_attn.nnx.MultiHeadAttention]: `num_kv_heads`, `value_head_dim`, `qk_norm`,
+    `time_major`, `heads_first`, `cache_spec`, `context_parallel`, `context_axis` and every `rope_*` argument.
 
-    Attributes:
-        attention_fn: by default the fused function. Another must take each option that a call uses.
-        decode: whether each call's keys and values, of any number of tokens, join the "cache" collection. A call that
-            finds no cache, such as `init`, makes an empty one as long as its input.
-        num_kv_heads: how many key/value heads the query heads share; by default each has its own.
+    With `decode=True`, each call appends its keys and values to the `"cache"` collection. A call that finds no cache,
+    such as `init`, creates an empty one whose capacity is the length of its input.
     """
 
     attention_fn: AttentionFn = flax_attention_fn
@@ -59,9 +57,13 @@ class MultiHeadAttention(AttentionModule, nn.MultiHeadAttention):
         input_positions: ArrayLike | None = None,
         **options: Unpack[ModuleOptions],
     ) -> AttentionResult:
-        """Attends from `inputs_q` to `inputs_k`, each [*batch, length, features].
+        """Projects the inputs to heads, applies attention, and projects the result.
 
-        The arguments up to `sow_weights` are Flax's. For the others, see `jax_attn.nnx.MultiHeadAttention`.
+        Arguments that are not listed below are those of
+        [the NNX layer's call][jax_attn.nnx.MultiHeadAttention.__call__].
+
+        Args:
+            inputs_kv: Flax's deprecated name for an input that is both `inputs_k` and `inputs_v`.
         """
         if inputs_kv is not None:
             if inputs_k is not None or inputs_v is not None:
@@ -98,11 +100,17 @@ class MultiHeadAttention(AttentionModule, nn.MultiHeadAttention):
 
 
 class MultiHeadDotProductAttention(MultiHeadAttention):
-    """`MultiHeadAttention` under Flax's other name for it. Linen files an unnamed layer's variables under its class."""
+    """`MultiHeadAttention` under Flax's other name for it.
+
+    Linen names an unnamed layer's variables after its class, so a checkpoint needs the class that it was made with.
+    """
 
 
 class DotProductAttention(DotProductAttributes, nn.Module):
-    """`MultiHeadAttention` without projections or parameters, for layers that make their own heads."""
+    """Attention with RoPE, dropout and a KV cache, but with no projections and no parameters.
+
+    It takes the arguments of [`jax_attn.nnx.DotProductAttention`][jax_attn.nnx.DotProductAttention], except `rngs`.
+    """
 
     @attention_method
     @nn.compact
@@ -120,7 +128,11 @@ class DotProductAttention(DotProductAttributes, nn.Module):
         input_positions: ArrayLike | None = None,
         **options: Unpack[ModuleOptions],
     ) -> AttentionResult:
-        """Takes and returns the arrays of `jax_attn.dot_product_attention`, with `MultiHeadAttention`'s keywords."""
+        """Applies attention to heads that you have already projected.
+
+        `query`, `key`, `value` and the result are as in [`dot_product_attention`][jax_attn.dot_product_attention]. The
+        keywords are those of [`MultiHeadAttention`'s call][jax_attn.linen.MultiHeadAttention.__call__].
+        """
         settings.refuse_cross_cache(self)
         dropout_rng = _dropout_key(self, deterministic, dropout_rng)
         call = ModuleCall(self, mask, is_causal, input_positions, sow_weights, dropout_rng, options)

@@ -60,15 +60,24 @@ class _ShardedDropout(nn.Dropout):
 
 
 class TransformerEncoderLayer(_EncoderSettings):
-    """Self-attention and a two-layer MLP, each with a residual connection and a layer norm.
+    """Self-attention followed by a two-layer MLP, each with a residual connection and a layer norm.
 
-    The attributes are the arguments of `jax_attn.nnx.TransformerEncoderLayer`, with two differences: the input gives
-    `in_features`, and `decode` turns on the cache. `mlp_in_kwargs` and `mlp_out_kwargs` go to `nn.Dense`.
+    Construct it as `TransformerEncoderLayer(num_heads, mlp_features, ...)`. The keywords are those of
+    [the NNX layer][jax_attn.nnx.TransformerEncoderLayer], with these differences:
+
+    - There is no `in_features`, which comes from the input, and no `rngs`.
+    - `decode=True` turns on the KV cache.
+    - `deterministic` defaults to None, so with dropout either the constructor or the call must set it.
+    - `mlp_in_kwargs` and `mlp_out_kwargs` go to `nn.Dense`.
     """
 
     @nn.compact
     def __call__(self, inputs: Array, *, deterministic: bool | None = None, **options: Any) -> Array:
-        """`options` are keywords of `MultiHeadAttention`'s call: `key_value_seq_lengths`, `mask`, `is_causal`, ..."""
+        """Applies the layer to `inputs`, which are `[batch, length, features]` unless the layer is time-major.
+
+        The keywords are those of [`MultiHeadAttention`'s call][jax_attn.linen.MultiHeadAttention.__call__], such as
+        `key_value_seq_lengths` or `is_causal`. It does not take `return_residual`, `return_max_logit` or `dropout_rng`.
+        """
         check_flags(self, deterministic=deterministic)
         check_encoder_options(options)
         dense = pick(self, *DENSE_SETTINGS)
@@ -91,11 +100,11 @@ class TransformerEncoderLayer(_EncoderSettings):
 
 
 class TransformerEncoder(_EncoderSettings):
-    """A stack of `TransformerEncoderLayer`s, each initialised on its own. It takes their attributes too.
+    """A stack of `TransformerEncoderLayer`s. With `is_causal=True` in the call, it is a decoder-only transformer.
 
-    Attributes:
-        num_layers: how many.
-        final_norm: whether one more layer norm ends the stack, as is usual with `norm_first`.
+    Construct it as `TransformerEncoder(num_heads, mlp_features, num_layers=...)`. It takes the keywords of
+    [`TransformerEncoderLayer`][jax_attn.linen.TransformerEncoderLayer], and `num_layers` and `final_norm` as
+    [the NNX encoder][jax_attn.nnx.TransformerEncoder] does.
     """
 
     _: dataclasses.KW_ONLY
@@ -104,7 +113,10 @@ class TransformerEncoder(_EncoderSettings):
 
     @nn.compact
     def __call__(self, inputs: Array, **options: Any) -> Array:
-        """Every layer gets the `options`: see `TransformerEncoderLayer`."""
+        """Applies the layers in turn.
+
+        The arguments are those of [a layer's call][jax_attn.linen.TransformerEncoderLayer.__call__].
+        """
         check_flags(self)
         fields = (field.name for field in dataclasses.fields(_EncoderSettings) if field.name not in ("parent", "name"))
         settings = pick(self, *fields)

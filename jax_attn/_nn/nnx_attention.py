@@ -38,11 +38,11 @@ class NnxAttention(AttentionModule):
     rngs: Any  # The "dropout" stream, or None.
 
     def set_view(self, deterministic: bool | None = None, decode: bool | None = None) -> None:
-        """The settings of `nnx.view`.
+        """Applies the settings of `nnx.view`, which calls this method.
 
         Args:
-          deterministic: if True, dropout is off.
-          decode: if True, calls use the cache.
+            deterministic: If True, dropout is off.
+            decode: If True, calls use the KV cache.
         """
         self.deterministic = self.deterministic if deterministic is None else deterministic
         self.decode = self.decode if decode is None else decode
@@ -62,39 +62,57 @@ def _store_attributes(layer: NnxAttention, arguments: Mapping[str, Any]) -> None
 
 
 def _init_cache(
-    self: NnxAttention,
+    layer: NnxAttention,
     key_shape: Sequence[int],
-    value_shape: Sequence[int] | None = None,
-    dtype: DTypeLike | None = None,
-    *,
-    sharding: Sharding | None = None,
+    value_shape: Sequence[int] | None,
+    dtype: DTypeLike | None,
+    sharding: Sharding | None,
 ) -> None:
-    """Gives the layer an empty cache of these shapes, whose length is the capacity. See `KVCache.create`.
-
-    `dtype` defaults to that of `cache_spec`, then to the layer's, and then to its `param_dtype` or float32.
-    """
-    spec, layout = spec_of(self), layout_of(self)
-    dtype = next(x for x in (dtype, spec.dtype, self.dtype, getattr(self, "param_dtype", jnp.float32)) if x is not None)
+    spec, layout = spec_of(layer), layout_of(layer)
+    choices = (dtype, spec.dtype, layer.dtype, getattr(layer, "param_dtype", jnp.float32))
+    dtype = next(x for x in choices if x is not None)
     variables = KVCache.create(key_shape, value_shape, dtype, spec=spec, sharding=sharding, **layout.keywords).variables
     for name in VARIABLES:
-        if name in variables or isinstance(getattr(self, name, None), nnx.Cache):
-            setattr(self, name, nnx.Cache(variables[name]) if name in variables else nnx.data(None))
+        if name in variables or isinstance(getattr(layer, name, None), nnx.Cache):
+            setattr(layer, name, nnx.Cache(variables[name]) if name in variables else nnx.data(None))
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention, NnxAttention):
-    """`flax.nnx.MultiHeadAttention` on fused kernels: the same arguments, parameters and initial values.
+    """A drop-in replacement for `flax.nnx.MultiHeadAttention`, with the same parameters and initial values.
+
+    It adds RoPE, several kinds of KV cache, context parallelism, and every option of `dot_product_attention`.
 
     Args:
-        value_head_dim: the width of a value head, if it is not that of a query head, `qkv_features // num_heads`.
-        time_major: whether inputs, output and cache have the length axis first, as [length, *batch, features].
-        heads_first: whether the projected heads, the cache and the log-sum-exp have the heads before the length axis.
-        rope_theta: turns on RoPE, with the frequencies `rope_theta ** (-2 n / rope_dim)`.
-        rope_dim, rope_frequencies, rope_interleaved, rope_scale: as for `jax_attn.apply_rope`.
-        cache_spec: which cache it keeps while decoding; by default a dense one.
-        qk_norm: "layer" or "rms", to normalise each query and key head. `normalize_qk=True` is "layer".
-        context_parallel: "ring", "zigzag" or "ulysses", to split the sequence over the mesh axis `context_axis`.
-        attention_fn: by default the fused function. Another must take each option that a call uses.
-        **flax_arguments: every other keyword of Flax's constructor, such as `dtype`, `dropout_rate` and `decode`.
+        num_heads: The number of query heads.
+        in_features: The size of the input's last axis.
+        qkv_features: The total size of all query heads, so that `head_dim = qkv_features // num_heads`. The default is
+            `in_features`.
+        out_features: The size of the output's last axis. The default is `in_features`.
+        num_kv_heads: The number of key/value heads, for GQA, or 1 for MQA. The default is `num_heads`.
+        in_kv_features: The size of the last axis of `inputs_k` and `inputs_v`. The default is `in_features`.
+        value_head_dim: The size of a value head. The default is `head_dim`.
+        time_major: If True, the inputs, the output and the cache have the length axis first, as in
+            `[length, batch, features]`. Nothing is transposed.
+        heads_first: If True, the cache and the arguments of `attention_fn` are `[batch, heads, length, head_dim]`, and
+            the log-sum-exp is `[batch, heads, length]`. The layer's inputs and output keep their layout, so the
+            projected query, key and value are transposed. It cannot be combined with `time_major`.
+        rope_theta: Turns on rotary position embeddings (RoPE) with this base. Each `rope_*` argument is the argument
+            of [`apply_rope`][jax_attn.apply_rope] with the same name.
+        rope_dim: RoPE's `dim`.
+        rope_frequencies: RoPE's `frequencies`. It turns on RoPE in place of `rope_theta`.
+        rope_interleaved: RoPE's `interleaved`.
+        rope_scale: RoPE's `scale`, which applies to both queries and keys.
+        cache_spec: The kind of KV cache to use when decoding. The default is a dense cache.
+        context_parallel: `"ring"`, `"zigzag"` or `"ulysses"`, to split the sequence across devices. See
+            [Context parallelism in a module][context-parallelism-in-a-module].
+        context_axis: The mesh axis to split the sequence over, or a tuple of axes.
+        qk_norm: `"rms"` or `"layer"`, to normalize each query and key head (QK-norm), with an epsilon of 1e-6.
+            Flax's `normalize_qk=True` means `"layer"`.
+        attention_fn: The function that computes attention. If you pass your own, the layer raises an error when a call
+            uses an option that your function does not accept.
+        rngs: The random streams for the parameters and for dropout.
+        **flax_arguments: Any other keyword of Flax's constructor, such as `dtype`, `param_dtype`, `use_bias`,
+            `dropout_rate`, `deterministic`, `decode` or `kernel_metadata`.
     """
 
     def __init__(
@@ -160,20 +178,35 @@ class MultiHeadAttention(nnx.MultiHeadAttention, NnxAttention):
         dropout_rng: Array | None = None,
         **options: Unpack[ModuleOptions],
     ) -> AttentionResult:
-        """Attends from `inputs_q` to `inputs_k`, each [*batch, length, features]. The first arguments are Flax's.
+        """Projects the inputs to heads, applies attention, and projects the result.
 
         Args:
-            mask: broadcastable to [*batch, heads, queries, keys] in every layout. Nonzero keeps.
-            decode: whether the keys and values, of any number of tokens, join the cache and the queries see all of it.
-            is_causal: by default, true when decoding and false otherwise.
-            input_positions: [*batch, length] positions for RoPE, in place of the tokens' places in their sequence.
-            dropout_rng: a key to use in place of the next from `rngs`.
-            **options: as in `jax_attn.dot_product_attention`. When decoding, lengths count this call's tokens, a paged
-                cache takes a `page_table`, and a stack of layers' caches the `cache_layer`. `rope_theta`,
-                `rope_frequencies` and `rope_scale` replace the layer's, and may be traced.
+            inputs_q: The input for the queries, `[batch, q_len, features]`. `batch` may be several axes.
+            inputs_k: The input for the keys, `[batch, kv_len, features]`. The default is `inputs_q`. Without a cache,
+                a batch axis of size 1 is broadcast.
+            inputs_v: The input for the values. The default is `inputs_k`.
+            mask: Broadcastable to `[batch, heads, q_len, kv_len]`, in every layout. It may have any dtype, and nonzero
+                means attend. Pass an additive mask as `bias` instead.
+            deterministic: If True, dropout is off. The default is the layer's setting.
+            rngs: Random streams to draw the dropout key from, in place of the layer's own.
+            sow_weights: If True, the attention weights are computed separately, in quadratic memory, and sown.
+            decode: If True, this call's keys and values are appended to the KV cache, and the queries attend to the
+                whole cache. The default is the layer's setting.
+            is_causal: The default is True when decoding, except with a cross-attention cache, and otherwise False.
+            out_sharding: The sharding of the output, on Explicit mesh axes.
+            qkv_sharding: The sharding of the projected query, key and value, on Explicit mesh axes.
+            input_positions: `[batch, length]` positions for RoPE, or `[length, batch]` if time-major. By default RoPE
+                uses the same positions as the causal mask, which continue from the cache's length when decoding.
+            dropout_rng: A key for dropout, in place of the next one from `rngs`.
+            **options: Any other option of [`dot_product_attention`][jax_attn.dot_product_attention], such as
+                `key_value_seq_lengths`, `bias` or `mask_mod`. The layout and the dropout settings belong in the
+                constructor. There are five more. `page_table` is required with a paged cache. `cache_layer` is this
+                layer's index in a stack of caches. `rope_theta`, `rope_frequencies` and `rope_scale` override the
+                constructor's values, and may be traced.
 
         Returns:
-            [*batch, length, out_features]; in a tuple with whatever `return_residual` and `return_max_logit` ask for.
+            `[batch, q_len, out_features]`. With `return_residual` or `return_max_logit`, a tuple as for
+                `dot_product_attention`.
         """
 
         def project(x: Array, name: str, features: int, dense: nnx.LinearGeneral, norm: nnx.LayerNorm | None) -> Array:
@@ -199,20 +232,22 @@ class MultiHeadAttention(nnx.MultiHeadAttention, NnxAttention):
     def init_cache(
         self, input_shape: Sequence[int], dtype: DTypeLike | None = None, *, sharding: Sharding | None = None
     ) -> None:
-        """Gives the layer an empty cache.
+        """Gives the layer an empty KV cache.
 
         Args:
-            input_shape: that of an input as long as the cache: [*batch, capacity, features], or its time-major form.
-            dtype: of the cache. By default that of `cache_spec`, the layer's `dtype`, or else its `param_dtype`.
-            sharding: of the cached keys and values, which are [*batch, capacity, key heads, head dim] in the layer's
-                layout, or [pages, page size, key heads, head dim].
+            input_shape: `[batch, capacity, features]`, where `capacity` is the most tokens that a sequence can have.
+                If the layer is time-major, `capacity` comes first.
+            dtype: The dtype of the cache. The default is that of `cache_spec`, then the layer's `dtype`, then its
+                `param_dtype`. Attention runs in the cache's dtype or, if that is quantized, in the layer's.
+            sharding: The sharding of the cached keys and values. They are `[batch, capacity, kv_heads, head_dim]` in
+                the layer's layout, or `[num_pages, page_size, kv_heads, head_dim]` if paged.
         """
         if len(input_shape) < 2:
             raise ValueError(f"`input_shape` is {input_shape}. Include the capacity: [*batch, capacity, features].")
         layout, tokens = layout_of(self), input_shape[:-1]
         batch, length = layout.batch_shape((*tokens, 0, 0)), tokens[layout.token_axis]
         key, value = (layout.shape(batch, length, self.num_kv_heads, x) for x in (self.head_dim, self.value_head_dim))
-        _init_cache(self, key, value, dtype, sharding=sharding)
+        _init_cache(self, key, value, dtype, sharding)
 
     def set_view(
         self,
@@ -221,13 +256,13 @@ class MultiHeadAttention(nnx.MultiHeadAttention, NnxAttention):
         batch_size: int | Sequence[int] | None = None,
         max_length: int | None = None,
     ) -> None:
-        """The settings of `nnx.view`.
+        """Applies the settings of `nnx.view`, which calls this method.
 
         Args:
-          deterministic: if True, dropout is off.
-          decode: if True, calls use the cache.
-          batch_size: with `max_length`, gives the view an empty cache for this batch.
-          max_length: the capacity of that cache.
+            deterministic: If True, dropout is off.
+            decode: If True, calls use the KV cache.
+            batch_size: Together with `max_length`, gives the view an empty cache for this many sequences.
+            max_length: The capacity of that cache.
         """
         NnxAttention.set_view(self, deterministic, decode)
         if batch_size is not None and max_length is not None:
@@ -239,9 +274,14 @@ class MultiHeadAttention(nnx.MultiHeadAttention, NnxAttention):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class DotProductAttention(nnx.Module, NnxAttention, DotProductAttributes):
-    """`MultiHeadAttention` without projections or parameters, for layers that make their own heads.
+    """Attention with RoPE, dropout and a KV cache, but with no projections and no parameters.
 
-    The arguments mean what they do there. `rngs` supplies the "dropout" stream; without it, calls must.
+    Use it in a layer that computes its own query, key and value heads, such as multi-head latent attention (MLA).
+
+    The constructor takes these keywords of [`MultiHeadAttention`][jax_attn.nnx.MultiHeadAttention]: `dtype`,
+    `precision`, `dropout_rate`, `broadcast_dropout`, `deterministic`, `attention_fn`, `decode`, `cache_spec`,
+    `time_major`, `heads_first`, `context_parallel`, `context_axis`, every `rope_*` argument, and `rngs`. You need
+    `rngs` only for dropout, and may pass it to each call instead. With `heads_first=True`, nothing is transposed.
     """
 
     # NNX would take these for state if they were stored as they are given.
@@ -272,12 +312,28 @@ class DotProductAttention(nnx.Module, NnxAttention, DotProductAttributes):
         dropout_rng: Array | None = None,
         **options: Unpack[ModuleOptions],
     ) -> AttentionResult:
-        """Takes and returns the arrays of `jax_attn.dot_product_attention`, with `MultiHeadAttention`'s keywords."""
+        """Applies attention to heads that you have already projected.
+
+        `query`, `key`, `value` and the result are as in [`dot_product_attention`][jax_attn.dot_product_attention]. The
+        keywords are those of [`MultiHeadAttention`'s call][jax_attn.nnx.MultiHeadAttention.__call__].
+        """
         dropout_rng = _dropout_key(self, deterministic, rngs, dropout_rng)
         call = ModuleCall(self, mask, is_causal, input_positions, sow_weights, dropout_rng, options)
         return as_result(_run_with_cache(self, (query, key, value), call, decode))
 
-    init_cache = _init_cache
+    def init_cache(
+        self,
+        key_shape: Sequence[int],
+        value_shape: Sequence[int] | None = None,
+        dtype: DTypeLike | None = None,
+        *,
+        sharding: Sharding | None = None,
+    ) -> None:
+        """Gives the layer an empty KV cache. The arguments are those of [`KVCache.create`][jax_attn.KVCache.create].
+
+        The default `dtype` is that of `cache_spec`, then the layer's `dtype`, then float32.
+        """
+        _init_cache(self, key_shape, value_shape, dtype, sharding)
 
 
 def _as_rms_norm(norm: Any) -> Any:

@@ -21,24 +21,32 @@ from jax_attn._parallel.context.attention import Method
 
 
 class TransformerEncoderLayer(nnx.Module):
-    """Self-attention and a two-layer MLP, each with a residual connection and a layer norm.
+    """Self-attention followed by a two-layer MLP, each with a residual connection and a layer norm.
 
-    It computes what `torch.nn.TransformerEncoderLayer` does.
+    It computes the same function as `torch.nn.TransformerEncoderLayer`.
 
     Args:
-        num_heads: of the attention.
-        in_features: of the input and the output.
-        mlp_features: of the MLP's hidden layer.
-        norm_first: whether each branch normalises its input (pre-norm), or each sum is normalised (post-norm).
-        activation: of the MLP.
-        dropout_rate: for the attention weights, the MLP's hidden layer and each branch's result.
-        deterministic: whether dropout is off. `train()`, `eval()`, `nnx.view` and each call can change it.
-        epsilon: of the layer norms.
-        use_bias: in every projection and layer norm.
-        time_major: whether inputs and outputs are [length, *batch, features], not [*batch, length, features].
-        context_parallel, context_axis: how the attention splits the sequence, and over which mesh axis.
-        attention_kwargs: further arguments of `MultiHeadAttention`, such as `num_kv_heads` or `rope_theta`.
-        mlp_in_kwargs, mlp_out_kwargs: further arguments of the MLP's two `nnx.Linear`s, such as `kernel_metadata`.
+        num_heads: The number of attention heads.
+        in_features: The size of the last axis of the input and the output.
+        mlp_features: The size of the MLP's hidden layer.
+        norm_first: If True, normalize before attention and before the MLP (pre-norm). If False, normalize after each
+            residual addition (post-norm).
+        activation: The MLP's activation function.
+        dropout_rate: The dropout rate for the attention weights, the MLP's hidden layer, and the outputs of both
+            attention and the MLP.
+        deterministic: If True, dropout is off. `train()`, `eval()`, `nnx.view` and each call can override it.
+        epsilon: The epsilon of the layer norms.
+        use_bias: Whether the projections and the layer norms have biases.
+        time_major: If True, the input and the output are `[length, batch, features]`.
+        dtype: The dtype to compute in. By default it follows from the input and the parameters.
+        param_dtype: The dtype of the parameters.
+        precision: The precision of the matrix products, as in `jax.lax.dot_general`.
+        context_parallel: Passed to `MultiHeadAttention`.
+        context_axis: Passed to `MultiHeadAttention`.
+        attention_kwargs: More arguments for `MultiHeadAttention`, such as `num_kv_heads`, `rope_theta` or `cache_spec`.
+        mlp_in_kwargs: More arguments for the MLP's first `nnx.Linear`, such as initializers or sharding metadata.
+        mlp_out_kwargs: The same for its second `nnx.Linear`.
+        rngs: The random streams for the parameters and for dropout.
     """
 
     def __init__(
@@ -84,7 +92,11 @@ class TransformerEncoderLayer(nnx.Module):
     def __call__(
         self, inputs: Array, *, deterministic: bool | None = None, rngs: Rngs | None = None, **options: Any
     ) -> Array:
-        """`options` are keywords of `MultiHeadAttention`'s call: `key_value_seq_lengths`, `mask`, `is_causal`, ..."""
+        """Applies the layer to `inputs`, which are `[batch, length, features]` unless the layer is time-major.
+
+        The keywords are those of [`MultiHeadAttention`'s call][jax_attn.nnx.MultiHeadAttention.__call__], such as
+        `key_value_seq_lengths` or `is_causal`. It does not take `return_residual`, `return_max_logit` or `dropout_rng`.
+        """
         check_encoder_options(options)
         dropout = functools.partial(self.dropout, deterministic=deterministic, rngs=rngs)
         options |= {"deterministic": deterministic, "rngs": rngs}
@@ -97,12 +109,15 @@ class TransformerEncoderLayer(nnx.Module):
 
 
 class TransformerEncoder(nnx.Module):
-    """A stack of `TransformerEncoderLayer`s, each initialised on its own.
+    """A stack of `TransformerEncoderLayer`s. With `is_causal=True` in the call, it is a decoder-only transformer.
+
+    Each layer is initialized independently. Arguments that are not listed below are those of
+    [`TransformerEncoderLayer`][jax_attn.nnx.TransformerEncoderLayer].
 
     Args:
-        num_layers: how many.
-        final_norm: whether one more layer norm ends the stack, as is usual with `norm_first`.
-        **layer_arguments: the keywords of `TransformerEncoderLayer`.
+        num_layers: The number of layers.
+        final_norm: If True, a layer norm follows the last layer, as is usual with `norm_first=True`.
+        **layer_arguments: Keywords for every `TransformerEncoderLayer`.
     """
 
     def __init__(
@@ -125,7 +140,10 @@ class TransformerEncoder(nnx.Module):
         self.norm = jax.tree.map(jnp.copy, self.layers[0].mlp_norm) if final_norm else None
 
     def __call__(self, inputs: Array, **options: Any) -> Array:
-        """Every layer gets the `options`: see `TransformerEncoderLayer`."""
+        """Applies the layers in turn.
+
+        The arguments are those of [a layer's call][jax_attn.nnx.TransformerEncoderLayer.__call__].
+        """
         for layer in self.layers:
             inputs = layer(inputs, **options)
         return inputs if self.norm is None else self.norm(inputs)
@@ -133,6 +151,9 @@ class TransformerEncoder(nnx.Module):
     def init_cache(
         self, input_shape: Sequence[int], dtype: DTypeLike | None = None, *, sharding: Sharding | None = None
     ) -> None:
-        """Gives every layer an empty cache, for use as a decoder-only model. See `MultiHeadAttention.init_cache`."""
+        """Gives every layer an empty KV cache.
+
+        The arguments are those of [`MultiHeadAttention.init_cache`][jax_attn.nnx.MultiHeadAttention.init_cache].
+        """
         for layer in self.layers:
             layer.attention.init_cache(input_shape, dtype, sharding=sharding)

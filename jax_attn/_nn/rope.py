@@ -27,19 +27,27 @@ def apply_rope(
     time_major: bool = False,
     heads_first: bool = False,
 ) -> Array:
-    """Rotary position embedding: rotates pair n of each head's features by the angle `position * frequencies[n]`.
+    """Applies rotary position embeddings (RoPE) to queries or keys.
 
-    It computes in at least float32, and returns the dtype of `x`. `theta`, `frequencies` and `scale` may be traced.
+    It groups each head's features into pairs, and rotates pair `n` by the angle `position * frequencies[n]`. The
+    arithmetic is in float32 or wider. `theta`, `frequencies` and `scale` may be traced.
 
     Args:
-        x: queries or keys, [B,T,N,D]. A batch axis of size 1 is broadcast to that of the positions.
-        positions: integers or floats, [B,T] or [T]. See `KVCache.next_positions` for decoding.
-        theta: gives the frequencies `theta ** (-2 n / dim)`. By default 10,000.
-        dim: how many of a head's leading features are rotated; by default all.
-        frequencies: one for each pair that is rotated, in place of `theta` and `dim`.
-        interleaved: whether neighbouring features form the pairs, as in GPT-J, and not the two halves, as in Llama.
-        scale: what the rotated features are multiplied by, as in YaRN.
-        time_major, heads_first: the layout, as in `dot_product_attention`. Time-major positions are [T,B].
+        x: `[batch, length, heads, head_dim]`. A batch axis of size 1 is broadcast against the positions.
+        positions: Integers or floats, `[batch, length]` or `[length]`. When decoding, take them from
+            [`KVCache.next_positions`][jax_attn.KVCache.next_positions].
+        theta: The base of the frequencies, which are `theta ** (-2 * n / dim)`. The default is 10,000.
+        dim: How many of each head's leading features to rotate, for partial RoPE. The default is all of them.
+        frequencies: One frequency for each pair, in place of `theta` and `dim`. Use it for scaled RoPE, such as
+            Llama 3's. Transformers calls it `inv_freq`.
+        interleaved: If True, neighbouring features form the pairs, as in GPT-J. If False, feature `n` pairs with
+            feature `n + dim // 2`, as in Transformers' Llama.
+        scale: A factor for the rotated features, such as YaRN's attention factor.
+        time_major: If True, `x` is `[length, batch, heads, head_dim]`, and 2-D `positions` are `[length, batch]`.
+        heads_first: If True, `x` is `[batch, heads, length, head_dim]`.
+
+    Returns:
+        An array with the layout and the dtype of `x`.
     """
     x, layout = checked_floats("x", x), checks.layout(time_major, heads_first)
     if x.ndim < 3:

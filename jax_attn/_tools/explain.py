@@ -9,15 +9,21 @@ from jax_attn._kv_cache import paged
 def explain(
     query: object, key: object, value: object, *args: object, arch: str | None = None, **options: object
 ) -> Explanation:
-    """Says which implementation `dot_product_attention` would use, how, and why not the others. Nothing is compiled.
+    """Says which implementation a call would use, and why the others would not be used. It compiles nothing.
 
-    On a GPU it also says what verification has found of each kernel so far.
+    Pass the arguments that you would pass to `dot_product_attention` or, with a `page_table`, to `paged_attention`.
+    Any array may be a `jax.ShapeDtypeStruct`. For sharded arrays, the answer describes one device's shard.
 
     Args:
-        query, key, value, *args, **options: those of `dot_product_attention`; or with a `page_table`, of
-            `paged_attention`. object array may be a `jax.ShapeDtypeStruct`. If they are sharded, the answer is for one
-            device's shard.
-        arch: a GPU to ask about, such as "sm_86", present or not. By default, JAX's default device.
+        query: The call's query.
+        key: The call's keys, or its key pages.
+        value: The call's values, or its value pages.
+        *args: The call's other positional arguments.
+        arch: A GPU to ask about, such as `"sm_86"`. It need not be present. The default is JAX's default device.
+        **options: The call's keyword arguments.
+
+    Returns:
+        The answer. Print it, or read its fields.
     """
     prepare = _prepare_paged_call if "page_table" in options else prepare_call
     return explain_call(prepare, (query, key, value, *args), options, arch)

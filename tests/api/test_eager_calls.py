@@ -17,6 +17,7 @@ ELSEWHERE = {
     "ring_attention": "it needs a mesh: see tests/core/sharding",
     "patch": "it needs other libraries: see tests/integrations/patch",
     "tune": "compiling candidates is its purpose",
+    **dict.fromkeys(("AttentionResult", "Explanation", "Patch", "PatchedCall"), "the type of a result"),
 }
 
 

@@ -1,8 +1,6 @@
-"""The port that docs/flax.md shows, against PyTorch."""
+"""The port that docs/migration/pytorch.md shows, against PyTorch."""
 
 import functools
-import re
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,6 +9,7 @@ from flax import nnx
 
 import jax_attn
 from support.layers import Linen, assert_close, compiled, normal
+from support.manual import fragments, run_samples
 
 pytestmark = pytest.mark.peers
 
@@ -37,10 +36,8 @@ MASKS = {
 @pytest.fixture(scope="module")
 def page():
     """The names that the page's port defines. Its own comparison with PyTorch runs on the way."""
-    text = (Path(__file__).parents[2] / "docs/flax.md").read_text()
-    blocks = re.findall(r"```py(?:thon)?\n(.*?)```", text[text.index("### Porting from PyTorch") :], re.DOTALL)
-    names = {"jnp": jax.numpy, "np": np, "nnx": nnx, "jax_attn": jax_attn}
-    exec("\n".join(blocks), names)
+    names = run_samples("migration/pytorch.md")
+    exec(fragments("migration/pytorch.md")[-1], names)
     return names
 
 

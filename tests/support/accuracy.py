@@ -1,6 +1,7 @@
-"""The library's rule of accuracy, as docs/api.md gives it. test_accuracy.py holds the rule itself to planted faults.
+"""The library's error bounds, as docs/reference/accuracy.md gives them.
 
 The yardstick is naive attention in the input dtype, whose errors against float64 may be exceeded by a small factor.
+test_accuracy.py checks that the bounds catch planted faults.
 """
 
 import contextlib
@@ -56,12 +57,12 @@ def assert_accurate(got, inputs, dtype, *, tf32=False, tanh_bits=None):
 
 @contextlib.contextmanager
 def slopes_may_miss(is_known_case):
-    """In the float32 cases that the docs list, a miss by ALiBi's slopes is an expected failure. Other misses fail."""
+    """In a known float32 case, a miss by ALiBi's slopes is an expected failure. Other misses fail."""
     try:
         yield
     except AssertionError as miss:
         if is_known_case and "alibi_slopes" in str(miss):
-            pytest.xfail("the slopes' exception in docs/api.md and docs/derivatives.md")
+            pytest.xfail("distances multiply the rounding: a known limit of docs/reference/accuracy.md")
         raise
 
 

@@ -146,7 +146,7 @@ def with_rows_negated(inputs, seed):
 
 
 def assert_accurate(got, inputs, orders, *, tf32=False):
-    """The rule of docs/derivatives.md."""
+    """The bound for higher derivatives in docs/reference/accuracy.md."""
     dtype = jnp.finfo(inputs["query"].dtype)
     bits = 10 if tf32 else dtype.nmant
 

@@ -1,5 +1,8 @@
 // Skinny GEMMs, for a handful of query rows. Packing the keys and values would cost more than multiplying by them, so
 // they are read in place, while the `stream` prefetches the same number of bytes.
+//
+// int8 keys are widened to floats too. Products in 16-bit integers would need rounded queries, which would put the
+// log-sum-exp outside its error bound.
 #pragma once
 
 #include "cpu/kernels/panels.h"

@@ -1,8 +1,8 @@
 """Tiles of the wgmma kernels: one table of choices, and what follows from a choice.
 
-The table is inherited from FlashAttention-3's tuning where its kernels are alike. docs/tuning.md says how much of it is
-measured, and `python -m jax_attn tune --defaults` measures all. Where a call's options leave no registers for the
-table's choice, it gets the next that fits.
+The table is inherited from FlashAttention-3's tuning where its kernels are alike.
+docs/reference/performance.md says how much of it is measured, and `python -m jax_attn tune --defaults` measures all.
+Where a call's options leave no registers for the table's choice, it gets the next that fits.
 """
 
 import itertools

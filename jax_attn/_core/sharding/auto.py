@@ -1,6 +1,6 @@
 """Auto mesh axes, whose shardings are chosen while XLA compiles: it asks here what each device should run.
 
-docs/architecture.md explains the mechanism. This module is imported only when an Auto mesh is met.
+docs/internals/architecture.md explains the mechanism. This module is imported only when an Auto mesh is met.
 """
 
 import functools

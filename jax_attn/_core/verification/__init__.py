@@ -1,1 +1,1 @@
-"""Checks each GPU kernel on the user's own GPU, before it first serves there. docs/verification.md describes it."""
+"""Checks each GPU kernel on the user's own GPU, before its first use. See docs/reference/verification.md."""

@@ -26,19 +26,24 @@ _trace_key = jax.make_user_context(None)
 
 
 def patch(*, report: bool = False) -> "Patch":
-    """Sends attention here from `jax.nn`, Flax, Keras and Equinox, with their code and checkpoints as they are.
+    """Makes `jax.nn`, Flax, Keras and Equinox run their attention on jax_attn, with no change to their code.
 
-    Use it as `with jax_attn.patch():`, or for a whole program as `jax_attn.patch().start()`. It holds on all threads,
-    and reaches functions that are already compiled. A call that no kernel serves stays the library's, with a warning.
+    Write `with jax_attn.patch():` around some code, or call `jax_attn.patch().start()` once for a whole program. The
+    patch applies to all threads, and to functions that are already compiled. A call that no kernel supports runs as
+    before, with a warning.
 
     Args:
-        report: whether to list each call in the patch's `calls`. Every function is then traced and compiled again.
+        report: If True, record each attention call in `Patch.calls`. Functions are traced and compiled again, so that
+            their calls are seen.
+
+    Returns:
+        The patch, which is not yet active.
     """
     return Patch(checks.flag("report", report))
 
 
 class Patch:
-    """The context manager that `patch` returns. Printing it shows the report."""
+    """The context manager that `jax_attn.patch` returns. With `report=True`, printing it lists the calls."""
 
     def __init__(self, report: bool) -> None:
         self._calls: dict[PatchedCall, None] | None = {} if report else None
@@ -46,7 +51,7 @@ class Patch:
 
     @property
     def calls(self) -> list[PatchedCall]:
-        """Each different call so far, with its `library`, `query`, `implementation` and `reason`."""
+        """Each distinct attention call seen so far. It needs `report=True`."""
         if self._calls is None:
             raise ValueError("This patch keeps no report. Make it with `jax_attn.patch(report=True)`.")
         return list(self._calls)
@@ -55,6 +60,7 @@ class Patch:
         return repr(self) if self._calls is None else "\n".join(map(str, self.calls)) or "No call so far."
 
     def start(self) -> Self:
+        """Activates the patch until `stop` is called, and returns it. Patches can be nested."""
         with _lock:
             if not _active:
                 _install()
@@ -63,6 +69,7 @@ class Patch:
         return self
 
     def stop(self) -> None:
+        """Undoes one call of `start`."""
         with _lock:
             if self not in _active:
                 raise ValueError("This patch is not in force. `stop` undoes one `start`.")

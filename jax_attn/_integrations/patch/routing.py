@@ -21,10 +21,19 @@ _is_falling_back = contextvars.ContextVar("is_falling_back", default=False)
 
 
 class PatchedCall(NamedTuple):
+    """One entry of `Patch.calls`.
+
+    Attributes:
+        library: The library whose attention was called.
+        query: The query's dtype and shape, as text.
+        implementation: The implementation that ran the call, or None if the library's own code ran it.
+        reason: Why the library's own code ran it.
+    """
+
     library: str
-    query: str  # Its dtype and shape.
-    implementation: str | None  # None if the library kept the call.
-    reason: str = ""  # Why the library kept the call.
+    query: str
+    implementation: str | None
+    reason: str = ""
 
     def __str__(self) -> str:
         outcome = f"runs on {self.implementation}" if self.implementation else f"is left to it: {self.reason}"

@@ -45,6 +45,7 @@ def ring_attention(
     mask: None = None,
     zigzag: bool = False,
     chunk_size: int | None = None,
+    # Flax's linen layers pass only the keywords that a signature names.
     dropout_rate: float = 0.0,
     dropout_rng: Array | None = None,
     broadcast_dropout: bool = False,
@@ -53,32 +54,31 @@ def ring_attention(
     return_max_logit: bool = False,
     **options: Unpack[RingOptions],
 ) -> AttentionResult:
-    """`dot_product_attention` over a sequence that is sharded along a mesh axis. Call it inside `jax.shard_map`.
+    """Attention over a sequence that is sharded across devices. Call it inside `jax.shard_map`.
 
-    Keys and values pass from device to device while the kernels run, so a device's memory is proportional to its shard.
-    Blocks of scores that are masked whole are skipped, and partial results are summed in float32. It has every
-    derivative.
+    Each device keeps its queries, while keys and values pass around a ring of devices. So a device needs memory only
+    in proportion to its shard. Fully masked blocks are skipped, and partial results are summed in float32. All
+    derivatives work. Arguments that are not listed below are those of
+    [`dot_product_attention`][jax_attn.dot_product_attention], and `query`, `key` and `value` are this device's shards.
 
     Args:
-        query, key, value: this device's shards, laid out as for `dot_product_attention`.
-        axis_name: the mesh axis that shards the sequence, or a tuple of them, as in the `PartitionSpec`.
-        bias, mask: only None, as Flax's layers pass it. Their size is not proportional to the shard.
-        zigzag: whether the sequence was put in the order of `to_zigzag` before it was sharded, which gives each device
-            the same causal work. The results are in that order too.
-        chunk_size: about how many tokens travel together, and go to one kernel call. Smaller chunks save memory and
-            larger ones time. By default a sixteenth of the shard, but at least 256 on CPU and 8192 elsewhere.
-        dropout_rate, dropout_rng, broadcast_dropout: as for `dot_product_attention`. Flax's linen layers pass only
-            what is named here.
-        deterministic: whether to leave out dropout, as those layers pass it.
-        return_residual: whether to return the log-sum-exp too.
-        return_max_logit: whether to return each head's largest visible score too, over the whole sequence.
-        **options: those of `dot_product_attention`. Segment ids and positions are sharded like the tokens. Lengths,
-            offsets, windows and the two functions count in the whole sequence, in its natural order. They, and every
-            other option, must be the same on all devices of the ring. An example whose lengths, offset or window
-            differ between them gives NaN.
+        axis_name: The mesh axis that shards the sequence, or a tuple of axes in the order of the `PartitionSpec`.
+        bias: Must be None, because a dense array would not shrink with the shard. Use `score_mod`.
+        mask: Must be None too. Use the mask options, or `mask_mod`.
+        zigzag: Set it if you reordered the sequence with `to_zigzag` before sharding it. The results are then in
+            zigzag order too.
+        chunk_size: Roughly how many tokens are sent, and processed, at a time. Smaller chunks use less memory, and
+            larger ones are faster. The default is a sixteenth of the shard, but at least 256 on a CPU and 8,192
+            elsewhere.
+        deterministic: If True, dropout is off. Flax's layers pass this argument.
+        **options: Shard segment ids and positions like the tokens. Lengths, offsets, windows, `score_mod` and
+            `mask_mod` refer to the whole sequence in its natural order, and must be the same on every device. A
+            sequence whose lengths, offset or window differ between devices gives NaN. `implementation="cudnn"`
+            supports neither masks nor gradients here.
 
     Returns:
-        As `dot_product_attention` does, with this device's shards of the output and the log-sum-exp.
+        This device's shard of the output and, if asked for, of the log-sum-exp. The largest scores from
+            `return_max_logit` cover the whole sequence.
     """
     _check_names([*options, *(name for name, x in {"bias": bias, "mask": mask}.items() if x is not None)])
     axes = mesh_axes(axis_name)

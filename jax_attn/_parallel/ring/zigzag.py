@@ -13,21 +13,22 @@ Tokens = TypeVar("Tokens", Array, np.ndarray)
 
 
 def to_zigzag(x: Tokens, shards: int, *, axis: int) -> Tokens:
-    """Reorders a whole sequence for `ring_attention(..., zigzag=True)`.
+    """Reorders a sequence so that every device of a ring gets the same work under a causal mask.
 
-    The sequence is cut into `2 * shards` pieces, and shard r gets piece r and then piece `2 * shards - 1 - r`. Reorder
-    tokens, targets, positions and segment ids once, where they enter the model: only attention depends on their order.
+    It cuts the sequence into `2 * shards` pieces, and gives shard `r` the pieces `r` and `2 * shards - 1 - r`. Reorder
+    tokens, targets, positions and segment ids once, at the model's input, and pass `zigzag=True` to `ring_attention`.
 
     Args:
-        x: any array with a sequence axis. A NumPy array stays one, and a JAX array keeps its Explicit sharding.
-        shards: the number of devices in the ring.
-        axis: the sequence axis. Its length must be a multiple of `2 * shards`.
+        x: Any array with a sequence axis. A NumPy array stays a NumPy array, and a JAX array keeps its sharding over
+            Explicit mesh axes.
+        shards: The number of devices in the ring.
+        axis: The sequence axis. Its length must be a multiple of `2 * shards`.
     """
     return _reorder(x, shards, axis, restore=False)
 
 
 def from_zigzag(x: Tokens, shards: int, *, axis: int) -> Tokens:
-    """Undoes `to_zigzag` with the same `shards` and `axis`."""
+    """Undoes `to_zigzag`. Pass it the same `shards` and `axis`."""
     return _reorder(x, shards, axis, restore=True)
 
 

@@ -1,4 +1,4 @@
-"""What a run measured, and its JSON form. Every release opens the files of all earlier ones: see docs/performance.md.
+"""What a run measured, and its JSON form. That is a stored format: see docs/reference/formats.md.
 
 A field may be added, with a default. Any other change needs a new `VERSION`, and code in `load` for the old ones.
 """

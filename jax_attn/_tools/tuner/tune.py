@@ -17,23 +17,23 @@ from jax_attn._tools.tuner.trials import Attempt, ObservedCall, attempts_at, win
 
 
 def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    """Finds the fastest way to run each attention call in `function` on this machine, and stores it for later compiles.
+    """Finds the fastest kernel settings for each attention call in `function`, and stores them for later runs.
 
-    For each call, at its size on one device, and for each pass that `function` makes, every valid candidate is checked
-    against the definition and then timed, on made-up data. A table shows the times. The winners go to the tuning file,
-    and JAX's caches are cleared, so that functions which are already compiled get them too.
+    It checks and times every candidate on generated data, and prints a table of the times. Then it writes the fastest
+    to the tuning file and clears JAX's caches, so that functions which are already compiled use them too.
 
     Args:
-        function: anything that `jax.jit` takes or returns. It is compiled, and never run. To tune the backward pass,
-            give one that takes a gradient, such as the whole training step.
-        *args, **kwargs: its arguments, as for `jax.jit`, so flags are traced unless `function` makes them static.
-            Arrays may be `jax.ShapeDtypeStruct`s.
+        function: Anything that `jax.jit` accepts or returns. It is compiled but never run. To tune the backward pass
+            too, pass a function that takes a gradient, such as your training step.
+        *args: Its positional arguments. Arrays may be `jax.ShapeDtypeStruct`s. As with `jax.jit`, a flag is traced
+            unless `function` declares it static.
+        **kwargs: Its keyword arguments.
 
     Raises:
-        OSError: if the tuning file cannot be written.
-        ValueError: if `function` makes no call that has candidates.
-        RuntimeError: if no candidate for some pass was right. The other winners are still stored. Or if a
-            candidate breaks the CUDA context, which ends the tuning.
+        OSError: If the tuning file cannot be written.
+        ValueError: If `function` makes no attention call that can be tuned.
+        RuntimeError: If every candidate for some pass was wrong, in which case the other results are still stored. Or
+            if a candidate breaks the CUDA context, which ends the tuning.
     """
     if not callable(function):
         raise TypeError(f"`function` must be callable, got {type(function).__name__}. Pass it, and then its arguments.")

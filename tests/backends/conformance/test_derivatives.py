@@ -23,8 +23,9 @@ def check_in_its_dtype(backend, inputs, orders):
     check(backend, inputs | {"precise_gradients": False}, orders)
 
 
-def expect_a_miss(request):
-    request.applymarker(pytest.mark.xfail(reason="an exception in docs/derivatives.md", raises=AssertionError))
+def expect_a_miss(request, reason):
+    """For a known limit of docs/reference/accuracy.md."""
+    request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
 
 
 @pytest.mark.quick_on("cuda_sm80")
@@ -44,8 +45,8 @@ def test_second_derivatives(backend):
 @pytest.mark.slow
 @beyond_the_kernels
 def test_second_derivatives_with_all_that_is_learned(backend, request):
-    if backend.implementation == "blockwise":  # The output's second derivative along the slopes.
-        expect_a_miss(request)
+    if backend.implementation == "blockwise":
+        expect_a_miss(request, "distances multiply the rounding in the output's second derivative along the slopes")
     check_in_its_dtype(backend, with_all_that_is_learned(most_exact(backend)), SECOND)
 
 
@@ -75,7 +76,7 @@ def test_higher_derivatives_with_all_but_the_slopes_learned(backend, sizes, orde
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=sweep) for seed in range(1, 24))])
 def test_random_combination(backend, seed, request):
     if (backend.implementation, seed) == ("blockwise", 21):
-        expect_a_miss(request)
+        expect_a_miss(request, "a gradient of a gradient with two or three keys at head dim 256")
     inputs, layout = random_case(100 + seed, dtypes=backend.dtypes)
     if "alibi_slopes" in inputs and not inputs["precise_gradients"]:  # Their second derivative needs precise gradients.
         inputs["alibi_slopes"] = inputs["alibi_slopes"].tolist()

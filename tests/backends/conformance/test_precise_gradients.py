@@ -31,7 +31,7 @@ def assert_matches_with_d_query_last(backend, got, inputs, request, *, misses_on
     assert got["output"].dtype == inputs["query"].dtype
     assert_matches_reference(backend, {name: x for name, x in got.items() if name != "d_query"}, inputs)
     if backend.platform == "cuda" and backend.implementation == misses_on:
-        request.applymarker(pytest.mark.xfail(reason="truncated sums, as docs/api.md says", raises=AssertionError))
+        request.applymarker(pytest.mark.xfail(reason="tensor cores truncate their sums", raises=AssertionError))
     assert_matches_reference(backend, {"d_query": got["d_query"]}, inputs)
 
 
@@ -109,7 +109,7 @@ def test_second_derivatives_are_within_a_rounding(backend, order):
 
 
 def test_the_gradients_that_a_single_key_cancels_are_only_rounding_noise(backend):
-    """The exception in docs/api.md: naive attention is exact here."""
+    """A known limit of docs/reference/accuracy.md: naive attention is exact here."""
     dtype, dim = backend.dtypes[-1], 128
     inputs = make_inputs(1, 1024, 1, heads=1, dim=dim, dtype=dtype)
     rounding = 2.0**-10 if backend.has_tf32 else 2.0**-23  # float16's and TF32's

@@ -1,4 +1,4 @@
-"""Runs PTX on the CPU, and reports what would be a race, a fault or a hang on a GPU. See docs/simulator.md."""
+"""Runs PTX on the CPU, and reports what would be a race, a fault or a hang. See docs/internals/simulator.md."""
 
 from support.ptx_simulator.errors import SimulatorError
 from support.ptx_simulator.launcher import BankConflicts, Report, launch

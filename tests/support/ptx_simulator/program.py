@@ -58,7 +58,7 @@ def load(text, entry):
     examples = {instruction.opcode: instruction for instruction in reversed(instructions)}
     if unknown := [_locate(each.line, each.text) for opcode, each in examples.items() if definition(opcode) is None]:
         raise SimulatorError(
-            f"{entry}: unknown opcode (docs/simulator.md says how to add one) at\n  " + "\n  ".join(unknown)
+            f"{entry}: unknown opcode (docs/internals/simulator.md says how to add one) at\n  " + "\n  ".join(unknown)
         )
     opcodes = {opcode: index for index, opcode in enumerate(examples)}
 

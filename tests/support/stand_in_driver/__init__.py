@@ -1,4 +1,4 @@
-"""A machine with GPUs, as JAX's real CUDA plugin sees one. docs/simulator.md says what is real and what is not.
+"""A machine with GPUs, as JAX's real CUDA plugin sees one. docs/internals/simulator.md says what is real.
 
 A process that has the variables of `environment()` finds the GPUs by itself. To run any command so:
 

@@ -1,4 +1,4 @@
-"""Tests under XLA's CUDA backend: on a GPU, or on stand-in GPUs as docs/simulator.md describes."""
+"""Tests under XLA's CUDA backend: on a GPU, or on stand-in GPUs as docs/internals/simulator.md describes."""
 
 import shutil
 
