@@ -5,6 +5,7 @@ strict: true
 use_directory_urls: false  # So that the built pages also open straight from the disk.
 hooks: [scripts/site_pages.py]
 watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, examples, jax_attn]
+exclude_docs: ruff.toml
 not_in_nav: |
   /examples/
   /license.md
@@ -100,10 +101,11 @@ plugins:
           options:
             docstring_section_style: list
             docstring_options: { returns_multiple_items: false, returns_named_value: false, warn_missing_types: false }
-            members_order: source
+            line_length: 100
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_overloads: false
             show_root_heading: true
             show_source: false

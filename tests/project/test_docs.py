@@ -1,5 +1,6 @@
 """The manual says what the code does. Its links are checked by building the site."""
 
+import ast
 import json
 import lzma
 import re
@@ -45,7 +46,8 @@ def test_ci_runs_the_readmes_commands():
 
 
 def test_the_recipes_are_those_of_the_example():
-    example, blocks = (ROOT / "examples/variants.py").read_text(), fragments("guides/custom-masks.md")
+    example = ast.unparse(ast.parse((ROOT / "examples/variants.py").read_text()))
+    blocks = [ast.unparse(ast.parse(block)) for block in fragments("guides/custom-masks.md")]
     assert len(blocks) == 10 and [block for block in blocks if block not in example] == []
 
 
