@@ -27,11 +27,11 @@ def t5_bias(table: Array, farthest: int = 128) -> Function:
     side = len(table) // 2
     exact = side // 2
 
-    def score_mod(score: Array, batch: Array, head: Array, query: Array, key: Array) -> Array:
-        distance = abs(key - query)
+    def score_mod(score: Array, batch: Array, head: Array, q_idx: Array, kv_idx: Array) -> Array:
+        distance = abs(kv_idx - q_idx)
         octaves = jnp.log(distance.astype(jnp.float32) / exact) / math.log(farthest / exact)
         far = jnp.minimum(exact + (octaves * (side - exact)).astype(jnp.int32), side - 1)
-        bucket = jnp.where(distance < exact, distance, far) + jnp.where(key > query, side, 0)
+        bucket = jnp.where(distance < exact, distance, far) + jnp.where(kv_idx > q_idx, side, 0)
         return score + table[bucket, head].astype(score.dtype)
 
     return score_mod
@@ -39,59 +39,61 @@ def t5_bias(table: Array, farthest: int = 128) -> Function:
 
 def pair_bias(table: Array, kinds: Array) -> Function:
     """`table` is [heads, kinds, kinds], and `kinds` is [batch, tokens]."""
-    return lambda score, batch, head, query, key: score + table[head, kinds[batch, query], kinds[batch, key]]
+    return lambda score, batch, head, q_idx, kv_idx: score + table[head, kinds[batch, q_idx], kinds[batch, kv_idx]]
 
 
 def prefix_lm(lengths: Array) -> Function:
-    return lambda batch, head, query, key: (key <= query) | (key < lengths[batch])
+    return lambda batch, head, q_idx, kv_idx: (kv_idx <= q_idx) | (kv_idx < lengths[batch])
 
 
 def chunks(size: int) -> Function:
-    return lambda batch, head, query, key: (query // size == key // size) & (key <= query)
+    return lambda batch, head, q_idx, kv_idx: (q_idx // size == kv_idx // size) & (kv_idx <= q_idx)
 
 
 def documents(ids: Array, is_prompt: Array) -> Function:
     """Both are [batch, tokens]."""
 
-    def mask_mod(batch: Array, head: Array, query: Array, key: Array) -> Array:
-        return (ids[batch, query] == ids[batch, key]) & ((key <= query) | is_prompt[batch, key])
+    def mask_mod(batch: Array, head: Array, q_idx: Array, kv_idx: Array) -> Array:
+        return (ids[batch, q_idx] == ids[batch, kv_idx]) & ((kv_idx <= q_idx) | is_prompt[batch, kv_idx])
 
     return mask_mod
 
 
 def neighbourhood(height: int, width: int, size: int) -> Function:
-    def near(query: Array, key: Array, extent: int) -> Array:
-        centre = jnp.clip(query, size // 2, extent - 1 - size // 2)
-        return abs(centre - key) <= size // 2
+    def near(q_idx: Array, kv_idx: Array, extent: int) -> Array:
+        centre = jnp.clip(q_idx, size // 2, extent - 1 - size // 2)
+        return abs(centre - kv_idx) <= size // 2
 
-    return lambda batch, head, query, key: (
-        near(query // width, key // width, height) & near(query % width, key % width, width)
+    return lambda batch, head, q_idx, kv_idx: (
+        near(q_idx // width, kv_idx // width, height) & near(q_idx % width, kv_idx % width, width)
     )
 
 
 def dilated(reach: int, dilation: int) -> Function:
-    return lambda batch, head, query, key: (abs(query - key) <= reach) & ((query - key) % dilation == 0)
+    return lambda batch, head, q_idx, kv_idx: (abs(q_idx - kv_idx) <= reach) & ((q_idx - kv_idx) % dilation == 0)
 
 
 def global_tokens(reach: int, is_global: Array) -> Function:
     """`is_global` is [batch, tokens]."""
-    return lambda batch, head, query, key: (abs(query - key) <= reach) | is_global[batch, query] | is_global[batch, key]
+    return lambda batch, head, q_idx, kv_idx: (
+        (abs(q_idx - kv_idx) <= reach) | is_global[batch, q_idx] | is_global[batch, kv_idx]
+    )
 
 
 def block_diffusion(length: int, size: int) -> Function:
     """The sequence is `length` noised tokens, and then the same ones clean."""
 
-    def mask_mod(batch: Array, head: Array, query: Array, key: Array) -> Array:
-        own, other = query % length // size, key % length // size
-        last_clean = jnp.where(query < length, own - 1, own)
-        return jnp.where(key < length, (query < length) & (other == own), other <= last_clean)
+    def mask_mod(batch: Array, head: Array, q_idx: Array, kv_idx: Array) -> Array:
+        own, other = q_idx % length // size, kv_idx % length // size
+        last_clean = jnp.where(q_idx < length, own - 1, own)
+        return jnp.where(kv_idx < length, (q_idx < length) & (other == own), other <= last_clean)
 
     return mask_mod
 
 
 def tree(ancestors: Array, context: Array | int) -> Function:
     """`ancestors[i, j]` says whether draft j is draft i, or comes before it on its branch."""
-    return lambda batch, head, query, key: (key < context) | ancestors[query - context, key - context]
+    return lambda batch, head, q_idx, kv_idx: (kv_idx < context) | ancestors[q_idx - context, kv_idx - context]
 
 
 def masks(side: int) -> dict[str, Function]:
@@ -113,7 +115,7 @@ def masks(side: int) -> dict[str, Function]:
         "dilated": dilated(tokens // 8, 2),
         "global_tokens": global_tokens(tokens // 16, jnp.asarray(places < 2)),
         "block_diffusion": block_diffusion(tokens // 2, max(tokens // 64, 6)),
-        "tree": lambda batch, head, query, key: is_draft(batch, head, query, key) & (key <= query),
+        "tree": lambda batch, head, q_idx, kv_idx: is_draft(batch, head, q_idx, kv_idx) & (kv_idx <= q_idx),
     }
 
 

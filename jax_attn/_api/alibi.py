@@ -10,8 +10,8 @@ from jax_attn._api import checks
 def alibi_slopes(num_heads: int) -> Array:
     """Returns the standard slopes of ALiBi (Press, Smith and Lewis, 2022), for the `alibi_slopes` argument.
 
-    If `num_heads` is a power of two, slope `h` is `2 ** (-8 * h / num_heads)`, counting from 1. Any other number takes
-    the slopes of the power of two below it, then every other slope of the power above, as BLOOM does.
+    If `num_heads` is a power of two, slope `h` is `2 ** (-8 * h / num_heads)`, counting from 1. Otherwise it follows
+    BLOOM: first the slopes for the next lower power of two, and then slopes 1, 3, 5, ... for the next higher one.
 
     Args:
         num_heads: The number of query heads.

@@ -112,7 +112,7 @@ def dot_product_attention(
 
     It takes the arguments of `jax.nn.dot_product_attention`, and more. All options can be combined. It works eagerly
     and under `jit`, `grad`, `jvp`, `vmap`, `scan`, `checkpoint` and `shard_map`, and with JAX's strict promotion,
-    `debug_nans`, `debug_infs` and `checkify`.
+    `debug_nans`, `debug_infs` and `checkify`. Under `vmap`, a key, value or bias with `in_axes=None` is not copied.
 
     In the shapes below, `batch` may be absent, or be several axes. Lengths, offsets, positions and segment ids may be
     traced, and may have any integer dtype. Gradients reach `query`, `key`, `value`, `bias`, `sinks`, `alibi_slopes`, a
@@ -122,8 +122,7 @@ def dot_product_attention(
         query: `[batch, q_len, heads, head_dim]`.
         key: `[batch, kv_len, kv_heads, head_dim]`, with the query's dtype. `kv_heads` must divide `heads`: use fewer
             for grouped-query attention (GQA), or one for multi-query attention (MQA). Query head `n` reads KV head
-            `n // (heads // kv_heads)`. A batch axis of size 1 is broadcast without a copy, and so are keys, values
-            and biases that `vmap` does not map.
+            `n // (heads // kv_heads)`. A batch axis of size 1 is broadcast without a copy.
         value: `[batch, kv_len, kv_heads, value_dim]`. `value_dim` may differ from `head_dim`, as in MLA.
         bias: Floats to add to the scores, broadcastable to `[batch, heads, q_len, kv_len]`. It is never expanded in
             memory. A boolean or integer array raises an error, because it is probably meant as `mask`.
@@ -146,13 +145,13 @@ def dot_product_attention(
         causal_alignment: Where the queries lie among the keys. `"top_left"` puts the first query at the first key.
             `"bottom_right"` puts the last query at the last key, not counting padding, as decoding needs. It affects
             the causal mask, the window, ALiBi, `score_mod` and `mask_mod`.
-        query_offset: A number to add to every query's position, as `[batch]` or a scalar. The sum saturates at the
-            range of int32.
+        query_offset: A number to add to every query's position, as `[batch]` or a scalar. Positions are clamped to
+            the range of int32.
         query_segment_ids: `[batch, q_len]` integers that say which packed sequence (document) each query belongs to.
             A query attends only to keys with the same id. The ids may come in any order.
         key_value_segment_ids: `[batch, kv_len]`, the same for the keys. The default is `query_segment_ids`.
         alibi_slopes: `[heads]` or `[batch, heads]`. Each score is lowered by its head's slope times the distance
-            between query and key. [`alibi_slopes`][jax_attn.alibi_slopes] gives the standard values.
+            between query and key. [`jax_attn.alibi_slopes(heads)`][jax_attn.alibi_slopes] returns the standard values.
         logits_soft_cap: A positive number `cap`, which replaces each scaled product `x` by `cap * tanh(x / cap)`, as
             in Gemma 2. The bias is added afterwards.
         sinks: `[heads]` attention sinks, as in gpt-oss. A sink is one more logit in each softmax. It takes some of the
@@ -174,10 +173,10 @@ def dot_product_attention(
         precise_gradients: If True, derivatives of bfloat16 and float16 inputs are as accurate as those of unfused
             attention. False saves two bytes per output element during training, and gives the larger errors of other
             fused kernels. The output is the same either way. See [Precise gradients][precise-gradients].
-        score_mod: A function `(score, batch, head, query, key) -> score` that changes each score, as in FlexAttention.
-            It gets scalars, of which the last four are indices. See [Custom masks and scores][custom-masks-and-scores].
-        mask_mod: A function `(batch, head, query, key) -> bool` of scalar indices. True lets the query attend to the
-            key.
+        score_mod: A function `(score, batch, head, q_idx, kv_idx) -> score` that changes each score, as in
+            FlexAttention. Its arguments are scalars. See [Custom masks and scores][custom-masks-and-scores].
+        mask_mod: A function `(batch, head, q_idx, kv_idx) -> bool` of scalar indices. True lets the query attend to
+            the key.
         heads_first: If True, query, key, value and the output are `[batch, heads, length, dim]`, as in PyTorch, and
             the log-sum-exp is `[batch, heads, q_len]`. Segment ids and positions keep their shapes. Nothing is
             transposed. It cannot be combined with `time_major`.

@@ -67,7 +67,7 @@ class Blockwise(Backend):
     name = "blockwise"
 
     def drawbacks(self, problem: Problem) -> list[str]:
-        return ["it is slower than the kernels"]
+        return ["`blockwise` is slower than the kernels"]
 
     def describe(self, problem: Problem, pass_: Pass) -> list[str]:
         queries, keys = _tilings(problem, {})

@@ -140,7 +140,7 @@ class Xla(Backend):
     name = "xla"
 
     def drawbacks(self, problem: Problem) -> list[str]:
-        return ["it is slower than the kernels, and needs quadratic memory"]
+        return ["`xla` is slower than the kernels, and needs quadratic memory"]
 
     def describe(self, problem: Problem, pass_: Pass) -> list[str]:
         return ["plain JAX, which holds every score in memory"]

@@ -82,7 +82,7 @@ def _set_aside(file: Path, error: Exception) -> None:
     while os.path.lexists(kept):
         kept = file.with_name(f"{file.name}.unread.{next(numbers)}")
     file.rename(kept)
-    print(f"{file} is damaged or from a later release: {error}. It was renamed to {kept}")
+    print(f"{file} is damaged or in a newer format: {error}. It was renamed to {kept}")
 
 
 def text_of(winners: Iterable[Winner], earlier: bytes = _EMPTY) -> str:
@@ -127,7 +127,7 @@ def _load(file: Path, *version: int) -> tuple[Winner, ...]:
         return winners_in(file.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         warnings.warn(
-            f"jax_attn ignores the tuning file {file}, which is unreadable, damaged or from a later release: "
+            f"jax_attn ignores the tuning file {file}, which is unreadable, damaged or in a newer format: "
             f"{error}. Calls run untuned. Delete it, or run `jax_attn.tune` again.",
             stacklevel=1,
         )

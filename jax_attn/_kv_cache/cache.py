@@ -130,7 +130,8 @@ class KVCache:
             value: `[batch, tokens, kv_heads, value_dim]`.
             lengths: How many of the tokens are not padding, as `[batch]` or a scalar. Padding is on the right, and is
                 not stored. A length of 0 leaves that sequence unchanged.
-            positions: For a rolling cache only: the tokens' positions, `[batch, tokens]`. By default they count from 0.
+            positions: For a rolling cache only: the tokens' positions, `[batch, tokens]`. By default they continue
+                from the cache's length.
             page_table: For a paged cache only: `[batch, pages]` indices into the pool. Token `n` of sequence `b` goes
                 to page `page_table[b, n // page_size]`.
             layer: The layer's index, if the cache was created with `layers`. It may be traced.
@@ -165,7 +166,7 @@ class KVCache:
 
         Args:
             query: `[batch, tokens, heads, head_dim]`, in the cache's layout. If the last `append` had `lengths`, the
-                queries are taken to have the same padding, and its output is zero. To pass a different number of
+                queries are taken to have the same padding, and padded queries give zeros. To pass a different number of
                 queries after such an `append`, also pass `query_seq_lengths`.
             is_causal: The default is True, or False for a cross-attention cache.
             page_table: The same table as for `append`.

@@ -69,7 +69,7 @@ def paged_attention(
         value_pages: `[num_pages, page_size, kv_heads, value_dim]`, or None if you pass `value_head_dim`.
         page_table: `[batch, pages]` indices into the pool, which vLLM calls the block table. Sequences may share
             pages. Entries that lie after a sequence's length, or before its sliding window, are ignored.
-        key_value_seq_lengths: `[batch]`: each sequence's length, including this call's tokens.
+        key_value_seq_lengths: `[batch]`: each sequence's whole length, counting cached tokens and this call's.
         query_starts: `[batch + 1]` offsets, which flash-attn calls `cu_seqlens_q`. Sequence `b` owns the queries from
             `query_starts[b]` up to `query_starts[b + 1]`, which may be none. A query that no sequence owns gives zeros,
             and a log-sum-exp of `-inf`.

@@ -96,12 +96,12 @@ class MultiHeadAttention(nnx.MultiHeadAttention, NnxAttention):
         heads_first: If True, the cache and the arguments of `attention_fn` are `[batch, heads, length, head_dim]`, and
             the log-sum-exp is `[batch, heads, length]`. The layer's inputs and output keep their layout, so the
             projected query, key and value are transposed. It cannot be combined with `time_major`.
-        rope_theta: Turns on rotary position embeddings (RoPE) with this base. Each `rope_*` argument is the argument
-            of [`apply_rope`][jax_attn.apply_rope] with the same name.
-        rope_dim: RoPE's `dim`.
-        rope_frequencies: RoPE's `frequencies`. It turns on RoPE in place of `rope_theta`.
-        rope_interleaved: RoPE's `interleaved`.
-        rope_scale: RoPE's `scale`, which applies to both queries and keys.
+        rope_theta: Turns on rotary position embeddings (RoPE) with this base. It is the `theta` of
+            [`apply_rope`][jax_attn.apply_rope].
+        rope_dim: The `dim` of `apply_rope`.
+        rope_frequencies: The `frequencies` of `apply_rope`. It turns on RoPE in place of `rope_theta`.
+        rope_interleaved: The `interleaved` of `apply_rope`.
+        rope_scale: The `scale` of `apply_rope`, which applies to both queries and keys.
         cache_spec: The kind of KV cache to use when decoding. The default is a dense cache.
         context_parallel: `"ring"`, `"zigzag"` or `"ulysses"`, to split the sequence across devices. See
             [Context parallelism in a module][context-parallelism-in-a-module].
@@ -112,7 +112,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention, NnxAttention):
             uses an option that your function does not accept.
         rngs: The random streams for the parameters and for dropout.
         **flax_arguments: Any other keyword of Flax's constructor, such as `dtype`, `param_dtype`, `use_bias`,
-            `dropout_rate`, `deterministic`, `decode` or `kernel_metadata`.
+            `dropout_rate`, `deterministic`, `decode` or `kernel_metadata`. The defaults are Flax's, so
+            `broadcast_dropout` is True.
     """
 
     def __init__(
@@ -200,9 +201,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention, NnxAttention):
             dropout_rng: A key for dropout, in place of the next one from `rngs`.
             **options: Any other option of [`dot_product_attention`][jax_attn.dot_product_attention], such as
                 `key_value_seq_lengths`, `bias` or `mask_mod`. The layout and the dropout settings belong in the
-                constructor. There are five more. `page_table` is required with a paged cache. `cache_layer` is this
-                layer's index in a stack of caches. `rope_theta`, `rope_frequencies` and `rope_scale` override the
-                constructor's values, and may be traced.
+                constructor. The call also accepts these keywords:
+
+                - `page_table`, which a paged cache requires.
+                - `cache_layer`, this layer's index in a stacked cache.
+                - `rope_theta`, `rope_frequencies` and `rope_scale`, to override the constructor's. They may be traced.
 
         Returns:
             `[batch, q_len, out_features]`. With `return_residual` or `return_max_logit`, a tuple as for
@@ -234,11 +237,13 @@ class MultiHeadAttention(nnx.MultiHeadAttention, NnxAttention):
     ) -> None:
         """Gives the layer an empty KV cache.
 
+        When decoding, attention runs in the cache's dtype. With a quantized cache, it runs in the layer's dtype.
+
         Args:
             input_shape: `[batch, capacity, features]`, where `capacity` is the most tokens that a sequence can have.
                 If the layer is time-major, `capacity` comes first.
             dtype: The dtype of the cache. The default is that of `cache_spec`, then the layer's `dtype`, then its
-                `param_dtype`. Attention runs in the cache's dtype or, if that is quantized, in the layer's.
+                `param_dtype`.
             sharding: The sharding of the cached keys and values. They are `[batch, capacity, kv_heads, head_dim]` in
                 the layer's layout, or `[num_pages, page_size, kv_heads, head_dim]` if paged.
         """

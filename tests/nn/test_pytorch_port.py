@@ -91,3 +91,19 @@ def test_outputs_and_gradients_match_pytorchs(page, masks, norm_first, bias, act
     parameters |= {f"layers_{n}": layer for n, layer in parameters.pop("layers").items()}
     in_linen = compiled(Linen("TransformerEncoder", **settings))(parameters, SOURCE, **ours)
     np.testing.assert_allclose(in_linen, expected.detach(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("add_zero_attn", [False, True])
+def test_multihead_attention_matches_pytorchs(page, add_zero_attn):
+    import torch
+
+    theirs = torch.nn.MultiheadAttention(32, 4, add_zero_attn=add_zero_attn).requires_grad_(False)
+    theirs.in_proj_bias += torch.from_numpy(normal(96))  # It starts as zeros.
+    ours = jax_attn.nnx.MultiHeadAttention(4, 32, time_major=True, rngs=nnx.Rngs(0))
+    page["load_attention"](ours, {name: x.numpy() for name, x in theirs.state_dict().items()})
+
+    inputs, padding = [normal(5, 2, 32), *normal(2, 7, 2, 32)], np.arange(7) >= np.array([[7], [3]])
+    expected, _ = theirs(*map(torch.from_numpy, inputs), key_padding_mask=torch.from_numpy(padding))
+    sinks = np.zeros(4, np.float32) if add_zero_attn else None
+    output = ours(*inputs, key_value_seq_lengths=(~padding).sum(-1), sinks=sinks)
+    np.testing.assert_allclose(output, expected.numpy(), atol=1e-5)

@@ -62,7 +62,7 @@ def test_the_pictures_of_masks_are_current():
 def test_the_support_table(row):
     device, *chosen = (quoted(cell)[0] for cell in row)
     float32 = {"dtype": "float32"}
-    columns = [{}, {"query_length": 64}, float32, float32, {"head_dim": 584}, {"dtype": "float64"}]
+    columns = [{}, {"query_length": 64}, float32, float32, {"head_dim": 520}, {"dtype": "float64"}]
     precisions = [None, None, None, "highest", None, None]
     arch = None if device == "cpu" else device
 

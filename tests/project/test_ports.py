@@ -15,10 +15,13 @@ import jax_attn
 from support.kv_caches import normal
 from support.manual import quoted, run_samples, table_after
 
-FLASH, ENGINE, FLEX = (f"migration/{name}.md" for name in ("flash-attn", "transformer-engine", "flex-attention"))
+FLASH, ENGINE = "migration/flash-attn.md", "migration/transformer-engine.md"
+PYTORCH, FLEX = "migration/pytorch.md", "migration/flex-attention.md"
 QUERIES, KEYS = 6, 11
 # The variables that the tables use.
 GIVEN = SimpleNamespace(
+    q_len=QUERIES,
+    kv_len=KEYS,
     left=3,
     right=1,
     size=4,
@@ -73,6 +76,13 @@ def test_transformer_engines_masks():
     assert rows.keys() == expected.keys()
     for name, options in rows.items():
         np.testing.assert_array_equal(visible(**options), expected[name], name)
+
+
+def test_pytorchs_lower_right_mask_ignores_the_padding():
+    rows = table_after("## scaled_dot_product_attention", PYTORCH)
+    options = keywords(next(ours for theirs, ours in rows if "causal_lower_right" in theirs))
+    expected = (J <= I + KEYS - QUERIES) & (GIVEN.kv_lengths[B] > J)
+    np.testing.assert_array_equal(visible(key_value_seq_lengths=GIVEN.kv_lengths, **options), expected)
 
 
 def naive(query, key, value, bias):

@@ -94,7 +94,7 @@ class Cpu(Backend):
 
     def describe(self, problem: Problem, pass_: Pass) -> list[str]:
         if isinstance(pass_, TangentPass):
-            return ["kernels for the forward pass's, to second order, and for the backward pass's"]
+            return ["fused for `jvp`, and for every second derivative"]
         settings = dict(problem.settings)
         size = f" of up to {settings['block_kib']} KiB" if "block_kib" in settings else ""
         if _is_tiny(problem) and (isinstance(pass_, ForwardPass) or not self._sums_over_examples(problem)):
