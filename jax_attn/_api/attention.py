@@ -110,7 +110,7 @@ def dot_product_attention(
 ) -> AttentionResult:
     """Fused scaled dot-product attention: `softmax(scale * query @ key.T + bias) @ value`, in linear memory.
 
-    It takes the arguments of `jax.nn.dot_product_attention`, and more. All options can be combined. It works eagerly
+    It takes the arguments of `jax.nn.dot_product_attention`, and more. Options combine freely. It works eagerly
     and under `jit`, `grad`, `jvp`, `vmap`, `scan`, `checkpoint` and `shard_map`, and with JAX's strict promotion,
     `debug_nans`, `debug_infs` and `checkify`. Under `vmap`, a key, value or bias with `in_axes=None` is not copied.
 

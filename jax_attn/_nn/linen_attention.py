@@ -60,7 +60,8 @@ class MultiHeadAttention(AttentionModule, nn.MultiHeadAttention):
         """Projects the inputs to heads, applies attention, and projects the result.
 
         Arguments that are not listed below are those of
-        [the NNX layer's call][jax_attn.nnx.MultiHeadAttention.__call__].
+        [the NNX layer's call][jax_attn.nnx.MultiHeadAttention.__call__]. It does not take `decode`, which is set in the
+        constructor, or `rngs`, `out_sharding` and `qkv_sharding`.
 
         Args:
             inputs_kv: Flax's deprecated name for an input that is both `inputs_k` and `inputs_v`.
