@@ -14,6 +14,7 @@ from support import layers
 from support.generation import SETTINGS, UNEVEN, X, full_pass, generate
 from support.harness import recipes
 from support.layers import FEATURES, HEADS, Linen, Nnx, assert_close, both_flavours, normal
+from support.manual import ROOT
 
 TABLE = jnp.asarray(normal(8, HEADS))
 FUNCTIONS = {
@@ -110,18 +111,19 @@ def test_t5_small_and_the_gradient_of_its_bias_are_those_of_transformers():
     import torch
     import transformers
 
-    theirs = transformers.T5EncoderModel.from_pretrained("google-t5/t5-small").encoder.eval()
+    theirs = transformers.T5EncoderModel.from_pretrained("google-t5/t5-small").encoder.eval().double()
     tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
-    texts = [jax_attn.dot_product_attention.__doc__, jax_attn.explain.__doc__]
+    licence = (ROOT / "LICENSE").read_text()  # A text that never changes.
+    texts = [licence, licence[-600:]]
     batch = tokenizer(texts, padding=True, truncation=True, max_length=400, return_tensors="pt")
     tokens, is_token = batch.input_ids.numpy(), batch.attention_mask.numpy() > 0
     assert is_token[0].all() and not is_token[1].all()
     cotangent = normal(*tokens.shape, 512) * is_token[..., None]
 
     expected = theirs(**batch).last_hidden_state
-    expected.backward(torch.from_numpy(cotangent))
+    expected.backward(torch.from_numpy(cotangent).double())
     name = "block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-    weights = {name: jnp.asarray(x.numpy()) for name, x in theirs.state_dict().items()}
+    weights = {name: jnp.asarray(x.float().numpy()) for name, x in theirs.state_dict().items()}
 
     @jax.jit
     def ours(weights):
