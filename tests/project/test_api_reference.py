@@ -22,10 +22,12 @@ def public(name):
     return operator.attrgetter(name)(jax_attn)
 
 
-def described_in(name):
-    """The arguments that a docstring describes, with those of the entries that it links to."""
+def described_arguments(name, seen=()):
+    """The arguments that an entry's docstring describes, with those of the entries that it links to."""
     text = inspect.getdoc(public(name))
-    return set(re.findall(r"^    \*{0,2}(\w+): ", text, re.M)), re.findall(r"\]\[jax_attn\.([\w.]+)\]", text)
+    links = set(re.findall(r"\]\[jax_attn\.([\w.]+)\]", text)) - set(seen)
+    own = set(re.findall(r"^    \*{0,2}(\w+): ", text, re.M))
+    return own.union(*(described_arguments(link, (*seen, name)) for link in links))
 
 
 def test_every_public_name_has_an_entry():
@@ -42,20 +44,16 @@ def test_every_public_method_has_an_entry():
 
 
 def test_every_argument_is_described():
-    def all_described(name, seen=()):
-        own, links = described_in(name)
-        return own.union(*(all_described(link, (*seen, name)) for link in links if link not in seen))
-
-    names = [*ENTRIES, *(f"{name}.{member}" for name, members in ENTRIES.items() for member in members)]
-    # Users do not call the first two. The others list in prose the arguments that they share with another entry.
-    exempt = {"remat_policy", "AttentionResult", "Patch", "from_zigzag", "nnx.DotProductAttention"}
-    exempt |= {name for name in ENTRIES if name.startswith("linen.")}
-    for name in set(names) - exempt:
+    names = {*ENTRIES, *(f"{name}.{member}" for name, members in ENTRIES.items() for member in members)}
+    never_called_by_users = {"remat_policy", "AttentionResult", "Patch"}
+    described_in_prose = {"from_zigzag", "nnx.DotProductAttention", *(x for x in ENTRIES if x.startswith("linen."))}
+    for name in names - never_called_by_users - described_in_prose:
         if callable(thing := public(name)):
-            signature = inspect.signature(thing.__init__ if name.startswith("nnx.") and name in ENTRIES else thing)
-            missing = set(signature.parameters) - all_described(name) - {"self"}
-            allowed = {"KVCache": {"spec", "layout"}}.get(name, {"inputs"} if "Encoder" in name else set())
-            assert missing <= allowed, name
+            is_nnx_class = name.startswith("nnx.") and name in ENTRIES  # Its metaclass hides the signature.
+            arguments = set(inspect.signature(thing.__init__ if is_nnx_class else thing).parameters) - {"self"}
+            in_the_summary = {"inputs"} if "Encoder" in name else set()
+            set_by_create = {"spec", "layout"} if name == "KVCache" else set()
+            assert arguments - in_the_summary - set_by_create <= described_arguments(name), name
 
 
 def test_the_types_that_public_functions_return_are_public():

@@ -1,6 +1,7 @@
 """The manual says what the code does. Its links are checked by building the site."""
 
 import ast
+import itertools
 import json
 import lzma
 import re
@@ -24,6 +25,7 @@ needs_nvrtc = pytest.mark.skipif(nvrtc.unavailable() is not None, reason="needs 
 @pytest.mark.parametrize("page", [name for name, text in TEXT.items() if "```python" in text])
 @pytest.mark.slow
 def test_the_samples_run(page):
+    """Optax does not work under strict promotion."""
     with jax.numpy_dtype_promotion("standard" if "import optax" in TEXT[page] else "strict"):
         run_samples(page)
 
@@ -62,17 +64,18 @@ def test_the_pictures_of_masks_are_current():
 def test_the_support_table(row):
     device, *chosen = (quoted(cell)[0] for cell in row)
     float32 = {"dtype": "float32"}
-    columns = [{}, {"query_length": 64}, float32, float32, {"head_dim": 520}, {"dtype": "float64"}]
+    too_wide = [{"head_dim": 520}, {"head_dim": 584}]  # Beyond the limit on values, and beyond that on keys too.
+    columns = [[{}], [{"query_length": 64}], [float32], [float32], too_wide, [{"dtype": "float64"}]]
     precisions = [None, None, None, "highest", None, None]
     arch = None if device == "cpu" else device
 
     def check(call, expected):
         assert jax_attn.explain(**call.arguments(), arch=arch).implementation == expected, call
 
-    for column, precision, expected in zip(columns, precisions, chosen, strict=True):
+    for calls, precision, expected in zip(columns, precisions, chosen, strict=True):
         with jax.enable_x64(), jax.default_matmul_precision(precision):
-            for options in [(), ALL_AT_ONCE]:
-                jax.eval_shape(lambda: check(SampleCall(**column, options=options), expected))  # noqa: B023
+            for sizes, options in itertools.product(calls, [(), ALL_AT_ONCE]):
+                jax.eval_shape(lambda: check(SampleCall(**sizes, options=options), expected))  # noqa: B023
 
 
 @pytest.mark.sweep

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import jax_attn
+from support import reference
 from support.kv_caches import normal
 from support.manual import quoted, run_samples, table_after
 
@@ -85,12 +86,6 @@ def test_pytorchs_lower_right_mask_ignores_the_padding():
     np.testing.assert_array_equal(visible(key_value_seq_lengths=GIVEN.kv_lengths, **options), expected)
 
 
-def naive(query, key, value, bias):
-    """For [..., length, heads, head dim]. A row with no key gives zeros."""
-    scores = jnp.einsum("...thd,...shd->...hts", query, key) / query.shape[-1] ** 0.5 + bias
-    return jnp.einsum("...hts,...shd->...thd", jax.nn.softmax(scores, where=scores > -np.inf), value)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("causal", [False, True])
 def test_varlen_aligns_each_sequence_by_itself(causal):
@@ -100,13 +95,14 @@ def test_varlen_aligns_each_sequence_by_itself(causal):
     query, key, value = normal(85, 2, 16), *normal(2, 170, 2, 16)
     query[cu_q[-1] :] = key[cu_k[-1] :] = value[cu_k[-1] :] = np.nan
 
+    options = {"is_causal": causal, "local_window_size": (20, 2)}
     expected = np.zeros_like(query)
     for (q0, q1), (k0, k1) in zip(itertools.pairwise(cu_q), itertools.pairwise(cu_k), strict=True):
-        behind = np.arange(q0 - q1, 0)[:, None] - np.arange(k0 - k1, 0)
-        bias = np.where((behind <= 20) & (behind >= (0 if causal else -2)), 0, -np.inf).astype(np.float32)
-        if bias.size:
-            expected[q0:q1] = naive(query[q0:q1], key[k0:k1], value[k0:k1], bias[None])
-    got = varlen(query, key, value, cu_q, cu_k, is_causal=causal, local_window_size=(20, 2))
+        if q1 > q0 and k1 > k0:
+            q, k, v = query[None, q0:q1], key[None, k0:k1], value[None, k0:k1]
+            alone = reference.attention(q, k, v, np.zeros_like(q), causal_alignment="bottom_right", **options)
+            expected[q0:q1] = alone.values["output"][0]
+    got = varlen(query, key, value, cu_q, cu_k, **options)
     np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
@@ -115,7 +111,9 @@ def test_the_evoformer_recipe_and_its_gradients_are_the_unfused_ones():
     fused = run_samples("guides/models.md")["evoformer_attention"]
 
     def unfused(query, key, value, gate, pair_bias, row_mask):
-        return jax.nn.sigmoid(gate) * naive(query, key, value, pair_bias[None] + 1e9 * (row_mask[:, None, None] - 1))
+        scores = jnp.einsum("rqhd,rkhd->rhqk", query, key) / query.shape[-1] ** 0.5
+        weights = jax.nn.softmax(scores + (pair_bias[None] + 1e9 * (row_mask[:, None, None] - 1)))
+        return jax.nn.sigmoid(gate) * jnp.einsum("rhqk,rkhd->rqhd", weights, value)
 
     arrays, row_mask = (*normal(4, 5, 70, 2, 8), normal(2, 70, 70)), (normal(5, 70) > -1).astype(np.float32)
 
