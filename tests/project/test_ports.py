@@ -91,7 +91,8 @@ def test_pytorchs_lower_right_mask_ignores_the_padding():
 def test_varlen_aligns_each_sequence_by_itself(causal):
     varlen = jax.jit(run_samples(FLASH)["varlen_attention"], static_argnames=("is_causal", "local_window_size"))
     # Sequences with fewer queries than keys, none, more, and no keys. The arrays' last rows belong to none.
-    cu_q, cu_k = np.cumsum([[0, 2, 0, 70, 5, 3], [0, 90, 4, 66, 5, 0]], axis=1)
+    cu_q, cu_k = np.cumsum([[0, 2, 0, 70, 5, 3], [0, 90, 11, 57, 6, 0]], axis=1)
+    assert len(set(cu_k - cu_q)) == len(cu_q), "one offset must not serve two sequences"
     query, key, value = normal(85, 2, 16), *normal(2, 170, 2, 16)
     query[cu_q[-1] :] = key[cu_k[-1] :] = value[cu_k[-1] :] = np.nan
 
