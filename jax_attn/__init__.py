@@ -11,6 +11,8 @@ from jax_attn._api.explanation import Explanation
 from jax_attn._api.merge import merge_attention
 from jax_attn._api.running import AttentionResult
 from jax_attn._core.autodiff import remat_policy
+from jax_attn._integrations.fuse.fuse import Fused, fuse
+from jax_attn._integrations.fuse.report import FusedSite, FuseReport
 from jax_attn._integrations.patch.patch import Patch, patch
 from jax_attn._integrations.patch.routing import PatchedCall
 from jax_attn._kv_cache.cache import KVCache
@@ -28,6 +30,9 @@ __all__ = [
     "AttentionResult",
     "CacheSpec",
     "Explanation",
+    "FuseReport",
+    "Fused",
+    "FusedSite",
     "KVCache",
     "Patch",
     "PatchedCall",
@@ -38,6 +43,7 @@ __all__ = [
     "explain",
     "flax_attention_fn",
     "from_zigzag",
+    "fuse",
     "merge_attention",
     "paged_attention",
     "patch",

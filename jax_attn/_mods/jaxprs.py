@@ -29,6 +29,11 @@ def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
     return jaxpr.jaxpr if isinstance(jaxpr, ClosedJaxpr) else jaxpr
 
 
+def is_from_jax(jaxpr: Jaxpr | ClosedJaxpr) -> bool:
+    """Whether it was traced from one of JAX's own functions."""
+    return jax.__path__[0] in (open_jaxpr(jaxpr).debug_info.func_src_info or "")
+
+
 def eval_equation(equation: JaxprEqn, *arrays: Array) -> list[Array]:
     inputs, outputs = ([Var(var.aval) for var in each] for each in (equation.invars, equation.outvars))
     debug_info = DebugInfo("jax_attn", equation.primitive.name, None, None)

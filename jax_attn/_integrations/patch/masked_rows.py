@@ -13,8 +13,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._api.attention import dot_product_attention
-from jax_attn._problem import meshes
-from jax_attn._problem.operands import accumulation_dtype
+from jax_attn._integrations.kernels import mean_of_values
+from jax_attn._problem import Layout, meshes
 
 Arguments = dict[str, Any]  # For `dot_product_attention`.
 
@@ -97,10 +97,7 @@ def _uniform_attention(arguments: Arguments, rows: Array) -> Array:
     if arguments.get("dropout_rate"):
         zeros = {"query": jnp.zeros_like(query[..., :1]), "key": jnp.zeros_like(key[..., :1])}
         return _unmasked_attention(rows, arguments | zeros)[0]
-    mean = value.astype(accumulation_dtype(value.dtype)).mean(axis=-3, keepdims=True)
-    *batch, key_heads, head_dim = mean.shape
-    grouped = jnp.broadcast_to(mean[..., None, :], (*batch, key_heads, query.shape[-2] // key_heads, head_dim))
-    return grouped.reshape(*batch, query.shape[-2], head_dim)
+    return mean_of_values(value, query.shape[-2], Layout.BATCH_MAJOR)
 
 
 def _unmasked_attention(rows: Array, arguments: Arguments, **options: Any) -> tuple[Array, Array]:

@@ -6,10 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jax_attn._api import defaults
-from jax_attn._api.attention import prepare_call
-from jax_attn._api.explanation import explain_call
-from jax_attn._core import choice
+from jax_attn._integrations.kernels import kernel_for
 from jax_attn._integrations.patch import masked_rows
 from jax_attn._integrations.patch.hooks import Hook, Translation
 from jax_attn._nn.attention_fn import matmul_precision
@@ -76,10 +73,6 @@ def _run_on_kernels(translation: Translation) -> tuple[object, str]:
     """Returns the result and the name of the implementation, or raises NotImplementedError if no kernel serves."""
     arguments = translation.arguments
     with matmul_precision(translation.precision):
-        plan = explain_call(prepare_call, (), arguments)
-        if plan.implementation is None or plan.implementation == "blockwise" != defaults.current().implementation:
-            kernels = [name for name, each in choice.BACKENDS.items() if each.platform and each is not choice.CUDNN]
-            reasons = (f"{name}: {why}" for name, why in plan.passed_over.items() if name in kernels)
-            raise NotImplementedError(f"no kernel serves it ({'; '.join(reasons)})")
+        implementation = kernel_for(arguments)
         result = masked_rows.attention_like_library(translation.scores, arguments)
-        return translation.convert_result(result), plan.implementation
+        return translation.convert_result(result), implementation

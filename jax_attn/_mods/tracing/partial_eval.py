@@ -23,7 +23,7 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jax.typing import DTypeLike
 
-from jax_attn._mods.jaxprs import CALLS, CUSTOM_RULE_CALLS, IDENTITIES, avals, eval_equation, open_jaxpr
+from jax_attn._mods.jaxprs import CALLS, CUSTOM_RULE_CALLS, IDENTITIES, avals, eval_equation, is_from_jax
 from jax_attn._mods.options import MaskMod, Mod, ScoreMod
 from jax_attn._mods.program.builder import Builder, Unsupported, scalar, scalar_type
 from jax_attn._mods.program.ir import dtype_of
@@ -147,7 +147,7 @@ class PartialEvaluator(Builder[TracedValue]):
 
     def run_nested(self, jaxpr: Jaxpr | ClosedJaxpr, *inputs: TracedValue, is_ours: bool = False) -> list[TracedValue]:
         """Keeps `line` within a library's function, whose cached jaxpr may have the line of an earlier caller."""
-        is_library = is_ours or _is_from_jax(jaxpr)
+        is_library = is_ours or is_from_jax(jaxpr)
         self._library_depth += is_library
         try:
             return self.run(jaxpr, *inputs)
@@ -187,7 +187,7 @@ class PartialEvaluator(Builder[TracedValue]):
         if call.primitive.name != "jit" or call.params["name"] != "floor_divide":
             return 0
         divisor = getattr(inputs[-1], "literal", None)
-        is_of_head = _is_from_jax(call.params["jaxpr"]) and inputs[0] is self.hoister.arguments["head"]
+        is_of_head = is_from_jax(call.params["jaxpr"]) and inputs[0] is self.hoister.arguments["head"]
         return max(int(divisor), 0) if is_of_head and isinstance(divisor, np.integer) else 0
 
     def _shift_of(self, name: str, inputs: list[Hoisted]) -> int | None:
@@ -291,10 +291,6 @@ class PartialEvaluator(Builder[TracedValue]):
 def _is_hoisted(value: TracedValue) -> bool:
     """Whether it is a hoisted value, or an unrolled vector of nothing else."""
     return all(isinstance(each, Hoisted) for each in np.array(value, object).flat)
-
-
-def _is_from_jax(jaxpr: Jaxpr | ClosedJaxpr) -> bool:
-    return jax.__path__[0] in (open_jaxpr(jaxpr).debug_info.func_src_info or "")
 
 
 def _is_in_range(size: int, index: Array) -> Array:

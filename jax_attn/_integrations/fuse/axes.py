@@ -1,0 +1,118 @@
+"""Decides which coordinates of the scores are the batch, the heads and the queries of the call that replaces them.
+
+Any choice gives the right result. This one lets the kernels see the masks, share keys, and read arrays in place.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from jax_attn._integrations.fuse.expressions import Node, walk
+from jax_attn._integrations.fuse.indices import KEY, Atoms, Digit, Digits, NotFusable, extent
+from jax_attn._problem import Layout
+
+
+@dataclass(frozen=True)
+class CallAxes:
+    """The digits that make up each axis of the call."""
+
+    mapped: Digits  # Further batch axes, one for each digit. The call runs under a `vmap` over each.
+    batch: Digits
+    kv_heads: Digits
+    group: Digits  # The query heads that share a KV head.
+    query: Digits
+    key: Digits
+    layout: Layout
+    atoms: Atoms = field(compare=False)
+
+    @property
+    def heads(self) -> Digits:
+        return self.kv_heads + self.group
+
+    @property
+    def of_scores(self) -> list[Digits]:
+        """The axes [*mapped, batch, heads, query, key]."""
+        return [*((digit,) for digit in self.mapped), self.batch, self.heads, self.query, self.key]
+
+    def of_input(self, length: Digits, heads: Digits, features: Digits) -> list[Digits]:
+        """The axes of a query, key, value or output."""
+        named = {"b": self.batch, "t": length, "n": heads}
+        return [*((digit,) for digit in self.mapped), *(named[letter] for letter in self.layout.value), features]
+
+    def varies_along(self, node: Node) -> set[int]:
+        """The axes of the scores along which an expression varies, counted from the end."""
+        atoms = set(self.atoms.of(node.digits))
+        return {at for at, axis in enumerate(self.of_scores, -len(self.of_scores)) if atoms & set(axis)}
+
+    def mixes_tokens(self, node: Node) -> bool:
+        """Whether it depends on both the query and the key."""
+        return self.varies_along(node) >= {-1, -2}
+
+    def is_dense(self, node: Node) -> bool:
+        """Whether it reads an array that has an entry for each query and key."""
+        return any(x.operation == "array" and self.mixes_tokens(x) for x in walk(node))
+
+
+def array_digits(array: Node) -> Digits:
+    """The digits of an "array" node, in the order of its memory."""
+    return tuple(itertools.chain(*array.detail[1]))
+
+
+def choose_axes(
+    inputs: Sequence[Node], output: Digits, scores: Node, others: Iterable[Node], uniform: Node | None
+) -> CallAxes:
+    """`inputs` are the query, key and value. `uniform` is dropout's random number, and `others` all other expressions."""
+    atoms = Atoms([*output, *(digit for x in walk(*inputs, scores, *others) for digit in x.digits)])
+    of_query, of_key, of_value = (atoms.of(array_digits(x)) for x in inputs)
+    # In the order of the query's memory. An axis that the query lacks comes first.
+    rows = sorted(
+        (x for x in atoms.of(output) if x.coordinate >= 0), key=lambda x: (x in of_query) and 1 + of_query.index(x)
+    )
+    shared = [x for x in rows if x not in of_key + of_value]
+    keyed = atoms.of(uniform.inputs[1].digits) if uniform else ()
+    query = _choose_query([x for x in shared if x not in keyed], scores, atoms)
+    key = tuple(
+        sorted({x for x in of_key if x.coordinate == KEY} | set(atoms.of(scores.digits)) - set(rows), reverse=True)
+    )
+    rest = [x for x in rows if x not in query]
+
+    mapped = [x for x in rest if x in keyed]
+    if uniform:
+        pattern = set(atoms.of(uniform.digits))
+        if not pattern >= {*query, *key} or any(x.coordinate == KEY for x in keyed):
+            raise NotFusable("its dropout drops the same weights for several queries, or for several keys")
+        if pattern & set(rest) - set(keyed):  # Otherwise it is `broadcast_dropout`.
+            mapped += [x for x in rest if x not in pattern]
+    rest = [x for x in rest if x not in mapped]
+
+    # The heads are the innermost axes: at most one that the keys have too, and then those along which keys are shared.
+    split = len(rest)
+    while split and rest[split - 1] in shared:
+        split -= 1
+    split = max(split - 1, 0)
+
+    def is_before_query(axis: Sequence[Digit]) -> bool:
+        return bool(axis and query) and rows.index(axis[0]) < rows.index(query[0])
+
+    if split == 0 and is_before_query(rest) and not is_before_query(rest[1:]):
+        split = 1
+    batch, heads = tuple(rest[:split][-1:]), rest[split:]
+    is_time_major = bool(batch and query) and not is_before_query(batch)
+    layout = (
+        Layout.HEADS_FIRST if is_before_query(heads) else Layout.TIME_MAJOR if is_time_major else Layout.BATCH_MAJOR
+    )
+    kv_heads, group = (tuple(x for x in heads if (x in shared) == is_shared) for is_shared in (False, True))
+    return CallAxes((*mapped, *rest[:split][:-1]), batch, kv_heads, group, query, key, layout, atoms)
+
+
+def _choose_query(shared: list[Digit], scores: Node, atoms: Atoms) -> Digits:
+    """Of the coordinates that the keys and values lack, the one that a mask compares with the key, or the longest."""
+    coordinates: dict[int, list[Digit]] = defaultdict(list)
+    for digit in sorted(shared, reverse=True):
+        coordinates[digit.coordinate].append(digit)
+    conditions = (x for x in walk(scores) if x.dtype == bool and x.has_key and not x.has_product)
+    masked = {atom for x in conditions for atom in atoms.of(x.digits)}
+    return tuple(
+        max(coordinates.values(), key=lambda axis: (extent(x for x in axis if x in masked), extent(axis)), default=())
+    )

@@ -1,0 +1,132 @@
+"""The public function that replaces hand-written attention."""
+
+import functools
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import jax
+
+from jax_attn._integrations.fuse import report, state
+from jax_attn._integrations.fuse.report import FuseReport
+from jax_attn._integrations.fuse.rewrite import Rewriter
+from jax_attn._integrations.fuse.scopes import Body, Scope
+from jax_attn._integrations.fuse.search import Search
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+def fuse(function: Callable[Parameters, Result]) -> "Fused[Parameters, Result]":
+    """Speeds up a model that writes attention as a matrix product, a softmax and another product, with no edit to it.
+
+    The new function traces `function`, and runs each such attention on jax_attn's kernels if it can prove that the
+    results are equal up to rounding. Dropout of the weights keeps its rate and key, but drops other weights. Anything
+    else stays as it was. If nothing is fused, the first call warns and says why.
+
+    Apply `jit`, `grad` and other transformations to the result, as in `jax.jit(jax.grad(jax_attn.fuse(loss)))`. See
+    [Speed up a model without editing it][speed-up-a-model-without-editing-it].
+
+    Args:
+        function: Any function that `jax.jit` could trace, or an NNX, Equinox or Keras model, or one of its methods.
+            Its arguments may be anything: numbers, strings and other objects reach it unchanged.
+
+    Returns:
+        A function with the same arguments and results.
+
+    Raises:
+        TypeError: If `function` cannot be called.
+    """
+    if not callable(function):
+        raise TypeError(f"`function` must be callable, such as a model's `apply`; got {type(function).__name__}.")
+    return Fused(function, set())
+
+
+class Fused(Generic[Parameters, Result]):
+    """The function that `jax_attn.fuse` returns. Call it as you would call the original."""
+
+    def __init__(self, function: Callable[Parameters, Result], warnings_given: set[str]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._warnings_given = function, warnings_given
+
+    def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        run = functools.partial(_run_fused, on_search=self._warn)
+        return state.call_with_state(run, self._function, args, kwargs, writes=True)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Fused[..., Result]":
+        """Lets `fuse` decorate a method."""
+        if instance is None or not isinstance(self._function, types.FunctionType):
+            return self
+        return Fused(types.MethodType(self._function, instance), self._warnings_given)
+
+    def explain(self, /, *args: object, **kwargs: object) -> FuseReport:
+        """Says what a call would do with each softmax between two matrix products. It runs and changes nothing.
+
+        Args:
+            *args: The call's positional arguments. Any array may be a `jax.ShapeDtypeStruct`.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The answer. Print it, or read its `sites`.
+        """
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        searches: list[Search] = []
+
+        def run(function: Callable[[], Any]) -> Any:
+            search, result = _trace(function)[:2]
+            searches.append(search)
+            return result
+
+        def trace(tracers: dict[int, jax.Array]) -> None:
+            positional, named = jax.tree.unflatten(tree, [tracers.get(at, x) for at, x in enumerate(leaves)])
+            state.call_with_state(run, self._function, positional, named, writes=False)
+
+        jax.eval_shape(trace, {at: x for at, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)})
+        return FuseReport(tuple(report.describe(each) for each in searches[0].softmaxes if each.product))
+
+    def _warn(self, search: Search) -> None:
+        if self._warnings_given:
+            return
+        name = getattr(self._function, "__name__", type(self._function).__name__)
+        if message := report.warning(name, search.softmaxes):
+            warnings.warn(message, stacklevel=1)
+            self._warnings_given.add(message)
+
+
+def _trace(function: Callable[[], Any]) -> tuple[Search, Any, Callable[[], Any]]:
+    """Returns the search of the function's jaxpr, its result with None for the arrays, and the rewritten function."""
+    leaves: list[Any] = []
+    trees = []
+
+    def only_arrays() -> list[jax.Array]:
+        result, tree = jax.tree.flatten(function())
+        trees.append(tree)
+        leaves.extend(_TRACED if isinstance(x, jax.core.Tracer) else x for x in result)
+        return [x for x in result if isinstance(x, jax.core.Tracer)]
+
+    closed = jax.make_jaxpr(only_arrays)()
+    root = Scope(Body(closed, {}, len(closed.out_avals)))
+    search = Search(root)
+
+    def filled(arrays: list[Any]) -> Any:
+        remaining = iter(arrays)
+        return jax.tree.unflatten(trees[0], [next(remaining) if x is _TRACED else x for x in leaves])
+
+    def rewritten() -> Any:
+        return filled(Rewriter(search.liveness, _fuse_rule).run(root, {}))
+
+    return search, filled(closed.out_avals), rewritten
+
+
+_TRACED = object()
+
+
+def _run_fused(function: Callable[[], Any], on_search: Callable[[Search], None]) -> Any:
+    search, _, rewritten = _trace(function)
+    on_search(search)
+    return rewritten()
+
+
+def _fuse_rule(rule: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: _run_fused(lambda: rule(*args), on_search=lambda _: None)

@@ -1,0 +1,102 @@
+"""Restores the model's own results in rows where its masks do not hide keys as the kernels' masks do.
+
+A model hides a key by giving it a low but finite score, the fill. That key still gets weight if no score of its row is
+far higher: above all, in a row that is masked whole. Each row's largest visible score reveals those rows.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jax_attn._api.attention import prepare_call
+from jax_attn._api.running import OutputSpec, run_call
+from jax_attn._integrations.fuse import options
+from jax_attn._integrations.fuse.attention import Attention
+from jax_attn._integrations.fuse.evaluation import Evaluator
+from jax_attn._integrations.fuse.indices import extent
+from jax_attn._integrations.fuse.options import Keywords
+from jax_attn._integrations.fuse.scores import FAR_BELOW_SCORES, LOW
+from jax_attn._integrations.kernels import mean_of_values
+from jax_attn._problem import Arrays, Layout, MeshAxes, rows
+from jax_attn._problem.operands import OUTPUT, ROW_MAX, ROW_SUM
+
+_NEGLIGIBLE = 20  # Weights that add up to exp(-20) of their row's are far below float32's rounding.
+
+
+class RowResults(NamedTuple):
+    """An output, and its rows' statistics as [batch, heads, query]. A log-sum-exp near -1e9 would lose the sum."""
+
+    output: Array
+    row_max: Array
+    row_sum: Array
+
+    @property
+    def log_sum_exp(self) -> Array:
+        return rows.log_sum_exp(self.row_max, self.row_sum)
+
+    def replaced_where(self, is_replaced: Array, new: "RowResults", layout: Layout) -> "RowResults":
+        output = jnp.where(layout.broadcast_rows(is_replaced), new.output, self.output)
+        return RowResults(output, *(jnp.where(is_replaced, a, b) for a, b in zip(new[1:], self[1:], strict=True)))
+
+
+@dataclass(frozen=True)
+class _WithStatistics(OutputSpec):
+    def format(self, results: Arrays, dtype: DTypeLike, ring_axes: MeshAxes = ()) -> RowResults:
+        return RowResults(results[OUTPUT].astype(dtype), jax.lax.stop_gradient(results[ROW_MAX]), results[ROW_SUM])
+
+
+def run(arguments: Keywords) -> RowResults:
+    """`dot_product_attention`, with the rows' statistics."""
+    config, arrays, _ = prepare_call(**arguments)
+    return RowResults(*run_call(config, _WithStatistics(config.layout, returns_log_sum_exp=False), arrays))
+
+
+def may_give_nan(attention: Attention) -> bool:
+    """Whether the model's softmax may be 0 / 0 in a row without visible keys."""
+    is_filled = attention.has_ordinary_scores and _is_uniform_when_empty(attention) and attention.highest_fill > -np.inf
+    return not (is_filled and attention.softmax.is_shifted)
+
+
+def _is_uniform_when_empty(attention: Attention) -> bool:
+    return all(mask.is_exact and mask.fill == attention.highest_fill for mask in attention.masked.masks)
+
+
+def restore(attention: Attention, evaluator: Evaluator, common: Keywords, visible: RowResults) -> RowResults:
+    """Corrects the results over the `visible` keys. `common` has the arguments that concern neither masks nor scores."""
+    fill, layout, keys = attention.highest_fill, attention.axes.layout, extent(attention.axes.key)
+    rounds = attention.masked.rounds_biased_scores
+    if attention.hides_for_certain and not rounds:
+        if fill == -np.inf or not attention.may_have_empty_rows:
+            return visible
+        if _is_uniform_when_empty(attention) and (attention.zeroes_hidden_keys or not attention.softmax.dropout):
+            heads, is_zero = common["query"].shape[layout.head_axis], attention.zeroes_hidden_keys
+            mean = 0 if is_zero else mean_of_values(common["value"], heads, layout).astype(visible.output.dtype)
+            return visible.replaced_where(visible.row_sum == 0, RowResults(mean, fill, keys), layout)  # type: ignore[arg-type]
+
+    # A bias may raise a fill by anything much smaller than it. In 16 bits, a low bias rounds the scores away.
+    limit = fill / 2 if fill <= FAR_BELOW_SCORES else fill + math.log(keys) + _NEGLIGIBLE
+    is_low = (visible.row_sum == 0) | (visible.row_max < (max(limit, LOW) if rounds else limit))
+    return visible.replaced_where(is_low, _as_written(attention, evaluator, common, is_low), layout)
+
+
+def _as_written(attention: Attention, evaluator: Evaluator, common: Keywords, is_wanted: Array) -> RowResults:
+    """Computes the scores of all keys just as the model does. Segment ids let the kernels skip the other queries."""
+    axes, is_wanted = attention.axes, is_wanted.any(axis=1, keepdims=True)
+    arguments = common | options.score_options(attention.softmax.scores, evaluator, rounds=True)
+    arguments["query_segment_ids"] = options.per_token(is_wanted.astype(np.int32), axes)
+    arguments["key_value_segment_ids"] = jnp.ones(extent(axes.key), np.int32)
+    everything = run(arguments)
+    if not attention.zeroes_hidden_keys:
+        return everything
+    kept = run(arguments | {"mask_mod": evaluator.function(options.all_of(attention.masked.conditions))})
+    is_empty = kept.row_sum == 0
+    share = jnp.exp(jnp.where(is_empty, -jnp.inf, kept.row_max - everything.row_max)) * kept.row_sum
+    share /= jnp.where(is_empty, 1, everything.row_sum)
+    output = kept.output.astype(share.dtype) * axes.layout.broadcast_rows(share)
+    return everything._replace(output=output.astype(kept.output.dtype))

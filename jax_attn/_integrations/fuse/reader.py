@@ -1,0 +1,367 @@
+"""Reads a jaxpr backwards, to find the expression for one element of a variable.
+
+Each rule is exact. Where there is no rule, the variable itself becomes an "array" node, which is exact too.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal
+from jax.sharding import NamedSharding
+
+from jax_attn._integrations.fuse import expressions, scopes
+from jax_attn._integrations.fuse.expressions import LAX_FUNCTIONS, ZERO, Node, apply, cast, constant, create
+from jax_attn._integrations.fuse.indices import FEATURE, KEY, Digits, extent, has_key, merged, regroup, whole
+from jax_attn._integrations.fuse.scopes import Scope, Variable
+from jax_attn._mods.jaxprs import avals
+
+_DEEPEST = 96  # Equations, followed one behind the other. It keeps the reader within Python's recursion limit.
+_MOST_SINKS = 4
+_INT32 = np.dtype(np.int32)
+_COPIES = ("copy", "pvary")
+_ANNOTATIONS = ("name", "sharding_constraint", "reshard")
+_PARAMETERS = {"integer_pow": "y", "round": "rounding_method"}
+
+
+class AxisIndex(NamedTuple):
+    """The index `start + digits` along one axis. It is always within range."""
+
+    digits: Digits = ()
+    start: Node = ZERO
+
+    def shifted(self, offset: Node) -> "AxisIndex":
+        return AxisIndex(self.digits, apply("add", _INT32, self.start, offset))
+
+    def as_node(self) -> Node:
+        return apply("add", _INT32, expressions.position(self.digits), self.start)
+
+
+Index = tuple[AxisIndex, ...]
+
+
+def digits_of(index: Index) -> Digits:
+    return tuple(itertools.chain(*(axis.digits for axis in index)))
+
+
+def broadcast_index(index: Index, shape: Sequence[int]) -> Index:
+    """The index into an operand of this shape, of an elementwise operation."""
+    return tuple(AxisIndex() if size == 1 else axis for axis, size in zip(index, shape, strict=False))
+
+
+def reshaped(index: Index, shape: Sequence[int], new_shape: Sequence[int]) -> Index | None:
+    """The index of the same element after a reshape. An axis that is only partly covered must stay as it is."""
+    new: list[AxisIndex] = []
+    pending: list[AxisIndex] = []  # Whole axes that are yet to be split among the new ones.
+    for axis, size in (*zip(index, shape, strict=True), (None, 0)):
+        if axis and extent(axis.digits) == size:
+            pending.append(axis)
+            continue
+        digits, end = digits_of(tuple(pending)), len(new)
+        while end < len(new_shape) and math.prod(new_shape[len(new) : end + 1]) <= extent(digits):
+            end += 1
+        sizes = new_shape[len(new) : end]
+        if math.prod(sizes) != extent(digits) or (axes := regroup(digits, sizes)) is None:
+            return None
+        if axis and (end == len(new_shape) or new_shape[end] != size):
+            return None
+        new, pending = [*new, *map(AxisIndex, axes), *[axis] * bool(axis)], []  # type: ignore[list-item]
+    return tuple(new)
+
+
+def rearranged(equation: JaxprEqn, index: Index) -> Index | None:
+    """The index into the operand of an equation that only moves or repeats elements. None for other equations."""
+    name, params = equation.primitive.name, equation.params
+    if name in _COPIES:
+        return index
+    if name not in ("transpose", "broadcast_in_dim", "reshape", "squeeze", "tile"):
+        return None
+    operand, result = avals([equation.invars[0], equation.outvars[0]])
+    if name == "transpose":
+        return tuple(index[params["permutation"].index(axis)] for axis in range(len(index)))
+    if name == "broadcast_in_dim":
+        return broadcast_index(tuple(index[axis] for axis in params["broadcast_dimensions"]), operand.shape)
+    if name == "tile":
+        split = reshaped(index, result.shape, list(itertools.chain(*zip(params["reps"], operand.shape, strict=True))))
+        return split and split[1::2]
+    return None if name == "reshape" and params["dimensions"] else reshaped(index, result.shape, operand.shape)
+
+
+def operand_indices(equation: JaxprEqn, index: Index, summed: Sequence[Digits]) -> list[Index]:
+    """The indices into both operands of a `dot_general`, given those of its result and its contracted axes."""
+    contracted, batch = equation.params["dimension_numbers"]
+    free, indices = iter(index[len(batch[0]) :]), []
+    for side, aval in enumerate(avals(equation.invars)):
+        known = dict(zip(batch[side], index, strict=False))
+        known |= dict(zip(contracted[side], map(AxisIndex, summed), strict=True))
+        indices.append(tuple(known[axis] if axis in known else next(free) for axis in range(aval.ndim)))
+    return indices
+
+
+def spread(coordinate: int, shape: Sequence[int]) -> list[Digits]:
+    """The indices of axes that together make up one coordinate."""
+    axes = regroup(whole(coordinate, math.prod(shape)), shape)
+    assert axes is not None
+    return axes
+
+
+class Reader:
+    """Reads the expressions around one product, which is in `scope` and sums over `keys` keys."""
+
+    def __init__(self, scope: Scope, keys: int, rewritten: set[Scope]) -> None:
+        self._enclosing, self._keys, self._rewritten = set(scope.lineage()), keys, rewritten
+        self._slots: dict[Variable, int] = {}
+        self._nodes: dict[tuple[Variable, Index], Node] = {}
+        self._depth = 0
+        self._first_key = 0  # Where the keys begin in a row that also has sinks.
+        self.constraints: list[tuple[NamedSharding, tuple[Digits, ...]]] = []  # On the scores or the weights.
+
+    @property
+    def variables(self) -> list[Variable]:
+        """The variable in each slot."""
+        return list(self._slots)
+
+    def read(self, variable: Variable, index: Index) -> Node:
+        variable = self._resolve(variable)
+        if isinstance(variable.var, Literal):
+            return self._follow(variable, index) or self._array(variable, index)
+        if (variable, index) not in self._nodes:
+            self._depth += 1
+            node = self._follow(variable, index) if self._depth < _DEEPEST else None
+            self._depth -= 1
+            self._nodes[variable, index] = node if node and _is_informative(node) else self._array(variable, index)
+        return self._nodes[variable, index]
+
+    def read_operand(self, variable: Variable, index: Index) -> Node:
+        """A query, key or value, as it was before it was transposed, repeated or widened."""
+        best = variable, index = self._resolve(variable), index
+        while equation := variable.producer:
+            name, earlier = equation.primitive.name, self._resolve(Variable(variable.scope, equation.invars[0]))
+            if name == "convert_element_type" and earlier.aval.dtype in (jnp.bfloat16, jnp.float16):
+                if variable.aval.dtype != np.float32:
+                    break
+            elif name == "pvary" or (moved := rearranged(equation, index)) is None:
+                break
+            else:
+                index = moved
+            variable = earlier
+            if (variable.aval.dtype, _order(index)) != (best[0].aval.dtype, _order(best[1])):
+                best = variable, index
+            if not variable.producer or not variable.producer.invars:
+                break
+        return self._array(*best)
+
+    def _resolve(self, variable: Variable) -> Variable:
+        """Leaves the calls that the reader has entered, so that an argument is the same array in each of them."""
+        while variable.scope not in self._enclosing and not isinstance(variable.var, Literal):
+            if (outer := variable.scope.outer(variable.var)) is None:
+                break
+            variable = outer
+        return variable
+
+    def _slot(self, variable: Variable) -> int:
+        return self._slots.setdefault(self._resolve(variable), len(self._slots))
+
+    def _array(self, variable: Variable, index: Index) -> Node:
+        detail = (self._slot(variable), tuple(axis.digits for axis in index))
+        starts = (axis.start for axis in index)
+        return create("array", variable.aval.dtype, *starts, detail=detail, digits=digits_of(index))
+
+    def _follow(self, variable: Variable, index: Index) -> Node | None:
+        scope, var = variable
+        if isinstance(var, Literal):
+            return None if variable.aval.shape else constant(var.val, variable.aval.dtype)
+        if (equation := variable.producer) is None:
+            return (outer := scope.outer(var)) and self._follow(outer, index)
+        if equation.effects:
+            return None
+        if scopes.is_plain_call(equation):
+            if scopes.function_name(equation) == "_uniform":
+                return self._uniform(variable, equation, index)
+            (inner,) = scope.children(equation)
+            result = Variable(inner, inner.jaxpr.outvars[equation.outvars.index(var)])
+            return None if inner in self._rewritten else self._follow(result, index)
+
+        name, operands = equation.primitive.name, [Variable(scope, each) for each in equation.invars]
+        if (moved := rearranged(equation, index)) is not None:
+            return self.read(operands[0], moved)
+        if name in _ANNOTATIONS:
+            return self._annotated(equation, self.read(operands[0], index), index)
+        if name in ("reduce_max", "reduce_sum"):
+            return self._reduction(equation, operands[0], index)
+        if name == "dot_general":
+            return self._product(variable, equation, operands, index)
+        if name == "gather":
+            return self._lookup(equation, *operands, index)
+        if name in ("slice", "dynamic_slice", "split"):
+            return self._slice(equation, equation.outvars.index(var), operands, index)
+        if name in ("concatenate", "stack", "pad"):
+            return self._part(equation, operands, index)
+        if name == "iota":
+            return cast(index[equation.params["dimension"]].as_node(), variable.aval.dtype)
+        if name in (*LAX_FUNCTIONS, "convert_element_type", "select_n", "exp2"):
+            inputs = [self.read(each, broadcast_index(index, each.aval.shape)) for each in operands]
+            return _elementwise(equation, variable.aval.dtype, inputs)
+        return None
+
+    def _annotated(self, equation: JaxprEqn, node: Node, index: Index) -> Node | None:
+        """An array that stays in the program keeps its name and its sharding. The scores hand theirs on."""
+        if node.has_product:
+            if isinstance(sharding := equation.params.get("sharding"), NamedSharding):
+                self.constraints.append((sharding, tuple(axis.digits for axis in index)))
+            return node
+        return None if node.operation == "array" and node.digits == set(digits_of(index)) else node
+
+    def _uniform(self, variable: Variable, equation: JaxprEqn, index: Index) -> Node | None:
+        key, *bounds = (Variable(variable.scope, each) for each in equation.invars)
+        if any(each.aval.shape for each in bounds) or [self.read(each, ()).number for each in bounds] != [0, 1]:
+            return None
+        if variable.aval.shape[: key.aval.ndim] != key.aval.shape:  # Under `vmap`, each example may have a key.
+            return None
+        return create(
+            "uniform", variable.aval.dtype, self._array(variable, index), self._array(key, index[: key.aval.ndim])
+        )
+
+    def _product(self, variable: Variable, equation: JaxprEqn, operands: list[Variable], index: Index) -> Node | None:
+        shape = [operands[0].aval.shape[axis] for axis in equation.params["dimension_numbers"][0][0]]
+        if not has_key(digits_of(index)) or 0 in shape:
+            return None
+        factors = map(self.read_operand, operands, operand_indices(equation, index, spread(FEATURE, shape)))
+        inputs, precision = (self._array(variable, index), *factors), equation.params["precision"]
+        return create("product", variable.aval.dtype, *inputs, detail=precision, digits=digits_of(index))
+
+    def _reduction(self, equation: JaxprEqn, operand: Variable, index: Index) -> Node | None:
+        """A reduction over the keys of something that depends on a product. The row may also have a few sinks."""
+        axes, operation = sorted(equation.params["axes"]), equation.primitive.name.removeprefix("reduce_")
+        shape, dtype = [operand.aval.shape[axis] for axis in axes], operand.aval.dtype
+
+        def read_at(reduced: Sequence[AxisIndex]) -> Node:
+            kept, given = iter(index), dict(zip(axes, reduced, strict=True))
+            return self.read(
+                operand, tuple(given[at] if at in given else next(kept) for at in range(operand.aval.ndim))
+            )
+
+        size, first = math.prod(shape), self._first_key
+        if has_key(digits_of(index)):
+            return None
+        if size == self._keys:
+            row, sinks = read_at(list(map(AxisIndex, spread(KEY, shape)))), []
+        elif len(axes) == 1 and first + self._keys <= size <= self._keys + _MOST_SINKS:
+            row = read_at([AxisIndex(whole(KEY, self._keys), constant(first, _INT32))])
+            others = [*range(first), *range(first + self._keys, size)]
+            sinks = [read_at([AxisIndex((), constant(at, _INT32))]) for at in others]
+        else:
+            return None
+        if not row.has_product:
+            return None
+        node = create(f"row_{operation}", dtype, row)
+        for sink in sinks:
+            node = apply("add" if operation == "sum" else "max", dtype, node, sink)
+        return node
+
+    def _slice(self, equation: JaxprEqn, result: int, operands: list[Variable], index: Index) -> Node | None:
+        params, shape = equation.params, operands[0].aval.shape
+        if equation.primitive.name == "dynamic_slice":
+            if len(operands) != 1 + len(shape) or any(each.aval.dtype != _INT32 for each in operands[1:]):
+                return None
+            lasts = (constant(size - length, _INT32) for size, length in zip(shape, params["slice_sizes"], strict=True))
+            starts = [
+                ZERO if last is ZERO else apply("clamp", _INT32, ZERO, self.read(start, ()), last)
+                for start, last in zip(operands[1:], lasts, strict=True)
+            ]
+        elif equation.primitive.name == "split":
+            start = constant(sum(params["sizes"][:result]), _INT32)
+            starts = [start if axis == params["axis"] else ZERO for axis in range(len(shape))]
+        elif any(stride != 1 for stride in params["strides"] or ()):
+            return None
+        else:
+            starts = [constant(start, _INT32) for start in params["start_indices"]]
+        index = tuple(axis.shifted(start) for axis, start in zip(index, starts, strict=True))
+        for axis, size in zip(index, shape, strict=True):
+            if has_key(axis.digits) and size <= self._keys + _MOST_SINKS:
+                self._first_key = int(axis.start.number or 0) or self._first_key
+        return self.read(operands[0], index)
+
+    def _part(self, equation: JaxprEqn, operands: list[Variable], index: Index) -> Node | None:
+        """Finds the operand that holds all of the elements, where the result is put together from several."""
+        params, name = equation.params, equation.primitive.name
+
+        def inside(axis: AxisIndex, first: int, size: int) -> AxisIndex | None:
+            start = axis.start.number
+            if start is None or not first <= int(start) <= first + size - extent(axis.digits):
+                return None
+            return axis.shifted(constant(-first, _INT32))
+
+        if name == "pad":
+            if any(between for _, _, between in params["padding_config"]):
+                return None
+            sides = zip(index, params["padding_config"], operands[0].aval.shape, strict=True)
+            moved = [(axis, inside(axis, before, size)) for axis, (before, _, _), size in sides]
+            if any(not new and not axis.digits and axis.start.number is not None for axis, new in moved):
+                return self.read(operands[1], ())
+            within = tuple(new for _, new in moved if new)
+            return self.read(operands[0], within) if len(within) == len(index) else None
+        at, first = params["dimension" if name == "concatenate" else "axis"], 0
+        for operand in operands:
+            size = operand.aval.shape[at] if name == "concatenate" else 1
+            if axis := inside(index[at], first, size):
+                return self.read(operand, (*index[:at], *[axis] * (name == "concatenate"), *index[at + 1 :]))
+            first += size
+        return None
+
+    def _lookup(self, equation: JaxprEqn, table: Variable, starts: Variable, index: Index) -> Node | None:
+        """A `gather` that takes one entry along each axis that it indexes, and all of the others."""
+        params, shape = equation.params, table.aval.shape
+        numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
+        batch = tuple(axis for at, axis in enumerate(index) if at not in numbers.offset_dims)
+        digits = digits_of(batch)
+        if any(sizes[axis] != 1 for axis in numbers.start_index_map) or not has_key(digits):
+            return None
+        if all(digit.coordinate == KEY for digit in digits) or not math.prod(shape):
+            return None
+        dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+        sliced = [axis for axis in range(len(shape)) if axis not in dropped]
+        indices = {axis: index[at].as_node() for axis, at in zip(sliced, numbers.offset_dims, strict=True)}
+        for axis, at in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True):
+            indices[axis] = batch[at].as_node()
+        for at, axis in enumerate(numbers.start_index_map):
+            indices[axis] = self.read(starts, (*batch, AxisIndex((), constant(at, _INT32))))
+        fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+        detail = (
+            self._slot(table),
+            params["mode"],
+            constant(params["fill_value"], table.aval.dtype) if fills else None,
+        )
+        return create("lookup", table.aval.dtype, *(indices.get(at, ZERO) for at in range(len(shape))), detail=detail)
+
+
+def _elementwise(equation: JaxprEqn, dtype: np.dtype, inputs: list[Node]) -> Node | None:
+    name = equation.primitive.name
+    if not all(jnp.isdtype(x.dtype, ("bool", "integral", "real floating")) for x in inputs):
+        return None
+    if name == "convert_element_type":
+        return cast(inputs[0], dtype)
+    if name == "select_n":
+        is_choice = inputs[0].dtype == np.bool_ and len(inputs) == 3
+        return apply("select", dtype, inputs[0], inputs[2], inputs[1]) if is_choice else None
+    if name == "exp2":
+        return apply("exp", dtype, apply("mul", dtype, inputs[0], constant(math.log(2), dtype)))
+    if equation.params.get("out_dtype") not in (None, inputs[0].dtype):
+        return None
+    return apply(name, dtype, *inputs, detail=(equation.params[_PARAMETERS[name]],) if name in _PARAMETERS else ())
+
+
+def _is_informative(node: Node) -> bool:
+    """False for arithmetic on floats that are the same for all keys, which the program may as well go on computing."""
+    if node.has_key or node.has_product or not node.is_float or not node.inputs or node.operation == "array":
+        return True
+    return bool(expressions.two_values(node)) or all(x.operation != "array" for x in expressions.walk(node))
+
+
+def _order(index: Index) -> Digits:
+    """The order of an array's elements in memory."""
+    return merged(digits_of(index))

@@ -1,0 +1,213 @@
+"""Runs a jaxpr with its sites replaced, and without what only they needed.
+
+A call that has a site in it is made again through JAX's public function for it. The new body closes over what it needs
+from outside, so a mask that was built before a `scan` can be computed by the kernels within it.
+"""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jax_attn._integrations.fuse import call, scopes
+from jax_attn._integrations.fuse.liveness import Liveness
+from jax_attn._integrations.fuse.scopes import Scope, Variable
+from jax_attn._integrations.fuse.sites import Site
+from jax_attn._mods.jaxprs import avals
+from jax_attn._problem import meshes
+
+Values = dict[Variable, Array]
+Results = list[Any]  # An array for each output, or None for one that nothing needs.
+Fuse = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Rewriter:
+    liveness: Liveness
+    fuse_rule: Fuse  # Applied to a custom derivative rule, which is traced only when it is used.
+
+    def run(self, scope: Scope, outer: Values, inputs: Sequence[Array | None] = ()) -> Results:
+        """Runs a scope on its last `inputs`. It closes over the others, which are among the `outer` values."""
+        return self._run_inline(scope, dict(outer), inputs)
+
+    def _run_inline(self, scope: Scope, values: Values, inputs: Sequence[Array | None] = ()) -> Results:
+        jaxpr, needed = scope.jaxpr, self.liveness.equations[scope]
+
+        def read(var: Var | Literal) -> Any:
+            return var.val if isinstance(var, Literal) else values.get(Variable(scope, var))
+
+        def write(variables: Sequence[Var], arrays: Sequence[Any]) -> None:
+            values.update((Variable(scope, var), x) for var, x in zip(variables, arrays, strict=False))
+
+        write(jaxpr.constvars, getattr(scope.body.jaxpr, "consts", ()))
+        write(jaxpr.invars[::-1], inputs[::-1])
+        closed_over = jaxpr.invars[: len(jaxpr.invars) - len(inputs)]
+        write(closed_over, [_read(values, scope.outer(var)) for var in closed_over])
+        for equation in jaxpr.eqns:
+            if id(equation) in needed:
+                with _context_of(equation):
+                    write(equation.outvars, self._equation(scope, equation, values, list(map(read, equation.invars))))
+        wanted = _wanted_outputs(self.liveness, scope)
+        return [read(var) if is_wanted else None for var, is_wanted in zip(jaxpr.outvars, wanted, strict=True)]
+
+    def _equation(self, scope: Scope, equation: JaxprEqn, values: Values, operands: list[Any]) -> Results:
+        if site := self.liveness.sites.get((scope, id(equation))):
+            return [_replace(site, {slot: _read(values, each) for slot, each in site.slots.items()})]
+        children, name, params = (
+            self.liveness.changed_children(scope, equation),
+            equation.primitive.name,
+            equation.params,
+        )
+        if not children:
+            return _bind(equation, *operands)
+        if children[0] in self.liveness.inlined:
+            return self._run_inline(children[0], values)
+
+        first, *_ = bodies = [functools.partial(self.run, child, values) for child in children]
+        match name:
+            case "jit":
+                return self._jit(children[0], equation, values, operands)
+            case "remat2":
+                prevent_cse = params["prevent_cse"]
+                prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
+                return jax.checkpoint(lambda: first(), prevent_cse=prevent_cse, policy=params["policy"])()
+            case "scan":
+                return _scan(first, equation, operands)
+            case "while":
+                initial = operands[params["cond_nconsts"] + params["body_nconsts"] :]
+                return lax.while_loop(lambda carry: first(carry)[0], lambda carry: bodies[1](carry), initial)
+            case "cond":
+                return lax.switch(operands[0], [lambda body=body: body() for body in bodies])
+            case "shard_map":
+                specs = {"in_specs": tuple(params["in_specs"]), "out_specs": list(params["out_specs"])}
+                manual = {"axis_names": params["newly_manual_axes"], "check_vma": params["check_vma"]}
+                return jax.shard_map(lambda *xs: first(xs), mesh=params["mesh"], **specs, **manual)(*operands)
+            case "custom_jvp_call" | "custom_vjp_call" if not scopes.is_plain_call(equation):
+                return self._with_rule(equation, lambda *xs: self.run(children[0], {}, xs))(*operands)
+        return first()
+
+    def _jit(self, scope: Scope, equation: JaxprEqn, values: Values, operands: list[Any]) -> Results:
+        """Keeps JAX's caches: a body that is rewritten in the same way is traced and compiled only once."""
+        imports: dict[Variable, int] = {}
+        signature = tuple(_signature(self.liveness, scope, scope, imports))
+        params, has_shardings = equation.params, scopes.has_shardings(equation)
+        shardings = (params["in_shardings"], params["out_shardings"]) if has_shardings else None
+
+        def body(*arrays: Array) -> Results:
+            return (
+                self.run(scope, {}, arrays)
+                if has_shardings
+                else self.run(scope, dict(zip(imports, arrays, strict=True)))
+            )
+
+        token = _jit_body.set(body)
+        try:
+            passed = operands if has_shardings else [_read(values, each) for each in imports]
+            return _jitted(signature, params["name"], shardings)(*passed)
+        finally:
+            _jit_body.reset(token)
+
+    def _with_rule(self, equation: JaxprEqn, body: Callable[..., Results]) -> Callable[..., Results]:
+        """Gives the new body the derivative of the original call, with any attention in that replaced too."""
+        original = functools.partial(_bind, equation)
+        if equation.primitive.name == "custom_jvp_call":
+            with_jvp = jax.custom_jvp(body)
+            with_jvp.defjvp(self.fuse_rule(lambda primals, tangents: jax.jvp(original, primals, tangents)))
+            return with_jvp
+        with_vjp = jax.custom_vjp(body)
+        with_vjp.defvjp(self.fuse_rule(lambda *xs: jax.vjp(original, *xs)), lambda pull_back, ct: pull_back(ct))
+        return with_vjp
+
+
+def _read(values: Values, variable: Variable | None) -> Any:
+    return variable and (variable.var.val if isinstance(variable.var, Literal) else values.get(variable))
+
+
+def _wanted_outputs(liveness: Liveness, scope: Scope) -> list[bool]:
+    kept, parent, results = scope.body.kept_outputs, scope.parent, scope.call.outvars if scope.call else []
+    return [
+        at < kept or (parent is not None and liveness.is_needed(Variable(parent, results[at])))
+        for at in range(len(scope.jaxpr.outvars))
+    ]
+
+
+@contextlib.contextmanager
+def _context_of(equation: JaxprEqn) -> Iterator[None]:
+    """Gives new equations the source line, the named scopes and the mesh of this one."""
+    names = source_info_util.current_name_stack() + equation.source_info.name_stack
+    with source_info_util.user_context(equation.source_info.traceback, name_stack=names), equation.ctx.manager:
+        yield
+
+
+def _bind(equation: JaxprEqn, *operands: Array) -> Results:
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def _replace(site: Site, slots: dict[int, Array]) -> Array:
+    (aval,) = avals(site.equation.outvars)
+    output, _ = meshes.by_propagation(_fused_attention, (aval.sharding.spec, None), slots, attention=site.attention)
+    return meshes.varying_as([aval], output)
+
+
+def _fused_attention(slots: dict[int, Array], attention: call.Attention) -> tuple[Array, None]:
+    return call.fused_attention(attention, slots)[0], None
+
+
+def _scan(body: Callable[..., Results], equation: JaxprEqn, operands: list[Any]) -> Results:
+    (constants, carries), params = scopes.scan_counts(equation), equation.params
+
+    def step(carry: list[Array], xs: list[Array]) -> tuple[Results, Results]:
+        results = body([*carry, *xs])
+        return results[:carries], results[carries:]
+
+    initial, xs = operands[constants : constants + carries], operands[constants + carries :]
+    carry, ys = lax.scan(step, initial, xs, length=params["length"], reverse=params["reverse"], unroll=params["unroll"])
+    return [*carry, *ys]
+
+
+def _signature(liveness: Liveness, scope: Scope, top: Scope, imports: dict[Variable, int]) -> Iterator[Hashable]:
+    """Yields all that decides how `scope` is rewritten. What it reads from outside `top` is added to `imports`."""
+
+    def identify(variable: Variable) -> Hashable:
+        if top not in variable.scope.lineage():
+            return imports.setdefault(variable, len(imports))
+        return tuple(
+            id(each.call) for each in variable.scope.lineage() if top in each.lineage() and each is not top
+        ), variable.var
+
+    needed = liveness.variables[scope]
+    yield scope.jaxpr, frozenset(needed), tuple(_wanted_outputs(liveness, scope))
+    if scope is top:
+        yield tuple(identify(outer) for var in scope.jaxpr.invars if var in needed and (outer := scope.outer(var)))
+    for equation in scope.jaxpr.eqns:
+        if id(equation) in liveness.equations[scope]:
+            if site := liveness.sites.get((scope, id(equation))):
+                yield id(equation), site.attention, tuple(map(identify, site.slots.values()))
+            for child in liveness.changed_children(scope, equation):
+                yield from _signature(liveness, child, top, imports)
+
+
+# The body of the `jit` that is being called. No cache may hold it, since it refers to the caller's arrays.
+_jit_body: contextvars.ContextVar[Callable[..., Results]] = contextvars.ContextVar("jit_body")
+
+
+@functools.lru_cache(64)
+def _jitted(signature: Hashable, name: str, shardings: tuple[tuple, tuple] | None) -> Callable[..., Results]:
+    def function(*arrays: Array) -> Results:
+        return _jit_body.get()(*arrays)
+
+    function.__name__ = name
+    return (
+        jax.jit(function, in_shardings=shardings[0], out_shardings=list(shardings[1]))
+        if shardings
+        else jax.jit(function)
+    )

@@ -1,0 +1,204 @@
+"""Recognises a softmax in the expression for the weights, however it is spelled, and what is done after it."""
+
+import functools
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_attn._integrations.fuse.expressions import (
+    Node,
+    apply,
+    cast,
+    conjuncts,
+    constant,
+    constant_factor,
+    negation,
+    two_values,
+    walk,
+    without_rounding,
+)
+from jax_attn._integrations.fuse.indices import NotFusable
+
+
+class NotNormalised(NotFusable):
+    """The weights are exponentials, but nothing divides them."""
+
+
+class RandomDrop(NamedTuple):
+    rate: float
+    uniform: Node
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """The weights are `softmax(scores, sinks) * factors / divisors` where all `gates` hold, and 0 elsewhere."""
+
+    scores: Node
+    sinks: tuple[Node, ...]
+    is_shifted: bool  # Whether each row's largest score is subtracted. If not, a row of low scores gives 0 / 0.
+    gates: tuple[Node, ...]
+    clears_nan: bool  # Whether a gate that depends on the key selects zeros after the division, and so drops NaN.
+    factors: tuple[Node, ...]  # These are the same for all keys, as are the divisors.
+    divisors: tuple[Node, ...]
+    dropout: RandomDrop | None
+
+
+@dataclass
+class _Fraction:
+    above: list[Node] = field(default_factory=list)
+    below: list[Node] = field(default_factory=list)
+    gates: list[Node] = field(default_factory=list)
+    clears_nan: bool = False
+
+    def collect(self, node: Node, is_below: bool = False, is_divided: bool = False) -> "_Fraction":
+        """Splits `node` into factors. `is_divided` says that a division by the scores' sum comes after it."""
+        node = without_rounding(node) if node.has_product or node.has_key else node
+        choice = two_values(node)
+        if not node.has_product and not node.has_key:
+            (self.below if is_below else self.above).append(node)
+        elif node.operation in ("mul", "div"):
+            is_divided |= any(x.has_product and not x.has_key for x in node.inputs)
+            self.collect(node.inputs[0], is_below, is_divided)
+            self.collect(node.inputs[1], is_below != (node.operation == "div"), is_divided)
+        elif node.operation == "integer_pow" and node.detail == (-1,):
+            self.collect(node.inputs[0], not is_below, is_divided)
+        elif node.operation == "select" and not is_below and 0 in (node.inputs[1].number, node.inputs[2].number):
+            condition, kept, other = node.inputs
+            if other.number != 0:
+                condition, kept = negation(condition), other
+            self.gates += conjuncts(condition)
+            is_random = any(x.operation == "uniform" for x in walk(condition))
+            self.clears_nan |= not (choice or is_divided or is_random) and condition.has_key
+            self.collect(kept, is_below, is_divided)
+        else:
+            (self.below if is_below else self.above).append(node)
+        return self
+
+
+class _Exponential(NamedTuple):
+    """`exp(base - sum(shifts))`, where the shifts come from the scores, and are the same for all keys."""
+
+    base: Node
+    shifts: tuple[Node, ...]
+
+
+@functools.lru_cache(256)
+def match(weights: Node) -> Softmax:
+    fraction = _Fraction().collect(weights)
+    exponential = _take_exponential(fraction)
+    logarithms = [shift for shift in exponential.shifts if shift.operation == "log"]  # As in `exp(log_softmax(x))`.
+    shifts = tuple(shift for shift in exponential.shifts if shift not in logarithms)
+    sums = [x for x in fraction.below if x.has_product or x.has_key] + [x.inputs[0] for x in logarithms]
+    if not sums:
+        raise NotNormalised("the exponentials are not divided by their sum over the keys")
+
+    rows, extras = [], []
+    for term in _summands(sums[0]):
+        (rows if term.operation == "row_sum" else extras).append(term)
+    if len(sums) > 1 or len(rows) != 1:
+        if any(x.has_key for x in sums):
+            raise NotFusable("the softmax does not run over the axis that the second product sums over")
+        raise NotFusable("the weights are divided by something other than the sum of the exponentials over the keys")
+    summed = _Fraction().collect(rows[0].inputs[0])
+    scores = exponential.base
+    if _take_exponential(summed) != (scores, shifts) or summed.above or summed.below:
+        raise NotFusable("the sum that divides the weights is not that of their own exponentials")
+    if not set(summed.gates) <= set(fraction.gates):
+        raise NotFusable("the softmax's sum leaves out keys that have weight")
+    if shifts and not any(_is_row_max(shift, scores) for shift in shifts):
+        raise NotFusable("the exponentials are shifted by something other than the largest score of their row")
+
+    if shifts and not summed.gates:  # The sum is at least 1, so an epsilon that guards the division changes nothing.
+        extras = [x for x in extras if x.number is None or not 0 <= float(x.number) <= np.finfo(np.float32).eps]
+    for gate in summed.gates:
+        scores = apply("select", scores.dtype, gate, scores, constant(-np.inf, scores.dtype))
+    gates, dropout = _take_dropout(fraction.gates)
+    divisors = tuple(x for x in fraction.below if x not in sums)
+    if any(x.has_product for x in gates):
+        raise NotFusable("a mask after the softmax depends on the scores")
+    sinks = tuple(_sink(term, shifts) for term in extras)
+    return Softmax(scores, sinks, bool(shifts), gates, fraction.clears_nan, tuple(fraction.above), divisors, dropout)
+
+
+def _take_exponential(fraction: _Fraction) -> _Exponential:
+    """Removes the one factor that differs between keys, which must be an exponential."""
+    varying = [x for x in fraction.above if x.has_key or x.has_product]
+    others = [x for x in varying if x.operation != "exp"]
+    if any(x.has_product for x in others):
+        name = next(x.operation for x in others if x.has_product)
+        raise NotFusable(f"the weights pass through `{name}` after the softmax")
+    if len(varying) != 1 or others:
+        if len(others) < len(varying):
+            raise NotFusable("the weights are multiplied by an array that differs between keys")
+        raise NotFusable("the weights pass through an operation after the softmax that cannot be followed")
+    fraction.above.remove(varying[0])
+    return _split_shifts(varying[0].inputs[0])
+
+
+def _split_shifts(node: Node) -> _Exponential:
+    def is_shift(x: Node) -> bool:
+        return x.has_product and not x.has_key
+
+    if node.operation == "sub" and is_shift(node.inputs[1]):
+        base, shifts = _split_shifts(node.inputs[0])
+        return _Exponential(base, (*shifts, *_summands(node.inputs[1])))
+    if node.operation == "neg" and is_shift(node):
+        return _Exponential(constant(0, node.dtype), tuple(_summands(node.inputs[0])))
+    if node.is_rounding and (inner := _split_shifts(node.inputs[0])).shifts:
+        return _Exponential(cast(inner.base, node.dtype), inner.shifts)
+    if (scaled := constant_factor(node)) and (inner := _split_shifts(scaled[0])).shifts:
+        factor = constant(scaled[1], node.dtype)
+        base, *shifts = (apply("mul", node.dtype, cast(x, node.dtype), factor) for x in (inner.base, *inner.shifts))
+        return _Exponential(base, tuple(shifts))
+    return _Exponential(node, ())
+
+
+def _summands(node: Node) -> list[Node]:
+    node = without_rounding(node)
+    if node.operation == "abs" and _summands(node.inputs[0])[0].operation == "row_sum":  # `logsumexp` has this.
+        return terms if len(terms := _summands(node.inputs[0])) == 1 else [node]
+    return [term for x in node.inputs for term in _summands(x)] if node.operation == "add" else [node]
+
+
+def _unscaled(node: Node) -> Node:
+    while scaled := constant_factor(node := without_rounding(node)):
+        node = scaled[0]
+    return node
+
+
+def _is_row_max(shift: Node, scores: Node) -> bool:
+    """Whether it is the row's largest score, give or take a guard against infinities and a comparison with sinks."""
+    shift = _unscaled(shift)
+    if shift.operation == "row_max":
+        return _unscaled(_split_shifts(shift.inputs[0]).base) is _unscaled(scores)
+    if shift.operation == "select" and shift.inputs[0].operation == "is_finite":
+        return _is_row_max(shift.inputs[1], scores)
+    return shift.operation in ("max", "stop_gradient") and any(_is_row_max(x, scores) for x in shift.inputs)
+
+
+def _sink(term: Node, shifts: tuple[Node, ...]) -> Node:
+    """The logit that a further term of the softmax's sum stands for."""
+    if term.operation == "exp":
+        sink = _split_shifts(term.inputs[0])
+        if sink.shifts == shifts and not sink.base.has_product:
+            return sink.base
+    if not shifts and term.number is not None and term.number > 0:
+        return constant(math.log(float(term.number)), np.float32)
+    raise NotFusable("something other than a sink is added to the softmax's sum")
+
+
+def _take_dropout(gates: list[Node]) -> tuple[tuple[Node, ...], RandomDrop | None]:
+    for gate in gates:
+        comparison = negation(gate) if gate.operation == "not" else gate
+        if comparison.operation not in ("lt", "le", "gt", "ge") or not gate.has_key:
+            continue
+        for side, (uniform, limit) in enumerate((comparison.inputs, comparison.inputs[::-1])):
+            if uniform.operation == "uniform":
+                if limit.number is None or not 0 < float(limit.number) < 1:
+                    raise NotFusable("its dropout rate is not a known number between 0 and 1")
+                keeps_lower = (comparison.operation in ("lt", "le")) ^ bool(side) ^ (comparison is not gate)
+                rate = 1 - float(limit.number) if keeps_lower else float(limit.number)
+                return conjuncts(*(x for x in gates if x is not gate)), RandomDrop(rate, uniform)
+    return conjuncts(*gates), None
