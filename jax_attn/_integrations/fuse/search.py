@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jax_attn._integrations.fuse import sites
@@ -12,13 +13,12 @@ from jax_attn._integrations.fuse.indices import NotFusable
 from jax_attn._integrations.fuse.liveness import Liveness
 from jax_attn._integrations.fuse.scopes import Scope
 from jax_attn._integrations.fuse.sites import Site
-from jax_attn._mods.jaxprs import CUSTOM_RULE_CALLS, open_jaxpr
+from jax_attn._mods.jaxprs import CUSTOM_RULE_CALLS, avals, open_jaxpr
 
 _EXPONENTIALS = ("exp", "exp2")
 # Exponentials that are yet to be summed are followed through these alone. Others are not part of a softmax.
 _BEFORE_THE_SUM = {"mul", "div", "select_n", "convert_element_type", "reshape", "transpose", "broadcast_in_dim"}
 _BEFORE_THE_SUM |= {"squeeze", "copy", "name", "sharding_constraint", "reshard", "pvary", "reduce_sum"}
-_MOST_ATTEMPTS = 3  # Products that are tried for one softmax. That of an expert router reaches all later layers.
 
 
 @dataclass(eq=False)
@@ -32,7 +32,6 @@ class Candidate:
     product: tuple[Scope, JaxprEqn] | None = (
         None  # The one that it was replaced with, or else the first that it reached.
     )
-    attempts: int = 0
     site: Site | None = None
     reason: str = "its result does not reach a matrix product"
 
@@ -104,7 +103,7 @@ class Search:
             elif latest and name == "reduce_sum":
                 latest.candidate.is_summed = True
                 results = [latest._replace(is_summed=True)]
-            elif not latest or not (latest.is_summed or name in _BEFORE_THE_SUM):
+            elif not latest or not (latest.is_summed or name in _BEFORE_THE_SUM) or _outgrows(equation, latest):
                 continue
             origins.update((var, each) for var, each in zip(equation.outvars, results, strict=True) if each)
         return list(map(origin, scope.jaxpr.outvars))
@@ -128,9 +127,8 @@ class Search:
         return [_latest(list(each)) if any(each) else None for each in zip(*outputs, strict=True)]
 
     def _try(self, origin: _Origin | None, scope: Scope, equation: JaxprEqn, side: int) -> None:
-        if not origin or (candidate := origin.candidate).site or candidate.attempts == _MOST_ATTEMPTS:
+        if not origin or (candidate := origin.candidate).site:
             return
-        candidate.attempts += 1
         candidate.is_summed |= origin.is_summed
         try:
             site = sites.find(scope, equation, side, self._rewritten)
@@ -144,9 +142,21 @@ class Search:
             self._rewritten.update(scope.lineage())
 
 
+def _outgrows(equation: JaxprEqn, origin: _Origin) -> bool:
+    """Whether the result is larger than the softmax, as when a router's weights multiply its experts' outputs."""
+    sizes = [aval.size for each in (equation, origin.candidate.equation) for aval in avals(each.outvars[:1])]
+    return len(sizes) == 2 and not any(map(jax.export.is_symbolic_dim, sizes)) and sizes[0] > sizes[1]
+
+
 def _latest(origins: list[_Origin | None]) -> _Origin:
     found = [each for each in origins if each]
-    return _Origin(max((x.candidate for x in found), key=lambda x: x.number), any(x.is_summed for x in found))
+    return _Origin(max((x.candidate for x in found), key=_rank), any(x.is_summed for x in found))
+
+
+def _rank(candidate: Candidate) -> tuple[int, int]:
+    """Of the exponentials that make up some weights, the scores' is the largest. A sink's has no axis for the keys."""
+    shape = avals(candidate.equation.outvars)[0].shape
+    return sum(size != 1 for size in shape), candidate.number
 
 
 def _is_in_custom_rule(scope: Scope) -> bool:
