@@ -31,7 +31,9 @@ class ByHand(gm.nn.Attention):
 
 def layer_loss(kind: type, parameters: dict | None, x: Array, mask: Array | None = None) -> Array | dict:
     """Without a `mask`, it builds a causal one. Without `parameters`, it returns new ones."""
-    layer = kind(HEADS, KV_HEADS, FEATURES, HEAD_DIM, gm.nn.AttentionType.GLOBAL, HEAD_DIM**-0.5, attn_logits_soft_cap=CAP)
+    layer = kind(
+        HEADS, KV_HEADS, FEATURES, HEAD_DIM, gm.nn.AttentionType.GLOBAL, HEAD_DIM**-0.5, attn_logits_soft_cap=CAP
+    )
     length = x.shape[1]
     inputs = x, jnp.arange(length)[None], None, jnp.tril(jnp.ones((1, length, length), bool)) if mask is None else mask
     if parameters is None:
@@ -69,7 +71,9 @@ def time_tracing(layers: int = 24) -> None:
     """Every trace starts with empty caches, as in a new process."""
     kinds = gm.nn.config.make_attention_layers_types(tuple(gm.nn.AttentionType), num_layers=layers)
     sizes = (1000, FEATURES, 4 * FEATURES, HEADS, HEAD_DIM, KV_HEADS)
-    config = gm.nn.config.TransformerConfig(*sizes, None, True, True, kinds, attn_logits_soft_cap=CAP, sliding_window_size=512)
+    config = gm.nn.config.TransformerConfig(
+        *sizes, None, True, True, kinds, attn_logits_soft_cap=CAP, sliding_window_size=512
+    )
     model, tokens = gm.nn.Transformer(config=config, dtype=jnp.float32), jnp.ones((1, 2048), jnp.int32)
     parameters = jax.eval_shape(model.init, jax.random.key(0), tokens)
 

@@ -1,11 +1,12 @@
 """What `patch` and `fuse` both need in order to stand in for another library's attention."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._api import defaults
+from jax_attn._api.arguments import PreparedCall
 from jax_attn._api.attention import prepare_call
 from jax_attn._api.explanation import explain_call
 from jax_attn._core import choice
@@ -13,9 +14,9 @@ from jax_attn._problem import Layout
 from jax_attn._problem.operands import accumulation_dtype
 
 
-def kernel_for(arguments: Mapping[str, object]) -> str:
+def kernel_for(arguments: Mapping[str, object], prepare: Callable[..., PreparedCall] = prepare_call) -> str:
     """The implementation that would run `dot_product_attention`. Raises NotImplementedError if it would fall back."""
-    plan = explain_call(prepare_call, (), arguments)
+    plan = explain_call(prepare, (), arguments)
     if plan.implementation is None or plan.implementation == "blockwise" != defaults.current().implementation:
         kernels = [name for name, each in choice.BACKENDS.items() if each.platform and each is not choice.CUDNN]
         reasons = (f"{name}: {why}" for name, why in plan.passed_over.items() if name in kernels)

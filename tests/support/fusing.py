@@ -22,8 +22,8 @@ def results_and_gradients(function, *arguments):
     return run(*arguments)
 
 
-def largest_error(actual, expected):
-    """Relative to each array's largest element, or to a thousandth of that of all. NaN must be in the same places."""
+def largest_error(actual, expected, floor=1e-3):
+    """Relative to each array's largest element, or to `floor` times that of all. NaN must be in the same places."""
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     pairs = list(zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True))
     assert all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs)
@@ -32,7 +32,7 @@ def largest_error(actual, expected):
     for a, b in pairs:
         np.testing.assert_array_equal(np.isnan(a), np.isnan(b))
     errors = (np.nan_to_num(np.abs(a - b)).max(initial=0) for a, b in pairs)
-    return max(error / max(size, 1e-3 * max(sizes), 1e-30) for error, size in zip(errors, sizes, strict=True))
+    return max(error / max(size, floor * max(sizes), 1e-30) for error, size in zip(errors, sizes, strict=True))
 
 
 def assert_same(function, *arguments, tolerance=5e-5):

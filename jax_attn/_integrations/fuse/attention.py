@@ -1,6 +1,8 @@
 """Describes one hand-written attention as a value, from the expression for its weights. Alike layers get equal ones."""
 
 import functools
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import jax
@@ -8,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jax_attn._api import checks
 from jax_attn._integrations.fuse import options, scores, softmax
-from jax_attn._integrations.fuse.axes import CallAxes, array_digits, choose_axes
+from jax_attn._integrations.fuse.axes import CallAxes, choose_axes
 from jax_attn._integrations.fuse.expressions import Node, conjuncts, substitute, walk
-from jax_attn._integrations.fuse.indices import Digits, NotFusable, extent
+from jax_attn._integrations.fuse.indices import Digits, NotFusable
+from jax_attn._integrations.fuse.products import QueryKeyProduct, take_products
 from jax_attn._integrations.fuse.scores import FAR_BELOW_SCORES, MaskedScores
 from jax_attn._integrations.fuse.softmax import Softmax
 
@@ -23,6 +25,7 @@ class SecondProduct:
 
     weights: Node
     value: Node
+    key: Digits  # What it sums over.
     weights_dtype: np.dtype
     precision: object
     output_axes: tuple[Digits, ...]
@@ -33,9 +36,7 @@ class SecondProduct:
 @dataclass(frozen=True)
 class Attention:
     source: SecondProduct
-    product: Node  # Of the queries and the keys.
-    query: Node
-    key: Node
+    products: tuple[QueryKeyProduct, ...]  # In the scores' expression, the first stands for the sum of all.
     softmax: Softmax  # Its gates are only those that are the same for all keys.
     masked: MaskedScores
     zeroes_hidden_keys: bool  # Whether the weights of all hidden keys are set to 0 after the softmax.
@@ -44,8 +45,13 @@ class Attention:
     @property
     def dtype(self) -> np.dtype:
         """What the kernels compute in. It is no narrower than any operand of the two products."""
-        dtypes = (self.query.dtype, self.key.dtype, self.source.value.dtype, self.source.weights_dtype)
-        return checks.common_dtype(*(jax.ShapeDtypeStruct((), each) for each in dtypes))  # type: ignore[arg-type]
+        with jax.numpy_dtype_promotion("standard"):
+            return jnp.result_type(self.source.weights_dtype, *(x.dtype for x in self.inputs))
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        """The queries, keys and values."""
+        return (*(x for each in self.products for x in (each.query, each.key)), self.source.value)
 
     @property
     def expressions(self) -> tuple[Node, ...]:
@@ -57,13 +63,15 @@ class Attention:
     def replaced_slots(self) -> list[int]:
         """The arrays that nothing else may need: the product, and dropout's random numbers."""
         dropout = self.softmax.dropout
-        return [x.inputs[0].detail[0] for x in (self.product, *([dropout.uniform] if dropout else []))]
+        return [
+            x.inputs[0].detail[0]
+            for x in (*(each.node for each in self.products), *([dropout.uniform] if dropout else []))
+        ]
 
-    @functools.cached_property
+    @property
     def has_ordinary_scores(self) -> bool:
         """Whether the visible scores are only scaled or capped, and so are never as low as `FAR_BELOW_SCORES`."""
-        core = self.masked.core
-        return not self.masked.biases and scores.built_in_part(core, lambda _: False).node is core
+        return not self.masked.biases and self.masked.built_in is not None
 
     @property
     def may_have_empty_rows(self) -> bool:
@@ -92,46 +100,41 @@ def _row_expressions(weights: Softmax) -> tuple[Node, ...]:
 def describe(source: SecondProduct) -> Attention:
     """Raises `NotFusable` unless the product can be proved to be attention."""
     weights = softmax.match(source.weights)
-    product, query, key = _first_product(weights.scores)
-    # Any other product is an ordinary array to the kernels, such as a bias. So are random numbers in a mask.
-    stand_ins = {x: x.inputs[0] for x in walk(source.weights) if x.operation in ("product", "uniform")}
-    del stand_ins[product]
+    products, expression = take_products(weights.scores)
+    operands = (source.value, *(x for each in products for x in each))
+    if not all(x.is_float and x.dtype.itemsize > 1 for x in operands):
+        raise NotFusable("the queries, keys and values are not all floats of 16 bits or more")
 
-    def plain(*nodes: Node) -> tuple[Node, ...]:
+    # Any other product is an ordinary array to the kernels. So are random numbers that are not dropout's.
+    stand_ins = {x: x.inputs[0] for x in walk(source.weights) if x.operation in ("product", "uniform")}
+    del stand_ins[products[0].node]
+
+    def plain(nodes: Iterable[Node]) -> tuple[Node, ...]:
         return tuple(substitute(x, stand_ins) for x in nodes)
 
-    (expression,), gates = plain(weights.scores), conjuncts(*plain(*weights.gates))
+    (expression,), gates = plain([expression]), conjuncts(*plain(weights.gates))
     if any(x.operation in ("row_max", "row_sum") for x in walk(expression)):
         raise NotFusable("the scores are changed by a sum or a maximum over their row, before the softmax")
+    weights = replace(weights, scores=expression, gates=tuple(x for x in gates if not x.has_key))
     weights = replace(
-        weights,
-        scores=expression,
-        gates=tuple(x for x in gates if not x.has_key),
-        **{name: plain(*getattr(weights, name)) for name in ("sinks", "factors", "divisors")},  # type: ignore[arg-type]
+        weights, sinks=plain(weights.sinks), factors=plain(weights.factors), divisors=plain(weights.divisors)
     )
-    masked = scores.split_masks(expression)
-    uniform = weights.dropout and weights.dropout.uniform
-    output = tuple(digit for axis in source.output_axes for digit in axis)
-    others = (*_row_expressions(weights), *([uniform] if uniform else []))
-    axes = choose_axes((query, key, source.value), output, expression, others, uniform or None)
-    attention = Attention(source, product, query, key, weights, masked, _zeroes_hidden_keys(masked, gates), axes)
-    if not all(
-        jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1 for x in (query, key, source.value, product)
-    ):
-        raise NotFusable("the queries, keys and values are not all floats of 16 bits or more")
-    return attention
+
+    digits = (*source.key, *itertools.chain(*source.output_axes, *(each.features for each in products)))
+    uniform = weights.dropout.uniform if weights.dropout else None
+    axes = choose_axes(digits, products, source.value, expression, _row_expressions(weights), uniform)
+    masked = _split_masks(expression, axes)
+    return Attention(source, products, weights, masked, _zeroes_hidden_keys(masked, gates), axes)
 
 
-def _first_product(expression: Node) -> tuple[Node, Node, Node]:
-    """Returns the product of queries and keys, and those two. Of several, it is the one that saves the most."""
-    candidates = [
-        (x, *sorted(x.inputs[1:], key=lambda operand: operand.has_key))
-        for x in walk(expression)
-        if x.operation == "product" and x.inputs[1].has_key != x.inputs[2].has_key
-    ]
-    if not candidates:
-        raise NotFusable("the scores do not come from a matrix product of queries and keys by elementwise operations")
-    return max(candidates, key=lambda each: (extent(each[0].digits), -extent(array_digits(each[2]))))  # type: ignore[return-value]
+def _split_masks(expression: Node, axes: CallAxes) -> MaskedScores:
+    """A fill such as -1e4 that is added to the scores counts as a mask only if it lets the kernels skip tiles, and if
+    `low_rows` can cheaply find how far the scores and biases may raise it."""
+    masked = scores.split_masks(expression, scores.LOW)
+    is_bounded = masked.built_in and all(axes.is_dense(x) or not axes.mixes_tokens(x) for x in masked.biases)
+    if is_bounded and any(map(axes.mixes_tokens, masked.conditions)):
+        return masked
+    return scores.split_masks(expression, FAR_BELOW_SCORES)
 
 
 def _zeroes_hidden_keys(masked: MaskedScores, gates: tuple[Node, ...]) -> bool:

@@ -5,11 +5,12 @@ Any choice gives the right result. This one lets the kernels see the masks, shar
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from jax_attn._integrations.fuse.expressions import Node, walk
 from jax_attn._integrations.fuse.indices import KEY, Atoms, Digit, Digits, NotFusable, extent
+from jax_attn._integrations.fuse.products import QueryKeyProduct
 from jax_attn._problem import Layout
 
 
@@ -54,27 +55,24 @@ class CallAxes:
         return any(x.operation == "array" and self.mixes_tokens(x) for x in walk(node))
 
 
-def array_digits(array: Node) -> Digits:
-    """The digits of an "array" node, in the order of its memory."""
-    return tuple(itertools.chain(*array.detail[1]))
-
-
 def choose_axes(
-    inputs: Sequence[Node], output: Digits, scores: Node, others: Iterable[Node], uniform: Node | None
+    digits: Digits,
+    products: Sequence[QueryKeyProduct],
+    value: Node,
+    scores: Node,
+    per_row: Sequence[Node],
+    uniform: Node | None,
 ) -> CallAxes:
-    """`inputs` are the query, key and value. `uniform` is dropout's random number, and `others` all other expressions."""
-    atoms = Atoms([*output, *(digit for x in walk(*inputs, scores, *others) for digit in x.digits)])
-    of_query, of_key, of_value = (atoms.of(array_digits(x)) for x in inputs)
-    # In the order of the query's memory. An axis that the query lacks comes first.
-    rows = sorted(
-        (x for x in atoms.of(output) if x.coordinate >= 0), key=lambda x: (x in of_query) and 1 + of_query.index(x)
-    )
-    shared = [x for x in rows if x not in of_key + of_value]
+    """`digits` cover all coordinates. `uniform` is dropout's random number, and `per_row` are all other expressions."""
+    nodes = walk(*(each.node for each in products), value, scores, *per_row, *filter(None, [uniform]))
+    atoms = Atoms([*digits, *(digit for node in nodes for digit in node.digits)])
+    key = tuple(x for x in atoms.of(digits) if x.coordinate == KEY)
+    memory_order = {x: at for at, x in enumerate(atoms.of(itertools.chain(*products[0].query.detail[1])))}
+    rows = sorted((x for x in atoms.of(digits) if x.coordinate >= 0), key=lambda x: memory_order.get(x, -1))
+    of_keys = atoms.of(digit for node in (value, *(each.key for each in products)) for digit in node.digits)
+    shared = [x for x in rows if x not in of_keys]
     keyed = atoms.of(uniform.inputs[1].digits) if uniform else ()
     query = _choose_query([x for x in shared if x not in keyed], scores, atoms)
-    key = tuple(
-        sorted({x for x in of_key if x.coordinate == KEY} | set(atoms.of(scores.digits)) - set(rows), reverse=True)
-    )
     rest = [x for x in rows if x not in query]
 
     mapped = [x for x in rest if x in keyed]

@@ -1,9 +1,9 @@
 """Computes an `Attention` with the kernels."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,17 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from jax_attn._api.attention import prepare_call
 from jax_attn._integrations import kernels
 from jax_attn._integrations.fuse import low_rows, options
 from jax_attn._integrations.fuse.attention import Attention
+from jax_attn._integrations.fuse.axes import CallAxes
 from jax_attn._integrations.fuse.evaluation import Evaluator, Operands, Slots, read_array, slots_of
 from jax_attn._integrations.fuse.expressions import Node
-from jax_attn._integrations.fuse.indices import FEATURE, VALUE_FEATURE, Digits, NotFusable, extent
+from jax_attn._integrations.fuse.indices import VALUE_FEATURE, Digits, NotFusable, extent
 from jax_attn._integrations.fuse.low_rows import RowResults
 from jax_attn._integrations.fuse.options import Keywords
+from jax_attn._integrations.fuse.softmax import Softmax
 from jax_attn._nn.attention_fn import matmul_precision
 from jax_attn._problem import meshes
 from jax_attn._problem.operands import accumulation_dtype
@@ -35,34 +38,37 @@ class CallSummary:
 
 def needed_slots(attention: Attention) -> list[int]:
     dropout = attention.softmax.dropout
-    key = [dropout.uniform.inputs[1]] if dropout else []
-    return slots_of(attention.query, attention.key, attention.source.value, *key, *attention.expressions)
+    return slots_of(*attention.inputs, *([dropout.uniform.inputs[1]] if dropout else []), *attention.expressions)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def fused_attention(attention: Attention, slots: Slots) -> tuple[Array, CallSummary]:
     """Returns the result of the second product. Raises `NotFusable` if no kernel can compute it."""
     axes, source, slots = attention.axes, attention.source, meshes.varying_alike(slots)
+    value_feature = tuple(x for axis in source.output_axes for x in axis if x.coordinate == VALUE_FEATURE)
+    value_feature = tuple(sorted(axes.atoms.of(value_feature), reverse=True))
+    output_axes = axes.of_input(axes.query, axes.heads, value_feature)
 
-    def features(node: Node, coordinate: int) -> Digits:
-        return tuple(sorted((x for x in axes.atoms.of(node.digits) if x.coordinate == coordinate), reverse=True))
+    def read(parts: list[tuple[Node, Digits]], length: Digits, heads: Digits, may_be_shared: int = 0) -> Array:
+        """Joins the features of the parts. The first `may_be_shared` axes keep size 1 where no part has them."""
+        targets = [axes.of_input(length, heads, features) for _, features in parts]
+        arrays = [read_array(node, slots, axes, target) for (node, _), target in zip(parts, targets, strict=True)]
+        shared = jnp.broadcast_shapes(*(x.shape[:may_be_shared] for x in arrays))
+        shapes = ((*shared, *map(extent, target[may_be_shared:])) for target in targets)
+        return jnp.concatenate(
+            [jnp.broadcast_to(x.astype(attention.dtype), shape) for x, shape in zip(arrays, shapes, strict=True)],
+            axis=-1,
+        )
 
-    def read(node: Node, target: list[Digits], may_be_shared: int) -> Array:
-        """The first `may_be_shared` axes keep size 1 if the array lacks them. The kernels broadcast those."""
-        x = read_array(node, slots, axes, target).astype(attention.dtype)
-        return jnp.broadcast_to(x, (*x.shape[:may_be_shared], *map(extent, target[may_be_shared:])))
-
-    feature = tuple(sorted({*features(attention.query, FEATURE), *features(attention.key, FEATURE)}, reverse=True))
-    value_feature = tuple(x for x in axes.atoms.of(sum(source.output_axes, ())) if x.coordinate == VALUE_FEATURE)
-    query_axes, output_axes = (axes.of_input(axes.query, axes.heads, each) for each in (feature, value_feature))
-    shareable = len(axes.mapped) + (axes.layout.batch_axis == 0)
+    query = read([(each.query, each.features) for each in attention.products], axes.query, axes.heads)
+    batch_axes = len(axes.mapped) + (axes.layout.batch_axis == 0)
     inputs = {
-        "query": _constrained(attention, read(attention.query, query_axes, 0), query_axes),
-        "key": read(attention.key, axes.of_input(axes.key, axes.kv_heads, feature), shareable),
-        "value": read(source.value, axes.of_input(axes.key, axes.kv_heads, value_feature), shareable),
+        "query": _constrained(attention, query, output_axes[:-1]),
+        "key": read([(each.key, each.features) for each in attention.products], axes.key, axes.kv_heads, batch_axes),
+        "value": read([(source.value, value_feature)], axes.key, axes.kv_heads, batch_axes),
     }
     if dropout := attention.softmax.dropout:
-        inputs["dropout_rng"] = read_array(dropout.uniform.inputs[1], slots, axes, axes.of_scores[:-4])
+        inputs["dropout_rng"] = _random_keys(dropout.uniform, slots, axes)
 
     run = functools.partial(_one_call, attention, slots)
     try:
@@ -70,17 +76,29 @@ def fused_attention(attention: Attention, slots: Slots) -> tuple[Array, CallSumm
             output, summary = _map(run, len(axes.mapped), inputs, Operands.read(attention.expressions, slots, axes))
     except (NotImplementedError, ValueError) as refusal:
         raise NotFusable(str(refusal)) from None
-    output = axes.atoms.arrange(_constrained(attention, output, output_axes), output_axes, source.output_axes)
+    output = axes.atoms.arrange(_constrained(attention, output, output_axes[:-1]), output_axes, source.output_axes)
     return output.astype(source.output_dtype), summary
 
 
-def _precision(attention: Attention) -> jax.lax.PrecisionLike:
-    """The higher of the two products' precisions."""
-    given = [x for x in (attention.product.detail, attention.source.precision) if x is not None]
+def _random_keys(uniform: Node, slots: Slots, axes: CallAxes) -> Array:
+    """A key for each call. The model's own is split along the mapped axes on which it gave different random numbers."""
+    keys = read_array(uniform.inputs[1], slots, axes, axes.of_scores[:-4])
+    pattern = axes.atoms.of(uniform.digits)
+    for at, digit in enumerate(axes.mapped):
+        if digit in pattern and keys.shape[at] == 1:
+            split = jax.vmap(functools.partial(jax.random.split, num=digit.size))(keys.reshape(-1))
+            keys = jnp.moveaxis(split.reshape(*keys.shape[:at], *keys.shape[at + 1 :], digit.size), -1, at)
+    return keys
+
+
+def _precision(attention: Attention) -> Any:
+    """The highest of the products' precisions."""
+    precisions = (attention.source.precision, *(each.precision for each in attention.products))
+    given = [x for x in precisions if x is not None]
     if all(isinstance(x, tuple) for x in given):
-        return sum(given, ()) or None  # type: ignore[return-value]
+        return [side for x in given if isinstance(x, tuple) for side in x] or None
     if len(set(given)) > 1:
-        raise NotImplementedError("the two products ask for different algorithms")
+        raise NotImplementedError("its products ask for different algorithms")
     return given[0]
 
 
@@ -120,8 +138,9 @@ def _one_call(attention: Attention, slots: Slots, inputs: Keywords, operands: Op
     def attend(evaluator: Evaluator) -> tuple[Array, CallSummary]:
         arguments = options.score_options(options.unmasked_scores(attention.masked, evaluator), evaluator)
         arguments |= options.mask_options(attention.masked.conditions, evaluator)
-        implementation = kernels.kernel_for(common | arguments)
-        rows = low_rows.restore(attention, evaluator, common, low_rows.run(common | arguments))
+        prepared = prepare_call(**common, **arguments)
+        implementation = kernels.kernel_for(common | arguments, lambda **_: prepared)
+        rows = low_rows.restore(attention, evaluator, common, low_rows.run(prepared))
         names = [name for name in arguments if name != "scale"]
         names += ["sinks"] * bool(weights.sinks) + ["dropout_rate"] * bool(weights.dropout)
         return _after_softmax(attention, evaluator, rows), CallSummary(implementation, tuple(names))
@@ -141,27 +160,29 @@ def _after_softmax(attention: Attention, evaluator: Evaluator, rows: RowResults)
 
     factors = [per_row(x).astype(wide) for x in weights.factors if x.number is None]
     factors += [1 / per_row(x).astype(wide) for x in weights.divisors if x.number is None]
-    # The kernels divide by the share of the weights that dropout keeps, as the model usually does.
-    constant = np.float64(1 - weights.dropout.rate if weights.dropout else 1)
-    with np.errstate(all="ignore"):
-        constant *= math.prod(np.float64(x.number) for x in weights.factors if x.number is not None)
-        constant /= math.prod(np.float64(x.number) for x in weights.divisors if x.number is not None)
-    coarsest = max(jnp.finfo(x.dtype).eps for x in (*weights.factors, *weights.divisors, attention.query) if x.is_float)
-    if not abs(constant - 1) <= (float(coarsest) if weights.dropout else 0):
+    if (constant := _constant_factor(weights)) != 1:
         factors.append(jnp.full((1, 1, 1), constant, wide))
-
-    log_sum = rows.log_sum_exp
     if weights.sinks:
         sink = functools.reduce(jnp.logaddexp, (per_row(x).astype(wide) for x in weights.sinks))
-        factors.append(jax.nn.sigmoid(log_sum - sink))
-    elif attention.may_have_empty_rows and not weights.clears_nan and low_rows.may_give_nan(attention):
-        factors.append(
-            jnp.where((log_sum == -jnp.inf) if weights.is_shifted else (jnp.exp(log_sum) == 0), jnp.nan, 1).astype(wide)
-        )
+        factors.append(jax.nn.sigmoid(rows.log_sum_exp - sink))
 
     output = rows.output
     if factors:
         output = output.astype(wide) * layout.broadcast_rows(functools.reduce(jnp.multiply, factors))
+    if low_rows.may_give_nan(attention):
+        is_nan = rows.row_sum == 0 if weights.is_shifted else jnp.exp(rows.log_sum_exp) == 0
+        output = jnp.where(layout.broadcast_rows(is_nan), jnp.nan, output)
     for gate in weights.gates:
         output = jnp.where(layout.broadcast_rows(per_row(gate)), output, 0)
     return output
+
+
+def _constant_factor(weights: Softmax) -> float:
+    """What the weights are multiplied by, apart from the `1 / (1 - rate)` that the kernels apply with dropout."""
+    above, below = ([x for x in nodes if x.number is not None] for nodes in (weights.factors, weights.divisors))
+    with np.errstate(all="ignore"):
+        factor = float(np.prod([np.float64(x.number) for x in above]) / np.prod([np.float64(x.number) for x in below]))
+    if not weights.dropout:
+        return factor
+    factor *= 1 - weights.dropout.rate
+    return 1 if abs(factor - 1) <= sum(float(jnp.finfo(x.dtype).eps) for x in above + below) else factor

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -64,8 +64,8 @@ class Operands:
     """The arrays and positions that some expressions read. Each has the axes of the scores, or size 1 there."""
 
     arrays: list[Array]
-    nodes: tuple[Node, ...] = jax.tree.static()
-    axes: CallAxes = jax.tree.static()
+    nodes: tuple[Node, ...] = field(metadata={"static": True})
+    axes: CallAxes = field(metadata={"static": True})
 
     @classmethod
     def read(cls, roots: Iterable[Node], slots: Slots, axes: CallAxes) -> "Operands":
@@ -89,9 +89,6 @@ class Evaluator:
     @property
     def axes(self) -> CallAxes:
         return self.operands.axes
-
-    def building_arrays(self) -> "Evaluator":
-        return replace(self, builds_arrays=True)
 
     def is_dense(self, node: Node) -> bool:
         """Whether an expression takes memory for each query and key in any case."""

@@ -9,7 +9,7 @@ is derived from their expressions. The operations are the elementwise ones of `L
 | position | | digits | The index that the digits spell |
 | array | the start along each axis | slot, digits of each axis | An element of an array that the program computes |
 | lookup | an index for each axis | slot, mode, fill value | An entry of a table |
-| product | itself as an array, both operands | precision | An element of a matrix product |
+| product | itself as an array, both operands | precision, summed digits | An element of a matrix product |
 | uniform | itself as an array, the random key | | A random number between 0 and 1 |
 | row_max, row_sum | the operand | | A reduction over the keys |
 | cast | the operand | | |
@@ -160,7 +160,7 @@ def _tabulate(operation: str, dtype: np.dtype, inputs: Sequence[Node], detail: t
         known = {x: each[1 if outcome[conditions.index(each.condition)] else 2] for x, each in choices.items() if each}
         with np.errstate(all="ignore"):
             result = _NUMPY_FUNCTIONS[operation](*(known.get(x, x).number for x in inputs), *detail)
-        if not is_float and np.asarray(result).dtype.kind not in "biu" and not abs(float(result)) < 128:
+        if not is_float and np.asarray(result).dtype.kind not in "biu" and not 0 <= float(result) < 128:
             return None  # XLA saturates a float that the integer type cannot hold, and NumPy does not.
         table.setdefault(constant(result, dtype), []).append(outcome)
     if len(table) != 2:

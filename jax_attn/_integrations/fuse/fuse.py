@@ -10,9 +10,8 @@ import jax
 
 from jax_attn._integrations.fuse import report, state
 from jax_attn._integrations.fuse.report import FuseReport
-from jax_attn._integrations.fuse.rewrite import Rewriter
-from jax_attn._integrations.fuse.scopes import Body, Scope
 from jax_attn._integrations.fuse.search import Search
+from jax_attn._integrations.fuse.tracing import TracedFunction
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -51,7 +50,11 @@ class Fused(Generic[Parameters, Result]):
         self._function, self._warnings_given = function, warnings_given
 
     def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        run = functools.partial(_run_fused, on_search=self._warn)
+        def run(function: Callable[[], Any]) -> Any:
+            traced = TracedFunction(function)
+            self._warn(traced.search)
+            return traced.run()
+
         return state.call_with_state(run, self._function, args, kwargs, writes=True)
 
     def __get__(self, instance: object, owner: type | None = None) -> "Fused[..., Result]":
@@ -74,9 +77,9 @@ class Fused(Generic[Parameters, Result]):
         searches: list[Search] = []
 
         def run(function: Callable[[], Any]) -> Any:
-            search, result = _trace(function)[:2]
-            searches.append(search)
-            return result
+            traced = TracedFunction(function)
+            searches.append(traced.search)
+            return traced.result_shapes()
 
         def trace(tracers: dict[int, jax.Array]) -> None:
             positional, named = jax.tree.unflatten(tree, [tracers.get(at, x) for at, x in enumerate(leaves)])
@@ -92,41 +95,3 @@ class Fused(Generic[Parameters, Result]):
         if message := report.warning(name, search.softmaxes):
             warnings.warn(message, stacklevel=1)
             self._warnings_given.add(message)
-
-
-def _trace(function: Callable[[], Any]) -> tuple[Search, Any, Callable[[], Any]]:
-    """Returns the search of the function's jaxpr, its result with None for the arrays, and the rewritten function."""
-    leaves: list[Any] = []
-    trees = []
-
-    def only_arrays() -> list[jax.Array]:
-        result, tree = jax.tree.flatten(function())
-        trees.append(tree)
-        leaves.extend(_TRACED if isinstance(x, jax.core.Tracer) else x for x in result)
-        return [x for x in result if isinstance(x, jax.core.Tracer)]
-
-    closed = jax.make_jaxpr(only_arrays)()
-    root = Scope(Body(closed, {}, len(closed.out_avals)))
-    search = Search(root)
-
-    def filled(arrays: list[Any]) -> Any:
-        remaining = iter(arrays)
-        return jax.tree.unflatten(trees[0], [next(remaining) if x is _TRACED else x for x in leaves])
-
-    def rewritten() -> Any:
-        return filled(Rewriter(search.liveness, _fuse_rule).run(root, {}))
-
-    return search, filled(closed.out_avals), rewritten
-
-
-_TRACED = object()
-
-
-def _run_fused(function: Callable[[], Any], on_search: Callable[[Search], None]) -> Any:
-    search, _, rewritten = _trace(function)
-    on_search(search)
-    return rewritten()
-
-
-def _fuse_rule(rule: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: _run_fused(lambda: rule(*args), on_search=lambda _: None)

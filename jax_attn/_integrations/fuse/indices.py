@@ -16,8 +16,8 @@ from jax import Array
 
 # Special coordinates. The others are numbered by their axis of the weights, from 0.
 KEY = -1  # What the second product sums over.
-FEATURE = -2  # What the first product sums over.
-VALUE_FEATURE = -3
+VALUE_FEATURE = -2
+FIRST_FEATURE = -3  # From here downwards, each product that may be of queries and keys has one for what it sums over.
 
 
 class NotFusable(Exception):
@@ -80,7 +80,7 @@ class Atoms:
     """The digits that result when each coordinate is cut wherever any of the given digits begins or ends."""
 
     def __init__(self, digits: Iterable[Digit]) -> None:
-        cuts = defaultdict(set)
+        cuts: dict[int, set[int]] = defaultdict(set)
         for digit in digits:
             cuts[digit.coordinate] |= {digit.stride, digit.stride * digit.size}
         self._atoms: dict[int, list[Digit]] = {}

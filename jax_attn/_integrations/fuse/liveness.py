@@ -29,6 +29,24 @@ class Liveness:
     def is_needed(self, variable: Variable) -> bool:
         return not isinstance(variable.var, Literal) and variable.var in self.variables[variable.scope]
 
+    def last_uses(self, root: Scope) -> dict[int, list[Var]]:
+        """By the id of each of the root's equations, the variables that no later one needs."""
+        reads: dict[int, list[Var | Literal]] = defaultdict(list)
+        for site in self.sites.values():
+            equation = next((each.call for each in site.scope.lineage() if each.parent is root), site.equation)
+            reads[id(equation)] += (var for scope, var in site.slots.values() if scope is root)
+        last = {
+            var: id(equation)
+            for equation in root.jaxpr.eqns
+            if id(equation) in self.equations[root]
+            for var in (*equation.invars, *reads[id(equation)])
+            if not isinstance(var, Literal)
+        }
+        outputs, ending = {var for var in root.jaxpr.outvars if not isinstance(var, Literal)}, defaultdict(list)
+        for var in last.keys() - outputs:
+            ending[last[var]].append(var)
+        return ending
+
     def changed_children(self, scope: Scope, equation: JaxprEqn) -> list[Scope]:
         """All scopes of a call, if any of them changes."""
         children = scope.known_children(equation)

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jax_attn._api.arguments import PreparedCall
 from jax_attn._api.attention import prepare_call
 from jax_attn._api.running import OutputSpec, run_call
 from jax_attn._integrations.fuse import options
@@ -24,7 +25,7 @@ from jax_attn._integrations.fuse.options import Keywords
 from jax_attn._integrations.fuse.scores import FAR_BELOW_SCORES, LOW
 from jax_attn._integrations.kernels import mean_of_values
 from jax_attn._problem import Arrays, Layout, MeshAxes, rows
-from jax_attn._problem.operands import OUTPUT, ROW_MAX, ROW_SUM
+from jax_attn._problem.operands import OUTPUT, ROW_MAX, ROW_SUM, accumulation_dtype
 
 _NEGLIGIBLE = 20  # Weights that add up to exp(-20) of their row's are far below float32's rounding.
 
@@ -51,16 +52,19 @@ class _WithStatistics(OutputSpec):
         return RowResults(results[OUTPUT].astype(dtype), jax.lax.stop_gradient(results[ROW_MAX]), results[ROW_SUM])
 
 
-def run(arguments: Keywords) -> RowResults:
+def run(call: PreparedCall) -> RowResults:
     """`dot_product_attention`, with the rows' statistics."""
-    config, arrays, _ = prepare_call(**arguments)
-    return RowResults(*run_call(config, _WithStatistics(config.layout, returns_log_sum_exp=False), arrays))
+    return RowResults(
+        *run_call(call.config, _WithStatistics(call.config.layout, returns_log_sum_exp=False), call.arrays)
+    )
 
 
 def may_give_nan(attention: Attention) -> bool:
-    """Whether the model's softmax may be 0 / 0 in a row without visible keys."""
+    """Whether the model's softmax may be 0 / 0 in a row without visible keys, and that reaches its output."""
+    weights = attention.softmax
     is_filled = attention.has_ordinary_scores and _is_uniform_when_empty(attention) and attention.highest_fill > -np.inf
-    return not (is_filled and attention.softmax.is_shifted)
+    is_safe = (is_filled and weights.is_shifted) or weights.sinks or weights.clears_nan
+    return attention.may_have_empty_rows and not is_safe
 
 
 def _is_uniform_when_empty(attention: Attention) -> bool:
@@ -68,7 +72,7 @@ def _is_uniform_when_empty(attention: Attention) -> bool:
 
 
 def restore(attention: Attention, evaluator: Evaluator, common: Keywords, visible: RowResults) -> RowResults:
-    """Corrects the results over the `visible` keys. `common` has the arguments that concern neither masks nor scores."""
+    """Corrects the results over the `visible` keys. `common` has the arguments other than masks and scores."""
     fill, layout, keys = attention.highest_fill, attention.axes.layout, extent(attention.axes.key)
     rounds = attention.masked.rounds_biased_scores
     if attention.hides_for_certain and not rounds:
@@ -79,10 +83,23 @@ def restore(attention: Attention, evaluator: Evaluator, common: Keywords, visibl
             mean = 0 if is_zero else mean_of_values(common["value"], heads, layout).astype(visible.output.dtype)
             return visible.replaced_where(visible.row_sum == 0, RowResults(mean, fill, keys), layout)  # type: ignore[arg-type]
 
-    # A bias may raise a fill by anything much smaller than it. In 16 bits, a low bias rounds the scores away.
-    limit = fill / 2 if fill <= FAR_BELOW_SCORES else fill + math.log(keys) + _NEGLIGIBLE
-    is_low = (visible.row_sum == 0) | (visible.row_max < (max(limit, LOW) if rounds else limit))
+    # A bias may raise a far lower fill by anything much smaller than it. In 16 bits, a low bias rounds the scores away.
+    limit: Array | float = fill / 2 if fill <= FAR_BELOW_SCORES else fill + math.log(keys) + _NEGLIGIBLE
+    if any(mask.fill > FAR_BELOW_SCORES and not mask.is_exact for mask in attention.masked.masks):
+        limit += _largest_addition(attention, evaluator, common)
+    is_low = (visible.row_sum == 0) | (visible.row_max < (jnp.maximum(limit, LOW) if rounds else limit))
     return visible.replaced_where(is_low, _as_written(attention, evaluator, common, is_low), layout)
+
+
+def _largest_addition(attention: Attention, evaluator: Evaluator, common: Keywords) -> Array | float:
+    """An upper bound on what may be added to a fill: a product of a query and a key, and all of the biases."""
+    masked, wide = attention.masked, accumulation_dtype(attention.dtype)
+    if not (found := masked.built_in):
+        return math.inf
+    query, key = (jnp.square(common[name].astype(wide)).sum(axis=-1).max() for name in ("query", "key"))
+    product = found.cap or jnp.abs(options.scale_of(found, evaluator)) * jnp.sqrt(query * key)
+    biases = (evaluator.array(x).astype(wide).max(initial=0) for x in masked.biases)
+    return jax.lax.stop_gradient(sum(biases, product))
 
 
 def _as_written(attention: Attention, evaluator: Evaluator, common: Keywords, is_wanted: Array) -> RowResults:
@@ -91,10 +108,10 @@ def _as_written(attention: Attention, evaluator: Evaluator, common: Keywords, is
     arguments = common | options.score_options(attention.softmax.scores, evaluator, rounds=True)
     arguments["query_segment_ids"] = options.per_token(is_wanted.astype(np.int32), axes)
     arguments["key_value_segment_ids"] = jnp.ones(extent(axes.key), np.int32)
-    everything = run(arguments)
+    everything = run(prepare_call(**arguments))
     if not attention.zeroes_hidden_keys:
         return everything
-    kept = run(arguments | {"mask_mod": evaluator.function(options.all_of(attention.masked.conditions))})
+    kept = run(prepare_call(**arguments, mask_mod=evaluator.function(options.all_of(attention.masked.conditions))))
     is_empty = kept.row_sum == 0
     share = jnp.exp(jnp.where(is_empty, -jnp.inf, kept.row_max - everything.row_max)) * kept.row_sum
     share /= jnp.where(is_empty, 1, everything.row_sum)

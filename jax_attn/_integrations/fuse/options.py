@@ -1,4 +1,4 @@
-"""Turns masks and scores into arguments of `dot_product_attention`: built-in options if possible, and otherwise mods."""
+"""Turns masks and scores into arguments of `dot_product_attention`: built-in options if possible, or else mods."""
 
 import functools
 import math
@@ -35,26 +35,25 @@ def score_options(expression: Node, evaluator: Evaluator, rounds: bool = False) 
     found = scores.built_in_part(
         expression, lambda bias: evaluator.is_dense(bias) or not evaluator.axes.mixes_tokens(bias)
     )
-    options: Keywords = {"scale": found.scale}
-    if found.traced_scale:
-        options["scale"] = found.scale * evaluator.array(found.traced_scale).reshape(())
+    options: Keywords = {"scale": scale_of(found, evaluator)}
     if found.cap:
         options["logits_soft_cap"] = found.cap
-    if found.node is not expression or rounds:
-        options["score_mod"] = evaluator.function(expression, found.node)
     if found.bias:
-        bias = evaluator.array(found.bias)
-        # A bias of -inf would hide its key before `score_mod` could change the score.
-        options["bias"] = (
-            jnp.where(bias == -jnp.inf, jnp.finfo(bias.dtype).min, bias)
-            if "score_mod" in options and not _keeps_minus_infinity(expression, found.node)
-            else bias
-        )
+        options["bias"] = evaluator.array(found.bias)
+    if found.node is not expression or rounds:
+        options["score_mod"] = mod = evaluator.function(expression, found.node)
+        if found.bias and not _only_adds(expression, found.node):
+            # A bias of -inf would hide its key before the function could change the score. So it travels as +inf.
+            options["bias"] = jnp.where(options["bias"] == -jnp.inf, jnp.inf, options["bias"])
+            options["score_mod"] = lambda score, *index: mod(jnp.where(score == jnp.inf, -jnp.inf, score), *index)
     return options
 
 
-def _keeps_minus_infinity(node: Node, score: Node) -> bool:
-    """Whether `node` only adds to `score`."""
+def scale_of(found: scores.BuiltIn, evaluator: Evaluator) -> Array | float:
+    return found.scale * evaluator.array(found.traced_scale).reshape(()) if found.traced_scale else found.scale
+
+
+def _only_adds(node: Node, score: Node) -> bool:
     while node is not score and (node.is_rounding or node.operation == "add"):
         node = next(x for x in node.inputs if x.has_product)
     return node is score
@@ -83,7 +82,7 @@ def _as_one_array(terms: Sequence[Node], evaluator: Evaluator) -> tuple[list[Nod
 
 def mask_options(conditions: Sequence[Node], evaluator: Evaluator) -> Keywords:
     """The options that hide a key unless all of the conditions hold."""
-    axes, options = evaluator.axes, {}
+    axes, options = evaluator.axes, Keywords()
     band, rest = _split_band(conditions, axes)
     if band.highest == 0:
         options["is_causal"] = True
@@ -156,7 +155,7 @@ def _linear(node: Node, axes: CallAxes) -> np.ndarray | None:
     if node.dtype not in (np.int32, np.int64, np.float32, np.float64):
         return None
     if node.number is not None:
-        is_exact = abs(float(node.number)) <= _LARGEST_EXACT and node.number % 1 == 0
+        is_exact = abs(float(node.number)) <= _LARGEST_EXACT and float(node.number).is_integer()
         return np.array([0, 0, int(node.number)]) if is_exact else None
     if node.operation == "position" and extent(node.detail) <= _LARGEST_EXACT:
         found = np.array([merged(node.detail) == merged(axis) for axis in (axes.query, axes.key, ())], int)

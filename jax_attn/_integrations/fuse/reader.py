@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 
 from jax_attn._integrations.fuse import expressions, scopes
 from jax_attn._integrations.fuse.expressions import LAX_FUNCTIONS, ZERO, Node, apply, cast, constant, create
-from jax_attn._integrations.fuse.indices import FEATURE, KEY, Digits, extent, has_key, merged, regroup, whole
+from jax_attn._integrations.fuse.indices import FIRST_FEATURE, KEY, Digits, extent, has_key, merged, regroup, whole
 from jax_attn._integrations.fuse.scopes import Scope, Variable
 from jax_attn._mods.jaxprs import avals
 
@@ -196,7 +196,7 @@ class Reader:
         if name == "dot_general":
             return self._product(variable, equation, operands, index)
         if name == "gather":
-            return self._lookup(equation, *operands, index)
+            return self._lookup(equation, operands[0], operands[1], index)
         if name in ("slice", "dynamic_slice", "split"):
             return self._slice(equation, equation.outvars.index(var), operands, index)
         if name in ("concatenate", "stack", "pad"):
@@ -230,9 +230,11 @@ class Reader:
         shape = [operands[0].aval.shape[axis] for axis in equation.params["dimension_numbers"][0][0]]
         if not has_key(digits_of(index)) or 0 in shape:
             return None
-        factors = map(self.read_operand, operands, operand_indices(equation, index, spread(FEATURE, shape)))
-        inputs, precision = (self._array(variable, index), *factors), equation.params["precision"]
-        return create("product", variable.aval.dtype, *inputs, detail=precision, digits=digits_of(index))
+        feature = FIRST_FEATURE - self._slot(variable)
+        factors = map(self.read_operand, operands, operand_indices(equation, index, spread(feature, shape)))
+        inputs = (self._array(variable, index), *factors)
+        detail = (equation.params["precision"], whole(feature, math.prod(shape)))
+        return create("product", variable.aval.dtype, *inputs, detail=detail, digits=digits_of(index))
 
     def _reduction(self, equation: JaxprEqn, operand: Variable, index: Index) -> Node | None:
         """A reduction over the keys of something that depends on a product. The row may also have a few sinks."""

@@ -1,6 +1,5 @@
 """What `Fused.explain` returns, and the warnings of `fuse`."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -100,20 +99,17 @@ def _source(softmax: Candidate) -> str:
     frames, others = (_frames(_call_within(shared, *each)) for each in (exponential, product))
     if not frames:
         return "an unknown line"
-    return frames[min(len(os.path.commonprefix([frames, others])), len(frames) - 1)]  # type: ignore[list-item]
+    return next((own for own, other in zip(frames, others, strict=False) if own != other), frames[-1])
 
 
 def _call_within(outer: Scope, scope: Scope, equation: JaxprEqn) -> JaxprEqn:
     """The equation of `outer` that leads to this one."""
-    while scope is not outer and scope.parent and scope.call:
-        scope, equation = scope.parent, scope.call
-    return equation
+    return next((each.call for each in scope.lineage() if each.parent is outer and each.call), equation)
 
 
 def _frames(equation: JaxprEqn) -> list[str]:
     """The calls that made an equation, from the outermost on, without JAX's own."""
     traceback, inside_jax = equation.source_info.traceback, Path(jax.__file__).parent
-    frames = [
-        each for each in (traceback.frames if traceback else []) if not Path(each.file_name).is_relative_to(inside_jax)
-    ]
-    return [f"{each.file_name}:{each.line_num} ({each.function_name})" for each in reversed(frames)]
+    frames: list = traceback.frames if traceback else []
+    own = (each for each in reversed(frames) if not Path(each.file_name).is_relative_to(inside_jax))
+    return [f"{each.file_name}:{each.line_num} ({each.function_name})" for each in own]

@@ -7,9 +7,10 @@ from outside, so a mask that was built before a `scan` can be computed by the ke
 import contextlib
 import contextvars
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array, lax
@@ -26,6 +27,23 @@ from jax_attn._problem import meshes
 Values = dict[Variable, Array]
 Results = list[Any]  # An array for each output, or None for one that nothing needs.
 Fuse = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class JitOptions(NamedTuple):
+    name: str
+    shardings: tuple[tuple, tuple] | None  # Of the inputs and of the outputs.
+    donated: tuple[bool, ...]
+
+    @classmethod
+    def of(cls, equation: JaxprEqn, donated: tuple[bool, ...] = ()) -> "JitOptions":
+        params = equation.params
+        shardings = (params["in_shardings"], params["out_shardings"]) if scopes.has_shardings(equation) else None
+        return cls(params["name"], shardings, donated)
+
+    def jit(self, function: Callable[..., Results]) -> Callable[..., Results]:
+        function.__name__ = self.name
+        jit = functools.partial(jax.jit, function, donate_argnums=[at for at, x in enumerate(self.donated) if x])
+        return jit(in_shardings=self.shardings[0], out_shardings=list(self.shardings[1])) if self.shardings else jit()
 
 
 @dataclass(frozen=True)
@@ -50,10 +68,13 @@ class Rewriter:
         write(jaxpr.invars[::-1], inputs[::-1])
         closed_over = jaxpr.invars[: len(jaxpr.invars) - len(inputs)]
         write(closed_over, [_read(values, scope.outer(var)) for var in closed_over])
+        last_uses = {} if scope.parent else self.liveness.last_uses(scope)  # Outside `jit`, that frees their memory.
         for equation in jaxpr.eqns:
             if id(equation) in needed:
-                with _context_of(equation):
+                with context_of(equation):
                     write(equation.outvars, self._equation(scope, equation, values, list(map(read, equation.invars))))
+                for var in last_uses.get(id(equation), ()):
+                    values.pop(Variable(scope, var), None)
         wanted = _wanted_outputs(self.liveness, scope)
         return [read(var) if is_wanted else None for var, is_wanted in zip(jaxpr.outvars, wanted, strict=True)]
 
@@ -86,9 +107,14 @@ class Rewriter:
             case "cond":
                 return lax.switch(operands[0], [lambda body=body: body() for body in bodies])
             case "shard_map":
-                specs = {"in_specs": tuple(params["in_specs"]), "out_specs": list(params["out_specs"])}
-                manual = {"axis_names": params["newly_manual_axes"], "check_vma": params["check_vma"]}
-                return jax.shard_map(lambda *xs: first(xs), mesh=params["mesh"], **specs, **manual)(*operands)
+                return jax.shard_map(
+                    lambda *xs: first(xs),
+                    mesh=params["mesh"],
+                    in_specs=tuple(params["in_specs"]),
+                    out_specs=list(params["out_specs"]),
+                    axis_names=params["newly_manual_axes"],
+                    check_vma=params["check_vma"],
+                )(*operands)
             case "custom_jvp_call" | "custom_vjp_call" if not scopes.is_plain_call(equation):
                 return self._with_rule(equation, lambda *xs: self.run(children[0], {}, xs))(*operands)
         return first()
@@ -97,8 +123,7 @@ class Rewriter:
         """Keeps JAX's caches: a body that is rewritten in the same way is traced and compiled only once."""
         imports: dict[Variable, int] = {}
         signature = tuple(_signature(self.liveness, scope, scope, imports))
-        params, has_shardings = equation.params, scopes.has_shardings(equation)
-        shardings = (params["in_shardings"], params["out_shardings"]) if has_shardings else None
+        has_shardings = scopes.has_shardings(equation)
 
         def body(*arrays: Array) -> Results:
             return (
@@ -110,7 +135,7 @@ class Rewriter:
         token = _jit_body.set(body)
         try:
             passed = operands if has_shardings else [_read(values, each) for each in imports]
-            return _jitted(signature, params["name"], shardings)(*passed)
+            return _jitted(signature, JitOptions.of(equation))(*passed)
         finally:
             _jit_body.reset(token)
 
@@ -139,7 +164,7 @@ def _wanted_outputs(liveness: Liveness, scope: Scope) -> list[bool]:
 
 
 @contextlib.contextmanager
-def _context_of(equation: JaxprEqn) -> Iterator[None]:
+def context_of(equation: JaxprEqn) -> Iterator[None]:
     """Gives new equations the source line, the named scopes and the mesh of this one."""
     names = source_info_util.current_name_stack() + equation.source_info.name_stack
     with source_info_util.user_context(equation.source_info.traceback, name_stack=names), equation.ctx.manager:
@@ -180,9 +205,8 @@ def _signature(liveness: Liveness, scope: Scope, top: Scope, imports: dict[Varia
     def identify(variable: Variable) -> Hashable:
         if top not in variable.scope.lineage():
             return imports.setdefault(variable, len(imports))
-        return tuple(
-            id(each.call) for each in variable.scope.lineage() if top in each.lineage() and each is not top
-        ), variable.var
+        calls = itertools.takewhile(lambda each: each is not top, variable.scope.lineage())
+        return (*(id(each.call) for each in calls), id(variable.var))
 
     needed = liveness.variables[scope]
     yield scope.jaxpr, frozenset(needed), tuple(_wanted_outputs(liveness, scope))
@@ -201,13 +225,5 @@ _jit_body: contextvars.ContextVar[Callable[..., Results]] = contextvars.ContextV
 
 
 @functools.lru_cache(64)
-def _jitted(signature: Hashable, name: str, shardings: tuple[tuple, tuple] | None) -> Callable[..., Results]:
-    def function(*arrays: Array) -> Results:
-        return _jit_body.get()(*arrays)
-
-    function.__name__ = name
-    return (
-        jax.jit(function, in_shardings=shardings[0], out_shardings=list(shardings[1]))
-        if shardings
-        else jax.jit(function)
-    )
+def _jitted(signature: Hashable, options: JitOptions) -> Callable[..., Results]:
+    return options.jit(lambda *arrays: _jit_body.get()(*arrays))

@@ -42,6 +42,8 @@ def bodies_of(equation: JaxprEqn) -> list[Body]:
     def closure(count: int, first_operand: int = 0) -> dict[int, int]:
         return {at: first_operand + at for at in range(count)}
 
+    if params.get("differentiated"):  # The backward pass of a `checkpoint`, which no public function builds.
+        return []
     if name in CALLS:
         return [Body(params[CALLS[name]], {} if has_shardings(equation) else closure(operands))]
     if name in CUSTOM_RULE_CALLS:
@@ -82,7 +84,8 @@ def _has_ordinary_rule(equation: JaxprEqn) -> bool:
 
 def is_plain_call(equation: JaxprEqn) -> bool:
     """Whether running the equation's body in its place gives the same results, shardings and derivatives."""
-    return (equation.primitive.name in CALLS and not has_shardings(equation)) or _has_ordinary_rule(equation)
+    is_call = equation.primitive.name in CALLS and not equation.params.get("differentiated")
+    return (is_call and not has_shardings(equation)) or _has_ordinary_rule(equation)
 
 
 class Scope:

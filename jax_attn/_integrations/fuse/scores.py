@@ -1,5 +1,6 @@
 """Takes the masks out of the expression for the scores, and finds the part of the rest that kernels have built in."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -49,9 +50,17 @@ class MaskedScores:
     def conditions(self) -> tuple[Node, ...]:
         return conjuncts(*(mask.visible for mask in self.masks))
 
+    @functools.cached_property
+    def built_in(self) -> "BuiltIn | None":
+        """The core as a scale and a soft cap, if it is no more than that."""
+        return _as_built_in(self.core, lambda _: False)
 
-def split_masks(scores: Node) -> MaskedScores:
-    """Peels selects, sums, constant factors and casts off the scores, from the last operation to the first."""
+
+def split_masks(scores: Node, highest_added: float) -> MaskedScores:
+    """Peels selects, sums, constant factors and casts off the scores, from the last operation to the first.
+
+    A fill counts as a mask up to `LOW`; or up to `highest_added`, if a score or a bias may raise it.
+    """
     wide = accumulation_dtype(scores.dtype)
     masks: list[HiddenKeys] = []
     biases: list[Node] = []
@@ -76,16 +85,18 @@ def split_masks(scores: Node) -> MaskedScores:
         elif scores.operation == "add" or (scores.operation == "sub" and inner is scores.inputs[0]):
             other = scores.inputs[inner is scores.inputs[0]]
             other = apply("neg", other.dtype, other) if scores.operation == "sub" else other
-            for term in _summands(other, final):
+            for term in _summands(other, final, highest_added):
                 if isinstance(term, HiddenKeys):
                     masks.append(term)
                 else:
                     biases.append(scaled(term, factor))
                     rounds_biased_scores |= is_narrow
             is_added_to = True
-        elif (choice := _fill_of(scores)) and final(choice.fill) <= (FAR_BELOW_SCORES if is_added_to else LOW):
-            is_exact = not is_added_to and scores.operation == "select"
-            masks.append(HiddenKeys(choice.visible, final(choice.fill), is_exact))
+        elif choice := _fill_of(scores):
+            mask = HiddenKeys(choice.visible, final(choice.fill), not is_added_to and scores.operation == "select")
+            if not mask.fill <= (LOW if mask.is_exact else highest_added):
+                break
+            masks.append(mask)
         else:
             break
         scores = inner
@@ -113,19 +124,22 @@ def _fill_of(node: Node) -> _Filled | None:
     return None if first.number is None else _Filled(negation(condition) if condition else TRUE, last, first)
 
 
-def _summands(bias: Node, final: Callable[[Node], float]) -> list[Node | HiddenKeys]:
-    """Splits the additive masks off what is added to the scores. Other sums stay whole, since their terms may cancel."""
+def _summands(bias: Node, final: Callable[[Node], float], highest: float) -> list[Node | HiddenKeys]:
+    """Splits the additive masks off what is added to the scores. Other sums stay whole, as their terms may cancel."""
     inner = without_rounding(bias)
 
     def rounded(fill: Node) -> float:
         return final(cast(fill, bias.dtype))
 
     if inner.operation == "add":
-        terms = [term for x in inner.inputs for term in _summands(x, rounded)]
+        terms = [term for x in inner.inputs for term in _summands(x, rounded, highest)]
         if any(isinstance(term, HiddenKeys) for term in terms):
             return terms
-    if inner.operation == "select" and (choice := _fill_of(inner)) and rounded(choice.fill) <= FAR_BELOW_SCORES:
-        return [HiddenKeys(choice.visible, rounded(choice.fill), is_exact=False), *_summands(choice.kept, rounded)]
+    if inner.operation == "select" and (choice := _fill_of(inner)) and rounded(choice.fill) <= highest:
+        return [
+            HiddenKeys(choice.visible, rounded(choice.fill), is_exact=False),
+            *_summands(choice.kept, rounded, highest),
+        ]
     return [] if bias.number == 0 else [bias]
 
 

@@ -56,6 +56,7 @@ def find(scope: Scope, product: JaxprEqn, side: int, rewritten: set[Scope]) -> S
     source = SecondProduct(
         weights=expression,
         value=elements.read_operand(value, indices[1 - side]),
+        key=whole(KEY, math.prod(key_shape)),
         weights_dtype=weights.aval.dtype,
         precision=product.params["precision"],
         output_axes=tuple(axis.digits for axis in index),
@@ -68,7 +69,8 @@ def find(scope: Scope, product: JaxprEqn, side: int, rewritten: set[Scope]) -> S
     shapes = {
         slot: jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype, weak_type=x.aval.weak_type) for slot, x in slots.items()
     }
-    _, summary = call.fused_attention.eval_shape(described, shapes)
+    with jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh()):  # As in rewrite.py, to share the trace.
+        _, summary = call.fused_attention.eval_shape(described, shapes)
     return Site(scope, last, described, slots, [variables[slot] for slot in described.replaced_slots], summary)
 
 

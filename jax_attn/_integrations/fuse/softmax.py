@@ -56,6 +56,8 @@ class _Fraction:
         """Splits `node` into factors. `is_divided` says that a division by the scores' sum comes after it."""
         node = without_rounding(node) if node.has_product or node.has_key else node
         choice = two_values(node)
+        if node.number == 1:
+            return self
         if not node.has_product and not node.has_key:
             (self.below if is_below else self.above).append(node)
         elif node.operation in ("mul", "div"):
@@ -94,9 +96,8 @@ def match(weights: Node) -> Softmax:
     if not sums:
         raise NotNormalised("the exponentials are not divided by their sum over the keys")
 
-    rows, extras = [], []
-    for term in _summands(sums[0]):
-        (rows if term.operation == "row_sum" else extras).append(term)
+    rows = [x for x in _summands(sums[0]) if x.operation == "row_sum"]
+    extras = [x for x in _summands(sums[0]) if x not in rows]
     if len(sums) > 1 or len(rows) != 1:
         if any(x.has_key for x in sums):
             raise NotFusable("the softmax does not run over the axis that the second product sums over")
@@ -114,7 +115,7 @@ def match(weights: Node) -> Softmax:
         extras = [x for x in extras if x.number is None or not 0 <= float(x.number) <= np.finfo(np.float32).eps]
     for gate in summed.gates:
         scores = apply("select", scores.dtype, gate, scores, constant(-np.inf, scores.dtype))
-    gates, dropout = _take_dropout(fraction.gates)
+    gates, dropout = _take_dropout(fraction.gates, summed.gates)
     divisors = tuple(x for x in fraction.below if x not in sums)
     if any(x.has_product for x in gates):
         raise NotFusable("a mask after the softmax depends on the scores")
@@ -150,8 +151,8 @@ def _split_shifts(node: Node) -> _Exponential:
         return _Exponential(cast(inner.base, node.dtype), inner.shifts)
     if (scaled := constant_factor(node)) and (inner := _split_shifts(scaled[0])).shifts:
         factor = constant(scaled[1], node.dtype)
-        base, *shifts = (apply("mul", node.dtype, cast(x, node.dtype), factor) for x in (inner.base, *inner.shifts))
-        return _Exponential(base, tuple(shifts))
+        terms = [apply("mul", node.dtype, cast(x, node.dtype), factor) for x in (inner.base, *inner.shifts)]
+        return _Exponential(terms[0], tuple(terms[1:]))
     return _Exponential(node, ())
 
 
@@ -184,13 +185,14 @@ def _sink(term: Node, shifts: tuple[Node, ...]) -> Node:
         sink = _split_shifts(term.inputs[0])
         if sink.shifts == shifts and not sink.base.has_product:
             return sink.base
-    if not shifts and term.number is not None and term.number > 0:
+    if not shifts and term.number is not None and float(term.number) > 0:
         return constant(math.log(float(term.number)), np.float32)
     raise NotFusable("something other than a sink is added to the softmax's sum")
 
 
-def _take_dropout(gates: list[Node]) -> tuple[tuple[Node, ...], RandomDrop | None]:
-    for gate in gates:
+def _take_dropout(gates: list[Node], in_the_sum: list[Node]) -> tuple[tuple[Node, ...], RandomDrop | None]:
+    """Returns the other gates, and the one that compares a random number with a constant after the softmax."""
+    for gate in (x for x in gates if x not in in_the_sum):
         comparison = negation(gate) if gate.operation == "not" else gate
         if comparison.operation not in ("lt", "le", "gt", "ge") or not gate.has_key:
             continue

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -29,7 +29,7 @@ def call_with_state(run: Run, function: Callable[..., Any], args: tuple, kwargs:
         function, args, kwargs = arguments = jax.tree.unflatten(tree, given)
         result = function(*args, **kwargs)
         after, tree_after = jax.tree.flatten(arguments, is_nnx)
-        if tree_after != tree or any(a is not b for a, b in zip(given, after, strict=True)):
+        if (tree_after, list(map(id, after))) != (tree, list(map(id, given))):
             raise TypeError(
                 "The function that was given to `fuse` changes a list or a dict among its arguments, and the change "
                 "would be lost. Return the new values instead, as you would under `jax.jit`."
@@ -42,7 +42,7 @@ def call_with_state(run: Run, function: Callable[..., Any], args: tuple, kwargs:
 
 
 def _as_tree(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A pytree that calls `function`, and whose leaves include the function itself, or the object that it is bound to."""
+    """A pytree that calls `function`. Among its leaves is the function itself, or the object that it is bound to."""
     if inspect.ismethod(function):
         return jax.tree_util.Partial(function.__func__, function.__self__)
     if isinstance(function, functools.partial):
@@ -58,23 +58,33 @@ def _with_nnx_state(run: Run, models: dict[int, object], writes: bool, call: Cal
     """Calls the function on copies of the models, since NNX allows no update from within another trace."""
     from flax import nnx
 
-    graph, state = nnx.split(models)
-    before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(state)}
-
-    def on_copies() -> tuple[Any, Any]:
-        copies = nnx.merge(graph, state, copy=True)
+    def on_copies() -> tuple[Any, Any, Any]:
+        """Returns the result, and either the copies' new structure and whole state, or None and what has changed."""
+        with nnx.merge_context(tag, True) as inner:
+            copies = inner.merge(graph, state)
+        structure, before = nnx.graphdef(copies), _array_ids(nnx.to_flat_state(nnx.state(copies)))
         result = call(copies)
-        changed = [
-            (path, x)
-            for path, x in nnx.to_flat_state(nnx.state(copies))
-            if list(map(id, jax.tree.leaves(x))) != list(map(id, before.get(path, ())))
-        ]
-        return result, nnx.from_flat_state(changed)
+        if nnx.graphdef(copies) != structure:
+            with nnx.split_context(tag) as splitter:
+                return result, *splitter.split(copies)
+        after = nnx.to_flat_state(nnx.state(copies))
+        changed = {path for path, ids in _array_ids(after).items() if ids != before[path]}
+        return result, None, nnx.from_flat_state([(path, x) for path, x in after if path in changed])
 
-    result, changed = run(on_copies)
-    if writes:
-        nnx.update(models, changed)
+    with nnx.update_context(tag := object()):
+        with nnx.split_context(tag) as outer:
+            graph, state = outer.split(models)
+        result, new_graph, new_state = run(on_copies)
+        if writes and new_graph:
+            with nnx.merge_context(tag, False) as merger:
+                merger.merge(new_graph, new_state)
+        elif writes:
+            nnx.update(models, new_state)
     return result
+
+
+def _array_ids(flat_state: Iterable[tuple[tuple, object]]) -> dict[tuple, list[int]]:
+    return {path: list(map(id, jax.tree.leaves(x))) for path, x in flat_state}
 
 
 def _with_keras_state(run: Run, layers: list[Any], writes: bool, function: Callable[[], Any]) -> Any:
