@@ -17,7 +17,9 @@ ELSEWHERE = {
     "ring_attention": "it needs a mesh: see tests/core/sharding",
     "patch": "it needs other libraries: see tests/integrations/patch",
     "tune": "compiling candidates is its purpose",
+    "fuse": "it traces at each call: see tests/integrations/fuse",
     **dict.fromkeys(("AttentionResult", "Explanation", "Patch", "PatchedCall"), "the type of a result"),
+    **dict.fromkeys(("Fused", "FusedSite", "FuseReport"), "the type of a result"),
 }
 
 

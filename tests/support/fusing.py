@@ -1,10 +1,43 @@
-"""Compares a function with what `fuse` makes of it."""
+"""Hand-written attention, and comparisons of a function with what `fuse` makes of it."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_attn
+
+BATCH, LENGTH, HEADS, HEAD_DIM = 2, 40, 4, 16
+INPUTS = tuple(np.random.default_rng(0).standard_normal((3, BATCH, LENGTH, HEADS, HEAD_DIM), np.float32))
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def scores_of(query, key):
+    return jnp.einsum("btnd,bsnd->bnts", query, key) / 4
+
+
+def output_of(weights, value):
+    return jnp.einsum("bnts,bsnd->btnd", weights, value)
+
+
+def causal(length=LENGTH):
+    return jnp.tril(jnp.ones((length, length), bool))
+
+
+def attention(before=lambda x: x, after=lambda x: x):
+    """Attention as models write it, with a change of the scores `before` the softmax, and of the weights `after` it."""
+    return lambda query, key, value: output_of(after(jax.nn.softmax(before(scores_of(query, key)))), value)
+
+
+def masked_attention(query, key, value, mask=None):
+    mask = causal(query.shape[1]) if mask is None else mask
+    return attention(lambda scores: jnp.where(mask, scores, -1e9))(query, key, value)
+
+
+def temporary_bytes(function, *arguments):
+    return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
 def results_and_gradients(function, *arguments):
@@ -17,7 +50,7 @@ def results_and_gradients(function, *arguments):
     def run(*arguments):
         results, pull_back = jax.vjp(floats, *arguments)
         waves = (jnp.cos(jnp.arange(x.size, dtype=np.float32)).reshape(x.shape).astype(x.dtype) for x in results)
-        return results, pull_back(list(waves))
+        return results, pull_back([jnp.zeros_like(x) + wave for x, wave in zip(results, waves, strict=True)])
 
     return run(*arguments)
 

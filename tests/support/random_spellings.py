@@ -59,6 +59,7 @@ class _Draw:
     def __init__(self, spelling, arrays):
         self.spelling, self.arrays, self.sizes = spelling, arrays, spelling.sizes
         self.rng, self.axes, self.masks = np.random.default_rng([spelling.seed, 1]), "", []
+        self.has_fills = False
         spelling.choices = [str(spelling.sizes)]
 
     def pick(self, *options):
@@ -157,6 +158,7 @@ class _Draw:
 
     def hide(self, scores, mask):
         fill, how = self.pick(*FILLS), self.pick("where", "where", "negated", "add", "arithmetic", "multiply")
+        self.has_fills = True
         if fill == -1e4:  # Added to that, a score keeps three decimals.
             self.spelling.tolerance = 4e-3
         if how == "add" or (fill == -np.inf and how in ("arithmetic", "multiply")):
@@ -173,9 +175,9 @@ class _Draw:
             case "cap":
                 return jnp.tanh(scores / 4) * 4
             case "temperature":
-                return scores * jnp.tanh(self.arrays["temperature"])
+                return scores * self.learned(jnp.tanh(self.arrays["temperature"]))
             case "per head":
-                return scores * jax.nn.sigmoid(self.aligned(self.arrays["heads"], "n"))
+                return scores * self.learned(jax.nn.sigmoid(self.aligned(self.arrays["heads"], "n")))
             case "function":
                 return jnp.where(scores > 0, scores, scores / 4)
             case "reshape":
@@ -184,6 +186,10 @@ class _Draw:
             case "floor":
                 return jnp.maximum(scores, self.pick(-1e30, -2e4, -1.0))
         return scores + self.bias(self.pick(*BIASES))
+
+    def learned(self, factor):
+        """The gradient of a factor of -1e9 is rounding noise."""
+        return lax.stop_gradient(factor) if self.has_fills else factor
 
     def bias(self, kind):
         distance, arrays = self.index("s") - self.index("t"), self.arrays
@@ -198,6 +204,7 @@ class _Draw:
             case "product":
                 return self.aligned(arrays["pairs"] @ arrays["weights"], "tsn") / 4
             case "padding":  # An additive mask that only the running program knows.
+                self.has_fills = True
                 return self.aligned(
                     jnp.asarray(np.where(self.rng.random(self.spelling.shape("bs")) < 0.5, 0, -1e9)), "bs"
                 )
@@ -212,11 +219,10 @@ class _Draw:
                 return jax.nn.softmax(scores, axis, where=self.mask("causal"))
             case "log":
                 return jnp.exp(jax.nn.log_softmax(scores, axis))
-            case "logsumexp" if not self.masks and "'padding'" not in self.spelling.choices:
+            case "logsumexp" if not self.has_fills:  # Beside -1e9, the logarithm of the sum is rounded away.
                 return jnp.exp(scores - jax.nn.logsumexp(scores, axis, keepdims=True))
-        is_low = self.masks or "'padding'" in self.spelling.choices
         weights = jnp.exp(scores if kind == "unshifted" else scores - scores.max(axis, keepdims=True))
-        if kind == "gated" and not is_low:
+        if kind == "gated" and not self.has_fills:
             weights *= self.mask("causal")
         total = jnp.expand_dims(weights.sum(axis), axis)
         return weights * (1 / total) if kind == "reciprocal" else weights / total

@@ -164,7 +164,7 @@ def _after_softmax(attention: Attention, evaluator: Evaluator, rows: RowResults)
         factors.append(jnp.full((1, 1, 1), constant, wide))
     if weights.sinks:
         sink = functools.reduce(jnp.logaddexp, (per_row(x).astype(wide) for x in weights.sinks))
-        factors.append(jax.nn.sigmoid(rows.log_sum_exp - sink))
+        factors.append(rows.share_beside(sink))
 
     output = rows.output
     if factors:

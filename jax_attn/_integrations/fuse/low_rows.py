@@ -41,6 +41,12 @@ class RowResults(NamedTuple):
     def log_sum_exp(self) -> Array:
         return rows.log_sum_exp(self.row_max, self.row_sum)
 
+    def share_beside(self, sink: Array) -> Array:
+        """The share of each row's weight that its keys keep, if the row also has this logit."""
+        is_empty = self.row_sum == 0
+        log_ratio = jnp.log(jnp.where(is_empty, 1, self.row_sum)) + (self.row_max - sink)
+        return jax.nn.sigmoid(jnp.where(is_empty, -jnp.inf, log_ratio))
+
     def replaced_where(self, is_replaced: Array, new: "RowResults", layout: Layout) -> "RowResults":
         output = jnp.where(layout.broadcast_rows(is_replaced), new.output, self.output)
         return RowResults(output, *(jnp.where(is_replaced, a, b) for a, b in zip(new[1:], self[1:], strict=True)))

@@ -5,6 +5,8 @@ from typing import NamedTuple
 from jax_attn._integrations.fuse.expressions import Node, cast, constant, substitute, walk, without_rounding
 from jax_attn._integrations.fuse.indices import Digits, NotFusable, extent
 
+NO_PRODUCT = "the scores do not come from a matrix product of queries and keys by elementwise operations"
+
 
 class QueryKeyProduct(NamedTuple):
     node: Node
@@ -32,7 +34,7 @@ def take_products(scores: Node) -> tuple[tuple[QueryKeyProduct, ...], Node]:
         if x.operation == "product" and x.inputs[1].has_key != x.inputs[2].has_key
     }
     if not candidates:
-        raise NotFusable("the scores do not come from a matrix product of queries and keys by elementwise operations")
+        raise NotFusable(NO_PRODUCT)
     # The one with the most elements, and of those the one whose keys serve the most queries.
     taken = [max(candidates.values(), key=lambda x: (extent(x.node.digits), -extent(_rows(x.key))))]
     while found := _next_summand(scores, taken[0], candidates):

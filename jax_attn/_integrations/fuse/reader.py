@@ -203,6 +203,9 @@ class Reader:
             return self._part(equation, operands, index)
         if name == "iota":
             return cast(index[equation.params["dimension"]].as_node(), variable.aval.dtype)
+        if name == "cumsum" and not equation.params["reverse"] and variable.aval.dtype == _INT32:  # Keras's `arange`.
+            is_of_ones = self.read(operands[0], index).number == 1
+            return index[equation.params["axis"]].shifted(constant(1, _INT32)).as_node() if is_of_ones else None
         if name in (*LAX_FUNCTIONS, "convert_element_type", "select_n", "exp2"):
             inputs = [self.read(each, broadcast_index(index, each.aval.shape)) for each in operands]
             return _elementwise(equation, variable.aval.dtype, inputs)

@@ -20,6 +20,7 @@ from jax_attn._integrations.fuse.expressions import (
     without_rounding,
 )
 from jax_attn._integrations.fuse.indices import NotFusable
+from jax_attn._integrations.fuse.products import NO_PRODUCT
 
 
 class NotNormalised(NotFusable):
@@ -93,6 +94,8 @@ def match(weights: Node) -> Softmax:
     logarithms = [shift for shift in exponential.shifts if shift.operation == "log"]  # As in `exp(log_softmax(x))`.
     shifts = tuple(shift for shift in exponential.shifts if shift not in logarithms)
     sums = [x for x in fraction.below if x.has_product or x.has_key] + [x.inputs[0] for x in logarithms]
+    if not exponential.base.has_product:
+        raise NotFusable(NO_PRODUCT)
     if not sums:
         raise NotNormalised("the exponentials are not divided by their sum over the keys")
 

@@ -28,7 +28,7 @@ class TracedFunction:
         self._jaxpr = jax.make_jaxpr(traced_leaves)()
         self._run: Callable[[], Results]
         equations = self._jaxpr.jaxpr.eqns
-        if len(equations) == 1 and equations[0].primitive.name == "jit":
+        if _is_one_jit(self._jaxpr):
             params = equations[0].params
             self.search, jitted = _rewrite_jitted(
                 params["jaxpr"], rewrite.JitOptions.of(equations[0], params["donated_invars"])
@@ -46,6 +46,12 @@ class TracedFunction:
     def _result(self, computed: Sequence[object]) -> Any:
         remaining = iter(computed)
         return jax.tree.unflatten(self._tree, [next(remaining) if x is _TRACED else x for x in self._leaves])
+
+
+def _is_one_jit(closed: ClosedJaxpr) -> bool:
+    """Whether the function only calls a jitted one, and returns all of its results."""
+    equations, outputs = closed.jaxpr.eqns, set(map(id, closed.jaxpr.outvars))
+    return [each.primitive.name for each in equations] == ["jit"] and outputs >= set(map(id, equations[0].outvars))
 
 
 def _rewrite(jaxpr: ClosedJaxpr) -> tuple[Search, Callable[..., Results]]:

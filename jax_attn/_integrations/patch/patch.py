@@ -57,7 +57,8 @@ class Patch:
         return list(self._calls)
 
     def __str__(self) -> str:
-        return repr(self) if self._calls is None else "\n".join(map(str, self.calls)) or "No call so far."
+        nothing = "No call so far. If the model writes its own einsums and softmax, use `jax_attn.fuse` instead."
+        return repr(self) if self._calls is None else "\n".join(map(str, self.calls)) or nothing
 
     def start(self) -> Self:
         """Activates the patch until `stop` is called, and returns it. Patches can be nested."""
