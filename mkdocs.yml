@@ -32,6 +32,7 @@ nav:
       - Models:
           - guides/flax.md
           - guides/models.md
+          - guides/fuse.md
           - guides/patch.md
           - guides/attention-maps.md
       - Inference:
@@ -68,6 +69,7 @@ nav:
       - contributing.md
       - internals/architecture.md
       - internals/kernels.md
+      - internals/fuse.md
       - internals/add-an-option.md
       - internals/testing.md
       - internals/simulator.md

@@ -45,7 +45,7 @@ def test_every_public_method_has_an_entry():
 
 def test_every_argument_is_described():
     names = {*ENTRIES, *(f"{name}.{member}" for name, members in ENTRIES.items() for member in members)}
-    never_called_by_users = {"remat_policy", "AttentionResult", "Patch"}
+    never_called_by_users = {"remat_policy", "AttentionResult", "Patch", "Fused"}
     described_in_prose = {"from_zigzag", "nnx.DotProductAttention", *(x for x in ENTRIES if x.startswith("linen."))}
     for name in names - never_called_by_users - described_in_prose:
         if callable(thing := public(name)):

@@ -1,4 +1,4 @@
-"""The examples of the Flax modules, run as scripts."""
+"""The examples of the Flax modules and of `fuse`, run as scripts."""
 
 import re
 import runpy
@@ -43,6 +43,13 @@ def test_mean_flow_draws_legible_digits_in_one_step(run, others_may_promote, tmp
 def test_the_attention_maps_rows_sum_to_one(run, tmp_path):
     assert "sum to 1.0000" in run("attention_map.py", "--length", "1024", "--out", str(tmp_path / "map.png"))
     assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_fused_haiku_model_has_the_same_gradient(run, others_may_promote):
+    with jax.numpy_rank_promotion("allow"):
+        output = run("fuse_haiku.py", "--length", "64")
+    assert output.startswith("2 of 2 fused") and float(re.search(r"differ by (\S+)", output)[1]) < 1e-5
 
 
 @pytest.mark.sweep

@@ -3,10 +3,8 @@
 Each rule is exact. Where there is no rule, the variable itself becomes an "array" node, which is exact too.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,97 +14,24 @@ from jax.sharding import NamedSharding
 
 from jax_attn._integrations.fuse import expressions, scopes
 from jax_attn._integrations.fuse.expressions import LAX_FUNCTIONS, ZERO, Node, apply, cast, constant, create
-from jax_attn._integrations.fuse.indices import FIRST_FEATURE, KEY, Digits, extent, has_key, merged, regroup, whole
+from jax_attn._integrations.fuse.index_maps import (
+    AxisIndex,
+    Index,
+    broadcast_index,
+    digits_of,
+    operand_indices,
+    rearranged,
+    spread,
+)
+from jax_attn._integrations.fuse.indices import FIRST_FEATURE, KEY, Digits, extent, has_key, merged, whole
 from jax_attn._integrations.fuse.scopes import Scope, Variable
 from jax_attn._mods.jaxprs import avals
 
 _DEEPEST = 96  # Equations, followed one behind the other. It keeps the reader within Python's recursion limit.
 _MOST_SINKS = 4
 _INT32 = np.dtype(np.int32)
-_COPIES = ("copy", "pvary")
 _ANNOTATIONS = ("name", "sharding_constraint", "reshard")
 _PARAMETERS = {"integer_pow": "y", "round": "rounding_method"}
-
-
-class AxisIndex(NamedTuple):
-    """The index `start + digits` along one axis. It is always within range."""
-
-    digits: Digits = ()
-    start: Node = ZERO
-
-    def shifted(self, offset: Node) -> "AxisIndex":
-        return AxisIndex(self.digits, apply("add", _INT32, self.start, offset))
-
-    def as_node(self) -> Node:
-        return apply("add", _INT32, expressions.position(self.digits), self.start)
-
-
-Index = tuple[AxisIndex, ...]
-
-
-def digits_of(index: Index) -> Digits:
-    return tuple(itertools.chain(*(axis.digits for axis in index)))
-
-
-def broadcast_index(index: Index, shape: Sequence[int]) -> Index:
-    """The index into an operand of this shape, of an elementwise operation."""
-    return tuple(AxisIndex() if size == 1 else axis for axis, size in zip(index, shape, strict=False))
-
-
-def reshaped(index: Index, shape: Sequence[int], new_shape: Sequence[int]) -> Index | None:
-    """The index of the same element after a reshape. An axis that is only partly covered must stay as it is."""
-    new: list[AxisIndex] = []
-    pending: list[AxisIndex] = []  # Whole axes that are yet to be split among the new ones.
-    for axis, size in (*zip(index, shape, strict=True), (None, 0)):
-        if axis and extent(axis.digits) == size:
-            pending.append(axis)
-            continue
-        digits, end = digits_of(tuple(pending)), len(new)
-        while end < len(new_shape) and math.prod(new_shape[len(new) : end + 1]) <= extent(digits):
-            end += 1
-        sizes = new_shape[len(new) : end]
-        if math.prod(sizes) != extent(digits) or (axes := regroup(digits, sizes)) is None:
-            return None
-        if axis and (end == len(new_shape) or new_shape[end] != size):
-            return None
-        new, pending = [*new, *map(AxisIndex, axes), *[axis] * bool(axis)], []  # type: ignore[list-item]
-    return tuple(new)
-
-
-def rearranged(equation: JaxprEqn, index: Index) -> Index | None:
-    """The index into the operand of an equation that only moves or repeats elements. None for other equations."""
-    name, params = equation.primitive.name, equation.params
-    if name in _COPIES:
-        return index
-    if name not in ("transpose", "broadcast_in_dim", "reshape", "squeeze", "tile"):
-        return None
-    operand, result = avals([equation.invars[0], equation.outvars[0]])
-    if name == "transpose":
-        return tuple(index[params["permutation"].index(axis)] for axis in range(len(index)))
-    if name == "broadcast_in_dim":
-        return broadcast_index(tuple(index[axis] for axis in params["broadcast_dimensions"]), operand.shape)
-    if name == "tile":
-        split = reshaped(index, result.shape, list(itertools.chain(*zip(params["reps"], operand.shape, strict=True))))
-        return split and split[1::2]
-    return None if name == "reshape" and params["dimensions"] else reshaped(index, result.shape, operand.shape)
-
-
-def operand_indices(equation: JaxprEqn, index: Index, summed: Sequence[Digits]) -> list[Index]:
-    """The indices into both operands of a `dot_general`, given those of its result and its contracted axes."""
-    contracted, batch = equation.params["dimension_numbers"]
-    free, indices = iter(index[len(batch[0]) :]), []
-    for side, aval in enumerate(avals(equation.invars)):
-        known = dict(zip(batch[side], index, strict=False))
-        known |= dict(zip(contracted[side], map(AxisIndex, summed), strict=True))
-        indices.append(tuple(known[axis] if axis in known else next(free) for axis in range(aval.ndim)))
-    return indices
-
-
-def spread(coordinate: int, shape: Sequence[int]) -> list[Digits]:
-    """The indices of axes that together make up one coordinate."""
-    axes = regroup(whole(coordinate, math.prod(shape)), shape)
-    assert axes is not None
-    return axes
 
 
 class Reader:
@@ -138,21 +63,17 @@ class Reader:
 
     def read_operand(self, variable: Variable, index: Index) -> Node:
         """A query, key or value, as it was before it was transposed, repeated or widened."""
-        best = variable, index = self._resolve(variable), index
-        while equation := variable.producer:
-            name, earlier = equation.primitive.name, self._resolve(Variable(variable.scope, equation.invars[0]))
-            if name == "convert_element_type" and earlier.aval.dtype in (jnp.bfloat16, jnp.float16):
-                if variable.aval.dtype != np.float32:
-                    break
-            elif name == "pvary" or (moved := rearranged(equation, index)) is None:
+        variable = self._resolve(variable)
+        best = variable, index
+        while (equation := variable.producer) and equation.invars:
+            earlier = self._resolve(Variable(variable.scope, equation.invars[0]))
+            moved = index if _is_widening(equation) else rearranged(equation, index)
+            if moved is None or equation.primitive.name == "pvary":
                 break
-            else:
-                index = moved
-            variable = earlier
+            variable, index = earlier, moved
+            # Going back through a plain reshape gains nothing, and may lose a sharding.
             if (variable.aval.dtype, _order(index)) != (best[0].aval.dtype, _order(best[1])):
                 best = variable, index
-            if not variable.producer or not variable.producer.invars:
-                break
         return self._array(*best)
 
     def _resolve(self, variable: Variable) -> Variable:
@@ -225,9 +146,8 @@ class Reader:
             return None
         if variable.aval.shape[: key.aval.ndim] != key.aval.shape:  # Under `vmap`, each example may have a key.
             return None
-        return create(
-            "uniform", variable.aval.dtype, self._array(variable, index), self._array(key, index[: key.aval.ndim])
-        )
+        inputs = self._array(variable, index), self._array(key, index[: key.aval.ndim])
+        return create("uniform", variable.aval.dtype, *inputs)
 
     def _product(self, variable: Variable, equation: JaxprEqn, operands: list[Variable], index: Index) -> Node | None:
         shape = [operands[0].aval.shape[axis] for axis in equation.params["dimension_numbers"][0][0]]
@@ -246,9 +166,8 @@ class Reader:
 
         def read_at(reduced: Sequence[AxisIndex]) -> Node:
             kept, given = iter(index), dict(zip(axes, reduced, strict=True))
-            return self.read(
-                operand, tuple(given[at] if at in given else next(kept) for at in range(operand.aval.ndim))
-            )
+            joined = tuple(given[at] if at in given else next(kept) for at in range(operand.aval.ndim))
+            return self.read(operand, joined)
 
         size, first = math.prod(shape), self._first_key
         if has_key(digits_of(index)):
@@ -336,11 +255,8 @@ class Reader:
         for at, axis in enumerate(numbers.start_index_map):
             indices[axis] = self.read(starts, (*batch, AxisIndex((), constant(at, _INT32))))
         fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-        detail = (
-            self._slot(table),
-            params["mode"],
-            constant(params["fill_value"], table.aval.dtype) if fills else None,
-        )
+        fill = constant(params["fill_value"], table.aval.dtype) if fills else None
+        detail = (self._slot(table), params["mode"], fill)
         return create("lookup", table.aval.dtype, *(indices.get(at, ZERO) for at in range(len(shape))), detail=detail)
 
 
@@ -365,6 +281,13 @@ def _is_informative(node: Node) -> bool:
     if node.has_key or node.has_product or not node.is_float or not node.inputs or node.operation == "array":
         return True
     return bool(expressions.two_values(node)) or all(x.operation != "array" for x in expressions.walk(node))
+
+
+def _is_widening(equation: JaxprEqn) -> bool:
+    if equation.primitive.name != "convert_element_type":
+        return False
+    before, after = avals([*equation.invars, *equation.outvars])
+    return before.dtype in (jnp.bfloat16, jnp.float16) and after.dtype == np.float32
 
 
 def _order(index: Index) -> Digits:

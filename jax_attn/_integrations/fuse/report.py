@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_attn._integrations.fuse.indices import extent
 from jax_attn._integrations.fuse.scopes import Scope
-from jax_attn._integrations.fuse.search import Candidate
+from jax_attn._integrations.fuse.search import SoftmaxCandidate
 
 _DIFFERENTIATED = (
     "it has already been differentiated. Put `fuse` inside the derivative: `jax.grad(jax_attn.fuse(f))`, not "
@@ -62,7 +62,7 @@ class FuseReport:
     __repr__ = __str__
 
 
-def describe(softmax: Candidate) -> FusedSite:
+def describe(softmax: SoftmaxCandidate) -> FusedSite:
     if (site := softmax.site) is None:
         return FusedSite(
             _source(softmax), None, reason=_DIFFERENTIATED if softmax.is_differentiated else softmax.reason
@@ -79,7 +79,7 @@ def describe(softmax: Candidate) -> FusedSite:
     return FusedSite(_source(softmax), site.summary.implementation, shape, site.summary.options)
 
 
-def warning(name: str, softmaxes: list[Candidate]) -> str | None:
+def warning(name: str, softmaxes: list[SoftmaxCandidate]) -> str | None:
     missed = [each for each in softmaxes if not each.site]
     if differentiated := [each for each in missed if each.product and each.is_differentiated]:
         return f"jax_attn.fuse leaves attention in `{name}` as it was. At {describe(differentiated[0])}."
@@ -91,7 +91,7 @@ def warning(name: str, softmaxes: list[Candidate]) -> str | None:
     return f"jax_attn.fuse changes nothing in `{name}`. The nearest miss is at {describe(nearest)}."
 
 
-def _source(softmax: Candidate) -> str:
+def _source(softmax: SoftmaxCandidate) -> str:
     """The softmax's line in the innermost function that also has the product. That skips helpers, such as Keras's."""
     exponential = (softmax.scope, softmax.equation)
     product = softmax.product or exponential

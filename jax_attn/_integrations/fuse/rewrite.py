@@ -81,31 +81,27 @@ class Rewriter:
     def _equation(self, scope: Scope, equation: JaxprEqn, values: Values, operands: list[Any]) -> Results:
         if site := self.liveness.sites.get((scope, id(equation))):
             return [_replace(site, {slot: _read(values, each) for slot, each in site.slots.items()})]
-        children, name, params = (
-            self.liveness.changed_children(scope, equation),
-            equation.primitive.name,
-            equation.params,
-        )
+        children, params = self.liveness.changed_children(scope, equation), equation.params
         if not children:
             return _bind(equation, *operands)
         if children[0] in self.liveness.inlined:
             return self._run_inline(children[0], values)
 
         first, *_ = bodies = [functools.partial(self.run, child, values) for child in children]
-        match name:
+        match equation.primitive.name:
             case "jit":
                 return self._jit(children[0], equation, values, operands)
             case "remat2":
                 prevent_cse = params["prevent_cse"]
                 prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
-                return jax.checkpoint(lambda: first(), prevent_cse=prevent_cse, policy=params["policy"])()
+                return jax.checkpoint(first, prevent_cse=prevent_cse, policy=params["policy"])()
             case "scan":
                 return _scan(first, equation, operands)
             case "while":
                 initial = operands[params["cond_nconsts"] + params["body_nconsts"] :]
-                return lax.while_loop(lambda carry: first(carry)[0], lambda carry: bodies[1](carry), initial)
+                return lax.while_loop(lambda carry: first(carry)[0], bodies[1], initial)
             case "cond":
-                return lax.switch(operands[0], [lambda body=body: body() for body in bodies])
+                return lax.switch(operands[0], bodies)
             case "shard_map":
                 return jax.shard_map(
                     lambda *xs: first(xs),

@@ -22,16 +22,14 @@ _BEFORE_THE_SUM |= {"squeeze", "copy", "name", "sharding_constraint", "reshard",
 
 
 @dataclass(eq=False)
-class Candidate:
+class SoftmaxCandidate:
     """An exponential that may be part of a softmax."""
 
     scope: Scope
     equation: JaxprEqn
     number: int  # Candidates are numbered in the order of the program.
     is_summed: bool = False
-    product: tuple[Scope, JaxprEqn] | None = (
-        None  # The one that it was replaced with, or else the first that it reached.
-    )
+    product: tuple[Scope, JaxprEqn] | None = None  # That of its site, or else the first that it reached.
     site: Site | None = None
     reason: str = "its result does not reach a matrix product"
 
@@ -45,7 +43,7 @@ class Candidate:
 class _Origin(NamedTuple):
     """Marks a variable that is computed from an exponential, with no matrix product in between."""
 
-    candidate: Candidate
+    candidate: SoftmaxCandidate
     is_summed: bool
 
 
@@ -53,7 +51,7 @@ class Search:
     """The result of searching one jaxpr."""
 
     def __init__(self, root: Scope) -> None:
-        self._candidates: list[Candidate] = []
+        self._candidates: list[SoftmaxCandidate] = []
         self._rewritten: set[Scope] = set()  # Those that have a site in them, at any depth.
         self._contents = functools.cache(self._primitive_names)
         self._visit(root, {})
@@ -87,44 +85,41 @@ class Search:
 
         for equation in scope.jaxpr.eqns:
             name, given = equation.primitive.name, list(map(origin, equation.invars))
-            latest = _latest(given) if any(given) else None
-            results = [latest] * len(equation.outvars)
+            source = _combined(given) if any(given) else None
+            results = [source] * len(equation.outvars)
             if name in _EXPONENTIALS:
-                candidate = Candidate(scope, equation, len(self._candidates))
+                candidate = SoftmaxCandidate(scope, equation, len(self._candidates))
                 self._candidates.append(candidate)
-                results = [_Origin(candidate, bool(latest and latest.is_summed))]
+                results = [_Origin(candidate, bool(source and source.is_summed))]
             elif name == "dot_general":
                 for side, each in enumerate(given):
                     self._try(each, scope, equation, side)
                 continue
             elif bodies := list(jaxprs_in_params(equation.params)):
-                if latest or any(map(self._has_exponential, bodies)):
+                if source or any(map(self._has_exponential, bodies)):
                     results = self._visit_call(scope, equation, given) or results
-            elif latest and name == "reduce_sum":
-                latest.candidate.is_summed = True
-                results = [latest._replace(is_summed=True)]
-            elif not latest or not (latest.is_summed or name in _BEFORE_THE_SUM) or _outgrows(equation, latest):
+            elif source and name == "reduce_sum":
+                source.candidate.is_summed = True
+                results = [source._replace(is_summed=True)]
+            elif not source or not (source.is_summed or name in _BEFORE_THE_SUM) or _outgrows(equation, source):
                 continue
             origins.update((var, each) for var, each in zip(equation.outvars, results, strict=True) if each)
         return list(map(origin, scope.jaxpr.outvars))
 
     def _visit_call(self, scope: Scope, equation: JaxprEqn, given: list[_Origin | None]) -> list[_Origin | None]:
+        """Returns the origins of the equation's results, or nothing if its bodies cannot be rewritten."""
         outputs = []
         for child in scope.children(equation):
-            inputs = zip(
-                reversed(child.jaxpr.invars), reversed(given), strict=False
-            )  # A `cond` has one more, in front.
+            # A body's inputs are the equation's last operands.
+            inputs = zip(reversed(child.jaxpr.invars), reversed(given), strict=False)
             results = self._visit(child, {var: each for var, each in inputs if each})
             outputs += [results] * child.body.has_results
-        if not outputs and any(
-            self._contents(open_jaxpr(x)) >= {"exp", "reduce_sum", "dot_general"}
-            for x in jaxprs_in_params(equation.params)
-        ):
-            reason = f"it is inside `{equation.primitive.name}`, which `fuse` does not rewrite"
-            self._candidates.append(
-                Candidate(scope, equation, len(self._candidates), True, (scope, equation), reason=reason)
-            )
-        return [_latest(list(each)) if any(each) else None for each in zip(*outputs, strict=True)]
+        contents = (self._contents(open_jaxpr(each)) for each in jaxprs_in_params(equation.params))
+        if not outputs and any(names >= {"exp", "reduce_sum", "dot_general"} for names in contents):
+            missed = SoftmaxCandidate(scope, equation, len(self._candidates), is_summed=True, product=(scope, equation))
+            missed.reason = f"it is inside `{equation.primitive.name}`, which `fuse` does not rewrite"
+            self._candidates.append(missed)
+        return [_combined(list(each)) if any(each) else None for each in zip(*outputs, strict=True)]
 
     def _try(self, origin: _Origin | None, scope: Scope, equation: JaxprEqn, side: int) -> None:
         if not origin or (candidate := origin.candidate).site:
@@ -148,12 +143,12 @@ def _outgrows(equation: JaxprEqn, origin: _Origin) -> bool:
     return len(sizes) == 2 and not any(map(jax.export.is_symbolic_dim, sizes)) and sizes[0] > sizes[1]
 
 
-def _latest(origins: list[_Origin | None]) -> _Origin:
+def _combined(origins: list[_Origin | None]) -> _Origin:
     found = [each for each in origins if each]
     return _Origin(max((x.candidate for x in found), key=_rank), any(x.is_summed for x in found))
 
 
-def _rank(candidate: Candidate) -> tuple[int, int]:
+def _rank(candidate: SoftmaxCandidate) -> tuple[int, int]:
     """Of the exponentials that make up some weights, the scores' is the largest. A sink's has no axis for the keys."""
     shape = avals(candidate.equation.outvars)[0].shape
     return sum(size != 1 for size in shape), candidate.number

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_attn._integrations.fuse import attention, call, reader, softmax
+from jax_attn._integrations.fuse import attention, call, index_maps, softmax
 from jax_attn._integrations.fuse.attention import Attention, SecondProduct
 from jax_attn._integrations.fuse.expressions import Node, apply, cast
+from jax_attn._integrations.fuse.index_maps import AxisIndex, Index
 from jax_attn._integrations.fuse.indices import KEY, VALUE_FEATURE, NotFusable, whole
-from jax_attn._integrations.fuse.reader import AxisIndex, Index, Reader
+from jax_attn._integrations.fuse.reader import Reader
 from jax_attn._integrations.fuse.scopes import Scope, Variable
 from jax_attn._mods.jaxprs import avals
 
@@ -40,30 +41,30 @@ def find(scope: Scope, product: JaxprEqn, side: int, rewritten: set[Scope]) -> S
     of_weights = [whole(axis, size) for axis, size in enumerate(weights.aval.shape)]
     rows = [digits for axis, digits in enumerate(of_weights) if axis not in (*contracted, *batch)]
     shape = avals(product.outvars)[0].shape[len(batch) :]
-    features = reader.spread(VALUE_FEATURE, shape[: len(shape) - len(rows)] if side else shape[len(rows) :])
+    features = index_maps.spread(VALUE_FEATURE, shape[: len(shape) - len(rows)] if side else shape[len(rows) :])
     axes = [*(of_weights[axis] for axis in batch), *(features + rows if side else rows + features)]
     index = tuple(map(AxisIndex, axes))
-    indices = reader.operand_indices(product, index, reader.spread(KEY, key_shape))
+    indices = index_maps.operand_indices(product, index, index_maps.spread(KEY, key_shape))
 
-    elements = Reader(scope, math.prod(key_shape), rewritten)
-    expression, last = elements.read(weights, indices[side]), product
+    reader = Reader(scope, math.prod(key_shape), rewritten)
+    expression, last = reader.read(weights, indices[side]), product
     try:
         softmax.match(expression)
     except softmax.NotNormalised:
-        if not (found := _later_division(elements, scope, product, index, expression)):
+        if not (found := _later_division(reader, scope, product, index, expression)):
             raise
         last, index, expression = found
     source = SecondProduct(
         weights=expression,
-        value=elements.read_operand(value, indices[1 - side]),
+        value=reader.read_operand(value, indices[1 - side]),
         key=whole(KEY, math.prod(key_shape)),
         weights_dtype=weights.aval.dtype,
         precision=product.params["precision"],
         output_axes=tuple(axis.digits for axis in index),
         output_dtype=avals(last.outvars)[0].dtype,
-        constraints=tuple(elements.constraints),
+        constraints=tuple(reader.constraints),
     )
-    described, variables = attention.describe(source), elements.variables
+    described, variables = attention.describe(source), reader.variables
     slots = {slot: variables[slot] for slot in call.needed_slots(described)}
     _require_plain_shapes(*slots.values())
     shapes = {
@@ -80,7 +81,7 @@ def _require_plain_shapes(*variables: Variable) -> None:
 
 
 def _later_division(
-    elements: Reader, scope: Scope, product: JaxprEqn, index: Index, weights: Node
+    reader: Reader, scope: Scope, product: JaxprEqn, index: Index, weights: Node
 ) -> tuple[JaxprEqn, Index, Node] | None:
     """For `(exponentials @ values) / sums`: the division, the index of its result, and the weights with it applied."""
     var: Var = product.outvars[0]
@@ -90,14 +91,14 @@ def _later_division(
         name, (before, after) = equation.primitive.name, avals([var, equation.outvars[0]])
         if name == "mul" or (name == "div" and equation.invars[0] is var):
             other = Variable(scope, equation.invars[equation.invars[0] is var])
-            factor = elements.read(other, reader.broadcast_index(index, other.aval.shape))
+            factor = reader.read(other, index_maps.broadcast_index(index, other.aval.shape))
             if before.shape != after.shape or any(x.coordinate == VALUE_FEATURE for x in factor.digits):
                 return None
             return equation, index, apply(name, after.dtype, cast(weights, after.dtype), factor)
         if name == "transpose":
             index = tuple(index[axis] for axis in equation.params["permutation"])
         elif name == "reshape" and not equation.params["dimensions"]:
-            if (moved := reader.reshaped(index, before.shape, after.shape)) is None:
+            if (moved := index_maps.reshaped(index, before.shape, after.shape)) is None:
                 return None
             index = moved
         elif name != "convert_element_type":

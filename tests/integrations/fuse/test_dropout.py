@@ -87,8 +87,8 @@ def with_pattern_returned(query, key, value):
     return attention(after=lambda x: x * is_kept)(query, key, value) + is_kept.sum()
 
 
-def with_own_rule(*inputs):
-    function = attention(after=dropping(KEY))
+def with_own_rule(*inputs, function=None):
+    function = function or attention(after=dropping(KEY))
     with_rule = jax.custom_vjp(function)
     with_rule.defvjp(lambda *x: (function(*x), x), lambda x, cotangent: jax.vjp(function, *x)[1](cotangent))
     return with_rule(*inputs)
@@ -108,6 +108,14 @@ def with_own_rule(*inputs):
 def test_a_pattern_that_matters_or_that_kernels_lack_stays(function, reason):
     with pytest.warns(UserWarning, match=reason):
         fusing.assert_same(function, *INPUTS, tolerance=1e-6)
+
+
+def test_a_rule_keeps_its_pattern_beside_an_attention_that_is_fused():
+    def two_layers(query, key, value):
+        return attention(after=dropping(KEY))(attention()(query, key, value), key, value)
+
+    sites = fusing.assert_same(lambda *inputs: with_own_rule(*inputs, function=two_layers), *INPUTS)
+    assert [site.implementation for site in sites] == ["cpu", None]
 
 
 def test_random_numbers_before_the_softmax_are_an_ordinary_mask():

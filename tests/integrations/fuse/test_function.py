@@ -67,13 +67,13 @@ def test_a_change_to_an_argument_is_not_lost():
         arrays["query"] = masked_attention(**arrays)
 
     arrays = dict(ARRAYS)
-    with pytest.raises(TypeError, match="changes a list or a dict.*Return the new values"):
+    with pytest.raises(TypeError, match=r"changes a list or a dict.*Return the new values"):
         jax_attn.fuse(function)(arrays)
     assert arrays["query"] is ARRAYS["query"]
 
 
 def test_what_is_not_a_function_is_refused():
-    with pytest.raises(TypeError, match="`function` must be callable.*got dict"):
+    with pytest.raises(TypeError, match=r"`function` must be callable.*got dict"):
         jax_attn.fuse(ARRAYS)
 
 
@@ -81,8 +81,8 @@ def test_the_report_names_each_line_and_what_runs_or_why_not():
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), ARRAYS)
     assert str(jax_attn.fuse(model).explain(shapes, layers=2)).splitlines() == [
         "2 of 3 fused",
-        f"  {line_with('The fused line')}: runs on cpu, as float32 [batch=2, heads=4, kv_heads=4, q_len=40, kv_len=40], "
-        "with is_causal (2 times)",
+        f"  {line_with('The fused line')}: runs on cpu, as float32 [batch=2, heads=4, kv_heads=4, q_len=40, kv_len=40],"
+        " with is_causal (2 times)",
         f"  {line_with('The other line')}: not fused, because the softmax does not run over the axis that the second "
         "product sums over",
     ]
