@@ -10,6 +10,7 @@ from jax import lax
 
 FILLS = (-1e9, -1e9, -1e30, float(np.finfo(np.float32).min), -np.inf, -1e4, -3.0)
 MASKS = ("tril", "causal", "strict", "window", "lengths", "left", "queries", "segments", "dense", "prefix", "sliced")
+MASKS += ("parts", "rows")
 BIASES = ("dense", "keys", "queries", "alibi", "table", "pairs", "product", "padding")
 SOFTMAXES = ("jax", "jax", "where", "written", "unshifted", "log", "logsumexp", "reciprocal", "late", "gated")
 SINKS = ("last", "first", "written", "pad")
@@ -152,6 +153,19 @@ class _Draw:
                 return self.integers(self.pick("bts", "nts", "abnts"), 3) > 0
             case "prefix":
                 return (key <= query) | (key < self.integers("b", keys))
+            case "parts":
+                cuts = sorted(self.rng.integers(0, keys + 1, 2))
+                parts = [self.mask(self.pick("tril", "left", "dense", "segments")) for _ in range(3)]
+                shape, axis = (
+                    jnp.broadcast_shapes(query.shape, key.shape, *(x.shape for x in parts)),
+                    self.axes.index("s"),
+                )
+                return jnp.concatenate(
+                    [jnp.split(jnp.broadcast_to(x, shape), cuts, axis)[at] for at, x in enumerate(parts)], axis
+                )
+            case "rows":
+                rows = jnp.asarray(self.rng.integers(-9, 60, self.spelling.shape("bt"), np.int32))
+                return self.aligned(jnp.tri(50, keys, dtype=bool)[rows], "bts")
         whole = jnp.triu(jnp.ones((50, 50)), -4)
         start = self.pick(0, 7, jnp.asarray(self.rng.integers(0, 60, dtype=np.int32)))
         return self.aligned(lax.dynamic_slice(whole, (start, 3), (queries, keys)), "ts") == 1

@@ -18,6 +18,8 @@ from jax_attn._integrations.fuse.products import QueryKeyProduct, take_products
 from jax_attn._integrations.fuse.scores import FAR_BELOW_SCORES, MaskedScores
 from jax_attn._integrations.fuse.softmax import Softmax
 
+_CHANGED_BY_ROW = "the scores are changed by a sum or a maximum over their row, before the softmax"
+
 
 @dataclass(frozen=True)
 class SecondProduct:
@@ -64,8 +66,7 @@ class Attention:
         """The arrays that nothing else may need: the product, and dropout's random numbers."""
         dropout = self.softmax.dropout
         return [
-            x.inputs[0].detail[0]
-            for x in (*(each.node for each in self.products), *([dropout.uniform] if dropout else []))
+            x.as_array.slot for x in (*(each.node for each in self.products), *([dropout.uniform] if dropout else []))
         ]
 
     @property
@@ -82,9 +83,22 @@ class Attention:
         return max((mask.fill for mask in self.masked.masks), default=-np.inf)
 
     @property
-    def hides_for_certain(self) -> bool:
-        """Whether a hidden key has weight only in a row without any visible key."""
-        return self.highest_fill == -np.inf or (self.has_ordinary_scores and self.highest_fill <= FAR_BELOW_SCORES)
+    def is_uniform_when_empty(self) -> bool:
+        """Whether all keys have the same score in a row that is masked whole, and no other row comes near it."""
+        is_one_fill = all(mask.is_exact and mask.fill == self.highest_fill for mask in self.masked.masks)
+        return is_one_fill and self.has_ordinary_scores and -np.inf < self.highest_fill <= FAR_BELOW_SCORES
+
+    @property
+    def needs_no_correction(self) -> bool:
+        """Whether no hidden key can have weight, and the kernels round no score very differently from the model."""
+        if self.highest_fill == -np.inf:
+            return not self.masked.rounds_biased_scores
+        return self.highest_fill <= FAR_BELOW_SCORES and not self.may_have_empty_rows
+
+    @property
+    def needs_no_second_call(self) -> bool:
+        is_mean_known = self.zeroes_hidden_keys or not self.softmax.dropout
+        return self.needs_no_correction or (self.is_uniform_when_empty and is_mean_known)
 
 
 def _above_product(node: Node) -> list[Node]:
@@ -106,15 +120,17 @@ def describe(source: SecondProduct) -> Attention:
         raise NotFusable("the queries, keys and values are not all floats of 16 bits or more")
 
     # Any other product is an ordinary array to the kernels. So are random numbers that are not dropout's.
-    stand_ins = {x: x.inputs[0] for x in walk(source.weights) if x.operation in ("product", "uniform")}
+    stand_ins = {x: x.as_array for x in walk(source.weights) if x.operation in ("product", "uniform")}
     del stand_ins[products[0].node]
 
     def plain(nodes: Iterable[Node]) -> tuple[Node, ...]:
         return tuple(substitute(x, stand_ins) for x in nodes)
 
     (expression,), gates = plain([expression]), conjuncts(*plain(weights.gates))
+    unshifted = softmax.without_early_shift(expression)
+    is_shifted_early, expression = unshifted is not expression, unshifted
     if any(x.operation in ("row_max", "row_sum") for x in walk(expression)):
-        raise NotFusable("the scores are changed by a sum or a maximum over their row, before the softmax")
+        raise NotFusable(_CHANGED_BY_ROW)
     weights = replace(weights, scores=expression, gates=tuple(x for x in gates if not x.has_key))
     weights = replace(
         weights, sinks=plain(weights.sinks), factors=plain(weights.factors), divisors=plain(weights.divisors)
@@ -124,7 +140,12 @@ def describe(source: SecondProduct) -> Attention:
     uniform = weights.dropout.uniform if weights.dropout else None
     axes = choose_axes(digits, products, source.value, expression, _row_expressions(weights), uniform)
     masked = _split_masks(expression, axes)
-    return Attention(source, products, weights, masked, _zeroes_hidden_keys(masked, gates), axes)
+    attention = Attention(source, products, weights, masked, _zeroes_hidden_keys(masked, gates), axes)
+    # Only a softmax over the visible keys alone is unchanged by a shift. Beside a fill or a sink, that matters.
+    is_plain = weights.is_shifted and not weights.sinks and attention.has_ordinary_scores
+    if is_shifted_early and not (attention.needs_no_second_call and is_plain):
+        raise NotFusable(_CHANGED_BY_ROW)
+    return attention
 
 
 def _split_masks(expression: Node, axes: CallAxes) -> MaskedScores:

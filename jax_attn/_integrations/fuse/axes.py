@@ -69,11 +69,14 @@ def choose_axes(
     key = tuple(x for x in atoms.of(digits) if x.coordinate == KEY)
     memory_order = {x: at for at, x in enumerate(atoms.of(itertools.chain(*products[0].query.detail[1])))}
     rows = sorted((x for x in atoms.of(digits) if x.coordinate >= 0), key=lambda x: memory_order.get(x, -1))
-    of_keys = atoms.of(digit for node in (value, *(each.key for each in products)) for digit in node.digits)
-    shared = [x for x in rows if x not in of_keys]
+    of_keys = set(rows) & set(atoms.of(digit for each in products for digit in each.key.digits))
+    of_values = set(rows) & set(atoms.of(value.digits))
+    shared = [x for x in rows if x not in of_keys | of_values]
     keyed = atoms.of(uniform.inputs[1].digits) if uniform else ()
     query = _choose_query([x for x in shared if x not in keyed], scores, atoms)
     rest = [x for x in rows if x not in query]
+    if not query and of_keys != of_values:  # As in an expert router. One of the two would have to be copied.
+        raise NotFusable("each query has keys or values of its own, so there is nothing to gain")
 
     mapped = [x for x in rest if x in keyed]
     if uniform:

@@ -18,7 +18,7 @@ Slots = Mapping[int, Array]  # The program's arrays that the expressions read.
 
 
 def slots_of(*roots: Node) -> list[int]:
-    return sorted({x.detail[0] for x in walk(*roots) if x.operation in ("array", "lookup")})
+    return sorted({x.slot for x in walk(*roots) if x.operation in ("array", "lookup")})
 
 
 def evaluate(root: Node, slots: Slots, known: Callable[[Node], Array | None]) -> Array:
@@ -48,7 +48,12 @@ def read_array(array: Node, slots: Slots, axes: CallAxes, target: Sequence[Digit
     """Returns the part of the program's array that an "array" node covers, with the axes `target`."""
     slot, source = array.detail
     x, sizes = slots[slot], tuple(map(extent, source))
-    if sizes != x.shape:
+    if all(start.number is not None for start in array.inputs):
+        # Within one part of a concatenation, the index may run past the array. What is read there is not selected.
+        firsts = (int(start.number or 0) for start in array.inputs)
+        edges = [(-first, first + size - whole, 0) for first, size, whole in zip(firsts, sizes, x.shape, strict=True)]
+        x = lax.pad(x, np.zeros((), x.dtype), edges) if any(map(any, edges)) else x
+    else:
         starts = (evaluate(start, slots, functools.partial(_read_scalar, slots, axes)) for start in array.inputs)
         x = lax.dynamic_slice(x, meshes.varying_alike(list(starts)), sizes)
     return axes.atoms.arrange(x, source, target)

@@ -63,6 +63,16 @@ class Node:
         return np.frombuffer(self.detail, self.dtype)[0] if self.operation == "constant" else None
 
     @property
+    def slot(self) -> int:
+        """The number of the program's array that an "array" or a "lookup" reads."""
+        return self.detail[0]
+
+    @property
+    def as_array(self) -> "Node":
+        """A "product" or a "uniform" as the array that the program computes."""
+        return self.inputs[0]
+
+    @property
     def has_key(self) -> bool:
         return has_key(self.digits)
 

@@ -50,12 +50,19 @@ class Fused(Generic[Parameters, Result]):
         self._function, self._warnings_given = function, warnings_given
 
     def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        searches: list[Search] = []
+
         def run(function: Callable[[], Any]) -> Any:
             traced = TracedFunction(function)
-            self._warn(traced.search)
+            searches.append(traced.search)
             return traced.run()
 
-        return state.call_with_state(run, self._function, args, kwargs, writes=True)
+        result = state.call_with_state(run, self._function, args, kwargs, writes=True)
+        name = getattr(self._function, "__name__", type(self._function).__name__)
+        if not self._warnings_given and (message := report.warning(name, searches[0].softmaxes)):
+            warnings.warn(message, stacklevel=2)
+            self._warnings_given.add(message)
+        return result
 
     def __get__(self, instance: object, owner: type | None = None) -> "Fused[..., Result]":
         """Lets `fuse` decorate a method."""
@@ -87,11 +94,3 @@ class Fused(Generic[Parameters, Result]):
 
         jax.eval_shape(trace, {at: x for at, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)})
         return FuseReport(tuple(report.describe(each) for each in searches[0].softmaxes if each.product))
-
-    def _warn(self, search: Search) -> None:
-        if self._warnings_given:
-            return
-        name = getattr(self._function, "__name__", type(self._function).__name__)
-        if message := report.warning(name, search.softmaxes):
-            warnings.warn(message, stacklevel=1)
-            self._warnings_given.add(message)

@@ -14,7 +14,7 @@ from jax_attn._mods.jaxprs import avals
 
 
 class AxisIndex(NamedTuple):
-    """The index `start + digits` along one axis. It is always within range."""
+    """The index `start + digits` along one axis. It is within range wherever the element is used."""
 
     digits: Digits = ()
     start: Node = ZERO
@@ -40,7 +40,10 @@ def broadcast_index(index: Index, shape: Sequence[int]) -> Index:
 
 def reshaped(index: Index, shape: Sequence[int], new_shape: Sequence[int]) -> Index | None:
     """The index of the same element after a reshape. An axis that is only partly covered must stay as it is."""
-    covered = [extent(axis.digits) == size for axis, size in zip(index, shape, strict=True)]
+    covered = [
+        extent(axis.digits) == size and (axis.start is ZERO or size == 1)
+        for axis, size in zip(index, shape, strict=True)
+    ]
     if all(covered):
         axes = regroup(digits_of(index), new_shape)
         return None if axes is None else tuple(map(AxisIndex, axes))

@@ -17,7 +17,8 @@ from jax import Array
 # Special coordinates. The others are numbered by their axis of the weights, from 0.
 KEY = -1  # What the second product sums over.
 VALUE_FEATURE = -2
-FIRST_FEATURE = -3  # From here downwards, each product that may be of queries and keys has one for what it sums over.
+BUCKET = -3  # What a product with a one-hot array sums over.
+FIRST_FEATURE = -4  # From here downwards, each product that may be of queries and keys has one for what it sums over.
 
 
 class NotFusable(Exception):

@@ -2,6 +2,12 @@
 
 A model hides a key by giving it a low but finite score, the fill. That key still gets weight if no score of its row is
 far higher: above all, in a row that is masked whole. Each row's largest visible score reveals those rows.
+
+| Case | Correction |
+|---|---|
+| `needs_no_correction`: the fills are -inf, or far below a score that every row has | None |
+| `is_uniform_when_empty`: one fill, far below all scores | An empty row gets the mean of the values |
+| Anything else | Rows whose scores are all near a fill are computed again, as the model writes them |
 """
 
 import math
@@ -60,40 +66,35 @@ class _WithStatistics(OutputSpec):
 
 def run(call: PreparedCall) -> RowResults:
     """`dot_product_attention`, with the rows' statistics."""
-    return RowResults(
-        *run_call(call.config, _WithStatistics(call.config.layout, returns_log_sum_exp=False), call.arrays)
-    )
+    output_spec = _WithStatistics(call.config.layout, returns_log_sum_exp=False)
+    return RowResults(*run_call(call.config, output_spec, call.arrays))
 
 
 def may_give_nan(attention: Attention) -> bool:
     """Whether the model's softmax may be 0 / 0 in a row without visible keys, and that reaches its output."""
     weights = attention.softmax
-    is_filled = attention.has_ordinary_scores and _is_uniform_when_empty(attention) and attention.highest_fill > -np.inf
-    is_safe = (is_filled and weights.is_shifted) or weights.sinks or weights.clears_nan
+    is_safe = (attention.is_uniform_when_empty and weights.is_shifted) or weights.sinks or weights.clears_nan
     return attention.may_have_empty_rows and not is_safe
-
-
-def _is_uniform_when_empty(attention: Attention) -> bool:
-    return all(mask.is_exact and mask.fill == attention.highest_fill for mask in attention.masked.masks)
 
 
 def restore(attention: Attention, evaluator: Evaluator, common: Keywords, visible: RowResults) -> RowResults:
     """Corrects the results over the `visible` keys. `common` has the arguments other than masks and scores."""
     fill, layout, keys = attention.highest_fill, attention.axes.layout, extent(attention.axes.key)
-    rounds = attention.masked.rounds_biased_scores
-    if attention.hides_for_certain and not rounds:
-        if fill == -np.inf or not attention.may_have_empty_rows:
-            return visible
-        if _is_uniform_when_empty(attention) and (attention.zeroes_hidden_keys or not attention.softmax.dropout):
-            heads, is_zero = common["query"].shape[layout.head_axis], attention.zeroes_hidden_keys
-            mean = 0 if is_zero else mean_of_values(common["value"], heads, layout).astype(visible.output.dtype)
-            return visible.replaced_where(visible.row_sum == 0, RowResults(mean, fill, keys), layout)  # type: ignore[arg-type]
+    if attention.needs_no_correction:
+        return visible
+    if attention.needs_no_second_call:
+        mean = mean_of_values(common["value"], common["query"].shape[layout.head_axis], layout)
+        output = (jnp.zeros_like(mean) if attention.zeroes_hidden_keys else mean).astype(visible.output.dtype)
+        statistics = (jnp.asarray(x, visible.row_sum.dtype) for x in (fill, keys))
+        return visible.replaced_where(visible.row_sum == 0, RowResults(output, *statistics), layout)
 
     # A bias may raise a far lower fill by anything much smaller than it. In 16 bits, a low bias rounds the scores away.
     limit: Array | float = fill / 2 if fill <= FAR_BELOW_SCORES else fill + math.log(keys) + _NEGLIGIBLE
     if any(mask.fill > FAR_BELOW_SCORES and not mask.is_exact for mask in attention.masked.masks):
         limit += _largest_addition(attention, evaluator, common)
-    is_low = (visible.row_sum == 0) | (visible.row_max < (jnp.maximum(limit, LOW) if rounds else limit))
+    if attention.masked.rounds_biased_scores:
+        limit = jnp.maximum(limit, LOW)
+    is_low = (visible.row_sum == 0) | (visible.row_max < limit)
     return visible.replaced_where(is_low, _as_written(attention, evaluator, common, is_low), layout)
 
 

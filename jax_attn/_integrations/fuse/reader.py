@@ -3,17 +3,17 @@
 Each rule is exact. Where there is no rule, the variable itself becomes an "array" node, which is exact too.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 from jax.sharding import NamedSharding
 
-from jax_attn._integrations.fuse import expressions, scopes
-from jax_attn._integrations.fuse.expressions import LAX_FUNCTIONS, ZERO, Node, apply, cast, constant, create
+from jax_attn._integrations.fuse import expressions, scopes, selections
+from jax_attn._integrations.fuse.expressions import LAX_FUNCTIONS, Node, apply, cast, constant, create
 from jax_attn._integrations.fuse.index_maps import (
     AxisIndex,
     Index,
@@ -24,11 +24,13 @@ from jax_attn._integrations.fuse.index_maps import (
     spread,
 )
 from jax_attn._integrations.fuse.indices import FIRST_FEATURE, KEY, Digits, extent, has_key, merged, whole
-from jax_attn._integrations.fuse.scopes import Scope, Variable
+from jax_attn._integrations.fuse.scopes import Scope, Variable, has_symbolic_shape
 from jax_attn._mods.jaxprs import avals
 
 _DEEPEST = 96  # Equations, followed one behind the other. It keeps the reader within Python's recursion limit.
 _MOST_SINKS = 4
+_LONGEST_UNROLLED = 4
+_REDUCTIONS = {"reduce_sum": "add", **{f"reduce_{name}": name for name in ("max", "min", "and", "or")}}
 _INT32 = np.dtype(np.int32)
 _ANNOTATIONS = ("name", "sharding_constraint", "reshard")
 _PARAMETERS = {"integer_pow": "y", "round": "rounding_method"}
@@ -42,7 +44,9 @@ class Reader:
         self._slots: dict[Variable, int] = {}
         self._nodes: dict[tuple[Variable, Index], Node] = {}
         self._depth = 0
-        self._first_key = 0  # Where the keys begin in a row that also has sinks.
+        # Where the keys begin in a row that also has sinks. The slice that drops the sinks tells it, and is read before
+        # the row's sum is. Another number would split that sum just as exactly, but not into a softmax.
+        self._first_key = 0
         self.constraints: list[tuple[NamedSharding, tuple[Digits, ...]]] = []  # On the scores or the weights.
 
     @property
@@ -76,6 +80,12 @@ class Reader:
                 best = variable, index
         return self._array(*best)
 
+    def note_slice(self, index: Index, shape: Sequence[int]) -> None:
+        """Learns where the keys begin in a row with sinks, from the index into what a slice is taken of."""
+        for axis, size in zip(index, shape, strict=True):
+            if has_key(axis.digits) and size <= self._keys + _MOST_SINKS:
+                self._first_key = int(axis.start.number or 0) or self._first_key
+
     def _resolve(self, variable: Variable) -> Variable:
         """Leaves the calls that the reader has entered, so that an argument is the same array in each of them."""
         while variable.scope not in self._enclosing and not isinstance(variable.var, Literal):
@@ -84,11 +94,11 @@ class Reader:
             variable = outer
         return variable
 
-    def _slot(self, variable: Variable) -> int:
+    def slot(self, variable: Variable) -> int:
         return self._slots.setdefault(self._resolve(variable), len(self._slots))
 
     def _array(self, variable: Variable, index: Index) -> Node:
-        detail = (self._slot(variable), tuple(axis.digits for axis in index))
+        detail = (self.slot(variable), tuple(axis.digits for axis in index))
         starts = (axis.start for axis in index)
         return create("array", variable.aval.dtype, *starts, detail=detail, digits=digits_of(index))
 
@@ -98,7 +108,7 @@ class Reader:
             return None if variable.aval.shape else constant(var.val, variable.aval.dtype)
         if (equation := variable.producer) is None:
             return (outer := scope.outer(var)) and self._follow(outer, index)
-        if equation.effects:
+        if equation.effects or any(has_symbolic_shape(each.aval) for each in equation.invars):
             return None
         if scopes.is_plain_call(equation):
             if scopes.function_name(equation) == "_uniform":
@@ -112,16 +122,18 @@ class Reader:
             return self.read(operands[0], moved)
         if name in _ANNOTATIONS:
             return self._annotated(equation, self.read(operands[0], index), index)
+        if name in _REDUCTIONS and has_key(digits_of(index)):
+            return self._short_reduction(equation, operands[0], index)
         if name in ("reduce_max", "reduce_sum"):
             return self._reduction(equation, operands[0], index)
         if name == "dot_general":
             return self._product(variable, equation, operands, index)
         if name == "gather":
-            return self._lookup(equation, operands[0], operands[1], index)
+            return selections.read_gather(self, equation, operands[0], operands[1], index)
         if name in ("slice", "dynamic_slice", "split"):
-            return self._slice(equation, equation.outvars.index(var), operands, index)
+            return selections.read_slice(self, equation, equation.outvars.index(var), operands, index)
         if name in ("concatenate", "stack", "pad"):
-            return self._part(equation, operands, index)
+            return selections.read_part(self, equation, operands, index)
         if name == "iota":
             return cast(index[equation.params["dimension"]].as_node(), variable.aval.dtype)
         if name == "cumsum" and not equation.params["reverse"] and variable.aval.dtype == _INT32:  # Keras's `arange`.
@@ -138,26 +150,43 @@ class Reader:
             if isinstance(sharding := equation.params.get("sharding"), NamedSharding):
                 self.constraints.append((sharding, tuple(axis.digits for axis in index)))
             return node
-        return None if node.operation == "array" and node.digits == set(digits_of(index)) else node
+        arrays = (x for x in expressions.walk(node) if x.operation == "array")
+        return None if any(extent(x.digits) == extent(digits_of(index)) for x in arrays) else node
 
     def _uniform(self, variable: Variable, equation: JaxprEqn, index: Index) -> Node | None:
         key, *bounds = (Variable(variable.scope, each) for each in equation.invars)
         if any(each.aval.shape for each in bounds) or [self.read(each, ()).number for each in bounds] != [0, 1]:
             return None
-        if variable.aval.shape[: key.aval.ndim] != key.aval.shape:  # Under `vmap`, each example may have a key.
+        of_key = index[: key.aval.ndim]  # Under `vmap`, each example may have a key.
+        if not variable.aval.shape[: len(of_key)] == key.aval.shape == tuple(extent(x.digits) for x in of_key):
             return None
-        inputs = self._array(variable, index), self._array(key, index[: key.aval.ndim])
+        inputs = self._array(variable, index), self._array(key, of_key)
         return create("uniform", variable.aval.dtype, *inputs)
 
     def _product(self, variable: Variable, equation: JaxprEqn, operands: list[Variable], index: Index) -> Node | None:
         shape = [operands[0].aval.shape[axis] for axis in equation.params["dimension_numbers"][0][0]]
         if not has_key(digits_of(index)) or 0 in shape:
             return None
-        feature = FIRST_FEATURE - self._slot(variable)
-        factors = map(self.read_operand, operands, operand_indices(equation, index, spread(feature, shape)))
-        inputs = (self._array(variable, index), *factors)
+        if math.prod(shape) == 1:  # An outer product, as of two padding masks.
+            factors = map(self.read, operands, operand_indices(equation, index, [()] * len(shape)))
+            return apply("mul", variable.aval.dtype, *(cast(x, variable.aval.dtype) for x in factors))
+        if len(shape) == 1 and (lookup := selections.read_one_hot_lookup(self, equation, operands, index, shape[0])):
+            return cast(lookup, variable.aval.dtype)
+        feature = FIRST_FEATURE - self.slot(variable)
+        indices = operand_indices(equation, index, spread(feature, shape))
+        inputs = (self._array(variable, index), *map(self.read_operand, operands, indices))
         detail = (equation.params["precision"], whole(feature, math.prod(shape)))
         return create("product", variable.aval.dtype, *inputs, detail=detail, digits=digits_of(index))
+
+    def _short_reduction(self, equation: JaxprEqn, operand: Variable, index: Index) -> Node | None:
+        """Unrolls a reduction over a few elements, such as `all` over stacked masks, or a distance in an image."""
+        (axis, *others), shape = equation.params["axes"] or (0, 0), operand.aval.shape
+        if others or not 0 < shape[axis] <= _LONGEST_UNROLLED:
+            return None
+        indices = ((*index[:axis], AxisIndex((), constant(at, _INT32)), *index[axis:]) for at in range(shape[axis]))
+        terms = [self.read(operand, each) for each in indices]
+        combine = functools.partial(apply, _REDUCTIONS[equation.primitive.name], operand.aval.dtype)
+        return None if any(x.has_product for x in terms) else functools.reduce(combine, terms)
 
     def _reduction(self, equation: JaxprEqn, operand: Variable, index: Index) -> Node | None:
         """A reduction over the keys of something that depends on a product. The row may also have a few sinks."""
@@ -170,8 +199,6 @@ class Reader:
             return self.read(operand, joined)
 
         size, first = math.prod(shape), self._first_key
-        if has_key(digits_of(index)):
-            return None
         if size == self._keys:
             row, sinks = read_at(list(map(AxisIndex, spread(KEY, shape)))), []
         elif len(axes) == 1 and first + self._keys <= size <= self._keys + _MOST_SINKS:
@@ -186,78 +213,6 @@ class Reader:
         for sink in sinks:
             node = apply("add" if operation == "sum" else "max", dtype, node, sink)
         return node
-
-    def _slice(self, equation: JaxprEqn, result: int, operands: list[Variable], index: Index) -> Node | None:
-        params, shape = equation.params, operands[0].aval.shape
-        if equation.primitive.name == "dynamic_slice":
-            if len(operands) != 1 + len(shape) or any(each.aval.dtype != _INT32 for each in operands[1:]):
-                return None
-            lasts = (constant(size - length, _INT32) for size, length in zip(shape, params["slice_sizes"], strict=True))
-            starts = [
-                ZERO if last is ZERO else apply("clamp", _INT32, ZERO, self.read(start, ()), last)
-                for start, last in zip(operands[1:], lasts, strict=True)
-            ]
-        elif equation.primitive.name == "split":
-            start = constant(sum(params["sizes"][:result]), _INT32)
-            starts = [start if axis == params["axis"] else ZERO for axis in range(len(shape))]
-        elif any(stride != 1 for stride in params["strides"] or ()):
-            return None
-        else:
-            starts = [constant(start, _INT32) for start in params["start_indices"]]
-        index = tuple(axis.shifted(start) for axis, start in zip(index, starts, strict=True))
-        for axis, size in zip(index, shape, strict=True):
-            if has_key(axis.digits) and size <= self._keys + _MOST_SINKS:
-                self._first_key = int(axis.start.number or 0) or self._first_key
-        return self.read(operands[0], index)
-
-    def _part(self, equation: JaxprEqn, operands: list[Variable], index: Index) -> Node | None:
-        """Finds the operand that holds all of the elements, where the result is put together from several."""
-        params, name = equation.params, equation.primitive.name
-
-        def inside(axis: AxisIndex, first: int, size: int) -> AxisIndex | None:
-            start = axis.start.number
-            if start is None or not first <= int(start) <= first + size - extent(axis.digits):
-                return None
-            return axis.shifted(constant(-first, _INT32))
-
-        if name == "pad":
-            if any(between for _, _, between in params["padding_config"]):
-                return None
-            sides = zip(index, params["padding_config"], operands[0].aval.shape, strict=True)
-            moved = [(axis, inside(axis, before, size)) for axis, (before, _, _), size in sides]
-            if any(not new and not axis.digits and axis.start.number is not None for axis, new in moved):
-                return self.read(operands[1], ())
-            within = tuple(new for _, new in moved if new)
-            return self.read(operands[0], within) if len(within) == len(index) else None
-        at, first = params["dimension" if name == "concatenate" else "axis"], 0
-        for operand in operands:
-            size = operand.aval.shape[at] if name == "concatenate" else 1
-            if axis := inside(index[at], first, size):
-                return self.read(operand, (*index[:at], *[axis] * (name == "concatenate"), *index[at + 1 :]))
-            first += size
-        return None
-
-    def _lookup(self, equation: JaxprEqn, table: Variable, starts: Variable, index: Index) -> Node | None:
-        """A `gather` that takes one entry along each axis that it indexes, and all of the others."""
-        params, shape = equation.params, table.aval.shape
-        numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
-        batch = tuple(axis for at, axis in enumerate(index) if at not in numbers.offset_dims)
-        digits = digits_of(batch)
-        if any(sizes[axis] != 1 for axis in numbers.start_index_map) or not has_key(digits):
-            return None
-        if all(digit.coordinate == KEY for digit in digits) or not math.prod(shape):
-            return None
-        dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-        sliced = [axis for axis in range(len(shape)) if axis not in dropped]
-        indices = {axis: index[at].as_node() for axis, at in zip(sliced, numbers.offset_dims, strict=True)}
-        for axis, at in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True):
-            indices[axis] = batch[at].as_node()
-        for at, axis in enumerate(numbers.start_index_map):
-            indices[axis] = self.read(starts, (*batch, AxisIndex((), constant(at, _INT32))))
-        fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-        fill = constant(params["fill_value"], table.aval.dtype) if fills else None
-        detail = (self._slot(table), params["mode"], fill)
-        return create("lookup", table.aval.dtype, *(indices.get(at, ZERO) for at in range(len(shape))), detail=detail)
 
 
 def _elementwise(equation: JaxprEqn, dtype: np.dtype, inputs: list[Node]) -> Node | None:

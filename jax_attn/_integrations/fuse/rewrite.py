@@ -13,11 +13,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jax_attn._integrations.fuse import call, scopes
+from jax_attn._integrations.fuse import call, custom_rules, scopes
 from jax_attn._integrations.fuse.liveness import Liveness
 from jax_attn._integrations.fuse.scopes import Scope, Variable
 from jax_attn._integrations.fuse.sites import Site
@@ -26,7 +28,6 @@ from jax_attn._problem import meshes
 
 Values = dict[Variable, Array]
 Results = list[Any]  # An array for each output, or None for one that nothing needs.
-Fuse = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class JitOptions(NamedTuple):
@@ -49,7 +50,7 @@ class JitOptions(NamedTuple):
 @dataclass(frozen=True)
 class Rewriter:
     liveness: Liveness
-    fuse_rule: Fuse  # Applied to a custom derivative rule, which is traced only when it is used.
+    fuse_rule: custom_rules.Fuse  # Applied to a custom derivative rule, which is traced only when it is used.
 
     def run(self, scope: Scope, outer: Values, inputs: Sequence[Array | None] = ()) -> Results:
         """Runs a scope on its last `inputs`. It closes over the others, which are among the `outer` values."""
@@ -84,6 +85,8 @@ class Rewriter:
         children, params = self.liveness.changed_children(scope, equation), equation.params
         if not children:
             return _bind(equation, *operands)
+        if equation.primitive.name == "remat2":
+            return self._checkpoint(children[0], equation, values)
         if children[0] in self.liveness.inlined:
             return self._run_inline(children[0], values)
 
@@ -91,15 +94,11 @@ class Rewriter:
         match equation.primitive.name:
             case "jit":
                 return self._jit(children[0], equation, values, operands)
-            case "remat2":
-                prevent_cse = params["prevent_cse"]
-                prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
-                return jax.checkpoint(first, prevent_cse=prevent_cse, policy=params["policy"])()
             case "scan":
                 return _scan(first, equation, operands)
             case "while":
                 initial = operands[params["cond_nconsts"] + params["body_nconsts"] :]
-                return lax.while_loop(lambda carry: first(carry)[0], bodies[1], initial)
+                return _while(first, bodies[1], initial, avals(children[0].jaxpr.outvars)[0].ndim)
             case "cond":
                 return lax.switch(operands[0], bodies)
             case "shard_map":
@@ -112,7 +111,11 @@ class Rewriter:
                     check_vma=params["check_vma"],
                 )(*operands)
             case "custom_jvp_call" | "custom_vjp_call" if not scopes.is_plain_call(equation):
-                return self._with_rule(equation, lambda *xs: self.run(children[0], {}, xs))(*operands)
+                with_rule = (
+                    custom_rules.with_jvp if equation.primitive.name == "custom_jvp_call" else custom_rules.with_vjp
+                )
+                original = functools.partial(_bind, equation)
+                return with_rule(lambda *xs: self.run(children[0], {}, xs), original, self.fuse_rule)(*operands)
         return first()
 
     def _jit(self, scope: Scope, equation: JaxprEqn, values: Values, operands: list[Any]) -> Results:
@@ -135,20 +138,24 @@ class Rewriter:
         finally:
             _jit_body.reset(token)
 
-    def _with_rule(self, equation: JaxprEqn, body: Callable[..., Results]) -> Callable[..., Results]:
-        """Gives the new body the derivative of the original call, with any attention in that replaced too."""
-        original = functools.partial(_bind, equation)
-        if equation.primitive.name == "custom_jvp_call":
-            with_jvp = jax.custom_jvp(body)
-            with_jvp.defjvp(self.fuse_rule(lambda primals, tangents: jax.jvp(original, primals, tangents)))
-            return with_jvp
-        with_vjp = jax.custom_vjp(body)
-        with_vjp.defvjp(self.fuse_rule(lambda *xs: jax.vjp(original, *xs)), lambda pull_back, ct: pull_back(ct))
-        return with_vjp
+    def _checkpoint(self, scope: Scope, equation: JaxprEqn, values: Values) -> Results:
+        """What a site outside reads from within, such as a bias's parts, becomes a further result."""
+        outside = (site for site in self.liveness.sites.values() if scope not in site.scope.lineage())
+        exported = [each for site in outside for each in site.slots.values() if scope in each.scope.lineage()]
+
+        def body() -> tuple[Results, Results]:
+            inner = dict(values)
+            return self._run_inline(scope, inner), [_read(inner, each) for each in exported]
+
+        prevent_cse = bool(np.any(equation.params["prevent_cse"]))
+        results, arrays = jax.checkpoint(body, prevent_cse=prevent_cse, policy=equation.params["policy"])()
+        values.update(zip(exported, arrays, strict=True))
+        return results
 
 
 def _read(values: Values, variable: Variable | None) -> Any:
-    return variable and (variable.var.val if isinstance(variable.var, Literal) else values.get(variable))
+    """None if nothing needs the variable. A literal is among the values if it was passed to a `jit`."""
+    return variable and values.get(variable, variable.var.val if isinstance(variable.var, Literal) else None)
 
 
 def _wanted_outputs(liveness: Liveness, scope: Scope) -> list[bool]:
@@ -174,9 +181,18 @@ def _bind(equation: JaxprEqn, *operands: Array) -> Results:
 
 
 def _replace(site: Site, slots: dict[int, Array]) -> Array:
-    (aval,) = avals(site.equation.outvars)
-    output, _ = meshes.by_propagation(_fused_attention, (aval.sharding.spec, None), slots, attention=site.attention)
-    return meshes.varying_as([aval], output)
+    (aval,), mesh = avals(site.equation.outvars), jax.sharding.get_abstract_mesh()
+    if not (mesh.manual_axes and mesh.explicit_axes):
+        output, _ = meshes.by_propagation(_fused_attention, (aval.sharding.spec, None), slots, attention=site.attention)
+        return meshes.varying_as([aval], output)
+    # Inside `shard_map`, JAX cannot differentiate what `by_propagation` makes of the Explicit axes that are left.
+    try:
+        output, _ = _fused_attention(slots, site.attention)
+    except Exception as error:
+        if type(error).__name__ != "ShardingTypeError":  # It has no public name.
+            raise
+        output, _ = _fused_attention(jax.reshard(slots, jax.P()), site.attention)
+    return meshes.varying_as([aval], jax.reshard(output, aval.sharding.spec))
 
 
 def _fused_attention(slots: dict[int, Array], attention: call.Attention) -> tuple[Array, None]:
@@ -195,8 +211,21 @@ def _scan(body: Callable[..., Results], equation: JaxprEqn, operands: list[Any])
     return [*carry, *ys]
 
 
+def _while(condition: Callable[..., Results], body: Callable[..., Results], initial: list[Array], rank: int) -> Results:
+    """`rank` is that of the condition. Under `vmap`, each example has its own, and stops changing when that fails."""
+
+    def step(carry: list[Array]) -> Results:
+        if not rank:
+            return body(carry)
+        (is_running,) = condition(carry)
+        masks = (lax.broadcast_in_dim(is_running, x.shape, range(rank)) for x in carry)
+        return list(map(lax.select, masks, body(carry), carry))
+
+    return lax.while_loop(lambda carry: jnp.any(condition(carry)[0]), step, initial)
+
+
 def _signature(liveness: Liveness, scope: Scope, top: Scope, imports: dict[Variable, int]) -> Iterator[Hashable]:
-    """Yields all that decides how `scope` is rewritten. What it reads from outside `top` is added to `imports`."""
+    """Yields all that decides how `scope` is rewritten. It numbers in `imports` what is read from outside `top`."""
 
     def identify(variable: Variable) -> Hashable:
         if top not in variable.scope.lineage():

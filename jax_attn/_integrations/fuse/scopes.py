@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import jax
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.sharding import Sharding
@@ -72,6 +73,10 @@ def has_shardings(equation: JaxprEqn) -> bool:
     return any(isinstance(each, Sharding) for each in shardings)
 
 
+def has_symbolic_shape(aval: object) -> bool:
+    return any(map(jax.export.is_symbolic_dim, getattr(aval, "shape", ())))
+
+
 def function_name(equation: JaxprEqn) -> str:
     """The name of the function that a call was traced from, if that is one of JAX's own."""
     jaxpr = equation.params.get("call_jaxpr") or equation.params.get("jaxpr")
@@ -128,6 +133,9 @@ class Scope:
 class Variable(NamedTuple):
     scope: Scope
     var: Var | Literal
+
+    def __hash__(self) -> int:
+        return hash((self.scope, id(self.var)))  # A literal has no hash.
 
     @property
     def aval(self) -> ShapedArray:

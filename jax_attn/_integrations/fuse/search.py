@@ -117,7 +117,8 @@ class Search:
         contents = (self._contents(open_jaxpr(each)) for each in jaxprs_in_params(equation.params))
         if not outputs and any(names >= {"exp", "reduce_sum", "dot_general"} for names in contents):
             missed = SoftmaxCandidate(scope, equation, len(self._candidates), is_summed=True, product=(scope, equation))
-            missed.reason = f"it is inside `{equation.primitive.name}`, which `fuse` does not rewrite"
+            name = "platform_dependent" if "branches_platforms" in equation.params else equation.primitive.name
+            missed.reason = f"it is inside `{name}`, which `fuse` does not rewrite"
             self._candidates.append(missed)
         return [_combined(list(each)) if any(each) else None for each in zip(*outputs, strict=True)]
 

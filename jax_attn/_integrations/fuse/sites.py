@@ -12,8 +12,8 @@ from jax_attn._integrations.fuse.expressions import Node, apply, cast
 from jax_attn._integrations.fuse.index_maps import AxisIndex, Index
 from jax_attn._integrations.fuse.indices import KEY, VALUE_FEATURE, NotFusable, whole
 from jax_attn._integrations.fuse.reader import Reader
-from jax_attn._integrations.fuse.scopes import Scope, Variable
-from jax_attn._mods.jaxprs import avals
+from jax_attn._integrations.fuse.scopes import Scope, Variable, has_symbolic_shape
+from jax_attn._mods.jaxprs import avals, is_float
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,9 @@ def find(scope: Scope, product: JaxprEqn, side: int, rewritten: set[Scope]) -> S
     described, variables = attention.describe(source), reader.variables
     slots = {slot: variables[slot] for slot in call.needed_slots(described)}
     _require_plain_shapes(*slots.values())
+    results = (Variable(scope, each.outvars[0]) for each in (product, last))
+    if any(x.aval.sharding.spec.unreduced or x.aval.manual_axis_type.unreduced for x in (*results, *slots.values())):
+        raise NotFusable("it has arrays that are `unreduced` over a mesh axis")
     shapes = {
         slot: jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype, weak_type=x.aval.weak_type) for slot, x in slots.items()
     }
@@ -76,7 +79,7 @@ def find(scope: Scope, product: JaxprEqn, side: int, rewritten: set[Scope]) -> S
 
 
 def _require_plain_shapes(*variables: Variable) -> None:
-    if any(jax.export.is_symbolic_dim(size) for each in variables for size in each.aval.shape):
+    if any(has_symbolic_shape(each.aval) for each in variables):
         raise NotFusable("its shapes are symbolic")
 
 
@@ -101,7 +104,7 @@ def _later_division(
             if (moved := index_maps.reshaped(index, before.shape, after.shape)) is None:
                 return None
             index = moved
-        elif name != "convert_element_type":
+        elif name != "convert_element_type" or not is_float(after) or after.dtype.itemsize < 2:
             return None
         var = equation.outvars[0]
     return None

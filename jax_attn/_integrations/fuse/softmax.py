@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_attn._integrations.fuse.expressions import (
+    TRUE,
     Node,
     apply,
     cast,
@@ -15,6 +16,7 @@ from jax_attn._integrations.fuse.expressions import (
     constant,
     constant_factor,
     negation,
+    substitute,
     two_values,
     walk,
     without_rounding,
@@ -40,7 +42,7 @@ class Softmax:
     sinks: tuple[Node, ...]
     is_shifted: bool  # Whether each row's largest score is subtracted. If not, a row of low scores gives 0 / 0.
     gates: tuple[Node, ...]
-    clears_nan: bool  # Whether a gate that depends on the key selects zeros after the division, and so drops NaN.
+    clears_nan: bool  # Whether a row that is -inf throughout gets weights of 0, and not 0 / 0.
     factors: tuple[Node, ...]  # These are the same for all keys, as are the divisors.
     divisors: tuple[Node, ...]
     dropout: RandomDrop | None
@@ -99,11 +101,11 @@ def match(weights: Node) -> Softmax:
     if not sums:
         raise NotNormalised("the exponentials are not divided by their sum over the keys")
 
-    rows = [x for x in _summands(sums[0]) if x.operation == "row_sum"]
-    extras = [x for x in _summands(sums[0]) if x not in rows]
+    total, guards = _without_floor(sums[0])
+    rows = [x for x in _summands(total) if x.operation == "row_sum"]
     if len(sums) > 1 or len(rows) != 1:
         if any(x.has_key for x in sums):
-            raise NotFusable("the softmax does not run over the axis that the second product sums over")
+            raise NotFusable("the softmax and the second product do not run over the same axes")
         raise NotFusable("the weights are divided by something other than the sum of the exponentials over the keys")
     summed = _Fraction().collect(rows[0].inputs[0])
     scores = exponential.base
@@ -114,16 +116,41 @@ def match(weights: Node) -> Softmax:
     if shifts and not any(_is_row_max(shift, scores) for shift in shifts):
         raise NotFusable("the exponentials are shifted by something other than the largest score of their row")
 
-    if shifts and not summed.gates:  # The sum is at least 1, so an epsilon that guards the division changes nothing.
-        extras = [x for x in extras if x.number is None or not 0 <= float(x.number) <= np.finfo(np.float32).eps]
+    extras = [x for x in _summands(total) if x not in rows]
+    guards += [x for x in extras if shifts and x.number is not None]
+    if guards and (summed.gates or len(shifts) != 1 or not _is_harmless(guards, shifts[0], scores)):
+        raise NotFusable("an epsilon in the softmax's sum may change the weights")
+    # With a shift of 0 in place of -inf, the guard turns an empty row's 0 / 0 into 0.
+    clears_nan = fraction.clears_nan or (bool(guards) and any(x.operation == "is_finite" for x in walk(*shifts)))
     for gate in summed.gates:
         scores = apply("select", scores.dtype, gate, scores, constant(-np.inf, scores.dtype))
     gates, dropout = _take_dropout(fraction.gates, summed.gates)
     divisors = tuple(x for x in fraction.below if x not in sums)
     if any(x.has_product for x in gates):
         raise NotFusable("a mask after the softmax depends on the scores")
-    sinks = tuple(_sink(term, shifts) for term in extras)
-    return Softmax(scores, sinks, bool(shifts), gates, fraction.clears_nan, tuple(fraction.above), divisors, dropout)
+    sinks = tuple(_sink(term, shifts) for term in extras if term not in guards)
+    return Softmax(scores, sinks, bool(shifts), gates, clears_nan, tuple(fraction.above), divisors, dropout)
+
+
+def _without_floor(total: Node) -> tuple[Node, list[Node]]:
+    """Splits `maximum(total, epsilon)`."""
+    floors = [x for x in total.inputs if x.number is not None] if total.operation == "max" else []
+    return next((x for x in total.inputs if x not in floors), total) if floors else total, floors
+
+
+def _is_harmless(epsilons: list[Node], shift: Node, scores: Node) -> bool:
+    """Whether they are lost in the sum's rounding. That is so if the sum is at least 1, as with exactly this shift."""
+    while (shift := without_rounding(shift)).operation != "row_max":
+        if shift.operation == "stop_gradient" or (
+            shift.operation == "max" and any(x.number == -np.inf for x in shift.inputs)
+        ):
+            shift = next(x for x in shift.inputs if x.has_product)
+        elif shift.operation == "select" and shift.inputs[0] is apply("is_finite", TRUE.dtype, shift.inputs[1]):
+            shift = shift.inputs[1]
+        else:
+            return False
+    is_exact = without_rounding(shift.inputs[0]) is without_rounding(scores)
+    return is_exact and all(0 <= float(x.number or 0) <= np.finfo(np.float32).eps for x in epsilons)
 
 
 def _take_exponential(fraction: _Fraction) -> _Exponential:
@@ -157,6 +184,19 @@ def _split_shifts(node: Node) -> _Exponential:
         terms = [apply("mul", node.dtype, cast(x, node.dtype), factor) for x in (inner.base, *inner.shifts)]
         return _Exponential(terms[0], tuple(terms[1:]))
     return _Exponential(node, ())
+
+
+def without_early_shift(scores: Node) -> Node:
+    """Drops a `- max(x)` that only masks, sums and positive factors follow. It then shifts all visible scores alike."""
+    node = scores
+    while len(inner := [x for x in node.inputs if x.has_product]) == 1:
+        is_mask = node.operation == "select" and any(x.number is not None for x in node.inputs[1:])
+        if not (is_mask or node.is_rounding or constant_factor(node) or node.operation == "add"):
+            return scores
+        (node,) = inner
+    if node.operation != "sub" or node.inputs[1].has_key or not _is_row_max(node.inputs[1], node.inputs[0]):
+        return scores
+    return substitute(scores, {node: node.inputs[0]})
 
 
 def _summands(node: Node) -> list[Node]:

@@ -1,44 +1,101 @@
-"""Lets a function that updates NNX or Keras state be traced, and applies the updates after it has run."""
+"""Lets a function that changes NNX or Keras state, or a list or a dict, be traced, and applies its changes later."""
 
 import functools
 import inspect
+import operator
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 
 # Takes a function without arguments, and returns its result, as computed by the rewritten program.
 Run = Callable[[Callable[[], Any]], Any]
+_UNCHANGED = object()
+
+
+@dataclass(frozen=True)
+class _Untraced:
+    """Carries any object through the result of a traced function."""
+
+    value: Any
 
 
 def call_with_state(run: Run, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any], writes: bool) -> Any:
-    """Calls `function` through `run`. Its models are those that are it, or that are its or its arguments' leaves."""
-    as_tree = (_as_tree(function), args, kwargs)
-    nnx, keras = sys.modules.get("flax.nnx"), sys.modules.get("keras")
-
-    def is_nnx(x: object) -> bool:
-        return bool(nnx and isinstance(x, nnx.Pytree | nnx.Variable))
-
-    leaves, tree = jax.tree.flatten(as_tree, is_nnx)
-    models = {at: x for at, x in enumerate(leaves) if is_nnx(x)}
-    layers = [x for x in leaves if keras and isinstance(x, keras.Layer)]
-
-    def call(copies: dict[int, object]) -> Any:
-        given = [copies.get(at, x) for at, x in enumerate(leaves)]
-        function, args, kwargs = arguments = jax.tree.unflatten(tree, given)
-        result = function(*args, **kwargs)
-        after, tree_after = jax.tree.flatten(arguments, is_nnx)
-        if (tree_after, list(map(id, after))) != (tree, list(map(id, given))):
-            raise TypeError(
-                "The function that was given to `fuse` changes a list or a dict among its arguments, and the change "
-                "would be lost. Return the new values instead, as you would under `jax.jit`."
-            )
-        return result
-
-    if layers:
+    """Calls `function` through `run`. Its state is whatever can be reached from it and its arguments, as pytrees."""
+    arguments = (_as_tree(function), args, dict(kwargs))
+    parts = list({id(x): x for x in _parts(arguments)}.values())
+    containers, models = [x for x in parts if isinstance(x, dict | list)], [x for x in parts if _is_nnx(x)]
+    if (keras := sys.modules.get("keras")) and (layers := [x for x in parts if isinstance(x, keras.Layer)]):
         run = functools.partial(_with_keras_state, run, layers, writes)
-    return _with_nnx_state(run, models, writes, call) if models else run(lambda: call({}))
+
+    def call(replacements: Mapping[int, object]) -> tuple[Any, list[list | None]]:
+        """Returns the result, and the new items of each list or dict that the function has changed."""
+        original = list(map(_items, containers))
+        try:
+            function, args, kwargs = _replaced(arguments, replacements) if replacements else arguments
+            before = list(map(_items, containers))
+            result = function(*args, **kwargs)
+            return result, list(map(_changes, containers, before))
+        finally:
+            for container, items in zip(containers, original, strict=True):
+                _refill(container, items)
+
+    result, changes = _with_nnx_state(run, models, writes, call) if models else run(lambda: call({}))
+    for container, change in zip(containers, changes, strict=True):
+        if writes and change is not None:
+            old = _items(container)
+            _refill(container, {key.value: old[key.value] if x is _UNCHANGED else x for key, x in change})
+    return result
+
+
+def _is_nnx(x: object) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return bool(nnx and isinstance(x, nnx.Pytree | nnx.Variable))
+
+
+def _children(x: object) -> tuple[list, Any]:
+    """One level of a pytree, and its structure."""
+    return jax.tree.flatten(x, is_leaf=lambda each: each is not x)
+
+
+def _parts(x: object) -> Iterator[object]:
+    """`x` and all that it holds, down to NNX's objects."""
+    yield x
+    for child in () if _is_nnx(x) else x.values() if isinstance(x, dict) else _children(x)[0]:
+        if child is not x:
+            yield from _parts(child)
+
+
+def _replaced(x: Any, replacements: Mapping[int, object]) -> Any:
+    """Replaces parts of `x`, which are given by their ids. Lists and dicts are changed in place."""
+    if id(x) in replacements or _is_nnx(x):
+        return replacements.get(id(x), x)
+    if isinstance(x, dict | list):
+        _refill(x, {key: _replaced(item, replacements) for key, item in _items(x).items()})
+        return x
+    children, structure = _children(x)
+    new = [child if child is x else _replaced(child, replacements) for child in children]
+    return x if all(map(operator.is_, new, children)) else jax.tree.unflatten(structure, new)
+
+
+def _items(container: dict | list) -> dict:
+    return dict(container if isinstance(container, dict) else enumerate(container))
+
+
+def _changes(container: dict | list, before: dict) -> list[tuple[_Untraced, object]] | None:
+    """None if it still holds the items `before`. Otherwise all of its keys, each with its item if that is new."""
+    items = _items(container)
+    if list(items) == list(before) and all(map(operator.is_, items.values(), before.values())):
+        return None
+    return [(_Untraced(key), _UNCHANGED if key in before and x is before[key] else x) for key, x in items.items()]
+
+
+def _refill(container: dict | list, items: dict) -> None:
+    if _changes(container, items) is not None:
+        container.clear()
+        container.update(items) if isinstance(container, dict) else container.extend(items.values())
 
 
 def _as_tree(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,7 +111,7 @@ def _call(function: Callable[..., Any], /, *args: object, **kwargs: object) -> A
     return function(*args, **kwargs)
 
 
-def _with_nnx_state(run: Run, models: dict[int, object], writes: bool, call: Callable[[dict], Any]) -> Any:
+def _with_nnx_state(run: Run, models: list[object], writes: bool, call: Callable[[dict], Any]) -> Any:
     """Calls the function on copies of the models, since NNX allows no update from within another trace."""
     from flax import nnx
 
@@ -63,7 +120,8 @@ def _with_nnx_state(run: Run, models: dict[int, object], writes: bool, call: Cal
         with nnx.merge_context(tag, True) as inner:
             copies = inner.merge(graph, state)
         structure, before = nnx.graphdef(copies), _array_ids(nnx.to_flat_state(nnx.state(copies)))
-        result = call(copies)
+        result = call(dict(zip(map(id, models), copies, strict=True)))
+        result = _replaced(result, {id(copy): _Untraced(model) for copy, model in zip(copies, models, strict=True)})
         if nnx.graphdef(copies) != structure:
             with nnx.split_context(tag) as splitter:
                 return result, *splitter.split(copies)
@@ -80,7 +138,8 @@ def _with_nnx_state(run: Run, models: dict[int, object], writes: bool, call: Cal
                 merger.merge(new_graph, new_state)
         elif writes:
             nnx.update(models, new_state)
-    return result
+    originals = (x for x in _parts(result) if isinstance(x, _Untraced) and _is_nnx(x.value))
+    return _replaced(result, {id(x): x.value for x in originals})
 
 
 def _array_ids(flat_state: Iterable[tuple[tuple, object]]) -> dict[tuple, list[int]]:

@@ -25,7 +25,13 @@ class TracedFunction:
             self._leaves = [_TRACED if isinstance(x, jax.core.Tracer) else x for x in leaves]
             return [x for x in leaves if isinstance(x, jax.core.Tracer)]
 
-        self._jaxpr = jax.make_jaxpr(traced_leaves)()
+        try:
+            self._jaxpr = jax.make_jaxpr(traced_leaves)()
+        except jax.errors.TracerArrayConversionError as error:
+            error.add_note(
+                "`fuse` passes NumPy arrays on as they are. To index one, give it to `jax.device_put` first."
+            )
+            raise
         self._run: Callable[[], Results]
         equations = self._jaxpr.jaxpr.eqns
         if _is_one_jit(self._jaxpr):

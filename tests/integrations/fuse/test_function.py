@@ -62,14 +62,27 @@ def test_it_decorates_a_method_and_sees_the_objects_changes():
     assert layer.__call__.explain(*INPUTS).sites[0].implementation == "cpu"
 
 
-def test_a_change_to_an_argument_is_not_lost():
-    def function(arrays):
-        arrays["query"] = masked_attention(**arrays)
+def test_changes_to_lists_and_dicts_reach_the_caller():
+    def function(batch):
+        batch["cache"].append(masked_attention(batch.pop("query"), batch[1], batch[None]))
+        return list(batch)
 
+    def run(function):
+        cache = [object]
+        batch = {"query": INPUTS[0], None: INPUTS[2], 1: INPUTS[1], "cache": cache}
+        assert function(batch) == list(batch) == [None, 1, "cache"] and batch["cache"] is cache
+        assert cache[0] is object
+        return cache[1:]
+
+    assert largest_error(run(jax_attn.fuse(function)), run(function)) < 1e-5
     arrays = dict(ARRAYS)
-    with pytest.raises(TypeError, match=r"changes a list or a dict.*Return the new values"):
-        jax_attn.fuse(function)(arrays)
+    jax_attn.fuse(lambda x: x.update(query=masked_attention(**x))).explain(arrays)
     assert arrays["query"] is ARRAYS["query"]
+
+
+def test_indexing_a_numpy_argument_gets_the_remedy():
+    with pytest.raises(jax.errors.TracerArrayConversionError, match="device_put"):
+        jax_attn.fuse(lambda table: table[jnp.arange(3)])(np.ones(5))
 
 
 def test_what_is_not_a_function_is_refused():
@@ -83,8 +96,8 @@ def test_the_report_names_each_line_and_what_runs_or_why_not():
         "2 of 3 fused",
         f"  {line_with('The fused line')}: runs on cpu, as float32 [batch=2, heads=4, kv_heads=4, q_len=40, kv_len=40],"
         " with is_causal (2 times)",
-        f"  {line_with('The other line')}: not fused, because the softmax does not run over the axis that the second "
-        "product sums over",
+        f"  {line_with('The other line')}: not fused, because the softmax and the second product do not run over the "
+        "same axes",
     ]
 
 
@@ -108,6 +121,7 @@ def only_warning(function, *arguments):
         fused(*arguments)
         jax.eval_shape(lambda: jax.tree.leaves(fused(*arguments))[0])
     (warning,) = caught
+    assert warning.filename == __file__
     return str(warning.message)
 
 
@@ -141,6 +155,16 @@ def test_a_differentiated_function_warns_with_the_remedy(differentiate):
         assert largest_error(jax_attn.fuse(function)(*INPUTS), function(*INPUTS)) < 1e-5
 
 
+def quantised_before_the_division(query, key, value):
+    weights = jnp.exp(scores_of(query, key))
+    output = output_of(weights, value).astype(np.int8).astype(np.float32)
+    return output / weights.sum(axis=-1).swapaxes(1, 2)[..., None]
+
+
+def router(tokens, weights, experts):
+    return jnp.einsum("bte,bted->btd", jax.nn.softmax(jnp.matmul(tokens[:, :, 0], weights[0, 0].T)), experts)
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
@@ -148,9 +172,11 @@ def test_a_differentiated_function_warns_with_the_remedy(differentiate):
         (attention(lambda s: jnp.cumsum(s, axis=-1)), "do not come from a matrix product"),
         (attention(lambda s: s.astype(jnp.float8_e4m3fn).astype(s.dtype)), "float8"),
         (lambda *x: attention()(*(each[:, :1] for each in x)), "only one key"),
+        (quantised_before_the_division, "not divided by their sum"),
+        (router, "nothing to gain"),
         (jax.custom_batching.sequential_vmap(attention()), "inside `custom_vmap_call`"),
     ],
-    ids=["sqrt", "cumsum", "float8", "one key", "unknown call"],
+    ids=["sqrt", "cumsum", "float8", "one key", "quantised", "router", "unknown call"],
 )
 def test_each_miss_has_its_reason(function, reason):
     assert reason in only_warning(function, *INPUTS)

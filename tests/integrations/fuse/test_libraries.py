@@ -13,7 +13,7 @@ from flax import linen as nn
 from flax import nnx
 
 import jax_attn
-from support.fusing import LENGTH, assert_fused, causal, largest_error, normal
+from support.fusing import LENGTH, assert_fused, causal, largest_error, masked_attention, normal
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +59,23 @@ def test_equinox_with_one_head_under_vmap():
     assert largest_error(*gradients) < 1e-5
     (site,) = jax_attn.fuse(layer).explain(X[0], X[0], X[0], key=KEY).sites
     assert site.options == ("dropout_rate",)
+
+
+def test_equinox_state():
+    class Cached(eqx.Module):
+        keys: eqx.nn.StateIndex
+
+        def __init__(self):
+            self.keys = eqx.nn.StateIndex(jnp.ones((2, LENGTH, 1, 32)))
+
+        def __call__(self, x, state):
+            return masked_attention(x, state.get(self.keys), x), state.set(self.keys, x)
+
+    def run(fuse):
+        model, state = eqx.nn.make_with_state(Cached)()
+        return fuse(model)(jnp.asarray(X[:, :, None]), state)
+
+    assert largest_error(run(jax_attn.fuse), run(lambda f: f)) < 1e-5
 
 
 @pytest.mark.parametrize("method", ["call", "stateless_call"])
@@ -126,6 +143,12 @@ def test_an_nnx_model_that_changes_nothing_may_be_closed_over_by_jax_jit():
     model = Stateful()
     model.eval()
     assert largest_error(jax.jit(jax_attn.fuse(model))(X), model(X)) < 1e-5
+
+
+def test_a_returned_nnx_model_is_the_one_that_was_given():
+    models = [Stateful()]
+    model = models[0]
+    assert jax_attn.fuse(lambda models: (models[0](X), models[0]))(models)[1] is model is models[0]
 
 
 def test_explain_changes_no_nnx_state():

@@ -114,3 +114,28 @@ def test_a_low_bias_rounds_16_bit_scores_away():
     inputs = [jnp.asarray(x, jnp.bfloat16) for x in INPUTS]
     function = attention(lambda s: s + bias)
     assert fusing.largest_error(jax_attn.fuse(function)(*inputs), function(*inputs)) < 0.02
+
+
+def written_out(fill, shift, total):
+    def function(query, key, value):
+        scores = jnp.where(left_padded(), scores_of(query, key), fill)
+        exponentials = jnp.exp(scores - jax.lax.stop_gradient(shift(scores.max(axis=-1, keepdims=True))))
+        return output_of(exponentials / total(exponentials.sum(axis=-1, keepdims=True)), value)
+
+    return function
+
+
+@pytest.mark.parametrize("total", [lambda x: x + 1e-9, lambda x: jnp.maximum(x, 1e-9)], ids=["added", "floor"])
+def test_an_epsilon_in_the_sum_is_dropped_only_where_the_sum_is_at_least_one(total):
+    assert_fused(written_out(-1e9, lambda x: x, total), *INPUTS)
+    assert_fused(written_out(-np.inf, lambda x: jnp.where(jnp.isfinite(x), x, 0), total), *INPUTS)
+    for shift in (lambda x: jnp.maximum(x, 0), lambda x: x / 2):
+        with pytest.warns(UserWarning, match="an epsilon"):
+            fusing.assert_same(written_out(-1e9, shift, total), *INPUTS, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("fill", [-3.0, -1e4])
+def test_a_shift_before_a_fill_that_may_not_hide_stays(fill):
+    function = attention(lambda s: jnp.where(causal(), s - s.max(axis=-1, keepdims=True), fill))
+    with pytest.warns(UserWarning, match="a maximum over their row"):
+        fusing.assert_same(function, *INPUTS, tolerance=1e-6)

@@ -36,6 +36,13 @@ def t5_bias(scores):
     return jnp.asarray(normal(8, HEADS))[bucket].transpose(2, 0, 1)
 
 
+def after_a_prefix(scores):
+    """The first 5 keys are visible unless they are padding, the next 2 always, and the rest causally."""
+    batch, _, length, _ = scores.shape
+    parts = (ids(scores, 2)[:, None, :5] > 1, jnp.ones((1, 1, 2), bool), causal(length)[None, :, 7:])
+    return jnp.concatenate([jnp.broadcast_to(x, (batch, length, x.shape[-1])) for x in parts], axis=-1)[:, None]
+
+
 def segments(scores):
     return ids(scores, 9)[:, None, :, None] == ids(scores, 9)[:, None, None]
 
@@ -55,6 +62,22 @@ COMPUTED = {
     "segments": (hiding(segments), "query_segment_ids key_value_segment_ids"),
     "padding": (hiding(lambda s: (ids(s, 9) > 1)[:, None, None]), "mask"),
     "earlier chunks": (hiding(lambda s: keys(s) // 8 <= queries(s) // 8), "mask_mod"),
+    "outer product": (
+        hiding(lambda s: jnp.einsum("bt,bs->bts", *[1.0 * (ids(s, 9) > 1)] * 2)[:, None] > 0),
+        "mask_mod",
+    ),
+    "stacked masks": (
+        hiding(lambda s: jnp.stack([causal(s.shape[-1]), keys(s) + 3 > queries(s)]).all(0)),
+        "is_causal local_window_size",
+    ),
+    "after a prefix": (hiding(after_a_prefix), "mask_mod"),
+    "rows by position": (hiding(lambda s: causal(s.shape[-1])[3 * ids(s, 2)][:, None]), "mask_mod"),
+    "counted ones": (hiding(lambda s: (x := jnp.ones(s.shape[-2:], np.int32)).cumsum(0) >= x.cumsum(1)), "is_causal"),
+    "shifted first": (lambda s: hiding(lambda s: causal(s.shape[-1]))(s - s.max(axis=-1, keepdims=True)), "is_causal"),
+    "one-hot buckets": (
+        lambda s: s + jnp.einsum("kn,tsk->nts", normal(8, HEADS), jax.nn.one_hot(keys(s) - queries(s), 8)),
+        "score_mod",
+    ),
     "cap": (lambda s: 3 * jnp.tanh(s / 3), "logits_soft_cap"),
     "alibi": (lambda s: s + normal(HEADS, 1, 1) * abs(keys(s) - queries(s)) / 50, "score_mod"),
     "t5": (lambda s: s + t5_bias(s), "score_mod"),
@@ -132,6 +155,16 @@ def test_no_layout_is_transposed(axes):
     inputs = [np.einsum(f"btnd->{axes}", x) for x in INPUTS]
     assert_fused(function, *inputs)
     assert fusing.temporary_bytes(jax_attn.fuse(function), *inputs) < INPUTS[0].nbytes / 2
+
+
+@pytest.mark.parametrize("constant", ["query", "key", "value"])
+def test_an_input_may_be_a_constant(constant):
+    def function(query, key, value):
+        ramp = jnp.broadcast_to(jnp.arange(LENGTH, dtype=np.float32)[:, None, None], value.shape)
+        constants = {"query": jnp.zeros(query.shape), "key": ramp / LENGTH, "value": ramp}
+        return attention()(**{"query": query, "key": key, "value": value, constant: constants[constant]})
+
+    assert_fused(function, *INPUTS)
 
 
 def test_a_softmax_over_two_axes_of_an_image():

@@ -91,3 +91,32 @@ def test_a_sharding_that_the_model_asks_for_reaches_the_kernels(constrained):
         function = jax.jit(function, in_shardings=NamedSharding(mesh, SPEC), out_shardings=NamedSharding(mesh, SPEC))
     assert kernel_shapes(jax_attn.fuse(lambda *x: 2 * function(*x)), *INPUTS[:3]) == {"1,24,2,8"}
     assert np.allclose(jax_attn.fuse(function)(*INPUTS[:3]), function(*INPUTS[:3]), atol=1e-5)
+
+
+def test_a_constraint_on_a_bias_stays():
+    def function(query, key, value, bias):
+        bias = jax.lax.with_sharding_constraint(2 * bias, NamedSharding(mesh_of(AxisType.Auto), P("model")))
+        return fusing.attention(lambda scores: scores + bias)(query, key, value)
+
+    assert "sharding_constraint" in str(jax.make_jaxpr(jax_attn.fuse(function))(*INPUTS[:3], normal(4, 24, 24)))
+
+
+@pytest.mark.parametrize("has_mod", [False, True])
+def test_explicit_axes_that_a_shard_map_leaves(has_mod):
+    def local(query, key, value):
+        bias = (key[0, :, :, 0].T[:, None] * query[0, :, :, 0].T[..., None]) if has_mod else 0
+        return fusing.attention(lambda s: jnp.where(causal(24), s + bias, -1e9))(query, key, value)
+
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
+        function = jax.shard_map(local, in_specs=P("data"), out_specs=P("data"), axis_names={"data"})
+        fusing.assert_fused(function, *placed(mesh)[:3])
+
+
+def test_a_result_that_is_left_unreduced_stays():
+    def function(query, key, value):
+        weights = jax.nn.softmax(scores_of(query, key))
+        return jax.reshard(jnp.einsum("bnts,bsnd->btnd", weights, value, out_sharding=P(unreduced={"model"})), P())
+
+    with jax.set_mesh(mesh_of(AxisType.Explicit)), pytest.warns(UserWarning, match="unreduced"):
+        inputs = jax.device_put(INPUTS[:3], (P(), P(None, "model"), P(None, "model")))
+        assert largest_error(jax.jit(jax_attn.fuse(function))(*inputs), jax.jit(function)(*inputs)) < 1e-6

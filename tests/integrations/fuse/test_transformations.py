@@ -56,6 +56,47 @@ def test_while_loop():
     assert results[0] > 1 and largest_error((results, tangents), jax.jvp(model, INPUTS, INPUTS)) < 1e-4
 
 
+def test_a_batched_while_loop_stops_for_each_example():
+    def function(query, key, value):
+        def loop(steps):
+            return lax.while_loop(
+                lambda c: c[0] < steps, lambda c: (c[0] + 1, masked_attention(c[1], key, value)), (0, query)
+            )
+
+        return jax.vmap(loop)(jnp.array([1, 3]))
+
+    assert largest_error(jax.jit(jax_attn.fuse(function))(*INPUTS), jax.jit(function)(*INPUTS)) < 1e-5
+
+
+def test_a_jitted_layer_may_get_python_numbers():
+    layer = jax.jit(lambda query, key, value, by: masked_attention(query * by, key, value))
+    assert_fused(
+        lambda query, key, value: layer(query, key, value, 0.5) - layer(query, key, value, 2.0), *INPUTS, count=2
+    )
+
+
+@pytest.mark.parametrize("kind", [jax.custom_jvp, jax.custom_vjp])
+def test_a_function_with_a_rule_may_close_over_a_constant(kind):
+    mask = causal()
+    function = kind(lambda *x: masked_attention(*x, mask))
+    if kind is jax.custom_jvp:
+        function.defjvp(lambda x, t: (function(*x), t[0] + t[2]))
+    else:
+        function.defvjp(lambda *x: (function(*x), None), lambda _, ct: (ct, None, -ct))
+    assert_fused(lambda *x: function(*x), *INPUTS)
+
+
+def test_a_checkpoint_that_only_makes_a_bias_stays(capsys):
+    def function(query, key, value, pairs):
+        bias = jax.checkpoint(lambda: jnp.tanh(jnp.sin(pairs[..., None] * jnp.arange(7)) @ jnp.ones(7)))()
+        return fusing.attention(lambda scores: scores + bias)(query, key, value)
+
+    pairs = fusing.normal(LENGTH, LENGTH)
+    assert_fused(function, *INPUTS, pairs)
+    print_saved_residuals(loss_of(jax_attn.fuse(function)), *INPUTS, pairs)
+    assert "[40,40,7]" not in capsys.readouterr().out
+
+
 def test_the_parts_may_be_in_different_calls():
     def function(query, key, value):
         scores, doubled = jax.jit(lambda: (scores_of(query, jnp.sin(key)), 2 * value))()
@@ -231,4 +272,7 @@ def test_symbolic_shapes_stay():
     with pytest.warns(UserWarning, match="its shapes are symbolic"):
         exported = jax.export.export(jax.jit(jax_attn.fuse(masked_attention)))(shape, shape, shape)
     inputs = [x[:, :, :2, :8] for x in INPUTS]
+    cache = jax.ShapeDtypeStruct(jax.export.symbolic_shape("s, s", constraints=["s >= 40"]), bool)
+    sliced = jax_attn.fuse(lambda mask: masked_attention(*inputs, lax.dynamic_slice(mask, (1, 0), (LENGTH, LENGTH))))
+    assert sliced.explain(cache).sites[0].implementation == "cpu"
     assert largest_error(exported.call(*inputs), masked_attention(*inputs)) < 1e-6
