@@ -1,4 +1,4 @@
-"""Times `fuse` on the default device: python scripts/time_fuse.py. It needs the package `gemma`."""
+"""Times `fuse` on the default device: python scripts/time_fuse.py. It needs the extra `models`."""
 
 import statistics
 import time
@@ -68,7 +68,7 @@ def time_layer(length: int, is_mask_given: bool = False) -> None:
 
 
 def time_tracing(layers: int = 24) -> None:
-    """Every trace starts with empty caches, as in a new process."""
+    """JAX's caches are emptied before each trace."""
     kinds = gm.nn.config.make_attention_layers_types(tuple(gm.nn.AttentionType), num_layers=layers)
     sizes = (1000, FEATURES, 4 * FEATURES, HEADS, HEAD_DIM, KV_HEADS)
     config = gm.nn.config.TransformerConfig(

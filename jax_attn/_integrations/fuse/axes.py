@@ -67,8 +67,8 @@ def choose_axes(
     nodes = walk(*(each.node for each in products), value, scores, *per_row, *filter(None, [uniform]))
     atoms = Atoms([*digits, *(digit for node in nodes for digit in node.digits)])
     key = tuple(x for x in atoms.of(digits) if x.coordinate == KEY)
-    memory_order = {x: at for at, x in enumerate(atoms.of(itertools.chain(*products[0].query.detail[1])))}
-    rows = sorted((x for x in atoms.of(digits) if x.coordinate >= 0), key=lambda x: memory_order.get(x, -1))
+    query_order, key_order = (atoms.of(itertools.chain(*x.detail[1])) for x in (products[0].query, products[0].key))
+    rows = sorted((x for x in atoms.of(digits) if x.coordinate >= 0), key=lambda x: _place(x, query_order))
     of_keys = set(rows) & set(atoms.of(digit for each in products for digit in each.key.digits))
     of_values = set(rows) & set(atoms.of(value.digits))
     shared = [x for x in rows if x not in of_keys | of_values]
@@ -93,18 +93,24 @@ def choose_axes(
         split -= 1
     split = max(split - 1, 0)
 
-    def is_before_query(axis: Sequence[Digit]) -> bool:
+    def is_before_tokens(axis: Sequence[Digit]) -> bool:
+        """In memory. Where the queries and the keys disagree, the longer of the two are not transposed."""
+        if axis and axis[0] in key_order and extent(key) > extent(query):
+            return _place(axis[0], key_order) < _place(key[0], key_order)
         return bool(axis and query) and rows.index(axis[0]) < rows.index(query[0])
 
-    if split == 0 and is_before_query(rest) and not is_before_query(rest[1:]):
+    if split == 0 and is_before_tokens(rest) and not is_before_tokens(rest[1:]):
         split = 1
     batch, heads = tuple(rest[:split][-1:]), rest[split:]
-    is_time_major = bool(batch and query) and not is_before_query(batch)
-    layout = (
-        Layout.HEADS_FIRST if is_before_query(heads) else Layout.TIME_MAJOR if is_time_major else Layout.BATCH_MAJOR
-    )
+    layout = Layout.TIME_MAJOR if batch and not is_before_tokens(batch) else Layout.BATCH_MAJOR
+    layout = Layout.HEADS_FIRST if is_before_tokens(heads) else layout
     kv_heads, group = (tuple(x for x in heads if (x in shared) == is_shared) for is_shared in (False, True))
     return CallAxes((*mapped, *rest[:split][:-1]), batch, kv_heads, group, query, key, layout, atoms)
+
+
+def _place(digit: Digit, order: Digits) -> int:
+    """An axis that an array lacks counts as its outermost."""
+    return order.index(digit) if digit in order else -1
 
 
 def _choose_query(shared: list[Digit], scores: Node, atoms: Atoms) -> Digits:

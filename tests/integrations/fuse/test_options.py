@@ -167,6 +167,17 @@ def test_an_input_may_be_a_constant(constant):
     assert_fused(function, *INPUTS)
 
 
+@pytest.mark.parametrize("axes", ["bskd", "bksd"])
+def test_a_decoding_step_does_not_transpose_its_cache(axes):
+    def function(query, key, value):
+        scores = jnp.where(jnp.arange(1000) < 900, jnp.einsum(f"bkgd,{axes}->bkgs", query, key), -1e9)
+        return jnp.einsum(f"bkgs,{axes}->bkgd", jax.nn.softmax(scores), value)
+
+    cache = np.einsum(f"bskd->{axes}", normal(2, 1000, 3, 16))
+    assert_fused(function, normal(2, 3, 4, 16), cache, cache)
+    assert fusing.temporary_bytes(jax_attn.fuse(function), normal(2, 3, 4, 16), cache, cache) < cache.nbytes / 2
+
+
 def test_a_softmax_over_two_axes_of_an_image():
     def function(*inputs):
         query, key, value = (x.reshape(BATCH, 5, 8, HEADS, -1) for x in inputs)

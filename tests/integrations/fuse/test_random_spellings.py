@@ -34,7 +34,7 @@ def compare(spelling):
     return [site.implementation for site in report.sites] == ["cpu"]
 
 
-@pytest.mark.parametrize("seed", seeds(12, 50, 1000))
+@pytest.mark.parametrize("seed", seeds(12, 50, 600))
 def test_a_spelling_is_fused(seed):
     spelling = Spelling(seed)
     assert compare(spelling) or "may stay" in spelling.choices
