@@ -114,7 +114,7 @@ def _row_expressions(weights: Softmax) -> tuple[Node, ...]:
 def describe(source: SecondProduct) -> Attention:
     """Raises `NotFusable` unless the product can be proved to be attention."""
     weights = softmax.match(source.weights)
-    products, expression = take_products(weights.scores)
+    products, expression = take_products(weights.scores, source.value)
     operands = (source.value, *(x for each in products for x in each))
     if not all(x.is_float and x.dtype.itemsize > 1 for x in operands):
         raise NotFusable("the queries, keys and values are not all floats of 16 bits or more")

@@ -22,7 +22,7 @@ class QueryKeyProduct(NamedTuple):
         return self.node.detail[1]
 
 
-def take_products(scores: Node) -> tuple[tuple[QueryKeyProduct, ...], Node]:
+def take_products(scores: Node, value: Node) -> tuple[tuple[QueryKeyProduct, ...], Node]:
     """Returns the products that the kernels compute as one, and the scores with the first in place of their sum.
 
     There are several where a model adds them up, as MLA does with its rotary part. Any other product, such as one that
@@ -37,7 +37,10 @@ def take_products(scores: Node) -> tuple[tuple[QueryKeyProduct, ...], Node]:
         raise NotFusable(NO_PRODUCT)
     # The one with the most elements, and of those the one whose keys serve the most queries.
     taken = [max(candidates.values(), key=lambda x: (extent(x.node.digits), -extent(_rows(x.key))))]
-    while found := _next_summand(scores, taken[0], candidates):
+    # Keys that differ between queries, as those of a pair bias do, would leave nothing for the kernels to share.
+    own_axes = {digit.coordinate for digit in _rows(taken[0].key) + _rows(value)}
+    alike = {node: x for node, x in candidates.items() if all(digit.coordinate in own_axes for digit in _rows(x.key))}
+    while found := _next_summand(scores, taken[0], alike):
         total, summand = found
         taken.append(summand)
         scores = substitute(scores, {total: cast(taken[0].node, total.dtype)})
@@ -52,14 +55,9 @@ def _next_summand(
         terms = set(map(without_rounding, total.inputs)) if total.operation == "add" else set()
         if len(terms) != 2 or first.node not in terms or not terms <= candidates.keys():
             continue
-        (other,) = (candidates[x] for x in terms - {first.node})
-        # Keys that differ between queries, as those of a pair bias do, would leave nothing for the kernels to share.
-        axes = [{digit.coordinate for digit in _rows(each.key)} for each in (first, other)]
-        is_shared = any(digit.coordinate not in axes[0] | axes[1] for digit in _rows(first.query))
-        if (is_shared or axes[1] <= axes[0]) and terms.isdisjoint(
-            walk(substitute(scores, {total: constant(2, total.dtype)}))
-        ):
-            return total, other
+        if terms.isdisjoint(walk(substitute(scores, {total: constant(2, total.dtype)}))):
+            (other,) = terms - {first.node}
+            return total, candidates[other]
     return None
 
 
