@@ -94,7 +94,7 @@ def test_keras_with_its_seeds_and_statistics(method):
         return fuse(model.stateless_call)(*values, X, training=training)
 
     assert largest_error(run(jax_attn.fuse, False), run(lambda f: f, False)) < 1e-5
-    assert largest_error(run(jax_attn.fuse, True)[1], run(lambda f: f, True)[1]) < 1e-6
+    assert largest_error(run(jax_attn.fuse, True)[1], run(lambda f: f, True)[1], floor=0) < 1e-5
     model = make()
     assert jax_attn.fuse(model).explain(X, training=True).sites[0].options == ("is_causal", "dropout_rate")
     assert largest_error(*([x.value for x in each.variables] for each in (model, make()))) == 0

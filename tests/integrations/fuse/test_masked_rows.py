@@ -31,6 +31,20 @@ def test_a_row_that_is_masked_whole_is_the_mean_of_the_values(fill):
     np.testing.assert_allclose(jax_attn.fuse(function)(*INPUTS)[1, 3], INPUTS[2][1].mean(axis=0), atol=1e-6)
 
 
+def test_a_window_that_runs_past_the_last_key():
+    window = attention(lambda s: jnp.where(jnp.arange(LENGTH)[:, None] - jnp.arange(30) < 10, s, -1e9))
+    assert assert_fused(window, INPUTS[0], *(x[:, :30] for x in INPUTS[1:])) == {"local_window_size"}
+
+
+def test_a_sum_over_the_visible_keys_alone_stays():
+    def function(query, key, value):
+        exponentials = jnp.exp(scores_of(query, key))
+        return output_of(exponentials / exponentials.sum(axis=-1, keepdims=True, where=causal()), value)
+
+    with pytest.warns(UserWarning, match="leaves out keys that have weight"):
+        fusing.assert_same(function, *INPUTS, tolerance=1e-6)
+
+
 CASES = {
     "added": lambda s: s + jnp.where(left_padded(), 0, -1e9),
     "added twice": lambda s: s + jnp.where(causal(), 0, LOWEST) + jnp.where(jnp.asarray(IS_TOKEN), 0, LOWEST),
@@ -116,10 +130,10 @@ def test_a_low_bias_rounds_16_bit_scores_away():
     assert fusing.largest_error(jax_attn.fuse(function)(*inputs), function(*inputs)) < 0.02
 
 
-def written_out(fill, shift, total):
+def written_out(fill, shift, total, factor=1):
     def function(query, key, value):
         scores = jnp.where(left_padded(), scores_of(query, key), fill)
-        exponentials = jnp.exp(scores - jax.lax.stop_gradient(shift(scores.max(axis=-1, keepdims=True))))
+        exponentials = jnp.exp(factor * scores - jax.lax.stop_gradient(shift(scores.max(axis=-1, keepdims=True))))
         return output_of(exponentials / total(exponentials.sum(axis=-1, keepdims=True)), value)
 
     return function
@@ -129,9 +143,9 @@ def written_out(fill, shift, total):
 def test_an_epsilon_in_the_sum_is_dropped_only_where_the_sum_is_at_least_one(total):
     assert_fused(written_out(-1e9, lambda x: x, total), *INPUTS)
     assert_fused(written_out(-np.inf, lambda x: jnp.where(jnp.isfinite(x), x, 0), total), *INPUTS)
-    for shift in (lambda x: jnp.maximum(x, 0), lambda x: x / 2):
+    for shift, factor in ((lambda x: jnp.maximum(x, 0), 1), (lambda x: x, 2)):
         with pytest.warns(UserWarning, match="an epsilon"):
-            fusing.assert_same(written_out(-1e9, shift, total), *INPUTS, tolerance=1e-6)
+            fusing.assert_same(written_out(-1e9, shift, total, factor), *INPUTS, tolerance=1e-6)
 
 
 @pytest.mark.parametrize("fill", [-3.0, -1e4])

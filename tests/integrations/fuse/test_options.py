@@ -71,7 +71,7 @@ COMPUTED = {
         "is_causal local_window_size",
     ),
     "after a prefix": (hiding(after_a_prefix), "mask_mod"),
-    "rows by position": (hiding(lambda s: causal(s.shape[-1])[3 * ids(s, 2)][:, None]), "mask_mod"),
+    "rows by position": (hiding(lambda s: causal(s.shape[-1]).T[3 * ids(s, 2)][:, None]), "mask_mod"),
     "counted ones": (hiding(lambda s: (x := jnp.ones(s.shape[-2:], np.int32)).cumsum(0) >= x.cumsum(1)), "is_causal"),
     "shifted first": (lambda s: hiding(lambda s: causal(s.shape[-1]))(s - s.max(axis=-1, keepdims=True)), "is_causal"),
     "one-hot buckets": (
@@ -198,7 +198,7 @@ def test_a_sum_of_two_products_is_one_with_more_features():
 def test_a_product_that_is_also_used_alone_is_not_joined():
     def function(query, key, value):
         first, second = scores_of(query, key), scores_of(value, key)
-        return output_of(jax.nn.softmax((first + second) * jnp.tanh(first)), value)
+        return output_of(jax.nn.softmax((first + second) * jnp.tanh(first) * jnp.tanh(second)), value)
 
     assert_fused(function, *INPUTS)
 
