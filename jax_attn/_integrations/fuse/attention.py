@@ -57,17 +57,15 @@ class Attention:
 
     @property
     def expressions(self) -> tuple[Node, ...]:
-        """All but the query, key, value and random key that the replacement computes. The product is left out."""
+        """What the masks, biases and other changes read beside the product. These are computed from the slots."""
         scores, rows = self.softmax.scores, _row_expressions(self.softmax)
         return (*(x for parent in _above_product(scores) for x in parent.inputs if not x.has_product), *rows)
 
     @property
     def replaced_slots(self) -> list[int]:
         """The arrays that nothing else may need: the product, and dropout's random numbers."""
-        dropout = self.softmax.dropout
-        return [
-            x.as_array.slot for x in (*(each.node for each in self.products), *([dropout.uniform] if dropout else []))
-        ]
+        random = [self.softmax.dropout.uniform] if self.softmax.dropout else []
+        return [x.as_array.slot for x in [each.node for each in self.products] + random]
 
     @property
     def has_ordinary_scores(self) -> bool:
@@ -131,9 +129,13 @@ def describe(source: SecondProduct) -> Attention:
     is_shifted_early, expression = unshifted is not expression, unshifted
     if any(x.operation in ("row_max", "row_sum") for x in walk(expression)):
         raise NotFusable(_CHANGED_BY_ROW)
-    weights = replace(weights, scores=expression, gates=tuple(x for x in gates if not x.has_key))
     weights = replace(
-        weights, sinks=plain(weights.sinks), factors=plain(weights.factors), divisors=plain(weights.divisors)
+        weights,
+        scores=expression,
+        gates=tuple(x for x in gates if not x.has_key),
+        sinks=plain(weights.sinks),
+        factors=plain(weights.factors),
+        divisors=plain(weights.divisors),
     )
 
     digits = (*source.key, *itertools.chain(*source.output_axes, *(each.features for each in products)))

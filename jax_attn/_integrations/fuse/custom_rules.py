@@ -44,3 +44,6 @@ def with_vjp(function: Function, original: Function, fuse: Fuse) -> Function:
     result = jax.custom_vjp(function)
     result.defvjp(forward, backward, symbolic_zeros=True)
     return result
+
+
+BY_PRIMITIVE = {"custom_jvp_call": with_jvp, "custom_vjp_call": with_vjp}

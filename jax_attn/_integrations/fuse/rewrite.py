@@ -111,9 +111,7 @@ class Rewriter:
                     check_vma=params["check_vma"],
                 )(*operands)
             case "custom_jvp_call" | "custom_vjp_call" if not scopes.is_plain_call(equation):
-                with_rule = (
-                    custom_rules.with_jvp if equation.primitive.name == "custom_jvp_call" else custom_rules.with_vjp
-                )
+                with_rule = custom_rules.BY_PRIMITIVE[equation.primitive.name]
                 original = functools.partial(_bind, equation)
                 return with_rule(lambda *xs: self.run(children[0], {}, xs), original, self.fuse_rule)(*operands)
         return first()
@@ -125,11 +123,9 @@ class Rewriter:
         has_shardings = scopes.has_shardings(equation)
 
         def body(*arrays: Array) -> Results:
-            return (
-                self.run(scope, {}, arrays)
-                if has_shardings
-                else self.run(scope, dict(zip(imports, arrays, strict=True)))
-            )
+            if has_shardings:  # Those belong to its own operands, so it can have no others.
+                return self.run(scope, {}, arrays)
+            return self.run(scope, dict(zip(imports, arrays, strict=True)))
 
         token = _jit_body.set(body)
         try:

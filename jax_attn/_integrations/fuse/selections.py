@@ -10,12 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_attn._integrations.fuse import expressions, scopes
 from jax_attn._integrations.fuse.expressions import ZERO, Node, apply, constant, create
-from jax_attn._integrations.fuse.index_maps import (
-    AxisIndex,
-    Index,
-    digits_of,
-    operand_indices,
-)
+from jax_attn._integrations.fuse.index_maps import AxisIndex, Index, digits_of, operand_indices
 from jax_attn._integrations.fuse.indices import BUCKET, KEY, extent, has_key, whole
 from jax_attn._integrations.fuse.scopes import Variable
 from jax_attn._mods.jaxprs import avals
@@ -104,13 +99,12 @@ def read_gather(reader: "Reader", equation: JaxprEqn, table: Variable, starts: V
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     sliced = (axis for axis in range(len(shape)) if axis not in dropped)
     offsets = dict(zip(sliced, (index[at] for at in numbers.offset_dims), strict=True))
-    offsets.update(
-        zip(numbers.operand_batching_dims, (batch[at] for at in numbers.start_indices_batching_dims), strict=True)
-    )
+    for axis, at in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True):
+        offsets[axis] = batch[at]
     within = [offsets.get(axis, AxisIndex()) for axis in range(len(shape))]
-    columns = (AxisIndex((), constant(at, _INT32)) for at in range(len(numbers.start_index_map)))
     firsts = {
-        axis: reader.read(starts, (*batch, at)) for axis, at in zip(numbers.start_index_map, columns, strict=True)
+        axis: reader.read(starts, (*batch, AxisIndex((), constant(column, _INT32))))
+        for column, axis in enumerate(numbers.start_index_map)
     }
 
     if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP and starts.aval.dtype == _INT32:

@@ -135,15 +135,14 @@ def match(weights: Node) -> Softmax:
 def _without_floor(total: Node) -> tuple[Node, list[Node]]:
     """Splits `maximum(total, epsilon)`."""
     floors = [x for x in total.inputs if x.number is not None] if total.operation == "max" else []
-    return next((x for x in total.inputs if x not in floors), total) if floors else total, floors
+    return (next(x for x in total.inputs if x not in floors), floors) if floors else (total, [])
 
 
 def _is_harmless(epsilons: list[Node], shift: Node, scores: Node) -> bool:
     """Whether they are lost in the sum's rounding. That is so if the sum is at least 1, as with exactly this shift."""
     while (shift := without_rounding(shift)).operation != "row_max":
-        if shift.operation == "stop_gradient" or (
-            shift.operation == "max" and any(x.number == -np.inf for x in shift.inputs)
-        ):
+        is_initial_value = shift.operation == "max" and any(x.number == -np.inf for x in shift.inputs)
+        if is_initial_value or shift.operation == "stop_gradient":
             shift = next(x for x in shift.inputs if x.has_product)
         elif shift.operation == "select" and shift.inputs[0] is apply("is_finite", TRUE.dtype, shift.inputs[1]):
             shift = shift.inputs[1]
@@ -196,7 +195,10 @@ def without_early_shift(scores: Node) -> Node:
         (node,) = inner
     if node.operation != "sub" or node.inputs[1].has_key or not _is_row_max(node.inputs[1], node.inputs[0]):
         return scores
-    return substitute(scores, {node: node.inputs[0]})
+    # Where `x` has a fill of its own, the shift may lift that above a later one.
+    steps = (x.operation for x in walk(node.inputs[0]) if x.has_product)
+    is_unmasked = all(step in ("product", "mul", "div", "tanh", "cast") for step in steps)
+    return substitute(scores, {node: node.inputs[0]}) if is_unmasked else scores
 
 
 def _summands(node: Node) -> list[Node]:

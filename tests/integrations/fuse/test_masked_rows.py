@@ -153,3 +153,14 @@ def test_a_shift_before_a_fill_that_may_not_hide_stays(fill):
     function = attention(lambda s: jnp.where(causal(), s - s.max(axis=-1, keepdims=True), fill))
     with pytest.warns(UserWarning, match="a maximum over their row"):
         fusing.assert_same(function, *INPUTS, tolerance=1e-6)
+
+
+def test_a_shift_between_two_masks_stays():
+    """It lifts the first mask's fill above the second's."""
+
+    def change(scores):
+        scores = jnp.where(jnp.arange(LENGTH)[:, None] > 5, scores, -1e9)
+        return jnp.where(causal(), scores - scores.max(axis=-1, keepdims=True), -1e9)
+
+    with pytest.warns(UserWarning, match="a maximum over their row"):
+        fusing.assert_same(attention(change), *INPUTS, tolerance=1e-6)

@@ -197,7 +197,7 @@ def test_a_sum_of_two_products_is_one_with_more_features():
 
 def test_a_product_that_is_also_used_alone_is_not_joined():
     def function(query, key, value):
-        first, second = scores_of(query, key), scores_of(value, key)
+        first, second = (jnp.einsum("btnd,bsnd->bnts", x / 4, key) for x in (query, value))
         return output_of(jax.nn.softmax((first + second) * jnp.tanh(first) * jnp.tanh(second)), value)
 
     assert_fused(function, *INPUTS)
