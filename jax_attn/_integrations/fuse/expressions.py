@@ -224,9 +224,9 @@ def constant_factor(node: Node) -> tuple[Node, float] | None:
     return None
 
 
-def walk(*roots: Node) -> Iterator[Node]:
-    """Yields each distinct node of the expressions, always in the same order."""
-    seen, stack = set(), list(reversed(roots))
+def walk(*roots: Node, skipping: Node | None = None) -> Iterator[Node]:
+    """Yields each distinct node of the expressions, always in the same order. It takes no path through `skipping`."""
+    seen, stack = {skipping}, list(reversed(roots))
     while stack:
         if (node := stack.pop()) not in seen:
             seen.add(node)

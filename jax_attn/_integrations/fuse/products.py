@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jax_attn._integrations.fuse.expressions import Node, cast, constant, substitute, walk, without_rounding
+from jax_attn._integrations.fuse.expressions import Node, cast, substitute, walk, without_rounding
 from jax_attn._integrations.fuse.indices import Digits, NotFusable, extent
 
 NO_PRODUCT = "the scores do not come from a matrix product of queries and keys by elementwise operations"
@@ -55,7 +55,7 @@ def _next_summand(
         terms = set(map(without_rounding, total.inputs)) if total.operation == "add" else set()
         if len(terms) != 2 or first.node not in terms or not terms <= candidates.keys():
             continue
-        if terms.isdisjoint(walk(substitute(scores, {total: constant(2, total.dtype)}))):
+        if terms.isdisjoint(walk(scores, skipping=total)):
             (other,) = terms - {first.node}
             return total, candidates[other]
     return None

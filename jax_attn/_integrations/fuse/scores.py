@@ -156,13 +156,8 @@ class BuiltIn(NamedTuple):
 def built_in_part(scores: Node, is_array: Callable[[Node], bool]) -> BuiltIn:
     """The last step through which all of the scores' dependence on the product passes, and that options can compute."""
     while (found := _as_built_in(scores, is_array)) is None:
-        inner = {x for x in scores.inputs if x.has_product}
-        if len(inner) == 1:
-            (scores,) = inner
-            continue
-        # Of the nodes that the paths share, the first that leaves no other path to the product.
-        shared = (x for x in walk(*scores.inputs) if x.has_product)
-        scores = next(x for x in shared if not substitute(scores, {x: constant(2, x.dtype)}).has_product)
+        below = (x for x in walk(*scores.inputs) if x.has_product)
+        scores = next(x for x in below if all(each.operation != "product" for each in walk(scores, skipping=x)))
     return found
 
 

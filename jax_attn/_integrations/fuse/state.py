@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 # Takes a function without arguments, and returns its result, as computed by the rewritten program.
 Run = Callable[[Callable[[], Any]], Any]
@@ -150,21 +151,47 @@ def _with_keras_state(run: Run, layers: list[Any], writes: bool, function: Calla
     """Keras's variables are assigned while the function is traced. So they are put back, and assigned afterwards."""
     changed: list[Any] = []
 
-    def and_updates() -> tuple[Any, list[jax.Array]]:
+    def and_updates() -> tuple[Any, list[jax.Array], list[jax.Array | None]]:
         before = {id(each): each.value for layer in layers for each in layer.variables}
         try:
             result = function()
-            return result, [each.value for each in _changed(layers, before)]
+            return result, [each.value for each in _changed(layers, before)], _keras_masks(_maskable(result))
         finally:
             changed.extend(_changed(layers, before))
             for each in changed:
                 if id(each) in before:
                     each.assign(before[id(each)])
 
-    result, values = run(and_updates)
-    for variable, value in zip(changed, values, strict=True) if writes else ():
-        variable.assign(value)
+    result, values, masks = run(and_updates)
+    if writes:
+        for variable, value in zip(changed, values, strict=True):
+            variable.assign(value)
+        if any(mask is not None for mask in masks):
+            _keras_identity(lambda arrays: arrays, mask=lambda *_: masks)(_maskable(result))
     return result
+
+
+def _maskable(result: object) -> list[jax.Array]:
+    arrays = (x for x in jax.tree.leaves(result) if isinstance(x, jax.Array))
+    return [x for x in arrays if x.ndim > 1 and jnp.issubdtype(x.dtype, jnp.floating)]
+
+
+def _keras_masks(arrays: list[jax.Array]) -> list[jax.Array | None]:
+    """The padding mask that Keras has attached to each array, for the layer that gets it next."""
+    masks: list[jax.Array | None] = []
+
+    def note_masks(arrays: list[jax.Array], mask: list[jax.Array | None] | None = None) -> list[jax.Array]:
+        masks.extend(mask or ())
+        return arrays
+
+    if arrays:
+        _keras_identity(note_masks, mask=lambda _, given: given)(arrays)
+    return masks
+
+
+def _keras_identity(function: Callable[..., list[jax.Array]], mask: Callable[..., object]) -> Callable[..., object]:
+    """A layer is Keras's only public way to read or attach a mask."""
+    return sys.modules["keras"].layers.Lambda(function, mask=mask, autocast=False, name="jax_attn_masks")
 
 
 def _changed(layers: list[Any], before: dict[int, jax.Array]) -> list[Any]:

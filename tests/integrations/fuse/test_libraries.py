@@ -100,6 +100,19 @@ def test_keras_with_its_seeds_and_statistics(method):
     assert largest_error(*([x.value for x in each.variables] for each in (model, make()))) == 0
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_keras_layers_mask_reaches_the_next_layer(wrap):
+    keras.utils.set_random_seed(0)
+    attention, padded = keras.layers.MultiHeadAttention(4, 8), X * IS_TOKEN[..., None]
+
+    def pooled(layer, inputs):
+        x = keras.layers.Masking()(inputs)
+        return keras.layers.GlobalAveragePooling1D()(layer(x, x))
+
+    expected = pooled(attention, padded)
+    assert largest_error(wrap(functools.partial(pooled, jax_attn.fuse(attention)))(padded), expected) < 1e-5
+
+
 class Stateful(nnx.Module):
     def __init__(self):
         rngs = nnx.Rngs(0)

@@ -233,3 +233,13 @@ def test_the_products_precision_reaches_the_choice_of_kernel():
         )
     assert usual.implementation == "cuda_sm80"
     assert highest.implementation is None and "precision" in highest.reason
+
+
+def test_a_branch_on_the_scores_does_not_hide_their_other_uses():
+    assert_fused(attention(lambda scores: jnp.where(2 * scores > 1, 0.5, scores)), *INPUTS)
+
+    def function(query, key, value):
+        first, second = (jnp.einsum("btnd,bsnd->bnts", x / 4, key) for x in (query, value))
+        return output_of(jax.nn.softmax(jnp.where(first + second > 0, 0.5, first * second)), value)
+
+    assert_fused(function, *INPUTS)
