@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -21,6 +21,8 @@ from jax_attn._problem.operands import INPUTS
 from jax_attn._problem.passes import BACKWARD, FORWARD, TANGENT
 from jax_attn._problem.scores import BIAS
 from jax_attn._problem.storage import Storage
+
+Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True)
@@ -54,21 +56,29 @@ def explain_call(
     prepare: Callable[..., PreparedCall], args: Sequence[object], options: Mapping[str, object], arch: str | None = None
 ) -> Explanation:
     """Explains the call that `prepare(*args, **options)` checks. Any array may be a `jax.ShapeDtypeStruct`."""
-    leaves, tree = jax.tree.flatten((args, options))
-    abstract = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
     given = {operand.name: x for operand, x in zip((*INPUTS, BIAS, DENSE_MASK), args, strict=False)} | dict(options)
     given["value"] = given["key"] if given["value"] is None else given["value"]  # Latent values lie in the keys.
-    answers = []
 
-    def trace(tracers: dict[int, jax.Array]) -> None:
-        positional, named = jax.tree.unflatten(tree, [tracers.get(at, leaf) for at, leaf in enumerate(leaves)])
+    def explain(*positional: object, **named: object) -> Explanation:
         config, arrays, _ = prepare(*positional, **named)
         config = replace(config, arch=arch or config.arch)
         target = choice.target_of("cuda" if config.arch else _default_platform(), config)
         config, shard = _one_shard(config, arrays, given)
-        answers.append(_explain(Problem.create(config, target, shard)))
+        return _explain(Problem.create(config, target, shard))
 
-    jax.eval_shape(trace, abstract)
+    return call_abstractly(explain, args, options)
+
+
+def call_abstractly(function: Callable[..., Answer], args: Sequence[object], kwargs: Mapping[str, object]) -> Answer:
+    """Calls `function` in a trace that is never run, with a tracer in place of each `jax.ShapeDtypeStruct`."""
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    answers = []
+
+    def trace(tracers: dict[int, jax.Array]) -> None:
+        positional, named = jax.tree.unflatten(tree, [tracers.get(at, leaf) for at, leaf in enumerate(leaves)])
+        answers.append(function(*positional, **named))
+
+    jax.eval_shape(trace, {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)})
     return answers[0]
 
 

@@ -3,9 +3,12 @@
 import enum
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array
+
+Axis = TypeVar("Axis")
 
 
 class Layout(enum.Enum):
@@ -28,8 +31,8 @@ class Layout(enum.Enum):
         """The arguments of `dot_product_attention` that ask for this layout."""
         return {"time_major": self is Layout.TIME_MAJOR, "heads_first": self is Layout.HEADS_FIRST}
 
-    def ordered(self, batch: str, length: str, heads: str) -> tuple[str, ...]:
-        """Three names for the axes, in this layout's order."""
+    def ordered(self, batch: Axis, length: Axis, heads: Axis) -> tuple[Axis, ...]:
+        """Something for each of the three axes, such as its name, in this layout's order."""
         return tuple({"b": batch, "t": length, "n": heads}[letter] for letter in self.value)
 
     @property

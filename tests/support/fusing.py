@@ -5,13 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_attn
+from support.kv_caches import normal as normal
 
 BATCH, LENGTH, HEADS, HEAD_DIM = 2, 40, 4, 16
-INPUTS = tuple(np.random.default_rng(0).standard_normal((3, BATCH, LENGTH, HEADS, HEAD_DIM), np.float32))
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+INPUTS = tuple(normal(3, BATCH, LENGTH, HEADS, HEAD_DIM))
 
 
 def scores_of(query, key):

@@ -1,5 +1,6 @@
-"""A KV cache as Python lists, attention and RoPE in NumPy, and the layouts. Nothing here imports Flax."""
+"""Random arrays, a KV cache as Python lists, attention and RoPE in NumPy, and the layouts. It imports no Flax."""
 
+import jax
 import numpy as np
 
 LAYOUTS = {"batch-major": {}, "time-major": {"time_major": True}, "heads-first": {"heads_first": True}}
@@ -7,6 +8,12 @@ LAYOUTS = {"batch-major": {}, "time-major": {"time_major": True}, "heads-first":
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def randomised(tree):
+    """Arrays of the same shapes and dtypes. Fresh biases and scales are constants, which would hide a mix-up."""
+    rng = np.random.default_rng(1)
+    return jax.tree.map(lambda x: (0.3 * rng.standard_normal(x.shape)).astype(x.dtype), tree)
 
 
 def in_layout(x, layout):

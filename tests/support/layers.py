@@ -10,15 +10,10 @@ from flax import nnx, traverse_util
 import jax_attn
 from support import reference
 from support.kv_caches import normal as normal
+from support.kv_caches import randomised as randomised
 from support.kv_caches import rotate as rotate
 
 FEATURES, HEADS = 16, 4
-
-
-def randomised(tree):
-    """Arrays of the same shapes and dtypes. Fresh biases and scales are constants, which would hide a mix-up."""
-    rng = np.random.default_rng(1)
-    return jax.tree.map(lambda x: (0.3 * rng.standard_normal(x.shape)).astype(x.dtype), tree)
 
 
 def zeros(tree):

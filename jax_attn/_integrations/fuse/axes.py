@@ -13,6 +13,8 @@ from jax_attn._integrations.fuse.indices import KEY, Atoms, Digit, Digits, NotFu
 from jax_attn._integrations.fuse.products import QueryKeyProduct
 from jax_attn._problem import Layout
 
+BATCH_AXIS, QUERY_AXIS, KEY_AXIS = -4, -2, -1  # Of `CallAxes.of_scores`.
+
 
 @dataclass(frozen=True)
 class CallAxes:
@@ -38,8 +40,7 @@ class CallAxes:
 
     def of_input(self, length: Digits, heads: Digits, features: Digits) -> list[Digits]:
         """The axes of a query, key, value or output."""
-        named = {"b": self.batch, "t": length, "n": heads}
-        return [*((digit,) for digit in self.mapped), *(named[letter] for letter in self.layout.value), features]
+        return [*((digit,) for digit in self.mapped), *self.layout.ordered(self.batch, length, heads), features]
 
     def varies_along(self, node: Node) -> set[int]:
         """The axes of the scores along which an expression varies, counted from the end."""
@@ -48,7 +49,7 @@ class CallAxes:
 
     def mixes_tokens(self, node: Node) -> bool:
         """Whether it depends on both the query and the key."""
-        return self.varies_along(node) >= {-1, -2}
+        return self.varies_along(node) >= {QUERY_AXIS, KEY_AXIS}
 
     def is_dense(self, node: Node) -> bool:
         """Whether it reads an array that has an entry for each query and key."""

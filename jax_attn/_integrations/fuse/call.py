@@ -15,7 +15,7 @@ from jax_attn._api.attention import prepare_call
 from jax_attn._integrations import kernels
 from jax_attn._integrations.fuse import low_rows, options
 from jax_attn._integrations.fuse.attention import Attention
-from jax_attn._integrations.fuse.axes import CallAxes
+from jax_attn._integrations.fuse.axes import BATCH_AXIS, CallAxes
 from jax_attn._integrations.fuse.evaluation import Evaluator, Operands, Slots, read_array, slots_of
 from jax_attn._integrations.fuse.expressions import Node
 from jax_attn._integrations.fuse.indices import VALUE_FEATURE, Digits, NotFusable, extent
@@ -82,7 +82,7 @@ def fused_attention(attention: Attention, slots: Slots) -> tuple[Array, CallSumm
 
 def _random_keys(uniform: Node, slots: Slots, axes: CallAxes) -> Array:
     """A key for each call. The model's own is split along the mapped axes on which it gave different random numbers."""
-    keys = read_array(uniform.inputs[1], slots, axes, axes.of_scores[:-4])
+    keys = read_array(uniform.inputs[1], slots, axes, axes.of_scores[:BATCH_AXIS])
     pattern = axes.atoms.of(uniform.digits)
     for at, digit in enumerate(axes.mapped):
         if digit in pattern and keys.shape[at] == 1:

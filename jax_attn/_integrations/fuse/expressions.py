@@ -35,6 +35,7 @@ shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh"""
 LAX_FUNCTIONS: dict[str, Callable[..., Array]] = {name: getattr(lax, name) for name in _SAME_NAME.split()} | {
     name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "xor", "not")
 }
+_OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
 
 # What is computed at once if its inputs are constants. With NumPy, because JAX would compile each operation.
 _NUMPY_FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -207,6 +208,16 @@ def conjuncts(*conditions: Node) -> tuple[Node, ...]:
         elif condition is not TRUE:
             parts.append(condition)
     return tuple(dict.fromkeys(parts))
+
+
+def as_less(condition: Node) -> tuple[Node, Node, bool] | None:
+    """Returns `a` and `b` for a condition `a < b` or `a <= b`, and whether it is the former. It assumes no NaN."""
+    comparison = negation(condition) if condition.operation == "not" else condition
+    if comparison.operation not in _OPPOSITES:
+        return None
+    name = comparison.operation if comparison is condition else _OPPOSITES[comparison.operation]
+    a, b = comparison.inputs if name in ("lt", "le") else comparison.inputs[::-1]
+    return a, b, name in ("lt", "gt")
 
 
 def without_rounding(node: Node) -> Node:

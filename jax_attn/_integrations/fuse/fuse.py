@@ -6,8 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
-import jax
-
+from jax_attn._api.explanation import call_abstractly
 from jax_attn._integrations.fuse import report, state
 from jax_attn._integrations.fuse.report import FuseReport
 from jax_attn._integrations.fuse.search import Search
@@ -50,16 +49,9 @@ class Fused(Generic[Parameters, Result]):
         self._function, self._warnings_given = function, warnings_given
 
     def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        searches: list[Search] = []
-
-        def run(function: Callable[[], Any]) -> Any:
-            traced = TracedFunction(function)
-            searches.append(traced.search)
-            return traced.run()
-
-        result = state.call_with_state(run, self._function, args, kwargs, writes=True)
+        result, search = self._trace(args, kwargs, runs=True)
         name = getattr(self._function, "__name__", type(self._function).__name__)
-        if not self._warnings_given and (message := report.warning(name, searches[0].softmaxes)):
+        if not self._warnings_given and (message := report.warning(name, search.softmaxes)):
             warnings.warn(message, stacklevel=2)
             self._warnings_given.add(message)
         return result
@@ -80,17 +72,18 @@ class Fused(Generic[Parameters, Result]):
         Returns:
             The answer. Print it, or read its `sites`.
         """
-        leaves, tree = jax.tree.flatten((args, kwargs))
-        searches: list[Search] = []
+        _, search = call_abstractly(
+            lambda *positional, **named: self._trace(positional, named, runs=False), args, kwargs
+        )
+        return FuseReport(tuple(report.describe(each) for each in search.softmaxes if each.product))
+
+    def _trace(self, args: tuple, kwargs: dict[str, Any], runs: bool) -> tuple[Any, Search]:
+        """Returns the result and what was found. Unless it `runs`, the result is only shapes, and no state changes."""
+        searches = []
 
         def run(function: Callable[[], Any]) -> Any:
             traced = TracedFunction(function)
             searches.append(traced.search)
-            return traced.result_shapes()
+            return traced.run() if runs else traced.result_shapes()
 
-        def trace(tracers: dict[int, jax.Array]) -> None:
-            positional, named = jax.tree.unflatten(tree, [tracers.get(at, x) for at, x in enumerate(leaves)])
-            state.call_with_state(run, self._function, positional, named, writes=False)
-
-        jax.eval_shape(trace, {at: x for at, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)})
-        return FuseReport(tuple(report.describe(each) for each in searches[0].softmaxes if each.product))
+        return state.call_with_state(run, self._function, args, kwargs, writes=runs), searches[0]

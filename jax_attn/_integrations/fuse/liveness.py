@@ -33,7 +33,7 @@ class Liveness:
         """By the id of each of the root's equations, the variables that no later one needs."""
         reads: dict[int, list[Var | Literal]] = defaultdict(list)
         for site in self.sites.values():
-            equation = next((each.call for each in site.scope.lineage() if each.parent is root), site.equation)
+            equation = root.equation_leading_to(site.scope, site.equation)
             reads[id(equation)] += (var for scope, var in site.slots.values() if scope is root)
         last = {
             var: id(equation)

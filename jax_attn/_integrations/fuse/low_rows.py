@@ -101,8 +101,8 @@ def restore(attention: Attention, evaluator: Evaluator, common: Keywords, visibl
 def _largest_addition(attention: Attention, evaluator: Evaluator, common: Keywords) -> Array | float:
     """An upper bound on what may be added to a fill: a product of a query and a key, and all of the biases."""
     masked, wide = attention.masked, accumulation_dtype(attention.dtype)
-    if not (found := masked.built_in):
-        return math.inf
+    found = masked.built_in
+    assert found, "only then does such a fill count as a mask"
     query, key = (jnp.square(common[name].astype(wide)).sum(axis=-1).max() for name in ("query", "key"))
     product = found.cap or jnp.abs(options.scale_of(found, evaluator)) * jnp.sqrt(query * key)
     biases = (evaluator.array(x).astype(wide).max(initial=0) for x in masked.biases)

@@ -10,16 +10,14 @@ import numpy as np
 from jax import Array
 
 from jax_attn._integrations.fuse import scores
-from jax_attn._integrations.fuse.axes import CallAxes
+from jax_attn._integrations.fuse.axes import BATCH_AXIS, KEY_AXIS, QUERY_AXIS, CallAxes
 from jax_attn._integrations.fuse.evaluation import Evaluator
-from jax_attn._integrations.fuse.expressions import TRUE, Node, apply, cast, negation
+from jax_attn._integrations.fuse.expressions import TRUE, Node, apply, as_less, cast, negation
 from jax_attn._integrations.fuse.indices import extent, merged
 from jax_attn._problem.operands import accumulation_dtype
 
 Keywords = dict[str, Any]  # For `dot_product_attention`.
 
-BATCH, QUERY_AXIS, KEY_AXIS = -4, -2, -1  # Axes of the scores.
-_OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
 _LARGEST_EXACT = 2**22  # Even in float32, sums of a few such integers are neither rounded nor wrapped.
 
 
@@ -113,16 +111,6 @@ def all_of(conditions: Sequence[Node]) -> Node:
     return functools.reduce(functools.partial(apply, "and", TRUE.dtype), conditions)
 
 
-def _as_less(condition: Node) -> tuple[Node, Node, bool] | None:
-    """Returns `a` and `b` for a condition `a < b` or `a <= b`, and whether it is the former. NaN is not allowed for."""
-    comparison = negation(condition) if condition.operation == "not" else condition
-    if comparison.operation not in _OPPOSITES:
-        return None
-    name = comparison.operation if comparison is condition else _OPPOSITES[comparison.operation]
-    a, b = comparison.inputs if name in ("lt", "le") else comparison.inputs[::-1]
-    return a, b, name in ("lt", "gt")
-
-
 def _split_band(conditions: Sequence[Node], axes: CallAxes) -> tuple[Band, list[Node]]:
     """Combines the conditions that are sides of a window around the query's own position, and returns the others."""
     band, rest = Band(), []
@@ -135,7 +123,7 @@ def _split_band(conditions: Sequence[Node], axes: CallAxes) -> tuple[Band, list[
 
 
 def _band(condition: Node, axes: CallAxes) -> Band | None:
-    if not (less := _as_less(condition)):
+    if not (less := as_less(condition)):
         return None
     a, b, is_strict = less
     right, band = _linear(b, axes), Band()
@@ -170,10 +158,10 @@ def _linear(node: Node, axes: CallAxes) -> np.ndarray | None:
 def _lengths(condition: Node, evaluator: Evaluator) -> Keywords | None:
     """Matches `position < lengths[batch]`."""
     axes = evaluator.axes
-    if not (less := _as_less(condition)):
+    if not (less := as_less(condition)):
         return None
     position, length, is_strict = less
-    if not jnp.issubdtype(length.dtype, jnp.signedinteger) or any(at > BATCH for at in axes.varies_along(length)):
+    if not jnp.issubdtype(length.dtype, jnp.signedinteger) or any(at > BATCH_AXIS for at in axes.varies_along(length)):
         return None
     names = {(1, 0, 0): ("query_seq_lengths", axes.query), (0, 1, 0): ("key_value_seq_lengths", axes.key)}
     if (linear := _linear(position, axes)) is None or tuple(linear) not in names:
@@ -190,7 +178,7 @@ def _segments(condition: Node, evaluator: Evaluator) -> Keywords | None:
     if comparison.operation != ("eq" if comparison is condition else "ne"):
         return None
     sides = sorted(comparison.inputs, key=lambda x: x.has_key)
-    spans = [{at for at in axes.varies_along(x) if at > BATCH} for x in sides]
+    spans = [{at for at in axes.varies_along(x) if at > BATCH_AXIS} for x in sides]
     if spans != [{QUERY_AXIS}, {KEY_AXIS}] or not jnp.issubdtype(sides[0].dtype, jnp.integer):
         return None
     ids = (per_token(evaluator.array(x), axes) for x in sides)

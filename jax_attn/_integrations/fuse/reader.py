@@ -56,8 +56,6 @@ class Reader:
 
     def read(self, variable: Variable, index: Index) -> Node:
         variable = self._resolve(variable)
-        if isinstance(variable.var, Literal):
-            return self._follow(variable, index) or self._array(variable, index)
         if (variable, index) not in self._nodes:
             self._depth += 1
             node = self._follow(variable, index) if self._depth < _DEEPEST else None

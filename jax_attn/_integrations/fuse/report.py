@@ -1,5 +1,6 @@
 """What `Fused.explain` returns, and the warnings of `fuse`."""
 
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +9,6 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jax_attn._integrations.fuse.indices import extent
-from jax_attn._integrations.fuse.scopes import Scope
 from jax_attn._integrations.fuse.search import SoftmaxCandidate
 
 _DIFFERENTIATED = (
@@ -53,7 +53,7 @@ class FuseReport:
 
     def __str__(self) -> str:
         fused = sum(site.implementation is not None for site in self.sites)
-        counts = {site: self.sites.count(site) for site in self.sites}
+        counts = Counter(self.sites)
         lines = (f"  {site}" + f" ({count} times)" * (count > 1) for site, count in counts.items())
         return "\n".join(
             [f"{fused} of {len(self.sites)} fused" if self.sites else "No softmax reaches a matrix product.", *lines]
@@ -96,15 +96,10 @@ def _source(softmax: SoftmaxCandidate) -> str:
     exponential = (softmax.scope, softmax.equation)
     product = softmax.product or exponential
     shared = next(each for each in softmax.scope.lineage() if each in product[0].lineage())
-    frames, others = (_frames(_call_within(shared, *each)) for each in (exponential, product))
+    frames, others = (_frames(shared.equation_leading_to(*each)) for each in (exponential, product))
     if not frames:
         return "an unknown line"
     return next((own for own, other in zip(frames, others, strict=False) if own != other), frames[-1])
-
-
-def _call_within(outer: Scope, scope: Scope, equation: JaxprEqn) -> JaxprEqn:
-    """The equation of `outer` that leads to this one."""
-    return next((each.call for each in scope.lineage() if each.parent is outer and each.call), equation)
 
 
 def _frames(equation: JaxprEqn) -> list[str]:

@@ -122,6 +122,10 @@ class Scope:
         """The operand that an input of the jaxpr always equals, if there is one."""
         return Variable(self.parent, self._operands[var]) if self.parent and var in self._operands else None
 
+    def equation_leading_to(self, scope: "Scope", equation: JaxprEqn) -> JaxprEqn:
+        """The equation of this scope that runs one of `scope`, which is this one or is nested in it."""
+        return next((each.call for each in scope.lineage() if each.parent is self and each.call), equation)
+
     def lineage(self) -> Iterator["Scope"]:
         """This scope, and then each that encloses it."""
         scope: Scope | None = self

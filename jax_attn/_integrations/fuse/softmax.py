@@ -11,6 +11,7 @@ from jax_attn._integrations.fuse.expressions import (
     TRUE,
     Node,
     apply,
+    as_less,
     cast,
     conjuncts,
     constant,
@@ -238,14 +239,13 @@ def _sink(term: Node, shifts: tuple[Node, ...]) -> Node:
 def _take_dropout(gates: list[Node], in_the_sum: list[Node]) -> tuple[tuple[Node, ...], RandomDrop | None]:
     """Returns the other gates, and the one that compares a random number with a constant after the softmax."""
     for gate in (x for x in gates if x not in in_the_sum):
-        comparison = negation(gate) if gate.operation == "not" else gate
-        if comparison.operation not in ("lt", "le", "gt", "ge") or not gate.has_key:
+        if not gate.has_key or not (less := as_less(gate)):
             continue
-        for side, (uniform, limit) in enumerate((comparison.inputs, comparison.inputs[::-1])):
+        low, high, _ = less
+        for uniform, limit in ((low, high), (high, low)):
             if uniform.operation == "uniform":
                 if limit.number is None or not 0 < float(limit.number) < 1:
                     raise NotFusable("its dropout rate is not a known number between 0 and 1")
-                keeps_lower = (comparison.operation in ("lt", "le")) ^ bool(side) ^ (comparison is not gate)
-                rate = 1 - float(limit.number) if keeps_lower else float(limit.number)
+                rate = 1 - float(limit.number) if uniform is low else float(limit.number)
                 return conjuncts(*(x for x in gates if x is not gate)), RandomDrop(rate, uniform)
     return conjuncts(*gates), None

@@ -7,6 +7,7 @@ import pytest
 
 import jax_attn
 from support.fusing import assert_fused, assert_same, largest_error
+from support.kv_caches import randomised
 
 # These packages bring TensorFlow, and warn of much that does not concern the tests.
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore", "error:jax_attn")]
@@ -17,12 +18,6 @@ TOKENS = np.random.default_rng(0).integers(3, 50, (2, LENGTH), np.int32)
 IS_TOKEN = np.arange(LENGTH) >= np.array([[0], [7]])
 SIZES = dict(vocabulary_size=50, num_layers=2, num_query_heads=4, num_key_value_heads=2, hidden_dim=32)
 SIZES |= dict(intermediate_dim=48, sliding_window_size=9)
-
-
-def randomised(tree):
-    """Many weights start at zero, which would hide errors."""
-    rng = np.random.default_rng(1)
-    return jax.tree.map(lambda x: jnp.asarray(rng.normal(0, 0.3, x.shape), x.dtype), tree)
 
 
 def gemma_model(kv_heads):
@@ -43,7 +38,7 @@ def gemma_model(kv_heads):
         sliding_window_size=9,
     )
     model = gm.nn.Transformer(config=config, dtype=jnp.float32)
-    return model, randomised(jax.eval_shape(model.init, jax.random.key(0), TOKENS))
+    return model, jax.device_put(randomised(jax.eval_shape(model.init, jax.random.key(0), TOKENS)))
 
 
 @pytest.mark.parametrize("kv_heads", [2, 4])
