@@ -107,6 +107,7 @@ def dot_product_attention(
     score_mod: ScoreFunction | None = None,
     mask_mod: MaskFunction | None = None,
     heads_first: bool = False,
+    batch_invariant: bool = False,
 ) -> AttentionResult:
     """Fused scaled dot-product attention: `softmax(scale * query @ key.T + bias) @ value`, in linear memory.
 
@@ -180,6 +181,9 @@ def dot_product_attention(
         heads_first: If True, query, key, value and the output are `[batch, heads, length, dim]`, as in PyTorch, and
             the log-sum-exp is `[batch, heads, q_len]`. Segment ids and positions keep their shapes. Nothing is
             transposed. It cannot be combined with `time_major`.
+        batch_invariant: If True, each query's output and log-sum-exp have the same bits whatever else is in the batch,
+            and whether the token is trained on, prefilled in chunks or decoded. See
+            [Batch invariance][batch-invariance].
 
     Returns:
         The output, `[batch, q_len, heads, value_dim]`. A query that can attend to no key gives zeros. If a `return_*`

@@ -35,6 +35,7 @@ class CommonOptions(TypedDict, total=False):
     logits_soft_cap: float | None
     sinks: ArrayLike | Sequence[float] | None
     reproducible: bool
+    batch_invariant: bool
     precise_gradients: bool
     score_mod: ScoreFunction | None
     mask_mod: MaskFunction | None

@@ -146,6 +146,8 @@ def _read_softmax(given: Arguments, call: CallShape) -> ReadOptions:
         yield softmax.Sinks(), (shapes.per_head(call, "sinks", given["sinks"]),)
     if checks.flag("return_max_logit", given["return_max_logit"]):
         yield softmax.MaxLogit(), ()
+    if checks.flag("batch_invariant", given["batch_invariant"]):
+        yield softmax.BatchInvariant(), ()
 
 
 def _read_dropout(given: Arguments, call: CallShape) -> ReadOptions:

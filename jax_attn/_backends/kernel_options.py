@@ -9,7 +9,7 @@ ATTENTION_OPTIONS: tuple[type[Option], ...] = (
     *(scores.Scale, scores.TracedScale, scores.SoftCap, scores.Bias, scores.Alibi, ScoreMod),
     *(masks.QueryLengths, masks.KeyLengths, masks.Segments, masks.DenseMask, MaskMod),
     *(masks.Left, masks.Right, masks.TracedLeft, masks.TracedRight, positions.Offsets, positions.Positions),
-    *(softmax.Sinks, softmax.MaxLogit, softmax.OutputRemainder, dropout.Dropout),
+    *(softmax.Sinks, softmax.MaxLogit, softmax.OutputRemainder, softmax.BatchInvariant, dropout.Dropout),
 )
 KERNEL_OPTIONS: tuple[type[Option], ...] = (
     *ATTENTION_OPTIONS,

@@ -37,6 +37,7 @@ class PagedOptions(TypedDict, total=False):
     mask_mod: MaskFunction | None
     query_seq_lengths: Integers | None
     return_residual: bool
+    batch_invariant: bool
     implementation: Name | None
 
 
@@ -83,7 +84,7 @@ def paged_attention(
         is_causal: If True, a query attends only to keys at its own position or before.
         **options: These options of [`dot_product_attention`][jax_attn.dot_product_attention]: `scale`,
             `local_window_size`, `alibi_slopes`, `logits_soft_cap`, `sinks`, `score_mod`, `mask_mod`,
-            `return_residual`, `implementation` and, without `query_starts`, `query_seq_lengths`.
+            `batch_invariant`, `return_residual`, `implementation` and, without `query_starts`, `query_seq_lengths`.
 
     Returns:
         The output, in the query's layout. With `return_residual`, a tuple of that and the float32 log-sum-exp.

@@ -45,6 +45,13 @@ class MaxLogit(Option):
 
 
 @dataclass(frozen=True)
+class BatchInvariant(Option):
+    """Each row is summed in an order that follows from its keys' indices alone, whatever the call's other rows are."""
+
+    argument = "`batch_invariant`"
+
+
+@dataclass(frozen=True)
 class OutputRemainder(Option):
     """Returns what must be added to a 16-bit output to undo its rounding, and that of the weights that made it.
 
