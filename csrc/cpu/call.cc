@@ -18,12 +18,11 @@ void require_rank(const Argument& argument, std::size_t rank) {
           "has the wrong shape");
 }
 
-// For a ragged (varlen) batch: stores the byte offset of each example's first row in `rows`, and returns the offsets.
-const Index* ragged_offsets(const Call& call, const TensorView& rows, std::vector<Index>& example_offsets) {
-  for (Index example = 0; example < call.batch; ++example) {
-    example_offsets.push_back(call.first_row_of(example) * rows.position_stride);
-  }
-  return example_offsets.data();
+// The tokens of sequence `number` that lie within the axis. Even with corrupt `bounds`, they begin where the `previous`
+// sequence ends or later, so no two work items write the same row.
+Range next_sequence(const std::int32_t* bounds, Index number, Range previous, Index axis) {
+  const Index begin = std::clamp<Index>(bounds[number], previous.end, axis);
+  return {begin, std::clamp<Index>(bounds[number + 1], begin, axis)};
 }
 
 }  // namespace
@@ -58,9 +57,11 @@ Call::Call(std::vector<Argument> arguments)
   require(heads % key_heads == 0, "key", "has heads that do not divide the query's");
   require(is_float(find("query")->dtype), "query", "has the wrong dtype");
   query.dtype = find("query")->dtype, query.width = query_shape[3], value.width = find("value")->shape.back();
+  batch_axis_ = query_batch_axis_ = batch, query_axis_ = queries, key_axis_ = keys;
+  is_batch_invariant = constant("batch_invariant", 0);
   read_ragged_rows();
+  read_packed_sequences();
   query = tensor("query", "btnd");
-  if (is_ragged) query.example_offsets = ragged_offsets(*this, query, query_offsets_);
 
   if (reads_kv_cache) {
     read_kv_cache(key_shape[1]);
@@ -89,12 +90,78 @@ void Call::read_ragged_rows() {
   if (!(is_ragged = found)) return;
   require_rank(*found, 1);
   require_present("query_lengths");
-  batch = found->shape[0];
+  batch = batch_axis_ = found->shape[0];
   const auto *starts = array<std::int32_t>("query_starts", "b"), *lengths = array<std::int32_t>("query_lengths", "b");
   for (Index example = 0; example < batch; ++example) {
     const Index start = std::clamp<Index>(starts[example], 0, queries);
     ragged_rows_.push_back(Range{start, start + lengths[example]} & Range{0, queries});
   }
+}
+
+void Call::read_packed_sequences() {
+  const Argument* query_bounds = reads_kv_cache ? nullptr : find("query_bounds");
+  if (!query_bounds) return;
+  require_present("key_bounds");
+  const Argument* key_bounds = find("key_bounds");
+  for (const char* name : {"query_lengths", "key_lengths", "offsets", "query_positions", "query_segments", "bias",
+                           "mask", "score_mod", "mask_mod"}) {
+    require(!find(name), name, "does not go with `query_bounds`");
+  }
+  for (const Argument* each : {query_bounds, key_bounds}) {
+    require_rank(*each, 2);
+    const bool fits = each->shape[0] == batch && each->shape[1] == query_bounds->shape[1];
+    require(fits && each->dtype == DType::kInt32, each->name, "has the wrong type");
+  }
+
+  std::vector<PackedSequence> gaps;
+  const Index bounds = query_bounds->shape[1];
+  queries = keys = 1;
+  for (Index entry = 0; entry < batch_axis_; ++entry) {
+    const auto* of_queries = reinterpret_cast<const std::int32_t*>(query_bounds->data) + entry * bounds;
+    const auto* of_keys = reinterpret_cast<const std::int32_t*>(key_bounds->data) + entry * bounds;
+    Range last_queries, last_keys;
+    const auto add_gap = [&](Range gap_queries, Range gap_keys) {
+      if (!gap_queries.empty() || !gap_keys.empty()) gaps.push_back({entry, gap_queries, gap_keys, 0, true});
+    };
+    for (Index number = 0; number + 1 < bounds; ++number) {
+      const Range own_queries = next_sequence(of_queries, number, last_queries, query_axis_);
+      const Range own_keys = next_sequence(of_keys, number, last_keys, key_axis_);
+      add_gap({last_queries.end, own_queries.begin}, {last_keys.end, own_keys.begin});
+      last_queries = own_queries, last_keys = own_keys;
+      if (own_queries.empty() && own_keys.empty()) continue;
+      // The last query is at the last key, even if the arrays are a shard that holds neither.
+      const Index offset = (of_keys[number + 1] - own_keys.begin) - (of_queries[number + 1] - own_queries.begin);
+      packed.push_back({entry, own_queries, own_keys, offset, false});
+      queries = std::max(queries, own_queries.size()), keys = std::max(keys, own_keys.size());
+    }
+    add_gap({last_queries.end, query_axis_}, {last_keys.end, key_axis_});
+  }
+
+  // The padding becomes further examples, none longer than the longest sequence.
+  for (const PackedSequence& gap : gaps) {
+    const auto piece = [](Range all, Index number, Index size) {
+      const Index begin = std::min(all.begin + number * size, all.end);
+      return Range{begin, std::min(begin + size, all.end)};
+    };
+    const Index pieces = std::max(ceil_div(gap.queries.size(), queries), ceil_div(gap.keys.size(), keys));
+    for (Index number = 0; number < pieces; ++number)
+      packed.push_back({gap.entry, piece(gap.queries, number, queries), piece(gap.keys, number, keys), 0, true});
+  }
+  batch = std::ssize(packed);
+}
+
+// Makes each example of a view start at its own first row, if the examples lie end to end along its `length_axis`.
+TensorView Call::at_first_rows(TensorView view, char length_axis) const {
+  if (!is_packed() && !(is_ragged && length_axis == 't')) return view;
+  std::vector<Index>& offsets = example_offsets_.emplace_back();
+  for (Index example = 0; example < batch; ++example) {
+    const Range rows = length_axis == 't' ? query_rows(example) : key_rows(example);
+    const Index entry = is_packed() ? view.examples[packed[example].entry] : 0;
+    offsets.push_back(entry * view.example_stride + rows.begin * view.position_stride);
+  }
+  if (is_packed()) view.example_stride = 0, view.examples = {batch};
+  view.example_offsets = offsets.data();
+  return view;
 }
 
 void Call::read_kv_cache(Index slots) {
@@ -104,15 +171,15 @@ void Call::read_kv_cache(Index slots) {
     const double size = constant("page_size", 0);
     require(size >= 1 && size <= slots && slots <= INT32_MAX, "page_size", "is out of range");
     pages = {reinterpret_cast<const std::int32_t*>(table->data), table->shape[1], Index(size), slots / Index(size)};
-    keys = pages.entries * pages.size;
+    keys = key_axis_ = pages.entries * pages.size;
   }
   const double latent_width = constant("latent_width", value.width);
   require(latent_width >= 1 && latent_width <= value.width, "latent_width", "is out of range");
-  key = cache_tensor("key", slots, query.width, cache_offsets_[0]);
-  value = cache_tensor("value", slots, value.width, cache_offsets_[1]);
+  key = cache_tensor("key", slots, query.width);
+  value = cache_tensor("value", slots, value.width);
   value.width = latent_width;
-  key_scales = cache_tensor("key_scales", slots, 0, cache_offsets_[2]);
-  value_scales = cache_tensor("value_scales", slots, 0, cache_offsets_[3]);
+  key_scales = cache_tensor("key_scales", slots, 0);
+  value_scales = cache_tensor("value_scales", slots, 0);
 }
 
 // The batch-major shape of keys, values or their scales, without the layer axis. A single pool of pages may arrive as
@@ -126,7 +193,7 @@ Shape Call::cache_shape(const Argument& argument) const {
 
 // Returns a view of the KV cache's keys or values. With a `width` of 0 the array holds quantisation scales instead,
 // which may be broadcast over slots and layers.
-TensorView Call::cache_tensor(const char* name, Index slots, Index width, std::vector<Index>& example_offsets) const {
+TensorView Call::cache_tensor(const char* name, Index slots, Index width) const {
   const Argument* found = find(name);
   if (!found) return {};
   const auto* layers = array<std::int32_t>("layers", "b");
@@ -141,6 +208,7 @@ TensorView Call::cache_tensor(const char* name, Index slots, Index width, std::v
   TensorView result = view_of(*found, shape, key_layout_);
   if (is_shared) result.position_stride = 0;
   if (!layers) return result;
+  std::vector<Index>& example_offsets = example_offsets_.emplace_back();
   const Index layer_bytes = shape[0] * shape[1] * shape[2] * shape[3] * bytes_of(dtype);
   for (Index example = 0; example < batch; ++example) {
     example_offsets.push_back(std::clamp<Index>(layers[example], 0, found->shape[0] - 1) * layer_bytes);
@@ -162,15 +230,21 @@ TensorView Call::remainder() const {
   require(output && !is_ragged && std::ranges::equal(found->shape, output->shape), "output_remainder",
           "has the wrong shape");
   require_rank(*found, 4);
-  return view_of(*found, query_layout_.to_batch_major(found->shape), query_layout_);
+  return at_first_rows(view_of(*found, query_layout_.to_batch_major(found->shape), query_layout_), 't');
 }
 
-TensorView Call::output(std::vector<Index>& example_offsets) const {
+TensorView Call::output() const {
   require_present("output");
-  TensorView result = tensor("output", "btnv");
+  const TensorView result = tensor("output", "btnv");
   require(result.examples.count == query.examples.count, "output", "has the wrong shape");
-  if (is_ragged) result.example_offsets = ragged_offsets(*this, result, example_offsets);
   return result;
+}
+
+TensorView Call::workspace() const {
+  require_present("workspace");
+  const Index row = query.width * bytes_of(DType::kFloat32), head = query_axis_ * row;
+  std::byte* sums = data("workspace", "bntd", DType::kFloat32);
+  return at_first_rows({sums, DType::kFloat32, query.width, heads * head, row, head}, 't');
 }
 
 double Call::constant(const char* name, double fallback) const {
@@ -185,9 +259,9 @@ TensorView Call::tensor(const char* name, std::string_view axes) const {
   require_rank(*found, 4);
   const Layout& layout = axes[1] == 't' ? query_layout_ : key_layout_;
   const Shape shape = layout.to_batch_major(found->shape);
-  require(shape[1] == size_of(axes[1]) && shape[2] == size_of(axes[2]) && shape[3] == size_of(axes[3]), name,
+  require(shape[1] == axis_size(axes[1]) && shape[2] == axis_size(axes[2]) && shape[3] == axis_size(axes[3]), name,
           "has the wrong shape");
-  return view_of(*found, shape, layout);
+  return at_first_rows(view_of(*found, shape, layout), axes[1]);
 }
 
 TensorView Call::view_of(const Argument& argument, const Shape& shape, const Layout& layout) const {
@@ -213,7 +287,7 @@ ScoreMatrixView Call::score_matrix(const char* name, bool is_mask) const {
   require_rank(*found, 4);
   const auto shape = found->shape;
   for (int axis = 1; axis < 4; ++axis) {
-    require(shape[axis] == 1 || shape[axis] == size_of("bnts"[axis]), name, "has the wrong shape");
+    require(shape[axis] == 1 || shape[axis] == axis_size("bnts"[axis]), name, "has the wrong shape");
   }
   return {found->data, found->dtype, examples_of(name, shape[0]), shape[1], shape[2], shape[3]};
 }
@@ -243,16 +317,23 @@ const Argument* Call::find(std::string_view name) const {
   return &*found;
 }
 
-Index Call::size_of(char axis) const {
-  const Index sizes[] = {batch, queries, keys, heads, key_heads, query.width, value.width, query.examples.count};
+Index Call::axis_size(char axis) const {
+  const Index sizes[] = {batch_axis_, query_axis_, key_axis_,   heads,
+                         key_heads,   query.width, value.width, query_batch_axis_};
   return sizes[std::string_view("btsnkdvq").find(axis)];
+}
+
+Index Call::size_of(std::string_view axes) const {
+  Index size = 1;
+  for (const char axis : axes) size *= axis_size(axis);
+  return size;
 }
 
 std::byte* Call::data(const char* name, std::string_view axes, DType dtype) const {
   const Argument* found = find(name);
   if (!found) return nullptr;
   require(found->dtype == dtype, name, "has the wrong dtype");
-  const auto fits = [&](char axis, Index size) { return size == size_of(axis); };
+  const auto fits = [&](char axis, Index size) { return size == axis_size(axis); };
   require(std::equal(axes.begin(), axes.end(), found->shape.begin(), found->shape.end(), fits), name,
           "has the wrong shape");
   return found->data;
@@ -260,7 +341,7 @@ std::byte* Call::data(const char* name, std::string_view axes, DType dtype) cons
 
 ExampleMap Call::examples_of(const char* name, Index count) const {
   const auto* indices = array<std::int32_t>((std::string(name) + "_examples").c_str(), "b");
-  require(indices || count == batch, name, "has the wrong shape");
+  require(indices || count == batch_axis_, name, "has the wrong shape");
   return {count, indices};
 }
 

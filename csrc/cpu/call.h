@@ -8,6 +8,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <span>
 #include <string>
 #include <string_view>
@@ -20,6 +21,10 @@ using Index = std::int64_t;
 
 // Scores are computed in tiles of this many queries by this many keys. Keys run along the SIMD lanes.
 constexpr Index kTile = 64;
+
+// The decode kernel divides the keys into splits of this size, and merges their results in order. In a batch-invariant
+// call the forward kernel does so too.
+constexpr Index kKeysPerSplit = 8 * kTile;
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
@@ -95,10 +100,9 @@ struct TensorView {
   DType dtype = DType::kFloat32;
   Index width = 0, example_stride = 0, position_stride = 0, head_stride = 0;
   ExampleMap examples = {};
-  const Index* example_offsets =
-      // [B] or null: an extra byte offset for each example, which selects its layer of a stacked KV cache or its first
-      // row in a ragged batch.
-      nullptr;
+  // [B] or null: an extra byte offset for each example, which selects its layer of a stacked KV cache, or its first
+  // row in a ragged or packed batch.
+  const Index* example_offsets = nullptr;
 
   // The rows of one head, from `position` on.
   RowView from(Index example, Index head, Index position) const {
@@ -174,6 +178,14 @@ struct OperandTable {
   }
 };
 
+// One sequence of a packed (varlen) call.
+struct PackedSequence {
+  Index entry;          // Its index on the arrays' batch axis.
+  Range queries, keys;  // Its tokens on their length axes.
+  Index offset;         // The position of its first query among its keys.
+  bool is_padding;      // Whether these tokens belong to no sequence, so that their results are only cleared.
+};
+
 // A named buffer or scalar constant, as XLA passes it.
 struct Argument {
   std::string_view name;
@@ -198,6 +210,14 @@ class Call {
   Index batch, queries, keys, heads, key_heads;
   TensorView query, key, value;
 
+  // Whether a row's bits must not depend on the other rows. Every forward kernel then does the same arithmetic.
+  bool is_batch_invariant;
+
+  // In a packed call, sequences lie end to end along the arrays' length axes. Kernels treat it as a padded batch whose
+  // examples are those sequences: `batch` counts them, and `queries` and `keys` are the longest lengths.
+  std::vector<PackedSequence> packed;
+  bool is_packed() const { return !packed.empty(); }
+
   // How the KV cache is stored: paged, quantised, stacked by layer, or with a ragged (varlen) batch of queries. Only
   // the forward kernels read these.
   bool reads_kv_cache, is_ragged;
@@ -207,10 +227,23 @@ class Call {
   // Whether the query, keys and values are all bfloat16, with no quantisation scales.
   bool is_all_bfloat16() const;
 
-  // How many rows of the query and the results an example has, and where they begin. Only in a ragged batch do these
-  // differ from T and 0. Kernels number an example's rows from 0.
-  Index rows_of(Index example) const { return is_ragged ? ragged_rows_[example].size() : queries; }
-  Index first_row_of(Index example) const { return is_ragged ? ragged_rows_[example].begin : 0; }
+  // How many rows an example has in the query and in the keys, padding included. Only in a ragged or packed batch do
+  // these differ from T and S. Kernels number an example's rows from 0.
+  Index rows_of(Index example) const { return query_rows(example).size(); }
+  Index keys_of(Index example) const { return key_rows(example).size(); }
+
+  // Where an example's elements are, or begin, in arrays of [B], [B,N], [B,N,T] and [B,N,S].
+  Index example_index(Index example) const { return is_packed() ? packed[example].entry : example; }
+  Index head_index(Index example, Index head) const { return example_index(example) * heads + head; }
+  Index query_index(Index example, Index head) const {
+    return head_index(query.examples[example], head) * query_axis_ + query_rows(example).begin;
+  }
+  Index key_index(Index example, Index head) const {
+    return head_index(example, head) * key_axis_ + key_rows(example).begin;
+  }
+
+  // The number of elements in an array with these `axes`.
+  Index size_of(std::string_view axes) const;
 
   // The size of the block that a work item keeps in cache (queries in the forward pass, keys in the backward pass)
   // while it streams over the other operand, unless the call has been tuned. Measured on Zen 4: overflowing the L2
@@ -220,12 +253,13 @@ class Call {
 
   // The number of query heads for each key head (GQA).
   Index group_size() const { return heads / key_heads; }
-  Index head_index(Index example, Index head) const { return example * heads + head; }
 
   // With up to this many queries, the forward pass is memory-bound and uses the decode kernel.
   static constexpr Index kShortQuery = 16;
   bool is_short() const { return queries <= kShortQuery; }
-  bool is_short(Index example) const { return rows_of(example) <= kShortQuery; }
+  // Only a ragged batch chooses between the two kernels for each example.
+  Index rows_for_kernel_choice(Index example) const { return is_ragged ? rows_of(example) : queries; }
+  bool is_short(Index example) const { return rows_for_kernel_choice(example) <= kShortQuery; }
 
   // Up to these sizes one head would leave a tile nearly empty, so the kernels in tiny.h process several at once.
   static constexpr Index kTinyLength = 32, kTinyWidth = 64, kTinyVolume = 12 << 10;
@@ -258,8 +292,10 @@ class Call {
 
   OperandTable table(const char* name) const;
 
-  // Returns a view of the output. In a ragged batch the view points into `example_offsets`, which must outlive it.
-  TensorView output(std::vector<Index>& example_offsets) const;
+  TensorView output() const;
+
+  // The float32 sums of a 16-bit dQ. They are heads-first in every layout, so that a tile's rows are adjacent.
+  TensorView workspace() const;
 
   void require_present(const char* name) const;
 
@@ -268,22 +304,29 @@ class Call {
 
  private:
   const Argument* find(std::string_view name) const;
-  Index size_of(char axis) const;
+  Index axis_size(char axis) const;
   std::byte* data(const char* name, std::string_view axes, DType dtype) const;
   ExampleMap examples_of(const char* name, Index count) const;
+  Range query_rows(Index example) const {
+    return is_packed() ? packed[example].queries : is_ragged ? ragged_rows_[example] : Range{0, queries};
+  }
+  Range key_rows(Index example) const { return is_packed() ? packed[example].keys : Range{0, keys}; }
   void read_ragged_rows();
+  void read_packed_sequences();
+  TensorView at_first_rows(TensorView view, char length_axis) const;
   Layout layout_of(const std::string& name) const;
   Shape cache_shape(const Argument& argument) const;
   void read_kv_cache(Index slots);
-  TensorView cache_tensor(const char* name, Index slots, Index width, std::vector<Index>& example_offsets) const;
+  TensorView cache_tensor(const char* name, Index slots, Index width) const;
   TensorView view_of(const Argument& argument, const Shape& shape, const Layout& layout) const;
 
   const std::vector<Argument> arguments_;
-  const Layout query_layout_,
-      // The two layouts differ for a heads-first query over a paged cache, whose pages are always token-major.
-      key_layout_;
+  // The two layouts differ for a heads-first query over a paged cache, whose pages are always token-major.
+  const Layout query_layout_, key_layout_;
+  // The sizes that the axes b, t, s and q have in the arrays. In a packed call they are not `batch`, `queries`, `keys`.
+  Index batch_axis_, query_axis_, key_axis_, query_batch_axis_;
   std::vector<Range> ragged_rows_;
-  std::vector<Index> query_offsets_, cache_offsets_[4];
+  mutable std::deque<std::vector<Index>> example_offsets_;  // What the views' `example_offsets` point into.
 };
 
 }  // namespace jax_attn::cpu

@@ -60,7 +60,8 @@ std::vector<Argument> named_arguments(ffi::RemainingArgs inputs, ffi::RemainingR
 }
 
 const Variant& variant_for(const Call& call, bool is_short) {
-  return choose_variant(call.is_all_bfloat16(), is_short || call.is_tiny(), call.constant("variant", -1));
+  const bool is_small = (is_short || call.is_tiny()) && !call.is_batch_invariant;
+  return choose_variant(call.is_all_bfloat16(), is_small, call.constant("variant", -1));
 }
 
 // A ragged batch may run two kernels: the forward kernel for its long examples, and the decode kernel for its short

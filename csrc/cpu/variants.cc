@@ -95,10 +95,8 @@ const Variant& choose_variant(bool is_all_bfloat16, bool is_small, double tuned_
   if (!variant && tuned_variant >= 0 && tuned_variant < kVariantNames.size())
     variant = find_runnable(kVariantNames[std::size_t(tuned_variant)]);
   if (!variant) variant = runnable().front();
-  const auto has_all_kernels = [](const Variant* each) { return each->decode != nullptr; };
-  return has_all_kernels(variant) || (is_all_bfloat16 && !is_small)
-             ? *variant
-             : **std::ranges::find_if(runnable(), has_all_kernels);
+  if (variant->takes_all_dtypes || (is_all_bfloat16 && !is_small)) return *variant;
+  return **std::ranges::find_if(runnable(), &Variant::takes_all_dtypes);
 }
 
 void prefer_variant(const std::string& name) {

@@ -15,7 +15,8 @@ using Pass = void (*)(const Call&, const Workers&);
 
 struct Variant {
   const char* name;
-  Pass forward, decode, tangent, backward;  // The bfloat16 variants have no `decode`.
+  bool takes_all_dtypes;  // If not, it takes only bfloat16.
+  Pass forward, decode, tangent, backward;
 };
 
 // Each is defined by one compilation of kernels/variant.cc.
@@ -28,9 +29,9 @@ inline constexpr std::array<std::string_view, 6> kVariantNames = {"portable",   
 // Returns the names of the variants that this processor can run, fastest first.
 std::vector<std::string> runnable_variants();
 
-// `is_small` says that the call is short or tiny. All passes of a call get the same variant, so they compute the same
-// scores. `tuned_variant` is the tuner's choice as an index into `kVariantNames`, or -1. If this processor cannot run
-// that variant, the default is used.
+// `is_small` says that the call is short or tiny, and so is faster without bfloat16 dot products. All passes of a call
+// get the same variant, so they compute the same scores. `tuned_variant` is the tuner's choice as an index into
+// `kVariantNames`, or -1. If this processor cannot run that variant, the default is used.
 const Variant& choose_variant(bool is_all_bfloat16, bool is_small, double tuned_variant);
 
 // For tests and the benchmark: makes this variant the first choice of the whole process. An empty name undoes that.

@@ -30,17 +30,21 @@ class PreparedCall(NamedTuple):
 
 
 def prepare(
-    given: Mapping[str, object], ring_axes: MeshAxes = (), shard_positions: ShardPositions | None = None
+    given: Mapping[str, object],
+    ring_axes: MeshAxes = (),
+    shard_positions: ShardPositions | None = None,
+    options: OptionValues | None = None,
 ) -> PreparedCall:
     """Checks `given`, which has every argument of `dot_product_attention` by name.
 
     In a ring, `ring_axes` are the mesh axes that split the sequence, and `shard_positions` places a shard's tokens.
+    `options` are further ones, which the caller has made itself.
     """
     layout = checks.layout(given["time_major"], given["heads_first"])
     inputs = {operand: checks.array(operand.name, given[operand.name]) for operand in INPUTS}
     arrays = shapes.checked_inputs(inputs, layout)
     call_shape = shapes.call_shape(arrays[QUERY], arrays[KEY], layout, ring_axes)
-    config, arrays, output_spec = prepare_options(given, arrays, call_shape, {}, shard_positions)
+    config, arrays, output_spec = prepare_options(given, arrays, call_shape, options or {}, shard_positions)
     return PreparedCall(config, arrays, replace(output_spec, added_axes=arrays[QUERY].ndim - inputs[QUERY].ndim))
 
 

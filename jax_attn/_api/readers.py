@@ -146,8 +146,21 @@ def _read_softmax(given: Arguments, call: CallShape) -> ReadOptions:
         yield softmax.Sinks(), (shapes.per_head(call, "sinks", given["sinks"]),)
     if checks.flag("return_max_logit", given["return_max_logit"]):
         yield softmax.MaxLogit(), ()
-    if checks.flag("batch_invariant", given["batch_invariant"]):
-        yield softmax.BatchInvariant(), ()
+
+
+def _read_batch_invariance(given: Arguments, call: CallShape) -> ReadOptions:
+    if not checks.flag("batch_invariant", given["batch_invariant"]):
+        return
+    if checks.number("dropout_rate", given["dropout_rate"]):
+        raise ValueError(
+            "Which weights are dropped depends on the batch, so `batch_invariant` cannot go with dropout. Leave one out."
+        )
+    if given["query_segment_ids"] is not None:
+        raise NotImplementedError(
+            "With `query_segment_ids`, a sequence's bits depend on where in its row it lies, so the call cannot be "
+            "`batch_invariant`. Call `varlen_attention`, or give each sequence a row of its own and pass its length."
+        )
+    yield softmax.BatchInvariant(), ()
 
 
 def _read_dropout(given: Arguments, call: CallShape) -> ReadOptions:
@@ -177,5 +190,6 @@ READERS: tuple[Callable[[Arguments, CallShape], ReadOptions], ...] = (
     _read_segments,
     _read_mask,
     _read_softmax,
+    _read_batch_invariance,
     _read_dropout,
 )

@@ -14,7 +14,7 @@ from jax_attn._core.sharding import explicit
 from jax_attn._problem import Arrays, Config, Layout, MeshAxes, meshes, rows
 from jax_attn._problem.operands import OUTPUT, QUERY, ROW_MAX, ROW_SUM
 from jax_attn._problem.passes import FORWARD
-from jax_attn._problem.softmax import MAX_LOGIT
+from jax_attn._problem.softmax import MAX_LOGIT, BatchInvariant
 from jax_attn._problem.storage import Storage
 
 Parameters = ParamSpec("Parameters")
@@ -56,7 +56,8 @@ class OutputSpec:
 @as_one_program(static_arguments=2)
 @jax.named_scope("jax_attn")
 def run_call(config: Config, output_spec: OutputSpec, arrays: Arrays) -> AttentionResult:
-    if config.implementation == "xla" and not config.find(Storage):  # JAX then differentiates the definition itself.
+    if config.implementation == "xla" and not (config.find(Storage) or config.find(BatchInvariant)):
+        # JAX then differentiates the definition itself.
         results = explicit.reference_forward(config, arrays)
     else:
         results = primitive.run(config, FORWARD, meshes.varying_alike(arrays))

@@ -6,8 +6,10 @@ from jax import Array
 
 from jax_attn._problem import Arrays, Operand, Option, Pass, Problem, Settings
 from jax_attn._problem.operands import QUERY
+from jax_attn._problem.passes import ForwardPass
 from jax_attn._problem.rows import RowStatistics
 from jax_attn._problem.scores import SCALES, Scale
+from jax_attn._problem.softmax import BatchInvariant
 
 
 class Backend:
@@ -25,10 +27,14 @@ class Backend:
     # pass's is one more. Higher ones run on `blockwise`.
     highest_order: float = math.inf
     common_settings: tuple[str, ...] = ()  # Those on which a call's passes must agree, to compute identical scores.
+    is_batch_invariant = False  # Whether its forward pass can apply `BatchInvariant`, which promises nothing of others.
 
     def refusals(self, problem: Problem, pass_: Pass) -> list[str]:
         """Every reason why it cannot serve this pass. An option that it does not declare is one, so none is ignored."""
-        return self.unsupported_options(problem) + self.limits(problem, pass_)
+        reasons = self.unsupported_options(problem) + self.limits(problem, pass_)
+        if problem.config.find(BatchInvariant) and isinstance(pass_, ForwardPass) and not self.is_batch_invariant:
+            reasons.append("the order of its sums depends on the call's shapes, so it cannot be `batch_invariant`")
+        return reasons
 
     def unsupported_options(self, problem: Problem) -> list[str]:
         unknown = (option for option in problem.config.options if self.options and type(option) not in self.options)

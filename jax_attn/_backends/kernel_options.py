@@ -1,7 +1,7 @@
 """The options that this library's own kernels apply. A new option is refused by them until it is listed here."""
 
 from jax_attn._mods.options import MaskMod, ScoreMod
-from jax_attn._problem import Option, dropout, masks, positions, scores, softmax, storage
+from jax_attn._problem import Option, dropout, masks, packed, positions, scores, softmax, storage
 from jax_attn._problem.derivatives import Tangents
 
 # Those that change what attention computes. The CUDA backend binds them all in one way.
@@ -14,5 +14,5 @@ ATTENTION_OPTIONS: tuple[type[Option], ...] = (
 KERNEL_OPTIONS: tuple[type[Option], ...] = (
     *ATTENTION_OPTIONS,
     *(storage.Stored, storage.Pages, storage.Layers, storage.KeyScales, storage.ValueScales),
-    *(storage.Latent, storage.Ragged, Tangents),
+    *(storage.Latent, storage.Ragged, packed.SequenceBounds, Tangents),
 )

@@ -81,6 +81,11 @@ def rank(problem: Problem, pass_: Pass = FORWARD) -> Ranking:
 def choose(problem: Problem, pass_: Pass) -> Backend:
     """Raises if a named implementation cannot serve, and warns if the automatic choice is not fused."""
     able, refused = rank(problem, pass_)
+    if not able and problem.config.implementation is None:  # `blockwise` refuses nothing else.
+        raise NotImplementedError(
+            "`batch_invariant=True` needs one of jax_attn's kernels, and none serves this call:"
+            f"{_why_no_kernel(problem, refused)}\nChange the call to fit one, or leave `batch_invariant` out."
+        )
     if not able:
         raise NotImplementedError(
             f"`implementation={problem.config.implementation!r}` cannot serve this call:{_listed(refused)}\n"
@@ -88,8 +93,7 @@ def choose(problem: Problem, pass_: Pass) -> Backend:
         )
     backend = able[0]
     if backend is BLOCKWISE and problem.config.implementation is None:
-        local = {name: why for name, why in refused.items() if BACKENDS[name].platform == problem.target.platform}
-        reasons = _listed(local) or f"\n  there are kernels for CUDA and CPU, not for {problem.target}"
+        reasons = _why_no_kernel(problem, refused)
         warn_once(
             f"jax_attn falls back to `blockwise`, which is plain JAX and slower than its kernels:{reasons}\n"
             "Pass `implementation='blockwise'` to accept that without this warning."
@@ -129,6 +133,11 @@ def performance_warning(problem: Problem, pass_: Pass) -> str | None:
         "jax_attn has no kernels made for data-centre Blackwell, where cuDNN is probably several times as fast. "
         f"{remedy}; or pass `implementation='cuda'` to keep these kernels without this warning."
     )
+
+
+def _why_no_kernel(problem: Problem, refused: dict[str, str]) -> str:
+    local = {name: why for name, why in refused.items() if BACKENDS[name].platform == problem.target.platform}
+    return _listed(local) or f"\n  there are kernels for CUDA and CPU, not for {problem.target}"
 
 
 def _listed(refused: dict[str, str]) -> str:

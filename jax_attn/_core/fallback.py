@@ -9,6 +9,7 @@ from jax_attn._core import choice
 from jax_attn._core.sharding import hosts
 from jax_attn._core.tuned import KernelChoice
 from jax_attn._problem import Pass, Problem
+from jax_attn._problem.softmax import BatchInvariant
 
 Result = TypeVar("Result")
 
@@ -77,6 +78,8 @@ def _why_no_fallback(problem: Problem) -> str | None:
             "With several processes it does not fall back, since all must compile the same program. Name another "
             "`implementation` in all of them, such as 'cuda_sm80' or 'blockwise'."
         )
+    if problem.config.find(BatchInvariant):
+        return "Another kernel would give other bits. Leave `batch_invariant` out to get one that passes."
     if named := problem.config.implementation:
         return f"The call asks for `implementation={named!r}`. Pass `implementation=None` to get one that passes."
     return None

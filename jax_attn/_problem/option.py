@@ -37,6 +37,7 @@ class Option:
 
     needs_positions: ClassVar[bool] = False  # Whether it reads key position - query position: see `relative_positions`.
     is_forward_only: ClassVar[bool] = False  # Whether backward kernels have no use for it.
+    whole_axes: ClassVar[str] = ""  # The letters of the axes that no mesh may split.
     # The registers that it costs a CUDA thread for each score: 0.5 for one word per token, and less for a few
     # operations. It selects the tiles, so raise it if the kernels spill.
     registers_per_score: ClassVar[float] = 0

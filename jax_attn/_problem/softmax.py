@@ -49,6 +49,7 @@ class BatchInvariant(Option):
     """Each row is summed in an order that follows from its keys' indices alone, whatever the call's other rows are."""
 
     argument = "`batch_invariant`"
+    whole_axes = "s"  # Merging the shards of a row's keys would round it differently.
 
 
 @dataclass(frozen=True)

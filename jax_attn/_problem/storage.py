@@ -5,7 +5,6 @@ each example. The keys and values may then have any of `STORED_DTYPES`, whatever
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,8 +27,6 @@ SCALES_OF = {KEY: KEY_SCALES, VALUE: VALUE_SCALES}
 
 @dataclass(frozen=True)
 class Storage(Option):
-    whole_axes: ClassVar[str] = ""  # The letters of the axes that no mesh may split.
-
     def stored_axes(self, axes: str) -> str:
         """The axes of the keys, the values or their scales, given the axes that they would have without it."""
         return axes

@@ -52,7 +52,7 @@ class BackwardTangentItem final : public KeyBlockItem {
     };
     pack(t_queries_, tangents_.query[1]);
     pack(t_d_outputs_, upstream_.d_output);
-    const Index first = call_.head_index(example_, head) * call_.queries + queries.begin;
+    const Index first = call_.query_index(example_, head) + queries.begin;
     for (Index i = 0; i < round_up(queries.size(), kExpInterleave); ++i) {
       t_delta_[i] = upstream_.d_log_sum_exp && !softmax_.weights.is_empty(i) ? -upstream_.d_log_sum_exp[first + i] : 0;
     }

@@ -10,6 +10,20 @@ struct Window {
   Index left = kUnlimited, right = kUnlimited;
 };
 
+// For each example, the position of its first query among its keys.
+class QueryOffsets {
+ public:
+  explicit QueryOffsets(const Call& call) : call_(call), offsets_(call.array<std::int32_t>("offsets", "b")) {}
+
+  Index operator[](Index example) const {
+    return call_.is_packed() ? call_.packed[example].offset : offsets_ ? offsets_[example] : 0;
+  }
+
+ private:
+  const Call& call_;
+  const std::int32_t* const offsets_;
+};
+
 // One example's lengths and window: query i sees key j only if both are within their lengths and min_diagonal <= j - i
 // <= max_diagonal.
 struct Band {

@@ -16,8 +16,6 @@
 namespace jax_attn::cpu {
 namespace {
 
-constexpr Index kKeysPerSplit = 8 * kTile;
-
 // Consecutive heads are adjacent in memory, and a work item reads them together. It takes at most this many bytes of
 // each key: enough for full memory bandwidth, while two such tiles still fit the L2 cache.
 constexpr Index kMaxContiguousBytes = 4096;
@@ -34,19 +32,21 @@ class DecodeItem {
         length_(call.rows_of(example)),
         heads_(heads),
         key_heads_(intervals_covering(heads, call.group_size())),
-        is_skinny_(uses_skinny_gemm(call, length_)),
-        queries_(Panel::allocate(scratch, kTile, call.query.width)),
+        has_skinny_qk_(uses_skinny_qk(call, call.rows_for_kernel_choice(example))),
+        has_few_rows_(has_few_rows(call, call.rows_for_kernel_choice(example))),
+        queries_(Panel::allocate(scratch, kTile, words_for(call.query.width))),
         keys_(Panel::allocate_tile(scratch, transposed_rows(call.key.width))),
-        values_(Panel::allocate(scratch, kTile, call.value.width)),
+        values_(Panel::allocate(scratch, words_for(kTile), call.value.width)),
         scores_(Panel::allocate_tile(scratch)),
         scales_(Panel::allocate_tile(scratch)),
+        pack_buffer_(Panel::allocate_tile(scratch)),
         kv_tiles_(call, example, band_.min_diagonal) {}
 
   void run(Range split, const OnlineSoftmax& softmax) {
     softmax.reset(rows());
     for (Index head = heads_.begin; head < heads_.end; ++head) {
       const Panel head_rows = queries_.from(row_of(head));
-      load_rows(head_rows, call_.query.from(example_, head, 0), band_.queries.end);
+      pack_lhs(head_rows, call_.query.from(example_, head, 0), band_.queries.end);
       clear(head_rows.from(band_.queries.end), length_ - band_.queries.end);
     }
     const Range visible_range = band_.visible_keys(band_.queries) & split,
@@ -86,7 +86,6 @@ class DecodeItem {
     for (Index head = heads_.begin; head < heads_.end; ++head) {
       const Subtile subtile = subtile_of(head);
       const Panel head_rows = scores_.from(row_of(head));
-      apply_scale(options_.score_transform.scale_of(example_), subtile, head_rows);
       options_.score_transform.apply(subtile, head_rows);
       std::fill(head_rows[band_.queries.end], head_rows[length_], -kInfinity);
     }
@@ -120,6 +119,7 @@ class DecodeItem {
   void compute_qk(Range keys) {
     const KvTile& tile = kv_tiles_.current();
     const bool is_latent = call_.value.data == call_.key.data;
+    const float scale = options_.score_transform.scale_of(example_);
     kv_tiles_.next().prefetch_scales(call_.key_scales);
     tile.read_scales(scales_, call_.key_scales, key_heads_);
     stream_ = is_latent ? stream_of(kv_tiles_.next(), call_.key) : stream_of(tile, call_.value);
@@ -127,12 +127,17 @@ class DecodeItem {
     for_each_key_head([&](Index key_head, Range rows) {
       const Panel result = scores_.from(rows.begin), queries = queries_.from(rows.begin);
       const RowView source = tile.rows(call_.key, key_head, keys.begin);
-      if (is_skinny_) {
-        skinny_qk(result, queries, rows.size(), source, keys.size(), stream_);
+      if (has_skinny_qk_) {
+        skinny_qk(result, queries, rows.size(), source, keys.size(), scale, stream_);
       } else {
-        kv_tiles_.next().enqueue_prefetch(call_.key, key_head, prefetcher_);
-        pack_rhs_transposed(keys_, source, keys.size());
-        gemm(result, untransposed(queries), keys_, {rows.size(), keys.size(), source.width}, assign(), prefetcher_);
+        if (has_few_rows_) {
+          pack_rhs_transposed(keys_, source, keys.size(), stream_);
+        } else {
+          kv_tiles_.next().enqueue_prefetch(call_.key, key_head, prefetcher_);
+          pack_rhs_transposed(keys_, source, keys.size());
+        }
+        gemm(result, untransposed(queries), keys_, {rows.size(), keys.size(), source.width}, assign(scale),
+             prefetcher_);
       }
       if (call_.key_scales.data) scale_columns(result, rows.size(), keys.size(), scales_of(key_head));
     });
@@ -150,12 +155,16 @@ class DecodeItem {
       const Panel result = output_accumulator.from(rows.begin), weights = scores_.from(rows.begin);
       const RowView source = tile.rows(call_.value, key_head, keys.begin);
       if (call_.value_scales.data) scale_columns(weights, rows.size(), keys.size(), scales_of(key_head));
-      if (is_skinny_)
+      if (has_few_rows_ && kElementsPerWord == 1)
         return skinny_pv(result, row_scale + rows.begin, weights, rows.size(), source, keys.size(), stream_);
-      if (!is_latent) kv_tiles_.next().enqueue_prefetch(call_.value, key_head, prefetcher_);
-      load_rows(values_, source, keys.size());
-      gemm(result, untransposed(weights), values_, {rows.size(), source.width, keys.size()},
-           rescale_and_add(row_scale + rows.begin), prefetcher_);
+      if (has_few_rows_) {
+        pack_rhs(values_, source, keys.size(), stream_);
+      } else {
+        if (!is_latent) kv_tiles_.next().enqueue_prefetch(call_.value, key_head, prefetcher_);
+        pack_rhs(values_, source, keys.size());
+      }
+      gemm(result, untransposed(pack_along_keys(weights, rows.size(), keys.size(), pack_buffer_)), values_,
+           {rows.size(), source.width, keys.size()}, rescale_and_add(row_scale + rows.begin), prefetcher_);
     });
   }
 
@@ -164,12 +173,12 @@ class DecodeItem {
   const Band band_;
   const Index example_, length_;
   const Range heads_, key_heads_;
-  const bool is_skinny_;
-  const Panel queries_, keys_, values_, scores_, scales_;
+  const bool has_skinny_qk_, has_few_rows_;
+  const Panel queries_, keys_, values_, scores_, scales_, pack_buffer_;
   KvTileIterator kv_tiles_;
   StreamPrefetcher::RowPointers row_pointers_;
-  StreamPrefetcher stream_;   // Used with the skinny GEMMs.
-  Prefetcher prefetcher_{2};  // Used with the packed GEMMs.
+  StreamPrefetcher stream_;   // With few rows, it runs while the keys and values are read.
+  Prefetcher prefetcher_{2};  // With more, it runs during the GEMMs.
 };
 
 // The work items of a call, in order. A head pack is the set of heads that share a tile, and has one item for each

@@ -106,6 +106,7 @@ ALWAYS_INLINE Vec widen(Bytes x, Float8) {
 
 // GEMMs work on 32-bit words. A word is one float32 or, with bfloat16 dot-product instructions, a pair of bfloat16.
 // `concatenate` and `interleave` round two float32 vectors into one vector of pairs, end to end or lane by lane.
+// `zip_halves` alternates the bfloat16 elements of two vectors, which fills two.
 #if defined(JAX_ATTN_AVX512_BF16)
 constexpr Index kElementsPerWord = 2;
 ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
@@ -113,6 +114,11 @@ ALWAYS_INLINE Vec concatenate(Vec first, Vec second) { return Vec(_mm512_cvtne2p
 ALWAYS_INLINE Vec interleave(Vec first, Vec second) {
   const Ints order = lane_indices() | (lane_indices() + kLanes) << 16;
   return Vec(_mm512_permutexvar_epi16(__m512i(order), __m512i(concatenate(first, second))));
+}
+ALWAYS_INLINE std::array<Vec, 2> zip_halves(Vec first, Vec second) {
+  const Ints low = lane_indices() | (lane_indices() + 2 * kLanes) << 16, high = low + (kLanes | kLanes << 16);
+  return {Vec(_mm512_permutex2var_epi16(__m512i(first), __m512i(low), __m512i(second))),
+          Vec(_mm512_permutex2var_epi16(__m512i(first), __m512i(high), __m512i(second)))};
 }
 #elif defined(JAX_ATTN_NEON_BF16)
 constexpr Index kElementsPerWord = 2;
@@ -126,6 +132,10 @@ ALWAYS_INLINE Vec concatenate(Vec first, Vec second) {
 ALWAYS_INLINE Vec interleave(Vec first, Vec second) {
   const bfloat16x8_t a = vcvtq_low_bf16_f32(float32x4_t(first)), b = vcvtq_low_bf16_f32(float32x4_t(second));
   return Vec(vzip1q_u16(load<uint16x8_t>(&a), load<uint16x8_t>(&b)));
+}
+ALWAYS_INLINE std::array<Vec, 2> zip_halves(Vec first, Vec second) {
+  const uint16x8_t a = load<uint16x8_t>(&first), b = load<uint16x8_t>(&second);
+  return {Vec(vzip1q_u16(a, b)), Vec(vzip2q_u16(a, b))};
 }
 #else
 constexpr Index kElementsPerWord = 1;

@@ -24,13 +24,14 @@ class ForwardItem {
         block_(block),
         kv_tiles_(call, block.example, band_.min_diagonal),
         queries_(Panel::allocate(scratch, block.rows(), words_for(call.query.width))),
-        softmax_(OnlineSoftmax::allocate(scratch, block.rows(), call.value.width)),
+        softmax_(allocate_softmax(scratch)),
         keys_(Panel::allocate(scratch, transposed_rows(call.key.width), kTile)),
         values_(Panel::allocate(scratch, words_for(kTile), call.value.width)),
         scores_(Panel::allocate_tile(scratch)),
         pack_buffer_(Panel::allocate_tile(scratch)),
-        rounded_sums_(kElementsPerWord > 1 && epilogue.remainder.data ? Panel::allocate(scratch, block.rows(), kLanes)
-                                                                      : Panel{}) {}
+        earlier_splits_(call.is_batch_invariant ? allocate_softmax(scratch) : OnlineSoftmax{}),
+        scales_(Panel::allocate_tile(scratch, 2 * kLanes)),
+        splits_(scratch.allocate<SplitProgress>(block.size())) {}
 
   void run() {
     const Range visible = band_.visible_keys(block_.queries());
@@ -42,6 +43,17 @@ class ForwardItem {
   }
 
  private:
+  // In a batch-invariant call: which split of the keys a query tile is in, and whether it has seen another.
+  struct SplitProgress {
+    Index current = -1;
+    bool has_earlier = false;
+  };
+
+  OnlineSoftmax allocate_softmax(Scratch& scratch) const {
+    const bool keeps_rounded_sums = kElementsPerWord > 1 && epilogue_.remainder.data;
+    return OnlineSoftmax::allocate(scratch, block_.rows(), call_.value.width, keeps_rounded_sums);
+  }
+
   // Packs the queries and resets the softmax of the tiles before `end`. Query tiles are started as late and finished as
   // early as possible, so that their memory traffic overlaps with the GEMMs.
   void start_tiles_before(Index end) {
@@ -52,7 +64,7 @@ class ForwardItem {
       pack_lhs(queries_.from(row), call_.query.from(example_, tile.head, tile.queries.begin),
                (tile.queries & band_.queries).size());
       softmax_.from(row).reset(tile.queries.size());
-      if (rounded_sums_.data) clear(rounded_sums_.from(row), kTile);
+      splits_[started_] = {};
     }
     if (end < block_.size()) prefetcher_.enqueue(call_.query, example_, block_[end].head, block_[end].queries);
   }
@@ -63,11 +75,26 @@ class ForwardItem {
     for (; finished_ < end; ++finished_) {
       const auto tile = block_[finished_];
       const Index row = finished_ * kTile;
-      float rounded_sums[kTile];
-      if (rounded_sums_.data) write_row_sums(rounded_sums, rounded_sums_.from(row), tile.queries.size());
-      epilogue_.write(softmax_.from(row), example_, tile.head, tile.queries, options_.dropout.survivor_scale(),
-                      rounded_sums_.data ? rounded_sums : nullptr);
+      const bool has_splits = splits_[finished_].has_earlier;
+      if (has_splits) end_split(finished_);
+      const OnlineSoftmax softmax = (has_splits ? earlier_splits_ : softmax_).from(row);
+      epilogue_.write(softmax, example_, tile.head, tile.queries, options_.dropout.survivor_scale());
     }
+  }
+
+  // Starts a new softmax for a query tile wherever the decode kernel would, so that both round alike.
+  void enter_split(Index index, Index split) {
+    const Index previous = std::exchange(splits_[index].current, split);
+    if (previous < 0 || previous == split) return;
+    end_split(index);
+    softmax_.from(index * kTile).reset(block_[index].queries.size());
+  }
+
+  void end_split(Index index) {
+    const Index rows = block_[index].queries.size();
+    const OnlineSoftmax total = earlier_splits_.from(index * kTile);
+    if (!std::exchange(splits_[index].has_earlier, true)) total.reset(rows);
+    total.merge(softmax_.from(index * kTile), rows, call_.value.width);
   }
 
   // Updates each query tile that sees one of `keys`, and finishes those that see no later key.
@@ -85,6 +112,7 @@ class ForwardItem {
       options_.masks.for_each_subtile(band_, example_, tile.head, queries, keys, [&](const Subtile& subtile) {
         if (!std::exchange(is_packed, true)) pack_keys(keys, next_keys);
         start_tiles_before(index + 1);
+        if (call_.is_batch_invariant) enter_split(index, keys.begin / kKeysPerSplit);
         process_subtile(subtile, index * kTile + subtile.first_row());
       });
       if (is_last) finish_tiles_before(index + 1);
@@ -96,14 +124,8 @@ class ForwardItem {
     const KvTile& tile = kv_tiles_.current();
     pack_rhs_transposed(keys_, tile.rows(call_.key, key_head_, keys.begin), keys.size());
     pack_rhs(values_, tile.rows(call_.value, key_head_, keys.begin), keys.size());
-
-    alignas(kCacheLineBytes) float factors[kLanes * kTile];
-    const auto load_scales = [&](const TensorView& scales) {
-      tile.read_scales({factors, kTile}, scales, {key_head_, key_head_ + 1});
-      return scales.data;
-    };
-    if (load_scales(call_.key_scales)) scale_columns(keys_, call_.key.width, tile.keys().size(), factors);
-    if (load_scales(call_.value_scales)) scale_rows(values_, tile.keys().size(), call_.value.width, factors);
+    tile.read_scales(scales_, call_.key_scales, {key_head_, key_head_ + 1});
+    tile.read_scales(scales_.from(kLanes), call_.value_scales, {key_head_, key_head_ + 1});
     for (const TensorView* each : {&call_.value, &call_.key})
       kv_tiles_.next().enqueue_prefetch(*each, key_head_, prefetcher_);
   }
@@ -113,12 +135,14 @@ class ForwardItem {
     const Index rows = subtile.queries.size(), keys = subtile.keys.size(), column = subtile.first_column();
     gemm(scores_, untransposed(queries_.from(row)), keys_.from(0, column), {rows, keys, call_.query.width},
          assign(options_.score_transform.scale_of(example_)), prefetcher_);
+    if (call_.key_scales.data) scale_columns(scores_, rows, keys, scales_[0] + column);
     options_.score_transform.apply(subtile, scores_);
 
     float row_scale[kTile];
     softmax_.from(row).update(scores_.data, rows, keys, row_scale);
+    if (call_.value_scales.data) scale_columns(scores_, rows, keys, scales_[kLanes] + column);
     Panel weights = pack_along_keys(scores_, rows, keys, pack_buffer_);
-    if (rounded_sums_.data) add_to_row_sums(rounded_sums_.from(row), weights, rows, keys, row_scale);
+    if (softmax_.rounded_sums.data) add_to_row_sums(softmax_.rounded_sums.from(row), weights, rows, keys, row_scale);
     if (options_.dropout) {
       options_.dropout.drop(subtile, scores_);
       weights = pack_along_keys(scores_, rows, keys, pack_buffer_);
@@ -137,8 +161,9 @@ class ForwardItem {
   const Panel queries_;
   const OnlineSoftmax softmax_;
   const Panel keys_, values_, scores_, pack_buffer_;
-  // Row sums of the weights after rounding to bfloat16. Only allocated if the output's remainder needs them.
-  const Panel rounded_sums_;
+  const OnlineSoftmax earlier_splits_;  // Only allocated in a batch-invariant call.
+  const Panel scales_;  // The quantisation scales of the tile's keys, and from row kLanes of its values.
+  SplitProgress* const splits_;
   Index started_ = 0, finished_ = 0;  // How many of the block's query tiles have been started and finished.
   Prefetcher prefetcher_;
 };

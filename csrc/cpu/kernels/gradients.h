@@ -40,12 +40,7 @@ struct Gradients {
         score_vjp(call, "change_gradients", {program_tiles, true}) {
     require(d_query.data, "d_query", "is missing");
     for (const char* name : {"d_key", "d_value"}) call.require_present(name);
-    if (d_query.dtype != DType::kFloat32) {
-      call.require_present("workspace");
-      const Index row = d_query.width * bytes_of(DType::kFloat32), head = call.queries * row;
-      auto* sums = reinterpret_cast<std::byte*>(call.array<float>("workspace", "bntd"));
-      d_query_sums = {sums, DType::kFloat32, d_query.width, call.heads * head, row, head};
-    }
+    if (d_query.dtype != DType::kFloat32) d_query_sums = call.workspace();
     require(!d_bias || (d_bias.dtype == DType::kFloat32 && d_bias.keys == call.keys), "d_bias", "has the wrong type");
     require(call.batch % d_key.examples.count == 0, "d_key", "has the wrong shape");
     sharing_examples.resize(call.batch);
@@ -61,8 +56,7 @@ struct Gradients {
 
   // Zeroes the gradients that kernels accumulate into.
   void clear_sums(const Call& call, const Workers& workers) const {
-    if (d_slopes_by_key)
-      clear_floats(reinterpret_cast<std::byte*>(d_slopes_by_key), call.batch * call.heads * call.keys, workers);
+    if (d_slopes_by_key) clear_floats(reinterpret_cast<std::byte*>(d_slopes_by_key), call.size_of("bns"), workers);
     if (d_bias) clear_floats(d_bias.data, d_bias.elements(), workers);
     for (const OperandTable& sums : score_vjp.gradients) {
       if (sums) clear_floats(sums.data, sums.examples * sums.heads * sums.entries, workers);

@@ -82,6 +82,8 @@ class KeyBlockItem {
         gradients_(pass.gradients),
         sharing_examples_(gradients_.examples_sharing(block.key_example)),
         heads_(std::ssize(sharing_examples_) * call_.group_size()),
+        query_rows_(call_.rows_of(sharing_examples_.front())),
+        key_rows_(call_.keys_of(sharing_examples_.front())),
         key_head_(block.key_head),
         block_(block.number),
         block_keys_(block.size),
@@ -120,7 +122,7 @@ class KeyBlockItem {
 
   // The tangent kernel overrides these two, to pack the tangents as well.
   virtual void pack_keys(Range keys, Index row) {
-    packed_kv_.pack(example_, key_head_, keys, row, !uses_skinny_gemm(call_, call_.queries));
+    packed_kv_.pack(example_, key_head_, keys, row, !uses_skinny_qk(call_, call_.queries));
   }
   virtual void pack_queries(Index head, Range queries) {
     queries_.pack(call_.query.from(example_, head, queries.begin), queries.size());
@@ -130,10 +132,10 @@ class KeyBlockItem {
 
   // A step is one query tile of one head of one example. Steps run from the last queries to the first, so that under a
   // causal mask all key blocks have work from the start.
-  Index tiles() const { return ceil_div(call_.queries, kTile); }
+  Index tiles() const { return ceil_div(query_rows_, kTile); }
   Index example_of(Index step) const { return sharing_examples_[step % heads_ / call_.group_size()]; }
   Index head_of(Index step) const { return key_head_ * call_.group_size() + step % call_.group_size(); }
-  Range tile_of(Index step) const { return nth_interval(tiles() - 1 - step / heads_, kTile) & Range{0, call_.queries}; }
+  Range tile_of(Index step) const { return nth_interval(tiles() - 1 - step / heads_, kTile) & Range{0, query_rows_}; }
 
   void start_example(Index example) {
     example_ = example;
@@ -150,13 +152,13 @@ class KeyBlockItem {
     if (packed_before == keys.size()) return;
     pack_keys(keys, row);
     if (packed_before > 0) return;
-    for (const Panel& sums : {d_keys_, d_values_}) clear(sums.from(row), std::min(kTile, call_.keys - keys.begin));
+    for (const Panel& sums : {d_keys_, d_values_}) clear(sums.from(row), std::min(kTile, key_rows_ - keys.begin));
     prefetcher_.enqueue(call_.value, example_, key_head_, next);
     prefetcher_.enqueue(call_.key, example_, key_head_, next);
   }
 
   void write_block(const TensorView& gradient, Panel sums) const {
-    const Range all = nth_interval(block_, block_keys_) & Range{0, call_.keys};
+    const Range all = nth_interval(block_, block_keys_) & Range{0, key_rows_};
     for (Index row = 0; row < all.size(); row += kTile) {
       const Range tile = Range{all.begin + row, all.begin + row + kTile} & all;
       const RowView to = gradient.from(sharing_examples_.front(), key_head_, tile.begin);
@@ -221,6 +223,7 @@ class KeyBlockItem {
   const Gradients& gradients_;
   const std::span<const Index> sharing_examples_;
   const Index heads_;  // The query heads that read this key head, counted over all the sharing examples.
+  const Index query_rows_, key_rows_;  // The lengths of those examples, padding included.
   const Index key_head_, block_, block_keys_;
   const Range steps_;
   const Index dim_, value_dim_;
@@ -240,11 +243,15 @@ class KeyBlockItem {
 
 // Returns [key examples][blocks]: for each key block, the smallest range with every query tile that it contributes to.
 std::vector<Range> query_tiles_of_blocks(const BackwardCall& pass, const BlockPartition& blocks) {
-  const Index examples = pass.gradients.d_key.examples.count, tiles = ceil_div(pass.call.queries, kTile);
-  if (blocks.count == 1) return std::vector(examples, Range{0, tiles});
+  const Index examples = pass.gradients.d_key.examples.count;
   std::vector<Range> found(examples * blocks.count);
   for (Index example = 0; example < examples; ++example) {
     for (const Index sharer : pass.gradients.examples_sharing(example)) {
+      const Index tiles = ceil_div(pass.call.rows_of(sharer), kTile);
+      if (blocks.count == 1) {
+        found[example] = {0, tiles};
+        continue;
+      }
       const Band band = pass.options.masks.band_of(sharer);
       for (Index tile = 0; tile < tiles; ++tile) {
         const Range contributors = dq_contributors(band, nth_interval(tile, kTile), blocks.size * kTile);
@@ -290,6 +297,8 @@ void for_each_key_block(const BackwardCall& pass, const Workers& workers, Index 
         block > 0 ? &progress[item - jobs] : nullptr,
         shares_bias && job >= bias_sharer_distance ? &progress[item - bias_sharer_distance] : nullptr,
         has_operand_gradients && item > 0 ? &progress[item - 1] : nullptr};
+    // A short sequence of a packed call has no later blocks. Its first writes dQ, even if it has no keys.
+    if (call.is_packed() && block > 0 && block * blocks.size * kTile >= call.keys_of(example)) return;
     work({example, job % call.key_heads, block, blocks.size * kTile, query_tiles[example * blocks.count + block]},
          dependencies, scratch);
   });

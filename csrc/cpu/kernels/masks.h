@@ -75,7 +75,7 @@ class Masks {
       : call_(call),
         query_lengths_(call.array<std::int32_t>("query_lengths", "b")),
         key_lengths_(call.array<std::int32_t>("key_lengths", "b")),
-        offsets_(call.array<std::int32_t>("offsets", "b")),
+        offsets_(call),
         lefts_(call.array<std::uint32_t>("lefts", "b")),
         rights_(call.array<std::uint32_t>("rights", "b")),
         window_{window_side("left"), window_side("right")},
@@ -98,8 +98,9 @@ class Masks {
       return Range{0, lengths ? std::clamp<Index>(lengths[example], 0, axis) : axis};
     };
     const Window window = positions_ ? Window{} : window_of(example);
-    const Index offset = offsets_ ? offsets_[example] : 0;
-    return {valid_range(query_lengths_, call_.rows_of(example)), valid_range(key_lengths_, call_.keys),
+    if (call_.is_packed() && call_.packed[example].is_padding) return {};
+    const Index offset = offsets_[example];
+    return {valid_range(query_lengths_, call_.rows_of(example)), valid_range(key_lengths_, call_.keys_of(example)),
             offset - window.left, offset + window.right,
             key_bounds_.empty() ? nullptr : &key_bounds_[example * ceil_div(call_.queries, kTile)]};
   }
@@ -180,7 +181,8 @@ class Masks {
   }
 
   Window window_of(Index example) const {
-    return {lefts_ ? Index{lefts_[example]} : window_.left, rights_ ? Index{rights_[example]} : window_.right};
+    const Index index = call_.example_index(example);
+    return {lefts_ ? Index{lefts_[index]} : window_.left, rights_ ? Index{rights_[index]} : window_.right};
   }
 
   // Row i of the dense mask as bits. If the mask is broadcast over the keys, its one element sets or clears all bits.
@@ -221,7 +223,8 @@ class Masks {
   }
 
   const Call& call_;
-  const std::int32_t *const query_lengths_, *const key_lengths_, *const offsets_;
+  const std::int32_t *const query_lengths_, *const key_lengths_;
+  const QueryOffsets offsets_;
   const std::uint32_t *const lefts_, *const rights_;
   const Window window_;  // The constant sides of the window, used where `lefts_` or `rights_` is null.
   const TokenMask positions_, segments_;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cpu/kernels/elements.h"
+#include "cpu/kernels/prefetch.h"
 
 namespace jax_attn::cpu {
 namespace {
@@ -71,14 +72,17 @@ ALWAYS_INLINE Vec load_words(const Element* row, Index word, Index width) {
 }
 
 // Packs into [head dim words][rows], padded with zeros to a whole vector of rows. This is the right operand of a GEMM
-// that contracts the head dim, such as K^T in Q K^T.
-void pack_rhs_transposed(Panel to, RowView from, Index rows) {
+// that contracts the head dim, such as K^T in Q K^T. Meanwhile the `stream` prefetches as many bytes as are read.
+template <typename Stream = NoStream>
+void pack_rhs_transposed(Panel to, RowView from, Index rows, Stream&& caller_stream = {}) {
   const Index words = words_for(from.width);
-  dispatch_cache_dtype(from.dtype, [=]<typename Element>(Element) {
+  auto stream = caller_stream;  // A local copy can stay in registers.
+  dispatch_cache_dtype(from.dtype, [=, &stream]<typename Element>(Element) __attribute__((always_inline)) {
     for (Index row = 0; row < rows; row += kLanes) {
       for (Index word = 0; word < words; word += kLanes) {
         Vec block[kLanes];
         UNROLLED for (int i = 0; i < kLanes; ++i) {
+          if (i % 4 == 0) stream.template advance<4 * kLanes * kElementsPerWord * sizeof(Element)>();
           block[i] = row + i < rows ? load_words(from.row<Element>(row + i), word, from.width) : Vec{};
         }
         transpose(block);
@@ -86,6 +90,7 @@ void pack_rhs_transposed(Panel to, RowView from, Index rows) {
       }
     }
   });
+  caller_stream = stream;
 }
 
 // The number of panel rows that `pack_rhs_transposed` writes for a head dim of `width`.
@@ -103,13 +108,20 @@ void pack_lhs(Panel to, RowView from, Index rows) {
 }
 
 // Packs into [row words][head dim]: the right operand of a GEMM that contracts the rows, such as V in P V.
-void pack_rhs(Panel to, RowView from, Index rows) {
+template <typename Stream = NoStream>
+void pack_rhs(Panel to, RowView from, Index rows, Stream&& caller_stream = {}) {
+  auto stream = caller_stream;
   for (Index i = 0; i < rows; i += 2) {
-    for (Index d = 0; d < from.width; d += kLanes) {
-      const Vec second = i + 1 < rows ? load_as_float(from.row<BFloat16>(i + 1) + d, from.width - d) : Vec{};
-      store(to[i / 2] + d, interleave(load_as_float(from.row<BFloat16>(i) + d, from.width - d), second));
+    const BFloat16 *first = from.row<BFloat16>(i), *second = i + 1 < rows ? from.row<BFloat16>(i + 1) : nullptr;
+    for (Index word = 0; 2 * word < from.width; word += kLanes) {
+      stream.template advance<2 * sizeof(Vec)>();
+      const auto [low, high] =
+          zip_halves(load_words(first, word, from.width), second ? load_words(second, word, from.width) : Vec{});
+      store(to[i / 2] + 2 * word, low);
+      if (2 * word + kLanes < from.width) store(to[i / 2] + 2 * word + kLanes, high);
     }
   }
+  caller_stream = stream;
 }
 
 // Rounds a float32 tile into `buffer`, as the left operand of a GEMM that contracts the keys, such as P in P V.
@@ -135,7 +147,10 @@ Panel pack_along_queries(Panel tile, Index rows, Index keys, Panel buffer) {
 #else  // With one element in a word, the packing does not depend on the contraction axis.
 
 void pack_lhs(Panel to, RowView from, Index rows) { load_rows(to, from, rows); }
-void pack_rhs(Panel to, RowView from, Index rows) { load_rows(to, from, rows); }
+template <typename Stream = NoStream>
+void pack_rhs(Panel to, RowView from, Index rows, Stream&& = {}) {
+  load_rows(to, from, rows);
+}
 Panel pack_along_keys(Panel tile, Index, Index, Panel) { return tile; }
 Panel pack_along_queries(Panel tile, Index, Index, Panel) { return tile; }
 

@@ -95,5 +95,11 @@ class StreamPrefetcher {
   Index bytes_ = 0, rows_left_ = 0, byte_offset_ = 0, pending_bytes_ = 0;
 };
 
+// Takes the place of a `StreamPrefetcher` where nothing is to be prefetched.
+struct NoStream {
+  template <Index kBytes>
+  void advance() {}
+};
+
 }  // namespace
 }  // namespace jax_attn::cpu

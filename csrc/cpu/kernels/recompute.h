@@ -13,15 +13,14 @@ namespace {
 void recompute_qk(const Call& call, const Subtile& subtile, float scale, Panel queries, Panel transposed_keys,
                   Panel products, Prefetcher& prefetcher) {
   const Index rows = subtile.queries.size(), keys = subtile.keys.size();
-  if (uses_skinny_gemm(call, call.queries)) {
+  if (uses_skinny_qk(call, call.queries)) {
     StreamPrefetcher no_prefetch;
     skinny_qk(products, queries, rows,
-              call.key.from(subtile.example, subtile.head / call.group_size(), subtile.keys.begin), keys, no_prefetch);
+              call.key.from(subtile.example, subtile.head / call.group_size(), subtile.keys.begin), keys, scale,
+              no_prefetch);
   } else {
-    gemm(products, untransposed(queries), transposed_keys, {rows, keys, call.query.width},
-         assign(call.is_short() ? 1 : scale), prefetcher);
+    gemm(products, untransposed(queries), transposed_keys, {rows, keys, call.query.width}, assign(scale), prefetcher);
   }
-  if (call.is_short()) apply_scale(scale, subtile, products);  // The decode kernel scales after the GEMM.
 }
 
 // Each row's maximum score and sum of exponentials, as saved by the forward pass.
@@ -38,7 +37,7 @@ struct SoftmaxStatistics {
 class RecomputedWeights {
  public:
   void start(const Call& call, const SoftmaxStatistics& statistics, Index example, Index head, Range queries) {
-    const Index first = call.head_index(example, head) * call.queries + queries.begin;
+    const Index first = call.query_index(example, head) + queries.begin;
     for (Index i = 0; i < round_up(queries.size(), kExpInterleave); ++i) {
       const bool is_empty = i >= queries.size() || statistics.row_sum[first + i] == 0;
       row_max_[i] = is_empty ? kInfinity : statistics.row_max[first + i];

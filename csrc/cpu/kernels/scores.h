@@ -18,10 +18,6 @@ ALWAYS_INLINE void transform(const Subtile& subtile, Panel tile, Change change) 
   }
 }
 
-void apply_scale(float scale, const Subtile& subtile, Panel scores) {
-  transform(subtile, scores, [=](Vec product, Index, Index) { return product * scale; });
-}
-
 void add_bias(const ScoreMatrixView& bias, const Subtile& subtile, Panel scores) {
   const RowView rows = bias.from(bias.matrix_of(subtile.example, subtile.head), subtile.queries.begin, subtile.keys);
   dispatch_dtype(rows.dtype, [&]<typename Element>(Element) {
@@ -49,13 +45,13 @@ class ScoreTransform {
         inverse_cap_(call.constant("inverse_soft_cap", 0)),
         scales_(call.array<float>("scales", "b")),
         slopes_(call.array<float>("slopes", "bn")),
-        offsets_(call.array<std::int32_t>("offsets", "b")),
+        offsets_(call),
         query_positions_(call.array<std::int32_t>("query_positions", "bt")),
         key_positions_(call.array<std::int32_t>("key_positions", "bs")),
         function_(call, "score_mod", {.tiles = 1 << kScoreTile}) {}
 
   // `apply` does not apply the scale. Kernels fold it into their GEMM.
-  float scale_of(Index example) const { return scales_ ? scales_[example] : scale_; }
+  float scale_of(Index example) const { return scales_ ? scales_[call_.example_index(example)] : scale_; }
 
   // Whether the changes before the `score_mod` have a derivative other than 1. Only the soft cap does.
   bool has_derivative() const { return cap_ != 0; }
@@ -86,7 +82,7 @@ class ScoreTransform {
   // Accumulates the ALiBi slopes' gradient from `d_scores`, the gradient of the scores just after `add_bias_and_alibi`.
   // `by_key` is [B,N,S]: each key's term of its head's gradient.
   void add_to_slope_gradient(float* by_key, const Subtile& subtile, Panel d_scores) const {
-    float* sums = by_key + call_.head_index(subtile.example, subtile.head) * call_.keys + subtile.keys.begin;
+    float* sums = by_key + call_.key_index(subtile.example, subtile.head) + subtile.keys.begin;
     const Index rows = subtile.queries.size(), keys = subtile.keys.size();
     with_distances(subtile, [=](auto distance) {
       for (Index j = 0; j < keys; j += kLanes) {
@@ -117,7 +113,7 @@ class ScoreTransform {
         return __builtin_convertvector(query > key ? Words(query) - Words(key) : Words(key) - Words(query), Vec);
       });
     } else {
-      const Index offset = offsets_ ? offsets_[subtile.example] : 0;
+      const Index offset = offsets_[subtile.example];
       const Vec first_distances = static_cast<float>(subtile.queries.begin + offset - subtile.keys.begin) -
                                   __builtin_convertvector(lane_indices(), Vec);
       body([=](Index i, Index j) { return abs(first_distances + float(i - j)); });
@@ -128,7 +124,8 @@ class ScoreTransform {
   const ScoreMatrixView bias_;
   const float scale_, cap_, inverse_cap_;
   const float *const scales_, *const slopes_;
-  const std::int32_t *const offsets_, *const query_positions_, *const key_positions_;
+  const QueryOffsets offsets_;
+  const std::int32_t *const query_positions_, *const key_positions_;
   const Program function_;
 };
 
@@ -157,9 +154,10 @@ class Dropout {
  private:
   void scale_or_drop(const Subtile& subtile, Panel weights, float factor) const {
     if (!query_noise_) return;
-    const Index head = call_.head_index(subtile.example, subtile.head), keys = subtile.keys.size();
-    const std::uint32_t* query_words = query_noise_ + head * call_.queries + subtile.queries.begin;
-    const std::uint32_t* key_words = key_noise_ + head * call_.keys + subtile.keys.begin;
+    const Index keys = subtile.keys.size();
+    const std::uint32_t* query_words =
+        query_noise_ + call_.query_index(subtile.example, subtile.head) + subtile.queries.begin;
+    const std::uint32_t* key_words = key_noise_ + call_.key_index(subtile.example, subtile.head) + subtile.keys.begin;
     transform(subtile, weights, [=, threshold = drop_below_](Vec weight, Index i, Index j) {
       Words bits = (query_words[i] ^ load_partial<Words>(key_words + j, (keys - j) * 4)) * 0x9E3779B1;
       bits = (bits ^ bits >> 15) * 0x85EBCA77;

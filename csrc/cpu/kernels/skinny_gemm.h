@@ -11,12 +11,16 @@
 namespace jax_attn::cpu {
 namespace {
 
-// Whether a call uses the skinny GEMMs. They sum in a different order than `gemm`, and the backward pass must reproduce
-// the forward pass's scores exactly, so both passes ask here. The limit grows with the head dim, since each dot product
-// ends in a sum across the lanes that costs as much as a few vectors of multiply-adds.
-bool uses_skinny_gemm(const Call& call, Index queries) {
-  if (kElementsPerWord > 1 || call.is_tiny()) return false;
+// Whether so few rows read each key head that a call waits for memory. The limit grows with the head dim, since each
+// dot product of `skinny_qk` ends in a sum across the lanes that costs as much as a few vectors of multiply-adds.
+bool has_few_rows(const Call& call, Index queries) {
   return queries * call.group_size() <= std::clamp<Index>(call.query.width / 8, 4, Call::kShortQuery);
+}
+
+// Whether Q K^T uses `skinny_qk`, which unlike `skinny_pv` sums in a different order than `gemm`. The backward pass
+// must reproduce the forward pass's scores exactly, so both passes ask here.
+bool uses_skinny_qk(const Call& call, Index queries) {
+  return kElementsPerWord == 1 && !call.is_tiny() && !call.is_batch_invariant && has_few_rows(call, queries);
 }
 
 // Calls `body(first_row, size)` for groups of 4, 2 and 1 rows, where `size` is a compile-time constant.
@@ -29,7 +33,8 @@ ALWAYS_INLINE void for_each_row_group(Index rows, Body body) {
 }
 
 template <int kRows, typename Element>
-void skinny_qk_microkernel(Panel scores, Panel queries, RowView keys, Index count, StreamPrefetcher& caller_stream) {
+void skinny_qk_microkernel(Panel scores, Panel queries, RowView keys, Index count, float scale,
+                           StreamPrefetcher& caller_stream) {
   constexpr int kKeys = std::min(kLanes / kRows, 8);
   StreamPrefetcher stream = caller_stream;  // A local copy can stay in registers.
   for (Index first = 0; first < count; first += kKeys) {
@@ -48,17 +53,18 @@ void skinny_qk_microkernel(Panel scores, Panel queries, RowView keys, Index coun
     if (d < keys.width) accumulate(d, keys.width - d);
 
     float dots[kLanes];
-    store(dots, reduce_rows<Reduction::kSum>(sums));
+    store(dots, reduce_rows<Reduction::kSum>(sums) * scale);
     UNROLLED for (int r = 0; r < kRows; ++r) std::memcpy(scores[r] + first, dots + r * kKeys, sizeof(float) * kKeys);
   }
   caller_stream = stream;
 }
 
-// scores[i][j] = queries[i] . keys[j]. The queries must be padded with zeros to a whole vector.
-void skinny_qk(Panel scores, Panel queries, Index rows, RowView keys, Index count, StreamPrefetcher& stream) {
+// scores[i][j] = scale * queries[i] . keys[j]. The queries must be padded with zeros to a whole vector.
+void skinny_qk(Panel scores, Panel queries, Index rows, RowView keys, Index count, float scale,
+               StreamPrefetcher& stream) {
   dispatch_cache_dtype(keys.dtype, [&]<typename Element>(Element) {
     for_each_row_group(rows, [&](Index row, auto size) {
-      skinny_qk_microkernel<size, Element>(scores.from(row), queries.from(row), keys, count, stream);
+      skinny_qk_microkernel<size, Element>(scores.from(row), queries.from(row), keys, count, scale, stream);
     });
   });
 }

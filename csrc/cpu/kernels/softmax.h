@@ -17,19 +17,29 @@ ALWAYS_INLINE Vec safe_max(Vec row_max) { return row_max == -kInfinity ? Vec{} :
 struct OnlineSoftmax {
   float *row_max, *row_sum;
   Panel output_accumulator;
+  // For each row, a vector of partial sums of the weights after rounding to bfloat16. Only the output's remainder needs
+  // them.
+  Panel rounded_sums = {};
 
-  static OnlineSoftmax allocate(Scratch& scratch, Index rows, Index value_dim) {
-    return {scratch.allocate(rows), scratch.allocate(rows), Panel::allocate(scratch, rows, value_dim)};
+  static OnlineSoftmax allocate(Scratch& scratch, Index rows, Index value_dim, bool keeps_rounded_sums = false) {
+    return {scratch.allocate(rows), scratch.allocate(rows), Panel::allocate(scratch, rows, value_dim),
+            keeps_rounded_sums ? Panel::allocate(scratch, rows, kLanes) : Panel{}};
   }
 
-  OnlineSoftmax from(Index row) const { return {row_max + row, row_sum + row, output_accumulator.from(row)}; }
+  OnlineSoftmax from(Index row) const {
+    return {row_max + row, row_sum + row, output_accumulator.from(row), rounded_sums.from(row)};
+  }
 
   void reset_statistics(Index rows) const {
     std::fill_n(row_max, round_up(rows, kLanes), -kInfinity);
     std::fill_n(row_sum, round_up(rows, kLanes), 0.0f);
   }
 
-  void reset(Index rows) const { reset_statistics(rows), clear(output_accumulator, rows); }
+  void reset(Index rows) const {
+    reset_statistics(rows);
+    clear(output_accumulator, rows);
+    if (rounded_sums.data) clear(rounded_sums, round_up(rows, kLanes));
+  }
 
   void copy(const OnlineSoftmax& other, Index rows) const {
     std::copy_n(other.row_max, round_up(rows, kLanes), row_max);
@@ -59,8 +69,10 @@ struct OnlineSoftmax {
     }
   }
 
-  // Merges in the state of the same rows over another split of the keys.
-  void merge(const OnlineSoftmax& other, Index rows, Index value_dim) const {
+  // Merges in the state of the same rows over another split of the keys. A split that shows a row no key leaves that
+  // row's bits as they are. Batch invariance needs one copy of this code, since the compiler may fuse its multiply-adds
+  // in either order.
+  __attribute__((noinline)) void merge(const OnlineSoftmax& other, Index rows, Index value_dim) const {
     for (Index first = 0; first < rows; first += kLanes) {
       const Vec this_max = load(row_max + first), other_max = load(other.row_max + first),
                 new_max = max(this_max, other_max);
@@ -68,10 +80,11 @@ struct OnlineSoftmax {
       store(row_max + first, new_max);
       store(row_sum + first, load(row_sum + first) * this_scale + load(other.row_sum + first) * other_scale);
       for (Index i = first; i < std::min(first + kLanes, rows); ++i) {
-        for (Index d = 0; d < value_dim; d += kLanes) {
-          store(output_accumulator[i] + d, load(output_accumulator[i] + d) * this_scale[i - first] +
-                                               load(other.output_accumulator[i] + d) * other_scale[i - first]);
-        }
+        const auto blend = [a = this_scale[i - first], b = other_scale[i - first]](float* own, const float* others) {
+          store(own, load(own) * a + load(others) * b);
+        };
+        for (Index d = 0; d < value_dim; d += kLanes) blend(output_accumulator[i] + d, other.output_accumulator[i] + d);
+        if (rounded_sums.data) blend(rounded_sums[i], other.rounded_sums[i]);
       }
     }
   }
@@ -102,13 +115,11 @@ struct OnlineSoftmax {
 
 // Finishes rows: adds the attention sink, normalises the output, and writes it with the softmax statistics.
 class Epilogue {
-  std::vector<Index> output_offsets_;
-
  public:
   const TensorView output, remainder;
 
   explicit Epilogue(const Call& call)
-      : output(call.output(output_offsets_)),
+      : output(call.output()),
         remainder(call.remainder()),
         call_(call),
         sinks_(call.array<float>("sinks", "bn")),
@@ -119,24 +130,22 @@ class Epilogue {
     require(!remainder.data || output.dtype != DType::kFloat32, "output_remainder", "needs an output of 16 bits");
   }
 
-  // Writes up to one tile of one head's queries. `scale` is an extra factor for the output, which is dropout's. If the
-  // weights were rounded to bfloat16 for P V, `rounded_sums` are their row sums after rounding.
-  void write(const OnlineSoftmax& softmax, Index example, Index head, Range queries, float scale = 1,
-             const float* rounded_sums = nullptr) const {
-    const Index first =
-        call_.head_index(output.examples[example], head) * call_.queries + call_.first_row_of(example) + queries.begin;
+  // Writes up to one tile of one head's queries. `scale` is an extra factor for the output, which is dropout's.
+  void write(const OnlineSoftmax& softmax, Index example, Index head, Range queries, float scale = 1) const {
+    const Index first = call_.query_index(example, head) + queries.begin;
     const float sink = sinks_ ? sinks_[call_.head_index(example, head)] : -kInfinity;
-    float factors[kTile], corrections[kTile];
+    float factors[kTile], corrections[kTile], rounded_sums[kTile];
+    if (softmax.rounded_sums.data) write_row_sums(rounded_sums, softmax.rounded_sums, queries.size());
     for (Index i = 0; i < queries.size(); ++i) {
       const float key_sum = softmax.row_sum[i], key_max = key_sum == 0 ? -kInfinity : softmax.row_max[i];
       float row_max = key_sum == 0 ? 0 : key_max, row_sum = key_sum, key_weight = 1;
       if (sink != -kInfinity) {
         row_max = std::max(key_max, sink);
         key_weight = std::exp(key_max - row_max);
-        row_sum = key_sum * key_weight + std::exp(sink - row_max);
+        row_sum = std::fma(key_sum, key_weight, std::exp(sink - row_max));
       }
       factors[i] = key_sum == 0 ? 0 : scale * key_weight / row_sum;
-      corrections[i] = rounded_sums && key_sum != 0 ? (key_sum - rounded_sums[i]) / rounded_sums[i] : 0;
+      corrections[i] = softmax.rounded_sums.data && key_sum != 0 ? (key_sum - rounded_sums[i]) / rounded_sums[i] : 0;
       row_max_[first + i] = row_max, row_sum_[first + i] = row_sum;
       if (max_logit_) max_logit_[first + i] = key_max;
     }

@@ -38,7 +38,7 @@ class SoftmaxGradient {
     } else {
       std::fill_n(delta_, kTile, 0.0f);
     }
-    const Index first = call.head_index(example, head) * call.queries + queries.begin;
+    const Index first = call.query_index(example, head) + queries.begin;
     for (Index i = 0; i < round_up(queries.size(), kExpInterleave); ++i) {
       delta_[i] = weights.is_empty(i) ? 0 : delta_[i] - (inputs.d_log_sum_exp ? inputs.d_log_sum_exp[first + i] : 0);
     }

@@ -15,14 +15,6 @@ void scale_columns(Panel panel, Index rows, Index columns, const float* factors)
   }
 }
 
-// Multiplies row i of the panel by factors[i].
-void scale_rows(Panel panel, Index rows, Index columns, const float* factors) {
-  for (Index i = 0; i < rows; ++i) {
-    const float factor = factors[i];
-    for (Index j = 0; j < columns; j += kLanes) store(panel[i] + j, load(panel[i] + j) * factor);
-  }
-}
-
 class KvTile {
  public:
   // `window_start` is the leftmost key in the window of the example's first query. No query sees a key before it.

@@ -78,7 +78,7 @@ class TangentItem {
     std::fill_n(factors, kTile, pass_.options.dropout.survivor_scale());
     store_rows(pass_.t_output.from(block_.example, head, queries.begin), output_accumulator_.from(index * kTile),
                queries.size(), factors);
-    float* t_log_sum_exp = pass_.t_log_sum_exp + call_.head_index(block_.example, head) * call_.queries + queries.begin;
+    float* t_log_sum_exp = pass_.t_log_sum_exp + call_.query_index(block_.example, head) + queries.begin;
     write_row_sums(t_log_sum_exp, row_sums_.from(index * kTile), queries.size());
   }
 

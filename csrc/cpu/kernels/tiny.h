@@ -35,20 +35,21 @@ class LaneJobs {
   enum Extent { kWithinLength, kPadded };
 
   LaneViews query_views(const TensorView& tensor, Index head_in_group, Extent extent = kWithinLength) const {
-    LaneViews views(prefetch_distance(tensor));
+    LaneViews views(prefetch_distance(tensor, call_.queries));
     for (int lane = 0; lane < size_; ++lane) {
       const Job& job = jobs_[lane];
       views.set(lane, tensor.from(job.example, head_of(job, head_in_group), 0),
-                extent == kPadded ? call_.queries : job.band.queries.end);
+                extent == kPadded ? call_.rows_of(job.example) : job.band.queries.end);
     }
     return views;
   }
 
   LaneViews key_views(const TensorView& tensor, Extent extent = kWithinLength) const {
-    LaneViews views(prefetch_distance(tensor));
+    LaneViews views(prefetch_distance(tensor, call_.keys));
     for (int lane = 0; lane < size_; ++lane) {
       const Job& job = jobs_[lane];
-      views.set(lane, tensor.from(job.example, job.key_head, 0), extent == kPadded ? call_.keys : job.band.keys.end);
+      views.set(lane, tensor.from(job.example, job.key_head, 0),
+                extent == kPadded ? call_.keys_of(job.example) : job.band.keys.end);
     }
     return views;
   }
@@ -82,8 +83,9 @@ class LaneJobs {
     Band band;
   };
 
-  Index prefetch_distance(const TensorView& tensor) const {
-    return ceil_div(kLanes, call_.key_heads) * tensor.example_stride;
+  Index prefetch_distance(const TensorView& tensor, Index length) const {
+    const Index to_next_example = call_.is_packed() ? length * tensor.position_stride : tensor.example_stride;
+    return ceil_div(kLanes, call_.key_heads) * to_next_example;
   }
 
   Index head_of(const Job& job, Index head_in_group) const { return job.key_head * call_.group_size() + head_in_group; }
@@ -145,7 +147,8 @@ class TinyForwardItem {
     output_accumulator_.scatter(LaneViews::in_panel(softmax_.output_accumulator, jobs.size(), length_, length_,
                                                     round_up(output_accumulator_.columns, kLanes)));
     for (Index lane = 0; lane < jobs.size(); ++lane) {
-      epilogue_.write(softmax_.from(lane * length_), subtiles[lane].example, subtiles[lane].head, {0, length_});
+      const Index example = subtiles[lane].example;
+      epilogue_.write(softmax_.from(lane * length_), example, subtiles[lane].head, {0, call_.rows_of(example)});
     }
   }
 

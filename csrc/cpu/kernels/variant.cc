@@ -76,11 +76,16 @@ PRAGMA(GCC target(FEATURES))
 namespace jax_attn::cpu {
 namespace {
 
-// The bfloat16 variants lack the decode and tiny kernels. `choose_variant` never gives them a short or tiny call.
-constexpr bool kHasAllKernels = kElementsPerWord == 1;
+// The bfloat16 variants lack the tiny kernels, and get a short or tiny call only if it is batch-invariant.
+constexpr bool kTakesAllDtypes = kElementsPerWord == 1;
 
 void forward(const Call& call, const Workers& workers) {
-  (kHasAllKernels && call.is_tiny() ? run_tiny_forward : run_forward)(call, workers);
+  (kTakesAllDtypes && call.is_tiny() ? run_tiny_forward : run_forward)(call, workers);
+}
+
+// The decode kernel keeps no sums of rounded weights, which the remainder needs where weights are rounded.
+void decode(const Call& call, const Workers& workers) {
+  (kTakesAllDtypes || !call.remainder().data ? run_decode : run_forward)(call, workers);
 }
 
 void backward(const Call& call, const Workers& workers) {
@@ -88,13 +93,13 @@ void backward(const Call& call, const Workers& workers) {
   // The last argument has a bit for each tile that a score_mod's gradient program may read or write.
   const BackwardCall pass(call, workers, 1 << kScoreTile | 1 << kGradientTile);
   const bool shares_keys = pass.gradients.d_key.examples.count < call.batch;
-  (kHasAllKernels && call.is_tiny() && !shares_keys ? run_tiny_backward : run_backward)(pass, workers);
+  (kTakesAllDtypes && call.is_tiny() && !shares_keys ? run_tiny_backward : run_backward)(pass, workers);
 }
 
 }  // namespace
 
-constinit const Variant VARIANT = {EXPANDED_AND_QUOTED(VARIANT), forward, kHasAllKernels ? run_decode : nullptr,
-                                   run_tangent, backward};
+constinit const Variant VARIANT = {
+    EXPANDED_AND_QUOTED(VARIANT), kTakesAllDtypes, forward, decode, run_tangent, backward};
 
 }  // namespace jax_attn::cpu
 

@@ -14,16 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct
 
-from jax_attn._backends import mod_operands
+from jax_attn._backends import mod_operands, packed_sequences
 from jax_attn._backends.backend import Backend, query_and_scale_gradients
 from jax_attn._backends.cpu.programs import PassPrograms
 from jax_attn._backends.kernel_options import KERNEL_OPTIONS
 from jax_attn._extension import native
+from jax_attn._mods.options import Mod
 from jax_attn._problem import Arrays, Operand, Pass, Problem, Settings
 from jax_attn._problem.derivatives import TANGENT_RESULTS
 from jax_attn._problem.operands import INPUTS, KEY, OUTPUT, QUERY, VALUE
+from jax_attn._problem.packed import SequenceBounds
 from jax_attn._problem.passes import BACKWARD, FORWARD, TANGENT, BackwardPass, ForwardPass, TangentPass
 from jax_attn._problem.scores import BIAS, SLOPES, TracedScale
+from jax_attn._problem.softmax import BatchInvariant
 from jax_attn._problem.storage import STORED_DTYPES, KeyScales, Pages, Ragged, Stored, ValueScales
 
 for _pass, _handler in ((FORWARD, native.cpu.forward), (TANGENT, native.cpu.tangent), (BACKWARD, native.cpu.backward)):
@@ -66,6 +69,7 @@ class Cpu(Backend):
     common_settings = ("instruction_set",)
     options = KERNEL_OPTIONS
     highest_order = 2
+    is_batch_invariant = True
 
     def limits(self, problem: Problem, pass_: Pass) -> list[str]:
         reasons = []
@@ -85,8 +89,10 @@ class Cpu(Backend):
         return reasons + [f"its largest {name} is {most}, not {size}" for name, (size, most) in too_large.items()]
 
     def candidates(self, problem: Problem, pass_: Pass) -> list[Settings]:
-        """The portable build is a candidate only where there is no other."""
+        """The portable build is a candidate only where there is no other. Each build rounds in its own way, so a
+        batch-invariant call keeps the default."""
         names = [None, *(native.cpu.runnable_variants()[:-1] or ["portable"])]
+        names = names[:1] if problem.config.find(BatchInvariant) else names
         instruction_sets = dict.fromkeys(_instruction_set(problem, name) for name in names)
         if _is_tiny(problem) or (isinstance(pass_, ForwardPass) and _is_short(problem)):
             return [Settings.create(instruction_set=name) for name in instruction_sets]
@@ -97,7 +103,9 @@ class Cpu(Backend):
             return ["fused for `jvp`, and for every second derivative"]
         settings = dict(problem.settings)
         size = f" of up to {settings['block_kib']} KiB" if "block_kib" in settings else ""
-        if _is_tiny(problem) and (isinstance(pass_, ForwardPass) or not self._sums_over_examples(problem)):
+        if _uses_bounds(problem):
+            work = "as for a padded batch of the sequences, but with no padding"
+        elif _is_tiny(problem) and (isinstance(pass_, ForwardPass) or not self._sums_over_examples(problem)):
             work = "the kernel for tiny sequences, which takes one in each lane of a vector"
         elif isinstance(pass_, BackwardPass):
             work = f"blocks of keys{size} across threads, summed in a fixed order"
@@ -111,6 +119,8 @@ class Cpu(Backend):
         return [f"instruction set: {instruction_set}", f"{pass_.name}: {work}"]
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
+        if not _uses_bounds(problem):
+            problem, arrays = packed_sequences.by_aligned_segments(problem, arrays, native.cpu.KEYS_PER_SPLIT)
         arrays = arrays | {each: problem.as_pages(each, arrays[each]) for each in (KEY, VALUE)}
         shared = [(OUTPUT, QUERY)] * problem.is_shared(QUERY)
         return _call(FORWARD, problem, PassPrograms(problem), arrays, problem.results(), shared)
@@ -121,7 +131,8 @@ class Cpu(Backend):
         return _call(TANGENT, problem, PassPrograms(problem), arrays, results)
 
     def sums_shared_keys(self, problem: Problem) -> bool:
-        return len({problem.batch_shape(each) for each in problem.shapes if each.primal in (KEY, VALUE)}) == 1
+        batches = {problem.batch_shape(each) for each in problem.shapes if each.primal in (KEY, VALUE)}
+        return len(batches) == 1 and not _uses_bounds(problem)
 
     def _sums_over_examples(self, problem: Problem) -> bool:
         return problem.is_shared(KEY) and self.sums_shared_keys(problem)
@@ -160,6 +171,11 @@ class Cpu(Backend):
         return gradients
 
 
+def _uses_bounds(problem: Problem) -> bool:
+    """Whether the kernels go by the bounds of packed sequences. The operands of a user's function go by tokens."""
+    return problem.config.find(SequenceBounds) is not None and problem.config.find(Mod) is None
+
+
 def _is_short(problem: Problem) -> bool:
     """A symbolic length is described as a long one."""
     return not jax.export.is_symbolic_dim(problem.query_length) and problem.query_length <= native.cpu.SHORT_QUERY
@@ -176,7 +192,8 @@ def _instruction_set(problem: Problem, wish: int | str | None) -> str:
     number = native.cpu.VARIANTS.index(wish) if wish else -1
     is_scaled = problem.config.find(KeyScales) or problem.config.find(ValueScales)
     is_bfloat16 = not is_scaled and all(problem.shapes[each].dtype == jnp.bfloat16 for each in INPUTS)
-    return native.cpu.chosen_variant(is_bfloat16, _is_short(problem) or _is_tiny(problem), number)
+    is_small = (_is_short(problem) or _is_tiny(problem)) and not problem.config.find(BatchInvariant)
+    return native.cpu.chosen_variant(is_bfloat16, is_small, number)
 
 
 def _call(
@@ -188,6 +205,9 @@ def _call(
     shared_results: Sequence[tuple[Operand, Operand]] = (),
 ) -> Arrays:
     """`shared_results` pairs each result that has fewer examples than the call with the operand that it follows."""
+    problem, arrays = (packed_sequences.by_bounds if _uses_bounds(problem) else packed_sequences.by_segments)(
+        problem, arrays
+    )
     config = problem.config
     shared = [*shared_results, *((x, x) for x in config.operands if x.is_large and problem.is_shared(x))]
     inputs = programs.inputs(arrays) | {f"{x.name}_examples": problem.examples_of(model) for x, model in shared}
@@ -209,6 +229,8 @@ def _call(
     if config.directions:
         constants["directions"] = np.int32(len(config.directions))
         constants["programs_have_scale"] = np.bool_(programs.has_scale)
+    if config.find(BatchInvariant):
+        constants["batch_invariant"] = np.bool_(True)
     settings = dict(problem.settings)
     if "instruction_set" in settings:
         constants["variant"] = np.int32(native.cpu.VARIANTS.index(settings["instruction_set"]))

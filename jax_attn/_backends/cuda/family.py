@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jax_attn._backends import packed_sequences
 from jax_attn._backends.backend import Backend
 from jax_attn._backends.cuda import binding, gpus, kv_cache, mods, schedule
 from jax_attn._backends.cuda.plan import find_launches
@@ -19,6 +20,7 @@ from jax_attn._problem.kernel_use import KernelUse, TileShape
 from jax_attn._problem.operands import INPUTS
 from jax_attn._problem.passes import BACKWARD, FORWARD, TANGENT, BackwardPass, ForwardPass, TangentPass
 from jax_attn._problem.scores import BIAS, SCALES, SLOPES
+from jax_attn._problem.softmax import BatchInvariant
 
 T = TypeVar("T", bound=Tiles)
 
@@ -148,12 +150,16 @@ class Family(Backend):
         return lines
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
+        tile = self.forward_kernel.tiles_for(problem).keys
+        problem, arrays = packed_sequences.by_aligned_segments(problem, arrays, tile)
         return self.forward_kernel.run(_without_reproducible(problem), FORWARD, arrays)
 
     def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
+        problem, arrays = _for_derivatives(problem, arrays)
         return self.tangent_kernel.run(_without_reproducible(problem), TANGENT, arrays)
 
     def backward(self, problem: Problem, arrays: Arrays, wrt: tuple[Operand, ...]) -> Arrays:
+        problem, arrays = _for_derivatives(problem, arrays)
         gradients = self.backward_kernel.run(problem, BACKWARD, arrays)
         for operand in (each for each in wrt if each in (BIAS, SLOPES)):
             gradients |= self.bias_gradient_kernel.run(_untuned(problem), BACKWARD, arrays, operand)
@@ -163,6 +169,11 @@ class Family(Backend):
 
 def _with_tangents(problem: Problem) -> Problem:
     return replace(problem, shapes=problem.shapes | {each.tangent(): problem.shapes[each] for each in INPUTS})
+
+
+def _for_derivatives(problem: Problem, arrays: Arrays) -> tuple[Problem, Arrays]:
+    """Batch invariance changes only the forward kernel."""
+    return packed_sequences.by_segments(replace(problem, config=problem.config.without(BatchInvariant)), arrays)
 
 
 def _without_reproducible(problem: Problem) -> Problem:

@@ -3,6 +3,7 @@
 from jax_attn._backends.cuda.tiles import ceil_div
 from jax_attn._problem import Problem
 from jax_attn._problem.operands import OUTPUT
+from jax_attn._problem.softmax import BatchInvariant
 from jax_attn._problem.storage import Pages
 
 _MAX_SPLITS, _MAX_PARTIAL_BYTES = 128, 128 << 20
@@ -24,6 +25,8 @@ def key_splits(problem: Problem, resident_blocks: int, rows: int, packed_heads: 
 
     Keys are split only to fill idle multiprocessors, and each split must be long enough to pay for its partial result.
     """
+    if problem.config.find(BatchInvariant):  # Splits would round a row differently than a long call does.
+        return 1
     blocks = problem.heads // packed_heads
     limit = min(problem.key_length // shortest_split(rows), _MAX_SPLITS)
     if uses_varlen_schedule(problem):  # One sequence may have nearly all the keys.

@@ -101,6 +101,7 @@ def _function_gradient(problem: Problem, arrays: Arrays, tiles: Tiles, wrt: tupl
 class Sm80(Family):
     name = "cuda_sm80"
     widest = (576, 512)
+    is_batch_invariant = True  # Only this family reads every kind of cache, so it alone can match their decoding.
     forward_kernel = KernelSpec("mma.sync", _forward, sm80_tiles.forward, sm80_tiles.forward_fits)
     backward_kernel = KernelSpec(
         "mma.sync", _backward, sm80_tiles.backward, sm80_tiles.backward_fits, divides_groups=True

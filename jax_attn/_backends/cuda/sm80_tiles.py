@@ -14,6 +14,7 @@ from jax_attn._backends.cuda.gpus import gpu_of
 from jax_attn._backends.cuda.tiles import Tiles, dq_block_rows, largest_divisor, registers_per_score, round_up
 from jax_attn._problem import Problem
 from jax_attn._problem.operands import KEY, QUERY, VALUE
+from jax_attn._problem.softmax import BatchInvariant
 from jax_attn._problem.storage import Latent, Ragged, Storage
 
 # (queries, keys, warps)
@@ -72,6 +73,11 @@ def forward(problem: Problem) -> Iterator[Tiles]:
         rows = min(max(16, _next_power_of_two(wanted)), SHORT)
         heights = (rows,) if shapes is FORWARD else [each for each in (64, 32, 16) if each <= rows]
         shapes = tuple((rows, keys, rows // 16) for rows in heights for keys in (64, 32, 16) if keys * itemsize >= 64)
+    if problem.config.find(BatchInvariant):
+        # Fewer rows come last, for the heads whose usual tiles do not fit with so many keys.
+        smaller = ((rows, 0, rows // 16) for rows in (64, 32, 16) if rows < shapes[-1][0])
+        keys = _invariant_keys(problem)
+        shapes = tuple(dict.fromkeys((rows, keys, warps) for rows, _, warps in (*shapes, *smaller)))
 
     def packed_heads(queries: int) -> int:
         if length > SHORT:
@@ -105,6 +111,12 @@ def forward(problem: Problem) -> Iterator[Tiles]:
     yield from ranked
     for tiles in ranked[:2]:
         yield from (replace(tiles, splits=splits) for splits in heuristics.splits_to_tune(tiles.splits))
+
+
+def _invariant_keys(problem: Problem) -> int:
+    """The keys in a batch-invariant tile. A row's rounding depends on them, so only the head's size may choose them."""
+    row_bytes = max(problem.head_dim, problem.value_dim) * problem.dtype.itemsize
+    return 64 if row_bytes <= 256 else 32 if row_bytes <= 1152 else 16
 
 
 def forward_fits(problem: Problem, tiles: Tiles) -> bool:

@@ -21,7 +21,6 @@ from jax_attn._problem.meshes import NO_MESH
 from jax_attn._problem.operands import KEY, OUTPUT, QUERY, VALUE, accumulation_dtype
 from jax_attn._problem.passes import BACKWARD, ForwardPass
 from jax_attn._problem.rows import merge_parts, round_output
-from jax_attn._problem.storage import Storage
 
 Splits = dict[str, MeshAxes]  # For each label of `Config.axis_labels`, the mesh axes that split it, major first.
 
@@ -77,7 +76,7 @@ class PartitionPlan:
 
         # Each operand keeps those of its mesh axes that no earlier one has put to another use.
         splits: Splits = {label: () for label in sizes if label not in "kdv"}
-        whole = set("ts" if is_ring else "").union(*(option.whole_axes for option in config.find_all(Storage)))
+        whole = set("ts" if is_ring else "").union(*(option.whole_axes for option in config.options))
         for operand, offered in arriving.items():
             for label, size in config.sizes_of(operand, shapes[operand].shape).items():
                 if (target := "n" if label == "k" else label) in splits.keys() - whole and size == sizes[label]:

@@ -50,7 +50,7 @@ def split_attention(context: Context, given: Mapping[str, Any]) -> AttentionResu
     if context.method == "ulysses":
         ulysses.require_fit(what, sizes["n"], devices)
     else:
-        require_ring(arrays)
+        require_ring(config, arrays)
         for operand in {BIAS, DENSE_MASK} & arrays.keys():
             raise ValueError(
                 f"{what} takes no `{operand.name}`. Use lengths, segment ids or a function, or else 'ulysses'."

@@ -22,6 +22,7 @@ from jax_attn._problem.device_group import DeviceGroup
 from jax_attn._problem.dropout import KEY_NOISE, QUERY_NOISE, Dropout
 from jax_attn._problem.operands import OUTPUT, QUERY, ROW_SUM
 from jax_attn._problem.passes import FORWARD
+from jax_attn._problem.softmax import BatchInvariant
 
 # The mesh axes along which a layer has just applied RoPE with positions from 0 on every shard. JAX's caches key on it.
 _rotated_locally = jax.make_user_context(())
@@ -100,7 +101,7 @@ def ring_attention(
         return shard.position(DeviceGroup.along(axes).index(), jnp.arange(length, dtype=jnp.int32))
 
     config, arrays, output_spec = arguments.prepare(given, axes, shard_positions)
-    require_ring(arrays)
+    require_ring(config, arrays)
     return _run_ring(ring_for(config, arrays, axes, zigzag, chunk_size), config, output_spec, arrays)
 
 
@@ -109,7 +110,12 @@ def after_local_rotation() -> AbstractContextManager[object]:
     return _rotated_locally(tuple(jax.sharding.get_abstract_mesh().manual_axes))
 
 
-def require_ring(arrays: Arrays) -> None:
+def require_ring(config: Config, arrays: Arrays) -> None:
+    if config.find(BatchInvariant):
+        raise NotImplementedError(
+            "A ring sums a row's keys in an order that depends on the shards, so it cannot be `batch_invariant`. Call "
+            "`dot_product_attention` on sequence-sharded arrays, or give the layer `context_parallel='ulysses'`."
+        )
     if any(jax.export.is_symbolic_dim(size) for x in arrays.values() for size in x.shape):
         raise ValueError(
             "`ring_attention` needs concrete sizes: JAX cannot run a program with a dynamic slice of symbolic size "

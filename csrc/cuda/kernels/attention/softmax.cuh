@@ -45,8 +45,9 @@ class OnlineSoftmax {
     }
 
     // One FMA can both scale a score and subtract the maximum, but its error grows with that maximum. So if any of the
-    // warp's rows has a large maximum, the warp subtracts first.
-    if (Options::kAdditive || warp_any(largest_shift > Options::kLargestFusedShift)) {
+    // warp's rows has a large maximum, the warp subtracts first. A batch-invariant row must not depend on the others,
+    // and always does.
+    if (Options::kAdditive || Options::kBatchInvariant || warp_any(largest_shift > Options::kLargestFusedShift)) {
       exponentiate(scores, [&](int r, float score) { return (transform_.to_logit(score) - shift[r]) * kLog2E; });
     } else {
       exponentiate(scores, [&](int r, float score) {
