@@ -23,6 +23,7 @@ from jax_attn._nn.attention_fn import flax_attention_fn
 from jax_attn._nn.rope import apply_rope
 from jax_attn._parallel.ring.attention import ring_attention
 from jax_attn._parallel.ring.zigzag import from_zigzag, to_zigzag
+from jax_attn._problem.cost import PassCost
 from jax_attn._tools.explain import explain
 from jax_attn._tools.tuner.tune import tune
 from jax_attn._version import __version__ as __version__
@@ -35,6 +36,7 @@ __all__ = [
     "Fused",
     "FusedSite",
     "KVCache",
+    "PassCost",
     "Patch",
     "PatchedCall",
     "alibi_slopes",

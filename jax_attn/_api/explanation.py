@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jax_attn._api.arguments import PreparedCall
+from jax_attn._api.costs import costs_of, describe_costs
 from jax_attn._backends.backend import Backend
 from jax_attn._core import choice, shared_keys, tuned, tuning_file
 from jax_attn._core.sharding.partition_plan import PartitionPlan, Splits, leading_operands, splits_in
@@ -16,6 +17,7 @@ from jax_attn._core.tuned import KernelChoice
 from jax_attn._core.verification.status import pass_status
 from jax_attn._mods.options import Mod
 from jax_attn._problem import Arrays, Config, Operand, Pass, Problem, Shapes
+from jax_attn._problem.cost import PassCost
 from jax_attn._problem.masks import DENSE_MASK
 from jax_attn._problem.operands import INPUTS
 from jax_attn._problem.passes import BACKWARD, FORWARD, TANGENT
@@ -34,14 +36,17 @@ class Explanation:
             that does not support it.
         target: The platform and architecture that the call would be compiled for.
         details: Lines of text about the kernels: their tile sizes and shared memory, whether they are tuned, and
-            whether they have been verified on this GPU.
+            whether they have been verified on this GPU. The last lines give the `costs`.
         passed_over: For each other implementation, the reason why it is not used.
+        costs: The FLOPs and bytes of the `"forward"` pass and, if the call can be differentiated, of the `"backward"`
+            pass. It is empty if a size is symbolic.
     """
 
     implementation: str | None
     target: str
     details: tuple[str, ...]
     passed_over: dict[str, str]
+    costs: dict[str, PassCost]
 
     def __str__(self) -> str:
         lines = [f"{self.implementation or 'nothing'} would run on {self.target}"]
@@ -63,8 +68,11 @@ def explain_call(
         config, arrays, _ = prepare(*positional, **named)
         config = replace(config, arch=arch or config.arch)
         target = choice.target_of("cuda" if config.arch else _default_platform(), config)
-        config, shard = _one_shard(config, arrays, given)
-        return _explain(Problem.create(config, target, shard))
+        shard_config, shard_shapes = _one_shard(config, arrays, given)
+        shard = Problem.create(shard_config, target, shard_shapes)
+        costs = costs_of(Problem.create(config, target, arrays), shard, _passes_of(config), given)
+        found = _explain(shard)
+        return replace(found, details=(*found.details, *describe_costs(costs, given)), costs=costs)
 
     return call_abstractly(explain, args, options)
 
@@ -104,9 +112,13 @@ def _default_platform() -> str:
     return "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
 
 
+def _passes_of(config: Config) -> tuple[Pass, ...]:
+    return (FORWARD,) if config.find(Storage) else (FORWARD, BACKWARD)
+
+
 def _explain(whole: Problem) -> Explanation:
     config, asked = whole.config, whole.config.implementation
-    passes: tuple[Pass, ...] = (FORWARD, BACKWARD)[: 1 if config.find(Storage) else None]
+    passes = _passes_of(config)
     problems = {pass_: tuned.backend_problem(whole, pass_) for pass_ in passes}
     defaults = {pass_: choice.rank(problems[pass_], pass_).best for pass_ in passes}
     statuses = {
@@ -132,7 +144,7 @@ def _explain(whole: Problem) -> Explanation:
         passed_over |= status.vetoes
     for kernel in kernels.values() if chosen else ():
         passed_over.pop(kernel.backend.name, None)
-    return Explanation(chosen, str(problem.target), tuple(details), passed_over)
+    return Explanation(chosen, str(problem.target), tuple(details), passed_over, {})
 
 
 def _of_other_derivatives(call: Problem, backend: Backend) -> list[str]:

@@ -103,7 +103,8 @@ def run_on(kernel: KernelChoice, call: Problem, pass_: Pass, arrays: Arrays) -> 
     """Runs the pass on the chosen implementation."""
     config = tuned.config_for(call.config, pass_)
     run = functools.partial(_run_packed_pass, kernel, call)
-    return shared_keys.run_packed(run, config, pass_, config.select(arrays))
+    with jax.named_scope(pass_.name):
+        return shared_keys.run_packed(run, config, pass_, config.select(arrays))
 
 
 def _run_packed_pass(kernel: KernelChoice, call: Problem, config: Config, pass_: Pass, arrays: Arrays) -> Arrays:

@@ -19,7 +19,7 @@ ELSEWHERE = {
     "tune": "compiling candidates is its purpose",
     "fuse": "it traces at each call: see tests/integrations/fuse",
     **dict.fromkeys(("AttentionResult", "Explanation", "Patch", "PatchedCall"), "the type of a result"),
-    **dict.fromkeys(("Fused", "FusedSite", "FuseReport"), "the type of a result"),
+    **dict.fromkeys(("Fused", "FusedSite", "FuseReport", "PassCost"), "the type of a result"),
 }
 
 
@@ -95,6 +95,10 @@ def self_attention(x):
     return jax_attn.dot_product_attention(x, x, x, is_causal=True)
 
 
+def varlen(n, *bounds, **options):
+    return jax_attn.varlen_attention(*[normal(n, 8, 2, 8)] * 3, *bounds, is_causal=True, **options)
+
+
 def places(n, ragged):
     rows = {"query_starts": np.array([0, n, 4])} if ragged else {"query_seq_lengths": [2, n % 2]}
     return {"page_table": np.array([[n, 3], [4, 5]]), "key_value_seq_lengths": [n + 4, 6], "layer": n % 2} | rows
@@ -154,6 +158,10 @@ CASES = {
         "hessian": (lambda n: jax.hessian(lambda x: self_attention(x).sum())(normal(n, 2, 1, 2)), sweep),
         "vmap": (lambda n: jax.vmap(self_attention)(normal(n, 3, 8, 2, 8)),),
         "vmap of functions": (lambda n: jax.vmap(lambda x: attend(n, **functions(x, n)))(normal(n, 3, 2, 8)), sweep),
+    },
+    "varlen_attention": {
+        "": (lambda n: varlen(n, [0, n, 7]),),
+        "functions": (lambda n: varlen(n, [0, n, 7], [0, 4, 8], **functions(normal(n, 2, 8), n)), slow),
     },
     "append_to_pages": {
         "bfloat16": (lambda n: append(n, BF16),),

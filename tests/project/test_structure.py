@@ -120,7 +120,7 @@ def test_the_keywords_that_go_by_positions_are_listed():
         **dict.fromkeys(("query_seq_lengths", "key_value_seq_lengths", "local_window_size", "query_offset"), 2),
         **dict.fromkeys(("query_positions", "query_segment_ids"), tokens),
         **{"scale": 0.5, "logits_soft_cap": 3.0, "alibi_slopes": per_head, "sinks": per_head},
-        **{"implementation": "cpu", "reproducible": True, "precise_gradients": False},
+        **{"implementation": "cpu", "reproducible": True, "batch_invariant": True, "precise_gradients": False},
         **{
             "score_mod": lambda score, b, h, q, k: score + (q * k).astype(score.dtype),
             "mask_mod": lambda b, h, q, k: q * k < 5,

@@ -77,12 +77,12 @@ def completed(inputs):
     return {"d_log_sum_exp": rows} | inputs
 
 
-def run(inputs, orders, *, layout=BATCH_MAJOR):
+def run(inputs, orders, *, layout=BATCH_MAJOR, function=harness.attention):
     """Under `jit`, with NaN beyond the lengths. Inputs and results are batch-major either way."""
     inputs = harness.poison_beyond_lengths(completed(inputs))
     arrays = {name: layout.convert(name, x) for name, x in inputs.items() if isinstance(x, np.ndarray | jax.Array)}
     static = {name: x for name, x in inputs.items() if name not in arrays} | layout.keywords
-    found = jax.jit(functools.partial(step, orders, harness.attention, static))(arrays)
+    found = jax.jit(functools.partial(step, orders, function, static))(arrays)
     return {name: layout.convert(name, np.asarray(x)) for name, x in found.items()}
 
 
@@ -170,8 +170,8 @@ def assert_accurate(got, inputs, orders, *, tf32=False):
         np.testing.assert_allclose(got[name].astype(float), x, rtol=0, atol=limit, equal_nan=False, err_msg=name)
 
 
-def check(backend, inputs, orders, *, layout=BATCH_MAJOR):
-    got = run(inputs, orders, layout=layout)
+def check(backend, inputs, orders, **how):
+    got = run(inputs, orders, **how)
     is_tf32 = inputs["query"].dtype == np.float32 and backend.has_tf32
     assert_accurate(got, inputs, orders, tf32=is_tf32)
     return got

@@ -190,9 +190,9 @@ def assert_matches_reference(backend, got, inputs):
     accuracy.assert_accurate(got, inputs, dtype, tf32=tf32, tanh_bits=tanh_bits)
 
 
-def check(backend, inputs, *, layout=BATCH_MAJOR):
+def check(backend, inputs, **how):
     """Runs `inputs` on the active `backend` with NaN beyond the lengths, and holds every result to the reference."""
-    got = run(poison_beyond_lengths(inputs), layout=layout)
+    got = run(poison_beyond_lengths(inputs), **how)
     assert got["output"].dtype == inputs["query"].dtype
     assert_matches_reference(backend, got, inputs)
     return got

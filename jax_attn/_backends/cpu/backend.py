@@ -17,6 +17,7 @@ from jax import ShapeDtypeStruct
 from jax_attn._backends import mod_operands, packed_sequences
 from jax_attn._backends.backend import Backend, query_and_scale_gradients
 from jax_attn._backends.cpu.programs import PassPrograms
+from jax_attn._backends.custom_call import ffi_call
 from jax_attn._backends.kernel_options import KERNEL_OPTIONS
 from jax_attn._extension import native
 from jax_attn._mods.options import Mod
@@ -238,9 +239,8 @@ def _call(
         constants["resident_bytes"] = np.int32(int(settings["block_kib"]) * 1024)
     for option in config.options:
         constants |= option.constants()
-    found = jax.ffi.ffi_call(f"jax_attn_cpu_{pass_.name}", list(results.values()))(
-        *inputs.values(),
-        names=" ".join([*inputs, *result_names, *constants]),
-        constants=np.array(list(constants.values()), np.float64),
+    names, numbers = " ".join([*inputs, *result_names, *constants]), np.array(list(constants.values()), np.float64)
+    found = ffi_call(f"jax_attn_cpu_{pass_.name}", list(results.values()))(
+        *inputs.values(), names=names, constants=numbers
     )
     return dict(zip(results, found, strict=True))

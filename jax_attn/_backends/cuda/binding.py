@@ -26,6 +26,7 @@ from jax_attn._backends.cuda.tiles import Tiles, ceil_div
 from jax_attn._backends.kernel_options import ATTENTION_OPTIONS
 from jax_attn._mods.options import MaskMod
 from jax_attn._problem import Arrays, Operand, Problem
+from jax_attn._problem.masks import KEY_SEGMENTS, QUERY_SEGMENTS, Segments
 from jax_attn._problem.option import ScoreChange
 
 # Sorted, because the order of a kernel's parameters affects its machine code.
@@ -62,7 +63,17 @@ def parameters(problem: Problem, arrays: Arrays, tiles: Tiles, plan: Plan) -> Ar
     for operand in _OPERANDS:
         found |= _operand_parameters(operand, problem, arrays.get(operand), tiles, plan)
     coverage = plan.input(mods.coverage(problem, arrays, tiles)) if problem.config.find(MaskMod) else None
-    return found | {"mask_mod_tiles": strided(coverage or NullPointer(np.uint8))}
+    found["mask_mod_tiles"] = strided(coverage or NullPointer(np.uint8))
+    return found | {"segment_tile_ranges": _segment_tile_ranges(problem, arrays, tiles, plan)}
+
+
+def _segment_tile_ranges(problem: Problem, arrays: Arrays, tiles: Tiles, plan: Plan) -> Strided:
+    """A block skips 32 empty tiles with each load. In a long row of documents, it must be told where to begin."""
+    counts = (tiles.query_tiles(problem), tiles.key_tiles(problem))
+    if not problem.config.find(Segments) or min(counts) == 1 or max(counts) <= 64:
+        return Strided(NullPointer(np.int32, is_input=True), batch=0, first_key_tile=0)
+    ranges = mask_summaries.overlapping_tiles(arrays[QUERY_SEGMENTS], arrays[KEY_SEGMENTS], tiles)
+    return Strided(plan.input(ranges), batch=2 * sum(counts), first_key_tile=counts[0])
 
 
 def _operand_parameters(operand: Operand, problem: Problem, x: Array | None, tiles: Tiles, plan: Plan) -> Arguments:

@@ -24,10 +24,12 @@ from jax_attn._backends.cuda.plan import Plan
 from jax_attn._backends.cuda.source import Source
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div, dq_block_rows
 from jax_attn._mods.program.ir import Program
-from jax_attn._problem import Arrays, Operand, Problem, rows
+from jax_attn._problem import Arrays, Operand, Pass, Problem, rows
+from jax_attn._problem.cost import pass_cost
 from jax_attn._problem.derivatives import D_OUTPUT
 from jax_attn._problem.masks import QUERY_LENGTHS
 from jax_attn._problem.operands import KEY, OUTPUT_PARTS, QUERY, RESULTS, VALUE
+from jax_attn._problem.passes import BACKWARD, FORWARD, TANGENT
 from jax_attn._problem.storage import Storage
 
 _SPLITS_PER_LANE = 8  # As in attention/split_kv.cuh.
@@ -39,6 +41,8 @@ class LaunchBuilder:
 
     `derived` are programs derived from the call's `score_mod`, whose operands the kernel also reads.
     """
+
+    costs_as: Pass = FORWARD  # The pass that has as many matrix products as this kernel.
 
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *derived: Program) -> None:
         self.problem, self.arrays, self.tiles, self.plan = problem, arrays, tiles, Plan()
@@ -112,7 +116,7 @@ class LaunchBuilder:
         self.plan.launch(
             kernel, blocks=blocks, threads=tiles.threads, shared_bytes=tiles.shared_bytes, parameters=parameters
         )
-        arrays = self.plan.run()
+        arrays = self.plan.run(pass_cost(self.problem, self.costs_as))
         buffers = {name: value.data if isinstance(value, Strided) else value for name, value in parameters.items()}
         return {name: arrays[value] for name, value in buffers.items() if isinstance(value, Buffer) and value in arrays}
 
@@ -193,6 +197,8 @@ class ForwardLaunch(LaunchBuilder):
 class DerivativeLaunch(LaunchBuilder):
     """A launch that recomputes the attention weights from the row statistics, as weights.cuh does."""
 
+    costs_as: Pass = TANGENT
+
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *derived: Program) -> None:
         super().__init__(problem, arrays, tiles, *derived)
         stats = rows.RowStatistics(arrays, problem.config.layout)
@@ -206,6 +212,8 @@ class DerivativeLaunch(LaunchBuilder):
 
 class GradientLaunch(DerivativeLaunch):
     """A launch that also computes dS, as softmax_gradient.cuh does from dO and delta."""
+
+    costs_as: Pass = FORWARD
 
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *derived: Program) -> None:
         super().__init__(problem, arrays, tiles, *derived)
@@ -228,6 +236,8 @@ class BackwardLaunch(GradientLaunch):
     A block sums dK and dV over the query heads of a GQA group. If that would leave multiprocessors idle, several blocks
     divide the group and write float32 partial sums.
     """
+
+    costs_as: Pass = BACKWARD
 
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles) -> None:
         super().__init__(problem, arrays, tiles)

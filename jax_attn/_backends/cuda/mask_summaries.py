@@ -15,6 +15,20 @@ def tile_min_max(values: Array, tile: int) -> Array:
     return jnp.stack([tiled.min(axis=-1), tiled.max(axis=-1)], axis=-1)
 
 
+def overlapping_tiles(query_ids: Array, key_ids: Array, tiles: Tiles) -> Array:
+    """For each query tile, the first and the end of the key tiles whose segment ids overlap its own; and then the same
+    for each key tile. The shape is [B, query tiles + key tiles, 2]."""
+    queries, keys = tile_min_max(query_ids, tiles.positions)[:, :, None], tile_min_max(key_ids, tiles.keys)[:, None]
+    overlaps = (queries[..., 0] <= keys[..., 1]) & (keys[..., 0] <= queries[..., 1])
+
+    def span(axis: int) -> Array:
+        index = jax.lax.broadcasted_iota(np.int32, overlaps.shape, axis)
+        first = index.min(axis, where=overlaps, initial=overlaps.shape[axis])
+        return jnp.stack([first, (index + 1).max(axis, where=overlaps, initial=0)], axis=-1)
+
+    return jnp.concatenate([span(2), span(1)], axis=1)
+
+
 def coverage(mask: Array, tiles: Tiles) -> Array:
     """Each tile's `Coverage` (see mask.cuh), as [B, N / packed heads, query tiles, key tiles]. Size-1 axes stay."""
     window: tuple[int, ...] = (1, tiles.packed_heads, tiles.positions, tiles.keys)

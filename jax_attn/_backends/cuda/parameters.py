@@ -72,6 +72,7 @@ class NullPointer:
     """A null pointer with an element type, so that code which `if constexpr` discards still compiles."""
 
     dtype: DTypeLike
+    is_input: bool = False  # If so it has the type of an input, and a kernel may test at run time which it was given.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,7 +201,7 @@ def _member(name: str, value: Parameter) -> _Member:
         case Buffer():
             return _Member(f"{'const ' * value.is_input}{_cpp_type(name, value.dtype)}*", 8, bytes(8), value)
         case NullPointer():
-            return _Member(f"{_cpp_type(name, value.dtype)}*", 8, bytes(8))
+            return _Member(f"{'const ' * value.is_input}{_cpp_type(name, value.dtype)}*", 8, bytes(8))
         case BufferSlice():
             content = np.array([0, value.first], np.int64).tobytes()
             return _Member(f"BufferSlice<{_cpp_type(name, value.dtype)}>", 8, content, value.buffer)

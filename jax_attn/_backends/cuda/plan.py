@@ -6,9 +6,10 @@ csrc/cuda/plan.cc reads it.
 
 import dataclasses
 import functools
+import json
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_attn._backends.cuda.nvrtc import Kernel
 from jax_attn._backends.cuda.parameters import DATA_TYPE_CODES, SWIZZLE_CODES, Buffer, Packed, Parameters, pack
+from jax_attn._backends.custom_call import named_call, result_avals
 from jax_attn._extension import native
+from jax_attn._problem.cost import PassCost
 
 # Exported and cached programs store this name and the attributes. If the attributes' format changes, so must the name.
 TARGET = "jax_attn_cuda_launch_v1"
@@ -76,10 +79,14 @@ class FrozenPlan:
     zeroed: tuple[int, ...]
     launches: tuple[Launch, ...]
     in_place: tuple[tuple[int, int], ...] = ()  # Pairs of an input and the output that aliases it.
+    cost: PassCost | None = None
 
     def attributes(self) -> dict[str, object]:
         launches = _list_attribute([launch.attributes() for launch in self.launches])
-        return {"launches": launches} | _int64_attributes(buffer_bytes=self.buffer_bytes, zeroed=self.zeroed)
+        found = {"launches": launches} | _int64_attributes(buffer_bytes=self.buffer_bytes, zeroed=self.zeroed)
+        if self.cost:  # For XLA's GPU cost model, in the form that Pallas uses. `cost_analysis()` does not read it.
+            found["cost_estimate_json"] = json.dumps({"flops": self.cost.flops, "bytes_accessed": self.cost.bytes})
+        return found
 
 
 class Plan:
@@ -134,16 +141,16 @@ class Plan:
         if blocks:
             self._launches.append((kernel, blocks, threads, shared_bytes, packed))
 
-    def run(self) -> dict[Buffer, jax.Array]:
+    def run(self, cost: PassCost | None = None) -> dict[Buffer, jax.Array]:
         """Emits the custom call, and returns the array of each output buffer."""
         if self._launches:
-            arrays = launch_p.bind(*self._inputs.values(), plan=self._freeze())
+            arrays = launch_p.bind(*self._inputs.values(), plan=self._freeze(cost))
         else:  # A custom call that enqueues nothing cannot be captured into a CUDA graph.
             starts = {buffer: self._inputs[start] for start, buffer in self._in_place}
             arrays = [starts.get(buffer, jnp.zeros(buffer.shape, buffer.dtype)) for buffer in self._outputs]
         return dict(zip(self._outputs, arrays, strict=True))
 
-    def _freeze(self) -> FrozenPlan:
+    def _freeze(self, cost: PassCost | None) -> FrozenPlan:
         numbers = {buffer: number for number, buffer in enumerate([*self._inputs, *self._outputs])}
         return FrozenPlan(
             outputs=tuple((buffer.shape, buffer.dtype) for buffer in self._outputs),
@@ -151,6 +158,7 @@ class Plan:
             zeroed=tuple(numbers[buffer] for buffer in self._zeroed),
             launches=tuple(_freeze_launch(*launch, numbers) for launch in self._launches),
             in_place=tuple((numbers[start], self._outputs.index(buffer)) for start, buffer in self._in_place),
+            cost=cost,
         )
 
 
@@ -198,31 +206,18 @@ def _list_attribute(items: Sequence[object]) -> dict[str, object]:
 launch_p = core.Primitive("jax_attn_launch")
 launch_p.multiple_results = True
 launch_p.def_impl(functools.partial(xla.apply_primitive, launch_p))
-
-
-@launch_p.def_abstract_eval
-def _result_avals(*inputs: jax.core.ShapedArray, plan: FrozenPlan) -> list[jax.core.ShapedArray]:
-    # Inside `shard_map`, results vary over each mesh axis that some input varies over.
-    varying = frozenset().union(*(aval.manual_axis_type.varying for aval in inputs))
-    return [
-        jax.core.ShapedArray(
-            shape,
-            dtype,
-            sharding=jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P()),
-            manual_axis_type=jax.sharding.ManualAxisType(varying=varying),
-        )
-        for shape, dtype in plan.outputs
-    ]
+launch_p.def_abstract_eval(lambda *inputs, plan: result_avals(inputs, plan.outputs))
 
 
 def lowering(target: str) -> mlir.LoweringRule:
     """The rule that lowers `launch_p` to a call of the FFI target of that name."""
 
-    def rule(context: mlir.LoweringRuleContext, *inputs: Any, plan: FrozenPlan) -> Any:
+    def launch(*inputs: jax.Array, plan: FrozenPlan) -> list[jax.Array]:
         call = jax.ffi.ffi_lowering(target, operand_output_aliases=dict(plan.in_place))
-        return call(context, *inputs, **plan.attributes())
+        results = (jax.ShapeDtypeStruct(*output) for output in plan.outputs)
+        return named_call(plan.launches[0].kernel.name, functools.partial(call, **plan.attributes()), inputs, results)
 
-    return rule
+    return mlir.lower_fun(launch)
 
 
 mlir.register_lowering(launch_p, lowering(TARGET), platform="cuda")

@@ -1,5 +1,6 @@
 """Made-up arrays for a call that is known only by its shapes."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -8,10 +9,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jax_attn._api.packed_tokens import label_tokens
 from jax_attn._mods.options import MaskMod, Mod, ScoreMod
 from jax_attn._problem import Arrays, Operand, Problem, masks, storage
 from jax_attn._problem.derivatives import D_OUTPUT
 from jax_attn._problem.operands import KEY, OUTPUT, QUERY
+from jax_attn._problem.packed import KEY_BOUNDS, QUERY_BOUNDS
 from jax_attn._problem.positions import KEY_POSITIONS, OFFSETS, QUERY_POSITIONS
 from jax_attn._problem.scores import SCALES, SLOPES, Scale
 
@@ -79,15 +82,35 @@ _TYPICAL: dict[Operand, Callable[[Problem, tuple[int, ...]], ArrayLike]] = {
 }
 
 
+def _packed_sequences(call: Problem) -> dict[Operand, Callable[[Problem, tuple[int, ...]], ArrayLike]]:
+    """Sequences of equal length. Their bounds, ids, positions and lengths must agree, since kernels read either."""
+    count, lengths = call.shapes[QUERY_BOUNDS].shape[-1] - 1, (call.query_length, call.key_length)
+    bounds = [(np.arange(count + 1) * length // max(count, 1)).astype(np.int32) for length in lengths]
+    tokens = label_tokens(*lengths, True, *map(jnp.asarray, bounds))
+    values = {
+        QUERY_BOUNDS: tokens.query_bounds,
+        KEY_BOUNDS: tokens.key_bounds,
+        masks.QUERY_SEGMENTS: tokens.query_sequences,
+        masks.KEY_SEGMENTS: tokens.key_sequences,
+        masks.QUERY_LENGTHS: tokens.query_bounds[-1],
+        masks.KEY_LENGTHS: tokens.key_bounds[-1],
+        QUERY_POSITIONS: tokens.query_positions,
+        KEY_POSITIONS: tokens.key_positions,
+        OFFSETS: jnp.int32(0),
+    }
+    return {operand: functools.partial(lambda x, call, shape: x, x) for operand, x in values.items()}
+
+
 def arrays_for(call: Problem) -> Arrays:
     """The operands, and `d_output`. Under a large scale the queries are small, as they are in a model."""
     shapes = call.shapes | {D_OUTPUT: jax.ShapeDtypeStruct(call.config.full_shape(OUTPUT, call.shapes), call.dtype)}
+    typical = _TYPICAL | (_packed_sequences(call) if QUERY_BOUNDS in shapes else {})
     of_functions = {operand for function in call.config.find_all(Mod) for operand in function.reads()}
 
     def one(seed: int, operand: Operand) -> Array:
         shape, dtype, key = shapes[operand].shape, shapes[operand].dtype, jax.random.key(seed, impl="rbg")
-        if operand in _TYPICAL:
-            return jnp.broadcast_to(jnp.asarray(_TYPICAL[operand](call, shape), dtype), shape)
+        if operand in typical:
+            return jnp.broadcast_to(jnp.asarray(typical[operand](call, shape), dtype), shape)
         if operand in (*of_functions, storage.KEY_SCALES, storage.VALUE_SCALES):
             # Ones make most masks hide nothing, and keep most logarithms and quotients finite.
             return jax.random.uniform(key, shape, dtype, 0.5, 1) if dtype == np.float32 else jnp.ones(shape, dtype)

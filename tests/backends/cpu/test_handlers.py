@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from jax_attn._backends.cpu import backend as cpu
 from support import derivatives
 from support.harness import make_inputs, run
 
@@ -48,7 +49,7 @@ def calls():
         return call
 
     with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices("cpu")[0]):
-        patch.setattr(jax.ffi, "ffi_call", recording)
+        patch.setattr(cpu, "ffi_call", recording)
         run(INPUTS)
         derivatives.run(INPUTS | {"scale": 0.5}, ["jvp-of-vjp"])
     return found

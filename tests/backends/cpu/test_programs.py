@@ -45,7 +45,7 @@ def backward():
         return call
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax.ffi, "ffi_call", recording)
+        patch.setattr(cpu, "ffi_call", recording)
         cpu.Cpu().backward(Problem.create(config, Target("cpu"), arrays), arrays | rows, wanted)
     inputs, kernel = recorded["inputs"], jax.jit(recorded["call"])
 

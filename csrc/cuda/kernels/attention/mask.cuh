@@ -53,6 +53,15 @@ class Mask {
             kHasLeftBound ? min(keys.end - min_diagonal_, query_length) : query_length};
   }
 
+  // The key tiles that may share a segment with a query tile or, with `of_key_tile`, the query tiles that may share one
+  // with a key tile. `look_up_coverage` finds all others empty.
+  DEVICE Range tiles_sharing_segments(int tile, bool of_key_tile) const {
+    const auto& ranges = p_.segment_tile_ranges;
+    if (!ranges.data) return {0, 0x7FFFFFFF};
+    const int2 range = tile_min_max(ranges, of_key_tile ? int(ranges.first_key_tile) + tile : tile);
+    return {range.x, range.y};
+  }
+
   // Whether the lengths or the band hide any of these scores.
   DEVICE bool needs_masking(Range queries, Range keys) const {
     return keys.end > key_length || (kMasksPaddedQueries && queries.end > query_length) ||
@@ -136,7 +145,7 @@ class Mask {
     return !Options::kRight || saturating_sub(key, query) <= right_;
   }
 
-  // The minimum and maximum of a tile's segment ids or positions.
+  // A pair of integers for each tile, such as the minimum and maximum of its segment ids or positions.
   template <class MinMax>
   DEVICE int2 tile_min_max(const MinMax& min_max, int tile) const {
     return reinterpret_cast<const int2*>(min_max.data + example_ * min_max.batch)[tile];

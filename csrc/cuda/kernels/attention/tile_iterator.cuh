@@ -34,6 +34,9 @@ class TileIterator {
     const Range tokens =
         kAlongKeys ? mask.keys_seen_by(query_tile_range(fixed_tile)) : mask.queries_seeing(key_tile_range(fixed_tile));
     tiles_ = tokens.empty() ? Range{0, 0} : Range{int(unsigned(tokens.begin) / kSize), ceil_div(tokens.end, kSize)};
+    if constexpr (Options::kSegments) {
+      if (!tokens.empty()) restrict_to(mask.tiles_sharing_segments(fixed_tile, !kAlongKeys));
+    }
     reset();
   }
 
