@@ -38,6 +38,7 @@ nav:
       - Inference:
           - guides/kv-cache.md
           - guides/serving.md
+          - guides/batch-invariance.md
           - guides/export.md
       - Migrate from:
           - jax.nn or Flax: migration/jax-and-flax.md

@@ -107,7 +107,9 @@ def test_instructions_and_scopes_name_the_pass():
     """A profile has a row for each instruction."""
     with jax.default_device(jax.devices("cpu")[0]):
         text = jax.jit(three_passes).lower(QUERY).compile().as_text()
-    calls = set(re.findall(r'%([a-z_]+)[.\d]* = .* custom-call\(.*op_name="[^"]*jax_attn[^"]*/(\w+)/jax_attn_cpu', text))
+    calls = set(
+        re.findall(r'%([a-z_]+)[.\d]* = .* custom-call\(.*op_name="[^"]*jax_attn[^"]*/(\w+)/jax_attn_cpu', text)
+    )
     assert calls == {(f"jax_attn_cpu_{name}", name) for name in ("forward", "tangent", "backward")}
 
 

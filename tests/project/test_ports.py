@@ -3,7 +3,6 @@
 flash-attn and TransformerEngine need a GPU, so their masks are restated here from their documentation.
 """
 
-import itertools
 from types import SimpleNamespace
 
 import jax
@@ -12,7 +11,6 @@ import numpy as np
 import pytest
 
 import jax_attn
-from support import reference
 from support.kv_caches import normal
 from support.manual import quoted, run_samples, table_after
 
@@ -84,27 +82,6 @@ def test_pytorchs_lower_right_mask_ignores_the_padding():
     options = keywords(next(ours for theirs, ours in rows if "causal_lower_right" in theirs))
     expected = (J <= I + KEYS - QUERIES) & (GIVEN.kv_lengths[B] > J)
     np.testing.assert_array_equal(visible(key_value_seq_lengths=GIVEN.kv_lengths, **options), expected)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("causal", [False, True])
-def test_varlen_aligns_each_sequence_by_itself(causal):
-    varlen = jax.jit(run_samples(FLASH)["varlen_attention"], static_argnames=("is_causal", "local_window_size"))
-    # Sequences with fewer queries than keys, none, more, and no keys. The arrays' last rows belong to none.
-    cu_q, cu_k = np.cumsum([[0, 2, 0, 70, 5, 3], [0, 90, 11, 57, 6, 0]], axis=1)
-    assert len(set(cu_k - cu_q)) == len(cu_q), "one offset must not serve two sequences"
-    query, key, value = normal(85, 2, 16), *normal(2, 170, 2, 16)
-    query[cu_q[-1] :] = key[cu_k[-1] :] = value[cu_k[-1] :] = np.nan
-
-    options = {"is_causal": causal, "local_window_size": (20, 2)}
-    expected = np.zeros_like(query)
-    for (q0, q1), (k0, k1) in zip(itertools.pairwise(cu_q), itertools.pairwise(cu_k), strict=True):
-        if q1 > q0 and k1 > k0:
-            q, k, v = query[None, q0:q1], key[None, k0:k1], value[None, k0:k1]
-            alone = reference.attention(q, k, v, np.zeros_like(q), causal_alignment="bottom_right", **options)
-            expected[q0:q1] = alone.values["output"][0]
-    got = varlen(query, key, value, cu_q, cu_k, **options)
-    np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
 @pytest.mark.slow

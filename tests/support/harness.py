@@ -23,8 +23,8 @@ from support.stand_in_driver import simulated_launches
 
 DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale", "alibi_slopes", "learned")
 RESULTS = ("output", "log_sum_exp", "max_logit")
-# Positions take the place of the offset.
-ALL_AT_ONCE = tuple(name for name in OPTIONS if name not in ("offset", "no-precise-gradients"))
+# Positions take the place of the offset, and segment ids rule out batch invariance.
+ALL_AT_ONCE = tuple(name for name in OPTIONS if name not in ("offset", "no-precise-gradients", "batch-invariant"))
 recipes = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples/variants.py")))
 
 

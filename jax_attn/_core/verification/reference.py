@@ -17,6 +17,7 @@ from jax_attn._problem import Arrays, Operand, Pass, Problem, Target
 from jax_attn._problem.derivatives import Tangents
 from jax_attn._problem.operands import RESULTS, ROW_MAX, ROW_SUM
 from jax_attn._problem.passes import FORWARD, BackwardPass, ForwardPass, TangentPass
+from jax_attn._problem.softmax import BatchInvariant
 from jax_attn._problem.storage import QUANTISED_DTYPES
 
 Tree = TypeVar("Tree")
@@ -47,6 +48,7 @@ def run_pass(problem: Problem, pass_: Pass, arrays: Arrays) -> tuple[Arrays, Arr
     scores = problem.batch * problem.heads * problem.query_length * problem.key_length
     implementation = IMPLEMENTATION if scores <= _MAX_SCORES_AT_ONCE else "blockwise"
     config = replace(problem.config, precision="highest", implementation=implementation, winners=(), watcher=None)
+    config = config.without(BatchInvariant)  # It concerns only the rounding.
     run, arrays = device_pass.runner_for(Target(problem.target.platform)), _widen(arrays, np.float32)
 
     plain = config.without(Tangents)

@@ -1,6 +1,7 @@
 """Times several functions in interleaved samples."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -69,3 +70,11 @@ def interleave(
             except Exception as error:
                 failures[key] = error.with_traceback(None)  # The traceback's frames hold device memory.
     return {key: taken for key, taken in samples.items() if key not in failures}
+
+
+def paired_ratio(first: Callable[[], object], second: Callable[[], object], pairs: int = 25) -> float:
+    """The time of `first` over that of `second`, as the median of adjacent samples. Each returns JAX arrays."""
+    works, on_cpu = (Work(first), Work(second)), jax.default_backend() == "cpu"
+    seconds = [sample(work, 1, on_cpu) for work in (*works, works[1])][-1]  # The first calls compile.
+    calls = math.ceil(_SAMPLE_SECONDS / seconds)
+    return statistics.median(sample(works[0], calls, on_cpu) / sample(works[1], calls, on_cpu) for _ in range(pairs))

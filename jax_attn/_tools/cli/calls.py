@@ -160,4 +160,5 @@ OPTIONS = {
     "max-logit": OptionFlag("return_max_logit", lambda call: {"return_max_logit": True}),
     "no-precise-gradients": OptionFlag("precise_gradients=False", lambda call: {"precise_gradients": False}),
     "reproducible": OptionFlag("reproducible", lambda call: {"reproducible": True}),
+    "batch-invariant": OptionFlag("batch_invariant", lambda call: {"batch_invariant": True}),
 }

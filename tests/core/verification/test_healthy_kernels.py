@@ -18,6 +18,7 @@ from support.harness import SM80, SM90, Backend, make_inputs, recipes
 from support.random_cases import random_case
 from support.random_programs import LEARNED, random_mask_with_keys, random_score_mod
 from support.stand_in_driver.simulated_launches import fused
+from support.varlen import padded_case
 
 pytestmark = [pytest.mark.skipif(nvrtc.unavailable() is not None, reason="needs NVRTC"), pytest.mark.slow]
 both_families = pytest.mark.parametrize("family", [SM80, SM90], ids=str)
@@ -154,3 +155,10 @@ def test_wide_latent_pages():
     pool = pools.Pool([200, 45], [1, 2], dtype=jnp.bfloat16, heads=64, key_heads=1, dim=576, value_dim=512, latent=True)
     with verifying_what_runs(Backend("cuda_sm80", arch="sm_90")):
         pools.run(pool.padded())
+
+
+@pytest.mark.parametrize("queries", [[1, 1], pytest.param([150, 20], marks=pytest.mark.sweep)])
+def test_packed_batch_invariant_kernels(queries):
+    inputs, attend = padded_case(queries, [150, 90], dim=16, dtype=jnp.bfloat16)
+    with verifying_what_runs(SM80):
+        harness.check(SM80, inputs | {"is_causal": True, "batch_invariant": True}, function=attend)

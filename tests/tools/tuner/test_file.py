@@ -47,7 +47,17 @@ def test_every_option_keeps_its_tuning_key():
     assert " ".join(
         option().tuning_key for option in sorted(ATTENTION_OPTIONS, key=lambda option: option.__name__)
     ).split() == [
-        *("alibi", "dropout", "key-lengths", "left", "4294967295", "mask-mod", "max-logit", "offsets"),
+        *(
+            "alibi",
+            "batch-invariant",
+            "dropout",
+            "key-lengths",
+            "left",
+            "4294967295",
+            "mask-mod",
+            "max-logit",
+            "offsets",
+        ),
         *(
             "positions",
             "query-lengths",

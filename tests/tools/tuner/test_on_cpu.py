@@ -303,3 +303,13 @@ def test_the_command_refuses(capsys, flags, message):
     with pytest.raises(SystemExit, match="2"):
         main(["tune", *flags])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key_bounds", [None, [0, 7, 8, 90]], ids=["self-attention", "own keys"])
+def test_packed_sequences_are_tuned_on_samples_that_agree_with_the_definition(file, key_bounds, capsys):
+    packed = functools.partial(jax_attn.varlen_attention, cu_seqlens_q=[0, 5, 5, 96], cu_seqlens_k=key_bounds)
+    jax_attn.tune(training(functools.partial(packed, is_causal=True)), *[X.update(shape=X.shape[1:])] * 3)
+    ((key, passes),) = stored(file).items()
+    assert "sequence-bounds" in key and passes.keys() == {"forward", "backward"}
+    assert not re.search(r"^(forward|backward) .*: ", capsys.readouterr().out, re.MULTILINE), "a candidate failed"

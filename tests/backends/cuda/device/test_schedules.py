@@ -56,7 +56,7 @@ def test_a_decoding_step_is_two_launches(options, queries):
         step, query, key, key, jax.ShapeDtypeStruct((2,), "int32"), jax.ShapeDtypeStruct((8,), "float32")
     )["ENTRY"]
     launches = [name for name, operation, _ in entry if operation not in _LAUNCHES_NOTHING]
-    assert len(launches) <= 2 and launches[-1].startswith("jax_attn"), launches
+    assert len(launches) <= 2 and launches[-1].startswith("jax_attn_sm80_forward"), launches
 
 
 @pytest.mark.parametrize(

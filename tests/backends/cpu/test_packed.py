@@ -1,0 +1,50 @@
+"""Packed sequences and batch invariance in every build of the CPU kernels, and with any division of the work."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_attn
+from jax_attn._backends.cpu import backend as cpu
+from jax_attn._extension import native
+from support.invariance import Scenario
+from support.threads import check_on_threads
+from support.varlen import padded_case
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_one_long_sequence_among_short_ones(dtype):
+    """With many threads, the long one's keys are several blocks, which the others lack."""
+    inputs, attend = padded_case([5, 300, 0, 70, 1], [0, 700, 9, 64, 130], heads=1, dim=8, dtype=dtype, spare=800)
+    check_on_threads(inputs | {"is_causal": True}, (1, 64), function=attend)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [2, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(3, 9))])
+def test_each_build_is_batch_invariant(variant, seed):
+    native.cpu.assume_threads(7)
+    Scenario(seed, longest=1300, dtype=jnp.bfloat16 if "bf16" in variant else None).check()
+
+
+def test_the_kernels_go_by_the_bounds_and_survive_any(monkeypatch):
+    """A wrong result is allowed here, since Python sends only valid bounds. The sanitizers judge the accesses."""
+    ffi_call, seen = cpu.ffi_call, []
+
+    def with_other_bounds(bounds, target, results):
+        def call(*inputs, names, **attributes):
+            seen.extend(names.split())
+            inputs = [bounds if name.endswith("_bounds") else x for name, x in zip(names.split(), inputs, strict=False)]
+            return ffi_call(target, results)(*map(jnp.asarray, inputs), names=names, **attributes)
+
+        return call
+
+    x = np.ones((100, 2, 8), np.float32)
+    for bounds in ([2**31 - 1, -(2**31), 70, 2**31 - 1], [90, 40, 95, 3]):
+        monkeypatch.setattr(cpu, "ffi_call", functools.partial(with_other_bounds, np.array([bounds], np.int32)))
+        gradient = jax.jit(jax.grad(lambda x: jax_attn.varlen_attention(x, x, x, [0, 1, 2, 3], is_causal=True).sum()))
+        assert np.isfinite(gradient(x)).all()
+        jax.clear_caches()
+    assert "query_bounds" in seen and "query_segments" not in seen
