@@ -17,7 +17,7 @@ _OTHER_MASKS = ("query_segment_ids", "query_positions", "mask", "mask_mod")
 def costs_of(
     whole: Problem, shard: Problem, passes: Sequence[Pass], given: Mapping[str, object]
 ) -> dict[str, PassCost]:
-    """By the name of the pass. `given` has the user's arguments. Each device counts an equal share of the arithmetic."""
+    """By the name of the pass. `given` has the user's arguments. Each device counts an equal share of the FLOPs."""
     if any(map(jax.export.is_symbolic_dim, whole.config.sizes(whole.shapes).values())):
         return {}
     sizes = _sequence_sizes(whole, given)

@@ -153,7 +153,7 @@ def _read_batch_invariance(given: Arguments, call: CallShape) -> ReadOptions:
         return
     if checks.number("dropout_rate", given["dropout_rate"]):
         raise ValueError(
-            "Which weights are dropped depends on the batch, so `batch_invariant` cannot go with dropout. Leave one out."
+            "The dropped weights depend on the batch, so `batch_invariant` cannot go with dropout. Leave one out."
         )
     if given["query_segment_ids"] is not None:
         raise NotImplementedError(

@@ -126,7 +126,7 @@ def _checked_tokens(name: str, given: object) -> Array:
 
 
 def _checked_bounds(given: Mapping[str, object], queries: int, keys: int) -> list[integers.IntegerArray]:
-    """Returns the cumulative lengths of the queries and of the keys. Only those that are known are held to the rules."""
+    """Returns the cumulative lengths of the queries and of the keys. Traced values cannot be checked here."""
     found: list[integers.IntegerArray] = []
     key_name = "cu_seqlens_q" if given.get("cu_seqlens_k") is None else "cu_seqlens_k"
     for name, array, tokens in (("cu_seqlens_q", "query", queries), (key_name, "key", keys)):

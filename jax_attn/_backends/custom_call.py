@@ -30,7 +30,7 @@ def named_call(name: str, rule: mlir.LoweringRule, inputs: Iterable[Array], resu
 
 
 def result_avals(inputs: Sequence[ShapedArray], results: Iterable[tuple]) -> list[ShapedArray]:
-    """`results` are shapes and dtypes. Inside `shard_map`, they vary over each mesh axis that some input varies over."""
+    """`results` are shapes and dtypes. Inside `shard_map`, they vary over each mesh axis that an input does."""
     varying = frozenset().union(*(aval.manual_axis_type.varying for aval in inputs))
     sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
     axis_type = jax.sharding.ManualAxisType(varying=varying)

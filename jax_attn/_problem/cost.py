@@ -67,7 +67,7 @@ def pass_cost(problem: Problem, pass_: Pass) -> PassCost:
 
 
 def pass_flops(problem: Problem, pass_: Pass, sizes: SequenceSizes) -> int:
-    """Of the masks, only a constant window counts, which a causal mask is too. A tangent pass also has five products."""
+    """Of the masks, only a causal mask and a constant window count. A tangent pass also has five products."""
     left, right = problem.config.find(Left) or Left(), problem.config.find(Right) or Right()
     with_keys, with_values = (1, 1) if isinstance(pass_, ForwardPass) else (3, 2)
     per_score = 2 * (with_keys * problem.head_dim + with_values * problem.value_dim)

@@ -13,8 +13,8 @@ def explain(
     """Says which implementation a call would use, and why the others would not be used. It compiles nothing.
 
     Pass the arguments that you would pass to `dot_product_attention`. With the keyword `page_table` they are those of
-    `paged_attention`, and with the keyword `cu_seqlens_q` those of `varlen_attention`. Any array may be a `jax.ShapeDtypeStruct`.
-    For sharded arrays, the answer describes one device's shard.
+    `paged_attention`, and with the keyword `cu_seqlens_q` those of `varlen_attention`. Any array may be a
+    `jax.ShapeDtypeStruct`. For sharded arrays, the answer describes one device's shard.
 
     Args:
         query: The call's query.

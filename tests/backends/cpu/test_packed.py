@@ -10,6 +10,8 @@ import pytest
 import jax_attn
 from jax_attn._backends.cpu import backend as cpu
 from jax_attn._extension import native
+from support.hard_gradients import large_means
+from support.harness import Backend, check, run
 from support.invariance import Scenario
 from support.threads import check_on_threads
 from support.varlen import padded_case
@@ -48,3 +50,17 @@ def test_the_kernels_go_by_the_bounds_and_survive_any(monkeypatch):
         assert np.isfinite(gradient(x)).all()
         jax.clear_caches()
     assert "query_bounds" in seen and "query_segments" not in seen
+
+
+@pytest.mark.parametrize("queries", [3, 70])
+def test_batch_invariant_gradients_are_precise(variant, queries):
+    """The sums of the rounded weights must survive the merging of splits, also where the decode kernel would run."""
+    inputs = large_means(queries=queries, keys=1100)
+    check(Backend("cpu"), inputs | {"batch_invariant": True})
+
+
+def test_both_passes_compute_a_short_sequences_scores_alike():
+    """Only a long neighbour keeps it from the skinny product, which rounds huge scores differently."""
+    inputs, attend = padded_case([1, 16], [40, 40], heads=1, dim=64, dtype=np.float32)
+    found = run(inputs | {"query": inputs["query"] * 1e7}, function=attend)
+    np.testing.assert_allclose(found["d_value"][0].sum(axis=0), inputs["d_output"][0, 0], rtol=1e-5)

@@ -11,7 +11,7 @@ from support.varlen import padded_case
 @pytest.mark.slow
 @pytest.mark.parametrize("family", [SM80, SM90], ids=str)
 def test_blocks_begin_at_their_own_sequence(family):
-    """Each `vote` classifies 32 tiles. Without a range, a block of the longer row would need two or three times as many."""
+    """Each `vote` classifies 32 tiles. Without a range to begin with, a block of the longer row would need more."""
     votes = []
     for count in (20, 100):
         inputs, attend = padded_case([130, 0, 97, 157] * (count // 3), heads=1, dim=16, dtype=jnp.bfloat16)
