@@ -45,10 +45,10 @@ def test_a_quantised_cache_is_read_alike_in_any_chunks(backend, stored):
 def test_a_neighbour_with_huge_scores_changes_nothing(backend):
     inputs = make_inputs(1, 16, 100, dim=16, dtype=jnp.bfloat16)
     calm = inputs.pop("query")
-    wild = calm * np.where(np.arange(16) == 0, 1, 1000).astype(calm.dtype)[:, None, None]
+    wild = calm * np.where(np.arange(16) % 8 < 7, 1, 1e6).astype(calm.dtype)[:, None, None]
     options = {"batch_invariant": True, "return_residual": True}
     found = [jax_attn.dot_product_attention(query, inputs["key"], inputs["value"], **options) for query in (calm, wild)]
-    assert_same_bits(*([x[:, 0] for x in each] for each in found))
+    assert_same_bits(*([x[:, :7] for x in each] for each in found))
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=sweep) for seed in range(1, 12))])

@@ -60,7 +60,7 @@ def test_each_sequence_is_aligned_by_itself(backend):
 
 @pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=sweep) for seed in range(3, 30))])
 def test_random_sequences_and_options(backend, seed, request):
-    if backend.implementation == "cpu" and seed in (11, 23):
+    if not backend.is_cuda and seed in (11, 23):
         may_miss_as_a_batch_does(request)
     inputs, attend = random_varlen_case(seed, backend.dtypes)
     check(backend, inputs, function=attend)

@@ -56,7 +56,7 @@ def test_head_dims(arch, dims, causal):
 @pytest.mark.parametrize("option", [name for name in OPTIONS if name != "causal"])
 @pytest.mark.parametrize(("arch", "dim"), [*itertools.product(["sm_80", "sm_90a"], [64, 128]), ("sm_90a", 256)])
 def test_each_option(arch, dim, option):
-    assert_clean(SampleCall(head_dim=dim, options=(option,)), arch)
+    assert_clean(SampleCall(head_dim=dim, options=(option,)), arch.rstrip("a") if option == "batch-invariant" else arch)
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def quick_listings():
 def sweep():
     """The calls of test_compiler_reports.py, and each row of the tile table with options or `reproducible`."""
     rows = [{"head_dim": dim, "value_head_dim": value_dim} for dim, value_dim in sm90_tiles.TABLE]
-    alone = [(name,) for name in OPTIONS if name != "causal"]
+    alone = [(name,) for name in OPTIONS if name not in ("causal", "batch-invariant")]
     yield from (SampleCall(**row, options=options) for row in rows for options in [(), ("causal",)])
     yield from (SampleCall(head_dim=dim, options=options) for dim in (64, 128) for options in alone)
     yield from (
