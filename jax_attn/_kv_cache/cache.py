@@ -70,7 +70,8 @@ class KVCache:
         Args:
             key_shape: `[batch, capacity, kv_heads, head_dim]`, where `capacity` is the most tokens that a sequence can
                 have. `batch` may be several axes.
-            value_shape: The same for the values. Only the last axis may differ. The default is `key_shape`.
+            value_shape: The same for the values. Only the last axis may differ. The default is `key_shape`. Leave
+                it out for a latent cache.
             dtype: The dtype of the stored keys and values. The default is that of `spec`, or else float32.
             spec: The kind of cache. The default is a dense one.
             layers: If given, the caches of this many layers are stacked along a new leading axis, for a `scan` over
@@ -81,6 +82,11 @@ class KVCache:
         """
         spec, layout = checked_spec("spec", spec), checks.layout(time_major, heads_first)
         shapes = _checked_shapes(key_shape, key_shape if value_shape is None else value_shape, layout)
+        if spec.latent_dim is not None and (value_shape is not None or spec.latent_dim > shapes[0][-1]):
+            raise ValueError(
+                f"A latent cache's values are the first {spec.latent_dim} features of its keys, so `key_shape` must "
+                f"have that many, and `value_shape` must be left out; got {key_shape} and {value_shape}."
+            )
         dtype = checked_dtype(next(x for x in (dtype, spec.dtype, jnp.float32) if x is not None))
         if spec.dtype is not None and dtype != spec.dtype:
             raise ValueError(f"`dtype` is {dtype}, but the cache's spec is {spec}. Leave one of the two dtypes out.")
@@ -113,7 +119,7 @@ class KVCache:
     def append(
         self,
         key: ArrayLike,
-        value: ArrayLike,
+        value: ArrayLike | None = None,
         *,
         lengths: Integers | None = None,
         positions: Integers | None = None,
@@ -127,7 +133,7 @@ class KVCache:
 
         Args:
             key: `[batch, tokens, kv_heads, head_dim]`, in the cache's layout. It is cast to the cache's dtype.
-            value: `[batch, tokens, kv_heads, value_dim]`.
+            value: `[batch, tokens, kv_heads, value_dim]`. Leave it out for a latent cache.
             lengths: How many of the tokens are not padding, as `[batch]` or a scalar. Padding is on the right, and is
                 not stored. A length of 0 leaves that sequence unchanged.
             positions: For a rolling cache only: the tokens' positions, `[batch, tokens]`. By default they continue
@@ -136,7 +142,10 @@ class KVCache:
                 to page `page_table[b, n // page_size]`.
             layer: The layer's index, if the cache was created with `layers`. It may be traced.
         """
-        key, value = self._checked_tokens("key", key, layer), self._checked_tokens("value", value, layer)
+        if (value is None) != (self.spec.latent_dim is not None):
+            raise ValueError("Pass `value` unless the cache is latent. Then the values are part of the keys.")
+        key = self._checked_tokens("key", key, layer)
+        value = key if value is None else self._checked_tokens("value", value, layer)
         _checked_shapes(key.shape, value.shape, self.layout)
         cache = select_layer(self, key.shape, page_table, layer)
         cache.require_fit(key, value)

@@ -41,15 +41,15 @@ class LayerCache:
     page_table: Array | None
 
     @property
-    def buffers(self) -> tuple[Array, Array]:
-        """The keys and the values as they are stored, with all layers."""
-        key, value = (self.variables[name] for name in buffer_names(self.spec))
-        return key, value
+    def buffers(self) -> tuple[Array, ...]:
+        """The keys and the values as they are stored, with all layers. A latent cache has only the keys."""
+        return tuple(self.variables[name] for name in buffer_names(self.spec))
 
     @property
     def is_plain(self) -> bool:
         """Whether the buffers are ordinary keys and values, which any attention function can take."""
-        return self.layer is None and self.page_table is None and SCALES[0] not in self.variables
+        is_whole = self.layer is None and self.page_table is None
+        return is_whole and SCALES[0] not in self.variables and self.spec.latent_dim is None
 
     @property
     def capacity(self) -> int:
@@ -83,8 +83,8 @@ class LayerCache:
 
     def write(self, key: Array, value: Array, slots: Array, pages: Array | None = None) -> Self:
         """Returns the cache with each token in its slot, quantised if need be. The slot -1 leaves a token out."""
-        tokens = dict(zip(buffer_names(self.spec), (key, value), strict=True))
-        for name, scales in zip(tuple(tokens), SCALES, strict=True):
+        tokens = dict(zip(buffer_names(self.spec), (key, value), strict=False))
+        for name, scales in zip(tuple(tokens), SCALES, strict=False):
             if scales in self.variables:
                 tokens[name], own = quantise(tokens[name], self.variables[name].dtype)
                 tokens[scales] = own[..., 0]
@@ -97,7 +97,7 @@ class LayerCache:
     def require_fit(self, key: Array, value: Array) -> None:
         """Checks the shapes of new keys and values."""
         layout = self.axes.layout
-        for name, buffer, new in zip(("keys", "values"), self.buffers, (key, value), strict=True):
+        for name, buffer, new in zip(("keys", "values"), self.buffers, (key, value), strict=False):
             own, row = buffer.shape[self.layer is not None :], (new.shape[layout.head_axis], new.shape[-1])
             if self.page_table is not None:
                 fits = own[2:] == row

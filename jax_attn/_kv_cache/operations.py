@@ -37,7 +37,7 @@ def append_chunk(
 
 def attend_to_buffers(cache: LayerCache, query: Array, options: Mapping[str, Any]) -> list[Array]:
     """Runs jax_attn's kernels on the buffers where they lie, with `options` that describe the whole cache."""
-    layout, (key, value) = cache.axes.layout, cache.buffers
+    layout, key, value = cache.axes.layout, cache.buffers[0], cache.buffers[-1]
     if cache.is_plain:
         return jax.tree.leaves(dot_product_attention(query, key, value, **options))
 
@@ -49,6 +49,8 @@ def attend_to_buffers(cache: LayerCache, query: Array, options: Mapping[str, Any
     scales = [with_batch_axis(cache.variables[name][..., None]) if name in cache.variables else None for name in SCALES]
     key, value, page_size = with_batch_axis(key), with_batch_axis(value), key.shape[-3]
     stored = StoredKV(key, value, scales[0], scales[1], cache.layer, cache.page_table, page_size)
+    if cache.spec.latent_dim is not None:
+        stored = stored._replace(value=cache.spec.latent_dim, value_scales=stored.key_scales)
     query = query if cache.axes.batch else jnp.expand_dims(query, layout.batch_axis)
     config, arrays, output_spec = stored.prepare_call(query, with_defaults(None, None, None, **options))
     return jax.tree.leaves(run_call(config, replace(output_spec, added_axes=int(not cache.axes.batch)), arrays))

@@ -56,7 +56,7 @@ def record_padding(cache: LayerCache, is_shown: Array, chunk: Chunk) -> LayerCac
 
 def read(cache: LayerCache, query: Array, chunk: Chunk, options: Mapping[str, object]) -> CacheRead:
     """Attention goes by the positions that the slots record, and a mask hides padding and tokens taken back."""
-    if unlisted := (options.keys() & CommonOptions.__annotations__) - OPTIONS:
+    if unlisted := {name for name in CommonOptions.__annotations__ if options.get(name, False) is not False} - OPTIONS:
         raise NotImplementedError(f"A rolling cache cannot serve `{min(unlisted)}`. Use a dense or a paged one.")
     axes, mask = cache.axes, mask_over_slots(cache, query, chunk, options)
     positions = _query_positions(cache, chunk, options)

@@ -37,22 +37,28 @@ class CacheSpec:
             comes from the shape that the cache is created with. A rolling cache has no default: pass the window's
             left side plus the largest number of tokens in one call.
         page_size: The number of tokens in a page of a paged cache. The default is 16.
+        latent_dim: Makes a latent cache, for multi-head latent attention (MLA). It stores only keys, whose first
+            `latent_dim` features are also the values. It may be dense or paged. This is for `KVCache`:
+            `LatentAttention` sets it by itself.
     """
 
     kind: CacheKind = "dense"
     dtype: DTypeLike | None = None
     slots: int | None = None
     page_size: int | None = None
+    latent_dim: int | None = None
 
     def __post_init__(self) -> None:
         checks.one_of("kind", self.kind, get_args(CacheKind))
-        for name in ("slots", "page_size"):
+        for name in ("slots", "page_size", "latent_dim"):
             if (size := getattr(self, name)) is not None:
                 checked_size(name, size)
         if self.kind == "rolling" and self.slots is None:
             raise ValueError("A rolling cache needs `slots`: the window's left side, plus the most tokens in one call.")
         if self.kind != "paged" and self.page_size is not None:
             raise ValueError(f"`page_size` is for `kind='paged'`, and this is {self.kind!r}. Leave it out.")
+        if self.latent_dim is not None and self.kind not in ("dense", "paged"):
+            raise ValueError(f"A latent cache, with a `latent_dim`, cannot be {self.kind!r}. Use 'dense' or 'paged'.")
         if self.dtype is not None:
             checked_dtype(self.dtype)
 
@@ -76,9 +82,15 @@ def checked_size(name: str, size: object) -> int:
     return size
 
 
-def buffer_names(spec: CacheSpec) -> tuple[str, str]:
-    """The names of the variables that hold the keys and the values. The dense ones are Flax's."""
-    return ("key_pages", "value_pages") if spec.kind == "paged" else ("cached_key", "cached_value")
+def buffer_names(spec: CacheSpec) -> tuple[str, ...]:
+    """The names of the variables that hold the keys and, unless the cache is latent, the values."""
+    names = ("key_pages", "value_pages") if spec.kind == "paged" else ("cached_key", "cached_value")  # As in Flax.
+    return names if spec.latent_dim is None else names[:1]
+
+
+def scale_names(spec: CacheSpec) -> tuple[str, ...]:
+    """The names of the buffers' scales, which only a quantised cache has."""
+    return SCALES[: len(buffer_names(spec))]
 
 
 def empty_variables(
@@ -105,7 +117,7 @@ def empty_variables(
         rows, of_batch = layout.shape(batch, spec.slots or length, heads, 0)[:-1], layout.batch_shape(of_buffers)
 
     variables = {"cache_index": zeros(batch, jnp.int32, of_batch)}
-    for name, scales, shape in zip(buffer_names(spec), SCALES, shapes, strict=True):
+    for name, scales, shape in zip(buffer_names(spec), SCALES, shapes, strict=False):
         variables[name] = zeros((*rows, shape[-1]), spec.dtype, of_buffers)
         if jnp.dtype(spec.dtype) in QUANTISED_DTYPES:
             variables[scales] = zeros(rows, jnp.float32, of_buffers[:-1])

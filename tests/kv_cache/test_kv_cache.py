@@ -332,7 +332,7 @@ def test_a_cross_cache_that_was_truncated_below_zero_gives_nan_with_a_mask_too()
 def test_a_rolling_cache_refuses_an_option_that_it_does_not_list(monkeypatch):
     """A new option that reads a key's index would be given its slot."""
     cache = KVCache.create(X.shape, spec=CacheSpec("rolling", slots=5)).append(X, X)
-    assert set(CommonOptions.__annotations__) == rolling.OPTIONS
+    assert set(CommonOptions.__annotations__) == rolling.OPTIONS | {"batch_invariant"}
     monkeypatch.setattr(rolling, "OPTIONS", rolling.OPTIONS - {"logits_soft_cap"})
     with pytest.raises(NotImplementedError, match=r"`logits_soft_cap`.*dense"):
         cache.attend(X, logits_soft_cap=2.0, **WINDOW)
