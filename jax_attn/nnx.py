@@ -12,7 +12,17 @@ except (ImportError, AttributeError) as _error:
         "works; or run `pip install --upgrade flax 'jax<0.12.2'`. The functions and `jax_attn.linen` do not need NNX."
     ) from _error
 
-from jax_attn._nn.nnx_attention import DotProductAttention, MultiHeadAttention
+from jax_attn._nn.nnx_attention import MultiHeadAttention
+from jax_attn._nn.nnx_dot_product import DotProductAttention
 from jax_attn._nn.nnx_encoder import TransformerEncoder, TransformerEncoderLayer
+from jax_attn._nn.nnx_latent import LatentAttention
+from jax_attn._nn.shared_kv import SharedKV
 
-__all__ = ["DotProductAttention", "MultiHeadAttention", "TransformerEncoder", "TransformerEncoderLayer"]
+__all__ = [
+    "DotProductAttention",
+    "LatentAttention",
+    "MultiHeadAttention",
+    "SharedKV",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
+]

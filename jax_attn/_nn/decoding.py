@@ -12,11 +12,13 @@ from jax_attn._api.keywords import POSITIONAL_OPTIONS
 from jax_attn._kv_cache import cross, operations, rolling
 from jax_attn._kv_cache.cache import KVCache, select_layer
 from jax_attn._kv_cache.layer_cache import Chunk, LayerCache, mask_covers
-from jax_attn._kv_cache.spec import ROLLING, SCALES, buffer_names
+from jax_attn._kv_cache.spec import ROLLING, buffer_names, scale_names
 from jax_attn._nn import positions
 from jax_attn._nn.call import ModuleCall
+from jax_attn._nn.latent_decoding import attend_to_latent_cache
 from jax_attn._nn.positions import Rope
 from jax_attn._nn.settings import layout_of, spec_of
+from jax_attn._nn.shared_kv import OpenedKV
 from jax_attn._parallel.context.attention import context_of
 from jax_attn._parallel.ring.attention import ring_attention
 from jax_attn._problem.storage import QUANTISED_DTYPES
@@ -24,31 +26,71 @@ from jax_attn._problem.storage import QUANTISED_DTYPES
 
 def decode(
     call: ModuleCall, variables: dict[str, Array], inputs: Sequence[Array], options: dict[str, Any], rope: Rope | None
-) -> tuple[list[Array], dict[str, Array]]:
-    """Appends the keys and values among the `inputs`, and attends to the cache. Returns the results and variables."""
+) -> tuple[list[Array], LayerCache, Chunk]:
+    """Appends the keys and values among the `inputs`, and attends to the cache. Returns the results and the cache."""
     query, key, value = inputs
     cache = _open_cache(call, variables, key, value)
-    queries, keys, key_positions = cache.axes.length(query), cache.axes.length(key), None
-    context = context_of(call.module.context_parallel, call.module.context_axis)
-    if context or call.has_attention_fn(ring_attention):
-        what = "`context_parallel`" if context else "a ring as its `attention_fn`"
-        raise ValueError(f"A decoding call cannot apply {what}. Leave it out, and shard the cache instead.")
-    if cache.spec.kind != "cross":
+    axes, is_cross = cache.axes, cache.spec.kind == "cross"  # A cross cache's keys are a sequence of their own.
+    queries, keys, key_positions = axes.length(query), axes.length(key), None
+    _refuse_context_parallelism(call)
+    if not is_cross:
         _refuse_cross_attention(call, queries, keys)
     elif keys == 0:
         cross.require_query_positions(options, has_rope=rope is not None)
 
-    chunk = positions.locate_chunk(cache.axes, queries, keys, options, cache)
+    chunk = positions.locate_chunk(axes, queries, keys, options, None if is_cross else cache.index)
     if rope is not None:
-        at = positions.token_positions(cache.axes, chunk, options, cache, call.input_positions)
-        query, key = rope(query, at[0]), rope(key, at[1])
+        query, key = positions.rotate_chunk(rope, axes, chunk, (query, key), options, call.input_positions, cache)
     if cache.spec.kind == "rolling":
-        options, key_positions = _rolling_positions(cache, chunk, options)
-    if cache.spec.kind != "cross" or keys:
+        key_positions = positions.key_positions(axes, chunk, _rolling_positions(cache, options), cache)
+        options = _with_query_positions(cache, chunk, options)
+    if not is_cross or keys:
         cache = operations.append_chunk(cache, key, value, chunk.key_lengths, key_positions)
         cache = _record_padding(cache, query, chunk, options) if "mask" in options else cache
+    return _attend(call, cache, query, chunk, options), cache, chunk
+
+
+def read_shared_cache(
+    call: ModuleCall, shared: OpenedKV, query: Array, options: dict[str, object], rope: Rope | None
+) -> list[Array]:
+    """Attends to another layer's cache, from the last of the tokens that the other layer has just appended."""
+    cache = shared.cache
+    assert cache is not None
+    axes, queries, placing = cache.axes, cache.axes.length(query), dict(options)
+    _refuse_context_parallelism(call)
+    if query.ndim != len(axes.batch) + 3 or axes.layout.batch_shape(query.shape) != axes.batch:
+        raise ValueError(f"`shared_kv` has the batch axes {axes.batch}, but the queries have shape {query.shape}.")
+    if cache.spec.kind == "cross":
+        cross.require_query_positions(options, has_rope=rope is not None)
+    else:
+        if (lengths := placing.pop("key_value_seq_lengths", None)) is not None:
+            if queries != shared.new_tokens:
+                raise ValueError("`shared_kv` has the lengths of its cache. Leave `key_value_seq_lengths` out.")
+            placing.setdefault("query_seq_lengths", lengths)  # In self-attention, either length stands for both.
+        if shared.lengths is not None or "query_seq_lengths" in placing:
+            placing["key_value_seq_lengths"] = shared.new_tokens if shared.lengths is None else shared.lengths
+
+    chunk = positions.locate_chunk(axes, queries, shared.new_tokens, placing, shared.first_key)
+    if rope is not None:
+        (query,) = positions.rotate_chunk(rope, axes, chunk, (query,), options, call.input_positions)
+    if cache.spec.kind == "rolling":
+        options = _with_query_positions(cache, chunk, options)
+    return _attend(call, cache, query, chunk, options)
+
+
+def _attend(call: ModuleCall, cache: LayerCache, query: Array, chunk: Chunk, options: dict[str, object]) -> list[Array]:
+    if call.latent is not None:
+        call.require_replaceable(options, "A latent cache is read by jax_attn's own kernels")
+        return attend_to_latent_cache(call.latent, cache, query, chunk, options)
     kernel = functools.partial(_run_attention_fn, call, chunk)
-    return operations.attend_to_cache(cache, query, chunk, options, kernel), cache.variables
+    return operations.attend_to_cache(cache, query, chunk, options, kernel)
+
+
+def _refuse_context_parallelism(call: ModuleCall) -> None:
+    context = context_of(call.module.context_parallel, call.module.context_axis)
+    if context or call.has_attention_fn(ring_attention):
+        what = "`context_parallel`" if context else "a ring as its `attention_fn`"
+        raise ValueError(f"A decoding call cannot apply {what}. Leave it out, and shard the cache instead.")
 
 
 def _open_cache(call: ModuleCall, variables: dict[str, Array], key: Array, value: Array) -> LayerCache:
@@ -56,7 +98,7 @@ def _open_cache(call: ModuleCall, variables: dict[str, Array], key: Array, value
     spec, layout = spec_of(call.module), layout_of(call.module)
     keys = variables.get(buffer_names(spec)[0])
     expected = {*buffer_names(spec), "cache_index", *ROLLING * (spec.kind == "rolling")}
-    if keys is None or variables.keys() != expected | set(SCALES * (keys.dtype in QUANTISED_DTYPES)):
+    if keys is None or variables.keys() != expected | set(scale_names(spec) * (keys.dtype in QUANTISED_DTYPES)):
         raise ValueError(
             f"The cache has the variables {', '.join(variables)}, which are not those of the layer's `cache_spec`, "
             f"{spec}. Initialise it again."
@@ -73,7 +115,7 @@ def _open_cache(call: ModuleCall, variables: dict[str, Array], key: Array, value
 
 def _refuse_cross_attention(call: ModuleCall, queries: int, keys: int) -> None:
     """`nnx.view(model, decode=True)` reaches every layer, also those whose keys are the same at each step."""
-    says_causality = call.is_causal is not None or "is_causal" in call.bound_keywords
+    says_causality = call.is_causal is not None or call.module.is_causal or "is_causal" in call.bound_keywords
     if queries != keys and 0 not in (queries, keys) and not says_causality:
         raise ValueError(
             f"A decoding layer got {queries} queries but {keys} keys, which looks like cross-attention. The keys would "
@@ -83,15 +125,20 @@ def _refuse_cross_attention(call: ModuleCall, queries: int, keys: int) -> None:
         )
 
 
-def _rolling_positions(cache: LayerCache, chunk: Chunk, options: dict[str, object]) -> tuple[dict[str, object], Array]:
-    """Returns the options with `query_positions` alone to place the queries, and the positions of the new keys."""
+def _rolling_positions(cache: LayerCache, options: Mapping[str, object]) -> dict[str, Array]:
+    """The explicit positions among the options, in int32 as a rolling cache records them."""
     if "key_value_positions" in options and "query_positions" not in options:
         raise ValueError("`key_value_positions` needs `query_positions`. Pass both.")
     names = sorted(options.keys() & {"query_positions", "key_value_positions"})
-    in_int32 = {name: rolling.checked_positions(cache, name, options[name], None) for name in names}
-    of_queries, of_keys = positions.token_positions(cache.axes, chunk, in_int32, cache, None)
-    used = "key_value_positions" if names else "query_offset"
-    return {name: x for name, x in options.items() if name != used} | {"query_positions": of_queries}, of_keys
+    return {name: rolling.checked_positions(cache, name, options[name], None) for name in names}
+
+
+def _with_query_positions(cache: LayerCache, chunk: Chunk, options: Mapping[str, object]) -> dict[str, object]:
+    """The options for a rolling cache, in which `query_positions` alone places the queries."""
+    given = _rolling_positions(cache, options)
+    used = "key_value_positions" if given else "query_offset"
+    placed = {"query_positions": positions.query_positions(cache.axes, chunk, given)}
+    return {name: x for name, x in options.items() if name != used} | placed
 
 
 def _record_padding(cache: LayerCache, query: Array, chunk: Chunk, options: Mapping[str, Any]) -> LayerCache:

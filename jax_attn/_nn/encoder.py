@@ -21,5 +21,7 @@ def check_encoder_options(options: Mapping[str, object]) -> None:
         raise TypeError("An encoder has no log-sum-exp for `return_residual`. Call `MultiHeadAttention` for one.")
     if options.get("return_max_logit"):
         raise TypeError("An encoder returns no scores for `return_max_logit`. Call `MultiHeadAttention` for them.")
+    if options.get("return_kv"):
+        raise TypeError("An encoder returns no keys for `return_kv`. Call `MultiHeadAttention` for them.")
     if options.get("dropout_rng") is not None:
         raise TypeError("One `dropout_rng` would give every layer the same pattern. Supply the 'dropout' stream.")

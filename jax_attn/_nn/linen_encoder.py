@@ -14,7 +14,8 @@ from jax.typing import DTypeLike
 
 from jax_attn._kv_cache.spec import checked_size
 from jax_attn._nn.encoder import Sublayer, add_branch, check_encoder_options
-from jax_attn._nn.linen_attention import MultiHeadAttention, dot_general_contracting
+from jax_attn._nn.linen_attention import MultiHeadAttention
+from jax_attn._nn.linen_base import dot_general_contracting
 from jax_attn._nn.settings import DENSE_SETTINGS, check_flags, pick
 from jax_attn._parallel.context.attention import Method
 
@@ -76,7 +77,7 @@ class TransformerEncoderLayer(_EncoderSettings):
         """Applies the layer to `inputs`, which are `[batch, length, features]` unless the layer is time-major.
 
         The keywords are those of [`MultiHeadAttention`'s call][jax_attn.linen.MultiHeadAttention.__call__], such as
-        `key_value_seq_lengths` or `is_causal`. It does not take `return_residual`, `return_max_logit` or `dropout_rng`.
+        `key_value_seq_lengths` or `is_causal`. It does not take `dropout_rng`, or any of the `return_*` flags.
         """
         check_flags(self, deterministic=deterministic)
         check_encoder_options(options)

@@ -15,7 +15,8 @@ from jax.typing import DTypeLike
 
 from jax_attn._kv_cache.spec import checked_size
 from jax_attn._nn.encoder import Sublayer, add_branch, check_encoder_options
-from jax_attn._nn.nnx_attention import MultiHeadAttention, Rngs
+from jax_attn._nn.nnx_attention import MultiHeadAttention
+from jax_attn._nn.nnx_base import Rngs
 from jax_attn._nn.settings import check_flags, sharding_after_contracting
 from jax_attn._parallel.context.attention import Method
 
@@ -95,7 +96,7 @@ class TransformerEncoderLayer(nnx.Module):
         """Applies the layer to `inputs`, which are `[batch, length, features]` unless the layer is time-major.
 
         The keywords are those of [`MultiHeadAttention`'s call][jax_attn.nnx.MultiHeadAttention.__call__], such as
-        `key_value_seq_lengths` or `is_causal`. It does not take `return_residual`, `return_max_logit` or `dropout_rng`.
+        `key_value_seq_lengths` or `is_causal`. It does not take `dropout_rng`, or any of the `return_*` flags.
         """
         check_encoder_options(options)
         dropout = functools.partial(self.dropout, deterministic=deterministic, rngs=rngs)

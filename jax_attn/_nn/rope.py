@@ -14,16 +14,19 @@ from jax_attn._kv_cache.batch_layout import BatchLayout, checked_floats
 from jax_attn._problem import Layout
 from jax_attn._problem.operands import accumulation_dtype
 
+DEFAULT_THETA = 1e4
+
 
 def apply_rope(
     x: ArrayLike,
-    positions: ArrayLike | Sequence[float] | Sequence[Sequence[float]],
+    positions: ArrayLike | Sequence[float] | Sequence[Sequence[float]] | Sequence[Sequence[Sequence[float]]],
     *,
     theta: ArrayLike | None = None,
     dim: int | None = None,
     frequencies: ArrayLike | Sequence[float] | None = None,
     interleaved: bool = False,
     scale: ArrayLike | None = None,
+    axes: Sequence[int] | None = None,
     time_major: bool = False,
     heads_first: bool = False,
 ) -> Array:
@@ -43,6 +46,8 @@ def apply_rope(
         interleaved: If True, neighbouring features form the pairs, as in GPT-J. If False, feature `n` pairs with
             feature `n + dim // 2`, as in Transformers' Llama.
         scale: A factor for the rotated features, such as YaRN's attention factor.
+        axes: For positions with several coordinates, as in M-RoPE and 2-D vision RoPE. `positions` then has one more
+            axis at the end, `[batch, length, coordinates]`, and pair `n` is rotated by coordinate `axes[n]`.
         time_major: If True, `x` is `[length, batch, heads, head_dim]`, and 2-D `positions` are `[length, batch]`.
         heads_first: If True, `x` is `[batch, heads, length, head_dim]`.
 
@@ -52,21 +57,37 @@ def apply_rope(
     x, layout = checked_floats("x", x), checks.layout(time_major, heads_first)
     if x.ndim < 3:
         raise ValueError(f"`x` must have the shape {layout}, got {x.shape}. Give a single head an axis of size 1.")
-    table = rope_frequencies("", x.shape[-1], 1e4 if theta is None and frequencies is None else theta, dim, frequencies)
+    theta = DEFAULT_THETA if theta is None and frequencies is None else theta
+    table = rope_frequencies("", x.shape[-1], theta, dim, frequencies)
     factor, batch = 1.0 if scale is None else checked_scalar("scale", scale), layout.batch_shape(x.shape)
-    positions = checks.real_array("positions", positions)
-    if positions.ndim == len(batch) + 1:
-        of_positions = positions.shape[1:] if time_major else positions.shape[:-1]
+    positions, axes = checks.real_array("positions", positions), checked_rope_axes("axes", axes, len(table))
+    per_token = positions.shape if axes is None else positions.shape[:-1]
+    if len(per_token) == len(batch) + 1:
+        of_positions = per_token[1:] if time_major else per_token[:-1]
         batch = tuple(theirs if own == 1 else own for own, theirs in zip(batch, of_positions, strict=True))
-    positions = BatchLayout(layout, batch).checked_positions("positions", positions, x.shape[layout.length_axis])
-    return _rotate(layout, checks.flag("interleaved", interleaved), x, positions, table, factor)
+    positions = checked_coordinates(
+        "positions", positions, BatchLayout(layout, batch), x.shape[layout.length_axis], axes
+    )
+    return _rotate(layout, checks.flag("interleaved", interleaved), axes, x, positions, table, factor)
 
 
-@as_one_program(static_arguments=2)
-def _rotate(layout: Layout, interleaved: bool, x: Array, positions: Array, table: ArrayLike, scale: ArrayLike) -> Array:
+@as_one_program(static_arguments=3)
+def _rotate(
+    layout: Layout,
+    interleaved: bool,
+    axes: tuple[int, ...] | None,
+    x: Array,
+    positions: Array,
+    table: ArrayLike,
+    scale: ArrayLike,
+) -> Array:
     wide, pairs = accumulation_dtype(x.dtype), jnp.size(table)
-    positions = jnp.expand_dims(positions.astype(wide), (layout.head_axis, -1))
+    coordinates = jnp.expand_dims(positions.astype(wide), layout.head_axis)
+    positions = coordinates[..., :1]
     x = jnp.broadcast_arrays(x, positions)[0]  # Keys that examples share become each one's own.
+    for axis in sorted(set(axes or ()) - {0}):
+        reads_axis = np.expand_dims(np.array(axes) == axis, tuple(range(x.ndim - 1)))
+        positions = jnp.where(reads_axis, coordinates[..., axis : axis + 1], positions)
     angles = positions * jnp.expand_dims(jnp.asarray(table, wide), range(x.ndim - 1))
     cos, sin = (wave(angles) * jnp.asarray(scale, wide) for wave in (jnp.cos, jnp.sin))
     pair_axis, paired = (-1, (pairs, 2)) if interleaved else (-2, (2, pairs))
@@ -95,6 +116,37 @@ def rope_frequencies(prefix: str, head_dim: int, theta: object, dim: int | None,
         raise ValueError(f"`{prefix}dim` must be even and from 2 to the head dim, {head_dim} (its default); got {dim}.")
     exponents = -np.arange(0, dim, 2) / dim
     return base ** (exponents.astype(base.dtype) if isinstance(base, Array) else exponents)
+
+
+def checked_rope_axes(name: str, given: object, pairs: int | None = None) -> tuple[int, ...] | None:
+    """Which coordinate of the positions each of so many `pairs` reads."""
+    if given is None:
+        return None
+    if not isinstance(given, Sequence | np.ndarray | Array) or getattr(given, "ndim", 1) != 1:
+        raise TypeError(f"`{name}` must be a sequence of integers, one for each rotated pair; got {given!r}.")
+    axes = tuple(checks.integer(name, axis) for axis in (given.tolist() if isinstance(given, np.ndarray) else given))
+    if min(axes, default=-1) < 0:
+        raise ValueError(f"`{name}` must name a coordinate of the positions, from 0 on, for each pair; got {axes}.")
+    if pairs not in (None, len(axes)):
+        raise ValueError(
+            f"`{name}` needs an entry for each of the {pairs} rotated pairs, got {len(axes)}. Sections of sizes "
+            "(2, 1, 1), for example, are (0, 0, 1, 2)."
+        )
+    return axes
+
+
+def checked_coordinates(name: str, given: object, batch: BatchLayout, length: int, axes: Sequence[int] | None) -> Array:
+    """A per-token array with a last axis of coordinates. Without `axes`, the `given` positions lack that axis."""
+    if axes is None:
+        return batch.checked_positions(name, given, length)[..., None]
+    values, per_token = checks.real_array(name, given), batch.layout.token_shape(batch.batch, length)
+    if values.ndim < 2 or values.shape[-1] <= max(axes) or values.shape == per_token:
+        raise ValueError(
+            f"RoPE reads {max(axes) + 1} coordinates of each position, so `{name}` must have the shape "
+            f"{(*per_token, max(axes) + 1)}, with the coordinates last; got {values.shape}."
+        )
+    first = batch.checked_positions(f"{name}[..., 0]", values[..., 0], length)
+    return values.reshape(*first.shape, values.shape[-1])
 
 
 def checked_scalar(name: str, given: object) -> float | Array:

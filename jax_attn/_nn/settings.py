@@ -1,7 +1,7 @@
 """The attributes that linen's and NNX's modules share: their checks, and what they mean for the dense layers."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 import jax
@@ -12,7 +12,8 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from jax_attn._api import checks
-from jax_attn._kv_cache.spec import CacheSpec, checked_spec
+from jax_attn._api.keywords import Window
+from jax_attn._kv_cache.spec import CacheSpec, checked_size, checked_spec
 from jax_attn._nn.attention_fn import flax_attention_fn
 from jax_attn._parallel.context.attention import Method
 from jax_attn._problem import Layout
@@ -20,7 +21,12 @@ from jax_attn._problem import Layout
 QkNorm = Literal["layer", "rms"]
 AttentionFn = Callable[..., Any]  # Flax declares an array as its result. With `return_residual` it is a tuple.
 DENSE_SETTINGS = ("use_bias", "dtype", "param_dtype", "precision")  # What a module passes on to its dense layers.
-FLAGS = ("broadcast_dropout", "decode", "deterministic", "force_fp32_for_softmax", "normalize_qk", "use_bias")
+FLAGS = (
+    *("broadcast_dropout", "decode", "deterministic", "force_fp32_for_softmax", "normalize_qk", "use_bias"),
+    *("is_causal", "batch_invariant", "use_out_bias", "output_gate", "value_norm", "key_is_value", "use_shared_kv"),
+)
+# The options of a call for which the constructor takes a default.
+CALL_DEFAULTS = ("is_causal", "local_window_size", "logits_soft_cap", "scale", "batch_invariant")
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -34,9 +40,15 @@ class ExtraAttributes:
     rope_frequencies: Sequence[float] | None = None
     rope_interleaved: bool = False
     rope_scale: float | None = None
+    rope_axes: Sequence[int] | None = None
     cache_spec: CacheSpec | None = None
     context_parallel: Method | None = None
     context_axis: Hashable = None
+    is_causal: bool | None = None
+    local_window_size: Window | None = None
+    logits_soft_cap: float | None = None
+    scale: float | None = None
+    batch_invariant: bool = False
 
 
 class AttentionModule(ExtraAttributes):
@@ -62,6 +74,46 @@ class DotProductAttributes(AttentionModule):
     decode: bool = False
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
+class ProjectionAttributes:
+    """What `MultiHeadAttention` and `LatentAttention` both add to their sublayers."""
+
+    output_gate: bool = False
+    norm_epsilon: float | None = None
+    use_out_bias: bool | None = None
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class MultiHeadAttributes(ProjectionAttributes):
+    """The keywords that only the two `MultiHeadAttention`s have."""
+
+    value_norm: bool = False
+    key_is_value: bool = False
+    use_shared_kv: bool = False
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class LatentAttributes(ProjectionAttributes, AttentionModule):
+    """The constructor of both `LatentAttention`s, except for the initialisers."""
+
+    num_heads: int = field(kw_only=False)
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    value_head_dim: int
+    q_lora_rank: int | None = None
+    out_features: int | None = None
+    use_bias: bool = False
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    precision: PrecisionLike = None
+    dropout_rate: float = 0.0
+    broadcast_dropout: bool = False
+    deterministic: bool | None = None
+    attention_fn: AttentionFn = flax_attention_fn
+    decode: bool = False
+
+
 def pick(module: object, *names: str) -> dict[str, Any]:
     return {name: getattr(module, name) for name in names}
 
@@ -83,30 +135,32 @@ def layout_of(module: AttentionModule) -> Layout:
 
 
 def spec_of(module: AttentionModule) -> CacheSpec:
-    return checked_spec("cache_spec", module.cache_spec)
+    spec = checked_spec("cache_spec", module.cache_spec)
+    if not isinstance(module, LatentAttributes):
+        if spec.latent_dim is not None:
+            raise ValueError("A `cache_spec` with a `latent_dim` is for `LatentAttention` or `KVCache`. Leave it out.")
+        return spec
+    rank = checked_size("kv_lora_rank", module.kv_lora_rank)
+    if spec.kind not in ("dense", "paged") or spec.latent_dim not in (None, rank):
+        raise ValueError(f"`LatentAttention` needs a dense or paged `cache_spec` without a `latent_dim`, got {spec}.")
+    return replace(spec, latent_dim=rank)
+
+
+def dot_product_inputs(
+    module: AttentionModule, query: Array, key: Array | None, value: Array | None, shared_kv: object
+) -> list[Array]:
+    """The heads that a call of `DotProductAttention` brings."""
+    refuse_cross_cache(module)
+    if key is not None and value is not None and shared_kv is None:
+        return [query, key, value]
+    if key is not None or value is not None or shared_kv is None:
+        raise TypeError("Pass either `key` and `value`, or another layer's `shared_kv`.")
+    return [query]
 
 
 def refuse_cross_cache(module: AttentionModule) -> None:
     if spec_of(module).kind == "cross":
         raise ValueError("A cross `cache_spec` saves projections, and `DotProductAttention` has none. Leave it out.")
-
-
-def inputs_to_project(
-    module: AttentionModule, decode: bool | None, inputs_q: Array, inputs_k: Array | None, inputs_v: Array | None
-) -> list[Array]:
-    """The three inputs with Flax's defaults; or just the first, for a call that takes its keys from a cross cache."""
-    if inputs_k is None and inputs_v is not None:
-        raise ValueError("`inputs_v` was given without `inputs_k`. If they are the same, pass it as `inputs_k` alone.")
-    if inputs_v is not None and jnp.result_type(inputs_v) == jnp.bool:
-        raise TypeError("`inputs_v`, the third argument, is boolean. If it is a mask, pass it as `mask=`.")
-    if inputs_k is None:
-        return [inputs_q] * (1 if decode and spec_of(module).kind == "cross" else 3)
-    return [inputs_q, inputs_k, inputs_k if inputs_v is None else inputs_v]
-
-
-def in_module_layout(module: AttentionModule, projected: Sequence[Array]) -> list[Array]:
-    """A dense layer can only put the heads after its input's other axes, so `heads_first` moves them."""
-    return [x.swapaxes(-3, -2) if layout_of(module) is Layout.HEADS_FIRST else x for x in projected]
 
 
 def sharding_after_contracting(x: Array, axes: Sequence[int]) -> NamedSharding | None:
