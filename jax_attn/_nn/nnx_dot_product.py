@@ -42,9 +42,11 @@ class DotProductAttention(nnx.Module, NnxAttention, DotProductAttributes):
     # NNX would take these for state if they were stored as they are given.
     rope_frequencies: InitVar[Sequence[float] | None] = None
     rope_axes: InitVar[Sequence[int] | None] = None
+    is_causal: InitVar[bool | None] = None
     local_window_size: InitVar[Window | None] = None
     logits_soft_cap: InitVar[float | None] = None
     scale: InitVar[float | None] = None
+    batch_invariant: InitVar[bool] = False
     rngs: InitVar[nnx.Rngs | None] = None
 
     def __post_init__(self, *init_vars: Any) -> None:

@@ -14,6 +14,7 @@ import jax_attn
 from jax_attn import CacheSpec, KVCache
 from jax_attn._api.keywords import CommonOptions
 from jax_attn._kv_cache import rolling
+from jax_attn._kv_cache.cache import _from_json
 from support.kv_caches import LAYOUTS, ListCache, in_layout, normal, per_token_in_layout
 
 slow, sweep = pytest.mark.slow, pytest.mark.sweep
@@ -336,3 +337,40 @@ def test_a_rolling_cache_refuses_an_option_that_it_does_not_list(monkeypatch):
     monkeypatch.setattr(rolling, "OPTIONS", rolling.OPTIONS - {"logits_soft_cap"})
     with pytest.raises(NotImplementedError, match=r"`logits_soft_cap`.*dense"):
         cache.attend(X, logits_soft_cap=2.0, **WINDOW)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "layout"), [("dense", "float32", "heads-first"), ("paged", "int8", "batch-major")]
+)
+def test_a_latent_cache_takes_its_values_from_its_keys(kind, dtype, layout):
+    where = {"page_table": np.array([[1], [0]])} if kind == "paged" else {}
+    query, key, lengths = normal(2, 4, 2, 6), normal(2, 4, 1, 6, seed=1), np.array([4, 2])
+    cache = KVCache.create(in_layout(key, layout).shape, spec=CacheSpec(kind, dtype, latent_dim=5), **LAYOUTS[layout])
+    step = jax.jit(lambda cache, query, key: cache.append(key, lengths=lengths, **where).attend(query, **where))
+    model = ListCache(2)
+    model.append(key, key[..., :5], lengths)
+    got = step(cache, in_layout(query, layout), in_layout(key, layout))
+    assert_close(in_layout(got, layout), model.attention(query, lengths)[0], TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: CacheSpec("cross", latent_dim=2), "cannot be 'cross'"),
+        (lambda: CacheSpec(latent_dim=0), "`latent_dim` must be at least 1"),
+        (lambda: KVCache.create(X.shape, spec=CacheSpec(latent_dim=5)), "`key_shape` must have that many"),
+        (lambda: KVCache.create(X.shape, X.shape, spec=CacheSpec(latent_dim=2)), "`value_shape` must be left out"),
+        (lambda: KVCache.create(X.shape, spec=CacheSpec(latent_dim=2)).append(X, X), "unless the cache is latent"),
+        (lambda: KVCache.create(X.shape).append(X), "Pass `value`"),
+    ],
+)
+def test_mistakes_with_a_latent_cache(mistake, message):
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(mistake)
+
+
+def test_an_exported_caches_spec_opens_with_and_without_a_latent_dim():
+    assert _from_json(b'["paged", "int8", 64, 8, "btn"]')[0] == CacheSpec("paged", "int8", 64, 8)
+    cache = jax.eval_shape(lambda: KVCache.create(X.shape, spec=CacheSpec(latent_dim=3)))
+    restored = jax.export.deserialize(jax.export.export(jax.jit(lambda cache: cache))(cache).serialize())
+    assert restored.out_tree == jax.tree.structure(cache)

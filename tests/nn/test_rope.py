@@ -28,6 +28,18 @@ def test_the_rotation(case, layout):
         np.testing.assert_allclose(in_layout(got, layout), expected, atol=2e-5)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_pair_reads_its_own_coordinate(layout):
+    axes, frequencies, coordinates = [2, 0, 2, 1], np.array([1, 0.5, 2, 0.1]), 9 * normal(2, 5, 3, seed=1)
+    rope = jax.jit(lambda x, at: apply_rope(x, at, frequencies=frequencies, axes=axes, **LAYOUTS[layout]))
+    for x, at in ((X[:1], coordinates), (X, coordinates[0])):
+        expected = np.broadcast_to(x, X.shape)
+        for axis in range(3):
+            expected = rotate(expected, at[..., axis], frequencies * np.equal(axes, axis))
+        got = rope(in_layout(x, layout), at.swapaxes(0, 1) if at.ndim == 3 and layout == "time-major" else at)
+        np.testing.assert_allclose(in_layout(got, layout), expected, atol=2e-5)
+
+
 def test_it_keeps_a_narrow_dtype_but_computes_its_angles_in_float32_and_takes_a_traced_theta():
     x, positions = X[0].astype(jnp.bfloat16), 4001 + np.arange(5)
     got = jax.jit(lambda theta: apply_rope(x, positions, theta=theta, dim=4))(100.0)
@@ -49,6 +61,11 @@ def test_it_keeps_a_narrow_dtype_but_computes_its_angles_in_float32_and_takes_a_
         ({"dim": 2, "frequencies": [1]}, "`frequencies` takes the place of `theta` and `dim`"),
         ({"frequencies": [1] * 5}, "`frequencies` must be 1 to 4"),
         ({"interleaved": "yes"}, "`interleaved` must be True or False"),
+        ({"axes": 2}, "`axes` must be a sequence"),
+        ({"axes": [0, 1]}, "`axes` needs an entry for each of the 4"),
+        ({"axes": [0, 1, 0, 1]}, "`positions` must have the shape"),
+        ({"axes": [0, 1, 2, 2], "positions": np.zeros((2, 5, 2))}, r"must have the shape \(2, 5, 3\)"),
+        ({"x": X[:, :2], "axes": [0, 1, 0, 1], "positions": np.zeros((2, 2))}, "with the coordinates last"),
         ({"scale": "2"}, "`scale` must be a real number"),
         ({"time_major": True, "heads_first": True}, "`heads_first`"),
     ],

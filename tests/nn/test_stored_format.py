@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import jax_attn
-from support import layers
+from support import layers, plain_layers
 from support.layers import Linen, Nnx, assert_close, both_flavours, compiled, described, normal
 
 pytestmark = pytest.mark.interface
@@ -171,3 +171,76 @@ def test_kv_cache_holds_the_same_variables_as_a_module(spec):
     assert described(cache.variables) == described(expected)
     assert_close(cache.variables, expected, 0)
     assert described(cache.last_chunk) == {"size": "int32[2]", "padding": "int32[2]"}
+
+
+@both_flavours
+def test_parameters_of_the_gate_and_of_layers_with_fewer_projections(flavour):
+    settings = WIDE | {"value_head_dim": None, "qk_norm": "rms", "value_norm": True, "key_is_value": True}
+    assert described(flavour(**settings, output_gate=True, use_out_bias=False).parameters(X)) == {
+        "query/kernel": "float32[16,4,6]",
+        "query/bias": "float32[4,6]",
+        "key/kernel": "float32[16,2,6]",
+        "key/bias": "float32[2,6]",
+        "gate/kernel": "float32[16,4,6]",
+        "gate/bias": "float32[4,6]",
+        "out/kernel": "float32[4,6,5]",
+        "query_ln/scale": "float32[6]",
+        "key_ln/scale": "float32[6]",
+    }
+    owner = Linen(**WIDE)
+    _, shared = jax.eval_shape(lambda: owner(owner.parameters(X), X, return_kv=True))
+    reader = flavour(**WIDE, use_shared_kv=True, qk_norm="rms", output_gate=True, use_bias=False, use_out_bias=True)
+    assert described(reader.parameters(X, shared_kv=layers.zeros(shared))) == {
+        "query/kernel": "float32[16,4,6]",
+        "gate/kernel": "float32[16,4,3]",
+        "out/kernel": "float32[4,3,5]",
+        "out/bias": "float32[5]",
+        "query_ln/scale": "float32[6]",
+    }
+
+
+@both_flavours
+def test_latent_attention_parameters(flavour):
+    common = {
+        "kv_down/kernel": "float32[16,16]",
+        "kv_ln/scale": "float32[12]",
+        "key_up/kernel": "float32[12,4,3]",
+        "value_up/kernel": "float32[12,4,5]",
+    }
+    layer = flavour("LatentAttention", **plain_layers.LATENT)
+    assert described(layer.parameters(X)) == common | {
+        "query/kernel": "float32[16,4,7]",
+        "out/kernel": "float32[4,5,16]",
+    }
+    settings = {"q_lora_rank": 6, "use_bias": True, "output_gate": True, "out_features": 9}
+    assert described(flavour("LatentAttention", **plain_layers.LATENT, **settings).parameters(X)) == common | {
+        "query_down/kernel": "float32[16,6]",
+        "query_down/bias": "float32[6]",
+        "query_ln/scale": "float32[6]",
+        "query_up/kernel": "float32[6,4,7]",
+        "kv_down/bias": "float32[16]",
+        "gate/kernel": "float32[16,4,5]",
+        "out/kernel": "float32[4,5,9]",
+        "out/bias": "float32[9]",
+    }
+
+
+@both_flavours
+def test_a_latent_cache(flavour):
+    def variables(*spec, **sizes):
+        layer = flavour("LatentAttention", **plain_layers.LATENT, cache_spec=jax_attn.CacheSpec(*spec, **sizes))
+        found = described(layer.empty_cache(X))
+        own = jax_attn.KVCache.create((2, 7, 1, 16), spec=jax_attn.CacheSpec(*spec, **sizes, latent_dim=12))
+        assert described(own.variables) == found and found.pop("cache_index") == "int32[2]"
+        return found
+
+    assert variables() == {"cached_key": "float32[2,7,1,16]"}
+    assert variables("dense", np.int8) == {"cached_key": "int8[2,7,1,16]", "key_scales": "float32[2,7,1]"}
+    assert variables("paged", np.int8, page_size=4) == {"key_pages": "int8[4,4,1,16]", "key_scales": "float32[4,4,1]"}
+
+
+def test_a_latent_slot_holds_the_normalised_latent_and_then_the_rotated_key():
+    layer = Linen("LatentAttention", **plain_layers.LATENT)
+    parameters = layer.parameters(X)
+    _, cache = jax.jit(layer.decode)(parameters, layer.empty_cache(X), X)
+    assert_close(cache["cached_key"], jax.jit(plain_layers.latent_key)(parameters, X))

@@ -56,12 +56,12 @@ class Linen:
         heads = {} if kind == "DotProductAttention" else {"num_heads": HEADS}
         self.module = getattr(library, kind)(**heads | settings)
 
-    def _shapes(self, module, collection, inputs):
-        init = functools.partial(module.init, deterministic=True if module.deterministic is None else None)
+    def _shapes(self, module, collection, inputs, **options):
+        init = functools.partial(module.init, deterministic=True if module.deterministic is None else None, **options)
         return jax.eval_shape(init, jax.random.key(0), *inputs).get(collection, {})
 
-    def parameters(self, *inputs):
-        return randomised(self._shapes(self.module, "params", inputs))
+    def parameters(self, *inputs, **options):
+        return randomised(self._shapes(self.module, "params", inputs, **options))
 
     def empty_cache(self, *inputs):
         return zeros(self._shapes(self.module.clone(decode=True), "cache", inputs))
@@ -97,7 +97,7 @@ class Nnx:
             nnx.replace_by_pure_dict(state, tree)
         return nnx.merge(graph, state)
 
-    def parameters(self, *inputs):
+    def parameters(self, *inputs, **options):
         return randomised(nnx.to_pure_dict(nnx.state(self.module, nnx.Param)))
 
     def empty_cache(self, *inputs):
