@@ -1,60 +1,56 @@
-"""Multi-head latent attention, as in DeepSeek-V2 and V3: query and key heads of 192 features, value heads of 128.
+"""Multi-head latent attention (MLA), with the head sizes of DeepSeek V2 and V3.
 
     python examples/latent_attention.py
 
-The kernels take the two widths as they are, forward and backward, so the values are not padded to 192.
+One `LatentAttention` layer takes a gradient in the expanded form, and then decodes from a cache that holds each token's
+latent vector once.
 """
 
 import argparse
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-import jax_attn
+from jax_attn.nnx import LatentAttention
 
-ROTARY, CONTENT, VALUE = 64, 128, 128  # A query or key head is its rotary features, then its content.
+FEATURES = 256
+SIZES = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "value_head_dim": 128}
 
 
-class LatentAttention(nnx.Module):
-    """Keys and values are expanded from one narrow latent vector for each token. All heads share the rotary key."""
+def relative_difference(got: Array, expected: Array) -> Array:
+    got, expected = got.astype(jnp.float32), expected.astype(jnp.float32)
+    return jnp.linalg.norm(got - expected) / jnp.linalg.norm(expected)
 
-    def __init__(self, features: int, heads: int, latent: int, *, rngs: nnx.Rngs, **settings: Any) -> None:
-        linear = {"use_bias": False, "rngs": rngs, **settings}
-        self.query = nnx.LinearGeneral(features, (heads, ROTARY + CONTENT), **linear)
-        self.rotary_key = nnx.LinearGeneral(features, (1, ROTARY), **linear)
-        self.compress = nnx.Linear(features, latent, **linear)
-        self.norm = nnx.RMSNorm(latent, rngs=rngs, **settings)
-        self.expand = nnx.LinearGeneral(latent, (heads, CONTENT + VALUE), **linear)
-        self.attention = jax_attn.nnx.DotProductAttention(rope_theta=1e4, rope_dim=ROTARY, rope_interleaved=True)
-        self.out = nnx.LinearGeneral((heads, VALUE), features, axis=(-2, -1), **linear)
 
-    def __call__(self, x: Array, **options: Any) -> Array:
-        content, value = jnp.split(self.expand(self.norm(self.compress(x))), [CONTENT], axis=-1)
-        rotary = jnp.broadcast_to(self.rotary_key(x), (*content.shape[:-1], ROTARY))
-        key = jnp.concatenate([rotary, content], axis=-1)
-        return self.out(self.attention(self.query(x), key, value, is_causal=True, **options))
+@jax.jit(static_argnames="implementation")
+def gradients(layer: LatentAttention, x: Array, implementation: str | None) -> list[Array]:
+    def loss(layer: LatentAttention) -> Array:
+        return jnp.square(layer(x, implementation=implementation).astype(jnp.float32)).mean()
+
+    return jax.tree.leaves(jax.grad(loss)(layer))
+
+
+@nnx.jit
+def apply(layer: LatentAttention, x: Array) -> Array:
+    return layer(x)
 
 
 def compare(args: argparse.Namespace) -> None:
-    dtype, features = jnp.dtype(args.dtype), 256
-    block = LatentAttention(features, args.heads, latent=64, dtype=dtype, rngs=nnx.Rngs(0))
-    x = jax.random.normal(jax.random.key(1), (1, args.length, features), dtype)
-    key, value = (jax.ShapeDtypeStruct((1, args.length, args.heads, dim), dtype) for dim in (ROTARY + CONTENT, VALUE))
-    print(jax_attn.explain(key, key, value, is_causal=True))
-
-    @jax.jit(static_argnames="implementation")
-    def gradients(block: LatentAttention, implementation: str | None) -> list[Array]:
-        def loss(block: LatentAttention) -> Array:
-            return jnp.square(block(x, implementation=implementation).astype(jnp.float32)).mean()
-
-        return jax.tree.leaves(jax.grad(loss)(block))
-
-    pairs = zip(gradients(block, None), gradients(block, "xla"), strict=True)
-    difference = max(jnp.linalg.norm(fused - plain) / jnp.linalg.norm(plain) for fused, plain in pairs)
+    dtype = jnp.dtype(args.dtype)
+    layer = LatentAttention(
+        args.heads, FEATURES, **SIZES, rope_interleaved=True, is_causal=True, dtype=dtype, rngs=nnx.Rngs(0)
+    )
+    x = jax.random.normal(jax.random.key(1), (1, args.length, FEATURES), dtype)
+    difference = max(map(relative_difference, gradients(layer, x, None), gradients(layer, x, "xla")))
     print(f"Largest relative difference of a gradient from plain JAX's: {difference:.1e}")
+
+    decoder = nnx.view(layer, decode=True, batch_size=1, max_length=args.length)
+    apply(decoder, x[:, :-1])  # The prompt.
+    difference = relative_difference(apply(decoder, x[:, -1:]), apply(layer, x)[:, -1:])
+    print(f"Relative difference of a decoded token from training's: {difference:.1e}")
+    print(f"The cache holds {decoder.cached_key.size // args.length} numbers a token.")
 
 
 def main() -> None:

@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._api.attention import dot_product_attention
-from jax_attn._api.merge import merge_attention
+from jax_attn._api.running import as_one_program
 from jax_attn._kv_cache import operations
 from jax_attn._kv_cache.blocks import read_key_block
 from jax_attn._kv_cache.layer_cache import Chunk, LayerCache
@@ -21,6 +23,9 @@ _BLOCKWISE_OPTIONS = {
     *("scale", "logits_soft_cap", "alibi_slopes", "return_residual"),
     *("implementation", "reproducible", "precise_gradients"),
 }
+# How much a multiplication weighs in the projection of a latent key, against one in the attention kernel. The
+# projection also writes its result to memory. Measured on a CPU with DeepSeek's sizes.
+_PROJECTION_COST = 2
 
 
 def attend_to_latent_cache(
@@ -38,12 +43,13 @@ def _expanding_is_cheaper(forms: LatentForms, cache: LayerCache, queries: int) -
     if any(map(jax.export.is_symbolic_dim, (queries, cache.capacity))):
         return False
     rank, expanded_dims = forms.module.kv_lora_rank, forms.module.qk_nope_head_dim + forms.module.value_head_dim
-    return (rank + queries) * expanded_dims < queries * 2 * rank
+    return (_PROJECTION_COST * rank + queries) * expanded_dims < queries * 2 * rank
 
 
 def _attend_in_blocks(forms: LatentForms, cache: LayerCache, query: Array, options: Mapping[str, Any]) -> list[Array]:
     """Expands as many cached tokens at a time as there are queries, so the memory does not grow with the cache."""
-    query, size = _refusing_derivatives(query), cache.axes.length(query)
+    query, variables = _refusing_derivatives(query, cache.variables)
+    cache, size = replace(cache, variables=variables), cache.axes.length(query)
     lengths = options["key_value_seq_lengths"].clip(0, cache.capacity)
     first_query = lengths - options.get("query_seq_lengths", size)
 
@@ -56,7 +62,7 @@ def _attend_in_blocks(forms: LatentForms, cache: LayerCache, query: Array, optio
         return output.astype(accumulation_dtype(query.dtype)), log_sum_exp
 
     def add_block(number: Array | int, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
-        return merge_attention(*zip(so_far, attend_to_block(number), strict=True))
+        return _merge(*so_far, *attend_to_block(number))
 
     results, blocks = attend_to_block(0), -(-lengths.max(initial=0) // size)
     if isinstance(results[0], jax.core.Tracer):
@@ -67,12 +73,21 @@ def _attend_in_blocks(forms: LatentForms, cache: LayerCache, query: Array, optio
     return list(results[: 2 if options.get("return_residual") else 1])
 
 
+@as_one_program(static_arguments=0)
+def _merge(output: Array, log_sum_exp: Array, other: Array, other_log_sum_exp: Array) -> tuple[Array, Array]:
+    """As `merge_attention`, but elementwise. On a CPU, its sum over a stack takes longer than a block's attention."""
+    total = jnp.logaddexp(log_sum_exp, other_log_sum_exp)
+    shift = jnp.where(total == -jnp.inf, 0, total)  # A query that has seen no key yet keeps its zeros.
+    weight, other_weight = (jnp.exp(x - shift)[..., None] for x in (log_sum_exp, other_log_sum_exp))
+    return output * weight + other * other_weight, total
+
+
 @jax.custom_jvp
-def _refusing_derivatives(x: Array) -> Array:
-    """The identity. It lets a long call fail as a short one does, and not with an error about a `while_loop`."""
-    return x
+def _refusing_derivatives(query: Array, variables: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+    """The identity. With it, differentiating a long call raises, as differentiating the absorbed form's kernel does."""
+    return query, variables
 
 
 @_refusing_derivatives.defjvp
-def _refuse_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+def _refuse_derivative(primals: object, tangents: object) -> NoReturn:
     raise NotImplementedError("A latent cache is for inference, and has no derivative. Train without `decode`.")

@@ -21,15 +21,23 @@ class SharedKV:
     A layer's call returns one with `return_kv=True`, and another takes it as `shared_kv`. In training it holds the keys
     and values, after their norms and RoPE. In decoding it refers to the layer's cache, and copies nothing.
 
-    It is a pytree, so it can enter and leave `jit`, `scan` and `remat`. Use it within the step that made it. Its fields
-    are private, and it is not a stored format.
+    It is a pytree, so it can enter and leave `jit`, `scan` and `remat`. Use it within the step that made it, and pass
+    it on as it is. It is not a stored format, and its attributes may change between releases.
+
+    Attributes:
+        variables: The cache's arrays, or else the call's keys and values under the names of a dense cache.
+        location: The arrays that say where the newest tokens are: the `page_table`, the `layer` in a stack, the number
+            of the `first_key` that the call appended, and the `lengths` without padding. Each is there if it applies.
+        layout: The layout of the layer that made it.
+        spec: The kind of cache, or None without one.
+        new_tokens: How many tokens the call appended, padding included.
     """
 
-    _variables: dict[str, Array]  # The cache's, or else the call's keys and values under the names of a dense cache.
-    _location: dict[str, Array]  # Those that apply of `page_table`, `layer`, and the chunk's `first_key` and `lengths`.
-    _layout: Layout = field(metadata={"static": True})
-    _spec: CacheSpec | None = field(default=None, metadata={"static": True})  # None without a cache.
-    _new_tokens: int = field(default=0, metadata={"static": True})  # How many the call appended, padding included.
+    variables: dict[str, Array]
+    location: dict[str, Array]
+    layout: Layout = field(metadata={"static": True})
+    spec: CacheSpec | None = field(default=None, metadata={"static": True})
+    new_tokens: int = field(default=0, metadata={"static": True})
 
 
 def share_heads(key: Array, value: Array, layout: Layout) -> SharedKV:
@@ -67,15 +75,15 @@ class OpenedKV(NamedTuple):
 
 def open_shared(shared: SharedKV, layout: Layout) -> OpenedKV:
     """For a layer with this `layout`."""
-    if shared._layout is not layout:
+    if shared.layout is not layout:
         raise ValueError(
-            f"`shared_kv` is {shared._layout}, but this layer is {layout}. Give both layers the same `time_major` and "
+            f"`shared_kv` is {shared.layout}, but this layer is {layout}. Give both layers the same `time_major` and "
             "`heads_first`."
         )
-    key, value = (shared._variables[name] for name in buffer_names(shared._spec or CacheSpec()))
-    location, cache = shared._location, None
-    if shared._spec is not None:
+    key, value = (shared.variables[name] for name in buffer_names(shared.spec or CacheSpec()))
+    location, cache = shared.location, None
+    if shared.spec is not None:
         layer, table = location.get("layer"), location.get("page_table")
         batch = layout.batch_shape(key.shape[layer is not None :]) if table is None else table.shape[:-1]
-        cache = LayerCache(shared._spec, BatchLayout(layout, batch), shared._variables, layer, table)
-    return OpenedKV(key, value, cache, location.get("first_key"), location.get("lengths"), shared._new_tokens)
+        cache = LayerCache(shared.spec, BatchLayout(layout, batch), shared.variables, layer, table)
+    return OpenedKV(key, value, cache, location.get("first_key"), location.get("lengths"), shared.new_tokens)

@@ -55,7 +55,7 @@ class Norm(NamedTuple):
 Sublayers = dict[str, Dense | Norm]  # By their names in the tree of parameters.
 
 
-class Framework(Protocol):
+class FrameworkLayers(Protocol):
     """Gives one call of a linen or an NNX module access to its sublayers."""
 
     def dense(self, name: str, description: Dense, x: Array) -> Array: ...
@@ -66,7 +66,7 @@ class Framework(Protocol):
 class Projector:
     """Applies a module's sublayers during one call. Every product with a kernel goes through `dense`."""
 
-    def __init__(self, module: AttentionModule, sublayers: Sublayers, framework: Framework) -> None:
+    def __init__(self, module: AttentionModule, sublayers: Sublayers, framework: FrameworkLayers) -> None:
         self.module, self.framework, self.layout = module, framework, layout_of(module)
         self.dense_layers = {name: x for name, x in sublayers.items() if isinstance(x, Dense)}
         self.norms = {name: x for name, x in sublayers.items() if isinstance(x, Norm)}

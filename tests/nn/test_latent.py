@@ -22,9 +22,15 @@ from support.plain_layers import LATENT
 X = normal(2, 20, FEATURES)
 SHORT = X[:, :5]
 TABLE = np.array([[3, 0, 7, 5], [1, 2, 6, 4]])
-# With these sizes, a chunk of 7 tokens or more is expanded. The third call reads three blocks, the last of them cut.
+# The chunks of 7 tokens are expanded. The last one reads three blocks, which reach past the cache's end.
 SCHEDULE = [(7, 3), (1, 1), (7, 0), (1, 1), (4, 7)]
 sweep = functools.partial(pytest.param, marks=pytest.mark.sweep)
+
+
+@pytest.fixture(autouse=True)
+def short_chunks_are_expanded(monkeypatch):
+    """With these sizes, from 7 tokens on."""
+    monkeypatch.setattr(latent_decoding, "_PROJECTION_COST", 1)
 
 
 def make(flavour, **settings):
@@ -100,8 +106,9 @@ def test_an_expanded_prefill_applies_its_options_as_the_absorbed_form_does(layou
 
     has_loop, expanded = run()
     monkeypatch.setattr(latent_decoding, "_BLOCKWISE_OPTIONS", set())
-    assert has_loop and not (absorbed := run())[0]
-    assert_close(expanded, absorbed[1])
+    still_has_loop, absorbed = run()
+    assert has_loop and not still_has_loop
+    assert_close(expanded, absorbed)
 
 
 def test_a_long_chunk_with_other_options_is_absorbed():
@@ -206,9 +213,10 @@ def test_initialisers_and_metadata_reach_their_kernels():
 @pytest.mark.parametrize("tokens", [1, 8])
 def test_a_latent_cache_has_no_derivative(tokens):
     layer, parameters = make(Linen)
-    loss = jax.grad(lambda x: layer.decode(parameters, layer.empty_cache(X), x)[0].sum())
-    with pytest.raises(NotImplementedError, match="for inference"):
-        jax.eval_shape(loss, X[:, :tokens])
+    loss = jax.grad(lambda own: layer.decode(parameters | own, layer.empty_cache(X), X[:, :tokens])[0].sum())
+    for name in ("query", "kv_down"):
+        with pytest.raises(NotImplementedError, match="for inference"):
+            jax.eval_shape(loss, {name: parameters[name]})
 
 
 @both_flavours

@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jax_attn
 from jax_attn import CacheSpec
+from jax_attn._nn import latent_decoding
 from support.layers import FEATURES, Linen, Nnx, assert_close, normal
 from support.plain_layers import LATENT
 
@@ -21,6 +22,12 @@ X, COORDINATES, LENGTHS = normal(2, 8, FEATURES), 5 * normal(2, 8, 2), np.int32(
 SETTINGS = {"is_causal": True, "output_gate": True, "rope_theta": 100, "rope_axes": (1, 0)}
 EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
 sweep = functools.partial(pytest.param, marks=pytest.mark.sweep)
+
+
+@pytest.fixture(autouse=True)
+def short_chunks_are_expanded(monkeypatch):
+    """With these sizes, from 7 tokens on."""
+    monkeypatch.setattr(latent_decoding, "_PROJECTION_COST", 1)
 
 
 def make_mesh(kind):

@@ -13,7 +13,7 @@ from support.layers import FEATURES, HEADS, assert_close, both_flavours, normal,
 
 pytestmark = pytest.mark.peers
 
-LENGTH, CHUNKS = 14, (slice(0, 11), slice(11, 13), slice(13, 14))
+LENGTH, CHUNKS = 16, (slice(0, 13), slice(13, 15), slice(15, 16))
 SIZES = {"hidden_size": FEATURES, "num_attention_heads": HEADS, "vocab_size": 50, "intermediate_size": 8}
 SIZES |= {"num_hidden_layers": 1, "rms_norm_eps": 0.01, "attn_implementation": "eager", "pad_token_id": 0}
 COORDINATES = np.random.default_rng(0).integers(0, 20, (2, LENGTH, 3))
@@ -180,7 +180,7 @@ def test_qwen2_5_vl_vision(flavour):
     parameters["out"] = {"kernel": weights["proj.weight"].reshape(2, 8, FEATURES), "bias": weights["proj.bias"]}
 
     rotary = modeling_qwen2_5_vl.Qwen2_5_VLVisionRotaryEmbedding(config)
-    waves, starts = rotary(torch.zeros(()), torch.tensor(patches.reshape(-1, 2))), torch.tensor([0, 6, 14, 20, 28])
+    waves, starts = rotary(torch.zeros(()), torch.tensor(patches.reshape(-1, 2))), torch.tensor([0, 6, 16, 22, 32])
     expected = results_of(lambda x: theirs(x.reshape(-1, FEATURES), starts, waves).reshape(x.shape))
     layer = flavour(num_heads=2, rope_frequencies=np.tile(rotary.inv_freq.numpy(), 2), rope_axes=[0, 0, 1, 1])
     images = np.broadcast_to(np.arange(LENGTH) >= 6, (2, LENGTH)).astype(np.int32)
