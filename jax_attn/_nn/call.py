@@ -43,6 +43,7 @@ class ModuleOptions(CallOptions, total=False):
 
 _CONSTRUCTOR_ARGUMENTS = {*DotProductAttributes.__dataclass_fields__, *MultiHeadAttributes.__dataclass_fields__}
 _FLAGS = {"is_causal", "time_major", "heads_first"} | {k for k, x in CallOptions.__annotations__.items() if x is bool}
+_FLAGS -= {"precise_gradients"}  # The others ask for nothing when they are False, and are then not passed on.
 
 
 class ModuleCall(NamedTuple):

@@ -99,6 +99,7 @@ def test_what_attention_fn_is_given(flavour):
 
     def spy(query, key, value, **options):
         seen.append({name: x for name, x in options.items() if name in (*DEFAULTS, "batch_invariant") and x})
+        seen[-1] |= {name: x for name, x in options.items() if name == "precise_gradients"}
         return value
 
     def given(settings, attention_fn=spy, **options):
@@ -109,6 +110,7 @@ def test_what_attention_fn_is_given(flavour):
     every = DEFAULTS | {"batch_invariant": True}
     off = {"is_causal": False, "local_window_size": (None, None), "logits_soft_cap": math.inf, "batch_invariant": False}
     assert given(every) == every
+    assert given({}, precise_gradients=False) == {"precise_gradients": False}
     assert given(every, **off) == {"scale": 0.9}
     assert given({}, functools.partial(spy, **every)) == every
     assert given({}, functools.partial(spy, **every), **off) == {"scale": 0.9}
