@@ -35,7 +35,7 @@ def reference(parameters, x, y, **options):
     return plain_layers.multi_head(parameters[1], y, ANGLES, shared=shared, **{"left": 2} | options)[0]
 
 
-@both_flavours
+@pytest.mark.parametrize("flavour", [Nnx, sweep(Linen)])
 def test_gradients_reach_the_keys_through_scan_and_remat(flavour):
     owner, reader, parameters = make_pair(flavour)
 

@@ -52,7 +52,7 @@ def test_the_fused_haiku_model_has_the_same_gradient(run, others_may_promote):
     assert output.startswith("2 of 2 fused") and float(re.search(r"differ by (\S+)", output)[1]) < 1e-5
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_latent_attention_trains_and_decodes(run, others_may_promote):
     output = run("latent_attention.py", "--length", "40", "--heads", "2")
     differences = [float(x) for x in re.findall(r": (\S+)", output)]
