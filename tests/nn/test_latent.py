@@ -100,7 +100,9 @@ def test_an_expanded_prefill_applies_its_options_as_the_absorbed_form_does(layou
     cache["cached_key"].reshape(2, 2, 20, -1)[1, 1, 2:] = np.nan
 
     def run():
-        decode = functools.partial(layer.decode, cache_layer=1, return_residual=True, **EXPANDABLE)
+        decode = functools.partial(
+            layer.decode, cache_layer=1, query_seq_lengths=[8, 6], return_residual=True, **EXPANDABLE
+        )
         traced = jax.jit(decode).trace(parameters, cache, X[:, :8])
         return "while" in str(traced.jaxpr), traced.lower().compile()(parameters, cache, X[:, :8])[0]
 
@@ -108,20 +110,25 @@ def test_an_expanded_prefill_applies_its_options_as_the_absorbed_form_does(layou
     monkeypatch.setattr(latent_decoding, "_BLOCKWISE_OPTIONS", set())
     still_has_loop, absorbed = run()
     assert has_loop and not still_has_loop
-    assert_close(expanded, absorbed)
+    assert_close(expanded[0], absorbed[0])
+    np.testing.assert_allclose(expanded[1], absorbed[1], atol=1e-5)  # The padded queries have -inf.
 
 
 def test_a_long_chunk_with_other_options_is_absorbed():
     layer, parameters = make(Linen, local_window_size=(4, 0))
-    bias = normal(HEADS, 20, 20)
-    got, _ = jax.jit(layer.decode)(parameters, layer.empty_cache(X), X, bias=bias)
-    assert_close(got, jax.jit(functools.partial(plain_layers.latent, left=4, bias=bias))(parameters, X))
+    bias, reference = normal(HEADS, 9, 20), functools.partial(plain_layers.latent, left=4)
+    got, _ = jax.jit(layer.decode)(parameters, layer.empty_cache(X), X[:, :9], bias=bias)
+    assert_close(got, jax.jit(reference)(parameters, X[:, :9], bias=bias[..., :9]))
 
 
-def test_a_step_never_expands_the_cache():
-    layer, parameters = make(Nnx)
-    program = jax.jit(layer.decode).trace(parameters, layer.empty_cache(X), X[:, :1]).jaxpr
-    assert "[2,20,1,16]" in str(program) and f"[2,20,{HEADS}," not in str(program) and "[2,20,1,12]" not in str(program)
+@pytest.mark.parametrize(
+    ("tokens", "batch_invariant", "expands"), [(6, False, False), (7, False, True), (7, True, False)]
+)
+def test_only_a_long_chunk_is_expanded_and_never_a_batch_invariant_one(tokens, batch_invariant, expands):
+    layer, parameters = make(Nnx, batch_invariant=batch_invariant)
+    program = str(jax.jit(layer.decode).trace(parameters, layer.empty_cache(X), X[:, :tokens]).jaxpr)
+    assert ("while" in program) == expands
+    assert f"[2,20,{HEADS}," not in program and "[2,20,1,12]" not in program  # The whole cache is never copied.
 
 
 @pytest.mark.slow
