@@ -51,8 +51,8 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, signature: Signat
     nonzero = {each: x for each, x in zip(signature.inputs, tangents, strict=True) if not isinstance(x, ad.Zero)}
     if config.find(Storage):
         raise NotImplementedError(
-            "`paged_attention` and paged, quantised and stacked caches are for inference, and have no "
-            "derivative. Train with `dot_product_attention`, or put `jax.lax.stop_gradient` around the inputs."
+            "`paged_attention` and paged, quantised, stacked and latent caches are for inference, and have "
+            "no derivative. Train with `dot_product_attention`, or put `jax.lax.stop_gradient` around the inputs."
         )
     if isinstance(pass_, ForwardPass):
         results, out = _jvp_of_forward(run, config, arrays, nonzero)

@@ -180,6 +180,7 @@ def _weights(
             stacklevel=1,
         )
     options = options | {"implementation": "xla", "return_residual": True, "return_max_logit": False}
+    options["batch_invariant"] = False  # That concerns the output, which the kernels compute.
 
     length_axis, wide = layout.length_axis, accumulation_dtype(query.dtype)
 

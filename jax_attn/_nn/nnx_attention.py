@@ -57,7 +57,8 @@ class MultiHeadAttention(NnxProjectingAttention, nnx.MultiHeadAttention, MultiHe
         local_window_size: The default sliding window. A call switches it off with `(None, None)`.
         logits_soft_cap: The default soft cap. A call switches it off with `math.inf`.
         scale: The default factor for the scores.
-        batch_invariant: If True, calls are batch-invariant by default. See [Batch invariance][batch-invariance].
+        batch_invariant: If True, attention is [batch-invariant][batch-invariance] by default. The projections and
+            norms are XLA's, and [need more][the-rest-of-the-model].
         cache_spec: The kind of KV cache to use when decoding. The default is a dense cache.
         context_parallel: `"ring"`, `"zigzag"` or `"ulysses"`, to split the sequence across devices. See
             [Context parallelism in a module][context-parallelism-in-a-module].

@@ -86,9 +86,8 @@ class LatentAttention(NnxProjectingAttention, nnx.Module, LatentAttributes):
             setattr(self, name, nnx_base.make_sublayer(self, name, description, settings, rngs))
         self.rngs = rngs.dropout.fork() if self.dropout_rate > 0 else None
         self.cached_key, self.cache_index = nnx.data(None), nnx.data(None)
-        positions.module_rope(
-            self, qk_nope_head_dim + qk_rope_head_dim, {}
-        )  # Raises now rather than at the first call.
+        # Raises now rather than at the first call.
+        positions.module_rope(self, qk_nope_head_dim + qk_rope_head_dim, {})
 
     @attention_method
     def __call__(

@@ -92,8 +92,14 @@ def _rotate(
     cos, sin = (wave(angles) * jnp.asarray(scale, wide) for wave in (jnp.cos, jnp.sin))
     pair_axis, paired = (-1, (pairs, 2)) if interleaved else (-2, (2, pairs))
     a, b = jnp.unstack(x[..., : 2 * pairs].astype(wide).reshape(*x.shape[:-1], *paired), axis=pair_axis)
-    rotated = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=pair_axis).reshape(*x.shape[:-1], 2 * pairs)
+    halves = [_rounded(a * cos) - _rounded(b * sin), _rounded(b * cos) + _rounded(a * sin)]
+    rotated = jnp.stack(halves, axis=pair_axis).reshape(*x.shape[:-1], 2 * pairs)
     return jnp.concatenate([rotated.astype(x.dtype), x[..., 2 * pairs :]], axis=-1)
+
+
+def _rounded(product: Array) -> Array:
+    """Keeps a product out of a fused multiply-add. XLA fuses one or the other by the shapes, which changes the bits."""
+    return jnp.where(jnp.isnan(product), jnp.nan, product)
 
 
 def rope_frequencies(prefix: str, head_dim: int, theta: object, dim: int | None, given: object) -> np.ndarray | Array:

@@ -92,3 +92,14 @@ def test_every_cuda_candidate_sums_in_one_order(arch):
 def test_every_cpu_candidate_has_one_instruction_set():
     found = [x for queries in (1, 4096) for x in forward_candidates(Target("cpu"), queries, 64, 64, jnp.bfloat16)]
     assert len({x["instruction_set"] for x in found}) == 1
+
+
+@pytest.mark.interface
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_rotates_one_token_as_it_does_many(interleaved):
+    """With XLA's optimisations, which the other tests turn off."""
+    x, options = make_inputs(2, 300, heads=1, dtype=np.float32)["query"], {"xla_backend_optimization_level": 3}
+    rotate = jax.jit(
+        functools.partial(jax_attn.apply_rope, interleaved=interleaved, scale=1.3), compiler_options=options
+    )
+    assert_same_bits([rotate(x[1:, 299:], np.array([[299]]))], [rotate(x, np.arange(300))[1:, 299:]])

@@ -57,6 +57,14 @@ struct InterleavedMatrix {
   }
 
   Vec& at(Index i, Index j) const { return data[i * row_stride + j * column_stride]; }
+  // The GEMM word that begins with element (i, j). In the bfloat16 variants it also has the row's next element.
+  ALWAYS_INLINE Vec word_at(Index i, Index j) const {
+#ifdef JAX_ATTN_BF16_DOT
+    return interleave(at(i, j), j + 1 < columns ? at(i, j + 1) : Vec{});
+#else
+    return at(i, j);
+#endif
+  }
   InterleavedMatrix transposed() const { return {data, columns, rows, column_stride, row_stride}; }
   void clear() const { std::fill_n(data, round_up(rows, kBatchedRows) * row_stride, Vec{}); }
 
@@ -100,9 +108,14 @@ void batched_gemm(InterleavedMatrix result, InterleavedMatrix lhs, InterleavedMa
   for (Index i = 0; i < result.rows; i += kBatchedRows) {
     for (Index j = 0; j < result.columns; j += kBatchedColumns) {
       Vec accumulators[kBatchedRows][kBatchedColumns] = {};
-      for (Index k = 0; k < lhs.columns; ++k) {
+      for (Index k = 0; k < lhs.columns; k += kElementsPerWord) {
+        Vec columns[kBatchedColumns];
+        UNROLLED for (int c = 0; c < kBatchedColumns; ++c) columns[c] = rhs.transposed().word_at(j + c, k);
         UNROLLED for (int r = 0; r < kBatchedRows; ++r) {
-          UNROLLED for (int c = 0; c < kBatchedColumns; ++c) accumulators[r][c] += lhs.at(i + r, k) * rhs.at(k, j + c);
+          const Vec row = lhs.word_at(i + r, k);
+          UNROLLED for (int c = 0; c < kBatchedColumns; ++c) {
+            accumulators[r][c] = multiply_add(row, columns[c], accumulators[r][c]);
+          }
         }
       }
       UNROLLED for (int r = 0; r < kBatchedRows; ++r) {

@@ -129,13 +129,11 @@ class DecodeItem {
       const RowView source = tile.rows(call_.key, key_head, keys.begin);
       if (has_skinny_qk_) {
         skinny_qk(result, queries, rows.size(), source, keys.size(), scale, stream_);
+      } else if (has_few_rows_) {
+        ordered_qk(result, queries, rows.size(), source, keys.size(), scale, stream_);
       } else {
-        if (has_few_rows_) {
-          pack_rhs_transposed(keys_, source, keys.size(), stream_);
-        } else {
-          kv_tiles_.next().enqueue_prefetch(call_.key, key_head, prefetcher_);
-          pack_rhs_transposed(keys_, source, keys.size());
-        }
+        kv_tiles_.next().enqueue_prefetch(call_.key, key_head, prefetcher_);
+        pack_rhs_transposed(keys_, source, keys.size());
         gemm(result, untransposed(queries), keys_, {rows.size(), keys.size(), source.width}, assign(scale),
              prefetcher_);
       }

@@ -50,8 +50,7 @@ class ForwardItem {
   };
 
   OnlineSoftmax allocate_softmax(Scratch& scratch) const {
-    const bool keeps_rounded_sums = kElementsPerWord > 1 && epilogue_.remainder.data;
-    return OnlineSoftmax::allocate(scratch, block_.rows(), call_.value.width, keeps_rounded_sums);
+    return OnlineSoftmax::allocate(scratch, block_.rows(), call_.value.width, epilogue_.needs_rounded_sums());
   }
 
   // Packs the queries and resets the softmax of the tiles before `end`. Query tiles are started as late and finished as

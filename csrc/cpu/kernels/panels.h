@@ -71,26 +71,30 @@ ALWAYS_INLINE Vec load_words(const Element* row, Index word, Index width) {
   return load_partial(row + 2 * word, (width - 2 * word) * 2);
 }
 
+// Loads kLanes words from `word` on, of the first kLanes of `rows`, so that `block[i]` has word i of each. Missing rows
+// are zeros. Meanwhile the `stream` prefetches as many bytes as are read.
+template <typename Element, typename Stream>
+ALWAYS_INLINE void load_transposed(Vec (&block)[kLanes], const RowView& from, Range rows, Index word, Stream&& stream) {
+  UNROLLED for (int i = 0; i < kLanes; ++i) {
+    if (i % 4 == 0) stream.template advance<4 * kLanes * kElementsPerWord * sizeof(Element)>();
+    block[i] = rows.begin + i < rows.end ? load_words(from.row<Element>(rows.begin + i), word, from.width) : Vec{};
+  }
+  transpose(block);
+}
+
 // Packs into [head dim words][rows], padded with zeros to a whole vector of rows. This is the right operand of a GEMM
-// that contracts the head dim, such as K^T in Q K^T. Meanwhile the `stream` prefetches as many bytes as are read.
-template <typename Stream = NoStream>
-void pack_rhs_transposed(Panel to, RowView from, Index rows, Stream&& caller_stream = {}) {
+// that contracts the head dim, such as K^T in Q K^T.
+void pack_rhs_transposed(Panel to, RowView from, Index rows) {
   const Index words = words_for(from.width);
-  auto stream = caller_stream;  // A local copy can stay in registers.
-  dispatch_cache_dtype(from.dtype, [=, &stream]<typename Element>(Element) __attribute__((always_inline)) {
+  dispatch_cache_dtype(from.dtype, [=]<typename Element>(Element) {
     for (Index row = 0; row < rows; row += kLanes) {
       for (Index word = 0; word < words; word += kLanes) {
         Vec block[kLanes];
-        UNROLLED for (int i = 0; i < kLanes; ++i) {
-          if (i % 4 == 0) stream.template advance<4 * kLanes * kElementsPerWord * sizeof(Element)>();
-          block[i] = row + i < rows ? load_words(from.row<Element>(row + i), word, from.width) : Vec{};
-        }
-        transpose(block);
+        load_transposed<Element>(block, from, {row, rows}, word, NoStream{});
         UNROLLED for (int i = 0; i < kLanes; ++i) store(to[word + i] + row, block[i]);
       }
     }
   });
-  caller_stream = stream;
 }
 
 // The number of panel rows that `pack_rhs_transposed` writes for a head dim of `width`.
@@ -108,9 +112,10 @@ void pack_lhs(Panel to, RowView from, Index rows) {
 }
 
 // Packs into [row words][head dim]: the right operand of a GEMM that contracts the rows, such as V in P V.
+// Meanwhile the stream prefetches as many bytes as are read.
 template <typename Stream = NoStream>
 void pack_rhs(Panel to, RowView from, Index rows, Stream&& caller_stream = {}) {
-  auto stream = caller_stream;
+  auto stream = caller_stream;  // A local copy can stay in registers.
   for (Index i = 0; i < rows; i += 2) {
     const BFloat16 *first = from.row<BFloat16>(i), *second = i + 1 < rows ? from.row<BFloat16>(i + 1) : nullptr;
     for (Index word = 0; 2 * word < from.width; word += kLanes) {

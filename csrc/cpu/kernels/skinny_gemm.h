@@ -5,7 +5,7 @@
 // log-sum-exp outside its error bound.
 #pragma once
 
-#include "cpu/kernels/panels.h"
+#include "cpu/kernels/gemm.h"
 #include "cpu/kernels/prefetch.h"
 
 namespace jax_attn::cpu {
@@ -23,10 +23,13 @@ bool uses_skinny_qk(const Call& call, Index queries) {
   return kElementsPerWord == 1 && !call.is_tiny() && !call.is_batch_invariant && has_few_rows(call, queries);
 }
 
-// Calls `body(first_row, size)` for groups of 4, 2 and 1 rows, where `size` is a compile-time constant.
-template <typename Body>
+// Calls `body(first_row, size)` for groups of kLargest, 4, 2 and 1 rows, where `size` is a compile-time constant.
+template <int kLargest = 4, typename Body>
 ALWAYS_INLINE void for_each_row_group(Index rows, Body body) {
   Index row = 0;
+  if constexpr (kLargest > 4) {
+    for (; row + kLargest <= rows; row += kLargest) body(row, std::integral_constant<int, kLargest>());
+  }
   for (; row + 4 <= rows; row += 4) body(row, std::integral_constant<int, 4>());
   if (rows & 2) body(row, std::integral_constant<int, 2>());
   if (rows & 1) body(rows - 1, std::integral_constant<int, 1>());
@@ -65,6 +68,41 @@ void skinny_qk(Panel scores, Panel queries, Index rows, RowView keys, Index coun
   dispatch_cache_dtype(keys.dtype, [&]<typename Element>(Element) {
     for_each_row_group(rows, [&](Index row, auto size) {
       skinny_qk_microkernel<size, Element>(scores.from(row), queries.from(row), keys, count, scale, stream);
+    });
+  });
+}
+
+template <int kRows, typename Element>
+void ordered_qk_microkernel(Panel scores, Panel queries, RowView keys, Index count, float scale,
+                            StreamPrefetcher& caller_stream) {
+  StreamPrefetcher stream = caller_stream;
+  const Index words = words_for(keys.width);
+  for (Index first = 0; first < count; first += kLanes) {
+    for (Index begin = 0; begin < words; begin += kBlockDepth) {
+      Vec sums[kRows] = {};
+      for (Index word = begin; word < std::min(begin + kBlockDepth, words); word += kLanes) {
+        Vec block[kLanes];
+        load_transposed<Element>(block, keys, {first, count}, word, stream);
+        UNROLLED for (int i = 0; i < kLanes; ++i) {
+          UNROLLED for (int r = 0; r < kRows; ++r) sums[r] =
+              multiply_add(splat(queries[r][word + i]), block[i], sums[r]);
+        }
+      }
+      UNROLLED for (int r = 0; r < kRows; ++r) {
+        store(scores[r] + first, sums[r] * scale + (begin > 0 ? load(scores[r] + first) : Vec{}));
+      }
+    }
+  }
+  caller_stream = stream;
+}
+
+// Like `skinny_qk`, but with the bits that `gemm` gives. It transposes the keys in registers, once for each group of
+// rows.
+void ordered_qk(Panel scores, Panel queries, Index rows, RowView keys, Index count, float scale,
+                StreamPrefetcher& stream) {
+  dispatch_cache_dtype(keys.dtype, [&]<typename Element>(Element) {
+    for_each_row_group<kRegisters / 4>(rows, [&](Index row, auto size) {
+      ordered_qk_microkernel<size, Element>(scores.from(row), queries.from(row), keys, count, scale, stream);
     });
   });
 }

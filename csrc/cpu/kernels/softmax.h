@@ -23,7 +23,7 @@ struct OnlineSoftmax {
 
   static OnlineSoftmax allocate(Scratch& scratch, Index rows, Index value_dim, bool keeps_rounded_sums = false) {
     return {scratch.allocate(rows), scratch.allocate(rows), Panel::allocate(scratch, rows, value_dim),
-            keeps_rounded_sums ? Panel::allocate(scratch, rows, kLanes) : Panel{}};
+            keeps_rounded_sums ? Panel::allocate(scratch, rows + kLanes, kLanes) : Panel{}};
   }
 
   OnlineSoftmax from(Index row) const {
@@ -129,6 +129,9 @@ class Epilogue {
     for (const char* name : {"row_max", "row_sum"}) call.require_present(name);
     require(!remainder.data || output.dtype != DType::kFloat32, "output_remainder", "needs an output of 16 bits");
   }
+
+  // Whether `write` needs `OnlineSoftmax::rounded_sums`.
+  bool needs_rounded_sums() const { return kElementsPerWord > 1 && remainder.data; }
 
   // Writes up to one tile of one head's queries. `scale` is an extra factor for the output, which is dropout's.
   void write(const OnlineSoftmax& softmax, Index example, Index head, Range queries, float scale = 1) const {

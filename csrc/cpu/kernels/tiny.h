@@ -109,7 +109,8 @@ class TinyForwardItem {
         scores_(InterleavedMatrix::allocate(scratch, length_, call.keys)),
         output_accumulator_(InterleavedMatrix::allocate(scratch, length_, call.value.width)),
         stack_(Panel::allocate_tile(scratch, kLanes * length_)),
-        softmax_(OnlineSoftmax::allocate(scratch, kLanes * length_, call.value.width)) {}
+        softmax_(OnlineSoftmax::allocate(scratch, kLanes * length_, call.value.width, epilogue.needs_rounded_sums())),
+        pack_buffer_(Panel::allocate_tile(scratch)) {}
 
   void run(const LaneJobs& jobs) {
     keys_.gather(jobs.key_views(call_.key));
@@ -137,7 +138,12 @@ class TinyForwardItem {
     softmax_.reset_statistics(rows);
     for (Index row = 0; row < rows; row += kTile) {
       float row_scale[kTile];
-      softmax_.from(row).update(stack_[row], std::min(kTile, rows - row), call_.keys, row_scale);
+      const Index count = std::min(kTile, rows - row);
+      softmax_.from(row).update(stack_[row], count, call_.keys, row_scale);
+      if (const Panel sums = softmax_.rounded_sums.from(row); sums.data) {
+        clear(sums, round_up(count, kLanes));
+        add_to_row_sums(sums, pack_along_keys(stack_.from(row), count, call_.keys, pack_buffer_), count, call_.keys);
+      }
     }
     for (Index lane = 0; lane < jobs.size(); ++lane)
       options_.dropout.apply(subtiles[lane], stack_.from(lane * length_));
@@ -159,6 +165,7 @@ class TinyForwardItem {
   const InterleavedMatrix queries_, keys_, values_, scores_, output_accumulator_;
   const Panel stack_;
   const OnlineSoftmax softmax_;
+  const Panel pack_buffer_;
 };
 
 class TinyBackwardItem {

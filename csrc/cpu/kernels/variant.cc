@@ -76,11 +76,11 @@ PRAGMA(GCC target(FEATURES))
 namespace jax_attn::cpu {
 namespace {
 
-// The bfloat16 variants lack the tiny kernels, and get a short or tiny call only if it is batch-invariant.
+// The bfloat16 variants get a short or tiny call only if it is batch-invariant.
 constexpr bool kTakesAllDtypes = kElementsPerWord == 1;
 
 void forward(const Call& call, const Workers& workers) {
-  (kTakesAllDtypes && call.is_tiny() ? run_tiny_forward : run_forward)(call, workers);
+  (call.is_tiny() ? run_tiny_forward : run_forward)(call, workers);
 }
 
 // The decode kernel keeps no sums of rounded weights, which the remainder needs where weights are rounded.
@@ -93,7 +93,7 @@ void backward(const Call& call, const Workers& workers) {
   // The last argument has a bit for each tile that a score_mod's gradient program may read or write.
   const BackwardCall pass(call, workers, 1 << kScoreTile | 1 << kGradientTile);
   const bool shares_keys = pass.gradients.d_key.examples.count < call.batch;
-  (kTakesAllDtypes && call.is_tiny() && !shares_keys ? run_tiny_backward : run_backward)(pass, workers);
+  (call.is_tiny() && !shares_keys ? run_tiny_backward : run_backward)(pass, workers);
 }
 
 }  // namespace

@@ -52,9 +52,9 @@ def test_the_kernels_go_by_the_bounds_and_survive_any(monkeypatch):
     assert "query_bounds" in seen and "query_segments" not in seen
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(16, 40), (70, 1100)])
+@pytest.mark.parametrize(("queries", "keys"), [(13, 21), (16, 40), (70, 1100)])
 def test_batch_invariant_gradients_are_precise(variant, queries, keys):
-    """The sums of the rounded weights must be kept for short queries too, and survive the merging of splits."""
+    """The sums of the rounded weights must be kept for tiny calls and short queries too, and survive the merging of splits."""
     inputs = large_means(queries=queries, keys=keys)
     check(Backend("cpu"), inputs | {"batch_invariant": True})
 
