@@ -6,11 +6,10 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._api.attention import dot_product_attention
-from jax_attn._api.running import as_one_program
+from jax_attn._api.merge import merge_attention
 from jax_attn._kv_cache import operations
 from jax_attn._kv_cache.blocks import read_key_block
 from jax_attn._kv_cache.layer_cache import Chunk, LayerCache
@@ -62,7 +61,7 @@ def _attend_in_blocks(forms: LatentForms, cache: LayerCache, query: Array, optio
         return output.astype(accumulation_dtype(query.dtype)), log_sum_exp
 
     def add_block(number: Array | int, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
-        return _merge(*so_far, *attend_to_block(number))
+        return merge_attention(*zip(so_far, attend_to_block(number), strict=True))
 
     results, blocks = attend_to_block(0), -(-lengths.max(initial=0) // size)
     if isinstance(results[0], jax.core.Tracer):
@@ -71,15 +70,6 @@ def _attend_in_blocks(forms: LatentForms, cache: LayerCache, query: Array, optio
         for number in range(1, int(blocks)):
             results = add_block(number, results)
     return list(results[: 2 if options.get("return_residual") else 1])
-
-
-@as_one_program(static_arguments=0)
-def _merge(output: Array, log_sum_exp: Array, other: Array, other_log_sum_exp: Array) -> tuple[Array, Array]:
-    """As `merge_attention`, but elementwise. On a CPU, its sum over a stack takes longer than a block's attention."""
-    total = jnp.logaddexp(log_sum_exp, other_log_sum_exp)
-    shift = jnp.where(total == -jnp.inf, 0, total)  # A query that has seen no key yet keeps its zeros.
-    weight, other_weight = (jnp.exp(x - shift)[..., None] for x in (log_sum_exp, other_log_sum_exp))
-    return output * weight + other * other_weight, total
 
 
 @jax.custom_jvp

@@ -89,7 +89,13 @@ def merge_parts(parts: Arrays, layout: Layout, reduce_max: Reduce, reduce_sum: R
 
 def merge_stacked(parts: Arrays, layout: Layout) -> Arrays:
     """`merge_parts`, for parts that are stacked along the first batch axis."""
-    merged = merge_parts(parts, layout, *(functools.partial(reduce, keepdims=True) for reduce in (jnp.max, jnp.sum)))
+
+    def add_parts(x: Array, axis: int) -> Array:
+        if x.shape[axis] > 4:
+            return x.sum(axis, keepdims=True)
+        return functools.reduce(jnp.add, jnp.split(x, x.shape[axis], axis))  # On a CPU, far faster than a reduction.
+
+    merged = merge_parts(parts, layout, functools.partial(jnp.max, keepdims=True), add_parts)
     return {operand: x.squeeze(_batch_axis(operand, layout)) for operand, x in merged.items()}
 
 

@@ -54,7 +54,7 @@ def test_the_kernels_go_by_the_bounds_and_survive_any(monkeypatch):
 
 @pytest.mark.parametrize(("queries", "keys"), [(13, 21), (16, 40), (70, 1100)])
 def test_batch_invariant_gradients_are_precise(variant, queries, keys):
-    """The sums of the rounded weights must be kept for tiny calls and short queries too, and survive the merging of splits."""
+    """The sums of the rounded weights must be kept for tiny and short calls too, and survive merging the splits."""
     inputs = large_means(queries=queries, keys=keys)
     check(Backend("cpu"), inputs | {"batch_invariant": True})
 
