@@ -37,5 +37,8 @@ if __name__ == "__main__":
                 for has_backward in (False, True)
             )
             print(f"{count} x {length} {dtype}: forward {forward:.2f}, both passes {both:.2f}", flush=True)
-    growth = timing.paired_ratio(*(prepared(count, 100, "bfloat16", True, True) for count in (2048, 512)), pairs=5)
-    print(f"2,048 sequences of 100 tokens, over 512: {growth:.2f}")
+    packed, padded = (
+        timing.paired_ratio(*(prepared(count, 100, "bfloat16", packs, True) for count in (2048, 512)), pairs=7)
+        for packs in (True, False)
+    )
+    print(f"2,048 sequences of 100 tokens, over 512: {packed:.2f}, and as a batch {padded:.2f}")
