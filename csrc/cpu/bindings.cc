@@ -13,7 +13,6 @@ void bind(pybind11::module_ module) {
   module.attr("backward") = pybind11::capsule(reinterpret_cast<void*>(backward_handler));
   module.attr("SHORT_QUERY") = Call::kShortQuery;
   module.attr("RESIDENT_BYTES") = Call::kResidentBytes;
-  module.attr("KEYS_PER_SPLIT") = kKeysPerSplit;
   module.attr("TILE") = kTile;
   module.attr("OPERATIONS") = kOperationNames;
   module.attr("TILES") = kTileNames;

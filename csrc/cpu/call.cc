@@ -103,8 +103,8 @@ void Call::read_packed_sequences() {
   if (!query_bounds) return;
   require_present("key_bounds");
   const Argument* key_bounds = find("key_bounds");
-  for (const char* name : {"query_lengths", "key_lengths", "offsets", "query_positions", "query_segments", "bias",
-                           "mask", "score_mod", "mask_mod"}) {
+  for (const char* name :
+       {"query_lengths", "key_lengths", "offsets", "query_positions", "query_segments", "bias", "mask"}) {
     require(!find(name), name, "does not go with `query_bounds`");
   }
   for (const Argument* each : {query_bounds, key_bounds}) {
@@ -296,7 +296,7 @@ OperandTable Call::table(const char* name) const {
   const Argument* found = find(name);
   if (!found) return {};
   const auto shape = found->shape;
-  require(shape.size() >= 3 && (shape[0] == 1 || shape[0] == batch) && (shape[1] == 1 || shape[1] == heads), name,
+  require(shape.size() >= 3 && (shape[0] == 1 || shape[0] == batch_axis_) && (shape[1] == 1 || shape[1] == heads), name,
           "has the wrong shape");
   const Index entries = std::accumulate(shape.begin() + 2, shape.end(), Index{1}, std::multiplies());
   require(entries > 0, name, "has the wrong shape");

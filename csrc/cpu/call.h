@@ -22,10 +22,6 @@ using Index = std::int64_t;
 // Scores are computed in tiles of this many queries by this many keys. Keys run along the SIMD lanes.
 constexpr Index kTile = 64;
 
-// The decode kernel divides the keys into splits of this size, and merges their results in order. In a batch-invariant
-// call the forward kernel does so too.
-constexpr Index kKeysPerSplit = 8 * kTile;
-
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
@@ -36,6 +32,7 @@ struct Range {
   bool empty() const { return end <= begin; }
   Index size() const { return std::max<Index>(end - begin, 0); }
   Range operator&(Range other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
+  Range operator+(Index shift) const { return {begin + shift, end + shift}; }
   // The smallest range that contains both ranges.
   Range operator|(Range other) const {
     if (empty() || other.empty()) return empty() ? other : *this;
@@ -227,8 +224,12 @@ class Call {
   // Whether the query, keys and values are all bfloat16, with no quantisation scales.
   bool is_all_bfloat16() const;
 
-  // How many rows an example has in the query and in the keys, padding included. Only in a ragged or packed batch do
-  // these differ from T and S. Kernels number an example's rows from 0.
+  // Which rows an example has in the query and in the keys, padding included, and how many. Only in a ragged or packed
+  // batch are they not all T and S. Kernels number an example's rows from 0.
+  Range query_rows(Index example) const {
+    return is_packed() ? packed[example].queries : is_ragged ? ragged_rows_[example] : Range{0, queries};
+  }
+  Range key_rows(Index example) const { return is_packed() ? packed[example].keys : Range{0, keys}; }
   Index rows_of(Index example) const { return query_rows(example).size(); }
   Index keys_of(Index example) const { return key_rows(example).size(); }
 
@@ -307,10 +308,6 @@ class Call {
   Index axis_size(char axis) const;
   std::byte* data(const char* name, std::string_view axes, DType dtype) const;
   ExampleMap examples_of(const char* name, Index count) const;
-  Range query_rows(Index example) const {
-    return is_packed() ? packed[example].queries : is_ragged ? ragged_rows_[example] : Range{0, queries};
-  }
-  Range key_rows(Index example) const { return is_packed() ? packed[example].keys : Range{0, keys}; }
   void read_ragged_rows();
   void read_packed_sequences();
   TensorView at_first_rows(TensorView view, char length_axis) const;

@@ -13,14 +13,15 @@ constexpr Index kIndexLimit = 1 << 12;  // Register and operand numbers are belo
 
 // The number of entries that an operand must have to be read by the operation `read`, or 0 if any number will do.
 Index expected_entries(const Call& call, Operation read) {
-  if (read == Operation::kPerQuery) return call.queries;
-  if (read == Operation::kPerKey) return call.keys;
-  return read == Operation::kPerDiagonal ? call.queries + call.keys - 1 : 0;
+  const Index queries = call.size_of("t"), keys = call.size_of("s");
+  if (read == Operation::kPerQuery) return queries;
+  if (read == Operation::kPerKey) return keys;
+  return read == Operation::kPerDiagonal ? queries + keys - 1 : 0;
 }
 
 }  // namespace
 
-Program::Program(const Call& call, const char* name, Permissions permissions) : queries(call.queries) {
+Program::Program(const Call& call, const char* name, Permissions permissions) : call(call), queries(call.size_of("t")) {
   const OperandTable code = call.table(name);
   if (!code) return;
   constexpr Index kWords = sizeof(Instruction) / 4;

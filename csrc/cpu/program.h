@@ -79,6 +79,7 @@ struct Program {
 
   bool reads(int tile) const { return tiles_read >> tile & 1; }
 
+  const Call& call;
   std::span<const Instruction> instructions;
   // Indexed by operand number. An entry that no instruction uses is null.
   std::vector<OperandTable> operands, gradients;

@@ -1,6 +1,5 @@
 """The costs that `explain` reports, which count the lengths and offsets that are known."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -21,9 +20,16 @@ def costs_of(
     if any(map(jax.export.is_symbolic_dim, whole.config.sizes(whole.shapes).values())):
         return {}
     sizes = _sequence_sizes(whole, given)
-    scores = (math.prod((each.batch, each.heads, each.query_length, each.key_length)) for each in (whole, shard))
-    devices = max(next(scores), 1) // max(next(scores), 1)
-    return {each.name: PassCost(pass_flops(whole, each, sizes) // devices, pass_bytes(shard, each)) for each in passes}
+    devices = _all_scores(whole) // _all_scores(shard)
+    used_share = int(sizes.keys.sum()) / max(whole.batch * whole.key_length, 1)
+    return {
+        each.name: PassCost(pass_flops(whole, each, sizes) // devices, pass_bytes(shard, each, used_share))
+        for each in passes
+    }
+
+
+def _all_scores(call: Problem) -> int:
+    return max(call.batch * call.heads * call.query_length * call.key_length, 1)
 
 
 def describe_costs(costs: Mapping[str, PassCost], given: Mapping[str, object]) -> list[str]:
@@ -38,6 +44,7 @@ def _is_traced(value: object) -> bool:
 
 
 def _sequence_sizes(call: Problem, given: Mapping[str, object]) -> SequenceSizes:
+    """The call's operands are traced by now, so this reads the user's own arguments, which have passed their checks."""
     values = {name: x for name in _SIZES if (x := given.get(name)) is not None and not _is_traced(x)}
     known = {name: x.astype(np.int64) for name, value in values.items() if (x := integers.if_known(value)) is not None}
     queries, keys, _ = SequenceSizes.assumed(call)
@@ -51,11 +58,9 @@ def _sequence_sizes(call: Problem, given: Mapping[str, object]) -> SequenceSizes
         keys = per_example("key_value_seq_lengths").clip(0, call.key_length)
     if "query_starts" in known:
         queries = np.diff(known["query_starts"])
-    if "cu_seqlens_q" in known:
-        queries = np.diff(known["cu_seqlens_q"])
-        keys = queries if given.get("cu_seqlens_k") is None else keys
-    if "cu_seqlens_k" in known:
-        keys = np.diff(known["cu_seqlens_k"])
+    key_bounds = "cu_seqlens_q" if given.get("cu_seqlens_k") is None else "cu_seqlens_k"
+    if "cu_seqlens_q" in known and key_bounds in known:
+        queries, keys = np.diff(known["cu_seqlens_q"]), np.diff(known[key_bounds])
 
     is_top_left = given.get("causal_alignment", "top_left") == "top_left"
     is_top_left &= not any(given.get(name) is not None for name in ("page_table", "cu_seqlens_q", "query_positions"))

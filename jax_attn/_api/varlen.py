@@ -68,7 +68,8 @@ def varlen_attention(
             `local_window_size`, `alibi_slopes`, `logits_soft_cap`, `sinks`, `dropout_rate`, `dropout_rng`,
             `score_mod`, `mask_mod`, `return_residual`, `return_max_logit`, `reproducible`, `batch_invariant`,
             `precise_gradients`, `heads_first` and `implementation`. They act as on a padded batch: `alibi_slopes` may
-            be `[sequences, heads]`, and a function gets the sequence's number and indices within that sequence.
+            be `[sequences, heads]`, and a function gets the sequence's number and indices within that sequence. Dropout
+            has another pattern than in a batch.
 
     Returns:
         The output, `[q_tokens, heads, value_dim]`. If asked for, a tuple of that, the log-sum-exp as
@@ -153,6 +154,11 @@ def _with_slopes_of_sequences(options: dict[str, Any], sequences: int, heads: in
         return options
     slopes = checks.real_array("alibi_slopes", options["alibi_slopes"])
     shape = checks.broadcastable("alibi_slopes", slopes.shape, (sequences, heads), "[sequences, heads]")
+    if slopes.ndim == 2 and options.get("batch_invariant"):
+        raise NotImplementedError(
+            "`alibi_slopes` for each sequence round differently here than in a batch, so they cannot be "
+            "`batch_invariant`. Pass slopes of shape [heads], or write ALiBi as a `score_mod` in every call."
+        )
     if shape[0] == 1:
         return options
     slopes, users_mod = jnp.broadcast_to(slopes, (sequences, heads)), options.get("score_mod")
@@ -165,6 +171,6 @@ def _with_slopes_of_sequences(options: dict[str, Any], sequences: int, heads: in
 
 
 def _poisoning_sinks(sinks: object, is_valid: Array) -> Array:
-    """Sinks that make every result NaN unless `is_valid`. That takes no pass over an array, and -inf is no sink."""
+    """Sinks that make the output NaN unless `is_valid`. That takes no pass over an array, and -inf is no sink."""
     sinks = jnp.float32(-np.inf) if sinks is None else checks.real_array("sinks", sinks)
     return jnp.where(is_valid, sinks if jnp.issubdtype(sinks.dtype, jnp.floating) else sinks.astype(float), np.nan)

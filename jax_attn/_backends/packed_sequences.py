@@ -32,10 +32,10 @@ def by_aligned_segments(problem: Problem, arrays: Arrays, tile: int) -> tuple[Pr
     If the call is batch-invariant, the keys are copied so that each sequence begins a tile, as it does in a batch.
     Such a call has explicit positions, which move with the keys.
     """
-    if not (problem.config.find(SequenceBounds) and problem.config.find(BatchInvariant)):
+    sequences = arrays[KEY_BOUNDS].shape[-1] - 1 if KEY_BOUNDS in arrays else 0
+    if not (sequences and problem.config.find(BatchInvariant)):
         return by_segments(problem, arrays)
-    sequences = arrays[KEY_BOUNDS].shape[-1] - 1
-    slots = problem.key_length + sequences * (tile - 1)
+    slots = problem.key_length + min(sequences, problem.key_length) * (tile - 1)
     sources, labels, total = jax.vmap(lambda bounds: _aligned_slots(bounds, tile, slots))(arrays[KEY_BOUNDS])
 
     def moved(operand: Operand, x: Array) -> Array:

@@ -7,10 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_attn._api import checks
+from jax_attn._api import checks, integers
 from jax_attn._api.attention import with_defaults
 from jax_attn._api.keywords import Alignment, CommonOptions, Integers
 from jax_attn._nn.attention_fn import boolean_mask, flax_attention_fn
@@ -173,4 +174,5 @@ def _switches_off(name: str, value: object) -> bool:
     """Whether this is how a call asks for no window or no soft cap. None would ask for the constructor's."""
     if name == "local_window_size":
         return isinstance(value, tuple | list) and len(value) == 2 and all(side is None for side in value)
-    return name == "logits_soft_cap" and isinstance(value, float) and value == math.inf
+    cap = integers.if_known(value) if name == "logits_soft_cap" else None
+    return cap is not None and np.array_equal(cap, math.inf)

@@ -91,7 +91,7 @@ def _rotate(
     else:
         chunk = positions.locate_chunk(axes, queries, keys, options)
         heads = positions.rotate_chunk(rope, axes, chunk, heads, options, call.input_positions)
-    return [*heads, key][:2]
+    return heads if call.shared_kv is None else [heads[0], key]
 
 
 def _attend_without_cache(

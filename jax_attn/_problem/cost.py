@@ -42,7 +42,8 @@ class SequenceSizes(NamedTuple):
         count, queries, keys = problem.batch, problem.query_length, problem.key_length
         if is_packed := QUERY_BOUNDS in problem.shapes:
             per_row = problem.shapes[QUERY_BOUNDS].shape[-1] - 1
-            count, queries, keys = count * per_row, queries // max(per_row, 1), keys // max(per_row, 1)
+            per_row = max(min(per_row, queries), 1)  # Any further sequences must be empty.
+            count, queries, keys = count * per_row, queries // per_row, -(-keys // per_row)
         elif problem.config.find(Ragged):
             queries = -(-queries // max(problem.batch_shape()[-1], 1))
         offset = keys - queries if is_packed or problem.config.find(Placement) else 0
@@ -63,7 +64,7 @@ class SequenceSizes(NamedTuple):
 
 
 def pass_cost(problem: Problem, pass_: Pass) -> PassCost:
-    return PassCost(pass_flops(problem, pass_, SequenceSizes.assumed(problem)), pass_bytes(problem, pass_))
+    return PassCost(pass_flops(problem, pass_, SequenceSizes.assumed(problem)), pass_bytes(problem, pass_, 1))
 
 
 def pass_flops(problem: Problem, pass_: Pass, sizes: SequenceSizes) -> int:
@@ -74,8 +75,8 @@ def pass_flops(problem: Problem, pass_: Pass, sizes: SequenceSizes) -> int:
     return per_score * problem.heads * sizes.visible_scores(left.side, right.side)
 
 
-def pass_bytes(problem: Problem, pass_: Pass) -> int:
-    """Of a KV cache, only what the call's sequences have room for counts, and not other pages or layers."""
+def pass_bytes(problem: Problem, pass_: Pass, used_share: float) -> int:
+    """It reads the `used_share` of the keys that its sequences have room for, and no other pages or layers."""
     config = problem.config
 
     def size(operand: Operand) -> int:
@@ -88,7 +89,8 @@ def pass_bytes(problem: Problem, pass_: Pass) -> int:
         return (problem.batch * problem.key_length) ** is_per_token * problem.key_heads * x.shape[-1] * x.dtype.itemsize
 
     results = {result: x.size * x.dtype.itemsize for result, x in problem.results().items()}
-    forward = sum(map(size, config.operands)) + sum(results.values())
+    reads = (size(operand) * (used_share if "k" in operand.axes else 1) for operand in config.operands)
+    forward = round(sum(reads)) + sum(results.values())
     if isinstance(pass_, BackwardPass):  # It reads the output's gradient, and writes those of the inputs.
         return forward + results[OUTPUT] + sum(map(size, INPUTS))
     return forward

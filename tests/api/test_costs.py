@@ -121,3 +121,16 @@ def test_xla_is_told_the_cost_of_each_cuda_launch():
     told = [json.loads(x.replace(r"\22", '"')) for x in re.findall(r'cost_estimate_json = "([^"]*)"', text)]
     assert {each["flops"] for each in told} == {cost.flops for cost in costs.values()}
     assert all(0.9 < each["bytes_accessed"] / costs["forward"].bytes < 2.2 for each in told)
+
+
+def test_bytes_leave_out_the_keys_beyond_known_lengths():
+    whole, part = (
+        jax_attn.explain(QUERY, KEY, VALUE, key_value_seq_lengths=n).costs["forward"] for n in ([90, 90], [0, 45])
+    )
+    assert whole.bytes - part.bytes == 2 * (KEY.size + VALUE.size) * 3 // 4
+
+
+def test_more_offsets_than_tokens_still_count():
+    x = jax.ShapeDtypeStruct((5, 4, 16), np.float32)
+    found = jax_attn.explain(x, x, x.update(shape=(5, 4, 8)), cu_seqlens_q=jax.ShapeDtypeStruct((99,), np.int32))
+    assert found.costs["forward"].flops == flops_by_counting(5, 1, 1, {})

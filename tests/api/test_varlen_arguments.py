@@ -38,6 +38,7 @@ def one_by_one(query, key, value, bounds):
         ({"max_seqlen_q": 18}, TypeError, "No longest length is needed"),
         ({"causal_alignment": "top_left"}, TypeError, "takes no `causal_alignment`. Its options are scale"),
         ({"alibi_slopes": np.ones((2, 2))}, ValueError, r"`alibi_slopes` .* \[sequences, heads\]"),
+        ({"alibi_slopes": np.ones((3, 2)), "batch_invariant": True}, NotImplementedError, "Pass slopes of shape"),
         ({"mask_mod": lambda q, k: q > k}, TypeError, r"`mask_mod` must be a function of \(batch"),
     ],
 )

@@ -16,6 +16,13 @@ struct ScoreRegion {
   Range queries, keys;
 };
 
+// The same region, by the indices that it has in the arrays. They differ only in a packed call.
+ScoreRegion in_arrays(const Call& call, const ScoreRegion& region) {
+  if (!call.is_packed()) return region;
+  const PackedSequence& sequence = call.packed[region.example];
+  return {sequence.entry, region.head, region.queries + sequence.queries.begin, region.keys + sequence.keys.begin};
+}
+
 // One 32-bit value for each score of a strip. A value that is constant along rows, columns or diagonals is stored once,
 // and broadcast by the steps.
 struct Register {
@@ -31,10 +38,11 @@ struct Register {
 // One work item's contribution, summed in float64, to the gradients of the arrays that a user's function reads.
 class LearnedSums {
  public:
-  double* row_for(const OperandTable& gradient, const ScoreRegion& region) {
+  // Returns the sums for some `entries` of the region's row. Two such ranges must be the same, or else disjoint.
+  double* sums_for(const OperandTable& gradient, const ScoreRegion& region, Range entries) {
     const Index number = gradient.row_of(region.example, region.head);
-    Sums& sums = rows_[gradient.row<float>(number)];
-    sums.entries.resize(gradient.entries);
+    Sums& sums = rows_[gradient.row<float>(number) + entries.begin];
+    sums.entries.resize(entries.size());
     return sums.entries.data();
   }
 
@@ -62,7 +70,9 @@ class StripInterpreter {
  public:
   StripInterpreter(const Program& program, const ScoreRegion& strip, const ProgramContext& context, Index first_row)
       : program_(program),
-        strip_(strip),
+        strip_(in_arrays(program.call, strip)),
+        example_queries_(program.call.query_rows(strip.example)),
+        example_keys_(program.call.key_rows(strip.example)),
         context_(context),
         first_row_(first_row),
         rows_(strip.queries.size()),
@@ -174,7 +184,11 @@ class StripInterpreter {
 
   void accumulate_gradient(const Instruction& instruction) const {
     const OperandTable& gradient = program_.gradients[instruction.immediate];
-    double* const sums = context_.sums->row_for(gradient, strip_);
+    // A packed sequence keeps sums only for its own tokens.
+    const Range entries = instruction.operation == Operation::kAddPerQuery ? example_queries_
+                          : instruction.operation == Operation::kAddPerKey ? example_keys_
+                                                                           : Range{0, gradient.entries};
+    double* const sums = context_.sums->sums_for(gradient, strip_, entries);
     const Register addends = input(instruction, 0);
     const auto is_key = [&](Index j) { return lane_indices() < std::int32_t(columns_ - j); };
     const auto addend = [&](Index i, Index j) { return is_key(j) ? addends.at<Vec>(i, j) : Vec{}; };
@@ -190,12 +204,13 @@ class StripInterpreter {
             for (Index j = 0; j < columns_; j += kLanes) by_lane[i] += addend(first + i, j);
           }
           const Vec totals = reduce_rows<Reduction::kSum>(by_lane);
-          for (Index i = 0; i < count; ++i) sums[is_per_query ? strip_.queries.begin + first + i : 0] += totals[i];
+          const Index first_entry = strip_.queries.begin + first - entries.begin;
+          for (Index i = 0; i < count; ++i) sums[is_per_query ? first_entry + i : 0] += totals[i];
         }
         return;
       }
       case Operation::kAddPerKey:
-        return add_column_sums(sums + strip_.keys.begin, columns_,
+        return add_column_sums(sums + (strip_.keys.begin - entries.begin), columns_,
                                [&](Index i, Index j) { return addends.at<Vec>(i, j); });
       case Operation::kAddPerDiagonal: {
         // Pad each row with zeros on both sides. Reading with a stride of one more then turns diagonals into columns.
@@ -236,7 +251,8 @@ class StripInterpreter {
   }
 
   const Program& program_;
-  const ScoreRegion strip_;
+  const ScoreRegion strip_;  // By its indices in the arrays, like the next two.
+  const Range example_queries_, example_keys_;
   const ProgramContext& context_;
   const Index first_row_, rows_, columns_;
   Slot* slots_;

@@ -298,7 +298,11 @@ void for_each_key_block(const BackwardCall& pass, const Workers& workers, Index 
         shares_bias && job >= bias_sharer_distance ? &progress[item - bias_sharer_distance] : nullptr,
         has_operand_gradients && item > 0 ? &progress[item - 1] : nullptr};
     // A short sequence of a packed call has no later blocks. Its first writes dQ, even if it has no keys.
-    if (call.is_packed() && block > 0 && block * blocks.size * kTile >= call.keys_of(example)) return;
+    if (call.is_packed() && block > 0 && block * blocks.size * kTile >= call.keys_of(example)) {
+      // The next item waits only for this one, so this one must not finish before those before it.
+      if (dependencies.earlier_item) dependencies.earlier_item->wait_until_finished();
+      return;
+    }
     work({example, job % call.key_heads, block, blocks.size * kTile, query_tiles[example * blocks.count + block]},
          dependencies, scratch);
   });

@@ -37,18 +37,25 @@ Range trim_to_visible(Range keys, BitMask any_visible) {
 class FunctionMask {
  public:
   explicit FunctionMask(const Call& call)
-      : program_(call, "mask_mod", {}), tiles_(call.table("mask_mod_tiles")), key_tiles_(ceil_div(call.keys, kTile)) {
-    const bool has_all = tiles_.example_starts || tiles_.entries == ceil_div(call.queries, kTile) * key_tiles_;
+      : program_(call, "mask_mod", {}),
+        tiles_(call.table("mask_mod_tiles")),
+        key_tiles_(ceil_div(call.size_of("s"), kTile)) {
+    const bool has_all = tiles_.example_starts || tiles_.entries == ceil_div(call.size_of("t"), kTile) * key_tiles_;
     const bool has_tiles = tiles_.dtype == DType::kUInt8 && has_all;
     require(program_ ? has_tiles : !tiles_, "mask_mod_tiles", "does not fit `mask_mod`");
   }
 
   Coverage classify_tile(Index example, Index head, Range queries, Range keys) const {
     if (!program_) return Coverage::kFull;
-    const auto* tiles = tiles_.row<std::uint8_t>(tiles_.row_of(example, head));
-    const Index tile = queries.begin / kTile * key_tiles_ + keys.begin / kTile;
-    // Bit 0: the mask may be true somewhere in the tile. Bit 1: it may be false.
-    const int summary = tiles[tiles_.entry_offset(example, tile, 1)];
+    const ScoreRegion region = in_arrays(program_.call, {example, head, queries, keys});
+    const auto* tiles = tiles_.row<std::uint8_t>(tiles_.row_of(region.example, head));
+    // Bit 0: the mask may be true somewhere in the tile. Bit 1: it may be false. In a packed call, a sequence's tile
+    // may overlap four of those that XLA has classified.
+    int summary = 0;
+    for (Index row = region.queries.begin / kTile; row * kTile < region.queries.end; ++row) {
+      for (Index column = region.keys.begin / kTile; column * kTile < region.keys.end; ++column)
+        summary |= tiles[tiles_.entry_offset(example, row * key_tiles_ + column, 1)];
+    }
     return summary == 1 ? Coverage::kFull : summary == 2 ? Coverage::kEmpty : Coverage::kPartial;
   }
 

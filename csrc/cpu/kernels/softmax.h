@@ -11,6 +11,10 @@ namespace {
 // subtract it before they multiply by log2(e), so a bias of -3e38 does not overflow.
 ALWAYS_INLINE Vec safe_max(Vec row_max) { return row_max == -kInfinity ? Vec{} : row_max; }
 
+// The decode kernel divides the keys into splits of this size, and merges their results in order. In a batch-invariant
+// call the forward kernel does so too.
+constexpr Index kKeysPerSplit = 8 * kTile;
+
 // For each row, over the keys so far: the maximum score, the sum of exp(score - row_max), and the values summed with
 // those weights. The statistics are processed kLanes rows at a time, so those just past the last row may be read and
 // written back unchanged.

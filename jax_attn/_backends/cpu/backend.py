@@ -20,7 +20,6 @@ from jax_attn._backends.cpu.programs import PassPrograms
 from jax_attn._backends.custom_call import ffi_call
 from jax_attn._backends.kernel_options import KERNEL_OPTIONS
 from jax_attn._extension import native
-from jax_attn._mods.options import Mod
 from jax_attn._problem import Arrays, Operand, Pass, Problem, Settings
 from jax_attn._problem.derivatives import TANGENT_RESULTS
 from jax_attn._problem.operands import INPUTS, KEY, OUTPUT, QUERY, VALUE
@@ -104,7 +103,7 @@ class Cpu(Backend):
             return ["fused for `jvp`, and for every second derivative"]
         settings = dict(problem.settings)
         size = f" of up to {settings['block_kib']} KiB" if "block_kib" in settings else ""
-        if _uses_bounds(problem):
+        if problem.config.find(SequenceBounds):
             work = "as for a padded batch of the sequences, but with no padding"
         elif _is_tiny(problem) and (isinstance(pass_, ForwardPass) or not self._sums_over_examples(problem)):
             work = "the kernel for tiny sequences, which takes one in each lane of a vector"
@@ -120,8 +119,6 @@ class Cpu(Backend):
         return [f"instruction set: {instruction_set}", f"{pass_.name}: {work}"]
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
-        if not _uses_bounds(problem):
-            problem, arrays = packed_sequences.by_aligned_segments(problem, arrays, native.cpu.KEYS_PER_SPLIT)
         arrays = arrays | {each: problem.as_pages(each, arrays[each]) for each in (KEY, VALUE)}
         shared = [(OUTPUT, QUERY)] * problem.is_shared(QUERY)
         return _call(FORWARD, problem, PassPrograms(problem), arrays, problem.results(), shared)
@@ -133,7 +130,7 @@ class Cpu(Backend):
 
     def sums_shared_keys(self, problem: Problem) -> bool:
         batches = {problem.batch_shape(each) for each in problem.shapes if each.primal in (KEY, VALUE)}
-        return len(batches) == 1 and not _uses_bounds(problem)
+        return len(batches) == 1 and not problem.config.find(SequenceBounds)
 
     def _sums_over_examples(self, problem: Problem) -> bool:
         return problem.is_shared(KEY) and self.sums_shared_keys(problem)
@@ -172,11 +169,6 @@ class Cpu(Backend):
         return gradients
 
 
-def _uses_bounds(problem: Problem) -> bool:
-    """Whether the kernels go by the bounds of packed sequences. The operands of a user's function go by tokens."""
-    return problem.config.find(SequenceBounds) is not None and problem.config.find(Mod) is None
-
-
 def _is_short(problem: Problem) -> bool:
     """A symbolic length is described as a long one."""
     return not jax.export.is_symbolic_dim(problem.query_length) and problem.query_length <= native.cpu.SHORT_QUERY
@@ -206,9 +198,8 @@ def _call(
     shared_results: Sequence[tuple[Operand, Operand]] = (),
 ) -> Arrays:
     """`shared_results` pairs each result that has fewer examples than the call with the operand that it follows."""
-    problem, arrays = (packed_sequences.by_bounds if _uses_bounds(problem) else packed_sequences.by_segments)(
-        problem, arrays
-    )
+    if problem.config.find(SequenceBounds):
+        problem, arrays = packed_sequences.by_bounds(problem, arrays)
     config = problem.config
     shared = [*shared_results, *((x, x) for x in config.operands if x.is_large and problem.is_shared(x))]
     inputs = programs.inputs(arrays) | {f"{x.name}_examples": problem.examples_of(model) for x, model in shared}

@@ -57,3 +57,8 @@ def test_results_and_gradients_are_right(backend, seed):
     for name in ("query_segment_ids", "key_value_segment_ids", "dropout_rate"):
         inputs.pop(name, None)
     check(backend, inputs | {"batch_invariant": True}, layout=layout)
+
+
+def test_no_sequences_give_zeros(backend):
+    x = np.ones((5, 2, 16), jnp.bfloat16)
+    assert not jax_attn.varlen_attention(x, x, x, [0], batch_invariant=True).any()

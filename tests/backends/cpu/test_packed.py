@@ -64,3 +64,21 @@ def test_both_passes_compute_a_short_sequences_scores_alike():
     inputs, attend = padded_case([1, 16], [40, 40], heads=1, dim=64, dtype=np.float32)
     found = run(inputs | {"query": inputs["query"] * 1e7}, function=attend)
     np.testing.assert_allclose(found["d_value"][0].sum(axis=0), inputs["d_output"][0, 0], rtol=1e-5)
+
+
+@pytest.mark.parametrize("longest", [9, 200], ids=["tiny", "long"])
+def test_a_function_learns_a_value_for_each_token(longest):
+    """Its mask hides whole tiles, which are not those that XLA has classified."""
+    lengths = [3, longest, 0, longest - 2, 1]
+    inputs, attend = padded_case(lengths, lengths[::-1], dim=8, dtype=np.float32)
+    inputs["learned"] = np.random.default_rng(0).standard_normal((2, 200), np.float32)
+    inputs["score_mod"] = lambda table, score, b, h, q, k: score * table[0, q % 200] + table[1, k] * table[h, b]
+    inputs["mask_mod"] = lambda b, h, q, k: (k < 70) | (q > 150)
+    check_on_threads(inputs, (1, 7), function=attend)
+
+
+def test_nan_stays_in_its_own_sequence():
+    x = np.ones((100, 2, 8), np.float32)
+    options = {"score_mod": lambda score, b, h, q, k: score + b.astype(score.dtype), "is_causal": True}
+    output = jax_attn.varlen_attention(x, x, jnp.asarray(x).at[41].set(np.nan), [0, 40, 43, 100], **options)
+    assert np.flatnonzero(np.isnan(output).any(axis=(1, 2))).tolist() == [40, 41, 42]
