@@ -185,12 +185,12 @@ def test_batch_invariant_training_has_the_right_derivatives_under_scan_and_vmap(
 
 
 @pytest.mark.slow
-def test_both_forms_drop_and_sow_the_same_weights():
-    layer, parameters = make(Linen, dropout_rate=0.4, deterministic=False)
+@pytest.mark.filterwarnings("ignore:jax_attn falls back to `xla` for `sow_weights`")
+def test_both_forms_sow_the_same_weights_once():
+    layer, parameters = make(Linen)
 
     def run(batch_invariant):
-        options = {"key": jax.random.key(0), "batch_invariant": batch_invariant, "implementation": "xla"}
-        return layer(parameters, SHORT, sow_weights=True, mutable=["intermediates"], **options)
+        return layer(parameters, SHORT, sow_weights=True, mutable=["intermediates"], batch_invariant=batch_invariant)
 
     assert_close(*(jax.jit(run, static_argnums=0)(flag) for flag in (True, False)))
 

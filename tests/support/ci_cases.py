@@ -13,6 +13,7 @@ ONLY_CASES = {
     "test_what_it_makes_of_a_hidden_score_reaches_no_result": ("in the kernel", "beyond lengths", "hidden by it"),
     "test_integer_operations": ("int32", "uint16"),
     "test_indices_out_of_range_follow_jax": ("mixed",),
+    "test_random_cuts_pages_and_batches": ("1",),
     "test_random_sequences_and_options": ("0",),
     "test_functions_get_the_sequence_and_indices_within_it": ("self-attention",),
     "test_invalid_traced_bounds_give_nan": ("[0, 9, 4, 12]",),
@@ -20,9 +21,10 @@ ONLY_CASES = {
     "test_examples_that_differ_read_them_in_place": ("('key', 'value')-True", "('value',)-False"),
 }
 
-# The files and tests that `cuda_sm90` has no part in. It serves no pages and no wide heads, and the operations of
-# users' functions are one code in both families.
+# The files and tests that `cuda_sm90` has no part in. It serves no pages, no wide heads and no batch-invariant call,
+# and the operations of users' functions are one code in both families.
 ONLY_ON_SM80 = (
+    "test_batch_invariance.py",
     "test_paged.py",
     "test_wide_heads.py",
     "test_tf32_products_get_precise_gradients_too",
