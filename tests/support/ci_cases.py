@@ -13,7 +13,6 @@ ONLY_CASES = {
     "test_what_it_makes_of_a_hidden_score_reaches_no_result": ("in the kernel", "beyond lengths", "hidden by it"),
     "test_integer_operations": ("int32", "uint16"),
     "test_indices_out_of_range_follow_jax": ("mixed",),
-    "test_random_cuts_pages_and_batches": ("1",),
     "test_random_sequences_and_options": ("0",),
     "test_functions_get_the_sequence_and_indices_within_it": ("self-attention",),
     "test_invalid_traced_bounds_give_nan": ("[0, 9, 4, 12]",),
