@@ -53,14 +53,15 @@ def label_tokens(queries: int, keys: int, has_positions: bool, query_bounds: Arr
 
     # Tokens after the last sequence count as one more, which has the last bounds for its ends.
     query_sequences, key_sequences = owners_of(query_bounds, queries), owners_of(key_bounds, keys)
+    query_positions, key_positions = jnp.arange(queries, dtype=np.int32), jnp.arange(keys, dtype=np.int32)
+    first_positions = origins = key_bounds
     if has_positions:
         # A query's position is its index plus the end of its sequence's keys, and a key's is its index plus the end of
         # the queries. So the last of each have the same position, and a sequence has room for whichever are more.
-        query_shifts, key_shifts = (jnp.append(bounds[1:], bounds[-1]) for bounds in (key_bounds, query_bounds))
-        first_positions = query_bounds + key_bounds
-    else:
-        query_shifts = key_shifts = jnp.zeros_like(key_bounds)
-        first_positions = key_bounds
+        query_ends, key_ends = (jnp.append(bounds[1:], bounds[-1]) for bounds in (query_bounds, key_bounds))
+        query_positions += key_ends[query_sequences]
+        key_positions += query_ends[key_sequences]
+        first_positions, origins = query_bounds + key_bounds, key_bounds + query_ends
     sequence_at = owners_of(first_positions, queries + keys)
     return PackedTokens(
         is_valid,
@@ -68,10 +69,10 @@ def label_tokens(queries: int, keys: int, has_positions: bool, query_bounds: Arr
         key_bounds,
         query_sequences,
         key_sequences,
-        query_positions=jnp.arange(queries, dtype=np.int32) + query_shifts[query_sequences],
-        key_positions=jnp.arange(keys, dtype=np.int32) + key_shifts[key_sequences],
+        query_positions,
+        key_positions,
         sequence_at=sequence_at.clip(0, query_bounds.size - 2),
-        origin_at=(key_bounds + key_shifts)[sequence_at],
+        origin_at=origins[sequence_at],
     )
 
 
