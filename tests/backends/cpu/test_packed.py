@@ -82,3 +82,9 @@ def test_nan_stays_in_its_own_sequence():
     options = {"score_mod": lambda score, b, h, q, k: score + b.astype(score.dtype), "is_causal": True}
     output = jax_attn.varlen_attention(x, x, jnp.asarray(x).at[41].set(np.nan), [0, 40, 43, 100], **options)
     assert np.flatnonzero(np.isnan(output).any(axis=(1, 2))).tolist() == [40, 41, 42]
+
+
+def test_a_tile_heeds_each_classified_tile_that_it_overlaps():
+    """The second sequence's first tile begins in one that the mask shows whole, and ends in one that it hides."""
+    inputs, attend = padded_case([32, 160], dim=8, dtype=np.float32)
+    check(Backend("cpu"), inputs | {"mask_mod": lambda b, h, q, k: k < 32}, function=attend)
