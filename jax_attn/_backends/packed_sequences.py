@@ -17,8 +17,7 @@ from jax_attn._problem.storage import owners_of
 
 def by_bounds(problem: Problem, arrays: Arrays) -> tuple[Problem, Arrays]:
     """Drops the options that say token by token what the bounds say."""
-    repeated = (Segments, QueryLengths, KeyLengths, Placement)
-    return _with_config(problem, problem.config.filter_options(lambda x: not isinstance(x, repeated)), arrays)
+    return _with_config(problem, problem.config.without(Segments, QueryLengths, KeyLengths, Placement), arrays)
 
 
 def by_segments(problem: Problem, arrays: Arrays) -> tuple[Problem, Arrays]:

@@ -20,9 +20,8 @@ from jax_attn._nn.settings import layout_of, spec_of
 from jax_attn._nn.sublayers import Dense, Norm
 from jax_attn._problem import meshes
 
-LinenAttention = (
-    Any  # Any of the modules. Python has no type for a class that is both an `AttentionModule` and linen's.
-)
+# One of the modules. Python has no type for a class that is both an `AttentionModule` and linen's.
+LinenAttention = Any
 
 
 class LinenSublayers(NamedTuple):

@@ -68,8 +68,8 @@ class Config:
 
         return replace(self, options=tuple(prune(option) for option in self.options if is_kept(option)))
 
-    def without(self, option_type: type[Option]) -> "Config":
-        return self.filter_options(lambda option: not isinstance(option, option_type))
+    def without(self, *option_types: type[Option]) -> "Config":
+        return self.filter_options(lambda option: not isinstance(option, option_types))
 
     def for_differentiation(self) -> "Config":
         """The config of a forward pass that is being differentiated: with precise gradients, it keeps the remainder."""
