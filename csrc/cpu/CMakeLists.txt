@@ -18,7 +18,7 @@ if(processor MATCHES "^(aarch64|arm64)$")
   list(APPEND variants neon neon_bf16)
   target_compile_definitions(cpu_host PRIVATE JAX_ATTN_ARM)
 elseif(processor MATCHES "^(x86_64|AMD64)$")
-  list(APPEND variants avx2 avx512 avx512_bf16)
+  list(APPEND variants avx2 avx512 avx512_bf16 amx_bf16)
   target_compile_definitions(cpu_host PRIVATE JAX_ATTN_X86)
 endif()
 

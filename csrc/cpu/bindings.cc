@@ -19,10 +19,11 @@ void bind(pybind11::module_ module) {
   module.attr("VARIANTS") = kVariantNames;
   module.def("is_tiny", pybind11::overload_cast<Index, Index, Index>(&Call::is_tiny));
   module.def("runnable_variants", runnable_variants);
-  module.def("chosen_variant", [](bool is_bfloat16, bool is_small, int tuned_variant) {
-    return choose_variant(is_bfloat16, is_small, tuned_variant).name;
+  module.def("chosen_variant", [](bool fits_bfloat16, bool is_tiny, bool is_batch_invariant, int tuned_variant) {
+    return choose_variant({fits_bfloat16, is_tiny, is_batch_invariant}, tuned_variant).name;
   });
   module.def("prefer_variant", prefer_variant);
+  module.def("assume_amx", assume_amx);
   module.def("assume_threads", assume_threads);
 }
 

@@ -217,9 +217,9 @@ TensorView Call::cache_tensor(const char* name, Index slots, Index width) const 
   return result;
 }
 
-bool Call::is_all_bfloat16() const {
-  const auto is_bfloat16 = [](const TensorView& each) { return each.dtype == DType::kBFloat16; };
-  return is_bfloat16(query) && is_bfloat16(key) && is_bfloat16(value) && !key_scales.data && !value_scales.data;
+bool Call::fits_bfloat16() const {
+  const auto fits = [](const TensorView& each) { return each.dtype == DType::kBFloat16 || bytes_of(each.dtype) == 1; };
+  return fits(query) && fits(key) && fits(value);
 }
 
 TensorView Call::remainder() const {

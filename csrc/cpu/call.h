@@ -113,9 +113,6 @@ struct TensorView {
     rows.slots = slots;
     return rows;
   }
-
-  // Whether one token's rows for consecutive heads are contiguous, as in every layout but heads-first.
-  bool has_adjacent_heads() const { return head_stride == width * bytes_of(dtype); }
 };
 
 // Maps keys to the slots of a KV cache. Without a table the cache is contiguous, and key j is in slot j.
@@ -221,8 +218,8 @@ class Call {
   PageTable pages;
   TensorView key_scales, value_scales;  // float32, of width 1.
 
-  // Whether the query, keys and values are all bfloat16, with no quantisation scales.
-  bool is_all_bfloat16() const;
+  // Whether bfloat16 holds the query, keys and values exactly, as it does those of an int8 or float8 cache.
+  bool fits_bfloat16() const;
 
   // Which rows an example has in the query and in the keys, padding included, and how many. Only in a ragged or packed
   // batch are they not all T and S. Kernels number an example's rows from 0.

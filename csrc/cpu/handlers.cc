@@ -59,23 +59,23 @@ std::vector<Argument> named_arguments(ffi::RemainingArgs inputs, ffi::RemainingR
   return arguments;
 }
 
-const Variant& variant_for(const Call& call, bool is_short) {
-  const bool is_small = (is_short || call.is_tiny()) && !call.is_batch_invariant;
-  return choose_variant(call.is_all_bfloat16(), is_small, call.constant("variant", -1));
+const Variant& variant_for(const Call& call) {
+  return choose_variant({call.fits_bfloat16(), call.is_tiny(), call.is_batch_invariant}, call.constant("variant", -1));
 }
 
 // A ragged batch may run two kernels: the forward kernel for its long examples, and the decode kernel for its short
 // ones.
 void forward(const Call& call, const Workers& workers) {
-  if (call.is_tiny()) return variant_for(call, true).forward(call, workers);
-  if (!call.is_short()) variant_for(call, false).forward(call, workers);
-  if (call.is_short() || call.is_ragged) variant_for(call, true).decode(call, workers);
+  const Variant& variant = variant_for(call);
+  if (call.is_tiny()) return variant.forward(call, workers);
+  if (!call.is_short()) variant.forward(call, workers);
+  if (call.is_short() || call.is_ragged) variant.decode(call, workers);
 }
 
 template <Pass Variant::* kPass>
 void derivative_pass(const Call& call, const Workers& workers) {
   require(!call.reads_kv_cache, "is_stored", "is for the forward pass alone");
-  (variant_for(call, call.is_short()).*kPass)(call, workers);
+  (variant_for(call).*kPass)(call, workers);
 }
 
 template <Pass kPass>

@@ -15,26 +15,33 @@ using Pass = void (*)(const Call&, const Workers&);
 
 struct Variant {
   const char* name;
-  bool takes_all_dtypes;  // If not, it takes only bfloat16.
+  bool takes_all_dtypes;  // If not, it takes only calls that fit bfloat16.
   Pass forward, decode, tangent, backward;
 };
 
 // Each is defined by one compilation of kernels/variant.cc.
-extern const Variant portable, avx2, avx512, avx512_bf16, neon, neon_bf16;
+extern const Variant portable, avx2, avx512, avx512_bf16, neon, neon_bf16, amx_bf16;
 
 // Compiled and exported programs store indices into this list.
-inline constexpr std::array<std::string_view, 6> kVariantNames = {"portable",    "avx2", "avx512",
-                                                                  "avx512_bf16", "neon", "neon_bf16"};
+inline constexpr std::array<std::string_view, 7> kVariantNames = {"portable", "avx2",      "avx512",  "avx512_bf16",
+                                                                  "neon",     "neon_bf16", "amx_bf16"};
 
-// Returns the names of the variants that this processor can run, fastest first.
+// Returns the names of the variants that this processor can run, in order of preference.
 std::vector<std::string> runnable_variants();
 
-// `is_small` says that the call is short or tiny, and so is faster without bfloat16 dot products. All passes of a call
-// get the same variant, so they compute the same scores. `tuned_variant` is the tuner's choice as an index into
-// `kVariantNames`, or -1. If this processor cannot run that variant, the default is used.
-const Variant& choose_variant(bool is_all_bfloat16, bool is_small, double tuned_variant);
+// What decides a call's variant. All passes of a call get the same one, so they compute the same scores.
+struct CallTraits {
+  bool fits_bfloat16, is_tiny, is_batch_invariant;
+};
+
+// `tuned_variant` is the tuner's choice as an index into `kVariantNames`, or -1. If this processor cannot run that
+// variant, the default is used.
+const Variant& choose_variant(CallTraits call, double tuned_variant);
 
 // For tests and the benchmark: makes this variant the first choice of the whole process. An empty name undoes that.
 void prefer_variant(const std::string& name);
+
+// For tests that stand in for AMX's instructions: counts `amx_bf16` as runnable wherever `avx512_bf16` is.
+void assume_amx(bool is_assumed);
 
 }  // namespace jax_attn::cpu

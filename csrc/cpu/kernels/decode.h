@@ -1,7 +1,7 @@
 // The decode kernel: the forward pass for short queries, where reading the keys and values is most of the work.
 //
 // A work item packs the queries of several heads into one tile (pack-GQA), so that a key head is read once for its
-// whole group, and processes one split of the keys (split-KV). Splits lie at fixed positions and are merged in order,
+// whole group, and processes some splits of the keys (split-KV). Splits lie at fixed positions and are merged in order,
 // so results do not depend on the number of threads, the batch or the KV cache's capacity. Splits outside the range of
 // visible keys get no work item.
 #pragma once
@@ -17,14 +17,14 @@ namespace jax_attn::cpu {
 namespace {
 
 // Consecutive heads are adjacent in memory, and a work item reads them together. It takes at most this many bytes of
-// each key: enough for full memory bandwidth, while two such tiles still fit the L2 cache.
+// each key, which is a memory page, and enough for full bandwidth.
 constexpr Index kMaxContiguousBytes = 4096;
 
-// One split of the keys for one pack of heads. Query i of a head is in row (head - heads.begin) * T + i of the tile,
-// where T is this example's query length.
+// Consecutive splits of the keys, for one pack of heads. Query i of a head is in row (head - heads.begin) * T + i of
+// the tile, where T is this example's query length.
 class DecodeItem {
  public:
-  DecodeItem(const Call& call, const ScoreOptions& options, Index example, Range heads, Scratch& scratch)
+  DecodeItem(const Call& call, const ScoreOptions& options, Index example, Range heads, Range splits, Scratch& scratch)
       : call_(call),
         options_(options),
         band_(options.masks.band_of(example)),
@@ -32,6 +32,7 @@ class DecodeItem {
         length_(call.rows_of(example)),
         heads_(heads),
         key_heads_(intervals_covering(heads, call.group_size())),
+        item_keys_(Range{splits.begin * kKeysPerSplit, splits.end * kKeysPerSplit} & band_.keys),
         has_skinny_qk_(uses_skinny_qk(call, call.rows_for_kernel_choice(example))),
         has_few_rows_(has_few_rows(call, call.rows_for_kernel_choice(example))),
         queries_(Panel::allocate(scratch, kTile, words_for(call.query.width))),
@@ -40,21 +41,23 @@ class DecodeItem {
         scores_(Panel::allocate_tile(scratch)),
         scales_(Panel::allocate_tile(scratch)),
         pack_buffer_(Panel::allocate_tile(scratch)),
-        kv_tiles_(call, example, band_.min_diagonal) {}
-
-  void run(Range split, const OnlineSoftmax& softmax) {
-    softmax.reset(rows());
+        kv_tiles_(call, example, band_.min_diagonal),
+        skinny_buffers_(SkinnyBuffers::allocate(scratch, has_few_rows_ ? rows() : 0, call.value.width)),
+        scratch_(scratch) {
     for (Index head = heads_.begin; head < heads_.end; ++head) {
       const Panel head_rows = queries_.from(row_of(head));
       pack_lhs(head_rows, call_.query.from(example_, head, 0), band_.queries.end);
       clear(head_rows.from(band_.queries.end), length_ - band_.queries.end);
     }
-    const Range visible_range = band_.visible_keys(band_.queries) & split,
-                tiles = intervals_covering(visible_range, kTile);
-    for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
-      process_key_tile(nth_interval(tile, kTile) & band_.keys, nth_interval(tile + 1, kTile) & split & band_.keys,
-                       softmax);
-    }
+  }
+
+  // Leaves the softmax over one split's keys in `softmax`.
+  void run(Index split, const OnlineSoftmax& softmax) {
+    softmax.reset(rows());
+    const Range keys = band_.visible_keys(band_.queries) & nth_interval(split, kKeysPerSplit),
+                tiles = intervals_covering(keys, kTile);
+    for (Index tile = tiles.begin; tile < tiles.end; ++tile)
+      process_key_tile(nth_interval(tile, kTile) & item_keys_, nth_interval(tile + 1, kTile) & item_keys_, softmax);
   }
 
  private:
@@ -62,40 +65,50 @@ class DecodeItem {
   Index rows() const { return row_of(heads_.end); }
 
   void process_key_tile(Range tile, Range next_tile, const OnlineSoftmax& softmax) {
-    BitMask visible[kTile] = {}, any_visible = 0;
+    // Unless the masks depend on the head, the first head's serve for all.
+    const bool has_own_masks = options_.masks.depends_on_head();
+    BitMask visible[kTile], any_visible = 0;
     bool is_full[kTile];
-    for (Index head = heads_.begin; head < heads_.end; ++head) {
-      const Coverage coverage =
-          options_.masks.classify_tile(band_, example_, head, band_.queries, tile, visible + row_of(head));
-      if ((is_full[row_of(head)] = coverage == Coverage::kFull)) any_visible = bits_below(tile.size());
+    for (Index head = heads_.begin; head < (has_own_masks ? heads_.end : heads_.begin + 1); ++head) {
+      BitMask* const bits = visible + row_of(head);
+      const Coverage coverage = options_.masks.classify_tile(band_, example_, head, band_.queries, tile, bits);
+      is_full[row_of(head)] = coverage == Coverage::kFull;
+      if (coverage != Coverage::kPartial)
+        std::fill_n(bits, band_.queries.end, coverage == Coverage::kFull ? bits_below(tile.size()) : 0);
+      for (Index i = 0; i < band_.queries.end; ++i) any_visible |= bits[i];
     }
-    for (Index row = 0; row < rows(); ++row) any_visible |= visible[row];
     const Range keys = trim_to_visible(tile, any_visible);
     if (keys.empty()) return;
     const auto subtile_of = [&](Index head) {
-      return Subtile{{example_, head, band_.queries, keys}, is_full[row_of(head)] ? nullptr : visible + row_of(head)};
+      const Index row = has_own_masks ? row_of(head) : 0;
+      return Subtile{{example_, head, band_.queries, keys}, is_full[row] ? nullptr : visible + row};
     };
 
-    const bool is_prefetched = !kv_tiles_.next().keys().empty();
+    const bool is_prefetched = kv_tiles_.next().keys() == keys;
     kv_tiles_.advance_to(keys, next_tile);
-    if (!is_prefetched) {
-      kv_tiles_.current().prefetch_scales(call_.key_scales), kv_tiles_.current().prefetch_scales(call_.value_scales);
-      stream_of(kv_tiles_.current(), call_.key).prefetch_all();
-    }
-    compute_qk(keys);
-    for (Index head = heads_.begin; head < heads_.end; ++head) {
-      const Subtile subtile = subtile_of(head);
+    if (!is_prefetched) start_reading(kv_tiles_.current());
+    kv_tiles_.next().prefetch_scales(call_.key_scales);
+    has_few_rows_ ? stream_qk() : pack_and_multiply_qk();
+    apply_scales(call_.key_scales);
+    const bool is_plain = !has_own_masks && is_full[0] && band_.queries.end == length_;
+    for (Index head = heads_.begin; head < heads_.end && !(is_plain && options_.score_transform.only_masks()); ++head) {
       const Panel head_rows = scores_.from(row_of(head));
-      options_.score_transform.apply(subtile, head_rows);
+      options_.score_transform.apply(subtile_of(head), head_rows);
       std::fill(head_rows[band_.queries.end], head_rows[length_], -kInfinity);
     }
 
     float row_scale[kTile];
     softmax.update(scores_.data, rows(), keys.size(), row_scale);
-    for (Index head = heads_.begin; head < heads_.end; ++head) {
-      options_.dropout.apply(subtile_of(head), scores_.from(row_of(head)));
+    if (softmax.rounded_sums.data) {
+      add_to_row_sums(softmax.rounded_sums, pack_along_keys(scores_, rows(), keys.size(), pack_buffer_), rows(),
+                      keys.size(), row_scale);
     }
-    accumulate_pv(keys, softmax.output_accumulator, row_scale);
+    for (Index head = heads_.begin; head < heads_.end && options_.dropout; ++head)
+      options_.dropout.drop(subtile_of(head), scores_.from(row_of(head)));
+    kv_tiles_.next().prefetch_scales(call_.value_scales);
+    apply_scales(call_.value_scales);
+    has_few_rows_ ? stream_pv(softmax.output_accumulator, row_scale)
+                  : pack_and_multiply_pv(softmax.output_accumulator, row_scale);
   }
 
   // Calls `visit(key_head, rows)` for each key head, with the tile's rows whose query heads read it.
@@ -107,62 +120,75 @@ class DecodeItem {
     }
   }
 
-  const float* scales_of(Index key_head) const { return scales_[key_head - key_heads_.begin]; }
-
-  // The new stream replaces the previous one, because both use `row_pointers_`.
-  StreamPrefetcher stream_of(const KvTile& tile, const TensorView& source) {
-    return tile.make_stream(source, key_heads_, row_pointers_);
-  }
-
-  // Computes Q K^T into `scores_`, and meanwhile prefetches the same tile's values. With MLA's latent values, which are
-  // part of the keys, it prefetches the next tile's keys instead.
-  void compute_qk(Range keys) {
+  // Multiplies the scores or weights by a quantised cache's scales for the keys or the values.
+  void apply_scales(const TensorView& scales) {
+    if (!scales.data) return;
     const KvTile& tile = kv_tiles_.current();
-    const bool is_latent = call_.value.data == call_.key.data;
-    const float scale = options_.score_transform.scale_of(example_);
-    kv_tiles_.next().prefetch_scales(call_.key_scales);
-    tile.read_scales(scales_, call_.key_scales, key_heads_);
-    stream_ = is_latent ? stream_of(kv_tiles_.next(), call_.key) : stream_of(tile, call_.value);
-
+    tile.read_scales(scales_, scales, key_heads_);
     for_each_key_head([&](Index key_head, Range rows) {
-      const Panel result = scores_.from(rows.begin), queries = queries_.from(rows.begin);
-      const RowView source = tile.rows(call_.key, key_head, keys.begin);
-      if (has_skinny_qk_) {
-        skinny_qk(result, queries, rows.size(), source, keys.size(), scale, stream_);
-      } else if (has_few_rows_) {
-        ordered_qk(result, queries, rows.size(), source, keys.size(), scale, stream_);
-      } else {
-        kv_tiles_.next().enqueue_prefetch(call_.key, key_head, prefetcher_);
-        pack_rhs_transposed(keys_, source, keys.size());
-        gemm(result, untransposed(queries), keys_, {rows.size(), keys.size(), source.width}, assign(scale),
-             prefetcher_);
-      }
-      if (call_.key_scales.data) scale_columns(result, rows.size(), keys.size(), scales_of(key_head));
+      scale_columns(scores_.from(rows.begin), rows.size(), tile.keys().size(), scales_[key_head - key_heads_.begin]);
     });
   }
 
-  // Rescales the accumulator and adds P V to it, and meanwhile prefetches the next tile's keys.
-  void accumulate_pv(Range keys, Panel output_accumulator, const float* row_scale) {
-    const KvTile& tile = kv_tiles_.current();
-    const bool is_latent = call_.value.data == call_.key.data;
-    if (!is_latent) stream_ = stream_of(kv_tiles_.next(), call_.key);
-    kv_tiles_.next().prefetch_scales(call_.value_scales);
-    tile.read_scales(scales_, call_.value_scales, key_heads_);
+  // For a tile that the one before it has not prefetched.
+  void start_reading(const KvTile& tile) {
+    tile.prefetch_scales(call_.key_scales), tile.prefetch_scales(call_.value_scales);
+    if (has_few_rows_) return start_key_stream(tile);
+    for (Index key_head = key_heads_.begin; key_head < key_heads_.end; ++key_head) {
+      tile.enqueue_prefetch(call_.key, key_head, prefetcher_);
+      prefetcher_.issue_all();
+    }
+  }
 
+  void start_key_stream(const KvTile& tile) {
+    const Index step_size = has_skinny_qk_ ? skinny_keys(bytes_of(call_.key.dtype)) : kLanes;
+    key_stream_.start(tile.rows(call_.key, key_heads_), step_size, RowStream::kRuns);
+  }
+
+  // Computes Q K^T into `scores_`. The prefetches run on into the same tile's values.
+  void stream_qk() {
+    const HeadRows values = kv_tiles_.current().rows(call_.value, key_heads_);
+    const Index step_size = skinny_keys(bytes_of(call_.value.dtype));
+    if (values.count % step_size != 0 && !zeros_) {
+      zeros_ = scratch_.allocate<std::byte>(values.bytes());
+      std::memset(zeros_, 0, values.bytes());
+    }
+    value_stream_.start(values, step_size, call_.is_batch_invariant ? RowStream::kConsecutive : RowStream::kRuns,
+                        zeros_);
+    (has_skinny_qk_ ? skinny_qk : ordered_qk)(scores_, queries_, call_.group_size() * length_, key_stream_,
+                                              value_stream_, options_.score_transform.scale_of(example_));
+  }
+
+  // Rescales the accumulator and adds P V to it. The prefetches run on into the next tile's keys.
+  void stream_pv(Panel output_accumulator, const float* row_scale) {
+    start_key_stream(kv_tiles_.next());
+    skinny_pv(output_accumulator, row_scale, scores_, call_.group_size() * length_, value_stream_, key_stream_,
+              skinny_buffers_);
+  }
+
+  // The same two steps with more rows, which are worth packing for. The GEMMs prefetch the next tile.
+  void pack_and_multiply_qk() {
+    const KvTile& tile = kv_tiles_.current();
+    const Range keys = tile.keys();
     for_each_key_head([&](Index key_head, Range rows) {
-      const Panel result = output_accumulator.from(rows.begin), weights = scores_.from(rows.begin);
-      const RowView source = tile.rows(call_.value, key_head, keys.begin);
-      if (call_.value_scales.data) scale_columns(weights, rows.size(), keys.size(), scales_of(key_head));
-      if (has_few_rows_ && kElementsPerWord == 1)
-        return skinny_pv(result, row_scale + rows.begin, weights, rows.size(), source, keys.size(), stream_);
-      if (has_few_rows_) {
-        pack_rhs(values_, source, keys.size(), stream_);
-      } else {
-        if (!is_latent) kv_tiles_.next().enqueue_prefetch(call_.value, key_head, prefetcher_);
-        pack_rhs(values_, source, keys.size());
-      }
-      gemm(result, untransposed(pack_along_keys(weights, rows.size(), keys.size(), pack_buffer_)), values_,
-           {rows.size(), source.width, keys.size()}, rescale_and_add(row_scale + rows.begin), prefetcher_);
+      kv_tiles_.next().enqueue_prefetch(call_.key, key_head, prefetcher_);
+      pack_rhs_transposed(keys_, tile.rows(call_.key, key_head, keys.begin), keys.size());
+      gemm(scores_.from(rows.begin), untransposed(queries_.from(rows.begin)), keys_,
+           {rows.size(), keys.size(), call_.key.width}, assign(options_.score_transform.scale_of(example_)),
+           prefetcher_);
+    });
+  }
+
+  void pack_and_multiply_pv(Panel output_accumulator, const float* row_scale) {
+    const KvTile& tile = kv_tiles_.current();
+    const Range keys = tile.keys();
+    const bool is_latent = call_.value.data == call_.key.data;  // MLA's values are part of the keys.
+    for_each_key_head([&](Index key_head, Range rows) {
+      if (!is_latent) kv_tiles_.next().enqueue_prefetch(call_.value, key_head, prefetcher_);
+      pack_rhs(values_, tile.rows(call_.value, key_head, keys.begin), keys.size());
+      const Panel weights = pack_along_keys(scores_.from(rows.begin), rows.size(), keys.size(), pack_buffer_);
+      gemm(output_accumulator.from(rows.begin), untransposed(weights), values_,
+           {rows.size(), call_.value.width, keys.size()}, rescale_and_add(row_scale + rows.begin), prefetcher_);
     });
   }
 
@@ -170,24 +196,28 @@ class DecodeItem {
   const ScoreOptions& options_;
   const Band band_;
   const Index example_, length_;
-  const Range heads_, key_heads_;
+  const Range heads_, key_heads_, item_keys_;
   const bool has_skinny_qk_, has_few_rows_;
   const Panel queries_, keys_, values_, scores_, scales_, pack_buffer_;
   KvTileIterator kv_tiles_;
-  StreamPrefetcher::RowPointers row_pointers_;
-  StreamPrefetcher stream_;   // With few rows, it runs while the keys and values are read.
-  Prefetcher prefetcher_{2};  // With more, it runs during the GEMMs.
+  Prefetcher prefetcher_{2};
+  [[maybe_unused]] GemmScope gemm_scope_;
+  // The rest is only used with few rows.
+  RowStream key_stream_, value_stream_;
+  const SkinnyBuffers skinny_buffers_;
+  Scratch& scratch_;
+  std::byte* zeros_ = nullptr;  // A row that pads the values.
 };
 
-// The work items of a call, in order. A head pack is the set of heads that share a tile, and has one item for each
-// split.
+// The work items of a call, in order. A head pack is the set of heads that share a tile. Its items share out its
+// splits.
 struct DecodePlan {
   struct Item {
     Index example;
-    Range heads, keys;
+    Range heads, splits;
     Index head_pack;
-    Range partials;       // The indices of the head pack's partial results. Empty if it has a single split.
-    Index partial_index;  // The index of this item's partial result.
+    Range partials;       // The indices of the head pack's partial results. Empty if it has a single item.
+    Index partial_index;  // The index of the result of this item's first split.
   };
   std::vector<Item> items;
   Index head_packs = 0, partial_count = 0, max_rows = 0;
@@ -216,14 +246,18 @@ struct DecodePlan {
                 unit = std::min(call.group_size(), heads_per_tile);
     const Index max_units = std::min(heads_per_tile / unit, kMaxContiguousBytes / call.key.head_stride);
     const BlockPartition blocks(ceil_div(call.heads, unit), max_units, all_splits, threads);
-    const Index pack_heads = blocks.size * unit, partials_per_pack = splits.size() > 1 ? splits.size() : 0;
+    // An item's first tile cannot be prefetched, so items are as long as leaves each thread a good many.
+    constexpr Index kItemsPerThread = 8;
+    const Index most_splits = threads > 1 ? all_splits * blocks.count / (kItemsPerThread * threads) : splits.size();
+    const Index item_splits = ceil_div(splits.size(), ceil_div(splits.size(), std::max<Index>(most_splits, 1)));
+    const Index pack_heads = blocks.size * unit, partials_per_pack = item_splits < splits.size() ? splits.size() : 0;
     max_rows = std::max(max_rows, round_up(pack_heads * length, kLanes));
-    for (Index split = splits.begin; split < splits.end; ++split) {
+    for (Index split = splits.begin; split < splits.end; split += item_splits) {
       for (Index number = 0; number < blocks.count; ++number) {
         const Index first = partial_count + number * partials_per_pack;
         items.push_back({example,
                          nth_interval(number, pack_heads) & Range{0, call.heads},
-                         nth_interval(split, kKeysPerSplit),
+                         Range{split, split + item_splits} & splits,
                          head_packs + number,
                          {first, first + partials_per_pack},
                          first + split - splits.begin});
@@ -238,34 +272,47 @@ void run_decode(const Call& call, const Workers& workers) {
   const Epilogue epilogue(call);
   const DecodePlan plan(call, options.masks, workers);
 
-  // A head pack with several splits saves each split's softmax state here. The item that finishes last merges them.
+  // A head pack with several items saves each split's softmax state here. The item that finishes last merges them.
+  const bool has_rounded_sums = epilogue.needs_rounded_sums();
   const Index value_dim = call.value.width, stride = Panel::stride_for(value_dim),
-              partial_size = plan.max_rows * (2 + stride);
+              partial_size = plan.max_rows * (2 + stride + has_rounded_sums * Panel::stride_for(kLanes));
   const std::unique_ptr<float[]> partial_storage(new float[plan.partial_count * partial_size]);
   std::vector<std::atomic<Index>> finished(plan.partial_count ? plan.head_packs : 0);
   const auto partial_at = [&](Index partial_index) {
     float* first = &partial_storage[partial_index * partial_size];
-    return OnlineSoftmax{first, first + plan.max_rows, {first + 2 * plan.max_rows, stride}};
+    const Panel outputs = {first + 2 * plan.max_rows, stride};
+    return OnlineSoftmax{first, first + plan.max_rows, outputs,
+                         has_rounded_sums ? Panel{outputs[plan.max_rows], Panel::stride_for(kLanes)} : Panel{}};
   };
 
   workers.run(std::ssize(plan.items), plan.cost, [&](Index number, Scratch& scratch) {
-    const auto [example, heads, keys, head_pack, partials, partial_index] = plan.items[number];
+    const auto [example, heads, splits, head_pack, partials, partial_index] = plan.items[number];
     const Index length = call.rows_of(example), rows = heads.size() * length;
-    const OnlineSoftmax softmax = OnlineSoftmax::allocate(scratch, kTile, value_dim);
-    DecodeItem(call, options, example, heads, scratch).run(keys, softmax);
-
-    if (!partials.empty()) {
-      partial_at(partial_index).copy(softmax, rows);
-      if (++finished[head_pack] < partials.size()) return;
-      softmax.reset(rows);
-      for (Index each = partials.begin; each < partials.end; ++each) softmax.merge(partial_at(each), rows, value_dim);
+    const OnlineSoftmax softmax = OnlineSoftmax::allocate(scratch, kTile, value_dim, has_rounded_sums),
+                        one_split = OnlineSoftmax::allocate(scratch, kTile, value_dim, has_rounded_sums);
+    DecodeItem item(call, options, example, heads, splits, scratch);
+    if (partials.empty()) {
+      item.run(splits.begin, softmax);
+      for (Index split = splits.begin + 1; split < splits.end; ++split) {
+        item.run(split, one_split);
+        softmax.merge(one_split, rows, value_dim);
+      }
+    } else {
+      for (Index split = splits.begin; split < splits.end; ++split) {
+        item.run(split, one_split);
+        partial_at(partial_index + split - splits.begin).copy(one_split, rows);
+      }
+      if ((finished[head_pack] += splits.size()) < partials.size()) return;
+      softmax.copy(partial_at(partials.begin), rows);
+      for (Index each = partials.begin + 1; each < partials.end; ++each)
+        softmax.merge(partial_at(each), rows, value_dim);
     }
     for (Index head = heads.begin; head < heads.end; ++head) {
       const OnlineSoftmax head_rows = softmax.from((head - heads.begin) * length);
       const Index valid_rows = options.masks.band_of(example).queries.end;
       // Padding rows went through P V with the real rows, so they may hold NaN from the values.
       clear(head_rows.output_accumulator.from(valid_rows), length - valid_rows);
-      epilogue.write(head_rows, example, head, {0, length});
+      epilogue.write(head_rows, example, head, {0, length}, options.dropout.survivor_scale());
     }
   });
 }

@@ -44,8 +44,12 @@ ALWAYS_INLINE Vec widen(Halves x, BFloat16) {
 }
 
 ALWAYS_INLINE Halves narrow(Vec x, BFloat16) {
+#ifdef JAX_ATTN_AVX512_BF16
+  return Halves(_mm512_cvtneps_pbh(x));
+#else
   const Words bits = Words(x), rounded = bits + 0x7FFF + (bits >> 16 & 1);
   return __builtin_convertvector((x == x ? rounded : bits | 0x400000) >> 16, Halves);
+#endif
 }
 
 // Rounds to bfloat16 in a third of `narrow`'s instructions, but ties round away from zero and a NaN may be lost.
@@ -93,62 +97,24 @@ ALWAYS_INLINE Vec widen(Bytes x, std::int8_t) {
   return __builtin_convertvector(wide, Vec);
 }
 
-// Shifting a float8's bits into a float16 gives 1/256 of its value. The sign extension leaves a copy of the sign in the
-// exponent's top bit, which must instead be set only for NaN: adding 0x80 carries into it when all seven bits are ones.
+// Shifting a float8's bits into a float16 gives its value divided by this.
+constexpr float kFloat8Factor = 256;
+
+// Takes float8s that are sign-extended to 16 bits. That leaves a copy of the sign in the exponent's top bit, which must
+// instead be set only for NaN: adding 0x80 carries into it when all seven bits are ones.
+template <typename V>
+ALWAYS_INLINE V float8_as_float16(V extended) {
+  const V bits = extended << 7;
+  return bits ^ ((bits + 0x80) & 0x4000);
+}
+
 ALWAYS_INLINE Vec widen(Bytes x, Float8) {
 #if defined(JAX_ATTN_AVX512)
-  const Halves bits = Halves(_mm256_cvtepi8_epi16(__m128i(x))) << 7;
+  const Halves extended = Halves(_mm256_cvtepi8_epi16(__m128i(x)));
 #else
-  const Halves bits = __builtin_convertvector(x, Halves) << 7;
+  const Halves extended = __builtin_convertvector(x, Halves);
 #endif
-  return widen(bits ^ ((bits + 0x80) & 0x4000), Float16{}) * 256;
-}
-
-// GEMMs work on 32-bit words. A word is one float32 or, with bfloat16 dot-product instructions, a pair of bfloat16.
-// `concatenate` and `interleave` round two float32 vectors into one vector of pairs, end to end or lane by lane.
-// `zip_halves` alternates the bfloat16 elements of two vectors, which fills two.
-#if defined(JAX_ATTN_AVX512_BF16)
-constexpr Index kElementsPerWord = 2;
-ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
-ALWAYS_INLINE Vec concatenate(Vec first, Vec second) { return Vec(_mm512_cvtne2ps_pbh(second, first)); }
-ALWAYS_INLINE Vec interleave(Vec first, Vec second) {
-  const Ints order = lane_indices() | (lane_indices() + kLanes) << 16;
-  return Vec(_mm512_permutexvar_epi16(__m512i(order), __m512i(concatenate(first, second))));
-}
-ALWAYS_INLINE std::array<Vec, 2> zip_halves(Vec first, Vec second) {
-  const Ints low = lane_indices() | (lane_indices() + 2 * kLanes) << 16, high = low + (kLanes | kLanes << 16);
-  return {Vec(_mm512_permutex2var_epi16(__m512i(first), __m512i(low), __m512i(second))),
-          Vec(_mm512_permutex2var_epi16(__m512i(first), __m512i(high), __m512i(second)))};
-}
-#elif defined(JAX_ATTN_NEON_BF16)
-constexpr Index kElementsPerWord = 2;
-ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
-  return Vec(vbfdotq_f32(float32x4_t(sum), load<bfloat16x8_t>(&a), load<bfloat16x8_t>(&b)));
-}
-ALWAYS_INLINE Vec concatenate(Vec first, Vec second) {
-  const bfloat16x8_t both = vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(float32x4_t(first)), float32x4_t(second));
-  return load(&both);
-}
-ALWAYS_INLINE Vec interleave(Vec first, Vec second) {
-  const bfloat16x8_t a = vcvtq_low_bf16_f32(float32x4_t(first)), b = vcvtq_low_bf16_f32(float32x4_t(second));
-  return Vec(vzip1q_u16(load<uint16x8_t>(&a), load<uint16x8_t>(&b)));
-}
-ALWAYS_INLINE std::array<Vec, 2> zip_halves(Vec first, Vec second) {
-  const uint16x8_t a = load<uint16x8_t>(&first), b = load<uint16x8_t>(&second);
-  return {Vec(vzip1q_u16(a, b)), Vec(vzip2q_u16(a, b))};
-}
-#else
-constexpr Index kElementsPerWord = 1;
-ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return a * b + sum; }
-#endif
-
-// Adds the elements of each word to its lane of `sums`.
-ALWAYS_INLINE Vec add_elements(Vec words, Vec sums) {
-#ifdef JAX_ATTN_BF16_DOT
-  return multiply_add(words, concatenate(splat(1), splat(1)), sums);
-#else
-  return sums + words;
-#endif
+  return widen(float8_as_float16(extended), Float16{}) * kFloat8Factor;
 }
 
 // Loads one vector from a row that has `remaining` elements left. Lanes beyond the row's end are zero.

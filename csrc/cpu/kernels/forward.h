@@ -30,10 +30,12 @@ class ForwardItem {
         scores_(Panel::allocate_tile(scratch)),
         pack_buffer_(Panel::allocate_tile(scratch)),
         earlier_splits_(call.is_batch_invariant ? allocate_softmax(scratch) : OnlineSoftmax{}),
-        scales_(Panel::allocate_tile(scratch, 2 * kLanes)),
+        scales_(Panel::allocate_tile(scratch, 2)),
         splits_(scratch.allocate<SplitProgress>(block.size())) {}
 
-  void run() {
+  // `next` is the block that this thread takes next, if that is known.
+  void run(const QueryBlock* next) {
+    if (next) prefetch_first_tiles(*next);
     const Range visible = band_.visible_keys(block_.queries());
     const Range key_tiles = intervals_covering(visible, kTile);
     for (Index index = key_tiles.begin; index < key_tiles.end; ++index) {
@@ -51,6 +53,17 @@ class ForwardItem {
 
   OnlineSoftmax allocate_softmax(Scratch& scratch) const {
     return OnlineSoftmax::allocate(scratch, block_.rows(), call_.value.width, epilogue_.needs_rounded_sums());
+  }
+
+  // A short block would otherwise spend a tenth of its time waiting for these.
+  void prefetch_first_tiles(const QueryBlock& block) {
+    const auto tile = block[0];
+    prefetcher_.enqueue(call_.query, block.example, tile.head, tile.queries);
+    if (call_.pages.table) return;
+    const Band band = options_.masks.band_of(block.example);
+    const Range keys = nth_interval(band.visible_keys(tile.queries).begin / kTile, kTile) & band.keys;
+    for (const TensorView* each : {&call_.value, &call_.key})
+      prefetcher_.enqueue(*each, block.example, block.key_head, keys);
   }
 
   // Packs the queries and resets the softmax of the tiles before `end`. Query tiles are started as late and finished as
@@ -124,7 +137,7 @@ class ForwardItem {
     pack_rhs_transposed(keys_, tile.rows(call_.key, key_head_, keys.begin), keys.size());
     pack_rhs(values_, tile.rows(call_.value, key_head_, keys.begin), keys.size());
     tile.read_scales(scales_, call_.key_scales, {key_head_, key_head_ + 1});
-    tile.read_scales(scales_.from(kLanes), call_.value_scales, {key_head_, key_head_ + 1});
+    tile.read_scales(scales_.from(1), call_.value_scales, {key_head_, key_head_ + 1});
     for (const TensorView* each : {&call_.value, &call_.key})
       kv_tiles_.next().enqueue_prefetch(*each, key_head_, prefetcher_);
   }
@@ -138,9 +151,11 @@ class ForwardItem {
     options_.score_transform.apply(subtile, scores_);
 
     float row_scale[kTile];
-    softmax_.from(row).update(scores_.data, rows, keys, row_scale);
-    if (call_.value_scales.data) scale_columns(scores_, rows, keys, scales_[kLanes] + column);
-    Panel weights = pack_along_keys(scores_, rows, keys, pack_buffer_);
+    const bool changes_weights = call_.value_scales.data || options_.dropout;
+    Panel weights =
+        softmax_.from(row).update(scores_.data, rows, keys, row_scale, changes_weights ? Panel{} : pack_buffer_);
+    if (call_.value_scales.data) scale_columns(scores_, rows, keys, scales_[1] + column);
+    if (changes_weights) weights = pack_along_keys(scores_, rows, keys, pack_buffer_);
     if (softmax_.rounded_sums.data) add_to_row_sums(softmax_.rounded_sums.from(row), weights, rows, keys, row_scale);
     if (options_.dropout) {
       options_.dropout.drop(subtile, scores_);
@@ -161,10 +176,11 @@ class ForwardItem {
   const OnlineSoftmax softmax_;
   const Panel keys_, values_, scores_, pack_buffer_;
   const OnlineSoftmax earlier_splits_;  // Only allocated in a batch-invariant call.
-  const Panel scales_;  // The quantisation scales of the tile's keys, and from row kLanes of its values.
+  const Panel scales_;  // The quantisation scales of the tile's keys, and in a second row those of its values.
   SplitProgress* const splits_;
   Index started_ = 0, finished_ = 0;  // How many of the block's query tiles have been started and finished.
   Prefetcher prefetcher_;
+  [[maybe_unused]] GemmScope gemm_scope_;
 };
 
 void run_forward(const Call& call, const Workers& workers) {
@@ -172,9 +188,10 @@ void run_forward(const Call& call, const Workers& workers) {
   const Epilogue epilogue(call);
   const double cost =
       estimate_cost(call, call.query.examples.count, call.queries, call.keys, options.masks.max_keys_per_query(), 1);
-  for_each_query_block(
-      call, workers, words_for(call.query.width) + call.value.width, cost,
-      [&](const QueryBlock& block, Scratch& scratch) { ForwardItem(call, options, epilogue, block, scratch).run(); });
+  for_each_query_block(call, workers, words_for(call.query.width) + call.value.width, cost,
+                       [&](const QueryBlock& block, const QueryBlock* next, Scratch& scratch) {
+                         ForwardItem(call, options, epilogue, block, scratch).run(next);
+                       });
 }
 
 }  // namespace

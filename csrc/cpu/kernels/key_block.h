@@ -20,6 +20,7 @@ namespace {
 struct KeyBlock {
   Index key_example, key_head, number, size;
   Range query_tiles;  // The block contributes to no query tile outside this range.
+  bool has_next;      // Whether the same thread takes the next key head's block next.
 };
 
 // The key blocks that contribute to dQ of a tile of queries. The first starts the sum, and the last writes the result.
@@ -87,6 +88,7 @@ class KeyBlockItem {
         key_head_(block.key_head),
         block_(block.number),
         block_keys_(block.size),
+        next_job_(block.has_next ? block.key_example * call_.key_heads + block.key_head + 1 : -1),
         steps_{(tiles() - block.query_tiles.end) * heads_, (tiles() - block.query_tiles.begin) * heads_},
         dim_(call_.query.width),
         value_dim_(call_.value.width),
@@ -172,12 +174,26 @@ class KeyBlockItem {
 
   void start_queries(Index step) {
     pack_queries(head_of(step), tile_of(step) & band_.queries);
-    if (step + 1 == steps_.end) return;
-    for (const TensorView* next : {&gradients_.d_query_sums, &delta_inputs_.remainder, &delta_inputs_.output,
-                                   &delta_inputs_.d_output, &call_.query}) {
-      if (next != &gradients_.d_query_sums || block_ > 0)
-        prefetcher_.enqueue(*next, example_of(step + 1), head_of(step + 1), tile_of(step + 1));
-    }
+    if (step + 1 < steps_.end) return prefetch_queries(example_of(step + 1), head_of(step + 1), tile_of(step + 1));
+    if (next_job_ >= 0) prefetch_next_job();
+    for (const TensorView* each : {&gradients_.d_value, &gradients_.d_key})
+      prefetcher_.enqueue(*each, example_, key_head_, keys_);
+  }
+
+  void prefetch_queries(Index example, Index head, Range tile) {
+    if (block_ > 0) prefetcher_.enqueue(gradients_.d_query_sums, example, head, tile);
+    for (const TensorView* each :
+         {&delta_inputs_.remainder, &delta_inputs_.output, &delta_inputs_.d_output, &call_.query})
+      prefetcher_.enqueue(*each, example, head, tile);
+  }
+
+  // It starts with its last queries and its first keys.
+  void prefetch_next_job() {
+    const Index example = gradients_.examples_sharing(next_job_ / call_.key_heads).front();
+    const Index key_head = next_job_ % call_.key_heads, rows = call_.rows_of(example);
+    for (const TensorView* each : {&call_.value, &call_.key})
+      prefetcher_.enqueue(*each, example, key_head, Range{0, std::min(kTile, call_.keys_of(example))});
+    prefetch_queries(example, key_head * call_.group_size(), {(rows - 1) / kTile * kTile, rows});
   }
 
   // Processes one query tile against the block's keys, continuing the sum for dQ that the previous block left.
@@ -225,6 +241,7 @@ class KeyBlockItem {
   const Index heads_;  // The query heads that read this key head, counted over all the sharing examples.
   const Index query_rows_, key_rows_;  // The lengths of those examples, padding included.
   const Index key_head_, block_, block_keys_;
+  const Index next_job_;  // The key head, counted over all examples, that this thread takes next. Or -1.
   const Range steps_;
   const Index dim_, value_dim_;
   const PackedKeys packed_kv_;  // The block's keys and values.
@@ -239,6 +256,7 @@ class KeyBlockItem {
   SoftmaxGradient softmax_;
   LearnedSums learned_sums_;
   Prefetcher prefetcher_;
+  [[maybe_unused]] GemmScope gemm_scope_;
 };
 
 // Returns [key examples][blocks]: for each key block, the smallest range with every query tile that it contributes to.
@@ -290,22 +308,25 @@ void for_each_key_block(const BackwardCall& pass, const Workers& workers, Index 
 
   // Every head's first block runs first. Under a causal mask those have the most work, and later blocks then seldom
   // wait.
-  workers.run(blocks.count * jobs, cost, [&](Index item, Scratch& scratch) {
-    const Index block = item / jobs, job = item % jobs, example = job / call.key_heads;
-    const Dependencies dependencies = {
-        {progress.empty() ? nullptr : &progress[item]},
-        block > 0 ? &progress[item - jobs] : nullptr,
-        shares_bias && job >= bias_sharer_distance ? &progress[item - bias_sharer_distance] : nullptr,
-        has_operand_gradients && item > 0 ? &progress[item - 1] : nullptr};
-    // A short sequence of a packed call has no later blocks. Its first writes dQ, even if it has no keys.
-    if (call.is_packed() && block > 0 && block * blocks.size * kTile >= call.keys_of(example)) {
-      // The next item waits only for this one, so this one must not finish before those before it.
-      if (dependencies.earlier_item) dependencies.earlier_item->wait_until_finished();
-      return;
-    }
-    work({example, job % call.key_heads, block, blocks.size * kTile, query_tiles[example * blocks.count + block]},
-         dependencies, scratch);
-  });
+  run_in_streaks(workers, blocks.count * jobs, cost, progress.empty(),
+                 [&](Index item, bool has_next, Scratch& scratch) {
+                   const Index block = item / jobs, job = item % jobs, example = job / call.key_heads;
+                   const Dependencies dependencies = {
+                       {progress.empty() ? nullptr : &progress[item]},
+                       block > 0 ? &progress[item - jobs] : nullptr,
+                       shares_bias && job >= bias_sharer_distance ? &progress[item - bias_sharer_distance] : nullptr,
+                       has_operand_gradients && item > 0 ? &progress[item - 1] : nullptr};
+                   // A short sequence of a packed call has no later blocks. Its first writes dQ, even if it has no
+                   // keys.
+                   if (call.is_packed() && block > 0 && block * blocks.size * kTile >= call.keys_of(example)) {
+                     // The next item waits only for this one, so this one must not finish before those before it.
+                     if (dependencies.earlier_item) dependencies.earlier_item->wait_until_finished();
+                     return;
+                   }
+                   work({example, job % call.key_heads, block, blocks.size * kTile,
+                         query_tiles[example * blocks.count + block], has_next},
+                        dependencies, scratch);
+                 });
 }
 
 }  // namespace

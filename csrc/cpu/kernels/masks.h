@@ -45,6 +45,8 @@ class FunctionMask {
     require(program_ ? has_tiles : !tiles_, "mask_mod_tiles", "does not fit `mask_mod`");
   }
 
+  explicit operator bool() const { return bool(program_); }
+
   Coverage classify_tile(Index example, Index head, Range queries, Range keys) const {
     if (!program_) return Coverage::kFull;
     const ScoreRegion region = in_arrays(program_.call, {example, head, queries, keys});
@@ -98,6 +100,8 @@ class Masks {
   Index max_keys_per_query() const {
     return positions_ ? call_.keys : std::min(call_.keys, window_.left + window_.right + 1);
   }
+
+  bool depends_on_head() const { return function_ || dense_.heads > 1; }
 
   // The band includes the window, unless positions are given as arrays: then the window does not follow the diagonals.
   Band band_of(Index example) const {

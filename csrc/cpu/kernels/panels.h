@@ -5,15 +5,12 @@
 // consecutive elements along the contraction axis. So there the packing depends on which axis the GEMM contracts.
 #pragma once
 
-#include "cpu/kernels/elements.h"
-#include "cpu/kernels/prefetch.h"
+#include "cpu/kernels/words.h"
 
 namespace jax_attn::cpu {
 namespace {
 
 static_assert(kTile == 8 * sizeof(BitMask), "a row of a tile's mask is one integer");
-
-constexpr Index words_for(Index elements) { return ceil_div(elements, kElementsPerWord); }
 
 // A row-major matrix. Each row starts on a cache line, and is padded so that whole vectors can be read and written.
 struct Panel {
@@ -64,34 +61,23 @@ void store_rows(RowView to, Panel from, Index rows, const float* factors = nullp
   });
 }
 
-// Loads the vector of GEMM words that starts at word `word` of a row of `width` elements.
-template <typename Element>
-ALWAYS_INLINE Vec load_words(const Element* row, Index word, Index width) {
-  if constexpr (kElementsPerWord == 1) return load_as_float(row + word, width - word);
-  return load_partial(row + 2 * word, (width - 2 * word) * 2);
-}
-
-// Loads kLanes words from `word` on, of the first kLanes of `rows`, so that `block[i]` has word i of each. Missing rows
-// are zeros. Meanwhile the `stream` prefetches as many bytes as are read.
-template <typename Element, typename Stream>
-ALWAYS_INLINE void load_transposed(Vec (&block)[kLanes], const RowView& from, Range rows, Index word, Stream&& stream) {
-  UNROLLED for (int i = 0; i < kLanes; ++i) {
-    if (i % 4 == 0) stream.template advance<4 * kLanes * kElementsPerWord * sizeof(Element)>();
-    block[i] = rows.begin + i < rows.end ? load_words(from.row<Element>(rows.begin + i), word, from.width) : Vec{};
-  }
-  transpose(block);
-}
-
 // Packs into [head dim words][rows], padded with zeros to a whole vector of rows. This is the right operand of a GEMM
 // that contracts the head dim, such as K^T in Q K^T.
 void pack_rhs_transposed(Panel to, RowView from, Index rows) {
-  const Index words = words_for(from.width);
-  dispatch_cache_dtype(from.dtype, [=]<typename Element>(Element) {
-    for (Index row = 0; row < rows; row += kLanes) {
+  const Index words = words_for(from.width), whole_words = from.width / kElementsPerWord;
+  dispatch_operand_dtype(from.dtype, [=]<typename Element>(Element) {
+    for (Index first = 0; first < rows; first += kLanes) {
       for (Index word = 0; word < words; word += kLanes) {
         Vec block[kLanes];
-        load_transposed<Element>(block, from, {row, rows}, word, NoStream{});
-        UNROLLED for (int i = 0; i < kLanes; ++i) store(to[word + i] + row, block[i]);
+        if (first + kLanes <= rows && word + kLanes <= whole_words) {
+          UNROLLED for (int i = 0; i < kLanes; ++i) block[i] =
+              load_words(from.row<Element>(first + i) + word * kElementsPerWord, 0, kLanes * kElementsPerWord);
+        } else {
+          UNROLLED for (int i = 0; i < kLanes; ++i) block[i] =
+              first + i < rows ? load_words(from.row<Element>(first + i), word, from.width) : Vec{};
+        }
+        transpose(block);
+        UNROLLED for (int i = 0; i < kLanes; ++i) store(to[word + i] + first, block[i]);
       }
     }
   });
@@ -112,21 +98,18 @@ void pack_lhs(Panel to, RowView from, Index rows) {
 }
 
 // Packs into [row words][head dim]: the right operand of a GEMM that contracts the rows, such as V in P V.
-// Meanwhile the stream prefetches as many bytes as are read.
-template <typename Stream = NoStream>
-void pack_rhs(Panel to, RowView from, Index rows, Stream&& caller_stream = {}) {
-  auto stream = caller_stream;  // A local copy can stay in registers.
-  for (Index i = 0; i < rows; i += 2) {
-    const BFloat16 *first = from.row<BFloat16>(i), *second = i + 1 < rows ? from.row<BFloat16>(i + 1) : nullptr;
-    for (Index word = 0; 2 * word < from.width; word += kLanes) {
-      stream.template advance<2 * sizeof(Vec)>();
-      const auto [low, high] =
-          zip_halves(load_words(first, word, from.width), second ? load_words(second, word, from.width) : Vec{});
-      store(to[i / 2] + 2 * word, low);
-      if (2 * word + kLanes < from.width) store(to[i / 2] + 2 * word + kLanes, high);
+void pack_rhs(Panel to, RowView from, Index rows) {
+  dispatch_operand_dtype(from.dtype, [=]<typename Element>(Element) {
+    for (Index i = 0; i < rows; i += 2) {
+      const Element *first = from.row<Element>(i), *second = i + 1 < rows ? from.row<Element>(i + 1) : nullptr;
+      for (Index word = 0; 2 * word < from.width; word += kLanes) {
+        const auto [low, high] =
+            zip_halves(load_words(first, word, from.width), second ? load_words(second, word, from.width) : Vec{});
+        store(to[i / 2] + 2 * word, low);
+        if (2 * word + kLanes < from.width) store(to[i / 2] + 2 * word + kLanes, high);
+      }
     }
-  }
-  caller_stream = stream;
+  });
 }
 
 // Rounds a float32 tile into `buffer`, as the left operand of a GEMM that contracts the keys, such as P in P V.
@@ -152,10 +135,7 @@ Panel pack_along_queries(Panel tile, Index rows, Index keys, Panel buffer) {
 #else  // With one element in a word, the packing does not depend on the contraction axis.
 
 void pack_lhs(Panel to, RowView from, Index rows) { load_rows(to, from, rows); }
-template <typename Stream = NoStream>
-void pack_rhs(Panel to, RowView from, Index rows, Stream&& = {}) {
-  load_rows(to, from, rows);
-}
+void pack_rhs(Panel to, RowView from, Index rows) { load_rows(to, from, rows); }
 Panel pack_along_keys(Panel tile, Index, Index, Panel) { return tile; }
 Panel pack_along_queries(Panel tile, Index, Index, Panel) { return tile; }
 

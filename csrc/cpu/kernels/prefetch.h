@@ -9,9 +9,14 @@ namespace {
 
 constexpr Index kCacheLineBytes = 64;
 
-// Prefetches into the L2 cache. The address may be invalid, so it is computed as an integer.
+enum class Cache { kL2 = 2, kL1 = 3 };  // The localities of `__builtin_prefetch`.
+
+// The address may be invalid, so it is computed as an integer.
+template <Cache kInto = Cache::kL2>
 ALWAYS_INLINE void prefetch(const void* base, Index byte_offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + byte_offset), 0, 2);
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(base) + byte_offset;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, static_cast<int>(kInto));
+  asm volatile("");  // Or GCC finds that a function which only prefetches has no effect, and deletes the calls to it.
 }
 
 class Prefetcher {
@@ -42,63 +47,18 @@ class Prefetcher {
     }
   }
 
+  void issue_all() {
+    while (size_ > 0) issue(1);
+  }
+
  private:
   struct Request {
     RowView rows;
     Index bytes, done, count;
   };
   const Index lines_per_vector_;
-  Request stack_[8];
+  Request stack_[16];
   Index size_ = 0;
-};
-
-// A prefetcher for memory-bound kernels: it prefetches one byte for each byte that the kernel consumes.
-//
-// The hardware prefetcher runs only a limited distance ahead within each memory page. So a tile is cut into runs of
-// rows, which are prefetched concurrently. On Sapphire Rapids, eight runs arrive 1.4 times as fast as one.
-class StreamPrefetcher {
-  static constexpr Index kRuns = 8, kRunRows = kTile / kRuns;
-
- public:
-  // [i][run]: the address of row i of each run.
-  using RowPointers = const void* [kRunRows][kRuns];
-
-  StreamPrefetcher() = default;
-
-  // Will prefetch the first `bytes` of each of `count` rows, at most one tile. `row_pointers` is storage that it
-  // borrows.
-  StreamPrefetcher(const RowView& rows, Index bytes, Index count, RowPointers& row_pointers)
-      : row_pointers_(row_pointers), bytes_(bytes) {
-    rows_left_ = ceil_div(count, kRuns);
-    for (Index run = 0; run < kRuns; ++run) {
-      for (Index i = 0; i < rows_left_; ++i)
-        row_pointers[i][run] = rows.row<std::byte>(std::min(run * rows_left_ + i, count - 1));
-    }
-  }
-
-  // Records that the kernel has consumed kBytes, and prefetches as much.
-  template <Index kBytes>
-  ALWAYS_INLINE void advance() {
-    static_assert(kBytes <= kRuns * kCacheLineBytes);
-    if ((pending_bytes_ += kBytes) < kRuns * kCacheLineBytes || rows_left_ == 0) return;
-    pending_bytes_ -= kRuns * kCacheLineBytes;
-    UNROLLED for (const void* row : *row_pointers_) prefetch(row, byte_offset_);
-    if ((byte_offset_ += kCacheLineBytes) >= bytes_) byte_offset_ = 0, ++row_pointers_, --rows_left_;
-  }
-
-  void prefetch_all() {
-    while (rows_left_) advance<kRuns * kCacheLineBytes>();
-  }
-
- private:
-  const void* (*row_pointers_)[kRuns] = nullptr;
-  Index bytes_ = 0, rows_left_ = 0, byte_offset_ = 0, pending_bytes_ = 0;
-};
-
-// Takes the place of a `StreamPrefetcher` where nothing is to be prefetched.
-struct NoStream {
-  template <Index kBytes>
-  void advance() {}
 };
 
 }  // namespace

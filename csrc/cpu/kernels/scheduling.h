@@ -33,6 +33,24 @@ struct BlockPartition {
   }
 };
 
+// Like `Workers::run`, but calls `work(item, has_next, scratch)`. Where there are many items and they
+// `are_independent`, a thread takes a streak of consecutive ones. They are adjacent heads, so they share memory pages,
+// and an item can prefetch for the next.
+template <typename Work>
+void run_in_streaks(const Workers& workers, Index count, double cost, bool are_independent, Work work) {
+  // A thread that ends early waits for at most one streak: a millisecond or two, and a small part of the call.
+  constexpr double kLongestStreak = 1e8, kStreaksPerThread = 16;
+  const double streaks = std::max(cost / kLongestStreak, kStreaksPerThread * workers.threads_for(cost));
+  const Index length = are_independent ? std::max<Index>(count / streaks, 1) : 1;
+  workers.run(ceil_div(count, length), cost, [&](Index number, Scratch& scratch) {
+    const Range streak = nth_interval(number, length) & Range{0, count};
+    for (Index item = streak.begin; item < streak.end; ++item) {
+      Scratch reused = scratch;
+      work(item, item + 1 < streak.end, reused);
+    }
+  });
+}
+
 // A range of the query tiles that read one key head. Tiles are ordered by position, then by query head within the
 // group.
 struct QueryBlock {
@@ -57,8 +75,8 @@ struct QueryBlock {
   }
 };
 
-// Calls `work(block, scratch)` in parallel for each query block. `row_words` is how many 32-bit words a work item keeps
-// for each query, and so limits the block size.
+// Calls `work(block, next, scratch)` in parallel for each query block. `next` is the block that the same thread takes
+// next, or null. `row_words` is how many 32-bit words a work item keeps for each query, and so limits the block size.
 template <typename Work>
 void for_each_query_block(const Call& call, const Workers& workers, Index row_words, double cost, Work work) {
   // In a ragged batch, the short examples are left to the decode kernel.
@@ -76,10 +94,14 @@ void for_each_query_block(const Call& call, const Workers& workers, Index row_wo
                               workers.threads_for(cost));
 
   // Under a causal mask the last queries have the most work, so they are scheduled first.
-  workers.run(blocks.count * jobs, cost, [&](Index item, Scratch& scratch) {
+  const auto block_of = [&](Index item) {
     const Index block = blocks.count - 1 - item / jobs, job = item % jobs, example = examples[job / call.key_heads];
-    const Range tiles = nth_interval(block, blocks.size) & Range{0, tiles_of(example)};
-    if (!tiles.empty()) work({call, example, job % call.key_heads, tiles}, scratch);
+    return QueryBlock{call, example, job % call.key_heads,
+                      nth_interval(block, blocks.size) & Range{0, tiles_of(example)}};
+  };
+  run_in_streaks(workers, blocks.count * jobs, cost, true, [&](Index item, bool has_next, Scratch& scratch) {
+    const QueryBlock block = block_of(item), next = block_of(item + has_next);
+    if (block.size() > 0) work(block, has_next && next.size() > 0 ? &next : nullptr, scratch);
   });
 }
 

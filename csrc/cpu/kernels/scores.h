@@ -56,6 +56,9 @@ class ScoreTransform {
   // Whether the changes before the `score_mod` have a derivative other than 1. Only the soft cap does.
   bool has_derivative() const { return cap_ != 0; }
 
+  // Whether `apply` does nothing but apply the mask.
+  bool only_masks() const { return cap_ == 0 && !bias_ && !slopes_ && !function_; }
+
   // Applies every change and the mask to `scores`, which hold scale * Q K^T. For the backward pass it also saves the
   // soft cap's `derivative` and the `score_mod`'s `inputs`, if those panels are given.
   void apply(const Subtile& subtile, Panel scores, Panel derivative = {}, Panel inputs = {}) const {

@@ -1,8 +1,10 @@
-// SIMD vectors, using GCC's and Clang's vector extensions. Most code for specific instruction sets is here and in
-// elements.h.
+// SIMD vectors, using GCC's and Clang's vector extensions. Most code for specific instruction sets is here, in
+// elements.h and in words.h.
 #pragma once
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+#define NOINLINE_LAMBDA __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
 namespace jax_attn::cpu {
@@ -37,6 +39,12 @@ ALWAYS_INLINE V load(const void* from) {
 template <typename V>
 ALWAYS_INLINE void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
+}
+
+// Stores a vector whose lanes will be read one by one. The compiler would otherwise extract each with shuffles.
+ALWAYS_INLINE void store_for_scalar_reads(float (&to)[kLanes], Vec v) {
+  store(to, v);
+  asm("" : "+m"(to));
 }
 
 template <int... kLane>
@@ -137,40 +145,77 @@ ALWAYS_INLINE BitMask nonzero_bytes(const std::uint8_t* bytes, Index count) {
 #endif
 }
 
-// One step of a transpose: in each pair of adjacent groups of kGroup lanes, swaps `a`'s second group with `b`'s first.
-template <int kGroup, int... kLane>
-ALWAYS_INLINE void swap_lane_groups(Vec& a, Vec& b, std::integer_sequence<int, kLane...>) {
+// Lane i of the result is lane `source(i)` of `a` followed by `b`. Shuffles that stay within each *quad* of four lanes
+// are the cheapest: on Zen 5 they take half the time, and leave the multipliers free.
+template <typename Source, int... kLane>
+ALWAYS_INLINE Vec shuffle(Vec a, Vec b, Source, std::integer_sequence<int, kLane...>) {
 #ifdef __clang__
-#define SHUFFLE(...) __builtin_shufflevector(a, b, __VA_ARGS__)
+  return __builtin_shufflevector(a, b, Source{}(kLane)...);
 #else
-#define SHUFFLE(...) __builtin_shuffle(a, b, Ints{__VA_ARGS__})
+  return __builtin_shuffle(a, b, Ints{Source{}(kLane)...});
 #endif
-  const Vec new_a = SHUFFLE((kLane & kGroup ? kLanes + kLane - kGroup : kLane)...);
-  b = SHUFFLE((kLane & kGroup ? kLanes + kLane : kLane + kGroup)...);
+}
+
+// Returns two vectors, each with two lanes from every quad of `a` and then the same two of `b`: first the even lanes,
+// then the odd ones.
+ALWAYS_INLINE std::array<Vec, 2> unzip_quads(Vec a, Vec b) {
+  return {shuffle(
+              a, b, [](int i) { return (i & 2 ? kLanes : 0) + (i & ~3) + i % 2 * 2; }, kLaneSequence),
+          shuffle(a, b, [](int i) { return (i & 2 ? kLanes : 0) + (i & ~3) + i % 2 * 2 + 1; }, kLaneSequence)};
+}
+
+// In each pair of adjacent groups of kGroup lanes, swaps `a`'s second group with `b`'s first.
+template <int kGroup>
+ALWAYS_INLINE void swap_lane_groups(Vec& a, Vec& b) {
+  const Vec new_a = shuffle(a, b, [](int i) { return i & kGroup ? kLanes + i - kGroup : i; }, kLaneSequence);
+  b = shuffle(a, b, [](int i) { return i & kGroup ? kLanes + i : i + kGroup; }, kLaneSequence);
   a = new_a;
-#undef SHUFFLE
 }
 
 template <int kGroup = kLanes / 2>
 ALWAYS_INLINE void transpose(Vec (&rows)[kLanes]) {
-  UNROLLED for (int i = 0; i < kLanes; ++i) {
-    if (!(i & kGroup)) swap_lane_groups<kGroup>(rows[i], rows[i | kGroup], kLaneSequence);
+  if constexpr (kGroup >= 4) {
+    UNROLLED for (int i = 0; i < kLanes; ++i) {
+      if (!(i & kGroup)) swap_lane_groups<kGroup>(rows[i], rows[i | kGroup]);
+    }
+    transpose<kGroup / 2>(rows);
+  } else {
+    UNROLLED for (int i = 0; i < kLanes; i += 4) {
+      const auto first = unzip_quads(rows[i], rows[i + 1]), second = unzip_quads(rows[i + 2], rows[i + 3]);
+      const auto even = unzip_quads(first[0], second[0]), odd = unzip_quads(first[1], second[1]);
+      rows[i] = even[0], rows[i + 1] = odd[0], rows[i + 2] = even[1], rows[i + 3] = odd[1];
+    }
   }
-  if constexpr (kGroup > 1) transpose<kGroup / 2>(rows);
 }
 
 enum class Reduction { kMax, kSum };
 
+template <Reduction kReduction>
+ALWAYS_INLINE Vec combine(Vec a, Vec b) {
+  return kReduction == Reduction::kMax ? max(a, b) : a + b;
+}
+
 // Lane i of the result is the maximum or the sum of `rows[i]`. It takes three instructions a row, and overwrites
 // `rows`.
-template <Reduction kReduction, int kGroup = kLanes / 2>
+template <Reduction kReduction>
 ALWAYS_INLINE Vec reduce_rows(Vec (&rows)[kLanes]) {
-  UNROLLED for (int i = 0; i < kGroup; ++i) {
-    Vec a = rows[i], b = rows[i + kGroup];
-    swap_lane_groups<kGroup>(a, b, kLaneSequence);
-    rows[i] = kReduction == Reduction::kMax ? max(a, b) : a + b;
+  // First within the quads, until each quad of `rows[i]` has one lane for each of rows 4 i to 4 i + 3.
+  UNROLLED for (int count = kLanes / 2; count >= kLanes / 4; count /= 2) {
+    UNROLLED for (int i = 0; i < count; ++i) {
+      const auto [even, odd] = unzip_quads(rows[2 * i], rows[2 * i + 1]);
+      rows[i] = combine<kReduction>(even, odd);
+    }
   }
-  if constexpr (kGroup > 1) return reduce_rows<kReduction, kGroup / 2>(rows);
+  if constexpr (kLanes == 16) {
+    UNROLLED for (int i = 0; i < 2; ++i) {
+      swap_lane_groups<kLanes / 2>(rows[i], rows[i + 2]);
+      rows[i] = combine<kReduction>(rows[i], rows[i + 2]);
+    }
+  }
+  if constexpr (kLanes >= 8) {
+    swap_lane_groups<std::min(4, kLanes / 2)>(rows[0], rows[1]);
+    return combine<kReduction>(rows[0], rows[1]);
+  }
   return rows[0];
 }
 

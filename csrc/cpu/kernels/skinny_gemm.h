@@ -1,15 +1,22 @@
 // Skinny GEMMs, for a handful of query rows. Packing the keys and values would cost more than multiplying by them, so
-// they are read in place, while the `stream` prefetches the same number of bytes.
+// they are read in place from a `RowStream`. Each key head of the stream has its own `rows` consecutive query rows.
 //
-// int8 keys are widened to floats too. Products in 16-bit integers would need rounded queries, which would put the
-// log-sum-exp outside its error bound.
+// int8 keys are converted to floats too, which is exact. Integer products would need rounded queries, which would put
+// the log-sum-exp outside its error bound.
 #pragma once
 
 #include "cpu/kernels/gemm.h"
-#include "cpu/kernels/prefetch.h"
+#include "cpu/kernels/row_stream.h"
 
 namespace jax_attn::cpu {
 namespace {
+
+// The keys in each step of the streams for `skinny_qk` and `skinny_pv`. That for `ordered_qk` has kLanes. Memory serves
+// four runs best. But 8-bit numbers wait less for memory than for arithmetic, of which longer steps need less.
+constexpr int skinny_keys(Index element_bytes) { return element_bytes == 1 && kLanes == 16 ? 8 : 4; }
+
+template <typename Element>
+constexpr int kSkinnyKeys = skinny_keys(sizeof(Element));
 
 // Whether so few rows read each key head that a call waits for memory. The limit grows with the head dim, since each
 // dot product of `skinny_qk` ends in a sum across the lanes that costs as much as a few vectors of multiply-adds.
@@ -17,10 +24,10 @@ bool has_few_rows(const Call& call, Index queries) {
   return queries * call.group_size() <= std::clamp<Index>(call.query.width / 8, 4, Call::kShortQuery);
 }
 
-// Whether Q K^T uses `skinny_qk`, which unlike `skinny_pv` sums in a different order than `gemm`. The backward pass
-// must reproduce the forward pass's scores exactly, so both passes ask here.
+// Whether Q K^T uses `skinny_qk`, which sums in a different order than `gemm`. The backward pass must reproduce the
+// forward pass's scores exactly, so both passes ask here.
 bool uses_skinny_qk(const Call& call, Index queries) {
-  return kElementsPerWord == 1 && !call.is_tiny() && !call.is_batch_invariant && has_few_rows(call, queries);
+  return !call.is_tiny() && !call.is_batch_invariant && has_few_rows(call, queries);
 }
 
 // Calls `body(first_row, size)` for groups of kLargest, 4, 2 and 1 rows, where `size` is a compile-time constant.
@@ -35,116 +42,195 @@ ALWAYS_INLINE void for_each_row_group(Index rows, Body body) {
   if (rows & 1) body(rows - 1, std::integral_constant<int, 1>());
 }
 
+// Computes the scores of kRows queries with one step's keys. Those of consecutive keys are stored `key_stride` apart.
 template <int kRows, typename Element>
-void skinny_qk_microkernel(Panel scores, Panel queries, RowView keys, Index count, float scale,
-                           StreamPrefetcher& caller_stream) {
-  constexpr int kKeys = std::min(kLanes / kRows, 8);
-  StreamPrefetcher stream = caller_stream;  // A local copy can stay in registers.
-  for (Index first = 0; first < count; first += kKeys) {
+ALWAYS_INLINE void skinny_qk_microkernel(Panel scores, Index key_stride, Panel queries, StepRows keys, Index width,
+                                         float scale) {
+  constexpr int kKeys = std::min(kLanes / kRows, kSkinnyKeys<Element>);
+  for (int first = 0; first < kSkinnyKeys<Element>; first += kKeys) {
     const Element* key[kKeys];
-    UNROLLED for (int k = 0; k < kKeys; ++k) key[k] = keys.row<Element>(std::min(first + k, count - 1));
+    UNROLLED for (int k = 0; k < kKeys; ++k) key[k] = keys.row<Element>(first + k);
     Vec sums[kLanes] = {};
-    const auto accumulate = [&](Index d, Index remaining) __attribute__((always_inline)) {
-      stream.advance<kKeys * kLanes * sizeof(Element)>();
+    for_each_chunk<2>(width, [&](Index word, auto vectors) INLINE_LAMBDA {
       UNROLLED for (int k = 0; k < kKeys; ++k) {
-        const Vec part = load_as_float(key[k] + d, remaining);
-        UNROLLED for (int r = 0; r < kRows; ++r) sums[r * kKeys + k] += load(queries[r] + d) * part;
+        const auto parts = load_chunk<vectors>(key[k], word, width);
+        UNROLLED for (int v = 0; v < decltype(vectors)::value; ++v) {
+          UNROLLED for (int r = 0; r < kRows; ++r) sums[r * kKeys + k] =
+              multiply_add(load(queries[r] + word + v * kLanes), parts[v], sums[r * kKeys + k]);
+        }
       }
-    };
-    Index d = 0;
-    for (; d + kLanes <= keys.width; d += kLanes) accumulate(d, kLanes);
-    if (d < keys.width) accumulate(d, keys.width - d);
-
+    });
     float dots[kLanes];
-    store(dots, reduce_rows<Reduction::kSum>(sums) * scale);
-    UNROLLED for (int r = 0; r < kRows; ++r) std::memcpy(scores[r] + first, dots + r * kKeys, sizeof(float) * kKeys);
+    store_for_scalar_reads(dots, reduce_rows<Reduction::kSum>(sums) * (scale * kChunkFactor<Element>));
+    UNROLLED for (int k = 0; k < kKeys; ++k) {
+      UNROLLED for (int r = 0; r < kRows; ++r) scores.data[r * kTile + (first + k) * key_stride] = dots[r * kKeys + k];
+    }
   }
-  caller_stream = stream;
 }
 
 // scores[i][j] = scale * queries[i] . keys[j]. The queries must be padded with zeros to a whole vector.
-void skinny_qk(Panel scores, Panel queries, Index rows, RowView keys, Index count, float scale,
-               StreamPrefetcher& stream) {
-  dispatch_cache_dtype(keys.dtype, [&]<typename Element>(Element) {
-    for_each_row_group(rows, [&](Index row, auto size) {
-      skinny_qk_microkernel<size, Element>(scores.from(row), queries.from(row), keys, count, scale, stream);
+void skinny_qk(Panel scores, Panel queries, Index rows, const RowStream& keys, const RowStream& next, float scale) {
+  const Index width = keys.source.first_head.width, step_stride = keys.step_stride, key_stride = keys.key_stride;
+  dispatch_operand_dtype(keys.source.first_head.dtype, [&]<typename Element>(Element) NOINLINE_LAMBDA {
+    keys.read(next, [=](Index step, Index head, StepRows step_keys) INLINE_LAMBDA {
+      for_each_row_group(rows, [=](Index row, auto size) INLINE_LAMBDA {
+        skinny_qk_microkernel<size, Element>(scores.from(head * rows + row, step * step_stride), key_stride,
+                                             queries.from(head * rows + row), step_keys, width, scale);
+      });
     });
   });
 }
 
 template <int kRows, typename Element>
-void ordered_qk_microkernel(Panel scores, Panel queries, RowView keys, Index count, float scale,
-                            StreamPrefetcher& caller_stream) {
-  StreamPrefetcher stream = caller_stream;
-  const Index words = words_for(keys.width);
-  for (Index first = 0; first < count; first += kLanes) {
-    for (Index begin = 0; begin < words; begin += kBlockDepth) {
-      Vec sums[kRows] = {};
-      for (Index word = begin; word < std::min(begin + kBlockDepth, words); word += kLanes) {
-        Vec block[kLanes];
-        load_transposed<Element>(block, keys, {first, count}, word, stream);
-        UNROLLED for (int i = 0; i < kLanes; ++i) {
-          UNROLLED for (int r = 0; r < kRows; ++r) sums[r] =
-              multiply_add(splat(queries[r][word + i]), block[i], sums[r]);
-        }
-      }
-      UNROLLED for (int r = 0; r < kRows; ++r) {
-        store(scores[r] + first, sums[r] * scale + (begin > 0 ? load(scores[r] + first) : Vec{}));
+void ordered_qk_microkernel(Panel scores, Index key_stride, Panel queries, StepRows keys, Index width, float scale) {
+  const Index words = words_for(width);
+  Vec totals[kRows] = {};
+  for (Index begin = 0; begin < words; begin += kBlockDepth) {
+    Vec sums[kRows] = {};
+    for (Index word = begin; word < std::min(begin + kBlockDepth, words); word += kLanes) {
+      Vec block[kLanes];
+      UNROLLED for (int i = 0; i < kLanes; ++i) block[i] = load_words(keys.row<Element>(i), word, width);
+      transpose(block);
+      UNROLLED for (int i = 0; i < kLanes; ++i) {
+        UNROLLED for (int r = 0; r < kRows; ++r) sums[r] = multiply_add(splat(queries[r][word + i]), block[i], sums[r]);
       }
     }
+    UNROLLED for (int r = 0; r < kRows; ++r) totals[r] += sums[r] * scale;
   }
-  caller_stream = stream;
+  UNROLLED for (int r = 0; r < kRows; ++r) {
+    float dots[kLanes];
+    store_for_scalar_reads(dots, totals[r]);
+    UNROLLED for (int i = 0; i < kLanes; ++i) scores[r][i * key_stride] = dots[i];
+  }
 }
 
 // Like `skinny_qk`, but with the bits that `gemm` gives. It transposes the keys in registers, once for each group of
 // rows.
-void ordered_qk(Panel scores, Panel queries, Index rows, RowView keys, Index count, float scale,
-                StreamPrefetcher& stream) {
-  dispatch_cache_dtype(keys.dtype, [&]<typename Element>(Element) {
-    for_each_row_group<kRegisters / 4>(rows, [&](Index row, auto size) {
-      ordered_qk_microkernel<size, Element>(scores.from(row), queries.from(row), keys, count, scale, stream);
+void ordered_qk(Panel scores, Panel queries, Index rows, const RowStream& keys, const RowStream& next, float scale) {
+  dispatch_operand_dtype(keys.source.first_head.dtype, [&]<typename Element>(Element) {
+    keys.read(next, [&](Index step, Index head, StepRows step_keys) {
+      for_each_row_group<kRegisters / 4>(rows, [&](Index row, auto size) {
+        ordered_qk_microkernel<size, Element>(scores.from(head * rows + row, step * keys.step_stride), keys.key_stride,
+                                              queries.from(head * rows + row), step_keys, keys.source.first_head.width,
+                                              scale);
+      });
     });
   });
 }
 
-// Computes kVectors vectors of the head dim, from `d` on. The vector may be partial only if kVectors is 1.
-template <int kRows, int kVectors, typename Element>
-void skinny_pv_microkernel(Panel output_accumulator, const float* row_scale, Panel weights, RowView values, Index d,
-                           Index count, StreamPrefetcher& caller_stream) {
-  StreamPrefetcher stream = caller_stream;
-  const Index remaining = kVectors > 1 ? kLanes : values.width - d;
-  Vec sums[kRows][kVectors] = {};
-  for (Index j = 0; j < count; ++j) {
-    stream.advance<kVectors * kLanes * sizeof(Element)>();
-    const Element* from = values.row<Element>(j) + d;
+// A tile of weights as GEMM words. Word i of a step is at `data[row * kTile + step * step_stride + i * word_stride]`.
+struct StreamWeights {
+  const float* data;
+  Index step_stride, word_stride;
+
+  StreamWeights from(Index row, Index step) const {
+    return {data + row * kTile + step * step_stride, step_stride, word_stride};
+  }
+};
+
+// Adds one step's values, from word `word` of their rows, to all rows of `sums`. It converts each value only once.
+template <int kVectors, typename Element>
+ALWAYS_INLINE void skinny_pv_microkernel(Panel sums, StreamWeights weights, Index rows, StepRows values, Index word,
+                                         Index width) {
+  constexpr int kWords = kSkinnyKeys<Element> / kElementsPerWord, kColumns = kVectors * kElementsPerWord;
+  Vec columns[kWords][kColumns];
+  UNROLLED for (int i = 0; i < kWords; ++i) {
+    const auto first = load_chunk<kVectors>(values.row<Element>(i * kElementsPerWord), word, width);
+#ifdef JAX_ATTN_BF16_DOT
+    const auto second = load_chunk<kVectors>(values.row<Element>(2 * i + 1), word, width);
     UNROLLED for (int v = 0; v < kVectors; ++v) {
-      const Vec part = load_as_float(from + v * kLanes, remaining);
-      UNROLLED for (int r = 0; r < kRows; ++r) sums[r][v] += weights[r][j] * part;
+      const auto [low, high] = zip_quads(first[v], second[v]);
+      columns[i][2 * v] = low, columns[i][2 * v + 1] = high;
+    }
+#else
+    UNROLLED for (int v = 0; v < kVectors; ++v) columns[i][v] = first[v];
+#endif
+  }
+  float* to = sums.data + word * kElementsPerWord;
+  for (Index row = 0; row < rows; ++row, to += sums.stride, weights.data += kTile) {
+    Vec row_sums[kColumns];
+    UNROLLED for (int v = 0; v < kColumns; ++v) row_sums[v] = load(to + v * kLanes);
+    UNROLLED for (int i = 0; i < kWords; ++i) {
+      const Vec weight = splat(weights.data[i * weights.word_stride]);
+      UNROLLED for (int v = 0; v < kColumns; ++v) row_sums[v] = multiply_add(weight, columns[i][v], row_sums[v]);
+    }
+    UNROLLED for (int v = 0; v < kColumns; ++v) store(to + v * kLanes, row_sums[v]);
+  }
+}
+
+// Returns a tile of weights as GEMM words, each for the keys that it multiplies in the `values`. It may use `buffer`.
+template <typename Element>
+StreamWeights pack_for_stream(Panel weights, Index rows, const RowStream& values, [[maybe_unused]] Panel buffer) {
+#ifdef JAX_ATTN_BF16_DOT
+  if (values.step_stride > 1)
+    return {pack_along_keys(weights, rows, values.source.count, buffer).data, values.step_stride / 2, 1};
+  constexpr Index kMostSteps = kTile / kSkinnyKeys<Element>;
+  const Index steps = values.steps;
+  for (Index row = 0; row < rows; ++row) {
+    UNROLLED for (int i = 0; i < kSkinnyKeys<Element> / 2; ++i) {
+      const float* first = weights[row] + 2 * i * steps;
+      for (Index step = 0; step < kMostSteps; step += kLanes)
+        store(buffer[row] + i * kMostSteps + step, interleave(load(first + step), load(first + steps + step)));
     }
   }
-  UNROLLED for (int r = 0; r < kRows; ++r) {
-    float* to = output_accumulator[r] + d;
-    const float factor = row_scale[r];
-    UNROLLED for (int v = 0; v < kVectors; ++v) store(to + v * kLanes, load(to + v * kLanes) * factor + sums[r][v]);
-  }
-  caller_stream = stream;
+  return {buffer.data, 1, kMostSteps};
+#else
+  (void)rows;
+  return {weights.data, values.step_stride, values.key_stride};
+#endif
 }
 
-// output_accumulator[i] = row_scale[i] * output_accumulator[i] + sum over j of weights[i][j] * values[j].
-void skinny_pv(Panel output_accumulator, const float* row_scale, Panel weights, Index rows, RowView values, Index count,
-               StreamPrefetcher& stream) {
-  constexpr int kVectors = kRegisters / 8;
-  dispatch_cache_dtype(values.dtype, [&]<typename Element>(Element) {
-    for_each_row_group(rows, [&](Index row, auto size) {
-      for (Index d = 0; d < values.width;) {
-        const bool is_wide = d + kVectors * kLanes <= values.width;
-        auto* kernel =
-            is_wide ? skinny_pv_microkernel<size, kVectors, Element> : skinny_pv_microkernel<size, 1, Element>;
-        kernel(output_accumulator.from(row), row_scale + row, weights.from(row), values, d, count, stream);
-        d += is_wide ? kVectors * kLanes : kLanes;
+// The scratch memory of `skinny_pv`.
+struct SkinnyBuffers {
+  Panel sums;  // One tile's P V, which is all zeros between calls.
+  Panel words;
+
+  static SkinnyBuffers allocate(Scratch& scratch, Index rows, Index value_dim) {
+    const Panel sums = Panel::allocate(scratch, rows, round_up(value_dim, kLanes * kElementsPerWord));
+    clear(sums, rows);
+    return {sums, Panel::allocate_tile(scratch)};
+  }
+
+  // result[i] = row_scale[i] * result[i] + sums[i]
+  void move_sums_to(Panel result, const float* row_scale, Index rows, Index width) const {
+    for (Index i = 0; i < rows; ++i) {
+      const float factor = row_scale[i];
+      float *const to = result[i], *const from = sums[i];
+      for (Index d = 0; d < width; d += kLanes * kElementsPerWord) {
+#ifdef JAX_ATTN_BF16_DOT
+        const auto [addend, next_addend] = restore_order(load(from + d), load(from + d + kLanes));
+        if (d + kLanes < width) store(to + d + kLanes, load(to + d + kLanes) * factor + next_addend);
+        store(from + d + kLanes, Vec{});
+#else
+        const Vec addend = load(from + d);
+#endif
+        store(to + d, load(to + d) * factor + addend);
+        store(from + d, Vec{});
       }
+    }
+  }
+};
+
+// result[i] = row_scale[i] * result[i] + the sum over j of weights[i][j] * values[j]. A stream in consecutive order
+// gives the bits that `gemm` does. The stream must be padded with zeros. The tile `weights` may be overwritten.
+void skinny_pv(Panel result, const float* row_scale, Panel weights, Index rows, const RowStream& values,
+               const RowStream& next, const SkinnyBuffers& buffers) {
+  const Panel sums = buffers.sums;
+  const Index width = values.source.first_head.width, all_rows = rows * values.source.heads;
+  dispatch_operand_dtype(values.source.first_head.dtype, [&]<typename Element>(Element) NOINLINE_LAMBDA {
+    if constexpr (kChunkFactor<Element> != 1) {
+      for (float *each = weights.data, *end = weights[all_rows]; each < end; each += kLanes)
+        store(each, load(each) * kChunkFactor<Element>);
+    }
+    const StreamWeights packed = pack_for_stream<Element>(weights, all_rows, values, buffers.words);
+    values.read(next, [=](Index step, Index head, StepRows step_values) INLINE_LAMBDA {
+      for_each_chunk<kRegisters / 2 / kSkinnyKeys<Element>>(width, [=](Index word, auto vectors) INLINE_LAMBDA {
+        skinny_pv_microkernel<vectors, Element>(sums.from(head * rows), packed.from(head * rows, step), rows,
+                                                step_values, word, width);
+      });
     });
   });
+  buffers.move_sums_to(result, row_scale, all_rows, width);
 }
 
 }  // namespace

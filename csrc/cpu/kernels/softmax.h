@@ -49,12 +49,16 @@ struct OnlineSoftmax {
     std::copy_n(other.row_max, round_up(rows, kLanes), row_max);
     std::copy_n(other.row_sum, round_up(rows, kLanes), row_sum);
     std::copy(other.output_accumulator[0], other.output_accumulator[rows], output_accumulator.data);
+    if (rounded_sums.data) std::copy(other.rounded_sums[0], other.rounded_sums[rows], rounded_sums.data);
   }
 
   // One step of the online softmax. Turns a tile's scores into unnormalised weights in place, updates the statistics,
   // and writes the `row_scale` by which the caller must multiply each row of `output_accumulator`. It clobbers the
   // tile's rows up to the next multiple of kExpInterleave. A NaN score makes `row_sum` NaN.
-  void update(float* scores, Index rows, Index keys, float* row_scale) const {
+  //
+  // With `pack_buffer`, it instead returns the weights as `pack_along_keys` would, which saves a pass over them.
+  Panel update(float* scores, Index rows, Index keys, float* row_scale, Panel pack_buffer = {}) const {
+    const bool packs = kElementsPerWord > 1 && pack_buffer.data;
     const auto is_row = [rows](Index first) { return lane_indices() < static_cast<std::int32_t>(rows - first); };
     float offsets[kTile];
     for (Index first = 0; first < rows; first += kLanes) {
@@ -66,11 +70,14 @@ struct OnlineSoftmax {
     }
     for (Index first = 0; first < rows; first += kLanes) {
       Vec sums[kLanes];
-      for (Index i = first; i < first + kLanes; i += kExpInterleave)
-        exponentiate(scores + i * kTile, i < rows ? keys : 0, offsets + i, sums + (i - first));
+      for (Index i = first; i < first + kLanes; i += kExpInterleave) {
+        exponentiate(scores + i * kTile, i < rows ? keys : 0, offsets + i, sums + (i - first),
+                     packs ? pack_buffer[i] : nullptr);
+      }
       const Vec sum = is_row(first) ? reduce_rows<Reduction::kSum>(sums) : Vec{};
       store(row_sum + first, load(row_sum + first) * load(row_scale + first) + sum);
     }
+    return packs ? pack_buffer : Panel{scores, kTile};
   }
 
   // Merges in the state of the same rows over another split of the keys. A split that shows a row no key leaves that
@@ -104,14 +111,31 @@ struct OnlineSoftmax {
     return reduce_rows<Reduction::kMax>(by_lane);
   }
 
-  // Replaces the scores of kExpInterleave rows by exp(score - offset). Each row gets a vector of partial sums in
-  // `sums`.
-  static ALWAYS_INLINE void exponentiate(float* scores, Index keys, const float* offsets, Vec* sums) {
-    Vec sum[kExpInterleave] = {}, weights[kExpInterleave];
-    for (Index j = 0; j < keys; j += kLanes) {
-      UNROLLED for (int i = 0; i < kExpInterleave; ++i) weights[i] = load(scores + i * kTile + j) - offsets[i];
+  // Writes exp(score - offset) for kExpInterleave rows: as GEMM words to `words` if that is given, or else in place.
+  // Each row gets a vector of partial sums in `sums`.
+  static ALWAYS_INLINE void exponentiate(float* scores, Index keys, const float* offsets, Vec* sums,
+                                         [[maybe_unused]] float* words) {
+    Vec sum[kExpInterleave] = {}, offset[kExpInterleave];
+    UNROLLED for (int i = 0; i < kExpInterleave; ++i) offset[i] = splat(offsets[i]);
+    const auto compute = [&](Vec(&weights)[kExpInterleave], Index j) INLINE_LAMBDA {
+      UNROLLED for (int i = 0; i < kExpInterleave; ++i) weights[i] = load(scores + i * kTile + j) - offset[i];
       exp_interleaved(weights);
-      UNROLLED for (int i = 0; i < kExpInterleave; ++i) store(scores + i * kTile + j, weights[i]), sum[i] += weights[i];
+      UNROLLED for (int i = 0; i < kExpInterleave; ++i) sum[i] += weights[i];
+    };
+    Index j = 0;
+#ifdef JAX_ATTN_BF16_DOT
+    for (; words && j < keys; j += 2 * kLanes) {
+      Vec first[kExpInterleave], second[kExpInterleave] = {};
+      compute(first, j);
+      if (j + kLanes < keys) compute(second, j + kLanes);
+      UNROLLED for (int i = 0; i < kExpInterleave; ++i)
+          store(words + i * kTile + j / 2, concatenate(first[i], second[i]));
+    }
+#endif
+    for (; j < keys; j += kLanes) {
+      Vec weights[kExpInterleave];
+      compute(weights, j);
+      UNROLLED for (int i = 0; i < kExpInterleave; ++i) store(scores + i * kTile + j, weights[i]);
     }
     UNROLLED for (int i = 0; i < kExpInterleave; ++i) sums[i] = sum[i];
   }

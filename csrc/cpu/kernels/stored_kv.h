@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/panels.h"
-#include "cpu/kernels/prefetch.h"
+#include "cpu/kernels/row_stream.h"
 
 namespace jax_attn::cpu {
 namespace {
@@ -43,13 +43,9 @@ class KvTile {
     if (!keys_.empty()) prefetcher.enqueue(rows(source, head, keys_.begin), keys_.size());
   }
 
-  // Returns a prefetcher for the tile's rows: of all `heads` if those are adjacent in memory, else of the first head.
-  StreamPrefetcher make_stream(const TensorView& source, Range heads,
-                               StreamPrefetcher::RowPointers& row_pointers) const {
-    if (keys_.empty()) return {};
-    const Index bytes =
-        source.head_stride < source.position_stride ? heads.size() * source.head_stride : source.position_stride;
-    return {rows(source, heads.begin, keys_.begin), bytes, keys_.size(), row_pointers};
+  // All the tile's rows of `source`, for several heads.
+  HeadRows rows(const TensorView& source, Range heads) const {
+    return {rows(source, heads.begin, keys_.begin), keys_.size(), heads.size(), source.head_stride};
   }
 
   // Prefetches the quantisation scales of all heads, which are contiguous within a page.
@@ -60,21 +56,16 @@ class KvTile {
     for (Index j = 0; j < keys_.size(); j += keys_per_line) prefetch(scale_rows_view.row<float>(j), 0);
   }
 
-  // Writes one row of `to` for each of `heads`, with the scale of key j in column j. `to` must have room for the number
-  // of rows rounded up to kLanes.
+  // Writes one row of the tile `to` for each of `heads`, with the scale of key j in column j, and zeros after the last.
   void read_scales(Panel to, const TensorView& scales, Range heads) const {
     if (!scales.data) return;
-    if (!scales.has_adjacent_heads()) {
-      for (Index head = heads.begin; head < heads.end; ++head) {
-        const RowView head_scales = rows(scales, head, keys_.begin);
-        float* row = to[head - heads.begin];
-        for (Index j = 0; j < kTile; ++j) row[j] = j < keys_.size() ? *head_scales.row<float>(j) : 0;
-      }
-      return;
+    const RowView first_head = rows(scales, heads.begin, keys_.begin);
+    const Index count = keys_.size(), head_count = heads.size(), head_stride = scales.head_stride / sizeof(float);
+    if (count < kTile) clear(to, head_count);
+    for (Index j = 0; j < count; ++j) {
+      const float* from = first_head.row<float>(j);
+      for (Index head = 0; head < head_count; ++head) to.data[head * kTile + j] = from[head * head_stride];
     }
-    RowView head_scales = rows(scales, heads.begin, keys_.begin);
-    head_scales.width = heads.size();
-    pack_rhs_transposed(to, head_scales, keys_.size());
   }
 
  private:

@@ -152,6 +152,7 @@ class TangentItem {
   RecomputedWeights* const weights_;
   ScoreJet jet_;
   Prefetcher prefetcher_;
+  [[maybe_unused]] GemmScope gemm_scope_;
 };
 
 void run_tangent(const Call& call, const Workers& workers) {
@@ -160,8 +161,9 @@ void run_tangent(const Call& call, const Workers& workers) {
   const Index row_words = (1 + directions) * words_for(call.query.width) + call.value.width + kLanes;
   const double cost = estimate_cost(call, call.batch, call.queries, call.keys, pass.options.masks.max_keys_per_query(),
                                     2.5 * directions);
-  for_each_query_block(call, workers, row_words, cost,
-                       [&](const QueryBlock& block, Scratch& scratch) { TangentItem(pass, block, scratch).run(); });
+  for_each_query_block(
+      call, workers, row_words, cost,
+      [&](const QueryBlock& block, const QueryBlock*, Scratch& scratch) { TangentItem(pass, block, scratch).run(); });
 }
 
 }  // namespace

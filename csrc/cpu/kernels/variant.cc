@@ -21,11 +21,17 @@
 #include "cpu/program.h"
 #include "cpu/variants.h"
 
-#if defined(JAX_ATTN_AVX512_BF16)
+#if defined(JAX_ATTN_AVX512_BF16) || defined(JAX_ATTN_AMX_BF16)
+#ifdef JAX_ATTN_AMX_BF16  // It differs only in its GEMM.
+#define JAX_ATTN_AMX
+#define JAX_ATTN_AVX512_BF16
+#define VARIANT amx_bf16
+#else
+#define VARIANT avx512_bf16
+#endif
 #define JAX_ATTN_AVX512
 #define JAX_ATTN_BF16_DOT
-#define VARIANT avx512_bf16
-#define FEATURES "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16"
+#define FEATURES "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512bf16"
 #elif defined(JAX_ATTN_AVX512)
 #define VARIANT avx512
 #define FEATURES "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl"
@@ -76,16 +82,10 @@ PRAGMA(GCC target(FEATURES))
 namespace jax_attn::cpu {
 namespace {
 
-// The bfloat16 variants get a short or tiny call only if it is batch-invariant.
 constexpr bool kTakesAllDtypes = kElementsPerWord == 1;
 
 void forward(const Call& call, const Workers& workers) {
   (call.is_tiny() ? run_tiny_forward : run_forward)(call, workers);
-}
-
-// The decode kernel keeps no sums of rounded weights, which the remainder needs where weights are rounded.
-void decode(const Call& call, const Workers& workers) {
-  (kTakesAllDtypes || !call.remainder().data ? run_decode : run_forward)(call, workers);
 }
 
 void backward(const Call& call, const Workers& workers) {
@@ -99,7 +99,7 @@ void backward(const Call& call, const Workers& workers) {
 }  // namespace
 
 constinit const Variant VARIANT = {
-    EXPANDED_AND_QUOTED(VARIANT), kTakesAllDtypes, forward, decode, run_tangent, backward};
+    EXPANDED_AND_QUOTED(VARIANT), kTakesAllDtypes, forward, run_decode, run_tangent, backward};
 
 }  // namespace jax_attn::cpu
 

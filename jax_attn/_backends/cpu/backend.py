@@ -27,7 +27,7 @@ from jax_attn._problem.packed import SequenceBounds
 from jax_attn._problem.passes import BACKWARD, FORWARD, TANGENT, BackwardPass, ForwardPass, TangentPass
 from jax_attn._problem.scores import BIAS, SLOPES, TracedScale
 from jax_attn._problem.softmax import BatchInvariant
-from jax_attn._problem.storage import STORED_DTYPES, KeyScales, Pages, Ragged, Stored, ValueScales
+from jax_attn._problem.storage import STORED_DTYPES, Pages, Ragged, Stored
 
 for _pass, _handler in ((FORWARD, native.cpu.forward), (TANGENT, native.cpu.tangent), (BACKWARD, native.cpu.backward)):
     jax.ffi.register_ffi_target(f"jax_attn_cpu_{_pass.name}", _handler, platform="cpu")
@@ -183,10 +183,11 @@ def _is_tiny(problem: Problem) -> bool:
 
 def _instruction_set(problem: Problem, wish: int | str | None) -> str:
     number = native.cpu.VARIANTS.index(wish) if wish else -1
-    is_scaled = problem.config.find(KeyScales) or problem.config.find(ValueScales)
-    is_bfloat16 = not is_scaled and all(problem.shapes[each].dtype == jnp.bfloat16 for each in INPUTS)
-    is_small = (_is_short(problem) or _is_tiny(problem)) and not problem.config.find(BatchInvariant)
-    return native.cpu.chosen_variant(is_bfloat16, is_small, number)
+    dtypes = (problem.shapes[each].dtype for each in INPUTS)
+    fits_bfloat16 = all(dtype == jnp.bfloat16 or dtype.itemsize == 1 for dtype in dtypes)
+    return native.cpu.chosen_variant(
+        fits_bfloat16, _is_tiny(problem), bool(problem.config.find(BatchInvariant)), number
+    )
 
 
 def _call(

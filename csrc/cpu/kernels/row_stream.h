@@ -1,0 +1,108 @@
+// Reads a tile of keys or values in an order that memory can deliver at full speed, and prefetches just ahead of it.
+//
+// The hardware prefetcher follows a few streams of ascending addresses, each in a memory page of its own. So a tile is
+// cut into runs of keys, and each step takes one key from every run, with all of its adjacent heads. On Zen 5 that
+// reaches the rate of a plain read. Prefetching a whole tile into the L2 cache, to read it head by head, reaches 60%.
+#pragma once
+
+#include "cpu/kernels/prefetch.h"
+
+namespace jax_attn::cpu {
+namespace {
+
+// A tile's keys or values, for one or more heads.
+struct HeadRows {
+  RowView first_head = {};
+  Index count = 0, heads = 1, head_stride = 0;
+
+  Index head_bytes() const { return first_head.width * bytes_of(first_head.dtype); }
+  Index bytes() const { return (heads - 1) * head_stride + head_bytes(); }  // Of one key, over all the heads.
+};
+
+// The rows that a kernel reads together: one head of each key of a step.
+struct StepRows {
+  const std::byte* const* keys;
+  Index head_offset;
+
+  template <typename Element>
+  const Element* row(Index i) const {
+    return reinterpret_cast<const Element*>(keys[i] + head_offset);
+  }
+};
+
+class RowStream {
+ public:
+  enum Order { kRuns, kConsecutive };  // A step takes one key from each run, or the next few keys.
+
+  HeadRows source;
+  Index keys_per_step = 0, steps = 0;
+  Index step_stride = 0, key_stride = 0;  // Key i of a step is key `step * step_stride + i * key_stride` of the tile.
+
+  // Steps are filled up with the row at `padding`, which has `rows.bytes()`. By default they repeat the last key.
+  void start(const HeadRows& rows, Index step_size, Order order, const std::byte* padding = nullptr) {
+    source = rows, keys_per_step = step_size, steps = ceil_div(rows.count, step_size);
+    step_stride = order == kRuns ? 1 : step_size, key_stride = order == kRuns ? steps : 1;
+    for (Index i = 0; i < step_size; ++i) {
+      for (Index step = 0; step < steps; ++step) {
+        const Index key = step * step_stride + i * key_stride;
+        keys_[step * step_size + i] =
+            key >= rows.count && padding ? padding : rows.first_head.row<std::byte>(std::min(key, rows.count - 1));
+      }
+    }
+  }
+
+  // Calls `visit(step, head, rows)` for each head of each step. Near the end, it prefetches the start of `next`.
+  template <typename Visit>
+  ALWAYS_INLINE void read(const RowStream& next, Visit visit) const {
+    const Index heads = source.heads, head_stride = source.head_stride, step_count = steps, step_size = keys_per_step;
+    const Index lead = std::min(ceil_div(kLeadBytes, step_size * source.head_bytes()), step_count * heads);
+    Cursor ahead(*this, lead / heads, lead % heads);
+    const RowStream* following = &next;
+    for (Index step = 0; step < step_count; ++step) {
+      for (Index head = 0; head < heads; ++head) {
+        if (ahead.is_done() && following) ahead = Cursor(*std::exchange(following, nullptr), 0, 0);
+        if (!ahead.is_done()) ahead.prefetch_head();
+        visit(step, head, StepRows{keys_ + step * step_size, head * head_stride});
+      }
+    }
+  }
+
+ private:
+  // How far the prefetches run ahead. Measured on Zen 5: this covers memory's latency, and stays in the L1 cache.
+  static constexpr Index kLeadBytes = 8 << 10;
+
+  struct Cursor {
+    const std::byte *const *keys, *const *end;
+    Index step_size, head_bytes, head_stride, offset, last_offset;
+
+    Cursor(const RowStream& stream, Index step, Index head)
+        : keys(stream.keys_ + step * stream.keys_per_step),
+          end(stream.keys_ + stream.steps * stream.keys_per_step),
+          step_size(stream.keys_per_step),
+          head_bytes(stream.source.head_bytes()),
+          head_stride(stream.source.head_stride),
+          offset(head * head_stride),
+          last_offset((stream.source.heads - 1) * head_stride) {}
+
+    bool is_done() const { return keys == end; }
+
+    ALWAYS_INLINE void prefetch_head() {
+      for (Index first = 0; first < step_size; first += 4) {
+        const std::byte* const rows[] = {keys[first], keys[first + 1], keys[first + 2], keys[first + 3]};
+        for (Index byte = offset; byte < offset + head_bytes; byte += kCacheLineBytes) {
+          UNROLLED for (const std::byte* row : rows) prefetch<Cache::kL1>(row, byte);
+        }
+      }
+      if (offset == last_offset) {
+        offset = 0, keys += step_size;
+      } else {
+        offset += head_stride;
+      }
+    }
+  };
+
+  const std::byte* keys_[kTile];  // [step][key of the step]
+};
+
+}  // namespace
+}  // namespace jax_attn::cpu
