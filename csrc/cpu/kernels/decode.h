@@ -35,7 +35,7 @@ class DecodeItem {
         item_keys_(Range{splits.begin * kKeysPerSplit, splits.end * kKeysPerSplit} & band_.keys),
         has_skinny_qk_(uses_skinny_qk(call, call.rows_for_kernel_choice(example))),
         has_few_rows_(has_few_rows(call, call.rows_for_kernel_choice(example))),
-        queries_(Panel::allocate(scratch, kTile, words_for(call.query.width))),
+        queries_(Panel::allocate(scratch, kTile + kSpareQueryRows, words_for(call.query.width))),
         keys_(Panel::allocate_tile(scratch, transposed_rows(call.key.width))),
         values_(Panel::allocate(scratch, words_for(kTile), call.value.width)),
         scores_(Panel::allocate_tile(scratch)),
@@ -63,6 +63,7 @@ class DecodeItem {
  private:
   Index row_of(Index head) const { return (head - heads_.begin) * length_; }
   Index rows() const { return row_of(heads_.end); }
+  bool is_latent() const { return call_.value.data == call_.key.data; }  // MLA's values are part of the keys.
 
   void process_key_tile(Range tile, Range next_tile, const OnlineSoftmax& softmax) {
     // Unless the masks depend on the head, the first head's serve for all.
@@ -142,13 +143,16 @@ class DecodeItem {
 
   void start_key_stream(const KvTile& tile) {
     const Index step_size = has_skinny_qk_ ? skinny_keys(bytes_of(call_.key.dtype)) : kLanes;
-    key_stream_.start(tile.rows(call_.key, key_heads_), step_size, RowStream::kRuns);
+    key_stream_.start(tile.rows(call_.key, key_heads_), step_size,
+                      has_skinny_qk_ ? RowStream::kRuns : RowStream::kConsecutive);
   }
 
   // Computes Q K^T into `scores_`. The prefetches run on into the same tile's values.
   void stream_qk() {
     const HeadRows values = kv_tiles_.current().rows(call_.value, key_heads_);
-    const Index step_size = skinny_keys(bytes_of(call_.value.dtype));
+    // Long steps cost nothing if they are not cut into runs, or if the values are in the cache already.
+    const Index step_size =
+        call_.is_batch_invariant || is_latent() ? kLongStep : skinny_keys(bytes_of(call_.value.dtype));
     if (values.count % step_size != 0 && !zeros_) {
       zeros_ = scratch_.allocate<std::byte>(values.bytes());
       std::memset(zeros_, 0, values.bytes());
@@ -182,9 +186,8 @@ class DecodeItem {
   void pack_and_multiply_pv(Panel output_accumulator, const float* row_scale) {
     const KvTile& tile = kv_tiles_.current();
     const Range keys = tile.keys();
-    const bool is_latent = call_.value.data == call_.key.data;  // MLA's values are part of the keys.
     for_each_key_head([&](Index key_head, Range rows) {
-      if (!is_latent) kv_tiles_.next().enqueue_prefetch(call_.value, key_head, prefetcher_);
+      if (!is_latent()) kv_tiles_.next().enqueue_prefetch(call_.value, key_head, prefetcher_);
       pack_rhs(values_, tile.rows(call_.value, key_head, keys.begin), keys.size());
       const Panel weights = pack_along_keys(scores_.from(rows.begin), rows.size(), keys.size(), pack_buffer_);
       gemm(output_accumulator.from(rows.begin), untransposed(weights), values_,

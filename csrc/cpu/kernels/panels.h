@@ -38,13 +38,25 @@ void clear(RowView to, Index rows) {
   for (Index i = 0; i < rows; ++i) std::memset(to.row<std::byte>(i), 0, to.width * bytes_of(to.dtype));
 }
 
+// Calls `body(i, d, remaining)` for each vector of each row, where `remaining` is the number of elements from `d` on,
+// or any number that is at least the vector's. The rows are the inner loop, so that short ones cost few branches.
+template <Index kElements = kLanes, typename Body>
+ALWAYS_INLINE void for_each_vector(Index rows, Index width, Body body) {
+  Index d = 0;
+  for (; d + 2 * kElements <= width; d += 2 * kElements) {
+    for (Index i = 0; i < rows; ++i) body(i, d, kElements), body(i, d + kElements, kElements);
+  }
+  for (; d < width; d += kElements) {
+    for (Index i = 0; i < rows; ++i) body(i, d, width - d);
+  }
+}
+
 // Loads rows as float32, padded with zeros to a whole vector.
 void load_rows(Panel to, RowView from, Index rows) {
   dispatch_cache_dtype(from.dtype, [=]<typename Element>(Element) {
-    for (Index i = 0; i < rows; ++i) {
-      for (Index d = 0; d < from.width; d += kLanes)
-        store(to[i] + d, load_as_float(from.row<Element>(i) + d, from.width - d));
-    }
+    for_each_vector(rows, from.width, [=](Index i, Index d, Index remaining) INLINE_LAMBDA {
+      store(to[i] + d, load_as_float(from.row<Element>(i) + d, remaining));
+    });
   });
 }
 
@@ -52,12 +64,10 @@ void load_rows(Panel to, RowView from, Index rows) {
 // NaN.
 void store_rows(RowView to, Panel from, Index rows, const float* factors = nullptr) {
   dispatch_dtype(to.dtype, [=]<typename Element>(Element) {
-    for (Index i = 0; i < rows; ++i) {
-      const float factor = factors ? factors[i] : 1;
-      for (Index d = 0; d < to.width; d += kLanes) {
-        store_from_float(to.row<Element>(i) + d, factor == 0 ? Vec{} : load(from[i] + d) * factor, to.width - d);
-      }
-    }
+    for_each_vector(rows, to.width, [=](Index i, Index d, Index remaining) INLINE_LAMBDA {
+      const Vec x = load(from[i] + d);
+      store_from_float(to.row<Element>(i) + d, !factors ? x : factors[i] == 0 ? Vec{} : x * factors[i], remaining);
+    });
   });
 }
 
@@ -90,25 +100,20 @@ constexpr Index transposed_rows(Index width) { return round_up(words_for(width),
 
 // Packs into [rows][head dim words]: the left operand of a GEMM that contracts the head dim, such as Q in Q K^T.
 void pack_lhs(Panel to, RowView from, Index rows) {
-  for (Index i = 0; i < rows; ++i) {
-    for (Index word = 0; word < words_for(from.width); word += kLanes) {
-      store(to[i] + word, load_words(from.row<BFloat16>(i), word, from.width));
-    }
-  }
+  for_each_vector<2 * kLanes>(rows, from.width, [=](Index i, Index d, Index remaining) INLINE_LAMBDA {
+    store(to[i] + d / 2, load_words(from.row<BFloat16>(i) + d, 0, remaining));
+  });
 }
 
 // Packs into [row words][head dim]: the right operand of a GEMM that contracts the rows, such as V in P V.
 void pack_rhs(Panel to, RowView from, Index rows) {
   dispatch_operand_dtype(from.dtype, [=]<typename Element>(Element) {
-    for (Index i = 0; i < rows; i += 2) {
-      const Element *first = from.row<Element>(i), *second = i + 1 < rows ? from.row<Element>(i + 1) : nullptr;
-      for (Index word = 0; 2 * word < from.width; word += kLanes) {
-        const auto [low, high] =
-            zip_halves(load_words(first, word, from.width), second ? load_words(second, word, from.width) : Vec{});
-        store(to[i / 2] + 2 * word, low);
-        if (2 * word + kLanes < from.width) store(to[i / 2] + 2 * word + kLanes, high);
-      }
-    }
+    for_each_vector<2 * kLanes>(words_for(rows), from.width, [=](Index pair, Index d, Index remaining) INLINE_LAMBDA {
+      const auto row = [=](Index i) INLINE_LAMBDA { return load_words(from.row<Element>(i) + d, 0, remaining); };
+      const auto [low, high] = zip_halves(row(2 * pair), 2 * pair + 1 < rows ? row(2 * pair + 1) : Vec{});
+      store(to[pair] + d, low);
+      if (remaining > kLanes) store(to[pair] + d + kLanes, high);
+    });
   });
 }
 

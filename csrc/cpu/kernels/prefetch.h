@@ -11,8 +11,16 @@ constexpr Index kCacheLineBytes = 64;
 
 enum class Cache { kL2 = 2, kL1 = 3 };  // The localities of `__builtin_prefetch`.
 
+// Zen 5 carries out a prefetch into the L1 cache more reliably than one into the L2 cache. Intel's cores can have only
+// a few of the first kind under way. So only the build that AMD's processors choose uses them for whole tiles.
+#if defined(JAX_ATTN_AVX512_BF16) && !defined(JAX_ATTN_AMX)
+constexpr Cache kCacheForTiles = Cache::kL1;
+#else
+constexpr Cache kCacheForTiles = Cache::kL2;
+#endif
+
 // The address may be invalid, so it is computed as an integer.
-template <Cache kInto = Cache::kL2>
+template <Cache kInto = kCacheForTiles>
 ALWAYS_INLINE void prefetch(const void* base, Index byte_offset) {
   const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(base) + byte_offset;
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, static_cast<int>(kInto));

@@ -24,6 +24,8 @@ struct StepRows {
   const std::byte* const* keys;
   Index head_offset;
 
+  StepRows from(Index i) const { return {keys + i, head_offset}; }
+
   template <typename Element>
   const Element* row(Index i) const {
     return reinterpret_cast<const Element*>(keys[i] + head_offset);

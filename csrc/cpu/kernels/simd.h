@@ -4,7 +4,6 @@
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 #define INLINE_LAMBDA __attribute__((always_inline))
-#define NOINLINE_LAMBDA __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
 namespace jax_attn::cpu {
@@ -39,12 +38,6 @@ ALWAYS_INLINE V load(const void* from) {
 template <typename V>
 ALWAYS_INLINE void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
-}
-
-// Stores a vector whose lanes will be read one by one. The compiler would otherwise extract each with shuffles.
-ALWAYS_INLINE void store_for_scalar_reads(float (&to)[kLanes], Vec v) {
-  store(to, v);
-  asm("" : "+m"(to));
 }
 
 template <int... kLane>

@@ -11,12 +11,13 @@
 namespace jax_attn::cpu {
 namespace {
 
-// The keys in each step of the streams for `skinny_qk` and `skinny_pv`. That for `ordered_qk` has kLanes. Memory serves
-// four runs best. But 8-bit numbers wait less for memory than for arithmetic, of which longer steps need less.
-constexpr int skinny_keys(Index element_bytes) { return element_bytes == 1 && kLanes == 16 ? 8 : 4; }
+// `skinny_qk` may read this many rows after the last query. They reach no result.
+constexpr Index kSpareQueryRows = 3;
 
-template <typename Element>
-constexpr int kSkinnyKeys = skinny_keys(sizeof(Element));
+// The keys in each step of the streams for `skinny_qk` and `skinny_pv`. That for `ordered_qk` has kLanes. Memory serves
+// four runs best. Long steps take fewer instructions for each key, which matters more for 8-bit numbers.
+constexpr int kShortStep = 4, kLongStep = kLanes == 16 ? 8 : kShortStep;
+constexpr int skinny_keys(Index element_bytes) { return element_bytes == 1 ? kLongStep : kShortStep; }
 
 // Whether so few rows read each key head that a call waits for memory. The limit grows with the head dim, since each
 // dot product of `skinny_qk` ends in a sum across the lanes that costs as much as a few vectors of multiply-adds.
@@ -30,8 +31,109 @@ bool uses_skinny_qk(const Call& call, Index queries) {
   return !call.is_tiny() && !call.is_batch_invariant && has_few_rows(call, queries);
 }
 
+// Divides `rows` into equal groups of up to kLargest, and calls `body(size)` with a compile-time constant. The last
+// group may reach up to kSpareQueryRows too far.
+template <int kLargest, int kSize = kLargest, typename Body>
+ALWAYS_INLINE void dispatch_group_size(Index rows, Body body) {
+  if constexpr (kSize > 1) {
+    if (ceil_div(rows, ceil_div(rows, kLargest)) < kSize) return dispatch_group_size<kLargest, kSize - 1>(rows, body);
+  }
+  body(std::integral_constant<int, kSize>());
+}
+
+// Returns the dot products of kRows queries with kKeys keys, which are every `key_stride`-th of a step. That of query r
+// and key k is in lane r * kKeys + k.
+template <int kRows, int kKeys, typename Element>
+ALWAYS_INLINE Vec dot_products(Panel queries, StepRows keys, Index key_stride, Index width) {
+  const Element* key[kKeys];
+  UNROLLED for (int k = 0; k < kKeys; ++k) key[k] = keys.row<Element>(k * key_stride);
+  Vec sums[kLanes] = {};
+  for_each_chunk<2>(width, [&](Index word, auto vectors) INLINE_LAMBDA {
+    constexpr int kVectors = vectors;
+    UNROLLED for (int k = 0; k < kKeys; ++k) {
+      const auto parts = load_chunk<kVectors>(key[k], word, width);
+      UNROLLED for (int v = 0; v < kVectors; ++v) {
+        UNROLLED for (int r = 0; r < kRows; ++r) sums[r * kKeys + k] =
+            multiply_add(load(queries[r] + word + v * kLanes), parts[v], sums[r * kKeys + k]);
+      }
+    }
+  });
+  return reduce_rows<Reduction::kSum>(sums);
+}
+
+// `skinny_qk` in groups of kRows queries. The keys of a step lie far apart in the tile, so the dot products are first
+// collected as they come, and then transposed.
+template <int kRows, typename Element>
+__attribute__((noinline)) void skinny_qk_in_groups(Panel scores, Panel queries, Index rows, const RowStream& keys,
+                                                   const RowStream& next, float scale) {
+  // A step takes kPasses calls of `dot_products`. Each of a call's keys comes from another `run` of the tile's keys.
+  constexpr int kStepKeys = skinny_keys(sizeof(Element));
+  constexpr int kKeys = std::min<int>(std::bit_floor(unsigned(kLanes / kRows)), kStepKeys);
+  constexpr int kPasses = kStepKeys / kKeys, kResults = kRows * kKeys;
+  const Index width = keys.source.first_head.width;
+  const Index groups = ceil_div(rows, kRows), steps = keys.steps, run = kPasses * steps;
+  // [key head][group][key within its run][row][run]. Groups that reach too far take under twice the room.
+  alignas(64) float collected[2 * kTile * kTile];
+  float* const first_result = collected;
+  keys.read(next, [=](Index step, Index head, StepRows step_keys) INLINE_LAMBDA {
+    for (Index group = 0; group < groups; ++group) {
+      float* const to = first_result + (head * groups + group) * kRows * kTile + step * kResults;
+      for (Index pass = 0; pass < kPasses; ++pass) {
+        const Vec results = dot_products<kRows, kKeys, Element>(queries.from(head * rows + group * kRows),
+                                                                step_keys.from(pass), kPasses, width);
+        std::memcpy(to + pass * steps * kResults, &results, kResults * sizeof(float));
+      }
+    }
+  });
+
+  for (Index head = 0; head < keys.source.heads; ++head) {
+    for (Index group = 0; group < groups; ++group) {
+      const float* const from = collected + (head * groups + group) * kRows * kTile;
+      for (Index first = 0; first < run; first += kLanes) {
+        Vec block[kLanes];
+        UNROLLED for (int i = 0; i < kLanes; ++i) block[i] = load(from + (first + i) * kResults);
+        transpose(block);
+        UNROLLED for (int i = 0; i < kResults; ++i) {
+          const Index row = group * kRows + i / kKeys, key = i % kKeys * run + first;
+          if (row < rows) store_partial(scores[head * rows + row] + key, block[i] * scale, (run - first) * 4);
+        }
+      }
+    }
+  }
+}
+
+// scores[i][j] = scale * queries[i] . keys[j]. The queries must be padded with zeros to a whole vector.
+void skinny_qk(Panel scores, Panel queries, Index rows, const RowStream& keys, const RowStream& next, float scale) {
+  dispatch_operand_dtype(keys.source.first_head.dtype, [&]<typename Element>(Element) {
+    dispatch_group_size<4>(rows, [&](auto size) {
+      skinny_qk_in_groups<size, Element>(scores, queries, rows, keys, next, scale * kChunkFactor<Element>);
+    });
+  });
+}
+
+// Computes the scores of kRows queries with the kLanes keys of a step, and sums them as `gemm` does.
+template <int kRows, typename Element>
+void ordered_qk_microkernel(Panel scores, Panel queries, StepRows keys, Index width, float scale) {
+  const Index words = words_for(width);
+  for (Index begin = 0; begin < words; begin += kBlockDepth) {
+    Vec sums[kRows] = {};
+    const Index block_width = std::min(kBlockDepth * kElementsPerWord, width - begin * kElementsPerWord);
+    for_each_vector<kLanes * kElementsPerWord>(1, block_width, [&](Index, Index d, Index remaining) INLINE_LAMBDA {
+      const Index word = begin + d / kElementsPerWord;
+      Vec block[kLanes];
+      UNROLLED for (int i = 0; i < kLanes; ++i) block[i] =
+          load_words(keys.row<Element>(i) + word * kElementsPerWord, 0, remaining);
+      transpose(block);
+      UNROLLED for (int i = 0; i < kLanes; ++i) {
+        UNROLLED for (int r = 0; r < kRows; ++r) sums[r] = multiply_add(splat(queries[r][word + i]), block[i], sums[r]);
+      }
+    });
+    UNROLLED for (int r = 0; r < kRows; ++r) store(scores[r], sums[r] * scale + (begin > 0 ? load(scores[r]) : Vec{}));
+  }
+}
+
 // Calls `body(first_row, size)` for groups of kLargest, 4, 2 and 1 rows, where `size` is a compile-time constant.
-template <int kLargest = 4, typename Body>
+template <int kLargest, typename Body>
 ALWAYS_INLINE void for_each_row_group(Index rows, Body body) {
   Index row = 0;
   if constexpr (kLargest > 4) {
@@ -42,77 +144,15 @@ ALWAYS_INLINE void for_each_row_group(Index rows, Body body) {
   if (rows & 1) body(rows - 1, std::integral_constant<int, 1>());
 }
 
-// Computes the scores of kRows queries with one step's keys. Those of consecutive keys are stored `key_stride` apart.
-template <int kRows, typename Element>
-ALWAYS_INLINE void skinny_qk_microkernel(Panel scores, Index key_stride, Panel queries, StepRows keys, Index width,
-                                         float scale) {
-  constexpr int kKeys = std::min(kLanes / kRows, kSkinnyKeys<Element>);
-  for (int first = 0; first < kSkinnyKeys<Element>; first += kKeys) {
-    const Element* key[kKeys];
-    UNROLLED for (int k = 0; k < kKeys; ++k) key[k] = keys.row<Element>(first + k);
-    Vec sums[kLanes] = {};
-    for_each_chunk<2>(width, [&](Index word, auto vectors) INLINE_LAMBDA {
-      UNROLLED for (int k = 0; k < kKeys; ++k) {
-        const auto parts = load_chunk<vectors>(key[k], word, width);
-        UNROLLED for (int v = 0; v < decltype(vectors)::value; ++v) {
-          UNROLLED for (int r = 0; r < kRows; ++r) sums[r * kKeys + k] =
-              multiply_add(load(queries[r] + word + v * kLanes), parts[v], sums[r * kKeys + k]);
-        }
-      }
-    });
-    float dots[kLanes];
-    store_for_scalar_reads(dots, reduce_rows<Reduction::kSum>(sums) * (scale * kChunkFactor<Element>));
-    UNROLLED for (int k = 0; k < kKeys; ++k) {
-      UNROLLED for (int r = 0; r < kRows; ++r) scores.data[r * kTile + (first + k) * key_stride] = dots[r * kKeys + k];
-    }
-  }
-}
-
-// scores[i][j] = scale * queries[i] . keys[j]. The queries must be padded with zeros to a whole vector.
-void skinny_qk(Panel scores, Panel queries, Index rows, const RowStream& keys, const RowStream& next, float scale) {
-  const Index width = keys.source.first_head.width, step_stride = keys.step_stride, key_stride = keys.key_stride;
-  dispatch_operand_dtype(keys.source.first_head.dtype, [&]<typename Element>(Element) NOINLINE_LAMBDA {
-    keys.read(next, [=](Index step, Index head, StepRows step_keys) INLINE_LAMBDA {
-      for_each_row_group(rows, [=](Index row, auto size) INLINE_LAMBDA {
-        skinny_qk_microkernel<size, Element>(scores.from(head * rows + row, step * step_stride), key_stride,
-                                             queries.from(head * rows + row), step_keys, width, scale);
-      });
-    });
-  });
-}
-
-template <int kRows, typename Element>
-void ordered_qk_microkernel(Panel scores, Index key_stride, Panel queries, StepRows keys, Index width, float scale) {
-  const Index words = words_for(width);
-  Vec totals[kRows] = {};
-  for (Index begin = 0; begin < words; begin += kBlockDepth) {
-    Vec sums[kRows] = {};
-    for (Index word = begin; word < std::min(begin + kBlockDepth, words); word += kLanes) {
-      Vec block[kLanes];
-      UNROLLED for (int i = 0; i < kLanes; ++i) block[i] = load_words(keys.row<Element>(i), word, width);
-      transpose(block);
-      UNROLLED for (int i = 0; i < kLanes; ++i) {
-        UNROLLED for (int r = 0; r < kRows; ++r) sums[r] = multiply_add(splat(queries[r][word + i]), block[i], sums[r]);
-      }
-    }
-    UNROLLED for (int r = 0; r < kRows; ++r) totals[r] += sums[r] * scale;
-  }
-  UNROLLED for (int r = 0; r < kRows; ++r) {
-    float dots[kLanes];
-    store_for_scalar_reads(dots, totals[r]);
-    UNROLLED for (int i = 0; i < kLanes; ++i) scores[r][i * key_stride] = dots[i];
-  }
-}
-
 // Like `skinny_qk`, but with the bits that `gemm` gives. It transposes the keys in registers, once for each group of
-// rows.
+// rows. The stream must be in consecutive order.
 void ordered_qk(Panel scores, Panel queries, Index rows, const RowStream& keys, const RowStream& next, float scale) {
+  const Index width = keys.source.first_head.width;
   dispatch_operand_dtype(keys.source.first_head.dtype, [&]<typename Element>(Element) {
-    keys.read(next, [&](Index step, Index head, StepRows step_keys) {
-      for_each_row_group<kRegisters / 4>(rows, [&](Index row, auto size) {
-        ordered_qk_microkernel<size, Element>(scores.from(head * rows + row, step * keys.step_stride), keys.key_stride,
-                                              queries.from(head * rows + row), step_keys, keys.source.first_head.width,
-                                              scale);
+    keys.read(next, [=](Index step, Index head, StepRows step_keys) {
+      for_each_row_group<kRegisters / 4>(rows, [=](Index row, auto size) {
+        ordered_qk_microkernel<size, Element>(scores.from(head * rows + row, step * kLanes),
+                                              queries.from(head * rows + row), step_keys, width, scale);
       });
     });
   });
@@ -129,10 +169,10 @@ struct StreamWeights {
 };
 
 // Adds one step's values, from word `word` of their rows, to all rows of `sums`. It converts each value only once.
-template <int kVectors, typename Element>
+template <int kStepKeys, int kVectors, typename Element>
 ALWAYS_INLINE void skinny_pv_microkernel(Panel sums, StreamWeights weights, Index rows, StepRows values, Index word,
                                          Index width) {
-  constexpr int kWords = kSkinnyKeys<Element> / kElementsPerWord, kColumns = kVectors * kElementsPerWord;
+  constexpr int kWords = kStepKeys / kElementsPerWord, kColumns = kVectors * kElementsPerWord;
   Vec columns[kWords][kColumns];
   UNROLLED for (int i = 0; i < kWords; ++i) {
     const auto first = load_chunk<kVectors>(values.row<Element>(i * kElementsPerWord), word, width);
@@ -159,15 +199,15 @@ ALWAYS_INLINE void skinny_pv_microkernel(Panel sums, StreamWeights weights, Inde
 }
 
 // Returns a tile of weights as GEMM words, each for the keys that it multiplies in the `values`. It may use `buffer`.
-template <typename Element>
+template <int kStepKeys>
 StreamWeights pack_for_stream(Panel weights, Index rows, const RowStream& values, [[maybe_unused]] Panel buffer) {
 #ifdef JAX_ATTN_BF16_DOT
   if (values.step_stride > 1)
     return {pack_along_keys(weights, rows, values.source.count, buffer).data, values.step_stride / 2, 1};
-  constexpr Index kMostSteps = kTile / kSkinnyKeys<Element>;
+  constexpr Index kMostSteps = kTile / kStepKeys;
   const Index steps = values.steps;
   for (Index row = 0; row < rows; ++row) {
-    UNROLLED for (int i = 0; i < kSkinnyKeys<Element> / 2; ++i) {
+    UNROLLED for (int i = 0; i < kStepKeys / 2; ++i) {
       const float* first = weights[row] + 2 * i * steps;
       for (Index step = 0; step < kMostSteps; step += kLanes)
         store(buffer[row] + i * kMostSteps + step, interleave(load(first + step), load(first + steps + step)));
@@ -211,26 +251,33 @@ struct SkinnyBuffers {
   }
 };
 
+template <int kStepKeys, typename Element>
+void add_stream_to_sums(Panel weights, Index rows, const RowStream& values, const RowStream& next,
+                        const SkinnyBuffers& buffers) {
+  const Index width = values.source.first_head.width, all_rows = rows * values.source.heads;
+  if constexpr (kChunkFactor<Element> != 1) {
+    for (float *each = weights.data, *end = weights[all_rows]; each < end; each += kLanes)
+      store(each, load(each) * kChunkFactor<Element>);
+  }
+  const StreamWeights packed = pack_for_stream<kStepKeys>(weights, all_rows, values, buffers.words);
+  values.read(next, [=, sums = buffers.sums](Index step, Index head, StepRows step_values) INLINE_LAMBDA {
+    for_each_chunk<kRegisters / 2 / kStepKeys>(width, [=](Index word, auto vectors) INLINE_LAMBDA {
+      skinny_pv_microkernel<kStepKeys, vectors, Element>(sums.from(head * rows), packed.from(head * rows, step), rows,
+                                                         step_values, word, width);
+    });
+  });
+}
+
 // result[i] = row_scale[i] * result[i] + the sum over j of weights[i][j] * values[j]. A stream in consecutive order
 // gives the bits that `gemm` does. The stream must be padded with zeros. The tile `weights` may be overwritten.
 void skinny_pv(Panel result, const float* row_scale, Panel weights, Index rows, const RowStream& values,
                const RowStream& next, const SkinnyBuffers& buffers) {
-  const Panel sums = buffers.sums;
-  const Index width = values.source.first_head.width, all_rows = rows * values.source.heads;
-  dispatch_operand_dtype(values.source.first_head.dtype, [&]<typename Element>(Element) NOINLINE_LAMBDA {
-    if constexpr (kChunkFactor<Element> != 1) {
-      for (float *each = weights.data, *end = weights[all_rows]; each < end; each += kLanes)
-        store(each, load(each) * kChunkFactor<Element>);
-    }
-    const StreamWeights packed = pack_for_stream<Element>(weights, all_rows, values, buffers.words);
-    values.read(next, [=](Index step, Index head, StepRows step_values) INLINE_LAMBDA {
-      for_each_chunk<kRegisters / 2 / kSkinnyKeys<Element>>(width, [=](Index word, auto vectors) INLINE_LAMBDA {
-        skinny_pv_microkernel<vectors, Element>(sums.from(head * rows), packed.from(head * rows, step), rows,
-                                                step_values, word, width);
-      });
-    });
+  dispatch_operand_dtype(values.source.first_head.dtype, [&]<typename Element>(Element) {
+    auto* const add = values.keys_per_step == kLongStep ? add_stream_to_sums<kLongStep, Element>
+                                                        : add_stream_to_sums<skinny_keys(sizeof(Element)), Element>;
+    add(weights, rows, values, next, buffers);
   });
-  buffers.move_sums_to(result, row_scale, all_rows, width);
+  buffers.move_sums_to(result, row_scale, rows * values.source.heads, values.source.first_head.width);
 }
 
 }  // namespace

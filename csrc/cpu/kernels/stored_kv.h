@@ -53,7 +53,7 @@ class KvTile {
     if (!scales.data || keys_.empty()) return;
     const RowView scale_rows_view = rows(scales, 0, keys_.begin);
     const Index keys_per_line = std::max<Index>(kCacheLineBytes / std::max<Index>(scale_rows_view.stride, 1), 1);
-    for (Index j = 0; j < keys_.size(); j += keys_per_line) prefetch(scale_rows_view.row<float>(j), 0);
+    for (Index j = 0; j < keys_.size(); j += keys_per_line) prefetch<Cache::kL1>(scale_rows_view.row<float>(j), 0);
   }
 
   // Writes one row of the tile `to` for each of `heads`, with the scale of key j in column j, and zeros after the last.
