@@ -53,18 +53,23 @@ class RowStream {
     }
   }
 
-  // Calls `visit(step, head, rows)` for each head of each step. Near the end, it prefetches the start of `next`.
+  // Calls `visit(step, head, rows, prefetch_more)` for each head of each step. Near the end, it prefetches the start of
+  // `next`. A wide head's prefetches would stall the core if they came at once, so `visit` should spread them over its
+  // work by calling `prefetch_more(bytes)` as it reads so many bytes of each row.
   template <typename Visit>
   ALWAYS_INLINE void read(const RowStream& next, Visit visit) const {
     const Index heads = source.heads, head_stride = source.head_stride, step_count = steps, step_size = keys_per_step;
     const Index lead = std::min(ceil_div(kLeadBytes, step_size * source.head_bytes()), step_count * heads);
     Cursor ahead(*this, lead / heads, lead % heads);
     const RowStream* following = &next;
+    const auto prefetch_more = [&](Index bytes) INLINE_LAMBDA { ahead.prefetch_rows(bytes); };
     for (Index step = 0; step < step_count; ++step) {
       for (Index head = 0; head < heads; ++head) {
         if (ahead.is_done() && following) ahead = Cursor(*std::exchange(following, nullptr), 0, 0);
-        if (!ahead.is_done()) ahead.prefetch_head();
-        visit(step, head, StepRows{keys_ + step * step_size, head * head_stride});
+        ahead.start_head();
+        ahead.prefetch_rows(kBurstBytes);
+        visit(step, head, StepRows{keys_ + step * step_size, head * head_stride}, prefetch_more);
+        ahead.finish_head();
       }
     }
   }
@@ -72,10 +77,12 @@ class RowStream {
  private:
   // How far the prefetches run ahead. Measured on Zen 5: this covers memory's latency, and stays in the L1 cache.
   static constexpr Index kLeadBytes = 8 << 10;
+  static constexpr Index kBurstBytes = 256;  // Of each row.
 
+  // The head of a step that is being prefetched. Its bytes from `byte` to `end_byte` of each key are still to come.
   struct Cursor {
     const std::byte *const *keys, *const *end;
-    Index step_size, head_bytes, head_stride, offset, last_offset;
+    Index step_size, head_bytes, head_stride, offset, last_offset, byte = 0, end_byte = 0;
 
     Cursor(const RowStream& stream, Index step, Index head)
         : keys(stream.keys_ + step * stream.keys_per_step),
@@ -87,14 +94,23 @@ class RowStream {
           last_offset((stream.source.heads - 1) * head_stride) {}
 
     bool is_done() const { return keys == end; }
+    void start_head() { byte = offset, end_byte = is_done() ? offset : offset + head_bytes; }
 
-    ALWAYS_INLINE void prefetch_head() {
+    ALWAYS_INLINE void prefetch_rows(Index bytes) {
+      if (byte >= end_byte) return;
+      const Index stop = std::min(byte + round_up(bytes, kCacheLineBytes), end_byte);
       for (Index first = 0; first < step_size; first += 4) {
         const std::byte* const rows[] = {keys[first], keys[first + 1], keys[first + 2], keys[first + 3]};
-        for (Index byte = offset; byte < offset + head_bytes; byte += kCacheLineBytes) {
-          UNROLLED for (const std::byte* row : rows) prefetch<Cache::kL1>(row, byte);
+        for (Index each = byte; each < stop; each += kCacheLineBytes) {
+          UNROLLED for (const std::byte* row : rows) prefetch<Cache::kL1>(row, each);
         }
       }
+      byte = stop;
+    }
+
+    ALWAYS_INLINE void finish_head() {
+      if (is_done()) return;
+      prefetch_rows(head_bytes);
       if (offset == last_offset) {
         offset = 0, keys += step_size;
       } else {

@@ -75,8 +75,9 @@ __attribute__((noinline)) void skinny_qk_in_groups(Panel scores, Panel queries, 
   // [key head][group][key within its run][row][run]. Groups that reach too far take under twice the room.
   alignas(64) float collected[2 * kTile * kTile];
   float* const first_result = collected;
-  keys.read(next, [=](Index step, Index head, StepRows step_keys) INLINE_LAMBDA {
+  keys.read(next, [=](Index step, Index head, StepRows step_keys, auto prefetch_more) INLINE_LAMBDA {
     for (Index group = 0; group < groups; ++group) {
+      if (group > 0) prefetch_more(width * Index{sizeof(Element)} / groups);
       float* const to = first_result + (head * groups + group) * kRows * kTile + step * kResults;
       for (Index pass = 0; pass < kPasses; ++pass) {
         const Vec results = dot_products<kRows, kKeys, Element>(queries.from(head * rows + group * kRows),
@@ -113,12 +114,14 @@ void skinny_qk(Panel scores, Panel queries, Index rows, const RowStream& keys, c
 
 // Computes the scores of kRows queries with the kLanes keys of a step, and sums them as `gemm` does.
 template <int kRows, typename Element>
-void ordered_qk_microkernel(Panel scores, Panel queries, StepRows keys, Index width, float scale) {
+ALWAYS_INLINE void ordered_qk_microkernel(Panel scores, Panel queries, StepRows keys, Index width, float scale,
+                                          auto prefetch_more) {
   const Index words = words_for(width);
   for (Index begin = 0; begin < words; begin += kBlockDepth) {
     Vec sums[kRows] = {};
     const Index block_width = std::min(kBlockDepth * kElementsPerWord, width - begin * kElementsPerWord);
     for_each_vector<kLanes * kElementsPerWord>(1, block_width, [&](Index, Index d, Index remaining) INLINE_LAMBDA {
+      prefetch_more(kLanes * kElementsPerWord * sizeof(Element));
       const Index word = begin + d / kElementsPerWord;
       Vec block[kLanes];
       UNROLLED for (int i = 0; i < kLanes; ++i) block[i] =
@@ -149,10 +152,10 @@ ALWAYS_INLINE void for_each_row_group(Index rows, Body body) {
 void ordered_qk(Panel scores, Panel queries, Index rows, const RowStream& keys, const RowStream& next, float scale) {
   const Index width = keys.source.first_head.width;
   dispatch_operand_dtype(keys.source.first_head.dtype, [&]<typename Element>(Element) {
-    keys.read(next, [=](Index step, Index head, StepRows step_keys) {
+    keys.read(next, [=](Index step, Index head, StepRows step_keys, auto prefetch_more) {
       for_each_row_group<kRegisters / 4>(rows, [=](Index row, auto size) {
         ordered_qk_microkernel<size, Element>(scores.from(head * rows + row, step * kLanes),
-                                              queries.from(head * rows + row), step_keys, width, scale);
+                                              queries.from(head * rows + row), step_keys, width, scale, prefetch_more);
       });
     });
   });
@@ -260,12 +263,14 @@ void add_stream_to_sums(Panel weights, Index rows, const RowStream& values, cons
       store(each, load(each) * kChunkFactor<Element>);
   }
   const StreamWeights packed = pack_for_stream<kStepKeys>(weights, all_rows, values, buffers.words);
-  values.read(next, [=, sums = buffers.sums](Index step, Index head, StepRows step_values) INLINE_LAMBDA {
-    for_each_chunk<kRegisters / 2 / kStepKeys>(width, [=](Index word, auto vectors) INLINE_LAMBDA {
-      skinny_pv_microkernel<kStepKeys, vectors, Element>(sums.from(head * rows), packed.from(head * rows, step), rows,
-                                                         step_values, word, width);
-    });
-  });
+  values.read(next,
+              [=, sums = buffers.sums](Index step, Index head, StepRows step_values, auto prefetch_more) INLINE_LAMBDA {
+                for_each_chunk<kRegisters / 2 / kStepKeys>(width, [=](Index word, auto vectors) INLINE_LAMBDA {
+                  prefetch_more(vectors * kLanes * kElementsPerWord * sizeof(Element));
+                  skinny_pv_microkernel<kStepKeys, vectors, Element>(
+                      sums.from(head * rows), packed.from(head * rows, step), rows, step_values, word, width);
+                });
+              });
 }
 
 // result[i] = row_scale[i] * result[i] + the sum over j of weights[i][j] * values[j]. A stream in consecutive order

@@ -1,5 +1,6 @@
 """The decode kernel in every build: its streams of rows, its 8-bit conversions, and its splits of the keys."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -99,4 +100,18 @@ def test_gradients_are_precise_over_several_splits(threads):
     inputs["query"] *= 4
     inputs["key"] += 2
     inputs["value"] += 30
+    check(CPU, inputs)
+
+
+@pytest.mark.parametrize("option", ["mask", "mask_mod", "bias", "dropout"])
+def test_each_head_of_a_tile_has_its_own_mask_and_scores(option):
+    """Without these options, the first head's masks serve for all the heads that share a tile."""
+    rng, inputs = np.random.default_rng(0), make_inputs(1, 2, 192, heads=4, key_heads=2, dim=32, dtype=jnp.bfloat16)
+    inputs |= {
+        "mask": {"mask": rng.random((1, 4, 2, 192)) < np.array([1, 0.5, 0.2, 1])[:, None, None]},
+        "mask_mod": {"mask_mod": lambda batch, head, query, key: key >= 50 * head},
+        "bias": {"bias": rng.standard_normal((1, 4, 1, 192), np.float32)},
+        "dropout": {"dropout_rate": 0.5, "dropout_rng": jax.random.key(0)},
+    }[option]
+    native.cpu.assume_threads(1)
     check(CPU, inputs)

@@ -90,6 +90,11 @@ def test_no_bit_depends_on_the_number_of_threads(queries, keys, dtype):
     check_on_threads(inputs, (1, 2, 7, 64))
 
 
+def test_nor_where_a_thread_takes_a_streak_of_heads():
+    inputs = make_inputs(23, 70, heads=3, dim=16, dtype=jnp.bfloat16) | {"key_value_seq_lengths": np.arange(23) * 3}
+    check_on_threads(inputs, (1, 2, 64))
+
+
 def test_nor_does_one_of_a_learned_gradient():
     inputs = make_inputs(1, 700, heads=2, dim=32, dtype=np.float32) | {"score_mod": by_both_tokens}
     inputs["learned"] = np.random.default_rng(0).standard_normal((2, 16), np.float32)
