@@ -6,19 +6,16 @@
 // visible keys get no work item.
 #pragma once
 
+#include "cpu/kernels/decode_plan.h"
 #include "cpu/kernels/gemm.h"
-#include "cpu/kernels/scheduling.h"
 #include "cpu/kernels/scores.h"
-#include "cpu/kernels/skinny_gemm.h"
+#include "cpu/kernels/skinny_pv.h"
+#include "cpu/kernels/skinny_qk.h"
 #include "cpu/kernels/softmax.h"
 #include "cpu/kernels/stored_kv.h"
 
 namespace jax_attn::cpu {
 namespace {
-
-// Consecutive heads are adjacent in memory, and a work item reads them together. It takes at most this many bytes of
-// each key, which is a memory page, and enough for full bandwidth.
-constexpr Index kMaxContiguousBytes = 4096;
 
 // Consecutive splits of the keys, for one pack of heads. Query i of a head is in row (head - heads.begin) * T + i of
 // the tile, where T is this example's query length.
@@ -35,10 +32,10 @@ class DecodeItem {
         item_keys_(Range{splits.begin * kKeysPerSplit, splits.end * kKeysPerSplit} & band_.keys),
         has_skinny_qk_(uses_skinny_qk(call, call.rows_for_kernel_choice(example))),
         has_few_rows_(has_few_rows(call, call.rows_for_kernel_choice(example))),
-        queries_(Panel::allocate(scratch, kTile + kSpareQueryRows, words_for(call.query.width))),
+        queries_(Panel::allocate(scratch, kTile + kSpareRows, words_for(call.query.width))),
         keys_(Panel::allocate_tile(scratch, transposed_rows(call.key.width))),
         values_(Panel::allocate(scratch, words_for(kTile), call.value.width)),
-        scores_(Panel::allocate_tile(scratch)),
+        scores_(Panel::allocate_tile(scratch, kTile + kSpareRows)),
         scales_(Panel::allocate_tile(scratch)),
         pack_buffer_(Panel::allocate_tile(scratch)),
         kv_tiles_(call, example, band_.min_diagonal),
@@ -91,8 +88,9 @@ class DecodeItem {
     kv_tiles_.next().prefetch_scales(call_.key_scales);
     has_few_rows_ ? stream_qk() : pack_and_multiply_qk();
     apply_scales(call_.key_scales);
-    const bool is_plain = !has_own_masks && is_full[0] && band_.queries.end == length_;
-    for (Index head = heads_.begin; head < heads_.end && !(is_plain && options_.score_transform.only_masks()); ++head) {
+    const bool is_unmasked = !has_own_masks && is_full[0] && band_.queries.end == length_;
+    const bool keeps_scores = is_unmasked && options_.score_transform.only_masks();
+    for (Index head = heads_.begin; head < heads_.end && !keeps_scores; ++head) {
       const Panel head_rows = scores_.from(row_of(head));
       options_.score_transform.apply(subtile_of(head), head_rows);
       std::fill(head_rows[band_.queries.end], head_rows[length_], -kInfinity);
@@ -150,15 +148,15 @@ class DecodeItem {
   // Computes Q K^T into `scores_`. The prefetches run on into the same tile's values.
   void stream_qk() {
     const HeadRows values = kv_tiles_.current().rows(call_.value, key_heads_);
+    // Runs make the order of the sum depend on how the tile was trimmed, and so on the masks of the other heads in it.
+    const bool is_in_order = call_.is_batch_invariant || options_.masks.depends_on_head();
     // Long steps cost nothing if they are not cut into runs, or if the values are in the cache already.
-    const Index step_size =
-        call_.is_batch_invariant || is_latent() ? kLongStep : skinny_keys(bytes_of(call_.value.dtype));
+    const Index step_size = is_in_order || is_latent() ? kLongStep : skinny_keys(bytes_of(call_.value.dtype));
     if (values.count % step_size != 0 && !zeros_) {
       zeros_ = scratch_.allocate<std::byte>(values.bytes());
       std::memset(zeros_, 0, values.bytes());
     }
-    value_stream_.start(values, step_size, call_.is_batch_invariant ? RowStream::kConsecutive : RowStream::kRuns,
-                        zeros_);
+    value_stream_.start(values, step_size, is_in_order ? RowStream::kConsecutive : RowStream::kRuns, zeros_);
     (has_skinny_qk_ ? skinny_qk : ordered_qk)(scores_, queries_, call_.group_size() * length_, key_stream_,
                                               value_stream_, options_.score_transform.scale_of(example_));
   }
@@ -210,64 +208,6 @@ class DecodeItem {
   const SkinnyBuffers skinny_buffers_;
   Scratch& scratch_;
   std::byte* zeros_ = nullptr;  // A row that pads the values.
-};
-
-// The work items of a call, in order. A head pack is the set of heads that share a tile. Its items share out its
-// splits.
-struct DecodePlan {
-  struct Item {
-    Index example;
-    Range heads, splits;
-    Index head_pack;
-    Range partials;       // The indices of the head pack's partial results. Empty if it has a single item.
-    Index partial_index;  // The index of the result of this item's first split.
-  };
-  std::vector<Item> items;
-  Index head_packs = 0, partial_count = 0, max_rows = 0;
-  double cost = 0;
-
-  DecodePlan(const Call& call, const Masks& masks, const Workers& workers) {
-    std::vector<Range> splits(call.batch);
-    Index all_splits = 0;
-    for (Index example = 0; example < call.batch; ++example) {
-      if (!call.is_short(example) || call.rows_of(example) == 0) continue;
-      const Band band = masks.band_of(example);
-      const Range visible_range = band.visible_keys(band.queries);
-      splits[example] = visible_range.empty() ? Range{0, 1} : intervals_covering(visible_range, kKeysPerSplit);
-      all_splits += splits[example].size();
-      cost += estimate_cost(call, 1, call.rows_of(example), visible_range.size(), visible_range.size(), 1);
-    }
-    for (Index example = 0; example < call.batch; ++example) {
-      if (!splits[example].empty()) add(call, example, splits[example], all_splits, workers.threads_for(cost));
-    }
-  }
-
- private:
-  void add(const Call& call, Index example, Range splits, Index all_splits, Index threads) {
-    // A head pack holds whole GQA groups, unless not even one group fits a tile.
-    const Index length = call.rows_of(example), heads_per_tile = kTile / length,
-                unit = std::min(call.group_size(), heads_per_tile);
-    const Index max_units = std::min(heads_per_tile / unit, kMaxContiguousBytes / call.key.head_stride);
-    const BlockPartition blocks(ceil_div(call.heads, unit), max_units, all_splits, threads);
-    // An item's first tile cannot be prefetched, so items are as long as leaves each thread a good many.
-    constexpr Index kItemsPerThread = 8;
-    const Index most_splits = threads > 1 ? all_splits * blocks.count / (kItemsPerThread * threads) : splits.size();
-    const Index item_splits = ceil_div(splits.size(), ceil_div(splits.size(), std::max<Index>(most_splits, 1)));
-    const Index pack_heads = blocks.size * unit, partials_per_pack = item_splits < splits.size() ? splits.size() : 0;
-    max_rows = std::max(max_rows, round_up(pack_heads * length, kLanes));
-    for (Index split = splits.begin; split < splits.end; split += item_splits) {
-      for (Index number = 0; number < blocks.count; ++number) {
-        const Index first = partial_count + number * partials_per_pack;
-        items.push_back({example,
-                         nth_interval(number, pack_heads) & Range{0, call.heads},
-                         Range{split, split + item_splits} & splits,
-                         head_packs + number,
-                         {first, first + partials_per_pack},
-                         first + split - splits.begin});
-      }
-    }
-    head_packs += blocks.count, partial_count += blocks.count * partials_per_pack;
-  }
 };
 
 void run_decode(const Call& call, const Workers& workers) {

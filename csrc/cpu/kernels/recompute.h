@@ -3,7 +3,7 @@
 
 #include "cpu/kernels/gemm.h"
 #include "cpu/kernels/scores.h"
-#include "cpu/kernels/skinny_gemm.h"
+#include "cpu/kernels/skinny_qk.h"
 
 namespace jax_attn::cpu {
 namespace {

@@ -9,6 +9,7 @@ import jax_attn
 from jax_attn._extension import native
 from support import pools
 from support.harness import Backend, assert_matches_reference, check, make_inputs
+from support.threads import check_on_threads
 
 CPU = Backend("cpu")
 EIGHT_BITS = pytest.mark.parametrize("stored", [pools.INT8, pools.FLOAT8], ids=str)
@@ -115,3 +116,18 @@ def test_each_head_of_a_tile_has_its_own_mask_and_scores(option):
     }[option]
     native.cpu.assume_threads(1)
     check(CPU, inputs)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_no_bit_depends_on_which_heads_share_a_tile(dtype):
+    """With more threads a tile has fewer heads, and is trimmed to the keys that those heads see."""
+    inputs = make_inputs(1, 1, 500, heads=16, key_heads=8, dim=128, dtype=dtype)
+    inputs["mask"] = np.arange(500) % 64 < 4 * np.arange(1, 17)[None, :, None, None]
+    check_on_threads(inputs, (1, 2, 64))
+
+
+def test_a_full_tile_of_rows_over_8_bit_values(variant):
+    """The weights are read in whole vectors, so under the sanitizers this finds a tile without room after it."""
+    sizes = {"heads": 64, "key_heads": 8, "dim": 64}
+    native.cpu.assume_threads(1)
+    pools.Pool([64], [1], dtype=jnp.bfloat16, stored=pools.INT8, scales="heads", **sizes).check(CPU, ragged=False)

@@ -33,6 +33,6 @@ builds_on neoverse-n1 "neon, portable"
 builds_on $modern "neon_bf16, neon, portable"
 
 if [[ $# == 0 ]]; then
-  set -- tests/backends/cpu/test_{variants,tiny,documents,programs,packed}.py -m "not slow" -k "not million and not threads"
+  set -- tests/backends/cpu/test_{variants,decoding,tiny,documents,programs,packed}.py -m "not slow" -k "not million and not threads"
 fi
 on $modern -m pytest -q -p no:cacheprovider "$@"
