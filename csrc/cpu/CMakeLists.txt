@@ -5,7 +5,7 @@ if(JAX_ATTN_SANITIZE)
   target_link_options(_native PRIVATE ${sanitizers})
 endif()
 
-add_library(cpu_host OBJECT call.cc handlers.cc program.cc variants.cc workers.cc)
+add_library(cpu_host OBJECT call.cc handlers.cc program.cc scatter.cc variants.cc workers.cc)
 target_sources(_native PRIVATE bindings.cc)
 target_link_libraries(_native PRIVATE cpu_host)
 

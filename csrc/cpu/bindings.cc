@@ -3,6 +3,7 @@
 
 #include "cpu/handlers.h"
 #include "cpu/program.h"
+#include "cpu/scatter.h"
 #include "cpu/variants.h"
 
 namespace jax_attn::cpu {
@@ -11,6 +12,7 @@ void bind(pybind11::module_ module) {
   module.attr("forward") = pybind11::capsule(reinterpret_cast<void*>(forward_handler));
   module.attr("tangent") = pybind11::capsule(reinterpret_cast<void*>(tangent_handler));
   module.attr("backward") = pybind11::capsule(reinterpret_cast<void*>(backward_handler));
+  module.attr("scatter") = pybind11::capsule(reinterpret_cast<void*>(scatter_handler));
   module.attr("SHORT_QUERY") = Call::kShortQuery;
   module.attr("RESIDENT_BYTES") = Call::kResidentBytes;
   module.attr("TILE") = kTile;
