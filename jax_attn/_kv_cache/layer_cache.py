@@ -86,7 +86,7 @@ class LayerCache:
         tokens = dict(zip(buffer_names(self.spec), (key, value), strict=False))
         for name, scales in zip(tuple(tokens), SCALES, strict=False):
             if scales in self.variables:
-                tokens[name], own = quantise(tokens[name], self.variables[name].dtype)
+                tokens[name], own = quantise(self.variables[name].dtype, tokens[name])
                 tokens[scales] = own[..., 0]
         changed = {
             name: write_tokens(self.axes.layout, self.variables[name], x, slots, pages, self.layer)

@@ -257,16 +257,16 @@ def _append(pages: Array, tokens: Array, scales: Array | None, batch: PagedBatch
     if scales is None:
         return write(pages, poisoned)
     if scales.ndim > 1:
-        stored, own = quantise(poisoned, pages.dtype)
+        stored, own = quantise(pages.dtype, poisoned)
         return write(pages, stored), write(scales, own[..., 0])
 
     fixed = jnp.expand_dims(scales, (*range(tokens.ndim - 1 - scales.ndim), -1))
     if pages.dtype != np.int8:  # An infinity must not saturate.
-        stored, _ = quantise(jnp.where(jnp.isfinite(poisoned), poisoned, jnp.nan), pages.dtype, fixed)
+        stored, _ = quantise(pages.dtype, jnp.where(jnp.isfinite(poisoned), poisoned, jnp.nan), fixed)
         return write(pages, stored), scales
     # int8 has no NaN, so only the scale can say that a token was not finite.
     is_lost = (is_owned & ~jnp.isfinite(tokens)).any(axis=(*range(tokens.ndim - 1 - scales.ndim), -1))
-    return write(pages, quantise(tokens, pages.dtype, fixed)[0]), jnp.where(is_lost, jnp.nan, scales)
+    return write(pages, quantise(pages.dtype, tokens, fixed)[0]), jnp.where(is_lost, jnp.nan, scales)
 
 
 def _row_flags(batch: PagedBatch, shape: tuple[int, ...]) -> tuple[Array, Array]:
