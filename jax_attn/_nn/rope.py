@@ -89,12 +89,20 @@ def _rotate(
         reads_axis = np.expand_dims(np.array(axes) == axis, tuple(range(x.ndim - 1)))
         positions = jnp.where(reads_axis, coordinates[..., axis : axis + 1], positions)
     angles = positions * jnp.expand_dims(jnp.asarray(table, wide), range(x.ndim - 1))
-    cos, sin = (wave(angles) * jnp.asarray(scale, wide) for wave in (jnp.cos, jnp.sin))
+    cos, sin = (_computed_once(wave(angles) * jnp.asarray(scale, wide)) for wave in (jnp.cos, jnp.sin))
     pair_axis, paired = (-1, (pairs, 2)) if interleaved else (-2, (2, pairs))
     a, b = jnp.unstack(x[..., : 2 * pairs].astype(wide).reshape(*x.shape[:-1], *paired), axis=pair_axis)
     halves = [_rounded(a * cos) - _rounded(b * sin), _rounded(b * cos) + _rounded(a * sin)]
     rotated = jnp.stack(halves, axis=pair_axis).reshape(*x.shape[:-1], 2 * pairs)
     return jnp.concatenate([rotated.astype(x.dtype), x[..., 2 * pairs :]], axis=-1)
+
+
+def _computed_once(wave: Array) -> Array:
+    """Divides by 1. XLA takes a sine for cheap, and would compute it again for each head, which it does to no division.
+
+    An optimization barrier would not do: on a CPU it is gone by the time that operations are fused.
+    """
+    return wave / jnp.where(jnp.isnan(wave), wave.dtype.type(np.nan), wave.dtype.type(1))
 
 
 def _rounded(product: Array) -> Array:

@@ -1,5 +1,7 @@
 """`apply_rope` against complex products in NumPy."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,3 +75,15 @@ def test_it_keeps_a_narrow_dtype_but_computes_its_angles_in_float32_and_takes_a_
 def test_bad_arguments(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jax.eval_shape(lambda: apply_rope(**{"x": X, "positions": POSITIONS} | arguments))
+
+
+@pytest.mark.interface
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_sines_are_computed_once_for_all_heads(has_gradient):
+    def run(x, positions):
+        rotated, pull_back = jax.vjp(lambda x: apply_rope(x, positions), x)
+        return pull_back(x) if has_gradient else rotated
+
+    text = jax.jit(run).lower(np.zeros((2, 5, 37, 64), np.float32), POSITIONS).compile().as_text()
+    with_waves = [computation for computation in text.split("\n\n") if re.search(r" (co)?sine\(", computation)]
+    assert with_waves and not any(",37," in computation for computation in with_waves)
