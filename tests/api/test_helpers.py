@@ -54,3 +54,10 @@ def test_positions_in_a_jax_array_must_fit_int32_too():
     x = jnp.zeros((1, 2, 1, 8))
     with pytest.raises(ValueError, match="`query_positions` must fit int32"):
         jax_attn.dot_product_attention(x, x, x, is_causal=True, query_positions=jnp.uint32(np.uint32([2**31, 0])))
+
+
+@pytest.mark.parametrize("parts", [2, 8])
+def test_merging_copies_no_part(parts):
+    output, log_sum_exp = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((512, 8, 128), (512, 8)))
+    program = jax.jit(jax_attn.merge_attention).lower([output] * parts, [log_sum_exp] * parts).compile()
+    assert program.memory_analysis().temp_size_in_bytes < output.size
