@@ -14,7 +14,7 @@ from jax_attn._api.keywords import Arguments
 from jax_attn._api.running import OutputSpec
 from jax_attn._core import same_program
 from jax_attn._mods.options import MaskMod, ScoreMod
-from jax_attn._mods.tracing.frontend import add_mods
+from jax_attn._mods.tracing.eager import add_mods
 from jax_attn._mods.tracing.hoisted import ShardPositions
 from jax_attn._problem import Arrays, CallShape, Config, MeshAxes, Operand, Option, Problem, meshes
 from jax_attn._problem.operands import INPUTS, KEY, QUERY

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 
 from jax_attn._mods.options import Mod, ScoreMod
-from jax_attn._mods.program.builder import Unsupported, scalar_type
+from jax_attn._mods.program.builder import Unsupported, scalar, scalar_type
 from jax_attn._mods.program.ir import dtype_of
 from jax_attn._mods.tracing import custom_rules, features, mistakes, products
 from jax_attn._mods.tracing.hoisted import ARGUMENTS, Hoisted, Hoister, ShardPositions
@@ -34,14 +34,13 @@ def add_mods(
 ) -> tuple[Arrays, OptionValues]:
     """Compiles the user's `functions`, and returns query, key and value, and `options` with theirs appended.
 
-    A `score_mod` may give the query and the key more features.
+    A function may be given as its jaxpr, from `trace`. A `score_mod` may give the query and the key more features.
     """
     options = dict(options)
     for mod_type, function in functions.items():
-        if function is None:
-            continue
         hoister = RaggedHoister(call, options) if Ragged() in options else Hoister(call, options, reproducible, shard)
-        evaluator, jaxpr = PartialEvaluator(mod_type, hoister), _trace(mod_type, function, hoister)
+        evaluator, positions = PartialEvaluator(mod_type, hoister), (hoister.queries["query"], hoister.keys["key"])
+        jaxpr = function if isinstance(function, ClosedJaxpr) else trace(mod_type, function, call, positions)
         try:
             if mod_type is ScoreMod:
                 arrays, options, result = _evaluate_score_mod(evaluator, jaxpr, arrays, options)
@@ -55,8 +54,9 @@ def add_mods(
     return custom_rules.refuse_derivatives(arrays, options)
 
 
-def _trace(mod_type: type[Mod], function: Any, hoister: Hoister) -> ClosedJaxpr:
-    is_score_mod, dtype = mod_type is ScoreMod, hoister.call.accumulation_dtype
+def trace(mod_type: type[Mod], function: Any, call: CallShape, positions: Sequence[Array] = ()) -> ClosedJaxpr:
+    """Traces a function on scalars. On a mesh, it needs the `positions` of the queries and of the keys."""
+    is_score_mod, dtype = mod_type is ScoreMod, call.accumulation_dtype
     names = ("score",) * is_score_mod + ARGUMENTS
     try:
         inspect.signature(function).bind(*names)
@@ -81,8 +81,10 @@ def _trace(mod_type: type[Mod], function: Any, hoister: Hoister) -> ClosedJaxpr:
             )
         return jnp.asarray(result).astype(dtype if is_score_mod else bool)
 
+    if not positions:  # There is no mesh, so the types alone will do, which saves making arrays.
+        return jax.make_jaxpr(call_and_check)(*[scalar(dtype)] * is_score_mod, *[scalar(np.int32)] * len(ARGUMENTS))
     zero = jnp.zeros((), np.int32)
-    query, key = (meshes.varying_as([jax.typeof(x)], zero) for x in (hoister.queries["query"], hoister.keys["key"]))
+    query, key = (meshes.varying_as([jax.typeof(x)], zero) for x in positions)
     return jax.make_jaxpr(call_and_check)(*[jnp.zeros((), dtype)] * is_score_mod, zero, zero, query, key)
 
 

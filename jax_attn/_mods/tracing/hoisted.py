@@ -127,6 +127,10 @@ class Hoister:
         """Applies `function` at each example, head and position. `result` has the shape and dtype that it returns."""
         return _derive(result, functools.partial(self._vmap, function), *inputs)
 
+    def map_elementwise(self, function: Callable[..., Array], result: Shaped, inputs: Iterable[Hoisted]) -> Hoisted:
+        """`map`, for a function of scalars that broadcasts axes of size 1 by itself. It is traced much faster."""
+        return _derive(result, function, *inputs)
+
     def elements(self, vector: Hoisted) -> list[Hoisted]:
         """Splits a vector into its scalars, in row-major order."""
 

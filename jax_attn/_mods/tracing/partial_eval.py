@@ -23,7 +23,7 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jax.typing import DTypeLike
 
-from jax_attn._mods.jaxprs import CALLS, CUSTOM_RULE_CALLS, IDENTITIES, avals, eval_equation, is_from_jax
+from jax_attn._mods.jaxprs import CALLS, CUSTOM_RULE_CALLS, IDENTITIES, avals, eval_equation, is_float, is_from_jax
 from jax_attn._mods.options import MaskMod, Mod, ScoreMod
 from jax_attn._mods.program.builder import Builder, Unsupported, scalar, scalar_type
 from jax_attn._mods.program.ir import dtype_of
@@ -35,6 +35,7 @@ from jax_attn._mods.tracing.lookups import TableView, TracedValue, match_indexin
 from jax_attn._problem import Shaped
 
 _INLINED_LITERALS = (0, 1, -1, np.inf, -np.inf)  # Others are operands, so that another value needs no other kernel.
+_INDEX_ARITHMETIC = {"add", "sub", "mul", "div", "rem", "neg", "min", "max", "and", "or", "not", *wide.COMPARISONS}
 
 
 class PartialEvaluator(Builder[TracedValue]):
@@ -174,10 +175,12 @@ class PartialEvaluator(Builder[TracedValue]):
 
         guard = self._rules.guard_hoisted_call if name in CUSTOM_RULE_CALLS else guard_gradient
         shift = self._shift_of(name, inputs)
+        is_on_indices = name in _INDEX_ARITHMETIC and not any(x.shape or is_float(x) for x in inputs)
+        apply = self.hoister.map_elementwise if is_on_indices else self.hoister.map
 
         def result(number: int, aval: Shaped) -> Hoisted:
             operation = guard(equation, lambda *arrays: eval_equation(equation, *arrays)[number], inputs)
-            value = self.hoister.map(operation, aval, inputs)
+            value = apply(operation, aval, inputs)
             return value if shift is None else replace(value, shift=shift)
 
         return list(itertools.starmap(result, enumerate(avals(equation.outvars))))
