@@ -200,9 +200,12 @@ def dot_product_attention(
     return run_call(config, output_spec, arrays)
 
 
+_SIGNATURE = inspect.signature(dot_product_attention)
+
+
 def with_defaults(*positional: object, **named: object) -> dict[str, Any]:
     """Every argument of a call of `dot_product_attention`, by name."""
-    bound = inspect.signature(dot_product_attention).bind(*positional, **named)
+    bound = _SIGNATURE.bind(*positional, **named)
     bound.apply_defaults()
     return bound.arguments
 

@@ -75,6 +75,8 @@ def one_of(name: str, value: object, choices: Collection[Choice]) -> Choice:
 
 
 def array(name: str, value: object) -> Array:
+    if isinstance(value, Array):  # `asarray` would take several microseconds to find that out.
+        return value
     try:
         return jnp.asarray(value)
     except (TypeError, ValueError) as error:

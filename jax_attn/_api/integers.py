@@ -16,6 +16,8 @@ INT32 = np.iinfo(np.int32)
 
 def as_integers(name: str, value: object) -> IntegerArray:
     """Checks that `value` holds integers. Host values stay in NumPy, since JAX would silently truncate 64-bit ones."""
+    if isinstance(value, Array) and value.dtype == np.int32:
+        return value
     on_host = not any(isinstance(leaf, Array) or jax.export.is_symbolic_dim(leaf) for leaf in jax.tree.leaves(value))
     try:
         array = np.asarray(value) if on_host else jnp.asarray(value)
@@ -44,7 +46,9 @@ def clamp(values: IntegerArray, lowest: int = INT32.min, highest: int = INT32.ma
     if jax.export.is_symbolic_dim(highest):
         return jnp.minimum(clamp(values, lowest), jnp.asarray(highest, jnp.int32))
     own = jnp.iinfo(values.dtype)
-    return jnp.asarray(values.clip(max(lowest, own.min), min(highest, own.max)).astype(np.int32))
+    if lowest > own.min or highest < own.max:
+        values = values.clip(max(lowest, own.min), min(highest, own.max))
+    return jnp.asarray(values.astype(np.int32))
 
 
 def within_int32(name: str, values: IntegerArray) -> Array:

@@ -27,7 +27,10 @@ def checked_inputs(given: Arrays, layout: Layout) -> Arrays:
             )
 
     rank, first = max(4, *(x.ndim for x in given.values())), layout.batch_axis
-    arrays = {operand: jnp.expand_dims(x, range(first, first + rank - x.ndim)) for operand, x in given.items()}
+    arrays = {
+        operand: x if x.ndim == rank else jnp.expand_dims(x, range(first, first + rank - x.ndim))
+        for operand, x in given.items()
+    }
     query, key, value = (x.shape for x in arrays.values())
     length, heads = layout.length_axis, layout.head_axis
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_attn._api import arguments, checks, integers
+from jax_attn._api import arguments, checks, eager_calls, integers
 from jax_attn._api.arguments import PreparedCall
 from jax_attn._api.attention import with_defaults
 from jax_attn._api.defaults import Name
@@ -79,7 +79,12 @@ def varlen_attention(
         ValueError: If the cumulative lengths do not start at 0, fall, or pass the end of their array. If they are
             traced, the output is NaN instead.
     """
-    config, arrays, output_spec = prepare(query, key, value, cu_seqlens_q, cu_seqlens_k, **options)
+    given = {"query": query, "key": key, "value": value, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    return eager_calls.run(_attend_to_packed, **given, **options)
+
+
+def _attend_to_packed(**given: object) -> AttentionResult:
+    config, arrays, output_spec = prepare(**given)
     return run_call(config, output_spec, arrays)
 
 
@@ -107,7 +112,7 @@ def prepare(*positional: object, **named: object) -> PreparedCall:
         options |= {"query_positions": tokens.query_positions, "key_value_positions": tokens.key_positions}
     options = _with_slopes_of_sequences(options, query_bounds.shape[0] - 1, query.shape[layout.head_axis])
     options |= {name: tokens.with_own_indices(options.get(name)) for name in ("score_mod", "mask_mod")}
-    if integers.if_known((query_bounds, key_bounds)) is None:
+    if integers.if_known((query_bounds, key_bounds)) is None and not eager_calls.defer_check(lambda: ~tokens.is_valid):
         options["sinks"] = _poisoning_sinks(options.get("sinks"), tokens.is_valid)
 
     own: OptionValues = {

@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import Sharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_attn._api import checks, integers
+from jax_attn._api import checks, eager_calls, integers
 from jax_attn._api.keywords import CommonOptions, Integers
 from jax_attn._api.result_types import as_result, attention_method
 from jax_attn._api.running import AttentionResult
@@ -142,6 +142,17 @@ class KVCache:
                 to page `page_table[b, n // page_size]`.
             layer: The layer's index, if the cache was created with `layers`. It may be traced.
         """
+        return eager_calls.run(type(self)._append, **locals())
+
+    def _append(
+        self,
+        key: ArrayLike,
+        value: ArrayLike | None,
+        lengths: object,
+        positions: object,
+        page_table: object,
+        layer: object,
+    ) -> Self:
         if (value is None) != (self.spec.latent_dim is not None):
             raise ValueError("Pass `value` unless the cache is latent. Then the values are part of the keys.")
         key = self._checked_tokens("key", key, layer)
@@ -190,6 +201,12 @@ class KVCache:
         known = AttendOptions.__annotations__.keys() - {"key_value_seq_lengths"}
         if unknown := options.keys() - known:
             raise TypeError(f"`KVCache.attend` takes no `{min(unknown)}`. Its options are {', '.join(sorted(known))}.")
+        given = {"self": self, "query": query, "is_causal": is_causal, "page_table": page_table, "layer": layer}
+        return eager_calls.run(KVCache._attend, **given, **options)
+
+    def _attend(
+        self, query: ArrayLike, is_causal: object, page_table: object, layer: object, **options: object
+    ) -> AttentionResult:
         query, is_cross = self._checked_tokens("query", query, layer), self.spec.kind == "cross"
         given: dict[str, object] = {name: x for name, x in options.items() if x is not None} | self.layout.keywords
         given["is_causal"] = not is_cross if is_causal is None else checks.flag("is_causal", is_causal)

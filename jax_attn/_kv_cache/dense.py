@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_attn._api import eager_calls
 from jax_attn._kv_cache.layer_cache import CacheRead, Chunk, LayerCache, mask_covers, raise_if_known, window_left
 from jax_attn._kv_cache.page_table import PagedBatch, PoolShape
 from jax_attn._problem.masks import UNLIMITED
@@ -22,8 +23,12 @@ def append(cache: LayerCache, key: Array, value: Array, lengths: Array | int) ->
         return cache.write(key, value, slots).set(cache_index=index)
 
     batch = _paged_batch(cache, index, lengths)
-    if not isinstance(index, jax.core.Tracer):
-        _require_pages(~batch.readable_lengths(0)[0] & (batch.rows > 0), batch.pool.pages)
+
+    def lacks_page() -> Array:
+        return ~batch.readable_lengths(0)[0] & (batch.rows > 0)
+
+    if not eager_calls.defer_check(lacks_page) and not isinstance(index, jax.core.Tracer):
+        _require_pages(lacks_page(), batch.pool.pages)
     pages, slots = (jnp.moveaxis(x, 1, axes.layout.token_axis) for x in batch.pages_and_slots((*axes.batch, size)))
     return cache.write(key, value, slots, pages).set(cache_index=index)
 

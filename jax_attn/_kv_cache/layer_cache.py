@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._api import integers
+from jax_attn._api import eager_calls, integers
 from jax_attn._kv_cache.batch_layout import BatchLayout
 from jax_attn._kv_cache.spec import SCALES, CacheSpec, buffer_names
 from jax_attn._kv_cache.writer import quantise, write_tokens
@@ -112,6 +112,7 @@ class LayerCache:
 
     def require_room(self, index: Array, lengths: Array | int) -> None:
         """Raises if `index` is past the end. Under `jit` all that is known is the size of a chunk without padding."""
+        eager_calls.defer_check(lambda: index > self.capacity)
         most = lengths if isinstance(lengths, int) else 0
         most = most if isinstance(index, jax.core.Tracer) else int(index.max(initial=0))
         if not jax.export.is_symbolic_dim(self.capacity) and most > self.capacity:
@@ -123,6 +124,7 @@ class LayerCache:
 
 def raise_if_known(is_invalid: Array, fault: str) -> None:
     """Raises if any example is invalid. A traced flag cannot raise, so the caller must also poison those examples."""
+    eager_calls.defer_check(lambda: is_invalid)
     if not isinstance(is_invalid, jax.core.Tracer) and is_invalid.any():
         raise ValueError(f"{int(is_invalid.sum())} of the examples {fault}")
 

@@ -96,7 +96,7 @@ class StoredKV(NamedTuple):
     With a `layer`, the keys, the values and their scales have a leading axis of layers.
     """
 
-    key: Array  # Laid out as for `dot_product_attention`; or with a `page_table`, as `merge_page_axes` returns it.
+    key: Array  # Laid out as for `dot_product_attention`; a pool needs `merge_page_axes` before it is run.
     value: Array | int  # For MLA, an integer: how many of the key's leading features are the value.
     key_scales: Array | None  # Laid out as the keys, with a head dim of 1. Any axis but the heads may have size 1.
     value_scales: Array | None

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._api import checks, integers
+from jax_attn._api import checks, eager_calls, integers
 from jax_attn._problem import meshes
+from jax_attn._problem.masks import UNLIMITED
 from jax_attn._problem.positions import excess
 from jax_attn._problem.storage import owners_of
 
@@ -56,6 +57,7 @@ def checked_layer(name: str, given: object, layers: int) -> Array:
         raise ValueError(f"`{name}` must be one integer, got shape {layer.shape}.")
     if (known := integers.if_known(layer)) is not None and not 0 <= known < layers:
         raise ValueError(f"`{name}` is {known}, but the cache has {layers} layers. Count them from 0.")
+    eager_calls.defer_check(lambda: jnp.asarray((layer < 0) | (layer >= layers)))
     return integers.clamp(layer)
 
 
@@ -182,6 +184,7 @@ def require_valid_batch(
 
     `call_rows` is the length of the call's token axis. `lookback` is None if it is traced. See `PagedBatch.are_valid`.
     """
+    eager_calls.defer_check(lambda: ~batch.are_valid(UNLIMITED if lookback is None else lookback, rows_are_tokens))
     (sequences, entries), pool = batch.page_table.shape, batch.pool
     table, lengths = (_known(given[name]) for name in ("page_table", "key_value_seq_lengths"))
     rows = _rows_of_each_sequence(given, call_rows) if isinstance(call_rows, int) else None  # It may be symbolic.

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, NotRequired, TypedDict, Unpack, overload
+from typing import NotRequired, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_attn._api import checks, integers
+from jax_attn._api import checks, eager_calls, integers
 from jax_attn._api.arguments import PreparedCall
 from jax_attn._api.attention import with_defaults
 from jax_attn._api.defaults import Name
@@ -23,8 +23,10 @@ from jax_attn._kv_cache.page_table import PagedBatch, PoolShape, require_valid_b
 from jax_attn._kv_cache.writer import quantise, write_tokens
 from jax_attn._problem import Arrays, Config, Layout, meshes
 from jax_attn._problem.masks import KEY_LENGTHS, LEFT_SIDES, Left
-from jax_attn._problem.operands import QUERY, accumulation_dtype
-from jax_attn._problem.storage import STORED_DTYPES
+from jax_attn._problem.operands import KEY, QUERY, VALUE, accumulation_dtype
+from jax_attn._problem.storage import STORED_DTYPES, KeyScales, ValueScales
+
+_LEAST_SCALE = np.finfo(np.float32).tiny
 
 
 class PagedOptions(TypedDict, total=False):
@@ -94,35 +96,48 @@ def paged_attention(
             sequences give NaN instead. See [Invalid inputs][invalid-inputs].
     """
     given = dict(locals())
-    (config, arrays, output_spec), batch = prepare(given)
-    is_causal, window = bool(is_causal), config.find(Left) or Left()
+    return eager_calls.run(_attend_to_pages, **(given.pop("options") | given))
+
+
+def _attend_to_pages(**given: object) -> AttentionResult:
+    (config, arrays, output_spec), batch = _prepare_with_page_axes(given)
+    is_causal, window = bool(given["is_causal"]), config.find(Left) or Left()
     lookback = None if window.operands else window.side
-    require_valid_batch(given | dict(options), batch, arrays[QUERY].shape[1], lookback, rows_are_tokens=is_causal)
+    require_valid_batch(given, batch, arrays[QUERY].shape[1], lookback, rows_are_tokens=is_causal)
     return _run_paged(config, output_spec, is_causal, arrays, batch)
 
 
-def bind_arguments(*positional: object, **named: object) -> dict[str, Any]:
-    """Every argument of a call of `paged_attention`, by name."""
+_PARAMETERS = inspect.signature(paged_attention).parameters.keys() - {"options"}
+
+
+def bind_arguments(*positional: object, **named: object) -> dict[str, object]:
+    """Every argument of a call of `paged_attention` by name, and the options that it was given."""
     found = inspect.signature(paged_attention).bind(*positional, **named)
     found.apply_defaults()
-    return found.arguments
+    return {**found.arguments.pop("options"), **found.arguments}
 
 
-def prepare(given: Mapping[str, Any]) -> tuple[PreparedCall, PagedBatch]:
+def prepare(given: Mapping[str, object]) -> tuple[PreparedCall, PagedBatch]:
     """Checks every argument, except for the values in the page table, the lengths and the starts."""
-    options, known = dict(given["options"]), PagedOptions.__annotations__
+    call, batch = _prepare_with_page_axes(given)
+    return call._replace(arrays=_merge_pools(call.arrays)), batch
+
+
+def _prepare_with_page_axes(given: Mapping[str, object]) -> tuple[PreparedCall, PagedBatch]:
+    """`prepare`, but the pools keep their shapes, since a reshape outside a program is a copy."""
+    options = {name: x for name, x in given.items() if name not in _PARAMETERS}
+    known = PagedOptions.__annotations__
     if unknown := options.keys() - known.keys():
         raise TypeError(f"`paged_attention` takes no `{min(unknown)}`. Its options are {', '.join(known)}.")
     query, key = checked_floats("query", given["query"]), _checked_pages("key_pages", given["key_pages"])
     pool = PoolShape.from_pages("key_pages", key, given["layer"] is not None)
-    batch = PagedBatch.from_arguments("query", query, pool, {**given, **options})
+    batch = PagedBatch.from_arguments("query", query, pool, given)
 
     value, value_scales = _checked_values(given, key)
     scales = (
         _checked_scales("key_scales", given["key_scales"], key),
         _checked_scales("value_scales", value_scales, key if isinstance(value, int) else value),
     )
-    key, value = merge_page_axes(key), value if isinstance(value, int) else merge_page_axes(value)
     stored = StoredKV(key, value, *scales, batch.layer, batch.page_table, pool.page_size, batch.starts)
     query = query if batch.starts is None else query[None]
     options |= {"key_value_seq_lengths": batch.lengths, "query_seq_lengths": batch.rows}
@@ -130,7 +145,14 @@ def prepare(given: Mapping[str, Any]) -> tuple[PreparedCall, PagedBatch]:
     return stored.prepare_call(query, rest), batch
 
 
-def _checked_values(given: Mapping[str, Any], key: Array) -> tuple[Array | int, object]:
+def _merge_pools(arrays: Arrays) -> Arrays:
+    """Gives the pools and their scales the axes that the kernels take."""
+    pools = {operand: arrays[operand] for operand in (KEY, VALUE)}
+    pools |= {each: arrays[each][..., None] for each in (*KeyScales.operands, *ValueScales.operands) if each in arrays}
+    return arrays | {operand: merge_page_axes(x) for operand, x in pools.items()}
+
+
+def _checked_values(given: Mapping[str, object], key: Array) -> tuple[Array | int, object]:
     """Returns the value pages, or for MLA how many of the keys' features are the value; and the values' scales."""
     width = given["value_head_dim"]
     if (given["value_pages"] is None) == (width is None):
@@ -154,7 +176,7 @@ def _run_paged(
 ) -> AttentionResult:
     left = arrays[LEFT_SIDES][0] if LEFT_SIDES in arrays else (config.find(Left) or Left()).side
     lookback = jnp.asarray(left, np.uint32)
-    arrays = arrays | {KEY_LENGTHS: batch.readable_lengths(lookback)[1]}  # So that no bad page is read.
+    arrays = _merge_pools(arrays) | {KEY_LENGTHS: batch.readable_lengths(lookback)[1]}  # So that no bad page is read.
     results = [x if batch.starts is None else x[0] for x in jax.tree.leaves(run_call(config, output_spec, arrays))]
     specs = tuple(jax.typeof(x).sharding.spec for x in results)
     return as_result(meshes.by_propagation(_fill_unserved_rows, specs, results, batch, lookback, is_causal=is_causal))
@@ -225,17 +247,21 @@ def append_to_pages(
         ValueError: If a token has no valid place in the pool, or a scale is invalid. If the value at fault is traced,
             `paged_attention` gives NaN for that sequence instead. See [Invalid inputs][invalid-inputs].
     """
-    given = dict(locals())
-    pages, tokens = _checked_pages("pages", pages), checks.real_array("tokens", tokens)
-    pool = PoolShape.from_pages("pages", pages, layer is not None)
+    return eager_calls.run(_check_and_append, **locals())
+
+
+def _check_and_append(**given: object) -> Array | tuple[Array, Array]:
+    pages, tokens = _checked_pages("pages", given["pages"]), checks.real_array("tokens", given["tokens"])
+    pool = PoolShape.from_pages("pages", pages, given["layer"] is not None)
+    scales = None if given["scales"] is None else checks.real_array("scales", given["scales"])
     batch = PagedBatch.from_arguments("tokens", tokens, pool, given)
     if tokens.shape[-2:] != pages.shape[-2:]:
         raise ValueError(f"`tokens` must have the heads and head dim of `pages`; got {tokens.shape} and {pages.shape}.")
     if scales is None and pages.dtype == np.int8:
         raise ValueError("int8 `pages` need `scales`. Pass float32 zeros, of the pages' shape without the head dim.")
     if scales is not None:
-        _checked_scales("scales", scales, pages)
-        scales = jnp.asarray(scales) if jnp.asarray(scales).ndim > 1 else _checked_fixed_scales("scales", scales)
+        _checked_scales("scales", given["scales"], pages)
+        scales = scales if scales.ndim > 1 else _checked_fixed_scales("scales", given["scales"])
         if scales.ndim > 1 and scales.dtype not in (np.float32, np.float64):
             raise TypeError(f"`scales` that are chosen for each token must be float32, got {scales.dtype}. Cast them.")
     require_valid_batch(given, batch, tokens.shape[-3], lookback=0, rows_are_tokens=True)
@@ -284,7 +310,7 @@ def _checked_pages(name: str, given: object) -> Array:
 
 
 def _checked_scales(name: str, given: object, pages: Array) -> Array | None:
-    """Returns the scales with the axes that `StoredKV` needs."""
+    """Returns the scales with the axes of the `pages` but the last. Those that they share have size 1."""
     if given is None:
         if pages.dtype == np.int8:
             raise ValueError(f"int8 pages need `{name}`: those that they were filled with.")
@@ -297,13 +323,13 @@ def _checked_scales(name: str, given: object, pages: Array) -> Array | None:
         )
     if scales.shape != each_token:
         scales = jnp.broadcast_to(_checked_fixed_scales(name, given), (1,) * (len(each_token) - 1) + each_token[-1:])
-    return merge_page_axes(scales[..., None])
+    return scales
 
 
 def _checked_fixed_scales(name: str, given: object) -> Array:
     """A scalar or [K], as floats. A scale of 0 would turn every token into 0, so a traced one becomes NaN."""
     known = integers.if_known(given)
-    if known is not None and not (np.isfinite(known) & (abs(known) >= np.finfo(np.float32).tiny)).all():
+    if known is not None and not (np.isfinite(known) & (abs(known) >= _LEAST_SCALE)).all():
         raise ValueError(
             f"`{name}` for all tokens must be finite and not 0, got {known}. Pass the largest magnitude that you "
             "expect, divided by the dtype's; or for a scale per token, an array of the pages' shape without the head "
@@ -311,4 +337,5 @@ def _checked_fixed_scales(name: str, given: object) -> Array:
         )
     scales = checks.real_array(name, given)
     scales = scales if jnp.issubdtype(scales.dtype, jnp.floating) else scales.astype(np.float32)
+    eager_calls.defer_check(lambda: ~jnp.isfinite(scales) | (abs(scales).astype(np.float32) < _LEAST_SCALE))
     return jnp.where(jnp.isfinite(scales) & (scales != 0), scales, jnp.nan)

@@ -1,4 +1,4 @@
-"""No public call compiles again when it is repeated eagerly with other values. Each compile is slow, and leaks."""
+"""Eager calls run few programs, and compile none when repeated with other values. Each compile is slow, and leaks."""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 import jax_attn
+from jax_attn._api import varlen as varlen_module
+from jax_attn._core import same_program
+from jax_attn._problem.tuning import Candidate, Winner
 from support.compilations import compilations
 
 pytestmark = pytest.mark.interface
@@ -216,3 +219,62 @@ def test_every_public_name_has_a_case_or_a_reason():
 def test_a_repeated_call_compiles_nothing(call):
     call(1)
     assert programs_made_by(call, 2) == []
+
+
+def first_calls():
+    """With sizes that no other test has, so that each operation would be a new program."""
+    x, pool, table = normal(0, 3, 7, 1, 6), normal(0, 9, 7, 1, 6), np.arange(9).reshape(3, 3)
+    packed, where = normal(0, 21, 1, 6), {"page_table": table, "key_value_seq_lengths": [7, 9, 20]}
+    rolling, stack = (
+        jax_attn.KVCache.create((3, 21, 1, 6), spec=spec, layers=layers)
+        for spec, layers in ((jax_attn.CacheSpec("rolling", np.int8, 21), None), (jax_attn.CacheSpec("paged"), 3))
+    )
+    in_stack = {"page_table": table[:, :2] // 2, "layer": 2}
+    return {
+        "varlen_attention": lambda: jax_attn.varlen_attention(packed, packed, packed, [0, 2, 9, 21], is_causal=True),
+        "paged_attention": lambda: jax_attn.paged_attention(x, pool, pool, key_scales=0.5, **where),
+        "append_to_pages": lambda: jax_attn.append_to_pages(pool, packed, query_starts=[0, 7, 9, 21], **where),
+        "append": lambda: rolling.append(x, x, lengths=[1, 7, 3]),
+        "attend": lambda: stack.attend(x, is_causal=False, **in_stack),
+        "to_zigzag": lambda: jax_attn.to_zigzag(x, 3, axis=3),
+    }
+
+
+@pytest.mark.parametrize(
+    "name", ["varlen_attention", "paged_attention", "append_to_pages", "append", "attend", "to_zigzag"]
+)
+def test_a_call_is_one_program(name):
+    call = first_calls()[name]
+    assert len(programs_made_by(lambda _: call(), 0)) == 1
+
+
+def test_paged_attention_with_a_function_does_not_copy_the_pool():
+    query, pool = normal(0, 1, 1, 1, 6), normal(0, 13, 3, 1, 6)
+    where = {"page_table": [[4]], "key_value_seq_lengths": [2], "key_scales": normal(0, 13, 3, 1)}
+    names = programs_made_by(lambda _: jax_attn.paged_attention(query, pool, pool, mask_mod=is_causal, **where), 0)
+    assert names and not any("reshape" in name for name in names)
+
+
+def is_causal(batch, head, query, key):
+    return query >= key
+
+
+def test_a_call_that_is_one_program_follows_the_tuning_file(monkeypatch):
+    seen, run_call = [], varlen_module.run_call
+    monkeypatch.setattr(varlen_module, "run_call", lambda config, *rest: seen.append(config) or run_call(config, *rest))
+    x = normal(0, 23, 1, 6)
+    for winners in ((), (), (Winner("no such device", "no such call", "forward", Candidate("cpu")),)):
+        monkeypatch.setattr(same_program, "winners", lambda winners=winners: winners)
+        jax_attn.varlen_attention(x, x, x, [0, 23])
+    assert len(seen) == 2
+
+
+@pytest.mark.parametrize("wrap", [lambda call: call, jax.jit], ids=["eager", "constants under jit"])
+def test_a_call_that_is_one_program_still_raises(wrap):
+    x, pool = normal(0, 2, 1, 6), normal(0, 2, 3, 4, 1, 6)
+    valid = {"page_table": [[1]], "key_value_seq_lengths": [2], "layer": 1, "scales": 1.0}
+    for name, value in {"page_table": [[3]], "key_value_seq_lengths": [1], "layer": 2, "scales": 0.0}.items():
+        with pytest.raises(ValueError, match=f"`{name}"):
+            wrap(lambda bad={name: value}: jax_attn.append_to_pages(pool, x[None], **valid | bad))()
+    with pytest.raises(ValueError, match="`cu_seqlens_q` must start at 0"):
+        wrap(lambda: jax_attn.varlen_attention(x, x, x, [0, 3]))()

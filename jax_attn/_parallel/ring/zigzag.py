@@ -54,9 +54,13 @@ def _reorder(x: Any, shards: int, axis: int, restore: bool) -> Any:
     order = tuple((np.argsort(pieces) if restore else pieces).tolist())
     if isinstance(x, np.ndarray):
         return _take_pieces(x, order, axis % x.ndim)
-    return by_propagation(_take_pieces, jax.typeof(x).sharding.spec, x, order=order, axis=axis % x.ndim)
+    return by_propagation(_take_pieces_at_once, jax.typeof(x).sharding.spec, x, order=order, axis=axis % x.ndim)
 
 
 def _take_pieces(x: Any, order: tuple[int, ...], axis: int) -> Any:
     pieces = x.reshape(*x.shape[:axis], len(order), x.shape[axis] // len(order), *x.shape[axis + 1 :])
     return pieces[(slice(None),) * axis + (np.array(order),)].reshape(x.shape)
+
+
+# Outside `jit`, each of its three steps would make a copy.
+_take_pieces_at_once = jax.jit(_take_pieces, static_argnames=("order", "axis"), inline=True)
