@@ -272,23 +272,23 @@ def _check_and_append(**given: object) -> Array | tuple[Array, Array]:
 def _append(pages: Array, tokens: Array, scales: Array | None, batch: PagedBatch) -> Array | tuple[Array, Array]:
     shape = tokens.shape[:-2]
     page_numbers, slots = batch.pages_and_slots(shape)
+    is_owned, is_valid = meshes.by_propagation(_row_flags, (jax.P(), jax.P()), batch, shape=shape)
 
     def write(buffer: Array, tokens: Array) -> Array:
-        return write_tokens(Layout.BATCH_MAJOR, buffer, tokens, slots, page_numbers, batch.layer)
+        # If a token has no place, the sequence's others are stored as NaN, so that later calls show the loss.
+        is_nan = None if buffer.dtype == np.int8 else ~is_valid
+        return write_tokens(Layout.BATCH_MAJOR, buffer, tokens, slots, page_numbers, batch.layer, is_nan)
 
-    tokens = tokens.astype(accumulation_dtype(tokens.dtype))
-    is_owned, is_valid = meshes.by_propagation(_row_flags, (jax.P(), jax.P()), batch, shape=shape)
-    # If a token has no place, the sequence's others are stored as NaN, so that later calls show the loss.
-    poisoned = jnp.where(is_valid, tokens, jnp.nan)
     if scales is None:
-        return write(pages, poisoned)
+        return write(pages, tokens)
     if scales.ndim > 1:
-        stored, own = quantise(pages.dtype, poisoned)
+        stored, own = quantise(pages.dtype, tokens)
         return write(pages, stored), write(scales, own[..., 0])
 
+    tokens = tokens.astype(accumulation_dtype(tokens.dtype))
     fixed = jnp.expand_dims(scales, (*range(tokens.ndim - 1 - scales.ndim), -1))
     if pages.dtype != np.int8:  # An infinity must not saturate.
-        stored, _ = quantise(pages.dtype, jnp.where(jnp.isfinite(poisoned), poisoned, jnp.nan), fixed)
+        stored, _ = quantise(pages.dtype, jnp.where(jnp.isfinite(tokens), tokens, jnp.nan), fixed)
         return write(pages, stored), scales
     # int8 has no NaN, so only the scale can say that a token was not finite.
     is_lost = (is_owned & ~jnp.isfinite(tokens)).any(axis=(*range(tokens.ndim - 1 - scales.ndim), -1))
@@ -299,7 +299,7 @@ def _row_flags(batch: PagedBatch, shape: tuple[int, ...]) -> tuple[Array, Array]
     """For each row of the call: whether it belongs to a sequence, and whether all of that one's tokens have a place."""
     sequence, _, is_owned = batch.locate_rows(shape)
     is_valid = jnp.append(batch.are_valid(lookback=0, rows_are_tokens=True), False)[sequence]
-    return is_owned[..., None, None], is_valid[..., None, None]
+    return is_owned[..., None, None], is_valid
 
 
 def _checked_pages(name: str, given: object) -> Array:

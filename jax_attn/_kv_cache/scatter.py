@@ -31,10 +31,19 @@ class ScatterAxes(NamedTuple):
     token_axis: int  # Of the tokens. Consecutive ones mostly go to consecutive entries of the buffer's `slot_axis`.
     slot_axis: int
     is_one_to_one: bool  # Whether no slot can be written twice, which makes the derivative much cheaper.
+    has_nan_flags: bool  # Whether the indices end with flags, for the tokens that are to be stored as NaN.
+
+
+def _apply_nan_flags(tokens: Array, indices: tuple[Array, ...], axes: ScatterAxes) -> tuple[Array, tuple[Array, ...]]:
+    """Returns the tokens as they are to be stored, and the indices without the flags."""
+    if not axes.has_nan_flags:
+        return tokens, indices
+    return jnp.where(jnp.expand_dims(indices[-1], range(indices[-1].ndim, tokens.ndim)), jnp.nan, tokens), indices[:-1]
 
 
 def with_xla(buffer: Array, tokens: Array, *indices: Array, axes: ScatterAxes) -> Array:
     """Not `dynamic_update_slice`, which would shift a padded chunk back over old tokens to make it fit."""
+    tokens, indices = _apply_nan_flags(tokens, indices, axes)
     rank = indices[0].ndim
     addressed = tuple(axis for axis, source in enumerate(axes.paired) if source is None)
     paired = {axis: source for axis, source in enumerate(axes.paired) if source is not None}
@@ -64,12 +73,14 @@ def _with_kernel(buffer: Array, tokens: Array, *indices: Array, axes: ScatterAxe
         for axis in axes.paired
     ]
     rows = tokens.reshape(-1, *tokens.shape[len(grid) :]), jnp.stack(targets, axis=-1).reshape(-1, len(targets))
+    is_nan = jnp.broadcast_to(next(given, False), grid).ravel()
     in_place = jax.ffi.ffi_lowering(_KERNEL, operand_output_aliases={0: 0})
-    return named_call(_KERNEL, in_place, (buffer, *rows), [buffer])[0]
+    return named_call(_KERNEL, in_place, (buffer, *rows, is_nan), [buffer])[0]
 
 
 def _with_loop(buffer: Array, tokens: Array, *indices: Array, axes: ScatterAxes) -> Array:
     """A loop of in-place updates of integers: blocks of consecutive tokens, then the rest singly."""
+    tokens, indices = _apply_nan_flags(tokens, indices, axes)
     grid, bits = jnp.broadcast_shapes(*(x.shape for x in indices)), np.dtype(f"uint{8 * buffer.dtype.itemsize}")
     rank, length, given = len(grid), grid[axes.token_axis], iter(indices)
     along = {source: axis for axis, source in enumerate(axes.paired)} | {axes.token_axis: axes.slot_axis}

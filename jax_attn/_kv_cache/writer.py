@@ -62,7 +62,13 @@ def _refuse_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[A
 
 @as_one_program(static_arguments=1)
 def write_tokens(
-    layout: Layout, buffer: Array, tokens: Array, slots: Array, pages: Array | None, layer: Array | None
+    layout: Layout,
+    buffer: Array,
+    tokens: Array,
+    slots: Array,
+    pages: Array | None,
+    layer: Array | None,
+    is_nan: Array | None = None,
 ) -> Array:
     """Returns `buffer` with each token in its slot. A token with any index out of range, such as -1, is left out.
 
@@ -71,8 +77,9 @@ def write_tokens(
         tokens: keys or values in `layout`, or their scales, which lack the head dim.
         slots, pages: per-token arrays of int32. Without pages, the slots of one example must differ.
         layer: an int32 scalar.
+        is_nan: a per-token array that flags the tokens to store as NaN. On a CPU, that saves a pass over them all.
     """
-    indices = [slots] if pages is None else [pages, slots]
+    indices = [x for x in (pages, slots, is_nan) if x is not None]
     heads = []
     if layout is Layout.HEADS_FIRST:  # XLA transposes the whole buffer unless the addressed axes are its first ones.
         heads, indices = [slots.ndim - 1], [jnp.expand_dims(x, -2) for x in indices]
@@ -82,7 +89,9 @@ def write_tokens(
     slot_axis = token_axis if pages is None else 1
     if layer is not None:
         paired, indices, slot_axis = [None, *paired], [layer.reshape((1,) * rank), *indices], slot_axis + 1
-    axes = ScatterAxes(tuple(paired), token_axis, slot_axis, is_one_to_one=pages is None)
+    axes = ScatterAxes(
+        tuple(paired), token_axis, slot_axis, is_one_to_one=pages is None, has_nan_flags=is_nan is not None
+    )
     return _write(axes, buffer, tokens.astype(buffer.dtype), *indices)
 
 
@@ -117,7 +126,8 @@ def _batch(
     pairs = zip(operands, mapped, strict=True)
     operands = [batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis) for x, dim in pairs]
     paired = (0, *(None if source is None else source + 1 for source in axes.paired))
-    return _write(ScatterAxes(paired, axes.token_axis + 1, axes.slot_axis + 1, axes.is_one_to_one), *operands), 0
+    axes = axes._replace(paired=paired, token_axis=axes.token_axis + 1, slot_axis=axes.slot_axis + 1)
+    return _write(axes, *operands), 0
 
 
 # XLA's scatter, except on a CPU. What runs there has no derivative, so JAX's transformations must never see it.

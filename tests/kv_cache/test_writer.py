@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_attn import append_to_pages
 from jax_attn._kv_cache.writer import quantise, write_tokens
 from jax_attn._problem.layout import Layout
 from support.kv_caches import LAYOUTS, in_layout, normal, per_token_in_layout
@@ -75,7 +76,25 @@ def test_the_kernel_refuses_tokens_that_do_not_fit(tokens, axes):
     buffer = np.zeros((6, 4), np.float32)
     scatter = jax.ffi.ffi_call("jax_attn_cpu_scatter", buffer, input_output_aliases={0: 0})
     with pytest.raises(Exception, match="tokens that fit the buffer"):
-        scatter(buffer, np.zeros(tokens, np.float32), np.zeros((3, axes), np.int32)).block_until_ready()
+        scatter(
+            buffer, np.zeros(tokens, np.float32), np.zeros((3, axes), np.int32), np.zeros(3, bool)
+        ).block_until_ready()
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, exported], ids=["kernel", "without"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float8_e4m3fn"])
+def test_flagged_tokens_are_stored_as_nan(dtype, wrap):
+    tokens, slots = np.ones((1, 3, 1, 2), dtype), np.int32([[2, 0, -1]])
+    write = wrap(jax.jit(functools.partial(write_tokens, Layout.BATCH_MAJOR)))
+    got = write(np.zeros((1, 3, 1, 2), dtype), tokens, slots, 0 * slots, None, np.array([[False, True, True]]))
+    np.testing.assert_array_equal(np.float32(got)[0, :, 0], [[np.nan] * 2, [0, 0], [1, 1]])
+
+
+def test_appending_to_pages_makes_no_copy_of_the_tokens():
+    pages, tokens = (jax.ShapeDtypeStruct((*rows, 8, 128), jnp.bfloat16) for rows in ((512, 16), (2, 2048)))
+    where = {"page_table": np.zeros((2, 128), np.int32), "key_value_seq_lengths": np.zeros(2, np.int32)}
+    program = jax.jit(append_to_pages, donate_argnums=0).lower(pages, tokens, **where).compile()
+    assert program.memory_analysis().temp_size_in_bytes < tokens.size / 16
 
 
 @pytest.mark.parametrize("dim", [24, 20])
