@@ -1,4 +1,4 @@
-// The XLA FFI handler that writes tokens into a KV cache. jax_attn/_kv_cache/cpu_scatter.py builds its calls.
+// The XLA FFI handler that writes tokens into a KV cache. jax_attn/_kv_cache/scatter.py builds its calls.
 #pragma once
 
 #include "xla/ffi/api/c_api.h"
