@@ -1,17 +1,15 @@
 """Joining attention over separate sets of keys."""
 
-import functools
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._api import checks
 from jax_attn._api.running import as_one_program
-from jax_attn._problem import rows
-from jax_attn._problem.operands import accumulation_dtype
+from jax_attn._problem import Layout, rows
+from jax_attn._problem.operands import OUTPUT, ROW_MAX, ROW_SUM, accumulation_dtype
 
 
 def merge_attention(outputs: Sequence[ArrayLike], log_sum_exps: Sequence[ArrayLike]) -> tuple[Array, Array]:
@@ -47,11 +45,11 @@ def merge_attention(outputs: Sequence[ArrayLike], log_sum_exps: Sequence[ArrayLi
 
 @as_one_program(static_arguments=0)
 def _merge(outputs: list[Array], log_sum_exps: list[Array]) -> tuple[Array, Array]:
-    """The parts stay separate arrays. To stack them would copy them, and take many times as long as the sum."""
-    row_max = jax.lax.stop_gradient(functools.reduce(jnp.maximum, log_sum_exps))
-    row_max = jnp.where(row_max == -jnp.inf, 0, row_max)
-    weights = [jnp.exp(each - row_max) for each in log_sum_exps]
-    row_sum = functools.reduce(jnp.add, weights)
-    fractions = [(each / jnp.where(row_sum == 0, 1, row_sum))[..., None] for each in weights]
-    terms = (fraction * x.astype(fraction.dtype) for fraction, x in zip(fractions, outputs, strict=True))
-    return functools.reduce(jnp.add, terms).astype(outputs[0].dtype), rows.log_sum_exp(row_max, row_sum)
+    """Each row counts as an example of one head and one query. Its maximum is the log-sum-exp, and so its sum is 1."""
+    parts = [
+        {OUTPUT: output[..., None, None, :], ROW_MAX: x[..., None, None], ROW_SUM: jnp.ones_like(x)[..., None, None]}
+        for output, x in zip(outputs, log_sum_exps, strict=True)
+    ]
+    merged = rows.merge_parts(parts, Layout.BATCH_MAJOR)
+    log_sum_exp = rows.log_sum_exp(merged[ROW_MAX], merged[ROW_SUM])
+    return merged[OUTPUT][..., 0, 0, :].astype(outputs[0].dtype), log_sum_exp[..., 0, 0]

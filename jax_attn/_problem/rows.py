@@ -1,7 +1,7 @@
 """Per-row quantities: merging attention over parts of the keys, and what derivatives need of the row statistics."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -27,8 +27,6 @@ from jax_attn._problem.operands import (
 from jax_attn._problem.softmax import SINKS
 
 AnyArray = TypeVar("AnyArray", Array, np.ndarray)
-# Takes an array and the index of its first batch axis. Reduces it over the parts of the keys, and keeps its rank.
-Reduce = Callable[[Array, int], Array]
 
 
 def row_dots(a: Array, b: Array, layout: Layout) -> Array:
@@ -70,42 +68,32 @@ def drop_output(arrays: Arrays) -> Arrays:
     return {operand: x for operand, x in arrays.items() if operand not in OUTPUT_PARTS}
 
 
-def merge_parts(parts: Arrays, layout: Layout, reduce_max: Reduce, reduce_sum: Reduce) -> Arrays:
-    """Merges the forward pass's results over parts of the keys, as in split-KV. The output is at least float32."""
-    row_max = jnp.where(parts[ROW_SUM] == 0, -jnp.inf, parts[ROW_MAX])
-    merged_max = reduce_max(jax.lax.stop_gradient(row_max), 0)
-    merged_max = jnp.where(merged_max == -jnp.inf, 0, merged_max)
-    weights = parts[ROW_SUM] * jnp.exp(row_max - merged_max)
-    row_sum = reduce_sum(weights, 0)
-    fractions = layout.broadcast_rows(weights / jnp.where(row_sum == 0, 1, row_sum))
-    merged = {
-        operand: reduce_sum(fractions * x.astype(fractions.dtype), layout.batch_axis)
-        for operand, x in parts.items()
-        if operand in OUTPUT_PARTS
-    }
-    merged |= {ROW_MAX: merged_max, ROW_SUM: row_sum}
-    return merged | {operand: reduce_max(x, 0) for operand, x in parts.items() if operand not in merged}
+def merge_parts(parts: Sequence[Arrays], layout: Layout, mesh_axes: Sequence[Hashable] = ()) -> Arrays:
+    """Merges the forward pass's results over parts of the keys, as in split-KV. The output is at least float32.
 
+    Inside `shard_map`, the other devices along `mesh_axes` have further parts.
+    """
 
-def merge_stacked(parts: Arrays, layout: Layout) -> Arrays:
-    """`merge_parts`, for parts that are stacked along the first batch axis."""
+    def largest(arrays: Iterable[Array]) -> Array:
+        own = functools.reduce(jnp.maximum, arrays)
+        return jax.lax.pmax(own, mesh_axes) if mesh_axes else own
 
-    def add_parts(x: Array, axis: int) -> Array:
-        if x.shape[axis] > 4:
-            return x.sum(axis, keepdims=True)
-        return functools.reduce(jnp.add, jnp.split(x, x.shape[axis], axis))  # On a CPU, far faster than a reduction.
+    def total(arrays: Iterable[Array]) -> Array:
+        own = functools.reduce(jnp.add, arrays)
+        return jax.lax.psum(own, mesh_axes) if mesh_axes else own
 
-    merged = merge_parts(parts, layout, functools.partial(jnp.max, keepdims=True), add_parts)
-    return {operand: x.squeeze(_batch_axis(operand, layout)) for operand, x in merged.items()}
-
-
-def merge_two(first: Arrays, second: Arrays, layout: Layout) -> Arrays:
-    stacked = {x: jnp.stack([first[x], second[x].astype(first[x].dtype)], _batch_axis(x, layout)) for x in first}
-    return merge_stacked(stacked, layout)
-
-
-def _batch_axis(result: Operand, layout: Layout) -> int:
-    return layout.batch_axis if result in OUTPUT_PARTS else 0
+    maxima = [jnp.where(part[ROW_SUM] == 0, -jnp.inf, part[ROW_MAX]) for part in parts]
+    row_max = largest(map(jax.lax.stop_gradient, maxima))
+    row_max = jnp.where(row_max == -jnp.inf, 0, row_max)
+    weights = [part[ROW_SUM] * jnp.exp(own - row_max) for part, own in zip(parts, maxima, strict=True)]
+    row_sum = total(weights)
+    fractions = [layout.broadcast_rows(each / jnp.where(row_sum == 0, 1, row_sum)) for each in weights]
+    merged = {ROW_MAX: row_max, ROW_SUM: row_sum}
+    for operand in (each for each in parts[0] if each not in (ROW_MAX, ROW_SUM)):
+        arrays = [part[operand] for part in parts]
+        terms = (fraction * x.astype(fraction.dtype) for fraction, x in zip(fractions, arrays, strict=True))
+        merged[operand] = total(terms) if operand in OUTPUT_PARTS else largest(arrays)
+    return merged
 
 
 def fold_output_into_cotangent(arrays: Arrays, layout: Layout) -> Arrays:

@@ -143,7 +143,7 @@ class PartitionPlan:
             return {each: self._sum_over_devices(each, results[each], shape) for each, shape in result_shapes.items()}
         if not keys:
             return results
-        merged = merge_parts(results, config.layout, lambda x, _: lax.pmax(x, keys), lambda x, _: lax.psum(x, keys))
+        merged = merge_parts([results], config.layout, keys)
         return round_output(merged, results[OUTPUT].dtype)
 
     def _first(self, label: str) -> Array | int:

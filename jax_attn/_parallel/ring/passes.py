@@ -61,7 +61,7 @@ class Ring:
 
     def _forward(self, config: Config, arrays: Arrays) -> Arrays:
         def accumulate(config: Config, block: Arrays, totals: Arrays) -> Arrays:
-            return rows.merge_two(totals, primitive.run(config, FORWARD, block), config.layout)
+            return rows.merge_parts([totals, primitive.run(config, FORWARD, block)], config.layout)
 
         # The totals start as attention to no keys, which counts the sinks exactly once.
         start = primitive.run(config, FORWARD, self._without_keys(config, arrays))
