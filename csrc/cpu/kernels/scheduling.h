@@ -38,12 +38,15 @@ struct BlockPartition {
 // and an item can prefetch for the next.
 template <typename Work>
 void run_in_streaks(const Workers& workers, Index count, double cost, bool are_independent, Work work) {
-  // A thread that ends early waits for at most one streak: a millisecond or two, and a small part of the call.
-  constexpr double kLongestStreak = 1e8, kStreaksPerThread = 16;
-  const double streaks = std::max(cost / kLongestStreak, kStreaksPerThread * workers.threads_for(cost));
-  const Index length = are_independent ? std::max<Index>(count / streaks, 1) : 1;
-  workers.run(ceil_div(count, length), cost, [&](Index number, Scratch& scratch) {
-    const Range streak = nth_interval(number, length) & Range{0, count};
+  // Streaks take up to a millisecond or two, and shrink towards the end, so that the threads finish together.
+  constexpr double kLongestStreak = 1e8;
+  const Index longest = are_independent ? std::min(count * kLongestStreak / std::max(cost, 1.0), double(count)) : 1;
+  const Index shares = 4 * workers.threads_for(cost);
+  std::vector<Range> streaks;
+  for (Index first = 0; first < count; first = streaks.back().end)
+    streaks.push_back({first, first + std::max<Index>(std::min((count - first) / shares, longest), 1)});
+  workers.run(std::ssize(streaks), cost, [&](Index number, Scratch& scratch) {
+    const Range streak = streaks[number];
     for (Index item = streak.begin; item < streak.end; ++item) {
       Scratch reused = scratch;
       work(item, item + 1 < streak.end, reused);

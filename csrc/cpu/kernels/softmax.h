@@ -66,8 +66,10 @@ struct OnlineSoftmax {
       const Vec new_max = is_row(first) ? max(max_of_rows(scores + first * kTile, keys), old_max) : old_max;
       store(row_max + first, new_max);
       store(offsets + first, safe_max(new_max));
-      store(row_scale + first, exp(old_max - safe_max(new_max)));
+      store(row_scale + first, old_max - safe_max(new_max));
     }
+    // In a loop of their own, these long chains of dependent instructions overlap.
+    for (Index first = 0; first < rows; first += kLanes) store(row_scale + first, exp(load(row_scale + first)));
     for (Index first = 0; first < rows; first += kLanes) {
       Vec sums[kLanes];
       for (Index i = first; i < first + kLanes; i += kExpInterleave) {
@@ -167,18 +169,23 @@ class Epilogue {
     const float sink = sinks_ ? sinks_[call_.head_index(example, head)] : -kInfinity;
     float factors[kTile], corrections[kTile], rounded_sums[kTile];
     if (softmax.rounded_sums.data) write_row_sums(rounded_sums, softmax.rounded_sums, queries.size());
-    for (Index i = 0; i < queries.size(); ++i) {
-      const float key_sum = softmax.row_sum[i], key_max = key_sum == 0 ? -kInfinity : softmax.row_max[i];
-      float row_max = key_sum == 0 ? 0 : key_max, row_sum = key_sum, key_weight = 1;
-      if (sink != -kInfinity) {
-        row_max = std::max(key_max, sink);
-        key_weight = std::exp(key_max - row_max);
-        row_sum = std::fma(key_sum, key_weight, std::exp(sink - row_max));
+    for (Index i = 0; i < queries.size(); i += kLanes) {
+      const Index remaining = queries.size() - i;
+      const Vec key_sum = load_as_float(softmax.row_sum + i, remaining);
+      const Ints is_empty = key_sum == 0.0f;
+      const Vec key_max = is_empty ? splat(-kInfinity) : load_as_float(softmax.row_max + i, remaining);
+      Vec row_max = is_empty ? Vec{} : key_max, row_sum = key_sum, key_weight = splat(1);
+      for (Index lane = 0; sink != -kInfinity && lane < std::min<Index>(remaining, kLanes); ++lane) {
+        const float own_max = key_max[lane], new_max = std::max(own_max, sink);
+        row_max[lane] = new_max, key_weight[lane] = std::exp(own_max - new_max);
+        row_sum[lane] = std::fma(key_sum[lane], key_weight[lane], std::exp(sink - new_max));
       }
-      factors[i] = key_sum == 0 ? 0 : scale * key_weight / row_sum;
-      corrections[i] = softmax.rounded_sums.data && key_sum != 0 ? (key_sum - rounded_sums[i]) / rounded_sums[i] : 0;
-      row_max_[first + i] = row_max, row_sum_[first + i] = row_sum;
-      if (max_logit_) max_logit_[first + i] = key_max;
+      store(factors + i, is_empty ? Vec{} : scale * key_weight / row_sum);
+      const Vec rounded_sum = softmax.rounded_sums.data ? load_as_float(rounded_sums + i, remaining) : key_sum;
+      store(corrections + i, is_empty ? Vec{} : (key_sum - rounded_sum) / rounded_sum);
+      store_from_float(row_max_ + first + i, row_max, remaining);
+      store_from_float(row_sum_ + first + i, row_sum, remaining);
+      if (max_logit_) store_from_float(max_logit_ + first + i, key_max, remaining);
     }
     const RowView rows = output.from(example, head, queries.begin);
     if (!remainder.data) return store_rows(rows, softmax.output_accumulator, queries.size(), factors);

@@ -47,14 +47,15 @@ void microkernel(const Panel& result, const LhsOperand& lhs, const Panel& rhs, R
 template <int kVectors>
 void gemm_column_block(const Panel& result, const LhsOperand& lhs, const Panel& rhs, Index rows, Index words,
                        const GemmUpdate& update, Prefetcher& prefetcher) {
-  // Two blocks of four rows are faster than one of six and one of two. A single vector needs twice the rows to hide
-  // the latency of its multiply-adds.
+  // Two blocks of four rows are faster than one of six and one of two. Narrow blocks have the registers for twice
+  // the rows, and need them to hide the latency of their multiply-adds.
+  constexpr bool kIsTall = 2 * kVectors <= kMicroVectors;
   const Index six_row_blocks = rows / kMicroRows - (rows > kMicroRows && rows % kMicroRows == 2);
-  const Index six_row_begin = kVectors == 1 ? six_row_blocks / 2 * 2 * kMicroRows : 0;
+  const Index six_row_begin = kIsTall ? six_row_blocks / 2 * 2 * kMicroRows : 0;
   const Index four_row_begin = six_row_blocks * kMicroRows, two_row_begin = rows - (rows - four_row_begin) % 4,
               one_row_begin = rows - rows % 2;
   if (six_row_begin > 0)
-    microkernel<2 * kMicroRows, 1>(result, lhs, rhs, {0, six_row_begin}, words, update, prefetcher);
+    microkernel<kMicroRows * (1 + kIsTall), kVectors>(result, lhs, rhs, {0, six_row_begin}, words, update, prefetcher);
   if (four_row_begin > six_row_begin)
     microkernel<kMicroRows, kVectors>(result, lhs, rhs, {six_row_begin, four_row_begin}, words, update, prefetcher);
   if (two_row_begin > four_row_begin)
