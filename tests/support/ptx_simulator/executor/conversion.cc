@@ -92,6 +92,16 @@ void ToTf32(Step& s) {
   });
 }
 
+// Each byte has a sign, four bits of exponent with a bias of 7, and three of fraction. Seven ones are NaN.
+u64 FromE4m3Pair(const Opcode&, u64 bits) {
+  const auto widen = [](u32 byte) -> u64 {
+    const int exponent = byte >> 3 & 15, fraction = byte & 7;
+    const float magnitude = exponent ? std::ldexp(8 + fraction, exponent - 10) : std::ldexp(fraction, -9);
+    return ToHalf((byte & 0x7f) == 0x7f ? NAN : byte & 0x80 ? -magnitude : magnitude);
+  };
+  return widen(bits >> 8) << 16 | widen(bits);
+}
+
 template <u64 (*convert)(const Opcode&, u64)>
 void Each(Step& s) {
   const Register& a = s.In(1);
@@ -106,6 +116,7 @@ const InstructionSet kConversions{
     {"cvt.r[nzmp]i(.ftz)?(.sat)?" INTEGER FLOAT, Each<FloatToInteger>},
     {"cvt.r[nzmp](.ftz)?" FLOAT INTEGER, Each<IntegerToFloat>},
     {"cvt(.r[nzmp]i?)?(.ftz|.sat|.relu|.satfinite)*.(b?f16(x2)?|f32|f64)" FLOAT, BetweenFloats},
+    {"cvt.rn.f16x2.e4m3x2", Each<FromE4m3Pair>},
     {"cvt.(rna|rn|rz).tf32.f32", ToTf32},
 };
 
