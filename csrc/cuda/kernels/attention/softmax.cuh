@@ -68,10 +68,12 @@ class OnlineSoftmax {
   }
 
   // Normalises the output accumulator and writes the rows' maxima and sums. With split-KV, each split writes its own
-  // partial results, and only the first counts the sink.
+  // partial results, and only the first counts the sink. A split that `is_final` needs no merge, and writes the merged
+  // statistics instead.
   template <class Output>
   DEVICE void finalize(const Parameters& p, int example, int split, const Mask& mask, const Coords& coords,
-                       Output& output, QueryRows query_rows, bool writes_statistics = true) const {
+                       Output& output, QueryRows query_rows, bool writes_statistics = true,
+                       bool is_final = false) const {
     const int result_example = split_example(p, query_rows.example, split);
     UNROLLED_FOR (int r = 0; r < kRows; ++r) {
       const int head = coords.head(r), query = coords.query(r);
@@ -91,9 +93,9 @@ class OnlineSoftmax {
 
       if (writes_statistics && query < query_rows.end && lane_column() == 0) {
         const int64 row = head_offset(p, result_example, head, p.queries) + query_rows.first + query;
-        p.row_max[row] = row_max;
-        p.row_sum[row] = total;
-        if constexpr (Options::kMaxLogit) p.max_logit[row] = key_max;
+        (is_final ? p.merged_row_max : p.row_max)[row] = row_max;
+        (is_final ? p.merged_row_sum : p.row_sum)[row] = total;
+        if constexpr (Options::kMaxLogit) (is_final ? p.merged_max_logit : p.max_logit)[row] = key_max;
       }
       if constexpr (kTf32) key_weight *= __fdividef(sum, rounded_sums_.row_sum(r));
       const float factor = __fdividef(key_weight * dropout_scale(p), total);
