@@ -46,8 +46,7 @@ DEVICE void process_work_tile(const Parameters& p, const SplitWorkTile work) {
   const QueryTile queries{values.end()};
   KvCacheLoader<KeyTile, Options::kHeadDim, KeyElement, Options::Storage::kKeyScales> key_loader;
   KvCacheLoader<ValueTile, Options::kValueDim, ValueElement, Options::Storage::kValueScales> value_loader;
-  // Pages before the first query's window may have been freed.
-  const Range valid_keys{Options::Storage::kPageSize ? mask.keys_seen_by({0, 1}).begin : 0, mask.key_length};
+  const Range valid_keys = valid_keys_of(mask);
   auto load_keys = [&](TileInfo tile_info) {
     key_loader.start(p, keys, p.key, p.key_scales, example, key_example(p, example), key_head,
                      tile_info.index * Tiles::kKeys, valid_keys);

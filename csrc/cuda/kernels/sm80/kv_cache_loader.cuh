@@ -1,28 +1,11 @@
-// Loads tiles of keys or values from a KV cache that may be paged, quantised or stacked by layer. See
-// jax_attn/_problem/storage.py for those formats.
+// Loads tiles of keys or values from a KV cache that may be paged, quantised or stacked by layer.
 //
 // Elements that are narrower than Element are copied to the start of the 16-byte chunk that they will fill. The thread
 // that copied them then widens and scales them in place, so dequantising takes no extra shared memory or barrier.
 #pragma once
 
+#include "attention/kv_cache.cuh"
 #include "sm80/copy.cuh"
-
-// Converts element i of a packed array of T to float.
-template <class T>
-DEVICE float element_at(const unsigned* words, int i) {
-  const unsigned bits = words[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8;
-  if constexpr (kIsSame<T, signed char>) {
-    // Puts byte + 128 in the low mantissa bits of the float 2^23, and subtracts both again.
-    return __uint_as_float(0x4B000000 | (bits & 0xFF) ^ 0x80) - (0x1p23f + 128);
-  } else if constexpr (kIsSame<T, Float8>) {
-    // Shifted into a float16, an e4m3 number has 1/256 of its value. For NaN, whose seven bits are all ones, adding 1
-    // carries into the top bit of the float16's exponent, which makes that a NaN too.
-    const unsigned magnitude = (bits & 0x7F) << 7;
-    return 256 * to_float<Float16>((bits & 0x80) << 8 | magnitude | (magnitude + 0x80) & 0x4000);
-  } else {
-    return to_float<T>(bits);
-  }
-}
 
 // Loads a `Tile` from a cache whose rows have kWidth elements of type T, and with kScaled one scale each.
 template <class Tile, int kWidth, class T, bool kScaled>
@@ -38,7 +21,7 @@ class KvCacheLoader {
   template <class Tensor, class Scales>
   DEVICE void start(const Parameters& p, Tile tile, const Tensor& tensor, const Scales& scales, int example,
                     int cache_example, int head, int first_key, Range valid_keys) {
-    const int layer = Options::Storage::kLayers ? p.layers[example] : 0;
+    const int layer = layer_of(p, example);
     const T* rows = row_pointer(tensor, cache_example, head, 0) + layer * tensor.layer;
     if constexpr (kNeedsNoConversion && !kPageSize) {
       rows += first_key * tensor.row;
@@ -69,7 +52,7 @@ class KvCacheLoader {
           words[0] = __ldg(reinterpret_cast<const uint4*>(source));
           words[1] = __ldg(reinterpret_cast<const uint4*>(source) + 1);
         }
-        convert_and_store(destination, &words[0].x, row_scale);
+        convert_and_store<T, kScaled>(destination, &words[0].x, row_scale);
       }
     });
   }
@@ -81,33 +64,12 @@ class KvCacheLoader {
     if constexpr (kBytes <= 16) {
       Chunks{tile}.for_each([&](unsigned address, int row_offset, int) {
         const uint4 words = load_shared_bytes<kBytes>(address);
-        convert_and_store(address, &words.x, row_scales_[row_offset / Chunks::kRowsPerPass]);
+        convert_and_store<T, kScaled>(address, &words.x, row_scales_[row_offset / Chunks::kRowsPerPass]);
       });
     }
     __syncthreads();
   }
 
  private:
-  static DEVICE int slot_of_key(const Parameters& p, int example, unsigned key, bool should_load) {
-    if constexpr (kPageSize == 0) {
-      return key;
-    } else {
-      const int* entries = p.page_table + int64(example) * (p.keys / kPageSize);
-      return predicated_load<4>(should_load, entries + key / kPageSize) * kPageSize + key % kPageSize;
-    }
-  }
-
-  static DEVICE void convert_and_store(unsigned destination, const unsigned* words, float row_scale) {
-    auto value = [&](int i) { return kScaled ? element_at<T>(words, i) * row_scale : element_at<T>(words, i); };
-    auto word = [&](int i) {
-      if constexpr (kIsSame<Element, float>) {
-        return round_to_tf32(__float_as_uint(value(i)));
-      } else {
-        return pack_pair<Element>(value(2 * i), value(2 * i + 1));
-      }
-    };
-    store_shared(destination, {word(0), word(1), word(2), word(3)});
-  }
-
   float row_scales_[ceil_div(Tile::kRows, Chunks::kRowsPerPass)];  // Optimised away unless kScaled.
 };
