@@ -65,7 +65,7 @@ def draw_sample(spec: SampleSpec, seed: int, attempt: int = 0, is_extreme: bool 
         arrays[operand] = _draw_tangent(rng, arrays, operand, special_features, is_extreme)
     _poison_beyond_lengths(spec, arrays)
     if config.find(Storage):
-        arrays |= to_stored_form(spec, rng, arrays[KEY], arrays[VALUE])
+        arrays |= to_stored_form(spec, rng, arrays)
 
     dtypes = {operand: x.dtype for operand, x in problem.shapes.items()}
     if isinstance(spec.kernel.pass_, BackwardPass):

@@ -11,7 +11,7 @@ from jax_attn._problem import masks
 from jax_attn._problem.option import ScoreChange
 from jax_attn._problem.passes import BackwardPass
 from jax_attn._problem.positions import KEY_POSITIONS, OFFSETS, QUERY_POSITIONS
-from jax_attn._problem.storage import QUERY_STARTS, Ragged
+from jax_attn._problem.storage import QUERY_STARTS, Pages, Ragged
 
 _INT32 = np.iinfo(np.int32)
 _FAR = 1 << 16  # Beyond every sample's window.
@@ -24,6 +24,8 @@ def draw_masks(spec: SampleSpec, rng: np.random.Generator, with_empty_example: b
     query_ids, key_ids = _segments(spec)
     offsets = key_lengths - query_lengths  # The queries are the last tokens.
     offsets[0] *= spec.scenario is Scenario.LONG_LOOP
+    if spec.config.find(Pages) and spec.scenario is Scenario.SPARSE_TILES:
+        offsets[1] = max(offsets[1], left + 18)  # So that its window leaves keys behind, which count as freed.
     if not with_empty_example:
         offsets[2:] = -(spec.queries + right + 5)  # Every key lies ahead of every query.
     narrowing = 1 + examples * (spec.scenario is Scenario.FULL_TILES)
@@ -49,6 +51,8 @@ def _lengths(spec: SampleSpec, with_empty_example: bool) -> tuple[np.ndarray, np
     if masks.KEY_LENGTHS in shapes:
         keys[1] = np.clip(2 * tile.keys - 1 if is_full else (spec.keys - 2) // tile.keys * tile.keys + 1, 1, spec.keys)
         keys[2:] *= not with_empty_example
+    if spec.config.find(Pages) and spec.scenario is Scenario.LONG_LOOP and not spec.skips_by_data:
+        keys[1] = tile.keys + 1  # Pages are split by length, so the first example gets all the splits, and this none.
     if spec.config.find(Ragged):  # The examples divide the rows between them.
         queries[1:] = max(1, spec.queries // 8)
         queries[0] = spec.queries - queries[1:].sum()

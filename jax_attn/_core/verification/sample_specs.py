@@ -25,6 +25,7 @@ HostArrays = dict[Operand, np.ndarray]
 
 _LONG_LOOP_TILES = 67  # A warp looks up 32 tiles' masks at a time, so this leaves room for 32 that are all empty.
 _SPLIT_KV_TILES = 21  # One more than ten splits can share evenly.
+_PAGED_SPLIT_KV_TILES = 41  # Likewise, where a split may have to be four tiles long.
 
 
 class Scenario(enum.Enum):
@@ -71,6 +72,10 @@ class SampleSpec:
         return self.scale * (0.9 if self.has_huge_scores else 1)
 
     @property
+    def skips_by_data(self) -> bool:
+        return _skips_by_data(self.kernel)
+
+    @property
     def config(self) -> Config:
         """The user's call's, with the sample's constants."""
         options = (Scale(self.applied_scale), SoftCap(8.0), Dropout(0.25), Left(self.window[0]), Right(self.window[1]))
@@ -89,10 +94,17 @@ def sample_specs(kernel: KernelUse) -> list[SampleSpec]:
     if kernel.is_cudnn:
         return [_for_cudnn(kernel)]
     specs = [_full_tiles(kernel), _sparse_tiles(kernel)]
-    skips_by_data = any(map(kernel.problem.config.find, (Segments, Positions, DenseMask, MaskMod)))
-    if skips_by_data or kernel.tile.splits_keys:
-        specs.append(_long_loop(kernel, _LONG_LOOP_TILES if skips_by_data else _SPLIT_KV_TILES))
+    if _skips_by_data(kernel):
+        specs.append(_long_loop(kernel, _LONG_LOOP_TILES))
+    elif kernel.tile.splits_keys:
+        specs.append(
+            _long_loop(kernel, _PAGED_SPLIT_KV_TILES if kernel.problem.config.find(Pages) else _SPLIT_KV_TILES)
+        )
     return list(map(_fit_to_cubin, specs))
+
+
+def _skips_by_data(kernel: KernelUse) -> bool:
+    return any(map(kernel.problem.config.find, (Segments, Positions, DenseMask, MaskMod)))
 
 
 def _full_tiles(kernel: KernelUse) -> SampleSpec:

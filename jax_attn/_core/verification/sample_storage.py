@@ -5,16 +5,23 @@ import math
 import numpy as np
 
 from jax_attn._core.verification.sample_specs import HostArrays, SampleSpec
+from jax_attn._problem.masks import LEFT_SIDES, Left
 from jax_attn._problem.operands import KEY, VALUE
+from jax_attn._problem.positions import OFFSETS
 from jax_attn._problem.storage import LAYER_INDICES, PAGE_TABLE, SCALES_OF, Latent, Layers, Pages, with_latent_values
 
 _SCALES = {KEY: (1 / 4, 1 / 8), VALUE: (1 / 16, 1 / 32)}  # With these, int8 and float8 hold the keys exactly.
 
 
-def to_stored_form(spec: SampleSpec, rng: np.random.Generator, key: np.ndarray, value: np.ndarray) -> HostArrays:
-    """Takes [B,S,K,D] arrays that are NaN beyond each length. No two examples share a page of a paged KV cache."""
+def to_stored_form(spec: SampleSpec, rng: np.random.Generator, dense: HostArrays) -> HostArrays:
+    """`dense` has [B,S,K,D] keys and values that are NaN beyond each length. No two examples share a page."""
     config, real = spec.config, spec.kernel.problem.shapes
-    arrays = {KEY: key, VALUE: value}
+    arrays = {operand: dense[operand] for operand in (KEY, VALUE)}
+    if config.find(Pages) and (window := config.find(Left)) and OFFSETS in real:
+        # Keys before the first query's window count as freed, so they too may hold anything.
+        freed = dense[OFFSETS] - (dense[LEFT_SIDES] if window.operands else window.side)
+        is_freed = (np.arange(spec.keys) < freed[:, None])[..., None, None]
+        arrays = {operand: np.where(is_freed, np.nan, x) for operand, x in arrays.items()}
     for operand, scales in SCALES_OF.items():
         if scales in real:
             arrays[scales] = rng.choice(_SCALES[operand], (*arrays[operand].shape[:-1], 1))
