@@ -46,6 +46,12 @@ def kernels_of_call(fault: Fault) -> list[Any]:
         if page_dtype:  # Stacked by layer, so that the layer strides are used too.
             stacked = {name: x[None] for name, x in arguments.items() if name.endswith(("_pages", "_scales"))}
             stacked |= {name: stacked[name].astype(page_dtype) for name in ("key_pages", "value_pages")}
+            if page_dtype == "bfloat16":
+                stacked |= {"key_scales": None, "value_scales": None}
+            if "latent" in words:
+                stacked |= {"value_pages": None, "value_scales": None, "value_head_dim": call.value_head_dim}
+            if "window" in words:
+                stacked["local_window_size"] = (call.keys // 3, 0)
             return jax_attn.paged_attention(**arguments | stacked, layer=0)
         if "shared-values" in words:
             arguments["value"] = arguments["value"][:1]

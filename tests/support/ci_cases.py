@@ -20,12 +20,15 @@ ONLY_CASES = {
     "test_examples_that_differ_read_them_in_place": ("('key', 'value')-True", "('value',)-False"),
 }
 
-# The files and tests that `cuda_sm90` has no part in. It serves no pages, no wide heads and no batch-invariant call,
-# and the operations of users' functions are one code in both families.
+# The files and tests that `cuda_sm90` has no part in. It serves no wide heads outside a latent cache, and no
+# batch-invariant call. The operations of users' functions and the checks of a page table are one code in both
+# families.
 ONLY_ON_SM80 = (
     "test_batch_invariance.py",
-    "test_paged.py",
     "test_wide_heads.py",
+    "test_the_first_page_of_a_window_is_needed",
+    "test_a_pool_under_appends_frees_rewinds_and_reuse",
+    "test_sequences_share_pages_and_vmap_adds_an_axis",
     "test_tf32_products_get_precise_gradients_too",
     "test_integer_operations",
     "test_exact_operations_on_floats",

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._backends.cuda.heuristics import shortest_split, uses_varlen_schedule
-from jax_attn._backends.cuda.parameters import Arguments, NullPointer, SmallArray, Strided
+from jax_attn._backends.cuda.heuristics import shortest_split, uses_varlen_schedule, varlen_shares
+from jax_attn._backends.cuda.parameters import Arguments, Buffer, NullPointer, SmallArray, Strided, TensorMap
 from jax_attn._backends.cuda.plan import Plan
 from jax_attn._backends.cuda.tiles import Tiles
 from jax_attn._problem import Arrays, Operand, Problem, storage
@@ -46,6 +46,23 @@ def strided(problem: Problem, operand: Operand, x: Array | None, plan: Plan) -> 
     return Strided(plan.input(x), batch=strides["b"], row=strides["s"], head=strides["k"], layer=strides.get("l", 0))
 
 
+def tensor_map(
+    problem: Problem, operand: Operand, shape: tuple[int, ...], tensor: Strided, rows: int, columns: int
+) -> TensorMap:
+    """How TMA reads the cache's keys or values, in boxes of `rows` slots and one panel of a tile of `columns`."""
+    assert isinstance(tensor.data, Buffer)
+    axes, itemsize = problem.config.axes_of(operand).replace("p", "s"), tensor.data.dtype.itemsize
+    order = [axes.index(axis) for axis in "skbl" if axis in axes]  # As in ptx/tma.cuh.
+    swizzle = math.gcd(128, columns * itemsize)
+    return TensorMap(
+        tensor.data,
+        dims=(problem.head_dim if operand == KEY else problem.value_dim, *(shape[at] for at in order)),
+        strides=[math.prod(shape[at + 1 :]) * itemsize for at in order],
+        box=(swizzle // itemsize, rows, *[1] * (len(order) - 1)),
+        swizzle=swizzle,
+    )
+
+
 def parameters(problem: Problem, arrays: Arrays, tiles: Tiles, plan: Plan) -> Arguments:
     """The cache's parameters other than keys and values. The caller has cut any length that reaches an invalid page."""
     config, small = problem.config, {}
@@ -71,17 +88,17 @@ def max_work_tiles(problem: Problem, tiles: Tiles) -> int:
         query_tiles = problem.batch // sequences * min(per_example + sequences - 1, problem.query_length)
     else:
         query_tiles = problem.batch * per_example
-    return min(query_tiles * tiles.splits, query_tiles + tiles.splits)
+    return min(query_tiles * tiles.splits, query_tiles + varlen_shares(problem, tiles))
 
 
 def _varlen_schedule(problem: Problem, arrays: Arrays, tiles: Tiles) -> dict[str, Array]:
-    """Divides `tiles.splits` splits among the sequences by length. Every query tile gets one, if only for zeros."""
+    """Splits each sequence by its length, up to `tiles.splits` ways. Every query tile has work, if only for zeros."""
     is_ragged = problem.config.find(Ragged)
     rows = arrays[QUERY_LENGTHS] if is_ragged else jnp.full(problem.batch, problem.query_length, np.int32)
     query_tiles = (rows + (tiles.positions - 1)) // tiles.positions
     window = min((problem.config.find(Left) or Left()).side + tiles.positions, problem.key_length)
     keys = jnp.minimum(arrays[KEY_LENGTHS], window).astype(np.float32)
-    fair_share = (query_tiles.astype(np.float32) * keys).sum() / tiles.splits
+    fair_share = (query_tiles.astype(np.float32) * keys).sum() / varlen_shares(problem, tiles)
     keys_per_split = jnp.maximum(fair_share, shortest_split(tiles.queries))
     splits = jnp.ceil(keys / keys_per_split).astype(np.int32).clip(1, tiles.splits)
     row_splits = _splits_per_row(problem, arrays, splits)

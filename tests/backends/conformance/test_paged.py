@@ -1,4 +1,4 @@
-"""`paged_attention` against float64, with NaN in every slot that no token has."""
+"""Paged and stacked KV caches against float64, with NaN in every slot that no token has."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jax_attn
-from support.harness import taking_learned
+from support.harness import assert_matches_reference, make_inputs, on_backends, taking_learned
+from support.layouts import BATCH_MAJOR, HEADS_FIRST, TIME_MAJOR
 from support.pool_model import ServedPool
 from support.pools import FLOAT8, INT8, Pool, jitted, random_call, run
 
@@ -14,10 +15,9 @@ sweep = pytest.mark.sweep
 BF16 = jnp.bfloat16
 
 
-@pytest.fixture(autouse=True)
-def only_where_pages_are_read(backend):
-    if backend.implementation == "cuda_sm90":
-        pytest.skip("on Hopper too, cuda_sm80 reads stored caches")
+def skip_float32_on_hopper(backend, *dtypes):
+    if backend.implementation == "cuda_sm90" and np.float32 in dtypes:
+        pytest.skip("cuda_sm90 refuses float32")
 
 
 @pytest.mark.quick_on("xla", "cuda_sm80")
@@ -25,7 +25,7 @@ def test_prefill_and_decode_in_one_call(backend):
     Pool([700, 90, 5, 0, 300, 41], [1, 90, 0, 0, 20, 3], dtype=BF16).check(backend, ragged=True)
 
 
-@pytest.mark.parametrize("page_size", [16, *(pytest.param(size, marks=sweep) for size in (1, 5, 64, 256, 1000))])
+@pytest.mark.parametrize("page_size", [16, *(pytest.param(size, marks=sweep) for size in (1, 5, 8, 24, 64, 256, 1000))])
 @pytest.mark.parametrize("rows", [[1, 1, 1], pytest.param([70, 3, 0], marks=sweep)], ids=["decode", "prefill"])
 def test_page_sizes(backend, page_size, rows):
     Pool([1100, 17, 129], rows, page_size=page_size, dtype=BF16).check(backend, ragged=False)
@@ -45,6 +45,7 @@ def test_page_sizes(backend, page_size, rows):
                 (BF16, np.float32, None),
                 (BF16, np.float16, None),
                 (BF16, BF16, "tokens"),
+                (BF16, BF16, None),
                 (np.float32, BF16, None),
                 (np.float16, INT8, "tokens"),
             ]
@@ -53,6 +54,7 @@ def test_page_sizes(backend, page_size, rows):
     ids=lambda x: getattr(x, "__name__", str(x)),
 )
 def test_stored_dtypes_in_a_stack_of_layers(backend, dtype, stored, scales):
+    skip_float32_on_hopper(backend, dtype, stored)
     pool = Pool([600, 70, 33], [1, 40, 9], dtype=dtype, stored=stored, scales=scales, layers=3, dim=40, value_dim=72)
     pool.check(backend, ragged=True)
 
@@ -72,6 +74,9 @@ def test_every_stored_number_is_read_exactly(backend, stored):
     [
         {"heads": 16},
         pytest.param({"heads": 128, "stored": FLOAT8, "scales": "tokens"}, marks=sweep),
+        pytest.param({"heads": 24, "dim": 320, "value_dim": 256, "page_size": 64, "layers": 2}, marks=sweep),
+        pytest.param({"heads": 64, "dim": 392, "value_dim": 264, "page_size": 3}, marks=sweep),
+        pytest.param({"heads": 2, "dim": 72, "value_dim": 40}, marks=sweep),
         pytest.param({"heads": 2, "dim": 72, "value_dim": 40, "page_size": 3}, marks=sweep),
     ],
     ids=str,
@@ -79,6 +84,66 @@ def test_every_stored_number_is_read_exactly(backend, stored):
 def test_latent_attention(backend, more):
     sizes = {"dim": 576, "value_dim": 512, "key_heads": 1, "latent": True} | more
     Pool([200, 45], [1, 2], dtype=BF16, **sizes).check(backend, ragged=False, scale=0.06)
+
+
+@on_backends("cuda_sm80", "cuda_sm90")
+@pytest.mark.parametrize(
+    "more",
+    [{}, *(pytest.param(more, marks=sweep) for more in [{"heads": 64}, {"stored": INT8, "scales": "tokens"}])],
+    ids=str,
+)
+def test_latent_decoding_with_splits_a_window_and_sinks(backend, more):
+    """The first sequence's keys are split. The third has no key, and its sink alone makes its log-sum-exp."""
+    sizes = {"heads": 4, "key_heads": 1, "dim": 576, "value_dim": 512, "latent": True} | more
+    pool = Pool([530, 70, 0], [1, 5, 1], dtype=BF16, **sizes)
+    pool.free_before(450)
+    sinks = np.linspace(-2, 6, sizes["heads"], dtype=np.float32)
+    pool.check(backend, ragged=False, scale=0.06, local_window_size=(450, 0), sinks=sinks, is_causal=False)
+
+
+@on_backends("cuda_sm80", "cuda_sm90")
+@pytest.mark.parametrize(
+    ("group", "short"), [(7, 0), pytest.param(1, 31, marks=sweep), pytest.param(24, 0, marks=sweep)]
+)
+def test_split_and_unsplit_sequences_whose_heads_leave_rows_over(backend, group, short):
+    """The longest has more splits than one lane merges. The `short` ones push the last beyond a warp's first lookup."""
+    lengths, rows = [4700, 40, *[3] * short, 1100], [1, 20, *np.arange(short) % 2, 2]
+    Pool(lengths, rows, dtype=BF16, heads=group, key_heads=1, dim=16, page_size=256).check(backend, ragged=True)
+
+
+@pytest.mark.parametrize(
+    ("layout", "kind"),
+    [
+        (TIME_MAJOR, "dense"),
+        *(pytest.param(layout, "dense", marks=sweep) for layout in (BATCH_MAJOR, HEADS_FIRST)),
+        *(pytest.param(layout, "paged", marks=sweep) for layout in (TIME_MAJOR, HEADS_FIRST)),
+    ],
+    ids=str,
+)
+def test_a_stacked_cache_with_a_mask_and_a_bias(backend, layout, kind):
+    """The second sequence has had a shorter chunk. Every other slot, and every other layer, holds NaN."""
+    dense, lengths = (
+        make_inputs(2, 150, 160, heads=4, key_heads=2, dim=40, value_dim=72, dtype=BF16),
+        np.int32([150, 77]),
+    )
+    query, key, value = (layout.convert(name, dense[name]) for name in ("query", "key", "value"))
+    rng = np.random.default_rng(0)
+    options = {"mask": rng.random((150, 160)) < 0.8, "bias": rng.standard_normal((4, 150, 160)).astype(BF16)}
+    place = {"page_table": rng.permutation(20).reshape(2, 10)} if kind == "paged" else {}
+
+    @jax.jit
+    def attend(layer):
+        cache = jax_attn.KVCache.create(
+            key.shape, value.shape, BF16, spec=jax_attn.CacheSpec(kind), layers=3, **layout.keywords
+        )
+        cache = jax.tree.map(lambda x: jnp.full_like(x, np.nan) if x.dtype == BF16 else x, cache)
+        chunk = (layout.convert(name, dense[name][:, :150]) for name in ("key", "value"))
+        cache = cache.append(*chunk, lengths=lengths, layer=layer, **place)
+        return cache.attend(query, layer=layer, **place, **options)
+
+    placing = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths, "is_causal": True}
+    output = layout.convert("output", np.asarray(attend(1)))
+    assert_matches_reference(backend, {"output": output}, dense | options | placing)
 
 
 @pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=sweep) for seed in range(2, 40))])
@@ -99,6 +164,7 @@ def test_random_combination(backend, seed):
 )
 def test_pages_before_the_window_may_be_freed(backend, window, ragged, more):
     """The windows begin in the middle of a page, and of a tile."""
+    skip_float32_on_hopper(backend, more.get("stored"))
     pool = Pool([32, 600, 200, 5, 90], [1, 2, 20, 5, 0], heads=2, **more)
     pool.free_before(window[0])
     pool.check(backend, ragged=ragged, local_window_size=window)

@@ -72,10 +72,11 @@ def test_random_tangents(seed):
     assert_all_pass([kernel for kernel in kernels if "tangent" in kernel.name])
 
 
+@both_families
 @seeds({0, 1}, 40)
-def test_random_paged_calls(seed):
-    pool, options = pools.random_call(seed, SM80.dtypes)
-    with verifying_what_runs(SM80, seed=seed):
+def test_random_paged_calls(family, seed):
+    pool, options = pools.random_call(seed, family.dtypes)
+    with verifying_what_runs(family, seed=seed):
         pools.run((pool.ragged() if options.pop("ragged") else pool.padded()) | options)
 
 
@@ -151,9 +152,10 @@ def test_the_kernels_of_large_calls_are_those_of_their_samples(arch, query, key,
 
 
 @pytest.mark.sweep
-def test_wide_latent_pages():
+@pytest.mark.parametrize("family", [Backend("cuda_sm80", arch="sm_90"), SM90], ids=str)
+def test_wide_latent_pages(family):
     pool = pools.Pool([200, 45], [1, 2], dtype=jnp.bfloat16, heads=64, key_heads=1, dim=576, value_dim=512, latent=True)
-    with verifying_what_runs(Backend("cuda_sm80", arch="sm_90")):
+    with verifying_what_runs(family):
         pools.run(pool.padded())
 
 

@@ -15,13 +15,19 @@ class Step:
     loop: list[sass.Instruction]  # The whole loop, including the masking code for edge tiles.
 
     @classmethod
-    def from_kernel(cls, kernel):
+    def from_kernel(cls, kernel, least_products=1):
+        """Where warpgroups run different loops, `least_products` selects the one with so many instructions of GEMMs."""
         instructions, labels = sass.parse(sass.disassemble(kernel.cubin))
         successors = sass.successors_in(instructions, labels)
         products = [at for at, each in enumerate(instructions) if each.family in ("HMMA", "HGMMA")]
         loops = (range(to, at + 1) for at, targets in enumerate(successors) for to in targets if to <= at)
         loop = min(
-            (loop for loop in loops if any(at in loop for at in products) and _is_cycle(successors, loop)), key=len
+            (
+                loop
+                for loop in loops
+                if sum(at in loop for at in products) >= least_products and _is_cycle(successors, loop)
+            ),
+            key=len,
         )
         inside = [at for at in products if at in loop]
         path = [at for pair in itertools.pairwise([*inside, inside[0]]) for at in _shortest_path(successors, *pair)]

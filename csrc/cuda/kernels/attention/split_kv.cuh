@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention/softmax.cuh"
+#include "attention/varlen_scheduler.cuh"
 #include "ptx/wait.cuh"
 
 DEVICE void signal_split_written(const Parameters& p) {
@@ -18,6 +19,8 @@ struct SplitPartial {
   float output[4] = {};
   uint2 remainder = {};  // Four bfloat16.
 };
+
+constexpr unsigned kChunksPerRow = Options::kValueDim / 4;
 
 // Several lanes share a chunk's splits, at most this many each, so that all their loads are in flight together.
 constexpr int kSplitsPerLane = 8;
@@ -95,17 +98,50 @@ DEVICE void merge_chunk(const Parameters& p, unsigned row, int column, int lane_
   }
 }
 
-// Merges the share of the chunks that falls to `warp` out of `warps`. kWarpsPerWorkTile warps signal for each work
-// tile.
+// Merges the share of `chunks` chunks that falls to `warp` out of `warps`. They make up whole rows, of which
+// `result_row(i)` gives the i-th one's index in the results.
+template <class ResultRow>
+DEVICE void merge_chunks(const Parameters& p, unsigned chunks, ResultRow result_row, unsigned chunks_per_warp,
+                         unsigned warp, unsigned warps) {
+  for (unsigned first = warp * chunks_per_warp; first < chunks; first += warps * chunks_per_warp) {
+    const unsigned chunk = min(first + lane_index() % chunks_per_warp, chunks - 1);
+    merge_chunk(p, result_row(chunk / kChunksPerRow), chunk % kChunksPerRow * 4, chunks_per_warp,
+                first + lane_index() == chunk);
+  }
+}
+
+// Merges this warp's share of all the rows. kWarpsPerWorkTile warps signal for each of `p.work_tiles`.
 template <int kWarpsPerWorkTile>
 DEVICE void merge_splits(const Parameters& p, unsigned warp, unsigned warps) {
-  constexpr unsigned kChunksPerRow = Options::kValueDim / 4;
   const unsigned chunks = p.result_examples * p.heads * p.queries * kChunksPerRow, chunks_per_warp = p.chunks_per_warp;
   if (warp * chunks_per_warp >= chunks) return;
   wait_until_equal(p.splits_written, p.work_tiles * kWarpsPerWorkTile);
+  merge_chunks(p, chunks, [](unsigned row) { return row; }, chunks_per_warp, warp, warps);
+}
 
-  for (unsigned first = warp * chunks_per_warp; first < chunks; first += warps * chunks_per_warp) {
-    const unsigned chunk = min(first + lane_index() % chunks_per_warp, chunks - 1);
-    merge_chunk(p, chunk / kChunksPerRow, chunk % kChunksPerRow * 4, chunks_per_warp, first + lane_index() == chunk);
+// Like `merge_splits`, for a kernel on the varlen schedule that writes the final results of unsplit examples itself,
+// and signals only for the indices that have work. A long prefill then costs the merge nothing.
+template <int kWarpsPerWorkTile>
+DEVICE void merge_split_examples(const Parameters& p, unsigned warp, unsigned warps) {
+  bool has_waited = false;
+  for (int first = 0; first < p.examples; first += 32) {
+    const int own = min(first + lane_index(), p.examples - 1), own_splits = p.example_splits[own];
+    const QueryRows own_rows = QueryRows::for_example(p, own);
+    for (unsigned pending = __ballot_sync(kFullWarpMask, own == first + lane_index() && own_splits > 1); pending;
+         pending &= pending - 1) {
+      auto of_example = [&](int x) -> unsigned { return __shfl_sync(kFullWarpMask, x, __ffs(pending) - 1); };
+      const unsigned queries = of_example(own_rows.end), chunks = queries * p.heads * kChunksPerRow;
+      const unsigned first_row = of_example(own_rows.example * p.heads * p.queries + own_rows.first);
+      // The lanes that share a chunk are the smallest power of two that can hold its splits.
+      const unsigned chunks_per_warp = 32 >> (32 - __clz(ceil_div(of_example(own_splits), kSplitsPerLane) - 1));
+      const unsigned busy_warps = ceil_div(chunks, chunks_per_warp);
+      if (warp < busy_warps && !has_waited) {
+        wait_until_equal(p.splits_written, varlen_work_tiles(p) * kWarpsPerWorkTile);
+        has_waited = true;
+      }
+      auto result_row = [&](unsigned i) { return first_row + i / queries * p.queries + i % queries; };
+      merge_chunks(p, chunks, result_row, chunks_per_warp, warp, warps);
+      warp = (warp + warps - busy_warps % warps) % warps;  // The next example begins with the first warp left over.
+    }
   }
 }

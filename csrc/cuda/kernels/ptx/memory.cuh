@@ -116,3 +116,10 @@ DEVICE void cp_async(unsigned destination, const void* source, bool predicate) {
 #undef COPY
 }
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Groups the thread's copies so far, and waits until at most its kPending latest groups are in flight.
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kPending>
+DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}

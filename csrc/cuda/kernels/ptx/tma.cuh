@@ -1,4 +1,5 @@
-// Hopper's tensor memory accelerator (TMA). Every tensor map has the axes (column, row, head, example).
+// Hopper's tensor memory accelerator (TMA). Every tensor map has the axes (column, row, head, example), and that of a
+// stacked KV cache also a fifth, the layer.
 #pragma once
 
 #include "ptx/barrier.cuh"
@@ -6,6 +7,10 @@
 // The coordinates of a tile's first row in Q, K, V, the output or one of their gradients.
 struct TileCoord {
   int example, head, row;
+};
+
+struct StackedTileCoord : TileCoord {
+  int layer;
 };
 
 DEVICE void prefetch_tensor_map(const TensorMap& map) {
@@ -18,6 +23,15 @@ DEVICE void tma_load(unsigned destination, const TensorMap& map, TileCoord coord
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
       :
       : "r"(destination), "l"(&map), "r"(column), "r"(coord.row), "r"(coord.head), "r"(coord.example),
+        "r"(full.address())
+      : "memory");
+}
+DEVICE void tma_load(unsigned destination, const TensorMap& map, StackedTileCoord coord, int column, Mbarrier& full) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+      :
+      : "r"(destination), "l"(&map), "r"(column), "r"(coord.row), "r"(coord.head), "r"(coord.example), "r"(coord.layer),
         "r"(full.address())
       : "memory");
 }

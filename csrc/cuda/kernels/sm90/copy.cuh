@@ -7,41 +7,59 @@
 #include "sm90/pipeline.cuh"
 #include "tile/fragment.cuh"
 
+// A warp writes zeros to these rows of `tile`, and makes them visible to wgmma.
+template <class Tile>
+DEVICE void clear_rows(Tile tile, Range rows) {
+  _Pragma("unroll 1") for (int byte = rows.begin * Tile::kSwizzleBytes + 16 * lane_index();
+                           byte < rows.end * Tile::kSwizzleBytes; byte += 512) {
+    UNROLLED_FOR (int panel = 0; panel < Tile::kPanels; ++panel) {
+      store_shared(tile.base + panel * Tile::kPanelBytes + byte, uint4{});
+    }
+  }
+  fence_proxy_async_shared();
+}
+
+// One thread starts to load a box into each panel of `tile`. `first_row` must be a multiple of 8, the swizzle's period.
+template <class Tile, class Coord>
+DEVICE void tma_load_panels(Tile tile, int first_row, const TensorMap& map, Coord coord, Mbarrier& full) {
+  UNROLLED_FOR (int column = 0; column < Tile::kColumns; column += Tile::kPanelColumns) {
+    tma_load(tile.address(0, column) + first_row * Tile::kSwizzleBytes, map, coord, column, full);
+  }
+}
+
 // Loads tiles by TMA. Only the producer warp uses it.
 class TmaLoader {
  public:
   DEVICE explicit TmaLoader(Mbarrier& private_barrier) : private_barrier_(private_barrier) {}
 
-  // Starts to fill `tile`, and adds its bytes to the barrier `full`. Rows beyond the array are zero-filled.
-  template <class Tile>
-  static DEVICE void load(Tile tile, const TensorMap& map, TileCoord coord, Mbarrier& full) {
+  // Starts to fill `tile`, and adds its bytes to the barrier `full`. Rows beyond the array are zero-filled. The map's
+  // boxes may be kRowsLeftOver rows shorter than the tile.
+  template <int kRowsLeftOver = 0, class Tile, class Coord>
+  static DEVICE void load(Tile tile, const TensorMap& map, Coord coord, Mbarrier& full) {
     if (!elect_one()) return;
-    full.expect_tx(Tile::kBytes);
-    UNROLLED_FOR (int column = 0; column < Tile::kColumns; column += Tile::kPanelColumns) {
-      tma_load(tile.address(0, column), map, coord, column, full);
-    }
+    full.expect_tx((Tile::kRows - kRowsLeftOver) * Tile::kRowBytes);
+    tma_load_panels(tile, 0, map, coord, full);
   }
 
   // Like `load`, but also zero-fills the rows from `length` to the array's `extent`, where a NaN would give 0 * NaN in
   // a GEMM. TMA cannot do that. So the one tile that straddles `length` is loaded on a private barrier, and this warp
   // clears its padding before it signals the consumers.
-  template <bool kHasLengths, class Tile>
-  DEVICE void load_zero_padded(Tile tile, const TensorMap& map, TileCoord coord, int length, int extent,
-                               Mbarrier& full) {
+  template <bool kHasLengths, class Tile, class Coord>
+  DEVICE void load_zero_padded(Tile tile, const TensorMap& map, Coord coord, int length, int extent, Mbarrier& full) {
     const int rows = length - coord.row;
     if (!kHasLengths || rows >= Tile::kRows || length == extent) return load(tile, map, coord, full);
 
     load(tile, map, coord, private_barrier_);
+    wait_for_private_loads();
+    clear_rows(tile, {rows, Tile::kRows});
+  }
+
+  DEVICE Mbarrier& private_barrier() const { return private_barrier_; }
+
+  DEVICE void wait_for_private_loads() {
     private_barrier_.arrive();
     private_barrier_.wait(parity_);
     parity_ ^= 1;
-    _Pragma("unroll 1") for (int byte = rows * Tile::kSwizzleBytes + 16 * lane_index(); byte < Tile::kPanelBytes;
-                             byte += 512) {
-      UNROLLED_FOR (int panel = 0; panel < Tile::kPanels; ++panel) {
-        store_shared(tile.base + panel * Tile::kPanelBytes + byte, uint4{});
-      }
-    }
-    fence_proxy_async_shared();
   }
 
  private:

@@ -41,6 +41,7 @@ struct RegisterOperand {
   static constexpr int kExtentK = kColumns;
   unsigned blocks[kColumns / 16][4];
 
+  RegisterOperand() = default;
   DEVICE explicit RegisterOperand(const Fragment<16, kColumns>& fragment) {
     UNROLLED_FOR (int k = 0; k < kColumns / 16; ++k) fragment.pack_block(blocks[k], 0, k);
   }

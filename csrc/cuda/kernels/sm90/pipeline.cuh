@@ -12,9 +12,10 @@ DEVICE void become_producer() { setmaxnreg_dec<Tiles::kProducerRegisters>(); }
 DEVICE void become_consumer() { setmaxnreg_inc<Tiles::kConsumerRegisters>(); }
 
 // Named barriers; __syncthreads has number 0.
-enum BarrierId { kAllConsumers = 1, kFirstPingPong };
+enum BarrierId { kAllConsumers = 1, kFirstPingPong, kAllProducers = kFirstPingPong + kConsumerWarpgroups };
 
 DEVICE void sync_consumers() { named_barrier_sync<32 * kConsumerWarps>(kAllConsumers); }
+DEVICE void sync_producers() { named_barrier_sync<128>(kAllProducers); }
 
 // The barriers of a ring of kStages buffers. Writers wait on `empty` and signal `full`; readers wait on `full` and
 // signal `empty`.

@@ -11,6 +11,7 @@ from jax_attn._backends.cuda.sm90 import Sm90
 from jax_attn._tools.cli.calls import SampleCall
 from jax_attn._tools.cli.kernels import launches_of, problem_of
 from support.cuda import sass
+from support.cuda.paged_calls import LATENT, paged_launch
 from support.cuda.steps import Step, count
 from support.harness import SM80, SM90, make_inputs, run
 
@@ -68,6 +69,54 @@ def test_instructions_in_a_plain_step():
     forward, backward = steps_of(causal(128))
     assert len(forward.full) <= 515 and len(backward.full) <= 455
     assert (count(backward.full, "STS"), count(backward.full, "SEL", "FSEL")) == (8, 0)
+
+
+def clean_paged_kernel(**call):
+    """The wgmma kernel of a paged call. It must neither spill, nor serialise wgmma, nor touch its registers early."""
+    kernel = paged_launch("sm_90", implementation="cuda_sm90", **call).kernel
+    assert (kernel.spill_bytes, kernel.stack_bytes, kernel.advisories) == (0, 0, ())
+    assert [str(hazard) for hazard in sass.hazards(sass.disassemble(kernel.cubin))] == []
+    return kernel
+
+
+CACHES = {
+    "pages of 16": {},
+    "stacked pages of 256": {"page_size": 256, "layers": 3},
+    "pages of 1": {"page_size": 1},
+    "int8": {"stored": jnp.int8},
+    "float8": {"stored": jnp.float8_e4m3fn},
+    "a group of 7": {"heads": 28, "key_heads": 4},
+}
+
+
+@pytest.mark.parametrize(
+    ("dim", "cache"),
+    [
+        pytest.param(dim, cache, marks=pytest.mark.slow if (dim, cache) == (128, "pages of 16") else sweep)
+        for dim in (64, 128, 256)
+        for cache in CACHES
+    ],
+)
+def test_a_step_of_paged_prefill_is_the_dense_kernels(dim, cache):
+    paged = Step.from_kernel(clean_paged_kernel(rows=4096, dim=dim, **CACHES[cache]))
+    dense, _ = steps_of(causal(dim, "no-precise-gradients"))
+    assert count(paged.full, "HGMMA", "MUFU") == count(dense.full, "HGMMA", "MUFU")
+    assert len(paged.full) <= 1.1 * len(dense.full) and count(paged.full, "LDG", "HMMA") == 0
+
+
+@pytest.mark.parametrize(
+    "stored", [pytest.param(jnp.bfloat16, marks=pytest.mark.slow), pytest.param(jnp.float8_e4m3fn, marks=sweep)]
+)
+def test_a_step_of_latent_decoding_computes_each_score_once(stored):
+    """One warpgroup computes 64 x 64 scores over 576 features, and each computes half of P V.
+
+    The nearest dense step is that of D=256, whose two warpgroups hold as much of the output.
+    """
+    kernel = clean_paged_kernel(heads=128, stored=stored, **LATENT)
+    left, right = Step.from_kernel(kernel, least_products=5), Step.from_kernel(kernel)
+    assert [count(step.full, "HGMMA") for step in (left, right)] == [576 // 16 + 64 // 16, 64 // 16]
+    dense, _ = steps_of(causal(256, "no-precise-gradients"))
+    assert count(right.full, "MUFU") == 0 and len(left.full) + len(right.full) <= 2 * len(dense.full)
 
 
 @pytest.mark.parametrize(

@@ -1,27 +1,24 @@
 """Decoding from pages: what the kernel loads, how it divides the work, and what ptxas says of it."""
 
-import jax
+import re
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_attn
 from jax_attn._backends.cuda import kv_cache
-from jax_attn._backends.cuda.gpus import capability_of
-from jax_attn._backends.cuda.plan import find_launches
 from jax_attn._backends.cuda.sm80 import Sm80
-from jax_attn._core.device_pass import runner_for
-from jax_attn._kv_cache import paged
+from jax_attn._backends.cuda.sm90 import Sm90
 from jax_attn._problem.masks import KEY_LENGTHS, QUERY_LENGTHS
-from jax_attn._problem.passes import FORWARD
-from jax_attn._problem.problem import Problem, Target
 from jax_attn._problem.storage import QUERY_STARTS
 from support import pools
+from support.cuda.paged_calls import LATENT, paged_arguments, paged_launch, paged_problem
 from support.harness import SM80
 from support.pools import FLOAT8, INT8, Pool
 
 sweep = pytest.mark.sweep
 BF16 = jnp.bfloat16
-LATENT = {"dim": 576, "value_dim": 512, "key_heads": 1, "latent": True}
 
 
 @pytest.mark.parametrize(
@@ -45,29 +42,6 @@ def test_each_cached_byte_is_loaded_once(more, bytes_of_a_token, ragged):
     assert report.copied_bytes == pool.lengths.sum() * bytes_of_a_token + pool.dense["query"].nbytes
 
 
-def traced(
-    arch, use, *, dtype=BF16, stored=BF16, rows=None, heads=32, key_heads=8, dim=128, value_dim=None, latent=False
-):
-    """The jaxpr of `use(config, arrays, target)`, for 64 sequences of up to 32,768 tokens."""
-    pages = jax.ShapeDtypeStruct((4096, 16, key_heads, dim), stored)
-    arrays = {"query": jax.ShapeDtypeStruct((rows or 64, heads, dim), dtype), "key_pages": pages}
-    arrays |= {"value_pages": None if latent else pages, "page_table": jax.ShapeDtypeStruct((64, 2048), np.int32)}
-    arrays |= {
-        name: jax.ShapeDtypeStruct((size,), np.int32)
-        for name, size in [("query_starts", 65), ("key_value_seq_lengths", 64)]
-    }
-    if np.dtype(stored).itemsize == 1:
-        arrays |= dict.fromkeys(
-            ("key_scales", "value_scales")[: 2 - latent], jax.ShapeDtypeStruct(pages.shape[:3], np.float32)
-        )
-
-    def call(arrays):
-        config, arrays, _ = paged.prepare(paged.bind_arguments(**arrays, value_head_dim=value_dim))[0]
-        return use(config, arrays, Target("cuda", capability_of(arch)))
-
-    return jax.make_jaxpr(call)(arrays)
-
-
 CALLS = {
     "decode": {},
     "int8": {"stored": INT8},
@@ -89,9 +63,7 @@ CALLS = {
     ],
 )
 def test_nothing_spills(arch, name):
-    (launch,) = find_launches(
-        traced(arch, lambda config, arrays, target: runner_for(target)(config, FORWARD, arrays), **CALLS[name])
-    )
+    launch = paged_launch(arch, implementation="cuda_sm80", **CALLS[name])
     assert (launch.kernel.spill_bytes, launch.kernel.stack_bytes) == (0, 0)
 
 
@@ -102,9 +74,7 @@ def test_nothing_spills(arch, name):
 )
 def test_work_tiles_follow_the_real_lengths(lengths):
     """On an H100, no work tile has many more keys than its fair share, or than the shortest useful split."""
-    problems = []
-    traced("sm_90", lambda config, arrays, target: problems.append(Problem.create(config, target, arrays)))
-    (problem,), lengths = problems, np.int32(lengths)
+    problem, lengths = paged_problem("sm_90"), np.int32(lengths)
     tiles, ones = Sm80.forward_kernel.tiles_for(problem), np.ones(64, np.int32)
     schedule = kv_cache._varlen_schedule(
         problem, {KEY_LENGTHS: lengths, QUERY_LENGTHS: ones, QUERY_STARTS: ones.cumsum(dtype=np.int32) - 1}, tiles
@@ -113,3 +83,36 @@ def test_work_tiles_follow_the_real_lengths(lengths):
         problem, tiles
     )
     assert (lengths / np.asarray(schedule["example_splits"])).max() <= max(1.01 * lengths.sum() / tiles.splits, 128)
+
+
+def test_a_batch_that_would_leave_multiprocessors_idle_is_split():
+    """The partial results of so many wide heads fit only 16 splits, but each sequence needs only a few."""
+    problem, ones = paged_problem("sm_90", sequences=32, heads=128, **LATENT), np.ones(32, np.int32)
+    tiles = Sm90.forward_kernel.tiles_for(problem)
+    arrays = {KEY_LENGTHS: 4096 * ones, QUERY_LENGTHS: ones, QUERY_STARTS: ones.cumsum(dtype=np.int32) - 1}
+    work_tiles = kv_cache._varlen_schedule(problem, arrays, tiles)["work_tile_ends"][-1]
+    assert tiles.splits == 16 and 132 // 2 <= work_tiles <= kv_cache.max_work_tiles(problem, tiles)
+
+
+@pytest.mark.parametrize(
+    ("call", "family", "detail"),
+    [
+        ({}, "cuda_sm80", "fills 4 of a tile's 128 rows"),
+        ({"rows": 256}, "cuda_sm80", "fills 16 of a tile's 128 rows"),
+        ({"rows": 2048}, "cuda_sm90", "4 heads in a tile, keys split 4 ways, pages loaded by TMA 16 keys at a time"),
+        ({"rows": 8192, "heads": 28, "key_heads": 4, "page_size": 256}, "cuda_sm90", "7 heads in a tile"),
+        ({"rows": 8192, "page_size": 1}, "cuda_sm90", "copied by a warpgroup"),
+        ({"rows": 8192, "stored": INT8}, "cuda_sm90", "copied by a warpgroup"),
+        ({"rows": 8192, "stored": np.float32}, "cuda_sm80", "more than 16 bits"),
+        ({"rows": 8192, "dim": 512}, "cuda_sm80", "except for a latent cache, head dims go up to 256"),
+        ({"heads": 128, **LATENT}, "cuda_sm90", "64 queries x 64 keys.*64 heads in a tile, 2 warps for each row"),
+        ({"heads": 16, **LATENT}, "cuda_sm80", "fills 16 of a tile's 64 rows"),
+        ({"heads": 16, "rows": 256, **LATENT}, "cuda_sm90", "16 heads in a tile"),
+    ],
+    ids=str,
+)
+def test_hopper_uses_wgmma_where_the_rows_fill_its_tiles(call, family, detail):
+    arguments = paged_arguments(**call)
+    arrays = [arguments.pop(name) for name in ("query", "key_pages", "value_pages")]
+    found = jax_attn.explain(*arrays, **arguments, arch="sm_90")
+    assert found.implementation == family and re.search(detail, " ".join([*found.details, *found.passed_over.values()]))
