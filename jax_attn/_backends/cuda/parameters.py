@@ -87,7 +87,7 @@ class BufferSlice:
 class Strided:
     """A pointer, `.data`, followed by named 64-bit strides that count elements."""
 
-    def __init__(self, data: Buffer | NullPointer, /, **strides: int) -> None:
+    def __init__(self, data: Buffer | BufferSlice | NullPointer, /, **strides: int) -> None:
         self.data = data
         self.strides = {name: operator.index(stride) for name, stride in strides.items()}
 
@@ -139,6 +139,7 @@ class SmallArray(NamedTuple):
 
     array: Array
     is_written: bool = False
+    strides: Mapping[str, int] | None = None  # With these, the kernel gets it as a `Strided`.
 
 
 Parameter = Buffer | NullPointer | BufferSlice | Strided | TensorMap | np.generic
@@ -205,7 +206,7 @@ def _member(name: str, value: Parameter) -> _Member:
         case BufferSlice():
             content = np.array([0, value.first], np.int64).tobytes()
             return _Member(f"BufferSlice<{_cpp_type(name, value.dtype)}>", 8, content, value.buffer)
-        case Strided(data=Buffer() | NullPointer()):
+        case Strided(data=Buffer() | BufferSlice() | NullPointer()):
             pointer = _member(name, value.data)
             strides = "".join(f" long long {stride};" for stride in value.strides)
             return pointer._replace(
