@@ -72,7 +72,8 @@ def kernels_of_call(fault: Fault) -> list[Any]:
         output, pull_back = jax.vjp(attention_output, *primals)
         return pull_back(output)
 
-    with jax_attn.use_implementation(f"cuda_{fault.family}", arch=fault.family.replace("sm", "sm_")):
+    precision = jax.default_matmul_precision(call.precision)
+    with jax_attn.use_implementation(f"cuda_{fault.family}", arch=fault.family.replace("sm", "sm_")), precision:
         return kernels_of(passes)
 
 

@@ -16,6 +16,13 @@ from jax_attn._problem.operands import QUERY, Operand, Shaped, Shapes
 from jax_attn._problem.storage import Pages
 from jax_attn._problem.tuning import Settings
 
+# The values of `jax.default_matmul_precision` that TF32 meets or exceeds.
+_MET_BY_TF32 = (
+    *(None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32"),
+    *("BF16_BF16_F32", "BF16_BF16_BF16", "F16_F16_F32", "F16_F16_F16"),
+    *("ANY_F8_ANY_F8_F32", "ANY_F8_ANY_F8_F32_FAST_ACCUM", "ANY_F8_ANY_F8_ANY", "ANY_F8_ANY_F8_ANY_FAST_ACCUM"),
+)
+
 
 @dataclass(frozen=True)
 class Target:
@@ -55,7 +62,7 @@ class Problem:
         options = [option.tuning_key for option in config.options] + ["precise-gradients"] * config.precise_gradients
         words += sorted(filter(None, options))
         words += [flag.replace("_", "-") for flag, is_set in config.layout.keywords.items() if is_set]
-        words += ["reproducible"] * config.reproducible
+        words += ["reproducible"] * config.reproducible + ["split-tf32"] * self.needs_split_tf32
         return ", ".join(words + [f"on {config.implementation}"] * bool(config.implementation))
 
     @staticmethod
@@ -67,6 +74,11 @@ class Problem:
     @property
     def dtype(self) -> np.dtype:
         return self.shapes[QUERY].dtype
+
+    @property
+    def needs_split_tf32(self) -> bool:
+        """Whether the matmul precision asks more of a GPU's float32 products than the 11 bits of one in TF32."""
+        return self.target.platform == "cuda" and self.dtype == np.float32 and self.config.precision not in _MET_BY_TF32
 
     @property
     def batch(self) -> int:

@@ -1,5 +1,6 @@
 """Which implementation runs, and what users are told of it."""
 
+import dataclasses
 import re
 import warnings
 
@@ -9,6 +10,9 @@ import numpy as np
 import pytest
 
 import jax_attn
+from jax_attn._problem import Target
+from jax_attn._tools.cli.calls import SampleCall
+from jax_attn._tools.cli.kernels import problem_of
 from support import reference
 from support.harness import make_inputs, run
 
@@ -77,12 +81,33 @@ def test_other_platforms_fall_back():
         assert "dot_general" in lowered(attend, abstract(), "tpu")
 
 
-def test_a_higher_matmul_precision_is_declined_on_cuda_for_float32_alone():
-    with jax.default_matmul_precision("highest"):
-        assert "TF32" in jax_attn.explain(*abstract(dtype=jnp.float32), arch="sm_80").passed_over["cuda_sm80"]
-        assert jax_attn.explain(*abstract(), arch="sm_80").implementation == "cuda_sm80"
-        with jax_attn.use_implementation(None, arch="sm_80"), pytest.warns(UserWarning, match="TF32"):
-            assert "HIGHEST" in lowered(attend, abstract(dtype=jnp.float32), "cuda")
+@pytest.mark.parametrize(
+    ("precision", "is_split"),
+    [
+        *((each, True) for each in ("highest", "float32", "F32_F32_F32", "TF32_TF32_F32_X3", "BF16_BF16_F32_X3")),
+        *((each, False) for each in (None, "high", "tensorfloat32", "TF32_TF32_F32", "BF16_BF16_BF16")),
+    ],
+)
+def test_a_precision_above_tf32_splits_the_products_of_float32_alone(precision, is_split):
+    with jax.default_matmul_precision(precision):
+        wide, narrow = (jax_attn.explain(*abstract(dtype=each), arch="sm_80") for each in (jnp.float32, jnp.bfloat16))
+    assert wide.implementation == narrow.implementation == "cuda_sm80"
+    assert ("split TF32" in str(wide), "TF32" in str(narrow)) == (is_split, False)
+
+
+def test_only_split_tf32_has_a_tuning_key_of_its_own():
+    def keys(dtype, target):
+        calls = (problem_of(SampleCall(dtype=dtype, precision=each), "sm_80") for each in (None, "highest"))
+        return {dataclasses.replace(call, target=target).tuning_key for call in calls}
+
+    (on_cpu,) = keys("float32", Target("cpu"))
+    assert keys("float32", Target("cuda", 80)) == {on_cpu, f"{on_cpu}, split-tf32"}
+    assert len(keys("bfloat16", Target("cuda", 80))) == 1
+
+
+def test_float64_products_are_declined_on_cuda():
+    with jax.default_matmul_precision("F64_F64_F64"):
+        assert "float64" in jax_attn.explain(*abstract(dtype=jnp.float32), arch="sm_80").passed_over["cuda_sm80"]
 
 
 def test_cuda_without_a_gpu_or_an_arch_says_what_to_do():

@@ -33,6 +33,7 @@ class Backend:
     implementation: str
     platform: str = "cpu"  # Where the arrays live.
     arch: str | None = None  # Set for CUDA kernels that run in the simulator.
+    is_highest: bool = False  # Whether calls run at the highest matmul precision.
 
     def __str__(self):
         if self.arch:
@@ -46,21 +47,28 @@ class Backend:
     @property
     def has_tf32(self):
         """Whether it multiplies float32 in TF32, as the CUDA kernels do, and XLA on a GPU."""
-        return self.is_cuda or self.platform == "cuda"
+        return (self.is_cuda or self.platform == "cuda") and not self.is_highest
 
     @property
     def dtypes(self):
+        if self.is_highest:
+            return (jnp.float32,)
         return (jnp.bfloat16, jnp.float16) + (jnp.float32,) * (self.implementation != "cuda_sm90")
 
     @contextlib.contextmanager
     def active(self, seed=0, edit=None):
-        """Makes this the default. Yields the simulator's launches; see `simulated_launches.simulate`."""
+        """Makes this the default. Yields the simulator's launches; see `simulated_launches.simulate`.
+
+        At the highest precision the simulator truncates sums as tensor cores do, since there it shows in the results.
+        """
         if self.arch and (reason := nvrtc.unavailable()) and sys.platform != "linux":
             pytest.skip(reason)
+        nothing = contextlib.nullcontext()
         with (
             jax.default_device(jax.devices(self.platform)[0]),
             jax_attn.use_implementation(self.implementation, arch=self.arch),
-            simulated_launches.simulate(seed, edit) if self.arch else contextlib.nullcontext() as launches,
+            jax.default_matmul_precision("highest") if self.is_highest else nothing,
+            simulated_launches.simulate(seed, edit, self.is_highest) if self.arch else nothing as launches,
         ):
             yield launches
 
@@ -75,6 +83,7 @@ def hardware_backends():
 XLA, BLOCKWISE = Backend("xla"), Backend("blockwise")
 SM80 = Backend("cuda_sm80", arch="sm_80")
 SM90 = Backend("cuda_sm90", arch="sm_90")
+SPLIT_TF32 = Backend("cuda_sm80", arch="sm_80", is_highest=True)
 HARDWARE = hardware_backends()
 BACKENDS = [XLA, BLOCKWISE, Backend("cpu"), SM80, SM90, *HARDWARE]
 
@@ -186,7 +195,8 @@ def assert_matches_reference(backend, got, inputs):
     if inputs.get("dropout_rate") and "keep" not in inputs:
         inputs = inputs | {"keep": dropout_pattern(inputs)}
     tf32 = dtype == jnp.float32 and backend.has_tf32
-    tanh_bits = None if not backend.is_cuda else 11 if dtype == jnp.bfloat16 else 17  # As ptx/math.cuh's `fast_tanh`.
+    is_tanh_approximate = backend.is_cuda and (tf32 or dtype != jnp.float32)  # As ptx/math.cuh's `fast_tanh`.
+    tanh_bits = None if not is_tanh_approximate else 11 if dtype == jnp.bfloat16 else 17
     accuracy.assert_accurate(got, inputs, dtype, tf32=tf32, tanh_bits=tanh_bits)
 
 

@@ -145,7 +145,9 @@ class Family(Backend):
             lines.append(f"gradients within score_mod, if wanted: {self.function_gradient_kernel.describe(untuned)}")
         if problem.head_dim % 8 or problem.value_dim % 8:
             lines.append("inputs are first copied, to pad their head dims to multiples of 8")
-        if problem.dtype == jnp.float32:
+        if problem.needs_split_tf32:
+            lines.append("float32 products run in split TF32: three products each, for float32's accuracy")
+        elif problem.dtype == jnp.float32:
             lines.append("float32 products run in TF32")
         return lines
 

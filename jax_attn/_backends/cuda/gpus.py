@@ -15,9 +15,6 @@ from jax_attn._problem.storage import Storage
 _MAX_LENGTH = 2**30 - 1  # Kernels add two positions in 32 bits.
 _MAX_ROWS = 2**31 - 1  # Block indices are int32, and a block may have just one row.
 
-# The values of `jax.default_matmul_precision` that TF32 meets or exceeds.
-_MET_BY_TF32 = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32", "BF16_BF16_F32", "F16_F16_F32")
-
 
 class Gpu(NamedTuple):
     shared_bytes: int  # The most that one block may have. A multiprocessor has 1 KiB more, and each block costs 1 KiB.
@@ -76,11 +73,8 @@ def refusals(problem: Problem) -> list[str]:
         reasons.append(reason)
     if problem.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
         reasons.append(f"the kernels take bfloat16, float16 and float32, not {problem.dtype}")
-    if problem.dtype == jnp.float32 and problem.config.precision not in _MET_BY_TF32:
-        reasons.append(
-            f"float32 products run in TF32, which is less than `jax.default_matmul_precision` asks "
-            f"({problem.config.precision!r})"
-        )
+    if problem.dtype == jnp.float32 and problem.config.precision == "F64_F64_F64":
+        reasons.append("the matmul precision 'F64_F64_F64' asks for float64 products, and the kernels have float32's")
     longest = max(problem.query_length, problem.key_length)
     rows = math.prod(problem.batch_shape(QUERY)) * (problem.query_length if problem.config.find(Storage) else longest)
     if longest > _MAX_LENGTH or problem.heads * rows > _MAX_ROWS:

@@ -202,7 +202,8 @@ class DerivativeLaunch(LaunchBuilder):
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *derived: Program) -> None:
         super().__init__(problem, arrays, tiles, *derived)
         stats = rows.RowStatistics(arrays, problem.config.layout)
-        is_shifted = binding.is_additive(problem) | (abs(stats.row_max) > source.LARGEST_FUSED_SHIFT)
+        is_always_shifted = binding.is_additive(problem) or problem.needs_split_tf32
+        is_shifted = is_always_shifted | (abs(stats.row_max) > source.LARGEST_FUSED_SHIFT)
         shift = jnp.where(is_shifted, stats.row_max, 0)
         self.parameters |= {
             "shift": self.plan.input(shift),
@@ -217,13 +218,13 @@ class GradientLaunch(DerivativeLaunch):
 
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *derived: Program) -> None:
         super().__init__(problem, arrays, tiles, *derived)
-        delta = rows.RowStatistics(_with_tf32_cotangent(arrays), problem.config.layout).delta
+        delta = rows.RowStatistics(_with_tf32_cotangent(problem, arrays), problem.config.layout).delta
         self.parameters |= {"d_output": self.input_tensor(arrays[D_OUTPUT]), "delta": self.plan.input(delta)}
 
 
-def _with_tf32_cotangent(arrays: Arrays) -> Arrays:
+def _with_tf32_cotangent(problem: Problem, arrays: Arrays) -> Arrays:
     """Rounds a float32 `d_output` as the kernels do, so that `delta` cancels against their d_output . value."""
-    if arrays[D_OUTPUT].dtype != jnp.float32:
+    if arrays[D_OUTPUT].dtype != jnp.float32 or problem.needs_split_tf32:
         return arrays
     bits = arrays[D_OUTPUT].view(jnp.uint32)
     rounded = ((bits + jnp.uint32(0x1000)) & jnp.uint32(0xFFFFE000)).view(jnp.float32)

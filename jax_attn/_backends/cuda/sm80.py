@@ -107,5 +107,9 @@ class Sm80(Family):
         "mma.sync", _backward, sm80_tiles.backward, sm80_tiles.backward_fits, divides_groups=True
     )
     tangent_kernel = KernelSpec("mma.sync", _tangent, sm80_tiles.tangent, sm80_tiles.tangent_fits)
-    bias_gradient_kernel = KernelSpec("mma.sync", _bias_gradient, sm80_tiles.bias_gradient)
-    function_gradient_kernel = KernelSpec("mma.sync", _function_gradient, sm80_tiles.function_gradient)
+    bias_gradient_kernel = KernelSpec(
+        "mma.sync", _bias_gradient, sm80_tiles.bias_gradient, sm80_tiles.score_gradient_fits
+    )
+    function_gradient_kernel = KernelSpec(
+        "mma.sync", _function_gradient, sm80_tiles.function_gradient, sm80_tiles.score_gradient_fits
+    )

@@ -23,7 +23,7 @@ FORWARD = (
     *((128, keys, 8) for keys in (64, 32)),
     *((64, keys, 4) for keys in (64, 32, 16)),
 )
-WIDE = ((64, 32, 4), (64, 16, 4), (32, 32, 2), (32, 16, 2), (16, 16, 1))  # For head dims above 256.
+WIDE = ((64, 32, 4), (64, 16, 4), (32, 32, 2), (32, 16, 2), (16, 16, 1))  # For the widest heads.
 # (queries, keys), with a warp for every 16 queries
 TANGENT = (*itertools.product((128, 64), (64, 32)), (64, 16), (32, 32), (32, 16), (16, 32), (16, 16))
 # (queries, keys), always with eight warps
@@ -67,7 +67,7 @@ def forward(problem: Problem) -> Iterator[Tiles]:
     # A ragged batch's tiles are sized for its average sequence. A longer one takes several tiles.
     is_ragged = problem.config.find(Ragged) is not None
     length = min(problem.query_length // problem.batch_shape()[-1] or 1, SHORT) if is_ragged else problem.query_length
-    shapes = FORWARD if max(head_dim, value_dim) <= 256 else WIDE
+    shapes = FORWARD if head_dim <= 256 and value_warps == 1 else WIDE
     if length <= SHORT:
         wanted = length * (group if problem.config.find(Storage) else largest_divisor(group, SHORT // length))
         rows = min(max(16, _next_power_of_two(wanted)), SHORT)
@@ -120,8 +120,12 @@ def _invariant_keys(problem: Problem) -> int:
 
 
 def forward_fits(problem: Problem, tiles: Tiles) -> bool:
+    if _is_too_large_to_split(problem, tiles, scores_per_thread=48):
+        return False
     per_row = tiles.value_dim + tiles.value_warps * tiles.keys * (1 + registers_per_score(problem))
-    return tiles.queries * per_row <= tiles.threads * min(_accumulator_registers(problem), 168)
+    splits_32_rows = problem.needs_split_tf32 and tiles.queries == tiles.threads  # In each warp.
+    budget = 112 if splits_32_rows else min(_accumulator_registers(problem), 168)
+    return tiles.queries * per_row <= tiles.threads * budget
 
 
 def tangent(problem: Problem) -> Iterator[Tiles]:
@@ -142,6 +146,8 @@ def tangent(problem: Problem) -> Iterator[Tiles]:
 
 def tangent_fits(problem: Problem, tiles: Tiles) -> bool:
     """Counts the options' registers twice, for their tangents. The narrowest tile is accepted even if it spills."""
+    if _is_too_large_to_split(problem, tiles, scores_per_thread=16):
+        return False
     per_row = tiles.value_dim + tiles.value_warps * tiles.keys * 2 * (1 + registers_per_score(problem))
     return tiles.keys == 16 or tiles.queries * per_row <= tiles.threads * min(_accumulator_registers(problem), 168)
 
@@ -169,6 +175,9 @@ def backward(problem: Problem) -> Iterator[MmaBackwardTiles]:
 
 
 def backward_fits(problem: Problem, tiles: MmaBackwardTiles) -> bool:
+    if _is_too_large_to_split(problem, tiles, scores_per_thread=16):
+        return False
+
     def per_thread(elements: float, warps: WarpGrid) -> float:
         return elements / (32 * warps.rows * warps.columns)
 
@@ -194,6 +203,10 @@ def bias_gradient(problem: Problem) -> Iterator[ScoreGradientTiles]:
         )
 
 
+def score_gradient_fits(problem: Problem, tiles: ScoreGradientTiles) -> bool:
+    return not _is_too_large_to_split(problem, tiles, scores_per_thread=16)
+
+
 def function_gradient(problem: Problem) -> Iterator[ScoreGradientTiles]:
     """The tiles of `bias_gradient`, plus shared memory for a float32 tile of scores."""
     for tiles in bias_gradient(problem):
@@ -205,10 +218,15 @@ def _accumulator_registers(problem: Problem) -> int:
     return 160 if problem.dtype.itemsize == 4 else 196
 
 
+def _is_too_large_to_split(problem: Problem, tiles: Tiles, scores_per_thread: int) -> bool:
+    """Split TF32 also holds low parts and partial sums, and ptxas keeps more of them the larger the tile."""
+    return problem.needs_split_tf32 and tiles.queries * tiles.keys > scores_per_thread * tiles.threads
+
+
 def _forward_dims(problem: Problem) -> tuple[int, int, int]:
     """D and Dv as padded in shared memory, and the number of warps that divide the output's columns."""
     head_dim, value_dim = (round_up(dim, 8 * problem.dtype.itemsize) for dim in (problem.head_dim, problem.value_dim))
-    if value_dim <= 256:
+    if value_dim <= (192 if problem.needs_split_tf32 else 256):
         return head_dim, value_dim, 1
     value_dim = round_up(value_dim, 128)
     return max(round_up(head_dim, 64), value_dim) if problem.config.find(Latent) else head_dim, value_dim, 2

@@ -49,6 +49,7 @@ def specialise(source: Source, problem: Problem, tiles: Tiles, parameters: Param
     head_dim, value_dim = padded_dim(problem.head_dim), padded_dim(problem.value_dim)
     dims = "_".join(map(str, dict.fromkeys((head_dim, value_dim))))
     name = f"jax_attn_{source.folder}_{source.stem}_{problem.dtype.name}_d{dims}"
+    name += "_split_tf32" if problem.needs_split_tf32 else ""
     name += "_with_remainder" if problem.config.find(OutputRemainder) else ""
     options = binding.flags(problem) | {
         "storage": kv_cache.flags(problem),
@@ -57,6 +58,7 @@ def specialise(source: Source, problem: Problem, tiles: Tiles, parameters: Param
         "shared_key": problem.is_shared(KEY),
         "shared_value": problem.is_shared(VALUE),
         "reproducible": problem.config.reproducible,
+        "split_tf32": problem.needs_split_tf32,
         "has_vector_atomics": gpus.has_vector_atomics(problem),
         "largest_fused_shift": LARGEST_FUSED_SHIFT,
     }

@@ -25,6 +25,7 @@ from jax_attn._problem.storage import Latent
 _ATTEMPTS = 12  # At drawing operands for a user's function.
 _LARGEST_RESULT = 3e4  # So that float16 can hold every result.
 _NUDGE = 2.0**-16  # A relative perturbation, which is more than a kernel's approximations of a function are off by.
+_FLOAT32_NUDGE = 2.0**-23  # For split TF32, whose functions are accurate to float32's last bits.
 _CONSTANT_VALUE_TOLERANCE = 2.0**-13  # Several times what truncated sums of a sample's weights can lose.
 # The reference runs a few times, so its compilation is what costs.
 _QUICK_TO_COMPILE = {"xla_backend_optimization_level": 1, "xla_gpu_autotune_level": 0}
@@ -41,7 +42,9 @@ class SampleCase:
 
     def deviation_of(self, got: HostArrays) -> Deviation:
         spec, dtype = self.sample.spec, comparison.coarsest_dtype(self.sample.problem)
-        worst = comparison.worst_deviation(self.comparable(got), self.comparable(self.expected), dtype, "cuda")
+        worst = comparison.worst_deviation(
+            self.comparable(got), self.comparable(self.expected), dtype, "cuda", spec.is_split_tf32
+        )
         if has_constant_value(spec) and spec.scenario is Scenario.FULL_TILES and not worst.is_wrong:
             error = comparison.relative_error(unrounded_output(got)[..., -1], self.expected[OUTPUT][..., -1])
             constant = Deviation(error, "the output of equal values", _CONSTANT_VALUE_TOLERANCE)
@@ -110,7 +113,8 @@ def _well_conditioned_case(evaluate: Evaluate, draw: Callable[[int], Sample]) ->
     fallback = None
     for sample in map(draw, range(_ATTEMPTS)):
         forward_results, expected, visible_fraction = evaluate(sample.arrays)
-        case = SampleCase(sample, _below_tf32(sample.arrays) | forward_results, expected)
+        inputs = sample.arrays if sample.spec.is_split_tf32 else _below_tf32(sample.arrays)
+        case = SampleCase(sample, inputs | forward_results, expected)
         if not sample.spec.config.find(Mod):
             return case
         if _is_well_conditioned(evaluate, case) and visible_fraction > 0:
@@ -132,9 +136,10 @@ def _is_well_conditioned(evaluate: Evaluate, case: SampleCase) -> bool:
             return False
     operands += [QUERY] if config.find(ScoreMod) else []
     rng, arrays = np.random.default_rng(0), dict(case.sample.arrays)
+    nudge = _FLOAT32_NUDGE if case.sample.spec.is_split_tf32 else _NUDGE
     for operand in (operand for operand in operands if jnp.issubdtype(arrays[operand].dtype, jnp.floating)):
         x = arrays[operand].astype(np.float32)
-        arrays[operand] = x * (1 + _NUDGE * rng.choice([-1, 1], x.shape)).astype(x.dtype)
+        arrays[operand] = x * (1 + nudge * rng.choice([-1, 1], x.shape)).astype(x.dtype)
     return case.deviation_of(evaluate(arrays)[1]).severity() <= 1 / 4
 
 

@@ -45,14 +45,17 @@ class Deviation(NamedTuple):
         return f"error {self.error:.1e} in {self.result}, {self.allowed:.1e} allowed"
 
 
-def tolerance(dtype: DTypeLike, platform: str) -> float:
+def tolerance(dtype: DTypeLike, platform: str, is_split_tf32: bool = False) -> float:
     """Four roundings of the type that products are made in. In float32 the long sums cost more than the products.
 
     Tensor cores truncate their float32 sums, which after 10,000 terms is still below a fifth of the least of these.
+    Split TF32 keeps its long sums outside them, and is held to float32's tolerance.
     """
     if np.dtype(dtype) != np.float32:
         return 4 * float(jnp.finfo(dtype).eps)
-    return 2e-5 if platform == "cpu" else tolerance(jnp.float16 if platform == "cuda" else jnp.bfloat16, platform)
+    if platform == "cpu" or is_split_tf32:
+        return 2e-5
+    return tolerance(jnp.float16 if platform == "cuda" else jnp.bfloat16, platform)
 
 
 def coarsest_dtype(problem: Problem) -> np.dtype:
@@ -71,7 +74,11 @@ def results_to_check(run: Callable[[], Tree]) -> list[Tree]:
 
 
 def worst_deviation(
-    got: Mapping[Operand, AnyArray], expected: Mapping[Operand, AnyArray], dtype: DTypeLike, platform: str
+    got: Mapping[Operand, AnyArray],
+    expected: Mapping[Operand, AnyArray],
+    dtype: DTypeLike,
+    platform: str,
+    is_split_tf32: bool = False,
 ) -> Deviation:
     """Compares each result in `got`, of a call in `dtype`, and returns the one that is worst for its tolerance.
 
@@ -79,7 +86,7 @@ def worst_deviation(
     """
     deviations = []
     for result in [result for result in got if result != ROW_MAX]:
-        allowed = max(tolerance(each, platform) for each in (dtype, got[result].dtype))
+        allowed = max(tolerance(each, platform, is_split_tf32) for each in (dtype, got[result].dtype))
         if result == REMAINDER:
             error = relative_error(unrounded_output(got), expected[OUTPUT])
             deviations.append(Deviation(error, result.name, tolerance(dtype, platform)))

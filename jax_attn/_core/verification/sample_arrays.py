@@ -1,7 +1,8 @@
 """The arrays of a sample, made on the host so that they cost no compilation.
 
 Queries and keys are small multiples of a quarter. So their products are exact, on any tensor core and in any order of
-summation, and the tolerance is left for the weights' rounding alone.
+summation, and the tolerance is left for the weights' rounding alone. For split TF32 they also get low parts, which
+leave the products exact.
 
 Two features of the queries and keys are special. One raises the scores at the tiles' corners, until a single one
 that is wrongly hidden or shown changes its row by far more than the tolerance. The other moves whole rows far from 0.
@@ -31,6 +32,7 @@ _CORNER_SCORE = 6
 # Beside such scores, a key of zeros that should be hidden takes all the weight. And cuDNN has given NaN for them.
 _LOW_SHIFT = -120
 _HIGH_SHIFT = 600  # Just beyond what the kernels fuse with the scale.
+_LOW_PART = 2.0**-12  # Added to a number of magnitude 1/2 or more, it is beyond TF32's last bit.
 _ATTEMPTS_WITH_SIGNS = 9  # Later attempts have only positive scores, for a function that needs those.
 
 
@@ -63,6 +65,8 @@ def draw_sample(spec: SampleSpec, seed: int, attempt: int = 0, is_extreme: bool 
         arrays[BIAS] = _draw_bias(spec, rng)
     for operand in (operand for direction in config.directions for operand in direction.operands):
         arrays[operand] = _draw_tangent(rng, arrays, operand, special_features, is_extreme)
+    if spec.is_split_tf32:
+        _add_low_parts(rng, arrays, special_features)
     _poison_beyond_lengths(spec, arrays)
     if config.find(Storage):
         arrays |= to_stored_form(spec, rng, arrays)
@@ -119,7 +123,7 @@ def _draw_inputs(spec: SampleSpec, rng: np.random.Generator, attempt: int) -> Ho
 
 def _add_special_features(
     spec: SampleSpec, rng: np.random.Generator, arrays: HostArrays, is_extreme: bool
-) -> tuple[int, ...]:
+) -> tuple[int, int]:
     config, tile, query, key = spec.config, spec.kernel.tile, arrays[QUERY], arrays[KEY]
     # Latent values are the keys' first features.
     first = min(spec.kernel.problem.value_dim, query.shape[-1] - 2) if config.find(Latent) else 0
@@ -146,6 +150,22 @@ def _add_special_features(
             query[is_huge] = 0
             query[is_huge, shift] = -3 * 2.0 ** (14 if spec.kernel.problem.dtype == np.float16 else 24)
     return corner, shift
+
+
+def _add_low_parts(rng: np.random.Generator, arrays: HostArrays, special_features: tuple[int, int]) -> None:
+    """Gives the operands of the products bits that TF32 lacks, so that a kernel which drops them is found out.
+
+    Queries get them in the even features and keys in the odd ones, so no two low parts meet in a score. A row that is
+    moved far from 0 has no room for such bits in its scores, and takes part in neither.
+    """
+    features = np.arange(arrays[QUERY].shape[-1])
+    is_ordinary, is_odd = ~np.isin(features, special_features), features % 2 == 1
+    is_moved = abs(arrays[QUERY][..., special_features[1], None]) > 1
+    arrays[QUERY] *= ~(is_moved & is_ordinary & is_odd)
+    chosen = {QUERY: is_ordinary & ~is_odd & ~is_moved, KEY: is_ordinary & is_odd}
+    for operand, x in arrays.items():
+        if operand.primal in (QUERY, KEY, VALUE, D_OUTPUT):
+            x += _LOW_PART * rng.choice([-1, 1], x.shape) * (chosen.get(operand, True) & (abs(x) >= 1 / 2))
 
 
 def _draw_bias(spec: SampleSpec, rng: np.random.Generator) -> np.ndarray:

@@ -56,6 +56,10 @@ class SampleSpec:
         return self.key_heads * self.group
 
     @property
+    def is_split_tf32(self) -> bool:
+        return self.kernel.problem.needs_split_tf32
+
+    @property
     def scale(self) -> float:
         """The power of two that is nearest to the default scale. It rounds no score."""
         return 2.0 ** -round(math.log2(max(self.kernel.problem.head_dim, 8)) / 2)

@@ -29,6 +29,7 @@ class SampleCall:
     head_dim: int = 128
     value_head_dim: int | None = None
     dtype: str = "bfloat16"
+    precision: str | None = None  # A value of `jax.default_matmul_precision`. None leaves the ambient one.
     options: tuple[str, ...] = ()  # Keys of `OPTIONS`.
     layout: Layout = Layout.BATCH_MAJOR
     score_mod: ScoreFunction | None = None
@@ -40,7 +41,8 @@ class SampleCall:
             f"D={self.head_dim} Dv={self.value_head_dim or self.head_dim}"
         )
         layout = [] if self.layout is Layout.BATCH_MAJOR else [self.layout.name.lower().replace("_", "-")]
-        return ", ".join([sizes, self.dtype, *self.options, *layout])
+        precision = [f"{self.precision} precision"] if self.precision else []
+        return ", ".join([sizes, self.dtype, *precision, *self.options, *layout])
 
     @property
     def keys(self) -> int:

@@ -15,6 +15,7 @@ from jax_attn._core import choice
 from jax_attn._core.verification import comparison, reference
 from jax_attn._extension import native
 from jax_attn._kv_cache.paged import paged_attention
+from jax_attn._nn.attention_fn import matmul_precision
 from jax_attn._problem import Arrays, Layout
 from jax_attn._problem.derivatives import T_OUTPUT
 from jax_attn._problem.operands import INPUTS, OUTPUT
@@ -35,6 +36,7 @@ CALLS = (
     _call(head_dim=64, options=("positions", "traced-window", "max-logit", "no-precise-gradients", "shared-keys")),
     _call(head_dim=64, options=("relative-bias", "prefix-mask"), layout=Layout.HEADS_FIRST),
     _call(query_length=1, key_length=2500, heads=4, key_heads=1, options=("causal", "offset")),
+    _call(head_dim=32, dtype="float32", precision="highest", options=("causal",)),
     _call(batch=9, query_length=11, head_dim=24, options=("causal", "lengths")),
     PagedCall(batch=3, query_length=90, key_length=700, heads=4, key_heads=2),
 )
@@ -101,7 +103,8 @@ def _compare(
         except Exception as error:
             yield name, False, f"FAILED: {type(error).__name__}: {error}"
         else:
-            deviations = [comparison.worst_deviation(got, expected, call.dtype, subject.platform) for got in runs]
+            arithmetic = (call.dtype, subject.platform, call.precision == "highest")
+            deviations = [comparison.worst_deviation(got, expected, *arithmetic) for got in runs]
             worst = max(deviations, key=comparison.Deviation.severity)
             if worst is not deviations[0]:
                 worst = worst._replace(result=f"{worst.result} of a graph's replay")
@@ -150,7 +153,8 @@ def _compile(call: SampleCall, subject: _Subject) -> Callable[[NamedArrays], Arr
     shapes = jax.tree.map(lambda x: x.update(sharding=on_device), jax.eval_shape(functools.partial(_inputs, call)))
     options: Any = comparison.ALWAYS_CAPTURE if subject.platform == "cuda" else None
     try:
-        compiled = _both_passes.lower(call, subject.implementation, shapes).compile(options)
+        with matmul_precision(call.precision):
+            compiled = _both_passes.lower(call, subject.implementation, shapes).compile(options)
     except Exception as error:
         # Some releases of cuDNN find no plan for a call that is within their limits. That is no fault of this library.
         cudnn_has_no_plan = subject.implementation == "cudnn" and isinstance(error, jax.errors.JaxRuntimeError)

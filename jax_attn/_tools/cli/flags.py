@@ -87,6 +87,9 @@ def add_call_flags(parser: argparse.ArgumentParser) -> None:
         sizes.add_argument(flag_name(name), type=positive_integer, default=default, metavar="INT", help=text)
     sizes.add_argument("--dtype", choices=DTYPES, default=SampleCall.dtype, help="(default: %(default)s)")
     options = parser.add_argument_group("options of the call")
+    options.add_argument(
+        "--precision", choices=("default", "high", "highest"), help="with this jax.default_matmul_precision"
+    )
     for name, option in OPTIONS.items():
         options.add_argument(f"--{name}", dest="options", action="append_const", const=name, help=f"with {option.help}")
     for name in ("score_mod", "mask_mod"):

@@ -8,6 +8,7 @@ import jax
 from jax_attn._backends.cuda import cache, driver, nvrtc, verdicts
 from jax_attn._backends.cudnn import jax_primitives
 from jax_attn._extension import native
+from jax_attn._nn.attention_fn import matmul_precision
 from jax_attn._tools import machine
 from jax_attn._tools.cli import flags as shared
 from jax_attn._tools.explain import explain
@@ -35,7 +36,7 @@ def run(flags: argparse.Namespace) -> int:
         print(f"{name:14}{fact}")
 
     print(f"\nFor {call}:")
-    with shared.command_errors():
+    with shared.command_errors(), matmul_precision(call.precision):
         jax.eval_shape(lambda: print(explain(**call.arguments(), arch=flags.arch)))
     return 0
 

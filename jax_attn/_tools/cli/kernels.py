@@ -7,6 +7,7 @@ from jax_attn._backends.cuda.gpus import capability_of
 from jax_attn._backends.cuda.plan import Launch, find_launches
 from jax_attn._core import device_pass
 from jax_attn._core.terms import Term
+from jax_attn._nn.attention_fn import matmul_precision
 from jax_attn._problem import Arrays, Problem, Target
 from jax_attn._problem.derivatives import D_OUTPUT
 from jax_attn._problem.operands import OUTPUT
@@ -21,7 +22,8 @@ def problem_of(call: SampleCall, arch: str) -> Problem:
         config, arrays, _ = prepare_call(**call.arguments())
         problems.append(Problem.create(config, Target("cuda", capability_of(arch)), arrays))
 
-    jax.eval_shape(trace)
+    with matmul_precision(call.precision):
+        jax.eval_shape(trace)
     return problems[0]
 
 
@@ -46,4 +48,5 @@ def launches_of(
             return Term(run, config, arrays, (varied,)).evaluate(TANGENT)
         return results | run(config, BackwardPass(tuple(varied)), arrays | {D_OUTPUT: results[OUTPUT]})
 
-    return find_launches(jax.make_jaxpr(both_passes)())
+    with matmul_precision(call.precision):
+        return find_launches(jax.make_jaxpr(both_passes)())

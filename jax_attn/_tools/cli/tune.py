@@ -8,6 +8,7 @@ import jax
 
 from jax_attn._api.attention import dot_product_attention
 from jax_attn._backends.cuda.sm90_tiles import TABLE
+from jax_attn._nn.attention_fn import matmul_precision
 from jax_attn._tools.cli import flags as shared
 from jax_attn._tools.cli.calls import SampleCall
 from jax_attn._tools.tuner.trials import attempts_at, winners_of
@@ -33,7 +34,7 @@ def run(flags: argparse.Namespace) -> int:
     if flags.defaults is not None and (call.options or call.layout is not SampleCall.layout or flags.forward_only):
         raise shared.CommandError("--defaults measures plain and causal calls, in both passes. Pass only their sizes.")
     shared.start_jax()
-    with shared.command_errors(ValueError, RuntimeError):
+    with shared.command_errors(ValueError, RuntimeError), matmul_precision(call.precision):
         if flags.defaults is None:
             tune(_program(call, flags.forward_only))
         else:

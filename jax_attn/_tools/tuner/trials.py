@@ -100,7 +100,9 @@ def _measure(use: ObservedCall, attempts: list[Attempt], device: jax.Device) -> 
             try:
                 run = programs[at].result()
                 for results in comparison.results_to_check(run):
-                    deviation = comparison.worst_deviation(results, expected, dtype, call.target.platform)
+                    deviation = comparison.worst_deviation(
+                        results, expected, dtype, call.target.platform, call.needs_split_tf32
+                    )
                     if deviation.is_wrong:
                         attempt.error = f"WRONG: {deviation}"
                         break

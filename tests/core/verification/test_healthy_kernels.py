@@ -14,7 +14,7 @@ from jax_attn._backends.cuda import nvrtc
 from jax_attn._backends.cuda.verdicts import Outcome
 from support import derivatives, harness, pools
 from support.checked_kernels import collecting_kernels, kernels_of, verdict_on
-from support.harness import SM80, SM90, Backend, make_inputs, recipes
+from support.harness import SM80, SM90, SPLIT_TF32, Backend, make_inputs, recipes
 from support.random_cases import random_case
 from support.random_programs import LEARNED, random_mask_with_keys, random_score_mod
 from support.stand_in_driver.simulated_launches import fused
@@ -62,6 +62,14 @@ def test_random_options_on_tensor_cores_that_truncate(family, seed):
     inputs, layout = random_case(seed, dtypes=family.dtypes)
     with verifying_what_runs(family, seed=seed, truncates_sums=True):
         harness.run(inputs, layout=layout)
+
+
+@seeds({0}, 12)
+def test_random_options_in_split_tf32(seed):
+    inputs, layout = random_case(seed, dims=(8, 19, 64, 128), dtypes=SPLIT_TF32.dtypes)
+    with collecting_kernels() as kernels, SPLIT_TF32.active():
+        harness.run(inputs, layout=layout)
+    assert_all_pass(kernels, seed=seed, truncates_sums=True)
 
 
 @seeds({0}, 16)

@@ -1,5 +1,7 @@
 """What masks and biases become, and that they are then never built."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from jax import lax
 
 import jax_attn
 from support import fusing
+from support.checked_kernels import kernels_of
 from support.fusing import BATCH, HEADS, INPUTS, LENGTH, assert_fused, attention, causal, normal, output_of, scores_of
 
 pytestmark = pytest.mark.interface
@@ -229,10 +232,10 @@ def test_the_products_precision_reaches_the_choice_of_kernel():
 
     with jax_attn.use_implementation(None, arch="sm_80"):
         usual, highest = (
-            jax_attn.fuse(function).explain(*INPUTS, each).sites[0] for each in (None, lax.Precision.HIGHEST)
+            [each.name for each in kernels_of(jax_attn.fuse(functools.partial(function, precision=precision)), *INPUTS)]
+            for precision in (None, lax.Precision.HIGHEST)
         )
-    assert usual.implementation == "cuda_sm80"
-    assert highest.implementation is None and "precision" in highest.reason
+    assert usual and highest == [f"{name}_split_tf32" for name in usual]
 
 
 def test_a_branch_on_the_scores_does_not_hide_their_other_uses():

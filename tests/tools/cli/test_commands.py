@@ -30,6 +30,12 @@ def test_info(tmp_path, monkeypatch):
         assert fact in text
 
 
+@needs_nvrtc
+def test_the_precision_flag_reaches_the_call(capsys):
+    assert main(["info", "--arch", "sm_80", "--dtype", "float32", "--precision", "highest"]) == 0
+    assert "split TF32" in capsys.readouterr().out
+
+
 def test_info_names_the_folder_of_the_package(capsys):
     assert main(["info"]) == 0
     folder = re.search(r"^package +(.*)", capsys.readouterr().out, re.MULTILINE)[1]

@@ -86,13 +86,14 @@ DEVICE float reduce_angle(float x) {
   return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, x));
 }
 // The hardware's sine has an absolute error, which would swamp a small result, as in sin(x) / x. So small angles use
-// the Taylor series.
+// the Taylor series. That error is several float32 roundings, so split TF32 takes the library's functions.
 DEVICE float sin(float x) {
+  if constexpr (Options::kSplitTf32) return sinf(x);
   const float angle = reduce_angle(x), square = mul(angle, angle);
   const float series = fmaf(fmaf(fmaf(-1.f / 5040, square, 1.f / 120), square, -1.f / 6), square, 1);
   return fabsf(angle) < 0.5f ? mul(angle, series) : __sinf(angle);
 }
-DEVICE float cos(float x) { return __cosf(reduce_angle(x)); }
+DEVICE float cos(float x) { return Options::kSplitTf32 ? cosf(x) : __cosf(reduce_angle(x)); }
 
 // Conversions to integers. Floats saturate, and NaN gives 0.
 template <class T>

@@ -22,7 +22,8 @@ DEVICE void write_output(const Parameters& p, const Tensor& destination, QueryRo
 //
 // The weights are rounded before they multiply V. Precise gradients need an output that is normalised by the sum of
 // those rounded weights, as `OutputRemainder` in jax_attn/_problem/softmax.py explains. A float32 output is normalised
-// that way directly. A 16-bit output uses the unrounded sum, and the difference goes into its remainder.
+// that way directly. A 16-bit output uses the unrounded sum, and the difference goes into its remainder. Split
+// TF32 does not round the weights.
 template <class Coords>
 class OnlineSoftmax {
   static constexpr int kRows = Coords::kQueries;
@@ -46,8 +47,9 @@ class OnlineSoftmax {
 
     // One FMA can both scale a score and subtract the maximum, but its error grows with that maximum. So if any of the
     // warp's rows has a large maximum, the warp subtracts first. A batch-invariant row must not depend on the others,
-    // and always does.
-    if (Options::kAdditive || Options::kBatchInvariant || warp_any(largest_shift > Options::kLargestFusedShift)) {
+    // and always does. So does split TF32, beside whose products that error would show.
+    constexpr bool kNeverFuses = Options::kAdditive || Options::kBatchInvariant || Options::kSplitTf32;
+    if (kNeverFuses || warp_any(largest_shift > Options::kLargestFusedShift)) {
       exponentiate(scores, [&](int r, float score) { return (transform_.to_logit(score) - shift[r]) * kLog2E; });
     } else {
       exponentiate(scores, [&](int r, float score) {
@@ -58,7 +60,7 @@ class OnlineSoftmax {
 
   // Adds the weights from the last `update`, rounded as for P V, to the rounded row sums. It must precede dropout.
   DEVICE void add_rounded_weights(const typename Coords::Scores& weights) {
-    if constexpr (Options::kOutputRemainder || kTf32) rounded_sums_.rescale_and_add(correction_, weights);
+    if constexpr (Options::kOutputRemainder || kRoundsToTf32) rounded_sums_.rescale_and_add(correction_, weights);
   }
 
   // Rescales the output accumulator to the maxima of the last `update`.
@@ -97,7 +99,7 @@ class OnlineSoftmax {
         (is_final ? p.merged_row_sum : p.row_sum)[row] = total;
         if constexpr (Options::kMaxLogit) (is_final ? p.merged_max_logit : p.max_logit)[row] = key_max;
       }
-      if constexpr (kTf32) key_weight *= __fdividef(sum, rounded_sums_.row_sum(r));
+      if constexpr (kRoundsToTf32) key_weight *= __fdividef(sum, rounded_sums_.row_sum(r));
       const float factor = __fdividef(key_weight * dropout_scale(p), total);
       UNROLLED_FOR (int c = 0; c < Output::kThreadColumns; ++c) {
         output.at(r, c) = saw_keys ? output.at(r, c) * factor : 0;

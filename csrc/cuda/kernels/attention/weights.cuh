@@ -25,7 +25,7 @@ DEVICE void recompute_weights(typename Coords::Scores& scores, const ScoreTransf
     Coords::for_each(
         [&](int q, int k) { Coords::at(scores, q, k) = fast_exp2(exponent(Coords::at(scores, q, k), statistics(q))); });
   };
-  if (Options::kAdditive || has_shift) {
+  if (Options::kAdditive || Options::kSplitTf32 || has_shift) {
     exponentiate(
         [&](float x, SoftmaxStatistics row) { return fmaf(transform.to_logit(x) - row.shift, kLog2E, -row.log2_sum); });
   } else {

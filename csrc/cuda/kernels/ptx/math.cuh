@@ -3,6 +3,11 @@
 
 #include "ptx/base.cuh"
 
+// Tensor cores multiply float32 in TF32, which has 11 significant bits. A kernel either rounds each operand to that, or
+// with Options::kSplitTf32 splits it into two TF32 parts, whose products are as accurate as float32's.
+constexpr bool kTf32 = kIsSame<Element, float>;
+constexpr bool kRoundsToTf32 = kTf32 && !Options::kSplitTf32;
+
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -27,9 +32,11 @@ DEVICE float max_propagate_nan(float a, float b) {
   return a;
 }
 
-// tanh.approx is accurate to 11 bits, which is enough only for bfloat16 inputs. Other types go through exp2.
+// tanh.approx is accurate to 11 bits, which is enough only for bfloat16 inputs. float16 and TF32 go through exp2.
 DEVICE float fast_tanh(float x) {
-  if constexpr (kIsSame<Element, BFloat16>) {
+  if constexpr (Options::kSplitTf32) {
+    return tanhf(x);
+  } else if constexpr (kIsSame<Element, BFloat16>) {
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));
     return x;
   } else {
@@ -70,9 +77,21 @@ DEVICE float rounding_remainder(float x) {
   return __fadd_rn(x, -to_float<T>(pack_pair<T>(x, 0)));
 }
 
-// Rounds to the nearest TF32, since the tensor cores would otherwise truncate. Before Hopper this takes three
-// instructions.
+// Rounds an operand to the nearest TF32, since the tensor cores would otherwise truncate. Before Hopper this takes
+// three instructions. A kernel that splits its operands needs all their bits, and there this does nothing.
 DEVICE unsigned round_to_tf32(unsigned bits) {
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  if constexpr (kRoundsToTf32) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
   return bits;
+}
+
+// Splits a float32 into the nearest TF32 and the rest. The tensor cores ignore at most the last bit of that rest.
+//
+// The high part is always finite, or its product with the other operand's low part, which may have either sign or be 0,
+// would turn an infinite product into NaN. So whatever would round to infinity goes into the low part, as does NaN.
+DEVICE void split_tf32(unsigned bits, unsigned& high, unsigned& low) {
+  constexpr unsigned kHalfUlp = 0x1000, kTf32Bits = 0xFFFFE000, kTopExponentBit = 0x40000000;
+  const float x = __uint_as_float(bits);
+  high = (bits + kHalfUlp) & kTf32Bits;
+  if (!(fabsf(x) < 0x1.FFEp127f)) high &= ~kTopExponentBit;  // Turns infinity into 1, with the same sign.
+  low = __float_as_uint(__fsub_rn(x, __uint_as_float(high)));
 }

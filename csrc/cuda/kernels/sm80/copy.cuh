@@ -51,10 +51,10 @@ DEVICE void async_copy_tile(Tile tile, const Tensor& tensor, int example, int he
 }
 
 // Rounds float32 tiles to TF32 in shared memory, once, so that the warps that read them need not. Each thread rounds
-// the chunks that it copied, so this needs no barrier. It does nothing for 16-bit elements.
+// the chunks that it copied, so this needs no barrier. It does nothing for 16-bit elements, or with split TF32.
 template <class... Tile>
 DEVICE void round_tiles_to_tf32(Tile... tiles) {
-  if constexpr (kIsSame<Element, float>) {
+  if constexpr (kRoundsToTf32) {
     cp_async_wait_all();
     auto round = [](unsigned address, int, int) {
       const uint4 words = load_shared_bytes<16>(address);

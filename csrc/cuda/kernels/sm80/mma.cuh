@@ -11,7 +11,8 @@
 
 enum class MmaOperand { kA, kB };
 
-// A GEMM operand in shared memory, already rounded. Its m or n axis is read 16 at a time, starting at `origin`.
+// A GEMM operand in shared memory, already rounded unless it is to be split. Its m or n axis is read 16 at a time,
+// starting at `origin`.
 template <MmaOperand kOperand, Major kMajor, class Tile>
 class SharedOperand {
   static constexpr bool kIsA = kOperand == MmaOperand::kA, kTransposed = kMajor == Major::kMN;
@@ -73,10 +74,29 @@ struct RegisterOperand {
   DEVICE void load(unsigned (&block)[4], int mn, int k) const { fragment.to_operand_a(block, mn, k); }
 };
 
+// `mma_sync` in split TF32, which is also known as 3xTF32. The product of the two low parts is of the size of float32's
+// rounding, and is left out. The compiler splits each operand once, however many products it takes part in.
+//
+// Tensor cores truncate each term to the precision of the largest, so a long sum in them drifts towards zero (Ootomo
+// and Yokota, 2022). Therefore they add only these terms, the small ones first, and the long sum is kept outside.
+DEVICE void split_mma_sync(float* c, const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  unsigned a_high[4], a_low[4], b_high[2], b_low[2];
+  UNROLLED_FOR (int i = 0; i < 4; ++i) split_tf32(a[i], a_high[i], a_low[i]);
+  split_tf32(b0, b_high[0], b_low[0]);
+  split_tf32(b1, b_high[1], b_low[1]);
+
+  float sums[4] = {};
+  mma_sync(sums, a_low, b_high[0], b_high[1]);
+  mma_sync(sums, a_high, b_low[0], b_low[1]);
+  mma_sync(sums, a_high, b_high[0], b_high[1]);
+  UNROLLED_FOR (int i = 0; i < 4; ++i) c[i] = __fadd_rn(c[i], sums[i]);
+}
+
 // accumulator += a b
 template <int kRows, int kColumns, int kPitch, class OperandA, class OperandB>
 DEVICE void gemm(Fragment<kRows, kColumns, kPitch>& accumulator, const OperandA& a, const OperandB& b) {
   static_assert(OperandA::kExtentK == OperandB::kExtentK);
+  constexpr auto multiply_add = Options::kSplitTf32 ? split_mma_sync : mma_sync;
   UNROLLED_FOR (int k = 0; k < OperandA::kExtentK; k += kMmaK) {
     unsigned a_blocks[kRows / 16][4];
     UNROLLED_FOR (int m = 0; m < kRows / 16; ++m) a.load(a_blocks[m], 16 * m, k);
@@ -84,8 +104,8 @@ DEVICE void gemm(Fragment<kRows, kColumns, kPitch>& accumulator, const OperandA&
       unsigned b_block[4];
       b.load(b_block, kPitch * n, k);
       UNROLLED_FOR (int m = 0; m < kRows / 16; ++m) {
-        mma_sync(&accumulator.values[m][8 * n], a_blocks[m], b_block[0], b_block[1]);
-        mma_sync(&accumulator.values[m][8 * n + 4], a_blocks[m], b_block[2], b_block[3]);
+        multiply_add(&accumulator.values[m][8 * n], a_blocks[m], b_block[0], b_block[1]);
+        multiply_add(&accumulator.values[m][8 * n + 4], a_blocks[m], b_block[2], b_block[3]);
       }
     }
   }

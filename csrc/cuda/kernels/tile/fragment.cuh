@@ -5,7 +5,6 @@
 #include "ptx/memory.cuh"
 #include "ptx/warp.cuh"
 
-constexpr bool kTf32 = kIsSame<Element, float>;
 constexpr int kMmaK = 32 / sizeof(Element);  // One tensor-core instruction's extent along k.
 
 // Lane 4g + t holds rows g, g + 8, ... and columns 2t, 2t + 1, 2t + 8, 2t + 9, ...
@@ -50,7 +49,9 @@ struct Fragment {
     if constexpr (kTf32) {
       // Rounds by adding half a TF32 ulp, since the tensor cores truncate. That can turn a NaN into a number, but the
       // NaN has already reached the row's softmax sum.
-      UNROLLED_FOR (int i = 0; i < 4; ++i) words[i] = __float_as_uint(at(row / 8 + i % 2, column / 4 + i / 2)) + 0x1000;
+      UNROLLED_FOR (int i = 0; i < 4; ++i) {
+        words[i] = __float_as_uint(at(row / 8 + i % 2, column / 4 + i / 2)) + (kRoundsToTf32 ? 0x1000 : 0);
+      }
     } else {
       pack_block(words, row / 16, column / 16);
     }

@@ -108,6 +108,23 @@ def test_float32(arch, dim):
     assert_clean(SampleCall(head_dim=dim, dtype="float32", options=("causal",)), arch)
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("dim", [32, 64, 128, 256])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90"])
+def test_split_tf32(arch, dim):
+    assert_clean(SampleCall(head_dim=dim, dtype="float32", precision="highest", options=("causal",)), arch)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("queries", [1, 16])
+def test_decoding_with_masks_that_are_arrays(queries, dim):
+    options = ("window", "positions", "segments", "mask")
+    call = SampleCall(head_dim=dim, query_length=queries, key_length=8192, key_heads=4, options=options)
+    forward = launches_of(call, "sm_90")[0].kernel
+    assert (forward.spill_bytes, forward.stack_bytes) == (0, 0)
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 def test_the_layout_and_the_sizes_do_not_change_a_kernel(arch):
     def kernels(**changes):
@@ -120,12 +137,16 @@ def test_the_layout_and_the_sizes_do_not_change_a_kernel(arch):
 @pytest.mark.parametrize("capability", [80, 86, 90])
 @pytest.mark.slow
 def test_every_pair_of_head_dims_has_tiles_that_fit(capability):
-    kinds = itertools.product(("bfloat16", "float32"), (1, 4096), (None, 30.0))
-    for (dtype, queries, cap), dims in itertools.product(kinds, itertools.product(range(16, 257, 16), repeat=2)):
+    numbers = [("bfloat16", None), ("float32", None), ("float32", "highest")]
+    kinds = itertools.product(numbers, (1, 4096), (None, 30.0))
+    for ((dtype, precision), queries, cap), dims in itertools.product(
+        kinds, itertools.product(range(16, 257, 16), repeat=2)
+    ):
         shapes = [(2, queries, 8, dims[0]), (2, 4096, 2, dims[0]), (2, 4096, 2, dims[1])]
         types = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in zip(INPUTS, shapes, strict=True)}
         types |= {name.tangent(): x for name, x in types.items()}
-        problem = Problem(Config((Scale(), *[SoftCap(cap)] * bool(cap))), Target("cuda", capability), types)
+        config = Config((Scale(), *[SoftCap(cap)] * bool(cap)), precision=precision)
+        problem = Problem(config, Target("cuda", capability), types)
         for family in [Sm80()] + [Sm90()] * (capability == 90 and dtype != "float32"):
             kernels = (
                 family.forward_kernel,
