@@ -25,6 +25,7 @@ ONLY_CASES = {
 # families.
 ONLY_ON_SM80 = (
     "test_batch_invariance.py",
+    "test_decoding_masks.py",
     "test_highest_precision.py",
     "test_wide_heads.py",
     "test_the_first_page_of_a_window_is_needed",

@@ -9,6 +9,9 @@
 | The same, if boolean                | `p.x` as bits, `p.x_examples`, and `p.x_tiles`: each tile's `Coverage`     |
 | A `score_mod` or a `mask_mod`       | C++ and operands from mods.py; for a `mask_mod` also `p.mask_mod_tiles`    |
 
+A decoding kernel summarises the tiles itself (`Tiles.summarises_masks`), and reads no `p.x_min_max` or `p.x_tiles`.
+Each such `p.x` is then a `SmallArray`, so that XLA prepares them all, and whatever computes them, in one launch.
+
 An option that the call lacks gets null pointers and defaults, so that code which `if constexpr` discards compiles.
 """
 
@@ -70,7 +73,7 @@ def parameters(problem: Problem, arrays: Arrays, tiles: Tiles, plan: Plan) -> Ar
 def _segment_tile_ranges(problem: Problem, arrays: Arrays, tiles: Tiles, plan: Plan) -> Strided:
     """A block skips 32 empty tiles with each load. In a long row of documents, it must be told where to begin."""
     counts = (tiles.query_tiles(problem), tiles.key_tiles(problem))
-    if not problem.config.find(Segments) or min(counts) == 1 or max(counts) <= 64:
+    if not problem.config.find(Segments) or tiles.summarises_masks or min(counts) == 1 or max(counts) <= 64:
         return Strided(NullPointer(np.int32, is_input=True), batch=0, first_key_tile=0)
     ranges = mask_summaries.overlapping_tiles(arrays[QUERY_SEGMENTS], arrays[KEY_SEGMENTS], tiles)
     return Strided(plan.input(ranges), batch=2 * sum(counts), first_key_tile=counts[0])
@@ -86,11 +89,17 @@ def _operand_parameters(operand: Operand, problem: Problem, x: Array | None, til
         found: Arguments = {f"{name}_examples": examples}
         if dtype is not np.bool_:
             return found | {name: strided(pointer(dtype))}
+        if x is not None and tiles.summarises_masks:
+            words = mask_summaries.pack_bits(x, tiles)
+            packed = SmallArray(words, strides=_strides(words.shape))
+            return found | {name: packed, f"{name}_tiles": strided(NullPointer(np.uint8))}
         return found | {
             name: strided(pointer(np.uint32, lambda x: mask_summaries.pack_bits(x, tiles))),
             f"{name}_tiles": strided(pointer(np.uint8, lambda x: mask_summaries.coverage(x, tiles))),
         }
     if operand.axes in ("bt", "bs") and dtype is np.int32:
+        if x is not None and tiles.summarises_masks:
+            return {name: SmallArray(x), f"{name}_min_max": Strided(NullPointer(np.int32), batch=0)}
         tile = tiles.positions if operand.axes == "bt" else tiles.keys
         stride = 0 if x is None else 2 * ceil_div(x.shape[1], tile)
         min_max = pointer(np.int32, lambda x: mask_summaries.tile_min_max(x, tile))
@@ -99,7 +108,10 @@ def _operand_parameters(operand: Operand, problem: Problem, x: Array | None, til
 
 
 def strided(buffer: Buffer | NullPointer) -> Strided:
-    """The strides of a [batch, head, row, column, ...] buffer. An axis of size 1 gets stride 0, to broadcast it."""
-    shape = buffer.shape if isinstance(buffer, Buffer) else (1, 1, 1, 1)
-    batch, head, row, column = (math.prod(shape[axis + 1 :]) if shape[axis] > 1 else 0 for axis in range(4))
-    return Strided(buffer, batch=batch, head=head, row=row, column=column)
+    return Strided(buffer, **_strides(buffer.shape if isinstance(buffer, Buffer) else (1, 1, 1, 1)))
+
+
+def _strides(shape: tuple[int, ...]) -> dict[str, int]:
+    """The strides of a [batch, head, row, column, ...] array. An axis of size 1 gets stride 0, to broadcast it."""
+    names = ("batch", "head", "row", "column")
+    return {name: math.prod(shape[axis + 1 :]) if shape[axis] > 1 else 0 for axis, name in enumerate(names)}

@@ -120,16 +120,22 @@ class LaunchBuilder:
         buffers = {name: value.data if isinstance(value, Strided) else value for name, value in parameters.items()}
         return {name: arrays[value] for name, value in buffers.items() if isinstance(value, Buffer) and value in arrays}
 
-    def _concatenate_small_arrays(self) -> dict[str, BufferSlice]:
+    def _concatenate_small_arrays(self) -> dict[str, BufferSlice | Strided]:
         small = {name: value for name, value in self.parameters.items() if isinstance(value, SmallArray)}
         if not small:
             return {}
-        # The counters come first, so that each is aligned to a cache line of its own.
-        small = dict(sorted(small.items(), key=lambda item: not item[1].is_written))
+        # The counters come first, so that each is aligned to a cache line of its own. A packed mask, the one array
+        # with strides, follows them, since it is read 16 bytes at a time.
+        small = dict(sorted(small.items(), key=lambda item: (not item[1].is_written, not item[1].strides)))
         words = jnp.concatenate([each.array.reshape(-1).view(np.uint32) for each in small.values()])
         buffer = (self.plan.output_from if any(each.is_written for each in small.values()) else self.plan.input)(words)
         starts = itertools.accumulate((each.array.size for each in small.values()), initial=0)
-        return {name: BufferSlice(buffer, small[name].array.dtype, at) for name, at in zip(small, starts, strict=False)}
+
+        def pointer(x: SmallArray, start: int) -> BufferSlice | Strided:
+            data = BufferSlice(buffer, x.array.dtype, start)
+            return Strided(data, **x.strides) if x.strides else data
+
+        return {name: pointer(small[name], start) for name, start in zip(small, starts, strict=False)}
 
     def _key_or_value(self, operand: Operand) -> Strided:
         if self.problem.config.find(Storage):

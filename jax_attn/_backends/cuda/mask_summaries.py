@@ -1,4 +1,9 @@
-"""Per-tile summaries of the masks that are arrays. XLA computes them, so that kernels can skip tiles cheaply."""
+"""Per-tile summaries of the masks that are arrays. XLA computes them, so that kernels can skip tiles cheaply.
+
+In decoding that would cost more launches than it is worth, and attention/mask_summaries.cuh computes them instead.
+"""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -50,5 +55,8 @@ def pack_bits(mask: Array, tiles: Tiles) -> Array:
     else:  # A thread reads one word beyond those that it needs.
         mask = jnp.pad(mask, [(0, 0)] * 3 + [(0, round_up(round_up(columns, tile), 128) + 128 - columns)])
     by_lane = mask.reshape(*leading, -1, 16, 4, 2)
+    if tiles.summarises_masks:  # XLA gives a reduction a launch of its own, but fuses these with the concatenation.
+        bits = (by_lane[..., bit // 2, :, bit % 2].astype(np.uint32) << bit for bit in range(32))
+        return functools.reduce(jnp.bitwise_or, bits)
     column_group, odd = (jax.lax.broadcasted_iota(np.uint32, by_lane.shape, axis) for axis in (4, 6))
     return jax.lax.reduce_or(by_lane.astype(np.uint32) << (2 * column_group + odd), axes=(4, 6))

@@ -104,6 +104,7 @@ def forward(problem: Problem) -> Iterator[Tiles]:
             packed_heads=packed_heads(queries),
             splits=heuristics.key_splits(problem, resident, queries, packed_heads(queries)),
             value_warps=value_warps,
+            summarises_masks=problem.query_length <= SHORT,
         )
 
     ranked = [candidate(*shape) for shape in sorted(shapes, key=lambda shape: -useful_warps(*shape))]

@@ -22,6 +22,7 @@ class Tiles:
     packed_heads: int = 1  # Pack-GQA: how many query heads of one key head have their rows in a tile.
     splits: int = 1  # Split-KV: the most blocks that divide one query tile's keys.
     value_warps: int = 1  # How many warps divide the columns of the output.
+    summarises_masks: bool = False  # Whether the kernel itself, and not XLA, summarises the masks that are arrays.
     heads_per_block: int = 0  # How many heads of a group a backward block sums over. 0 leaves it to the schedule.
     section_heads: int = 0  # The heads in a section of the block order (schedule.py). 0 leaves it to the schedule.
 

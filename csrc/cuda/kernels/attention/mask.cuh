@@ -1,12 +1,10 @@
-// All masking: the range of visible keys or queries, the classification of whole tiles, and the elementwise mask. No
-// other file depends on the kinds of mask.
+// All masking: the range of visible keys or queries, the classification of whole tiles, and the elementwise mask.
+// Kernels depend on the kinds of mask only through this file.
 #pragma once
 
 #include "attention/bias_and_mask_loads.cuh"
+#include "attention/mask_summaries.cuh"
 #include "attention/mod_interface.cuh"
-
-// How much of a tile is visible. XLA computes these values as the OR, over the tile, of 1 for True and 2 for False.
-enum class Coverage { kFull = 1, kEmpty = 2, kPartial = 3 };
 
 // The mask of one example.
 class Mask {
@@ -58,7 +56,7 @@ class Mask {
   DEVICE Range tiles_sharing_segments(int tile, bool of_key_tile) const {
     const auto& ranges = p_.segment_tile_ranges;
     if (!ranges.data) return {0, 0x7FFFFFFF};
-    const int2 range = tile_min_max(ranges, of_key_tile ? int(ranges.first_key_tile) + tile : tile);
+    const int2 range = look_up_pair(ranges, example_, of_key_tile ? int(ranges.first_key_tile) + tile : tile);
     return {range.x, range.y};
   }
 
@@ -69,29 +67,39 @@ class Mask {
            (kHasRightBound && keys.end - 1 - queries.begin > max_diagonal_);
   }
 
-  // Classifies a tile by the data-dependent masks, from per-tile summaries that XLA has computed for this tile size.
+  // Classifies a tile by the data-dependent masks, from their summaries for this tile size.
   DEVICE Coverage look_up_coverage(int head, int query_tile, int key_tile) const {
     auto look_up = [&](const auto& tiles, int example, int first_tile = 0) {
       return Coverage(tiles.data[example * tiles.batch + head / Tiles::kPackedHeads * tiles.head +
                                  (first_tile + query_tile) * tiles.row + key_tile * tiles.column]);
     };
+    auto of_queries = [&](const int* tokens, const auto& summaries) {
+      return tile_min_max<kPositionsPerTile>(tokens, summaries, example_, p_.queries, query_tile);
+    };
+    auto of_keys = [&](const int* tokens, const auto& summaries) {
+      return tile_min_max<Tiles::kKeys>(tokens, summaries, example_, p_.keys, key_tile);
+    };
     Coverage coverage = Coverage::kFull;
-    if constexpr (Options::kDenseMask) coverage = look_up(p_.mask_tiles, dense_example_);
+    if constexpr (Options::kDenseMask && Tiles::kSummarisesMasks) {
+      coverage = summarise_dense_mask(p_, dense_words(), head, query_tile, key_tile);
+    } else if constexpr (Options::kDenseMask) {
+      coverage = look_up(p_.mask_tiles, dense_example_);
+    }
     if constexpr (Options::kMaskMod) {
       const int first_tile = Options::Storage::kRagged ? p_.mask_mod_first_tiles[example_] : 0;
       const Coverage by_mask_mod = look_up(p_.mask_mod_tiles, example_, first_tile);
       if (by_mask_mod == Coverage::kEmpty || coverage == Coverage::kFull) coverage = by_mask_mod;
     }
     if constexpr (Options::kSegments) {
-      const int2 queries = tile_min_max(p_.query_segments_min_max, query_tile);
-      const int2 keys = tile_min_max(p_.key_segments_min_max, key_tile);
+      const int2 queries = of_queries(p_.query_segments, p_.query_segments_min_max);
+      const int2 keys = of_keys(p_.key_segments, p_.key_segments_min_max);
       if (queries.y < keys.x || keys.y < queries.x) return Coverage::kEmpty;
       const bool one_segment = queries.x == keys.y && queries.y == keys.x;
       if (!one_segment && coverage == Coverage::kFull) coverage = Coverage::kPartial;
     }
     if constexpr (kWindowByPositions) {
-      const int2 queries = tile_min_max(p_.query_positions_min_max, query_tile);
-      const int2 keys = tile_min_max(p_.key_positions_min_max, key_tile);
+      const int2 queries = of_queries(p_.query_positions, p_.query_positions_min_max);
+      const int2 keys = of_keys(p_.key_positions, p_.key_positions_min_max);
       if (!within_left(queries.x, keys.y) || !within_right(queries.y, keys.x)) return Coverage::kEmpty;
       const bool all_within = within_left(queries.y, keys.x) && within_right(queries.x, keys.y);
       if (!all_within && coverage == Coverage::kFull) coverage = Coverage::kPartial;
@@ -103,7 +111,7 @@ class Mask {
   // holds or `look_up_coverage` returns kPartial.
   template <class Coords>
   DEVICE void start_loads(MaskBits<Coords>& bits, const Coords& coords) const {
-    if constexpr (Options::kDenseMask) bits.start_load(p_, p_.mask.data + dense_example_ * p_.mask.batch, coords);
+    if constexpr (Options::kDenseMask) bits.start_load(p_, dense_words(), coords);
   }
 
   // Sets masked scores to -inf. It selects instead of adding -inf, because a masked score may be NaN.
@@ -145,11 +153,7 @@ class Mask {
     return !Options::kRight || saturating_sub(key, query) <= right_;
   }
 
-  // A pair of integers for each tile, such as the minimum and maximum of its segment ids or positions.
-  template <class MinMax>
-  DEVICE int2 tile_min_max(const MinMax& min_max, int tile) const {
-    return reinterpret_cast<const int2*>(min_max.data + example_ * min_max.batch)[tile];
-  }
+  DEVICE const unsigned* dense_words() const { return p_.mask.data + dense_example_ * p_.mask.batch; }
 
   const Parameters& p_;
   const int example_;

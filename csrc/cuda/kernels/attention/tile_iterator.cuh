@@ -12,9 +12,6 @@ struct TileInfo {
   DEVICE explicit operator bool() const { return is_valid; }
 };
 
-// How many query positions a tile covers. If the packed heads do not divide its rows, the leftover rows hold one more.
-constexpr int kPositionsPerTile = Tiles::kQueries / Tiles::kPackedHeads;
-
 DEVICE Range query_tile_range(int tile) {
   return {tile * kPositionsPerTile, tile * kPositionsPerTile + ceil_div(Tiles::kQueries, Tiles::kPackedHeads)};
 }

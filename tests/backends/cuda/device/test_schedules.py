@@ -25,6 +25,20 @@ def computations(function, *arguments):
     return {name[1]: _INSTRUCTION.findall(part) for name, part in named if name}
 
 
+def launches_in(function, *arguments):
+    entry = computations(function, *arguments)["ENTRY"]
+    return [name for name, operation, _ in entry if operation not in _LAUNCHES_NOTHING]
+
+
+def assert_two_launches(function, *arguments):
+    launches = launches_in(function, *arguments)
+    assert len(launches) <= 2 and launches[-1].startswith("jax_attn_sm80_forward"), launches
+
+
+def array_of(dtype, *shape):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
 DECODING = {
     "plain": lambda filled, sinks: {},
     "lengths": lambda filled, sinks: {
@@ -52,11 +66,44 @@ def test_a_decoding_step_is_two_launches(options, queries):
     def step(query, key, value, *more):
         return jax_attn.dot_product_attention(query, key, value, **options(*more))
 
-    entry = computations(
-        step, query, key, key, jax.ShapeDtypeStruct((2,), "int32"), jax.ShapeDtypeStruct((8,), "float32")
-    )["ENTRY"]
-    launches = [name for name, operation, _ in entry if operation not in _LAUNCHES_NOTHING]
-    assert len(launches) <= 2 and launches[-1].startswith("jax_attn_sm80_forward"), launches
+    assert_two_launches(step, query, key, key, array_of("int32", 2), array_of("float32", 8))
+
+
+SEGMENTS = {"query_segment_ids": array_of("int32", 2, 4), "key_value_segment_ids": array_of("int32", 2, 8000)}
+POSITIONS = {"query_positions": array_of("int32", 2, 4), "key_value_positions": array_of("int32", 2, 8000)}
+MASK = {"mask": array_of("bool", 2, 8, 4, 8000)}
+MASKS_THAT_ARE_ARRAYS = {
+    "segments": SEGMENTS,
+    "shared positions": {name: x.update(shape=x.shape[1:]) for name, x in POSITIONS.items()},
+    "key mask": {"mask": array_of("bool", 2, 1, 1, 8000)},
+    "all": SEGMENTS | POSITIONS | MASK | {"key_value_seq_lengths": array_of("int32", 2)},
+    "positions": POSITIONS,
+    "mask": MASK,
+    "segments and positions": SEGMENTS | POSITIONS,
+    "segments and mask": SEGMENTS | MASK,
+    "positions and mask": POSITIONS | MASK,
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.sweep] * (at >= 4)) for at, name in enumerate(MASKS_THAT_ARE_ARRAYS)]
+)
+def test_masks_that_are_arrays_add_no_launch_to_a_decoding_step(name):
+    def step(query, key, value, masks):
+        return jax_attn.dot_product_attention(query, key, value, local_window_size=(4000, 0), **masks)
+
+    key = array_of("bfloat16", 2, 8000, 2, 64)
+    assert_two_launches(step, array_of("bfloat16", 2, 4, 8, 64), key, key, MASKS_THAT_ARE_ARRAYS[name])
+
+
+def test_attending_to_a_rolling_cache_takes_two_launches_and_the_check_that_every_cache_has():
+    """That check turns the output into NaN for an example that the cache cannot serve."""
+    spec = jax_attn.CacheSpec("rolling", jnp.bfloat16, slots=4096)
+    cache = jax.eval_shape(lambda: jax_attn.KVCache.create((2, 4096, 2, 64), spec=spec))
+    launches = launches_in(
+        lambda cache, query: cache.attend(query, local_window_size=(4000, 0)), cache, array_of("bfloat16", 2, 1, 8, 64)
+    )
+    assert len(launches) == 3 and launches[1].startswith("jax_attn_sm80_forward"), launches
 
 
 @pytest.mark.parametrize(
