@@ -47,6 +47,7 @@ ONLY_IN_SWEEPS = (
     "test_large_sizes.py::test_a_batch_stride_of_two_to_the_thirty",
     "test_derivatives.py::test_third_derivatives_with_all_that_is_learned",
     "test_derivatives.py::test_higher_derivatives_with_all_but_the_slopes_learned",
+    "test_highest_precision.py::test_batch_invariance",
 )
 
 
