@@ -22,7 +22,7 @@ ONLY_CASES = {
 
 # The files and tests that `cuda_sm90` has no part in. It serves no wide heads outside a latent cache, and no
 # batch-invariant call. The operations of users' functions and the checks of a page table are one code in both
-# families.
+# families. Nor is it chosen for float32, or for decoding with masks that are arrays.
 ONLY_ON_SM80 = (
     "test_batch_invariance.py",
     "test_decoding_masks.py",
