@@ -51,14 +51,15 @@ DEVICE void merge_chunk(const Parameters& p, unsigned row, int column, int lane_
           *reinterpret_cast<const uint2*>(row_pointer(p.output_remainder, result_example, head, query) + column);
     }
   }
+  // These loops count, since with range-based ones NVRTC may keep `partials` in local memory.
   auto max_over_splits = [&](auto field) {
     float x = -kInfinity;
-    UNROLLED_FOR (const SplitPartial& partial : partials) x = fmaxf(x, field(partial));
+    UNROLLED_FOR (int i = 0; i < kSplitsPerLane; ++i) x = fmaxf(x, field(partials[i]));
     return reduce_over_splits(x, lane_stride, [](float a, float b) { return fmaxf(a, b); });
   };
   auto sum_over_splits = [&](auto field) {
     float x = 0;
-    UNROLLED_FOR (const SplitPartial& partial : partials) x += field(partial);
+    UNROLLED_FOR (int i = 0; i < kSplitsPerLane; ++i) x += field(partials[i]);
     return reduce_over_splits(x, lane_stride, [](float a, float b) { return a + b; });
   };
 

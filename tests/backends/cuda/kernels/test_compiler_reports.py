@@ -124,6 +124,11 @@ def test_decoding_with_masks_that_are_arrays(queries, dim):
     assert launches_of(call, "sm_90")[0].kernel.spill_bytes == 0
 
 
+def test_merging_the_splits_of_a_differentiated_call_takes_no_local_memory():
+    kernel = launches_of(SampleCall(head_dim=128, query_length=1, key_length=8192, batch=1), "sm_90")[0].kernel
+    assert "remainder" in kernel.name and (kernel.spill_bytes, kernel.stack_bytes) == (0, 0)
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 def test_the_layout_and_the_sizes_do_not_change_a_kernel(arch):
     def kernels(**changes):
