@@ -1,7 +1,10 @@
 // Turns XLA's buffers into a `Call`, and runs a kernel on it.
 #include "cpu/handlers.h"
 
+#include <sys/mman.h>
+
 #include <atomic>
+#include <memory>
 #include <stdexcept>
 #include <string>
 
@@ -32,6 +35,17 @@ DType dtype_of(ffi::DataType type) {
   return DType::kOther;
 }
 
+// A large result is often memory that the allocator has only just taken from the system. Faulting it in by ordinary
+// pages can add half to the time of a call, so this asks for huge pages, as NumPy does for its own arrays.
+void prefer_huge_pages([[maybe_unused]] const ffi::AnyBuffer& result) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t kHugePage = 2 << 20;
+  void* first = result.untyped_data();
+  std::size_t bytes = result.size_bytes();
+  if (std::align(kHugePage, kHugePage, first, bytes)) madvise(first, bytes - bytes % kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
 // Pairs each buffer and constant with its name. The attribute `names` lists the inputs, then the results, then the
 // `constants`, separated by spaces.
 std::vector<Argument> named_arguments(ffi::RemainingArgs inputs, ffi::RemainingRets results,
@@ -51,7 +65,11 @@ std::vector<Argument> named_arguments(ffi::RemainingArgs inputs, ffi::RemainingR
         {next_name(), static_cast<std::byte*>(buffer.untyped_data()), dtype_of(buffer.element_type()), shape});
   };
   for (std::size_t i = 0; i < inputs.size(); ++i) add(value_of(inputs.get<ffi::AnyBuffer>(i), "inputs"));
-  for (std::size_t i = 0; i < results.size(); ++i) add(*value_of(results.get<ffi::AnyBuffer>(i), "results"));
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    const ffi::AnyBuffer result = *value_of(results.get<ffi::AnyBuffer>(i), "results");
+    prefer_huge_pages(result);
+    add(result);
+  }
   for (const double number : value_of(attributes.get<ffi::Span<const double>>("constants"), "constants")) {
     arguments.push_back({.name = next_name(), .constant = number});
   }
