@@ -81,6 +81,8 @@ def _types(x: object) -> Hashable:
 
 def _as_input(x: object) -> object:
     """Integers on the host become one array of int32. Wider ones are left to the checks, which may refuse them."""
+    if callable(x):  # It may be a pytree of arrays, and yet read variables that have changed since the last call.
+        raise _NeedsValue
     leaves = jax.tree.leaves(x)
     if all(isinstance(leaf, Array) for leaf in leaves):
         if any(isinstance(leaf, jax.core.Tracer) or leaf.dtype in (np.int64, np.uint32, np.uint64) for leaf in leaves):

@@ -114,7 +114,8 @@ class LayerCache:
         """Raises if `index` is past the end. Under `jit` all that is known is the size of a chunk without padding."""
         eager_calls.defer_check(lambda: index > self.capacity)
         most = lengths if isinstance(lengths, int) else 0
-        most = most if isinstance(index, jax.core.Tracer) else int(index.max(initial=0))
+        if not isinstance(largest := index.max(initial=0), jax.core.Tracer):
+            most = int(largest)
         if not jax.export.is_symbolic_dim(self.capacity) and most > self.capacity:
             raise ValueError(
                 f"The cache has room for {self.capacity} tokens, and this call needs room for {most}. "

@@ -117,6 +117,16 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Array | ad.Zero], axes: Sc
     return _scatter_p.bind(*primals, axes=axes), tangent
 
 
+def _transpose(
+    cotangent: Array | ad.Zero, *operands: Array | ad.UndefinedPrimal, axes: ScatterAxes
+) -> list[Array | None]:
+    """Only `jax.linear_transpose` comes here, since a gradient transposes the scatter that `_jvp` gives."""
+    written = [ad.zeros_like_aval(x.aval) if isinstance(x, ad.UndefinedPrimal) else x for x in operands]
+    _, pull_back = jax.vjp(lambda *linear: scatter.with_xla(*linear, *written[2:], axes=axes), *written[:2])
+    cotangents = [*pull_back(ad.instantiate_zeros(cotangent)), *[None] * len(written[2:])]
+    return [each if ad.is_undefined_primal(x) else None for each, x in zip(cotangents, operands, strict=True)]
+
+
 def _batch(
     axis: Any, operands: Sequence[Array], mapped: Sequence[int | None], axes: ScatterAxes
 ) -> tuple[Array, int | None]:
@@ -136,6 +146,7 @@ _scatter_p = Primitive("jax_attn_scatter")
 _scatter_p.def_abstract_eval(lambda buffer, *_, axes: buffer)
 _scatter_p.def_impl(functools.partial(xla.apply_primitive, _scatter_p))
 ad.primitive_jvps[_scatter_p] = _jvp
+ad.primitive_transposes[_scatter_p] = _transpose
 batching.fancy_primitive_batchers[_scatter_p] = _batch
 mlir.register_lowering(_scatter_p, mlir.lower_fun(scatter.with_xla, multiple_results=False))
 mlir.register_lowering(_scatter_p, scatter.lower_for_cpu, platform="cpu")

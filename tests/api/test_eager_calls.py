@@ -278,3 +278,18 @@ def test_a_call_that_is_one_program_still_raises(wrap):
             wrap(lambda bad={name: value}: jax_attn.append_to_pages(pool, x[None], **valid | bad))()
     with pytest.raises(ValueError, match="`cu_seqlens_q` must start at 0"):
         wrap(lambda: jax_attn.varlen_attention(x, x, x, [0, 3]))()
+
+
+@pytest.mark.parametrize("kind", ["dense", "rolling", "paged", "cross"])
+def test_a_jitted_function_may_close_over_a_cache(kind):
+    x = np.random.default_rng(0).standard_normal((1, 4, 2, 8), np.float32)
+    spec = jax_attn.CacheSpec(kind, **{"slots": 16} if kind in ("rolling", "paged") else {})
+    where = {"page_table": jnp.zeros((1, 1), int)} if kind == "paged" else {}
+    window = {"local_window_size": (3, 0)} if kind == "rolling" else {}
+    empty = jax_attn.KVCache.create((1, 16, 2, 8), spec=spec)
+    cache, expected = empty.append(x, x, **where), jax_attn.dot_product_attention(x, x, x, is_causal=kind != "cross")
+    for attend in (
+        lambda x: cache.attend(x, **where, **window),
+        lambda x: empty.append(x, x, **where).attend(x, **where, **window),
+    ):
+        np.testing.assert_allclose(jax.jit(attend)(x), expected, atol=1e-5)

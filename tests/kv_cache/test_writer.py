@@ -109,3 +109,13 @@ def test_quantising_makes_no_float32_copy_of_the_tokens():
     tokens = jax.ShapeDtypeStruct((4096, 8, 128), jnp.bfloat16)
     program = jax.jit(functools.partial(quantise, np.dtype(np.int8))).lower(tokens).compile()
     assert program.memory_analysis().temp_size_in_bytes < 2 * tokens.size
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_write_can_be_transposed(dtype):
+    def write(buffer, tokens):
+        return write_tokens(Layout.BATCH_MAJOR, buffer, tokens, jnp.array([[3, 1]]), None, None)
+
+    weights = jnp.arange(1, 6, dtype=dtype).reshape(1, 5, 1, 1)
+    of_buffer, of_tokens = jax.linear_transpose(write, weights, weights[:, :2])(weights)
+    assert (of_buffer.ravel().tolist(), of_tokens.ravel().tolist()) == ([1, 0, 3, 0, 5], [4, 2])

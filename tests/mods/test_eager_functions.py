@@ -264,3 +264,30 @@ def test_the_hoisted_values_are_one_program_whatever_their_numbers():
         return len(names)
 
     assert [attend(3), attend(4)] == [2, 0]
+
+
+def test_a_function_that_is_a_pytree_follows_its_variables_too():
+    """Calls on caches and packed sequences are one program, which must not take such a function as an argument."""
+    cache, starts = jax_attn.KVCache.create(X.shape).append(X, X), np.array([0, 12])
+    functions = in_a_closure([3, 5])
+    function = jax.tree_util.Partial(next(functions))
+    for width in (3, 5):
+        expected = jax_attn.dot_product_attention(X, X, X, mask=abs(DISTANCES) < width)
+        np.testing.assert_allclose(cache.attend(X, is_causal=False, mask_mod=function), expected, atol=2e-5)
+        packed = jax_attn.varlen_attention(X[0], X[0], X[0], starts, mask_mod=function)
+        np.testing.assert_allclose(packed, expected[0], atol=2e-5)
+        next(functions, None)
+
+
+def test_a_tuple_keeps_its_identity():
+    def within(window, unlimited):
+        return lambda b, h, q, k: q >= 0 if window is unlimited else abs(q - k) < window[0]
+
+    window = (3,)
+    assert_attends(within(window, window))
+    assert_attends(within(window, tuple(iter(window))), abs(DISTANCES) < 3)
+
+
+@pytest.mark.parametrize(("is_so", "x"), [(jnp.isscalar, np.array(3)), (jnp.iterable, np.arange(2))])
+def test_a_library_function_that_inspects_any_object(is_so, x):
+    assert_attends(lambda b, h, q, k: abs(q - k) < (3 if is_so(x) else 5), abs(DISTANCES) < 3)

@@ -19,6 +19,8 @@ import numpy as np
 from jax import Array
 
 _BUILTINS = (abs, all, any, bool, divmod, enumerate, float, int, len, max, min, pow, range, round, sum, tuple, zip)
+# The first reads a file. The others answer for any object, and so would for a `_StandIn`.
+_NOT_PURE = ("load", "isscalar", "iterable")
 _SCALARS = (bool, int, float, str, type(None))
 # Instructions that change what outlives the call, or reach past its variables. The others would let a function go on
 # without an error where it meets a `_StandIn`: they begin an exception handler, or test a type.
@@ -55,10 +57,10 @@ def describe(function: object) -> tuple[tuple, list[Array]]:
             return "constant", x, type(x), str(x)  # 1, 1.0 and True are equal, and so are 0.0 and -0.0.
         if id(x) in _pure_functions():
             return "library", id(x)
-        if type(x) is tuple:
-            return "tuple", *(visit(each, attributes) for each in x)
         is_first, number = id(x) not in numbers, numbers.setdefault(id(x), len(numbers))
         alive.append(x)
+        if type(x) is tuple:
+            return "tuple", number, *(visit(each, attributes) for each in x)
         if not isinstance(x, FunctionType | MethodType | functools.partial | Array):
             found = () if (id(x), attributes) in visited else _stored_attributes(x, attributes)
             visited.add((id(x), attributes))
@@ -92,8 +94,8 @@ def rebuild(description: tuple, arrays: Sequence[Array]) -> Callable[..., object
                 return value
             case "library", identity:
                 return _pure_functions()[identity]
-            case "tuple", *items:
-                return tuple(map(build, items))
+            case "tuple", number, *items:
+                objects.setdefault(number, tuple(map(build, items)))
             case "object", number, attributes:
                 vars(objects.setdefault(number, _StandIn())).update(build_named(attributes))
             case "array", number, index:
@@ -168,6 +170,6 @@ def _stored_attributes(x: object, names: Sequence[str]) -> Iterator[tuple[str, o
 def _pure_functions() -> dict[int, object]:
     """By its `id`, each function or type of the libraries whose result follows from its arguments."""
     members = [pair for module in (jnp, jax.lax, jax.nn, math) for pair in vars(module).items()]
-    found = [x for name, x in members if callable(x) and not name.startswith("_") and name != "load"]
+    found = [x for name, x in members if callable(x) and not name.startswith("_") and name not in _NOT_PURE]
     found += [*(x for x in vars(np).values() if isinstance(x, np.ufunc)), *np.sctypeDict.values()]
     return {id(x): x for x in (*_BUILTINS, *found)}
