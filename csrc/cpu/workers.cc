@@ -96,7 +96,7 @@ void* Scratch::allocate_bytes(std::size_t bytes) {
   thread_local std::vector<Block> blocks;
   if (allocated_ == blocks.size()) blocks.emplace_back();
   Block& block = blocks[allocated_++];
-  if (block.bytes < bytes) {
+  if (!block.data || block.bytes < bytes) {
     block.data.reset(::operator new(bytes, kCacheLine));
     block.bytes = bytes;
   }
