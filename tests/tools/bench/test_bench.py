@@ -302,9 +302,9 @@ def test_a_run_that_measures_some_cases_succeeds(monkeypatch, capsys):
 
 
 def test_the_instruction_set_that_is_named_is_the_one_that_is_measured(monkeypatch):
-    used, usual = [], native.cpu.chosen_variant(False, False, -1)
+    used, usual = [], native.cpu.chosen_variant(False, False, False, -1)
     monkeypatch.setattr(
-        Runner, "measure", lambda *_: used.append(native.cpu.chosen_variant(False, False, -1)) or sys.exit()
+        Runner, "measure", lambda *_: used.append(native.cpu.chosen_variant(False, False, False, -1)) or sys.exit()
     )
     for flags in (["--instruction-set", "portable"], []):
         with pytest.raises(SystemExit):
