@@ -52,9 +52,11 @@ quote_tests() {
   grep -aq '^\[gw.* \(PASSED\|FAILED\|ERROR\) ' "$logs/$1.log" || quote "$1" . 4 # No test began.
 }
 
+# Optimising the CPU kernels would take most of the time, and nothing here times them.
 stage_build() {
   step build 55 "$PYTHON" -m pip install -q --no-build-isolation --no-deps --no-index --upgrade \
-    --target "$WORK/package" --config-settings=build-dir="$WORK/objects" . || { quote build .; return 1; }
+    --target "$WORK/package" --config-settings=build-dir="$WORK/objects" \
+    --config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 . || { quote build .; return 1; }
   step info 10 "$PYTHON" -m jax_attn info
   quote info '^(jax|nvrtc|driver|cuda devices|cudnn) '
   grep -q '^cuda devices' "$logs/info.log" || { say "JAX finds no GPU."; quote info .; return 1; }

@@ -148,7 +148,9 @@ def a_learned_table():
     ids=["tangent", "paged", "score_mod"],
 )
 def test_every_kind_of_kernel_is_checked(fault, kernel, call):
-    with faults.planted(fault), pytest.warns(UserWarning, match=f"`blockwise`.*sm80_{kernel}.* gave wrong") as caught:
+    """On Hopper the other family takes over a paged call. It has no kernels of its own for the rest."""
+    fallback = "`(blockwise|cuda_sm90)`" if call is pages else "`blockwise`"
+    with faults.planted(fault), pytest.warns(UserWarning, match=f"{fallback}.*sm80_{kernel}.* gave wrong") as caught:
         call()
     assert len(caught) == 1
 
