@@ -68,7 +68,7 @@ def _segments(spec: SampleSpec) -> tuple[np.ndarray, np.ndarray]:
         ids[:] = 1
         ids[0, : step // 2 + 1] = ids[0, 65 * step :] = 0
         ids[1, 3 * step : 5 * step + 1] = ids[1, 34 * step + step // 2 : 37 * step] = 0
-        ids[1, 52 * step - 1] = 0  # This tile's summary must notice its last token.
+        ids[1, 52 * step - 1 : 52 * step] = 0  # If the row has this tile, its summary must notice its last token.
         return queries, keys
     document = max(tile.queries, tile.keys) * 2 // 3
     queries[1:], keys[1:] = np.arange(spec.queries) // document, np.arange(spec.keys) // document
