@@ -1,8 +1,8 @@
-// Reads a tile of keys or values in an order that memory can deliver at full speed, and prefetches just ahead of it.
+// Reads a tile of keys or values in an order that memory can deliver quickly, and prefetches just ahead of it.
 //
 // The hardware prefetcher follows a few streams of ascending addresses, each in a memory page of its own. So a tile is
 // cut into runs of keys, and each step takes one key from every run, with all of its adjacent heads. On Zen 5 that
-// reaches the rate of a plain read. Prefetching a whole tile into the L2 cache, to read it head by head, reaches 60%.
+// decodes at about 80% of a plain read's rate, where prefetching a whole tile to read it head by head reaches 56%.
 #pragma once
 
 #include "cpu/kernels/prefetch.h"
@@ -77,7 +77,7 @@ class RowStream {
  private:
   // How far the prefetches run ahead. Measured on Zen 5: this covers memory's latency, and stays in the L1 cache.
   static constexpr Index kLeadBytes = 8 << 10;
-  static constexpr Index kBurstBytes = 256;  // Of each row.
+  static constexpr Index kBurstBytes = 256;  // How much of each row is prefetched at once, before `visit`.
 
   // The head of a step that is being prefetched. Its bytes from `byte` to `end_byte` of each key are still to come.
   struct Cursor {
