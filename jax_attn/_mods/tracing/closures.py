@@ -143,7 +143,9 @@ def _variables_of(function: FunctionType) -> tuple[tuple[object, ...], list[tupl
     """The values in its closure, and the globals and builtins that it reads."""
     if str(function.__module__).partition(".")[0] in ("jax", "numpy"):  # The search would be long, and in vain.
         raise Opaque
-    found = collections.ChainMap(function.__globals__, function.__builtins__)  # type: ignore[attr-defined]
+    # mypy knows `__builtins__` in a fresh run, but not when it reads its cache.
+    builtins = function.__builtins__  # type: ignore[attr-defined, unused-ignore]
+    found = collections.ChainMap(function.__globals__, builtins)
     try:
         cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
         return cells, [(name, found[name]) for name in _names_in(function.__code__).variables]
