@@ -10,6 +10,7 @@ from jax_attn._api.defaults import use_implementation
 from jax_attn._api.explanation import Explanation
 from jax_attn._api.merge import merge_attention
 from jax_attn._api.running import AttentionResult
+from jax_attn._api.sparse import sparse_attention
 from jax_attn._api.varlen import varlen_attention
 from jax_attn._core.autodiff import remat_policy
 from jax_attn._integrations.fuse.fuse import Fused, fuse
@@ -52,6 +53,7 @@ __all__ = [
     "patch",
     "remat_policy",
     "ring_attention",
+    "sparse_attention",
     "to_zigzag",
     "tune",
     "use_implementation",

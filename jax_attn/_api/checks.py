@@ -44,6 +44,14 @@ def layout(time_major: object, heads_first: object) -> Layout:
     return Layout.TIME_MAJOR if time_major else Layout.HEADS_FIRST if heads_first else Layout.BATCH_MAJOR
 
 
+def latent_width(value_head_dim: object, key: Array) -> int:
+    """How many of the keys' features are the values, in MLA."""
+    width, head_dim = integer("value_head_dim", value_head_dim), key.shape[-1] if key.ndim else 0
+    if not 0 < width <= head_dim:
+        raise ValueError(f"`value_head_dim` must be from 1 to the keys' head dim, {head_dim}; got {width}.")
+    return width
+
+
 def optional_flags(values: Mapping[str, object]) -> None:
     """For flags that are only ever tested for truth, which would take a string such as "rms" or "no" for True."""
     for name, value in values.items():

@@ -15,6 +15,7 @@ from jax_attn._problem import Arrays, Config, Layout, MeshAxes, meshes, rows
 from jax_attn._problem.operands import OUTPUT, QUERY, ROW_MAX, ROW_SUM
 from jax_attn._problem.passes import FORWARD
 from jax_attn._problem.softmax import MAX_LOGIT, BatchInvariant
+from jax_attn._problem.sparse import ENTRY_WEIGHTS, INDICES, ChosenKeys
 from jax_attn._problem.storage import Storage
 
 Parameters = ParamSpec("Parameters")
@@ -50,15 +51,19 @@ class OutputSpec:
         if MAX_LOGIT in results:
             per_head = jax.lax.stop_gradient(results[MAX_LOGIT]).max(axis=-1, initial=-jnp.inf)
             returned.append(jax.lax.pmax(per_head, ring_axes).squeeze(range(min(self.added_axes, per_head.ndim - 1))))
+        if ENTRY_WEIGHTS in results:
+            returned.append(jax.lax.stop_gradient(results[ENTRY_WEIGHTS]).squeeze(added))
         return tuple(returned) if len(returned) > 1 else returned[0]
 
 
 @as_one_program(static_arguments=2)
 @jax.named_scope("jax_attn")
 def run_call(config: Config, output_spec: OutputSpec, arrays: Arrays) -> AttentionResult:
-    if config.implementation == "xla" and not (config.find(Storage) or config.find(BatchInvariant)):
+    if config.implementation == "xla" and not any(map(config.find, (Storage, BatchInvariant, ChosenKeys))):
         # JAX then differentiates the definition itself.
         results = explicit.reference_forward(config, arrays)
     else:
         results = primitive.run(config, FORWARD, meshes.varying_alike(arrays))
+    if ENTRY_WEIGHTS in results and arrays[INDICES].shape[config.layout.head_axis] == 1:  # All heads share a list.
+        results[ENTRY_WEIGHTS] = results[ENTRY_WEIGHTS].sum(config.layout.head_axis, keepdims=True)
     return output_spec.format(results, arrays[QUERY].dtype)

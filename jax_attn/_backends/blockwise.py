@@ -22,10 +22,12 @@ from jax_attn._problem.grid import Grid
 from jax_attn._problem.operands import OUTPUT, ROW_MAX, ROW_SUM, upcast
 from jax_attn._problem.option import Mask
 from jax_attn._problem.softmax import OutputRemainder, Sinks
+from jax_attn._problem.sparse import ChosenKeys
 from jax_attn._problem.storage import Storage
 
 # A block's side. On a CPU a few heads' scores then stay in the cache. The other is an estimate, never measured.
 _SIDE_ON_CPU, _SIDE_ELSEWHERE = 256, 512
+_MOST_GATHERED = 2**23  # In sparse attention: the elements of keys and values that a block copies, for each key head.
 
 _REPEATED_QUERIES, _REPEATED_KEYS = Operand("repeated_queries", "b", np.int32), Operand("repeated_keys", "b", np.int32)
 
@@ -71,7 +73,8 @@ class Blockwise(Backend):
 
     def describe(self, problem: Problem, pass_: Pass) -> list[str]:
         queries, keys = _tilings(problem, {})
-        return [f"plain JAX, over blocks of {queries.size} queries x {keys.size} keys"]
+        columns = "their chosen" if problem.config.find(ChosenKeys) else keys.size
+        return [f"plain JAX, over blocks of {queries.size} queries x {columns} keys"]
 
     def sums_shared_keys(self, problem: Problem) -> bool:
         return True
@@ -81,6 +84,10 @@ class Blockwise(Backend):
             return unpacked.forward(self.forward, problem, arrays)
         wanted = problem.config.results
         config, arrays = problem.config.without(OutputRemainder), reference.gather_examples(problem, arrays)
+        if config.find(ChosenKeys):
+            results = _in_whole_rows(replace(problem, config=config), arrays)
+            results |= rows.split_output(results[OUTPUT], problem.dtype)
+            return {result: results[result] for result in wanted}
 
         # Attention to no keys is where the totals start: it counts the sinks, once.
         start = reference.forward(config, upcast(blocks.cut(config, arrays, "s", 0, 0)))
@@ -105,6 +112,10 @@ class Blockwise(Backend):
 def _tilings(problem: Problem, totals: Arrays) -> tuple[_Tiling, _Tiling]:
     """Chooses the block sizes. Few queries get more keys, and no block is smaller than a table's gradient."""
     side = _SIDE_ON_CPU if problem.target.platform == "cpu" else _SIDE_ELSEWHERE
+    if chosen := problem.config.find(ChosenKeys):  # A list may name any key, so only the queries are divided.
+        gathered = chosen.keys_per_query(problem.shapes) * (problem.head_dim + problem.value_dim)
+        most = min(side, max(_MOST_GATHERED // gathered, 1)) if isinstance(gathered, int) else 1
+        return _Tiling.create("t", problem.query_length, most), _Tiling("s", problem.key_length, problem.key_length, 1)
     areas = (totals[operand].size // (problem.batch * problem.heads) for operand in _global_totals(problem, totals))
     side = max([side, *(math.isqrt(area) for area in areas if isinstance(area, int))])
     queries = _Tiling.create("t", problem.query_length, side)
@@ -115,6 +126,19 @@ def _tilings(problem: Problem, totals: Arrays) -> tuple[_Tiling, _Tiling]:
 def _global_totals(problem: Problem, totals: Arrays) -> list[Operand]:
     """The totals that every block adds to, since they vary along neither the queries nor the keys."""
     return [operand for operand in totals if not set("ts") & set(problem.config.axes_of(operand))]
+
+
+def _in_whole_rows(problem: Problem, arrays: Arrays) -> Arrays:
+    """The forward pass where a block has all the keys of its queries, so that nothing is merged."""
+    config, (queries, _) = problem.config, _tilings(problem, {})
+
+    def one_block(number: Array, totals: Arrays) -> Arrays:
+        first = queries.first(number)
+        block = upcast(blocks.cut(config, arrays, "t", first, queries.size))
+        return blocks.paste(config, totals, "t", first, reference.forward(*config.at_block(block, first, 0)))
+
+    shapes = jax.eval_shape(lambda arrays: reference.forward(config, upcast(arrays)), arrays)
+    return jax.lax.fori_loop(0, queries.count, one_block, jax.tree.map(jnp.zeros_like, shapes))
 
 
 def _online_softmax_step(config: Config, block: Arrays, totals: Arrays) -> Arrays:

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from jax_attn._backends import unpacked
 from jax_attn._backends.backend import Backend
+from jax_attn._backends.gathered import KeyLists
 from jax_attn._problem import Arrays, Config, Layout, Operand, Pass, Problem
 from jax_attn._problem.derivatives import D_LOG_SUM_EXP, D_OUTPUT, T_LOG_SUM_EXP, T_OUTPUT, mixed_derivative
 from jax_attn._problem.dropout import Dropout
@@ -18,6 +19,7 @@ from jax_attn._problem.operands import KEY, OUTPUT, QUERY, REMAINDER, ROW_MAX, R
 from jax_attn._problem.option import ScoreChange
 from jax_attn._problem.rows import RowStatistics, round_output
 from jax_attn._problem.softmax import MAX_LOGIT, SINKS, OutputRemainder
+from jax_attn._problem.sparse import ENTRY_WEIGHTS, EntryWeights
 from jax_attn._problem.storage import Storage
 
 
@@ -34,6 +36,8 @@ def forward(config: Config, arrays: Arrays) -> Arrays:
     dtype = arrays[VALUE].dtype
     output = _weighted_values(config, arrays, weights, dtype)
     results = {OUTPUT: output, ROW_MAX: row_max, ROW_SUM: row_sum, MAX_LOGIT: max_logit}
+    if config.find(EntryWeights) and (lists := KeyLists.of(config, arrays)):
+        results[ENTRY_WEIGHTS] = lists.entry_weights(weights)
     if config.find(OutputRemainder):
         results[REMAINDER] = _precise_weighted_values(config, arrays, weights) - output
     results = round_output(results, dtype)
@@ -41,20 +45,29 @@ def forward(config: Config, arrays: Arrays) -> Arrays:
 
 
 def _scores(config: Config, arrays: Arrays) -> Array:
-    """What the softmax is taken over, as [*B,N,T,S], with -inf where a key is not visible."""
+    """What the softmax is taken over, as [*B,N,T,S], with -inf where a key is not visible.
+
+    In sparse attention the last axis has the keys in each query's list.
+    """
     layout = config.layout
     query = layout.zero_beyond(arrays[QUERY], arrays.get(QUERY_LENGTHS))
     key = layout.zero_beyond(arrays[KEY], arrays.get(KEY_LENGTHS))
-    at = layout.head_axis
-    heads, key_heads = query.shape[at], key.shape[at]
-    grouped = query.reshape(*query.shape[:at], key_heads, heads // key_heads, *query.shape[at + 1 :])
-    scores = _einsum(config, f"{_axes(layout, 't', 'kg')}d,{_axes(layout, 's', 'k')}d->...kgts", grouped, key)
-    scores = scores.reshape(*scores.shape[:-4], heads, *scores.shape[-2:])
-    grid = _grid(config, arrays)
-    visible = config.visible(grid)
+    if lists := KeyLists.of(config, arrays):
+        scores, grid, visible = lists.products(query, key), lists.grid, lists.visible_scores
+    else:
+        scores, grid = _products(config, query, key), _grid(config, arrays)
+        visible = config.visible(grid)
     for change in config.find_all(ScoreChange):
         scores = change.apply_where(visible, scores, grid)
     return jnp.where(visible & (scores != -jnp.inf), scores, -jnp.inf)
+
+
+def _products(config: Config, query: Array, key: Array) -> Array:
+    layout, at = config.layout, config.layout.head_axis
+    heads, key_heads = query.shape[at], key.shape[at]
+    grouped = query.reshape(*query.shape[:at], key_heads, heads // key_heads, *query.shape[at + 1 :])
+    scores = _einsum(config, f"{_axes(layout, 't', 'kg')}d,{_axes(layout, 's', 'k')}d->...kgts", grouped, key)
+    return scores.reshape(*scores.shape[:-4], heads, *scores.shape[-2:])
 
 
 def _weighted_values(config: Config, arrays: Arrays, weights: Array, dtype: DTypeLike) -> Array:
@@ -63,13 +76,19 @@ def _weighted_values(config: Config, arrays: Arrays, weights: Array, dtype: DTyp
     if dropout := config.find(Dropout):
         weights = dropout.apply(weights, _grid(config, arrays))
     value = layout.zero_beyond(arrays[VALUE], arrays.get(KEY_LENGTHS)).astype(dtype)
-    (*batch, heads, queries, keys), key_heads = weights.shape, value.shape[layout.head_axis]
-    grouped = weights.reshape(*batch, key_heads, heads // key_heads, queries, keys).astype(dtype)
+    lists, weights = KeyLists.of(config, arrays), weights.astype(dtype)
+    output = lists.weighted_values(weights, value) if lists else _mix(config, weights, value)
+    return layout.zero_beyond(layout.from_heads_first(output), arrays.get(QUERY_LENGTHS))
+
+
+def _mix(config: Config, weights: Array, value: Array) -> Array:
+    """weights @ value, as [*B,N,T,Dv]."""
+    (*batch, heads, queries, keys), key_heads = weights.shape, value.shape[config.layout.head_axis]
+    grouped = weights.reshape(*batch, key_heads, heads // key_heads, queries, keys)
     spec = tuple(jax.typeof(grouped).sharding.spec)  # Where Explicit axes split the keys, JAX asks how to add them up.
-    subscripts = f"...kgts,{_axes(layout, 's', 'k')}v->...kgtv"
+    subscripts = f"...kgts,{_axes(config.layout, 's', 'k')}v->...kgtv"
     output = _einsum(config, subscripts, grouped, value, jax.P(*spec[:-1]) if spec[-1] else None)
-    output = layout.from_heads_first(output.reshape(*batch, heads, queries, value.shape[-1]))
-    return layout.zero_beyond(output, arrays.get(QUERY_LENGTHS))
+    return output.reshape(*batch, heads, queries, value.shape[-1])
 
 
 def _precise_weighted_values(config: Config, arrays: Arrays, weights: Array) -> Array:

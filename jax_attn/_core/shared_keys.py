@@ -18,6 +18,7 @@ from jax_attn._problem import Arrays, Config, Operand, Pass, Runner, Shapes
 from jax_attn._problem.config import batch_labels
 from jax_attn._problem.operands import KEY, QUERY, VALUE, accumulation_dtype, sum_to
 from jax_attn._problem.passes import BACKWARD, ForwardPass
+from jax_attn._problem.sparse import ChosenKeys
 from jax_attn._problem.storage import Storage
 
 _SHORT = 64  # With more queries than this, a forward kernel's tiles are full, and packing would be a needless copy.
@@ -62,6 +63,7 @@ class Packing:
         if (
             (isinstance(pass_, ForwardPass) and is_long)
             or config.find(Storage)
+            or config.find(ChosenKeys)
             or any(own.get("n", 1) != 1 for own in fixed)
         ):
             return cls(config, sizes, ())

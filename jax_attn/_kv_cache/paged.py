@@ -163,8 +163,7 @@ def _checked_values(given: Mapping[str, object], key: Array) -> tuple[Array | in
             got = f"got {value.shape} and {key.shape}"
             raise ValueError(f"`value_pages` must have the shape of `key_pages` but for its head dim; {got}.")
         return value, given["value_scales"]
-    if not 0 < (width := checks.integer("value_head_dim", width)) <= key.shape[-1]:
-        raise ValueError(f"`value_head_dim` must be from 1 to the keys' head dim, {key.shape[-1]}; got {width}.")
+    width = checks.latent_width(width, key)
     if given["value_scales"] is not None:
         raise ValueError("Values that are part of the keys have `key_scales`. Leave `value_scales` out.")
     return width, given["key_scales"]

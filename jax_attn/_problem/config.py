@@ -115,11 +115,11 @@ class Config:
         return {operand: x for operand, x in arrays.items() if operand.wrt in known}
 
     def axes_of(self, operand: Operand) -> str:
-        """Its axis letters in this call. The layout applies only to the arrays that have a head dim."""
+        """Its axis letters in this call. The layout applies to the arrays that have a head dim, or lists of keys."""
         axes = operand.axes
-        if axes[-1] in "dvu":
+        if axes[-1] in "dvuc":
             axes = "".join(self.layout.ordered(*axes[:3])) + axes[3]
-        for option in self.find_all(Storage) if "k" in axes else ():
+        for option in self.find_all(Storage) if operand.is_keyed else ():
             axes = option.stored_axes(axes)
         return axes
 
@@ -141,8 +141,7 @@ class Config:
     def sizes(self, shapes: Shapes) -> dict[str, int]:
         """The call's size along each axis label."""
         value, key, query = (self.sizes_of(operand, shapes[operand].shape) for operand in (VALUE, KEY, QUERY))
-        of_storage = (option.sizes(shapes) for option in self.find_all(Storage))
-        return functools.reduce(dict.__or__, of_storage, value | key | query)
+        return functools.reduce(dict.__or__, (option.sizes(shapes) for option in self.options), value | key | query)
 
     def full_shape(self, operand: Operand, shapes: Shapes) -> tuple[int, ...]:
         """The shape that an array has if none of its axes is shared."""

@@ -12,6 +12,7 @@ from jax_attn._problem.packed import QUERY_BOUNDS
 from jax_attn._problem.passes import BackwardPass, ForwardPass, Pass
 from jax_attn._problem.positions import Placement
 from jax_attn._problem.problem import Problem
+from jax_attn._problem.sparse import ChosenKeys
 from jax_attn._problem.storage import Latent, Ragged, Storage
 
 
@@ -68,11 +69,17 @@ def pass_cost(problem: Problem, pass_: Pass) -> PassCost:
 
 
 def pass_flops(problem: Problem, pass_: Pass, sizes: SequenceSizes) -> int:
-    """Of the masks, only a causal mask and a constant window count. A tangent pass also has five products."""
+    """Of the masks, only a causal mask, a constant window and the length of a list of keys count.
+
+    A tangent pass also has five products.
+    """
     left, right = problem.config.find(Left) or Left(), problem.config.find(Right) or Right()
     with_keys, with_values = (1, 1) if isinstance(pass_, ForwardPass) else (3, 2)
     per_score = 2 * (with_keys * problem.head_dim + with_values * problem.value_dim)
-    return per_score * problem.heads * sizes.visible_scores(left.side, right.side)
+    scores = sizes.visible_scores(left.side, right.side)
+    if chosen := problem.config.find(ChosenKeys):
+        scores = min(scores, int(sizes.queries.sum()) * chosen.keys_per_query(problem.shapes))
+    return per_score * problem.heads * scores
 
 
 def pass_bytes(problem: Problem, pass_: Pass, used_share: float) -> int:
@@ -81,15 +88,17 @@ def pass_bytes(problem: Problem, pass_: Pass, used_share: float) -> int:
 
     def size(operand: Operand) -> int:
         x = problem.shapes[operand]
-        if not (config.find(Storage) and "k" in operand.axes):
+        if not (config.find(Storage) and operand.is_keyed):
             return math.prod(x.shape) * x.dtype.itemsize
         if config.find(Latent) and operand == VALUE:
             return 0
         is_per_token = operand in (KEY, VALUE) or x.size > problem.key_heads
         return (problem.batch * problem.key_length) ** is_per_token * problem.key_heads * x.shape[-1] * x.dtype.itemsize
 
+    if (chosen := config.find(ChosenKeys)) and problem.key_length:
+        used_share = min(used_share, problem.query_length * chosen.keys_per_query(problem.shapes) / problem.key_length)
     results = {result: x.size * x.dtype.itemsize for result, x in problem.results().items()}
-    reads = (size(operand) * (used_share if "k" in operand.axes else 1) for operand in config.operands)
+    reads = (size(operand) * (used_share if operand.is_keyed else 1) for operand in config.operands)
     forward = round(sum(reads)) + sum(results.values())
     if isinstance(pass_, BackwardPass):  # It reads the output's gradient, and writes those of the inputs.
         return forward + results[OUTPUT] + sum(map(size, INPUTS))

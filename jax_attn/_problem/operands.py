@@ -1,8 +1,8 @@
 """The arrays that a pass takes and returns, and what their axes mean.
 
 Axes are written as letters: b batch (any number of axes, at least one), t queries, s keys, n query heads, k key/value
-heads, d head dim, v value head dim; and l, p and u, which storage.py defines. Digits are the axes of a user's look-up
-table, which have any size and are never sharded.
+heads, d head dim, v value head dim; l, p and u, which storage.py defines; and c, which sparse.py does. Digits are the
+axes of a user's look-up table, which have any size and are never sharded.
 
 Every array but the query may have size 1 on a batch axis, and an option's operand on its head axis too. It is then
 shared along that axis without a copy, and its gradient is summed over it.
@@ -58,6 +58,11 @@ class Operand:
     def primal(self) -> "Operand":
         """The operand that this is a tangent of. One that is not a tangent returns itself."""
         return self.tangent_of or self
+
+    @property
+    def is_keyed(self) -> bool:
+        """Whether it has a row for each key and key head, as a KV cache does."""
+        return "sk" in self.axes
 
     @property
     def is_table(self) -> bool:

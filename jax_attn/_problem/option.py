@@ -51,6 +51,10 @@ class Option:
         """The numbers that kernels get, by name. They are run-time arguments, so a new value needs no new kernel."""
         return {}
 
+    def sizes(self, shapes: Shapes) -> dict[str, int]:
+        """The call's sizes that the shapes of the query, the keys and the values do not show."""
+        return {}
+
     def at_block(self, arrays: Arrays, block: Block) -> Arrays:
         """Returns the operands that change when `block` becomes a call of its own. `arrays` are already cut to it."""
         return {}

@@ -31,10 +31,6 @@ class Storage(Option):
         """The axes of the keys, the values or their scales, given the axes that they would have without it."""
         return axes
 
-    def sizes(self, shapes: Shapes) -> dict[str, int]:
-        """The call's sizes that the shapes of the query, the keys and the values do not show."""
-        return {}
-
 
 @dataclass(frozen=True)
 class Stored(Storage):

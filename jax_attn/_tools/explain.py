@@ -1,6 +1,6 @@
 """`explain`, the public function."""
 
-from jax_attn._api import varlen
+from jax_attn._api import sparse, varlen
 from jax_attn._api.arguments import PreparedCall
 from jax_attn._api.attention import prepare_call
 from jax_attn._api.explanation import Explanation, explain_call
@@ -13,8 +13,9 @@ def explain(
     """Says which implementation a call would use, and why the others would not be used. It compiles nothing.
 
     Pass the arguments that you would pass to `dot_product_attention`. With the keyword `page_table` they are those of
-    `paged_attention`, and with the keyword `cu_seqlens_q` those of `varlen_attention`. Any array may be a
-    `jax.ShapeDtypeStruct`. For sharded arrays, the answer describes one device's shard.
+    `paged_attention`, with the keyword `cu_seqlens_q` those of `varlen_attention`, and with the keyword `indices`
+    those of `sparse_attention`. Any array may be a `jax.ShapeDtypeStruct`. For sharded arrays, the answer describes one
+    device's shard.
 
     Args:
         query: The call's query.
@@ -29,6 +30,7 @@ def explain(
     """
     prepare = _prepare_paged_call if "page_table" in options else prepare_call
     prepare = varlen.prepare if "cu_seqlens_q" in options else prepare
+    prepare = sparse.prepare_call if "indices" in options else prepare
     return explain_call(prepare, (query, key, value, *args), options, arch)
 
 

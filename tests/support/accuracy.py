@@ -42,6 +42,12 @@ def assert_accurate(got, inputs, dtype, *, tf32=False, tanh_bits=None):
         if name == "max_logit":
             check_max_logit(actual, inputs, truth, tf32, tanh_bits)
             continue
+        if name == "entry_weights":  # In every dtype they come from float32 scores.
+            allowed = (4 * exponent_rounding(truth).max(initial=0) + 2.0**-7 * bool(tf32)) * expected + 2.0**-100
+            if inputs.get("logits_soft_cap") is not None and tanh_bits:
+                allowed += 2.0**-tanh_bits * inputs["logits_soft_cap"] * 2 * expected
+            assert_within(name, errors.got, allowed)
+            continue
         if name in FEW_SUMS and errors.got.max(initial=0) > allowance(errors, factor, spacing):
             errors = errors._replace(naive=typical_naive_error(name, inputs, dtype, tf32))
         assert_within(name, errors.got, allowance(errors, factor, spacing))

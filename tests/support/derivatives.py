@@ -93,11 +93,14 @@ def plain_attention(inputs, rounded):
     visible = visible & inputs.get("mask", True) & (np.asarray(inputs.get("bias", 0), float) > -np.inf)
     if "mask_mod" in inputs:
         visible = visible & dense.mask(inputs["mask_mod"], heads, p, j)
-    visible = np.broadcast_to(visible, (batch, heads, *p.shape[2:]))
+    counts = reference.times_chosen(batch, queries, heads, inputs["key"].shape[1], inputs)
+    visible = np.broadcast_to(visible & (counts > 0), (batch, heads, *p.shape[2:]))
     kept = harness.dropout_pattern(inputs) / (1 - inputs["dropout_rate"]) if inputs.get("dropout_rate") else 1.0
 
     def attend(varied):
         given = inputs | varied
+        if given["value"] is None:
+            given["value"] = given["key"][..., : given["value_head_dim"]]
         query, key, value = (rounded(given[name]) for name in ("query", "key", "value"))
         key, value = (jnp.broadcast_to(x, (batch, *x.shape[1:])).repeat(heads // x.shape[2], 2) for x in (key, value))
         scores = rounded(given.get("scale", head_dim**-0.5) * rounded(jnp.einsum("btnd,bsnd->bnts", query, key)))
@@ -108,6 +111,7 @@ def plain_attention(inputs, rounded):
         if score_mod := given.get("score_mod"):
             score_mod = functools.partial(score_mod, given["learned"]) if "learned" in given else score_mod
             scores = jax.vmap(score_mod)(scores.ravel(), *dense.arguments_at(scores.shape, p, j)).reshape(scores.shape)
+        scores += np.log(counts.clip(1)).astype(scores.dtype)
         sinks = jnp.broadcast_to(jnp.asarray(given.get("sinks", -np.inf))[..., None, None], (*scores.shape[:3], 1))
         scores = jnp.concatenate([jnp.where(visible & (scores > -np.inf), scores, -np.inf), sinks], axis=-1)
 

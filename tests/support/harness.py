@@ -112,13 +112,18 @@ def make_inputs(batch=1, queries=16, keys=None, heads=2, key_heads=None, dim=64,
 
 
 def poison_beyond_lengths(inputs):
-    """A copy with NaN wherever the lengths say that nothing may be read."""
+    """A copy with NaN wherever the lengths say that nothing may be read, and in the keys that no query chose."""
     batch, queries = inputs["query"].shape[:2]
     keys = inputs["key"].shape[1]
     *_, q_length, kv_length = reference.visibility(batch, queries, keys, inputs)
     spare_rows, spare_keys = np.arange(queries) >= q_length[:, None], np.arange(keys) >= kv_length[:, None]
     inputs = dict(inputs)
+    if "indices" in inputs:
+        chosen = reference.times_chosen(batch, queries, inputs["key"].shape[2], keys, inputs).any(axis=2)
+        spare_keys = spare_keys[..., None] | ~chosen.swapaxes(1, 2)
     for name, spare in (("query", spare_rows), ("d_output", spare_rows), ("key", spare_keys), ("value", spare_keys)):
+        if inputs[name] is None:  # Latent values.
+            continue
         inputs[name] = inputs[name].copy()
         inputs[name][spare if len(inputs[name]) == batch else spare.all(axis=0, keepdims=True)] = np.nan
     if (bias := inputs.get("bias")) is not None and bias.ndim == 4 and bias.shape[0] == batch:
@@ -139,7 +144,17 @@ def taking_learned(function):
     return call
 
 
-attention = taking_learned(jax_attn.dot_product_attention)
+@taking_learned
+def attention(*positional, **options):
+    function = jax_attn.sparse_attention if "indices" in options else jax_attn.dot_product_attention
+    return function(*positional, **options)
+
+
+def results_of(options):
+    """The names of what a call with `return_residual` returns."""
+    if options.get("return_weights"):
+        return (*RESULTS[:2], "entry_weights")
+    return RESULTS[: 2 + bool(options.get("return_max_logit"))]
 
 
 def run(inputs, *, layout=BATCH_MAJOR, function=attention):
@@ -164,7 +179,8 @@ def run(inputs, *, layout=BATCH_MAJOR, function=attention):
 
         def attend(varied):
             found = function(**varied, **arrays, **static, **layout.keywords, return_residual=True)
-            return (found[0] if d_log_sum_exp is None else found[:2]), dict(zip(RESULTS, found, strict=False))
+            names = results_of(static) if static.get("return_weights") else RESULTS
+            return (found[0] if d_log_sum_exp is None else found[:2]), dict(zip(names, found, strict=False))
 
         _, pull_back, results = jax.vjp(attend, varied, has_aux=True)
         (gradients,) = pull_back(d_output if d_log_sum_exp is None else (d_output, d_log_sum_exp))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 PER_TOKEN = ("query_segment_ids", "key_value_segment_ids", "query_positions", "key_value_positions")
 WITH_HEADS = ("query", "key", "value", "output", "log_sum_exp")
-WITH_HEADS += tuple(f"d_{name}" for name in WITH_HEADS)
+WITH_HEADS += (*(f"d_{name}" for name in WITH_HEADS), "indices", "entry_weights")
 PER_POSITION = (*WITH_HEADS, *PER_TOKEN)  # The arguments and results whose batch-major form begins [B,T] or [B,S].
 
 

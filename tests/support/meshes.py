@@ -36,6 +36,8 @@ AXES = {
     "value": "bsk",
     "output": "btn",
     "log_sum_exp": "btn",
+    "indices": "btk",
+    "entry_weights": "btk",
     "bias": "bnts",
     "mask": "bnts",
     "query_seq_lengths": "b",
@@ -114,7 +116,8 @@ def both_passes(function, static, arrays):
     results, pull_back = jax.vjp(lambda varied: function(**varied, **arrays, **static, return_residual=True), varied)
     zeros = tuple(map(jax.numpy.zeros_like, results))
     (gradients,) = pull_back((d_output, zeros[1] if d_log_sum_exp is None else d_log_sum_exp, *zeros[2:]))
-    return dict(zip(harness.RESULTS, results, strict=False)) | {f"d_{name}": x for name, x in gradients.items()}
+    named = dict(zip(harness.results_of(static), results, strict=False))
+    return named | {f"d_{name}": x for name, x in gradients.items()}
 
 
 def mapped(function, mesh, manual, split):
@@ -193,7 +196,7 @@ def run_sharded(inputs, mesh, split, *, layout=BATCH_MAJOR, function=harness.att
     arrays = {name: jax.device_put(x, sharding(name, x)) for name, x in arrays.items()}
     wanted = {f"d_{name}": arrays[name].sharding for name in harness.DIFFERENTIABLE if name in arrays}
     with jax.set_mesh(mesh):
-        free = dict.fromkeys(harness.RESULTS[: 2 + inputs.get("return_max_logit", False)])
+        free = dict.fromkeys(harness.results_of(inputs))
         compiled = (
             jax.jit(
                 functools.partial(step or both_passes, function, static), out_shardings=None if step else wanted | free

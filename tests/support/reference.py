@@ -64,6 +64,31 @@ def visibility(batch, queries, keys, options):
     return visible[:, None], tuple(places), q_length, kv_length
 
 
+def entry_weights(weights, options):
+    """From the [B,N,T,S] weights of each key's one copy: for each entry, the sum over its keys and its list's heads."""
+    batch, heads, queries, keys = weights.shape
+    indices = np.asarray(options["indices"])
+    lists = indices.shape[2]
+    by_list = weights.reshape(batch, lists, heads // lists, queries, keys).sum(axis=2).swapaxes(1, 2)
+    block_of_key = np.arange(keys) // options.get("block_size", 1)
+    found = np.zeros((batch, *indices.shape[1:]), weights.dtype)
+    for at in range(indices.shape[-1]):
+        found[..., at] = np.where(indices[..., at, None] == block_of_key, by_list, 0).sum(axis=-1)
+    return found
+
+
+def times_chosen(batch, queries, heads, keys, options):
+    """[B,N,T,S]: how many entries of each query's list name each key. Without `indices` it is 1."""
+    if options.get("indices") is None:
+        return np.ones((1, 1, 1, 1), np.int64)
+    indices = np.asarray(options["indices"]).swapaxes(1, 2)
+    block_of_key = np.arange(keys) // options.get("block_size", 1)
+    counts = np.zeros((*indices.shape[:3], keys), np.int64)
+    for entries in np.moveaxis(indices, -1, 0):
+        counts += entries[..., None] == block_of_key
+    return np.broadcast_to(counts.repeat(heads // counts.shape[1], axis=1), (batch, heads, queries, keys))
+
+
 def attention(
     query,
     key,
@@ -83,6 +108,8 @@ def attention(
     `narrow_products` says that the sizes are for judging a call in 16 bits or in TF32.
     """
     work = np.float64 if dtype == np.float64 else np.float32
+    is_latent = value is None
+    value = key[..., : options["value_head_dim"]] if is_latent else value
 
     def rounded(x):
         with np.errstate(over="ignore"):
@@ -127,6 +154,8 @@ def attention(
     scores = capped + bias - alibi
     if options.get("mask") is not None:
         visible = visible & options["mask"]
+    counts = times_chosen(batch, queries, heads, keys, options)
+    visible = visible & (counts > 0)
     if options.get("mask_mod"):
         visible = visible & dense.mask(options["mask_mod"], heads, p, j)
     changed = dense.Changed(options.get("score_mod"), options.get("learned"), scores, visible, p, j)
@@ -136,6 +165,7 @@ def attention(
     largest = scores.max(axis=-1, keepdims=True)
     empty = largest == -np.inf
     exponentials = np.exp(scores - np.where(empty, 0, largest))
+    exponentials[..., :-1] *= counts
     total = np.where(empty, 1, exponentials.sum(axis=-1, keepdims=True))
     log_sum_exp = (largest + np.log(total))[..., 0]
     weights = exponentials / total
@@ -168,9 +198,17 @@ def attention(
         "d_scale": (d_scaled * logits).sum(),
         "d_alibi_slopes": -sum_to((d_biased * distances).sum(axis=(2, 3)), np.shape(options.get("alibi_slopes"))),
     }
+    if options.get("indices") is not None:
+        values["entry_weights"] = entry_weights(weights[..., :-1] / counts.clip(1), options)
+
+    def with_latent_sum(arrays):
+        if is_latent:
+            arrays["d_key"][..., : value.shape[-1]] += arrays["d_value"]
+        return arrays
 
     if dtype != np.float64:
-        return Result(values)
+        return Result(with_latent_sum(values) | {"d_key": rounded(values["d_key"])})
+    values = with_latent_sum(values)
 
     # Roundings of a sum's terms add up like independent errors, whether or not the terms themselves cancel.
     spread = np.concatenate([(do**2 @ v.mT**2) * dropout**2, np.zeros_like(sinks)], axis=-1)
@@ -188,6 +226,7 @@ def attention(
         "output": (dropped**2 @ v**2).swapaxes(1, 2),
         "log_sum_exp": (weights[..., :-1] * scale**2 * squared_logits).max(axis=-1, initial=0).swapaxes(1, 2),
         "max_logit": 0,
+        "entry_weights": 0,
         "d_query": (scale**2 * terms[..., :-1] @ k**2).swapaxes(1, 2),
         "d_key": scale**2 * like(key, terms[..., :-1].mT @ q**2),
         "d_value": like(value, dropped.mT**2 @ do**2),
@@ -199,6 +238,7 @@ def attention(
             (terms[..., :-1] * distances**2).sum(axis=(2, 3)), np.shape(options.get("alibi_slopes"))
         ),
     }
+    squares = with_latent_sum(squares)
     sizes = {
         name: np.maximum(np.where(np.isfinite(x), abs(x), 0), np.sqrt(squares[name])) for name, x in values.items()
     }

@@ -1,5 +1,6 @@
 """Explicit mesh axes, whose shardings are known while tracing: the types of a pass's results, and its lowering."""
 
+import math
 from collections.abc import Sequence
 
 import jax
@@ -38,11 +39,14 @@ def forward_avals(config: Config, avals: Avals) -> dict[Operand, ShapedArray]:
         offered = key.get("k" if label == "n" else label, ())
         if not axes and taken.isdisjoint(offered):
             splits[label] = offered
+    mesh = mesh_of(*avals.values())
+    if config.sizes(avals)["k"] % math.prod(mesh.shape[axis] for axis in splits["n"]) == 0:
+        splits["k"] = splits["n"]
 
     def result(operand: Operand) -> ShapedArray:
         shape = config.full_shape(operand, avals)
         spec = jax.P(*(splits.get(label) or None for label in config.axis_labels(operand, len(shape))))
-        sharding = NamedSharding(mesh_of(*avals.values()), spec)
+        sharding = NamedSharding(mesh, spec)
         dtype = config.result_dtype(operand, query.dtype)
         return query.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
 

@@ -21,6 +21,7 @@ from jax_attn._problem.meshes import NO_MESH
 from jax_attn._problem.operands import KEY, OUTPUT, QUERY, VALUE, accumulation_dtype
 from jax_attn._problem.passes import BACKWARD, ForwardPass
 from jax_attn._problem.rows import merge_parts, round_output
+from jax_attn._problem.sparse import ENTRY_WEIGHTS
 
 Splits = dict[str, MeshAxes]  # For each label of `Config.axis_labels`, the mesh axes that split it, major first.
 
@@ -141,6 +142,9 @@ class PartitionPlan:
                 # Each device's copy already counts every key, so only one may enter the sum.
                 results[operand] = jnp.where(lax.axis_index(keys) == 0, results[operand], 0)
             return {each: self._sum_over_devices(each, results[each], shape) for each, shape in result_shapes.items()}
+        if ENTRY_WEIGHTS in results:  # It is a sum over a key head's query heads, which may lie on several devices.
+            shape = result_shapes[ENTRY_WEIGHTS]
+            results[ENTRY_WEIGHTS] = self._sum_over_devices(ENTRY_WEIGHTS, results[ENTRY_WEIGHTS], shape)
         if not keys:
             return results
         merged = merge_parts([results], config.layout, keys)
@@ -162,12 +166,13 @@ class PartitionPlan:
         def own_heads(operand: Operand) -> tuple[EllipsisType | Array | slice, ...]:
             return (..., own, *[slice(None)] * (-1 - config.axis_of(operand, "k")))
 
-        picked = {operand: x[own_heads(operand)] for operand, x in arrays.items() if "k" in operand.axes}
+        with_heads = (each for each, x in arrays.items() if config.sizes_of(each, x.shape).get("k") == shard["k"])
+        picked = {operand: arrays[operand][own_heads(operand)] for operand in with_heads}
         results = run(config, pass_, arrays | picked)
         for operand in (operand for operand in results if "k" in operand.axes):
-            held = arrays[operand.wrt]
-            part = results[operand].astype(accumulation_dtype(held.dtype))
-            results[operand] = jnp.zeros(held.shape, part.dtype).at[own_heads(operand)].add(part).astype(held.dtype)
+            part, wide = results[operand], accumulation_dtype(results[operand].dtype)
+            held = tuple((config.sizes_of(operand, part.shape) | {"k": shard["k"]}).values())
+            results[operand] = jnp.zeros(held, wide).at[own_heads(operand)].add(part.astype(wide)).astype(part.dtype)
         return results
 
     def _sum_over_devices(self, operand: Operand, part: Array, shape: tuple[int, ...]) -> Array:
