@@ -152,7 +152,9 @@ def _of_other_derivatives(call: Problem, backend: Backend) -> list[str]:
         backend = choice.rank(call, TANGENT).best or backend
     if backend.highest_order == math.inf or call.config.find(Storage):
         return []
-    beyond = f"derivatives above order {backend.highest_order}, if wanted: `blockwise`"
+    beyond = f"{choice.unfused_derivatives(backend, call)}, if wanted: `blockwise`"
+    if not backend.has_kernel_for(call, 1):
+        return [beyond]
     reason = choice.refusal(backend, call, TANGENT)
     tangents = f"not on {backend.name}; {reason}" if reason else backend.describe(call, TANGENT)[0]
     return [f"tangents, if wanted: {tangents}", beyond]

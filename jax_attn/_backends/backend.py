@@ -10,6 +10,7 @@ from jax_attn._problem.passes import ForwardPass
 from jax_attn._problem.rows import RowStatistics
 from jax_attn._problem.scores import SCALES, Scale
 from jax_attn._problem.softmax import BatchInvariant
+from jax_attn._problem.sparse import ChosenKeys
 
 
 class Backend:
@@ -43,6 +44,10 @@ class Backend:
     def limits(self, problem: Problem, pass_: Pass) -> list[str]:
         """The reasons that are not options: dtypes, sizes and hardware."""
         return []
+
+    def has_kernel_for(self, problem: Problem, order: int) -> bool:
+        """Whether it runs a pass of this order that has tangents. The sparse kernels take none."""
+        return order <= self.highest_order and not (self.platform and problem.config.find(ChosenKeys))
 
     def drawbacks(self, problem: Problem) -> list[str]:
         """Every reason to prefer another implementation, although this one can serve."""

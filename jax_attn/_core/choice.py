@@ -18,6 +18,7 @@ from jax_attn._backends.reference import Xla
 from jax_attn._problem import Config, Pass, Problem, Target
 from jax_attn._problem.passes import FORWARD, BackwardPass
 from jax_attn._problem.softmax import OutputRemainder
+from jax_attn._problem.sparse import ChosenKeys
 
 BLOCKWISE, CUDNN = Blockwise(), Cudnn()
 # In order of preference, among those with no drawback. cuDNN has one wherever it is not known to be faster.
@@ -101,11 +102,18 @@ def choose(problem: Problem, pass_: Pass) -> Backend:
     return backend
 
 
-def higher_order_warning(backend: Backend) -> str:
+def unfused_derivatives(backend: Backend, problem: Problem) -> str:
+    """Names the derivatives that `backend` leaves to `blockwise`."""
+    if problem.config.find(ChosenKeys):
+        return "forward-mode and higher derivatives of sparse attention"
+    return f"derivatives above order {backend.highest_order}"
+
+
+def higher_order_warning(backend: Backend, problem: Problem) -> str:
     return (
-        f"jax_attn runs derivatives above order {backend.highest_order} on `blockwise`, since `{backend.name}` has no "
-        "kernel for them. That is plain JAX in linear memory, and the lower orders stay fused. Filter this warning to "
-        "accept that."
+        f"jax_attn runs {unfused_derivatives(backend, problem)} on `blockwise`, since `{backend.name}` has no kernel "
+        "for them. That is plain JAX in linear memory, and the other passes stay fused. Filter this warning to accept "
+        "that."
     )
 
 

@@ -64,8 +64,8 @@ def choose_kernel(call: Problem, pass_: Pass, default: Backend) -> KernelChoice:
 
 def choose_for_tangents(call: Problem, order: int, default: Backend) -> KernelChoice:
     """A pass that has tangents is never tuned, but it must recompute exactly the scores of the forward pass."""
-    if order > default.highest_order:
-        return KernelChoice(choice.BLOCKWISE, warning=choice.higher_order_warning(default))
+    if not default.has_kernel_for(call, order):
+        return KernelChoice(choice.BLOCKWISE, warning=choice.higher_order_warning(default, call))
     forward = _stored_choice(call, FORWARD, default)
     settings = forward.settings if forward.backend is default else Settings()
     return KernelChoice(default, common_settings(default, settings))
