@@ -70,6 +70,8 @@ Call::Call(std::vector<Argument> arguments)
     key = tensor("key", "bskd");
     value = tensor("value", "bskv");
   }
+  read_indices();
+  if (reads_kv_cache || is_sparse()) read_latent_width();
   resident_bytes = Index(std::fmin(std::fmax(constant("resident_bytes", kResidentBytes), 0), 1 << 30));
   find("ballast");  // An unused operand that makes XLA dispatch the call asynchronously. This marks it as read.
 }
@@ -150,6 +152,32 @@ void Call::read_packed_sequences() {
   batch = std::ssize(packed);
 }
 
+void Call::read_indices() {
+  const Argument* found = find("indices");
+  if (!found) return;
+  for (const char* name : {"bias", "mask", "slopes", "score_mod", "mask_mod", "query_noise", "query_positions",
+                           "query_bounds", "query_starts", "batch_invariant", "directions"}) {
+    require(!find(name), name, "does not go with `indices`");
+  }
+  require_rank(*found, 4);
+  const Shape shape = query_layout_.to_batch_major(found->shape);
+  require(found->dtype == DType::kInt32 && shape[1] == queries && (shape[2] == 1 || shape[2] == key_heads), "indices",
+          "has the wrong type");
+  indices = view_of(*found, shape, query_layout_);
+  if (shape[2] == 1) indices.head_stride = 0;
+  const double size = constant("block_size", 1);
+  require(size >= 1 && size <= INT32_MAX && keys <= INT32_MAX, "block_size", "is out of range");
+  block_size = size;
+}
+
+void Call::read_latent_width() {
+  const double width = constant("latent_width", value.width);
+  require(width >= 1 && width <= value.width, "latent_width", "is out of range");
+  is_latent = find("latent_width");
+  require(!is_latent || width <= key.width, "latent_width", "is out of range");
+  value.width = width;
+}
+
 // Makes each example of a view start at its own first row, if the examples lie end to end along its `length_axis`.
 TensorView Call::at_first_rows(TensorView view, char length_axis) const {
   if (!is_packed() && !(is_ragged && length_axis == 't')) return view;
@@ -173,11 +201,8 @@ void Call::read_kv_cache(Index slots) {
     pages = {reinterpret_cast<const std::int32_t*>(table->data), table->shape[1], Index(size), slots / Index(size)};
     keys = key_axis_ = pages.entries * pages.size;
   }
-  const double latent_width = constant("latent_width", value.width);
-  require(latent_width >= 1 && latent_width <= value.width, "latent_width", "is out of range");
   key = cache_tensor("key", slots, query.width);
   value = cache_tensor("value", slots, value.width);
-  value.width = latent_width;
   key_scales = cache_tensor("key_scales", slots, 0);
   value_scales = cache_tensor("value_scales", slots, 0);
 }
@@ -245,6 +270,17 @@ TensorView Call::workspace() const {
   const Index row = query.width * bytes_of(DType::kFloat32), head = query_axis_ * row;
   std::byte* sums = data("workspace", "bntd", DType::kFloat32);
   return at_first_rows({sums, DType::kFloat32, query.width, heads * head, row, head}, 't');
+}
+
+TensorView Call::key_sums(const char* name, Index width) const {
+  const Argument* found = find(name);
+  if (!found) return {};
+  require_rank(*found, 4);
+  const Layout heads_first = {0, 2, 1};
+  const Shape shape = heads_first.to_batch_major(found->shape);
+  require(found->dtype == DType::kFloat32 && shape == Shape{shape[0], keys, key_heads, round_up(width, 16)}, name,
+          "has the wrong type");
+  return view_of(*found, shape, heads_first);
 }
 
 double Call::constant(const char* name, double fallback) const {
@@ -318,9 +354,9 @@ const Argument* Call::find(std::string_view name) const {
 }
 
 Index Call::axis_size(char axis) const {
-  const Index sizes[] = {batch_axis_, query_axis_, key_axis_,   heads,
-                         key_heads,   query.width, value.width, query_batch_axis_};
-  return sizes[std::string_view("btsnkdvq").find(axis)];
+  const Index sizes[] = {batch_axis_, query_axis_, key_axis_,         heads,        key_heads,
+                         query.width, value.width, query_batch_axis_, indices.width};
+  return sizes[std::string_view("btsnkdvqc").find(axis)];
 }
 
 Index Call::size_of(std::string_view axes) const {

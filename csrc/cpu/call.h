@@ -107,6 +107,13 @@ struct TensorView {
     return {first + head * head_stride + position * position_stride, dtype, width, position_stride};
   }
 
+  // The rows of one position, from `head` on.
+  RowView across_heads(Index example, Index head, Index position) const {
+    RowView rows = from(example, head, position);
+    rows.stride = head_stride;
+    return rows;
+  }
+
   // The rows of one head that lie in these `slots` of a KV cache.
   RowView at(Index example, Index head, const std::int32_t* slots) const {
     RowView rows = from(example, head, 0);
@@ -194,8 +201,9 @@ struct Argument {
 void require(bool condition, std::string_view name, const char* message);
 
 // Arguments have the names that the Python side gives them. `axes` spell a shape in the lower-case letters above, with
-// v for Dv and q for the query's own batch size. Each accessor validates its argument, and returns a null or empty view
-// if the call has no such argument. Kernels must call the accessors before they start any thread.
+// v for Dv, q for the query's own batch size and c for the entries in a list of keys. Each accessor validates its
+// argument, and returns a null or empty view if the call has no such argument. Kernels must call the accessors before
+// they start any thread.
 class Call {
  public:
   explicit Call(std::vector<Argument> arguments);
@@ -217,6 +225,14 @@ class Call {
   bool reads_kv_cache, is_ragged;
   PageTable pages;
   TensorView key_scales, value_scales;  // float32, of width 1.
+
+  // Sparse attention: int32 [B,T,K,count] lists, each of whose entries names `block_size` consecutive keys.
+  TensorView indices;
+  Index block_size = 1;
+  bool is_sparse() const { return indices.data; }
+
+  // Whether the values are the first features of the keys, as in MLA.
+  bool is_latent = false;
 
   // Whether bfloat16 holds the query, keys and values exactly, as it does those of an int8 or float8 cache.
   bool fits_bfloat16() const;
@@ -264,7 +280,9 @@ class Call {
   static bool is_tiny(Index queries, Index keys, Index width) {
     return std::max(queries, keys) <= kTinyLength && width <= kTinyWidth && queries * keys * width <= kTinyVolume;
   }
-  bool is_tiny() const { return !reads_kv_cache && is_tiny(queries, keys, std::max(query.width, value.width)); }
+  bool is_tiny() const {
+    return !reads_kv_cache && !is_sparse() && is_tiny(queries, keys, std::max(query.width, value.width));
+  }
 
   // Returns a scalar constant, or `fallback` if the call has none of that name.
   double constant(const char* name, double fallback) const;
@@ -295,6 +313,9 @@ class Call {
   // The float32 sums of a 16-bit dQ. They are heads-first in every layout, so that a tile's rows are adjacent.
   TensorView workspace() const;
 
+  // The float32 sums of a sparse call's dK or dV. They are heads-first too, and padded to rows of whole cache lines.
+  TensorView key_sums(const char* name, Index width) const;
+
   void require_present(const char* name) const;
 
   // Throws if the kernel did not look up every argument, so that no option is ever silently ignored.
@@ -307,6 +328,8 @@ class Call {
   ExampleMap examples_of(const char* name, Index count) const;
   void read_ragged_rows();
   void read_packed_sequences();
+  void read_indices();
+  void read_latent_width();
   TensorView at_first_rows(TensorView view, char length_axis) const;
   Layout layout_of(const std::string& name) const;
   Shape cache_shape(const Argument& argument) const;

@@ -85,7 +85,7 @@ const Variant& variant_for(const Call& call) {
 // ones.
 void forward(const Call& call, const Workers& workers) {
   const Variant& variant = variant_for(call);
-  if (call.is_tiny()) return variant.forward(call, workers);
+  if (call.is_tiny() || call.is_sparse()) return variant.forward(call, workers);
   if (!call.is_short()) variant.forward(call, workers);
   if (call.is_short() || call.is_ragged) variant.decode(call, workers);
 }

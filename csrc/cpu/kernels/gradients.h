@@ -20,6 +20,7 @@ struct Gradients {
   // With a traced scale, dQ is written without that factor, as `d_scaled_query`. Python derives both dQ and the scale's
   // gradient from it.
   const bool d_query_omits_scale;
+  // In a sparse call the last two are `Call::key_sums`, and those of latent values are part of the keys'.
   const TensorView d_query, d_key, d_value;
   TensorView d_query_sums;       // dQ's float32 accumulator: `d_query` itself if that is float32, else a workspace.
   const ScoreMatrixView d_bias;  // float32. If it is broadcast over the queries, it has all B x N matrices.
@@ -32,15 +33,17 @@ struct Gradients {
   Gradients(const Call& call, unsigned program_tiles)
       : d_query_omits_scale(call.tensor("d_scaled_query", "btnd").data),
         d_query(call.tensor(d_query_omits_scale ? "d_scaled_query" : "d_query", "btnd")),
-        d_key(call.tensor("d_key", "bskd")),
-        d_value(call.tensor("d_value", "bskv")),
+        d_key(call.is_sparse() ? call.key_sums("d_key", call.key.width) : call.tensor("d_key", "bskd")),
+        d_value(!call.is_sparse() ? call.tensor("d_value", "bskv")
+                : call.is_latent  ? d_key
+                                  : call.key_sums("d_value", call.value.width)),
         d_query_sums(d_query),
         d_bias(call.score_matrix("d_bias", false)),
         d_slopes_by_key(call.array<float>("d_slopes_by_key", "bns")),
         score_vjp(call, "change_gradients", {program_tiles, true}) {
     require(d_query.data, "d_query", "is missing");
-    for (const char* name : {"d_key", "d_value"}) call.require_present(name);
-    if (d_query.dtype != DType::kFloat32) d_query_sums = call.workspace();
+    require(d_key.data, "d_key", "is missing"), require(d_value.data, "d_value", "is missing");
+    if (d_query.dtype != DType::kFloat32 && !call.is_sparse()) d_query_sums = call.workspace();
     require(!d_bias || (d_bias.dtype == DType::kFloat32 && d_bias.keys == call.keys), "d_bias", "has the wrong type");
     require(call.batch % d_key.examples.count == 0, "d_key", "has the wrong shape");
     sharing_examples.resize(call.batch);

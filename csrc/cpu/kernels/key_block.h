@@ -129,7 +129,7 @@ class KeyBlockItem {
   virtual void pack_queries(Index head, Range queries) {
     queries_.pack(call_.query.from(example_, head, queries.begin), queries.size());
     d_outputs_.pack(delta_inputs_.d_output.from(example_, head, queries.begin), queries.size());
-    softmax_.start(call_, statistics_, delta_inputs_, example_, head, queries);
+    softmax_.start(call_, statistics_, delta_inputs_, {example_, head, queries});
   }
 
   // A step is one query tile of one head of one example. Steps run from the last queries to the first, so that under a

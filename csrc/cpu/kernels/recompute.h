@@ -14,10 +14,8 @@ void recompute_qk(const Call& call, const Subtile& subtile, float scale, Panel q
                   Panel products, Prefetcher& prefetcher) {
   const Index rows = subtile.queries.size(), keys = subtile.keys.size();
   if (uses_skinny_qk(call, call.queries)) {
-    RowStream stream, nothing_next;
-    stream.start({call.key.from(subtile.example, subtile.head / call.group_size(), subtile.keys.begin), keys},
-                 skinny_keys(bytes_of(call.key.dtype)), RowStream::kRuns);
-    skinny_qk(products, queries, rows, stream, nothing_next, scale);
+    const RowView from = call.key.from(subtile.example, subtile.head / call.group_size(), subtile.keys.begin);
+    skinny_qk_of_tile(products, queries, rows, {from, keys}, scale);
   } else {
     gemm(products, untransposed(queries), transposed_keys, {rows, keys, call.query.width}, assign(scale), prefetcher);
   }
@@ -33,15 +31,35 @@ struct SoftmaxStatistics {
   }
 };
 
-// Recomputes the softmax weights P = exp(score - row_max) / row_sum for one tile of queries.
+// The rows of a tile: some queries of one head or, in sparse attention, some heads of one query.
+struct TileRows {
+  Index example;
+  Range heads, queries;
+
+  TileRows(Index example, Index head, Range queries) : example(example), heads{head, head + 1}, queries(queries) {}
+  TileRows(Index example, Range heads, Index query) : example(example), heads(heads), queries{query, query + 1} {}
+
+  Index size() const { return heads.size() * queries.size(); }
+
+  // Where the rows are in an array of [B,N,T].
+  Index first_index(const Call& call) const { return call.query_index(example, heads.begin) + queries.begin; }
+  Index index_stride(const Call& call) const { return heads.size() > 1 ? call.size_of("t") : 1; }
+
+  RowView in(const TensorView& tensor) const {
+    return heads.size() > 1 ? tensor.across_heads(example, heads.begin, queries.begin)
+                            : tensor.from(example, heads.begin, queries.begin);
+  }
+};
+
+// Recomputes the softmax weights P = exp(score - row_max) / row_sum for the rows of one tile.
 class RecomputedWeights {
  public:
-  void start(const Call& call, const SoftmaxStatistics& statistics, Index example, Index head, Range queries) {
-    const Index first = call.query_index(example, head) + queries.begin;
-    for (Index i = 0; i < round_up(queries.size(), kExpInterleave); ++i) {
-      const bool is_empty = i >= queries.size() || statistics.row_sum[first + i] == 0;
-      row_max_[i] = is_empty ? kInfinity : statistics.row_max[first + i];
-      inverse_sum_[i] = is_empty ? 0 : 1 / statistics.row_sum[first + i];
+  void start(const Call& call, const SoftmaxStatistics& statistics, const TileRows& rows) {
+    const Index first = rows.first_index(call), stride = rows.index_stride(call), count = rows.size();
+    for (Index i = 0; i < round_up(count, kExpInterleave); ++i) {
+      const bool is_empty = i >= count || statistics.row_sum[first + i * stride] == 0;
+      row_max_[i] = is_empty ? kInfinity : statistics.row_max[first + i * stride];
+      inverse_sum_[i] = is_empty ? 0 : 1 / statistics.row_sum[first + i * stride];
     }
   }
 

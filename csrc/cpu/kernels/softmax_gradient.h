@@ -22,25 +22,24 @@ struct DeltaInputs {
   }
 };
 
-// Holds the statistics and delta of one tile of queries.
+// Holds the statistics and delta of the rows of one tile.
 class SoftmaxGradient {
  public:
   RecomputedWeights weights;
 
-  void start(const Call& call, const SoftmaxStatistics& statistics, const DeltaInputs& inputs, Index example,
-             Index head, Range queries) {
-    weights.start(call, statistics, example, head, queries);
+  void start(const Call& call, const SoftmaxStatistics& statistics, const DeltaInputs& inputs, const TileRows& rows) {
+    weights.start(call, statistics, rows);
     // A row's sum of P * dP equals dO . O.
+    const Index first = rows.first_index(call), stride = rows.index_stride(call), count = rows.size();
     if (inputs.output.data) {
-      row_dots(delta_, inputs.d_output.from(example, head, queries.begin),
-               inputs.output.from(example, head, queries.begin),
-               inputs.remainder.data ? inputs.remainder.from(example, head, queries.begin) : RowView{}, queries.size());
+      row_dots(delta_, rows.in(inputs.d_output), rows.in(inputs.output),
+               inputs.remainder.data ? rows.in(inputs.remainder) : RowView{}, count);
     } else {
       std::fill_n(delta_, kTile, 0.0f);
     }
-    const Index first = call.query_index(example, head) + queries.begin;
-    for (Index i = 0; i < round_up(queries.size(), kExpInterleave); ++i) {
-      delta_[i] = weights.is_empty(i) ? 0 : delta_[i] - (inputs.d_log_sum_exp ? inputs.d_log_sum_exp[first + i] : 0);
+    for (Index i = 0; i < round_up(count, kExpInterleave); ++i) {
+      delta_[i] =
+          weights.is_empty(i) ? 0 : delta_[i] - (inputs.d_log_sum_exp ? inputs.d_log_sum_exp[first + i * stride] : 0);
     }
   }
 

@@ -18,12 +18,14 @@ void scale_columns(Panel panel, Index rows, Index columns, const float* factors)
 class KvTile {
  public:
   // `window_start` is the leftmost key in the window of the example's first query. No query sees a key before it.
-  KvTile(const Call& call, Index example, Index window_start)
-      : call_(call), example_(example), window_start_(window_start) {}
+  // With `chosen_slots`, "key j" is instead the one in slot `chosen_slots[j]`.
+  KvTile(const Call& call, Index example, Index window_start, const std::int32_t* chosen_slots)
+      : call_(call), example_(example), window_start_(window_start), chosen_slots_(chosen_slots) {}
 
   // Points this object at `keys`, which span at most one tile, and looks up their slots.
   void locate(Range keys) {
     keys_ = keys;
+    if (chosen_slots_) return void(std::copy_n(chosen_slots_ + keys.begin, keys.size(), slots_));
     call_.pages.find_slots(example_, keys, slots_);
 
     // Pages before the window may have been freed and may hold NaN, which a weight of 0 would not keep out. So those
@@ -52,7 +54,8 @@ class KvTile {
   void prefetch_scales(const TensorView& scales) const {
     if (!scales.data || keys_.empty()) return;
     const RowView scale_rows_view = rows(scales, 0, keys_.begin);
-    const Index keys_per_line = std::max<Index>(kCacheLineBytes / std::max<Index>(scale_rows_view.stride, 1), 1);
+    const Index keys_per_line =
+        chosen_slots_ ? 1 : std::max<Index>(kCacheLineBytes / std::max<Index>(scale_rows_view.stride, 1), 1);
     for (Index j = 0; j < keys_.size(); j += keys_per_line) prefetch<Cache::kL1>(scale_rows_view.row<float>(j), 0);
   }
 
@@ -71,6 +74,7 @@ class KvTile {
  private:
   const Call& call_;
   const Index example_, window_start_;
+  const std::int32_t* const chosen_slots_;
   Range keys_;
   std::int32_t slots_[kTile];
 };
@@ -78,8 +82,8 @@ class KvTile {
 // Holds the tile that a kernel is working on, and the next one, which is being prefetched.
 class KvTileIterator {
  public:
-  KvTileIterator(const Call& call, Index example, Index window_start)
-      : tiles_{{call, example, window_start}, {call, example, window_start}} {}
+  KvTileIterator(const Call& call, Index example, Index window_start, const std::int32_t* chosen_slots = nullptr)
+      : tiles_{{call, example, window_start, chosen_slots}, {call, example, window_start, chosen_slots}} {}
 
   const KvTile& current() const { return tiles_[current_]; }
   const KvTile& next() const { return tiles_[!current_]; }

@@ -68,7 +68,7 @@ class TangentItem {
       pack_lhs(queries_[set].from(index * kTile), tangents_.query[set].from(block_.example, head, all.begin),
                queries.size());
     }
-    weights_[index].start(call_, pass_.statistics, block_.example, head, queries);
+    weights_[index].start(call_, pass_.statistics, {block_.example, head, queries});
     for (const Panel& sums : {output_accumulator_, row_sums_}) clear(sums.from(index * kTile), kTile);
   }
 

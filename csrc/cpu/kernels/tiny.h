@@ -214,7 +214,7 @@ class TinyBackwardItem {
       BitMask visible[kTile];
       const Subtile subtile = jobs.subtile_of(lane, head_in_group, visible);
       const Panel weights = weight_stack_.from(lane * step_), d_scores = d_score_stack_.from(lane * step_);
-      softmax_.start(call_, pass_.statistics, pass_.delta_inputs, subtile.example, subtile.head, subtile.queries);
+      softmax_.start(call_, pass_.statistics, pass_.delta_inputs, {subtile.example, subtile.head, subtile.queries});
       gradient_.apply(subtile, softmax_, weights, d_scores);
       for (const Panel& each : {weights, d_scores}) jobs.fill_outside(subtile, each, 0);
     }

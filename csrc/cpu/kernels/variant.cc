@@ -76,6 +76,8 @@ PRAGMA(GCC target(FEATURES))
 #include "cpu/kernels/backward_tangent.h"
 #include "cpu/kernels/decode.h"
 #include "cpu/kernels/forward.h"
+#include "cpu/kernels/sparse_backward.h"
+#include "cpu/kernels/sparse_forward.h"
 #include "cpu/kernels/tangent.h"
 #include "cpu/kernels/tiny.h"
 
@@ -85,6 +87,7 @@ namespace {
 constexpr bool kTakesAllDtypes = kElementsPerWord == 1;
 
 void forward(const Call& call, const Workers& workers) {
+  if (call.is_sparse()) return run_sparse_forward(call, workers);
   (call.is_tiny() ? run_tiny_forward : run_forward)(call, workers);
 }
 
@@ -92,6 +95,7 @@ void backward(const Call& call, const Workers& workers) {
   if (call.constant("directions", 0)) return run_backward_tangent(call, workers);
   // The last argument has a bit for each tile that a score_mod's gradient program may read or write.
   const BackwardCall pass(call, workers, 1 << kScoreTile | 1 << kGradientTile);
+  if (call.is_sparse()) return run_sparse_backward(pass, workers);
   const bool shares_keys = pass.gradients.d_key.examples.count < call.batch;
   (call.is_tiny() && !shares_keys ? run_tiny_backward : run_backward)(pass, workers);
 }

@@ -16,9 +16,10 @@ from jax import ShapeDtypeStruct
 
 from jax_attn._backends import mod_operands, packed_sequences
 from jax_attn._backends.backend import Backend, query_and_scale_gradients
+from jax_attn._backends.cpu import sparse
 from jax_attn._backends.cpu.programs import PassPrograms
 from jax_attn._backends.custom_call import ffi_call
-from jax_attn._backends.kernel_options import KERNEL_OPTIONS
+from jax_attn._backends.kernel_options import KERNEL_OPTIONS, SPARSE_OPTIONS, sparse_refusals
 from jax_attn._extension import native
 from jax_attn._problem import Arrays, Operand, Pass, Problem, Settings
 from jax_attn._problem.derivatives import TANGENT_RESULTS
@@ -27,7 +28,8 @@ from jax_attn._problem.packed import SequenceBounds
 from jax_attn._problem.passes import BACKWARD, FORWARD, TANGENT, BackwardPass, ForwardPass, TangentPass
 from jax_attn._problem.scores import BIAS, SLOPES, TracedScale
 from jax_attn._problem.softmax import BatchInvariant
-from jax_attn._problem.storage import STORED_DTYPES, Pages, Ragged, Stored
+from jax_attn._problem.sparse import ChosenKeys, ValuesInKeys
+from jax_attn._problem.storage import STORED_DTYPES, Latent, Pages, Ragged, Stored
 
 for _pass, _handler in ((FORWARD, native.cpu.forward), (TANGENT, native.cpu.tangent), (BACKWARD, native.cpu.backward)):
     jax.ffi.register_ffi_target(f"jax_attn_cpu_{_pass.name}", _handler, platform="cpu")
@@ -67,12 +69,12 @@ def _model_in(cpuinfo: str) -> str:
 class Cpu(Backend):
     name = platform = "cpu"
     common_settings = ("instruction_set",)
-    options = KERNEL_OPTIONS
+    options = KERNEL_OPTIONS + SPARSE_OPTIONS
     highest_order = 2
     is_batch_invariant = True
 
     def limits(self, problem: Problem, pass_: Pass) -> list[str]:
-        reasons = []
+        reasons = sparse_refusals(problem.config)
         if problem.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
             reasons.append(f"it takes float32, bfloat16 and float16, not {problem.dtype}")
         elif any(problem.shapes[each].dtype not in STORED_DTYPES for each in (KEY, VALUE)):
@@ -94,7 +96,8 @@ class Cpu(Backend):
         names = [None, *(native.cpu.runnable_variants()[:-1] or ["portable"])]
         names = names[:1] if problem.config.find(BatchInvariant) else names
         instruction_sets = dict.fromkeys(_instruction_set(problem, name) for name in names)
-        if _is_tiny(problem) or (isinstance(pass_, ForwardPass) and _is_short(problem)):
+        is_decoding = isinstance(pass_, ForwardPass) and (_is_short(problem) or problem.config.find(ChosenKeys))
+        if _is_tiny(problem) or is_decoding:
             return [Settings.create(instruction_set=name) for name in instruction_sets]
         return [Settings.create(instruction_set=name, block_kib=kib) for name in instruction_sets for kib in _BLOCK_KIB]
 
@@ -103,7 +106,10 @@ class Cpu(Backend):
             return ["fused for `jvp`, and for every second derivative"]
         settings = dict(problem.settings)
         size = f" of up to {settings['block_kib']} KiB" if "block_kib" in settings else ""
-        if problem.config.find(SequenceBounds):
+        if problem.config.find(ChosenKeys):
+            work = f"each query's chosen keys, for groups of {problem.heads // problem.key_heads} heads"
+            work += ", summed in a fixed order" * isinstance(pass_, BackwardPass)
+        elif problem.config.find(SequenceBounds):
             work = "as for a padded batch of the sequences, but with no padding"
         elif _is_tiny(problem) and (isinstance(pass_, ForwardPass) or not self._sums_over_examples(problem)):
             work = "the kernel for tiny sequences, which takes one in each lane of a vector"
@@ -145,9 +151,12 @@ class Cpu(Backend):
         if self._sums_over_examples(problem):
             results |= {each.gradient: ShapeDtypeStruct(arrays[each].shape, problem.dtype) for each in (KEY, VALUE)}
             shared += [(KEY.gradient, KEY), (VALUE.gradient, VALUE)]
+        if is_sparse := config.find(ChosenKeys):
+            results = sparse.with_key_sums(config, results)
+            shared = [(result, model) for result, model in shared if result in results]
         if config.find(TracedScale) and not config.directions:
             results[_D_SCALED_QUERY] = results.pop(QUERY.gradient).update(dtype=np.float32)
-        elif problem.dtype != np.float32:
+        elif problem.dtype != np.float32 and not is_sparse:
             results[_WORKSPACE] = ShapeDtypeStruct((batch, heads, problem.query_length, problem.head_dim), np.float32)
         if BIAS in wrt:
             shape = arrays[BIAS].shape
@@ -160,6 +169,8 @@ class Cpu(Backend):
             results[_D_SLOPES_BY_KEY] = ShapeDtypeStruct((batch, heads, problem.key_length), np.float32)
 
         gradients = _call(BACKWARD, problem, programs, arrays, results, shared)
+        if is_sparse:
+            gradients |= sparse.key_gradients(problem, gradients)
         if SLOPES in wrt:
             gradients[SLOPES.gradient] = gradients[_D_SLOPES_BY_KEY].sum(axis=-1)
         sums = {each: gradients[each.gradient] for each in programs.learned}
@@ -176,7 +187,7 @@ def _is_short(problem: Problem) -> bool:
 
 def _is_tiny(problem: Problem) -> bool:
     sizes = (problem.query_length, problem.key_length, problem.head_dim, problem.value_dim)
-    if problem.config.find(Stored) or any(map(jax.export.is_symbolic_dim, sizes)):
+    if problem.config.find(Stored) or problem.config.find(ChosenKeys) or any(map(jax.export.is_symbolic_dim, sizes)):
         return False
     return native.cpu.is_tiny(*sizes[:2], max(sizes[2:]))
 
@@ -213,6 +224,9 @@ def _call(
         # told what a custom call costs. Making this operand counts as more.
         inputs["ballast"] = jax.lax.iota(np.int32, 2048) + 1
     constants: dict[str, np.generic] = {}
+    if config.find(ValuesInKeys):  # XLA then drops the slice that made the values.
+        inputs[VALUE.name] = inputs[KEY.name]
+        constants |= Latent(problem.value_dim).constants()
     for operand, length in ((QUERY, "t"), (KEY, "p" if config.find(Pages) else "s")):
         axes = config.axes_of(operand)[-4:]
         constants[f"{operand.name}_batch_axis"] = np.int32(axes.index("b"))
