@@ -161,14 +161,18 @@ def _values(given: Mapping[str, object], key: Array) -> Array:
     return jax.lax.slice_in_dim(key, 0, checks.latent_width(given["value_head_dim"], key), axis=-1)
 
 
-def read_lists(given: Mapping[str, object], call: CallShape, key_heads: int) -> OptionValues:
-    """Checks the arguments `indices`, `block_size` and `return_weights`, and returns the options that they ask for."""
-    block_size = checks.integer("block_size", given["block_size"])
+def read_block_size(value: object, call: CallShape) -> int:
+    block_size = checks.integer("block_size", value)
     if not 0 < block_size <= integers.INT32.max:
         raise ValueError(f"`block_size` is the number of keys in an entry, so it must be positive; got {block_size}.")
     if not jax.export.is_symbolic_dim(call.keys):  # A longer block holds no more keys, but would take more room.
         block_size = min(block_size, max(call.keys, 1))
+    return block_size
 
+
+def read_lists(given: Mapping[str, object], call: CallShape, key_heads: int) -> OptionValues:
+    """Checks the arguments `indices`, `block_size` and `return_weights`, and returns the options that they ask for."""
+    block_size = read_block_size(given["block_size"], call)
     indices, layout = integers.as_integers("indices", given["indices"]), call.layout
     missing = len(call.batch) + 3 - indices.ndim
     shape = (*indices.shape[: layout.batch_axis], *(1,) * missing, *indices.shape[layout.batch_axis :])

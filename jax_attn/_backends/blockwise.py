@@ -43,7 +43,7 @@ class _Repeats(Mask):
 
 
 @dataclass(frozen=True)
-class _Tiling:
+class Tiling:
     """The queries (letter t) or the keys (letter s), divided into blocks."""
 
     letter: str
@@ -52,7 +52,7 @@ class _Tiling:
     count: int
 
     @classmethod
-    def create(cls, letter: str, length: int, most: int) -> "_Tiling":
+    def create(cls, letter: str, length: int, most: int) -> "Tiling":
         return cls(letter, length, jax.core.min_dim(length, most), (length + most - 1) // most)
 
     def first(self, number: Array) -> Array:
@@ -85,7 +85,7 @@ class Blockwise(Backend):
         wanted = problem.config.results
         config, arrays = problem.config.without(OutputRemainder), reference.gather_examples(problem, arrays)
         if config.find(ChosenKeys):
-            results = _in_whole_rows(replace(problem, config=config), arrays)
+            results = in_whole_rows(config, arrays, _tilings(problem, {})[0], reference.forward)
             results |= rows.split_output(results[OUTPUT], problem.dtype)
             return {result: results[result] for result in wanted}
 
@@ -98,29 +98,29 @@ class Blockwise(Backend):
         return {result: results[result] for result in wanted}
 
     def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
-        return _sum_over_blocks(problem, arrays, reference.tangent)
+        return sum_over_blocks(problem, arrays, reference.tangent)
 
     def backward(self, problem: Problem, arrays: Arrays, wrt: tuple[Operand, ...]) -> Arrays:
         if OUTPUT in arrays and problem.config.has_all_keys:
             # `delta` takes a sweep of its own. From the output, its rounding errors would not cancel the scores'.
             arrays = rows.drop_output(arrays)
-            found = _sum_over_blocks(problem, arrays, reference.negative_delta)
+            found = sum_over_blocks(problem, arrays, reference.negative_delta)
             arrays[D_LOG_SUM_EXP] = arrays.get(D_LOG_SUM_EXP, 0) + found[D_LOG_SUM_EXP]
-        return _sum_over_blocks(problem, arrays, functools.partial(reference.backward, wrt=wrt))
+        return sum_over_blocks(problem, arrays, functools.partial(reference.backward, wrt=wrt))
 
 
-def _tilings(problem: Problem, totals: Arrays) -> tuple[_Tiling, _Tiling]:
+def _tilings(problem: Problem, totals: Arrays) -> tuple[Tiling, Tiling]:
     """Chooses the block sizes. Few queries get more keys, and no block is smaller than a table's gradient."""
     side = _SIDE_ON_CPU if problem.target.platform == "cpu" else _SIDE_ELSEWHERE
     if chosen := problem.config.find(ChosenKeys):  # A list may name any key, so only the queries are divided.
         gathered = chosen.keys_per_query(problem.shapes) * (problem.head_dim + problem.value_dim)
         most = min(side, max(_MOST_GATHERED // gathered, 1)) if isinstance(gathered, int) else 1
-        return _Tiling.create("t", problem.query_length, most), _Tiling("s", problem.key_length, problem.key_length, 1)
+        return Tiling.create("t", problem.query_length, most), Tiling("s", problem.key_length, problem.key_length, 1)
     areas = (totals[operand].size // (problem.batch * problem.heads) for operand in _global_totals(problem, totals))
     side = max([side, *(math.isqrt(area) for area in areas if isinstance(area, int))])
-    queries = _Tiling.create("t", problem.query_length, side)
+    queries = Tiling.create("t", problem.query_length, side)
     stretch = min(side // queries.size, 8) if isinstance(queries.size, int) else 1
-    return queries, _Tiling.create("s", problem.key_length, side * stretch)
+    return queries, Tiling.create("s", problem.key_length, side * stretch)
 
 
 def _global_totals(problem: Problem, totals: Arrays) -> list[Operand]:
@@ -128,16 +128,15 @@ def _global_totals(problem: Problem, totals: Arrays) -> list[Operand]:
     return [operand for operand in totals if not set("ts") & set(problem.config.axes_of(operand))]
 
 
-def _in_whole_rows(problem: Problem, arrays: Arrays) -> Arrays:
-    """The forward pass where a block has all the keys of its queries, so that nothing is merged."""
-    config, (queries, _) = problem.config, _tilings(problem, {})
+def in_whole_rows(config: Config, arrays: Arrays, queries: Tiling, run: Callable[[Config, Arrays], Arrays]) -> Arrays:
+    """Calls `run` on blocks that have all the keys of their queries, so that nothing is merged."""
 
     def one_block(number: Array, totals: Arrays) -> Arrays:
         first = queries.first(number)
         block = upcast(blocks.cut(config, arrays, "t", first, queries.size))
-        return blocks.paste(config, totals, "t", first, reference.forward(*config.at_block(block, first, 0)))
+        return blocks.paste(config, totals, "t", first, run(*config.at_block(block, first, 0)))
 
-    shapes = jax.eval_shape(lambda arrays: reference.forward(config, upcast(arrays)), arrays)
+    shapes = jax.eval_shape(lambda arrays: run(config, upcast(arrays)), arrays)
     return jax.lax.fori_loop(0, queries.count, one_block, jax.tree.map(jnp.zeros_like, shapes))
 
 
@@ -153,7 +152,7 @@ def _online_softmax_step(config: Config, block: Arrays, totals: Arrays) -> Array
     return merged | {operand: jnp.maximum(x, part[operand]) for operand, x in totals.items() if operand not in merged}
 
 
-def _sum_over_blocks(problem: Problem, arrays: Arrays, part: Callable[[Config, Arrays], Arrays]) -> Arrays:
+def sum_over_blocks(problem: Problem, arrays: Arrays, part: Callable[[Config, Arrays], Arrays]) -> Arrays:
     def add(config: Config, block: Arrays, totals: Arrays) -> Arrays:
         return jax.tree.map(jnp.add, totals, part(config, block))
 
@@ -172,7 +171,7 @@ def _over_blocks(
     config, (queries, keys) = problem.config, _tilings(problem, totals)
     is_wanted = _may_be_visible(config, arrays, queries, keys)
 
-    def within(axis: _Tiling, number: Array, arrays: Arrays, totals: Arrays, body: Callable[..., Arrays]) -> Arrays:
+    def within(axis: Tiling, number: Array, arrays: Arrays, totals: Arrays, body: Callable[..., Arrays]) -> Arrays:
         first = axis.first(number)
         found = body(*(blocks.cut(config, each, axis.letter, first, axis.size) for each in (arrays, totals)))
         return blocks.paste(config, totals, axis.letter, first, found)
@@ -196,7 +195,7 @@ def _over_blocks(
     return blocks.loop_where(is_wanted.any(axis=1), step, totals)
 
 
-def _may_be_visible(config: Config, arrays: Arrays, queries: _Tiling, keys: _Tiling) -> Array:
+def _may_be_visible(config: Config, arrays: Arrays, queries: Tiling, keys: Tiling) -> Array:
     """[query blocks, key blocks]: whether any example or head may see a score there. A dense mask is not read."""
     config = config.filter_options(lambda option: not any(operand.is_large for operand in option.operands))
     arrays = dict(arrays)

@@ -55,14 +55,14 @@ def _scores(config: Config, arrays: Arrays) -> Array:
     if lists := KeyLists.of(config, arrays):
         scores, grid, visible = lists.products(query, key), lists.grid, lists.visible_scores
     else:
-        scores, grid = _products(config, query, key), _grid(config, arrays)
+        scores, grid = products(config, query, key), whole_grid(config, arrays)
         visible = config.visible(grid)
     for change in config.find_all(ScoreChange):
         scores = change.apply_where(visible, scores, grid)
     return jnp.where(visible & (scores != -jnp.inf), scores, -jnp.inf)
 
 
-def _products(config: Config, query: Array, key: Array) -> Array:
+def products(config: Config, query: Array, key: Array) -> Array:
     layout, at = config.layout, config.layout.head_axis
     heads, key_heads = query.shape[at], key.shape[at]
     grouped = query.reshape(*query.shape[:at], key_heads, heads // key_heads, *query.shape[at + 1 :])
@@ -74,7 +74,7 @@ def _weighted_values(config: Config, arrays: Arrays, weights: Array, dtype: DTyp
     """dropout(weights) @ value, in the call's layout. The factors are in `dtype`, and the sums at least float32."""
     layout = config.layout
     if dropout := config.find(Dropout):
-        weights = dropout.apply(weights, _grid(config, arrays))
+        weights = dropout.apply(weights, whole_grid(config, arrays))
     value = layout.zero_beyond(arrays[VALUE], arrays.get(KEY_LENGTHS)).astype(dtype)
     lists, weights = KeyLists.of(config, arrays), weights.astype(dtype)
     output = lists.weighted_values(weights, value) if lists else _mix(config, weights, value)
@@ -96,7 +96,7 @@ def _precise_weighted_values(config: Config, arrays: Arrays, weights: Array) -> 
     return _weighted_values(config, arrays, weights, accumulation_dtype(arrays[VALUE].dtype))
 
 
-def _grid(config: Config, arrays: Arrays) -> Grid:
+def whole_grid(config: Config, arrays: Arrays) -> Grid:
     sizes = config.sizes(arrays)
     return config.grid(arrays, jnp.arange(sizes["t"], dtype=jnp.int32), jnp.arange(sizes["s"], dtype=jnp.int32))
 
