@@ -11,6 +11,7 @@ from jax_attn._api.explanation import Explanation
 from jax_attn._api.merge import merge_attention
 from jax_attn._api.running import AttentionResult
 from jax_attn._api.sparse import sparse_attention
+from jax_attn._api.top_keys import top_keys
 from jax_attn._api.varlen import varlen_attention
 from jax_attn._core.autodiff import remat_policy
 from jax_attn._integrations.fuse.fuse import Fused, fuse
@@ -55,6 +56,7 @@ __all__ = [
     "ring_attention",
     "sparse_attention",
     "to_zigzag",
+    "top_keys",
     "tune",
     "use_implementation",
     "varlen_attention",

@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 _STATIC = {
     *("scale", "logits_soft_cap", "local_window_size", "is_causal", "dropout_rate", "broadcast_dropout"),
     *("return_residual", "return_max_logit", "heads_first", "value_head_dim"),
-    *("time_major", "causal_alignment", "block_size", "return_weights"),
+    *("time_major", "causal_alignment", "block_size", "return_weights", "count", "relu"),
     *("implementation", "reproducible", "batch_invariant", "precise_gradients"),
 }
 _deferred = ContextVar[list[Array] | None]("deferred", default=None)

@@ -17,7 +17,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from jax_attn._core import primitive, terms
+from jax_attn._core import primitive, ranking_derivatives, terms
 from jax_attn._core.terms import Term
 from jax_attn._mods.program.derivatives import config_for_primals
 from jax_attn._problem import Arrays, Avals, Config, Operand, Runner, Signature, rows
@@ -25,7 +25,7 @@ from jax_attn._problem.derivatives import D_OUTPUT, T_LOG_SUM_EXP, T_OUTPUT, Tan
 from jax_attn._problem.masks import QUERY_LENGTHS
 from jax_attn._problem.meshes import by_propagation
 from jax_attn._problem.operands import LOG_SUM_EXP, OUTPUT, QUERY, REMAINDER, RESULTS, ROW_MAX, ROW_SUM, VALUE, upcast
-from jax_attn._problem.passes import FORWARD, TANGENT, BackwardPass, ForwardPass, TangentPass
+from jax_attn._problem.passes import FORWARD, TANGENT, BackwardPass, FactorPass, ForwardPass, RankingPass, TangentPass
 from jax_attn._problem.softmax import OutputRemainder
 from jax_attn._problem.storage import Storage
 
@@ -45,6 +45,11 @@ def remat_policy(primitive: Primitive, *args: object, **params: object) -> bool:
     return _save_only_attention(primitive, *args, **params)
 
 
+def saved_by_policy(results: Arrays) -> Arrays:
+    """Marks arrays as those that `remat_policy` saves."""
+    return {result: checkpoint_name(x, _SAVED) for result, x in results.items()}
+
+
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, signature: Signature) -> tuple[list[Array], list[Any]]:
     config, pass_, run = signature.config, signature.pass_, primitive.wrapping(signature.composite)
     arrays = dict(zip(signature.inputs, primals, strict=True))
@@ -56,6 +61,11 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, signature: Signat
         )
     if isinstance(pass_, ForwardPass):
         results, out = _jvp_of_forward(run, config, arrays, nonzero)
+    elif isinstance(pass_, RankingPass):
+        results = saved_by_policy(run(config, pass_, arrays))
+        out = ranking_derivatives.jvp_of_ranking(config, arrays, nonzero, results)
+    elif isinstance(pass_, FactorPass):
+        results, out = run(config, pass_, arrays), ranking_derivatives.jvp_of_factor_pass(config, arrays, nonzero)
     elif config.precise_gradients and ROW_SUM in nonzero:
         results, out = _jvp_in_float32(run, signature, arrays, nonzero)
     elif isinstance(pass_, TangentPass) and OUTPUT in arrays:
@@ -71,8 +81,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, signature: Signat
 def _jvp_of_forward(run: Runner, config: Config, arrays: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
     """Returns the forward pass's results and their tangents. Only `OUTPUT` and `ROW_SUM` have one."""
     config = config.for_differentiation()
-    primals = run(config_for_primals(config, tangents), FORWARD, arrays)
-    results = {result: checkpoint_name(x, _SAVED) for result, x in primals.items()}
+    results = saved_by_policy(run(config_for_primals(config, tangents), FORWARD, arrays))
     saved = {result: x for result, x in results.items() if result in (*RESULTS, REMAINDER)}
     direction = {operand: x for operand, x in tangents.items() if operand.has_gradient}
     out = Term(run, config, arrays | saved, (direction,)).evaluate(TANGENT)
@@ -124,6 +133,9 @@ def _transpose(cotangents: Sequence[Any], *inputs: Any, signature: Signature) ->
     nonzero = {each: x for each, x in zip(signature.outputs, cotangents, strict=True) if not isinstance(x, ad.Zero)}
     arrays = dict(zip(signature.inputs, inputs, strict=True))
     avals = {each: arrays.pop(each).aval for each in signature.inputs if ad.is_undefined_primal(arrays[each])}
+    if isinstance(signature.pass_, FactorPass) and nonzero:
+        found = ranking_derivatives.transpose_of_factor_pass(signature.config, arrays, avals, nonzero)
+        return [found.get(operand) for operand in signature.inputs]
     term = Term.create(primitive.wrapping(signature.composite), signature.config, arrays)
     linear_point, linear_directions = terms.split_directions(signature.config, avals)
     if not nonzero:

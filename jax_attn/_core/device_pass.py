@@ -125,7 +125,7 @@ def _run_packed_pass(kernel: KernelChoice, call: Problem, config: Config, pass_:
 
 def _call_backend(kernel: KernelChoice, call: Problem, config: Config, pass_: Pass, arrays: Arrays) -> Arrays:
     problem = replace(Problem.create(config, call.target, arrays), settings=kernel.settings, gate=call.gate)
-    flat = _flatten_batch(config, arrays)
+    flat = flatten_batch(config, arrays)
     if isinstance(pass_, BackwardPass):
         found = kernel.backend.backward(problem, flat, pass_.wrt)
         return {x.gradient: _sum_like(_unflatten_batch(problem, x, found[x.gradient]), arrays[x]) for x in pass_.wrt}
@@ -168,7 +168,7 @@ def _sum_like(gradient: Array, x: Array) -> Array:
     return sum_to(gradient, x.shape).astype(x.dtype)
 
 
-def _flatten_batch(config: Config, arrays: Arrays) -> Arrays:
+def flatten_batch(config: Config, arrays: Arrays) -> Arrays:
     """Gives each array one batch axis, and broadcasts the small ones to their full size."""
     batch_rank = arrays[QUERY].ndim - 3
 

@@ -16,12 +16,12 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import batching, mlir, xla
 
-from jax_attn._core import choice, device_pass, same_program
+from jax_attn._core import choice, device_pass, ranking, same_program
 from jax_attn._core.sharding import explicit, partitioning
 from jax_attn._core.verification import first_use
 from jax_attn._problem import Arrays, Config, Operand, Pass, Runner, Signature, meshes
 from jax_attn._problem.operands import OUTPUT, QUERY, ROW_SUM
-from jax_attn._problem.passes import BackwardPass, Composite, TangentPass
+from jax_attn._problem.passes import BackwardPass, Composite, TangentPass, TopKeysPass
 
 
 def run(config: Config, pass_: Pass, arrays: Arrays) -> Arrays:
@@ -45,6 +45,8 @@ def _abstract_eval(*avals: ShapedArray, signature: Signature) -> list[ShapedArra
     inputs = dict(zip(signature.inputs, avals, strict=True))
     if isinstance(signature.pass_, BackwardPass):
         return [inputs[operand].update(weak_type=False) for operand in signature.pass_.wrt]
+    if isinstance(signature.pass_, TopKeysPass):
+        return list(explicit.forward_avals(signature.config, inputs, signature.outputs).values())
     results = explicit.forward_avals(signature.config, inputs)
     if isinstance(signature.pass_, TangentPass):
         return [results[OUTPUT].update(dtype=inputs.get(OUTPUT, inputs[ROW_SUM]).dtype), results[ROW_SUM]]
@@ -85,9 +87,12 @@ def lowering_for(platform: str | None) -> Callable[..., Sequence[ir.Value]]:
     def rule(ctx: mlir.LoweringRuleContext, *values: ir.Value, signature: Signature) -> Sequence[ir.Value]:
         others = [name for name in ctx.platforms or ctx.module_context.platforms if name not in ("cpu", "cuda")]
         target = choice.target_of(platform or others[0], signature.config)
-        gate = first_use.gate_for(target, signature.config)
+        if isinstance(signature.pass_, TopKeysPass):
+            runner = ranking.runner_for(target)
+        else:
+            runner = device_pass.runner_for(target, first_use.gate_for(target, signature.config))
         with meshes.keeping_float64(meshes.input_avals(ctx)):
-            return mlir.lower_fun(signature.flat(device_pass.runner_for(target, gate)))(ctx, *values)
+            return mlir.lower_fun(signature.flat(runner))(ctx, *values)
 
     return rule
 

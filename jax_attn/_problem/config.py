@@ -104,7 +104,9 @@ class Config:
         return RESULTS + tuple(result for option in self.options for result in option.results)
 
     def result_dtype(self, result: Operand, input_dtype: DTypeLike) -> np.dtype:
-        return np.dtype(result.dtype or input_dtype) if result in OUTPUT_PARTS else accumulation_dtype(input_dtype)
+        if result in OUTPUT_PARTS or result.dtype is np.int32:
+            return np.dtype(result.dtype or input_dtype)
+        return accumulation_dtype(input_dtype)
 
     def gradients_from_rows(self, shapes: Shapes) -> dict[Operand, RowGradient]:
         return {wrt: how for option in self.options for wrt, how in option.gradients_from_rows(shapes).items()}

@@ -1,4 +1,4 @@
-"""The three types of pass. Each takes the call's operands, and says here what else it takes and what it returns."""
+"""The types of pass. Each takes the call's operands, and says here what else it takes and what it returns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from jax import Array
 from jax_attn._problem.config import Config
 from jax_attn._problem.derivatives import TANGENT_RESULTS
 from jax_attn._problem.operands import Arrays, Operand
+from jax_attn._problem.ranking import BEST_KEYS, BEST_SCORES, Factors
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,29 @@ class BackwardPass:
         return tuple(operand.gradient for operand in self.wrt)
 
 
-Pass = ForwardPass | TangentPass | BackwardPass
-FORWARD, TANGENT = ForwardPass(), TangentPass()
+@dataclass(frozen=True)
+class RankingPass:
+    """Finds each query's best keys and their scores, for `top_keys`."""
+
+    name: ClassVar[str] = "ranking"
+
+    def results(self, config: Config) -> tuple[Operand, ...]:
+        return BEST_KEYS, BEST_SCORES
+
+
+@dataclass(frozen=True)
+class FactorPass:
+    """Every derivative of `top_keys`: the gradient of the sum that `Factors` defines, for the factor that it lacks."""
+
+    name: ClassVar[str] = "ranking_derivative"
+
+    def results(self, config: Config) -> tuple[Operand, ...]:
+        return tuple(factors.missing for factors in config.find_all(Factors))
+
+
+TopKeysPass = RankingPass | FactorPass
+Pass = ForwardPass | TangentPass | BackwardPass | TopKeysPass
+FORWARD, TANGENT, RANKING, FACTOR = ForwardPass(), TangentPass(), RankingPass(), FactorPass()
 BACKWARD = BackwardPass()  # For questions about any backward pass, such as which implementation can serve it.
 
 # Runs a pass on a call's arrays, and returns its results. The primitive, one device and a ring each provide one.

@@ -28,8 +28,8 @@ def _plan_for(config: Config, avals: Avals, is_ring: bool = False) -> PartitionP
     return PartitionPlan.create(config, avals, arriving, mesh_of(*avals.values()).shape, is_ring)
 
 
-def forward_avals(config: Config, avals: Avals) -> dict[Operand, ShapedArray]:
-    """The types of `Config.results`: split as the query is, whichever way the work is divided."""
+def forward_avals(config: Config, avals: Avals, results: Sequence[Operand] = ()) -> dict[Operand, ShapedArray]:
+    """The types of `results`, by default the config's: split as the query is, whichever way the work is divided."""
     query = avals[QUERY]
     splits, key = _splits(config, QUERY, query), _splits(config, KEY, avals[KEY])
     del splits["d"]
@@ -50,7 +50,7 @@ def forward_avals(config: Config, avals: Avals) -> dict[Operand, ShapedArray]:
         dtype = config.result_dtype(operand, query.dtype)
         return query.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
 
-    return {operand: result(operand) for operand in config.results}
+    return {operand: result(operand) for operand in results or config.results}
 
 
 def lower(

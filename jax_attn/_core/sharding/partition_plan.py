@@ -20,6 +20,7 @@ from jax_attn._problem import Arrays, Config, MeshAxes, Operand, Pass, Runner, S
 from jax_attn._problem.meshes import NO_MESH
 from jax_attn._problem.operands import KEY, OUTPUT, QUERY, VALUE, accumulation_dtype
 from jax_attn._problem.passes import BACKWARD, ForwardPass
+from jax_attn._problem.ranking import TopKeys
 from jax_attn._problem.rows import merge_parts, round_output
 from jax_attn._problem.sparse import ENTRY_WEIGHTS
 
@@ -86,6 +87,10 @@ class PartitionPlan:
                     splits[target] = dividing(sizes[target], splits[target] + free)
         if shards(splits["s"]) == sizes["s"]:  # With one key each, a bias would look as if all keys shared it.
             splits["s"] = ()
+        if config.find(TopKeys):
+            # A score is a sum over a key head's query heads. Mesh axes that would part those split the queries instead.
+            kept = dividing(sizes["k"], splits["n"])
+            splits["t"], splits["n"] = dividing(sizes["t"], splits["t"] + splits["n"][len(kept) :]), kept
 
         # Too few key heads stay as they are, on several devices each: cutting them would mean gathering their gradient.
         key = arriving[KEY]

@@ -1,0 +1,92 @@
+"""The definition of `top_keys` and of its derivatives in plain JAX, and both over chunks of queries."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_attn._backends import blockwise, reference
+from jax_attn._backends.gathered import KeyLists
+from jax_attn._problem import Arrays, Config, Problem
+from jax_attn._problem.operands import KEY, QUERY
+from jax_attn._problem.ranking import (
+    BEST_KEYS,
+    BEST_SCORES,
+    HEAD_WEIGHTS,
+    KEY_FACTOR,
+    QUERY_FACTOR,
+    SCORE_FACTOR,
+    Factors,
+    Relu,
+    TopKeys,
+)
+
+# How many products of a query and a key one chunk may hold.
+_CHUNK_ON_CPU, _CHUNK_ELSEWHERE = 2**23, 2**27
+
+
+def rank(config: Config, arrays: Arrays) -> Arrays:
+    """The ranking pass, with every score in memory."""
+    (top,) = config.find_all(TopKeys)
+    scores = _scores(config, arrays)
+    count = (scores.shape[-1] + top.block_size - 1) // top.block_size
+    by_block = _padded(scores, count * top.block_size, -jnp.inf).reshape(*scores.shape[:-1], count, top.block_size)
+    best = by_block.max(axis=-1)
+    # `top_k` goes by the bits, and would put -0 below 0 and some NaN below everything.
+    best = jnp.where(jnp.isnan(best), jnp.nan, jnp.where(best == 0, 0, best))
+    best, keys = lax.top_k(_padded(best, jax.core.max_dim(count, top.count), -jnp.inf), top.count)
+    if top.block_size > 1:
+        within = lax.argmax(by_block, by_block.ndim - 1, np.int32)
+        keys = keys * top.block_size + jnp.take_along_axis(within, keys, -1, mode="clip")
+    results = {BEST_KEYS: jnp.where(best == -jnp.inf, -1, keys), BEST_SCORES: best}
+    return {result: config.layout.from_heads_first(x) for result, x in results.items()}
+
+
+def _scores(config: Config, arrays: Arrays) -> Array:
+    """[*B,K,T,S], with -inf where a key is not visible."""
+    sizes = config.sizes(arrays)
+    terms = reference.products(config, arrays[QUERY], arrays[KEY])
+    if config.find(Relu):
+        terms = jnp.maximum(terms, 0)
+    if HEAD_WEIGHTS in arrays:
+        terms *= arrays[HEAD_WEIGHTS][..., None]
+    scores = terms.reshape(*terms.shape[:-3], sizes["k"], sizes["n"] // sizes["k"], *terms.shape[-2:]).sum(axis=-3)
+    return jnp.where(config.visible(reference.whole_grid(config, arrays)), scores, -jnp.inf)
+
+
+def _padded(x: Array, length: int, filler: float) -> Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, length - x.shape[-1])], constant_values=filler)
+
+
+def rank_in_chunks(problem: Problem, arrays: Arrays) -> Arrays:
+    config, arrays = problem.config, reference.gather_examples(problem, arrays)
+    room = _CHUNK_ON_CPU if problem.target.platform == "cpu" else _CHUNK_ELSEWHERE
+    per_query = problem.batch * problem.heads * problem.key_length
+    queries = blockwise.Tiling.create(
+        "t", problem.query_length, max(room // per_query, 1) if isinstance(per_query, int) else 1
+    )
+    return blockwise.in_whole_rows(config, arrays, queries, rank)
+
+
+def factor_gradient(config: Config, arrays: Arrays) -> Arrays:
+    """The factor pass, with each query's own copy of its keys in memory."""
+    (factors,) = config.find_all(Factors)
+    lists = KeyLists.of(config, arrays)
+    assert lists is not None
+    gate = lists.visible_scores
+    if config.find(Relu):
+        gate &= ~(lists.products(arrays[QUERY], arrays[KEY]) <= 0)
+
+    def scores(factors: Arrays) -> Array:
+        return lists.entry_weights(jnp.where(gate, lists.products(factors[QUERY_FACTOR], factors[KEY_FACTOR]), 0))
+
+    missing = factors.missing
+    if missing == SCORE_FACTOR:
+        return {missing: scores(arrays)}
+    like = jax.ShapeDtypeStruct(config.full_shape(missing, arrays), arrays[SCORE_FACTOR].dtype)
+    (gradient,) = jax.linear_transpose(lambda x: scores(arrays | {missing: x}), like)(arrays[SCORE_FACTOR])
+    return {missing: gradient}
+
+
+def factor_gradient_in_chunks(problem: Problem, arrays: Arrays) -> Arrays:
+    return blockwise.sum_over_blocks(problem, arrays, factor_gradient)
