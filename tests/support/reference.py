@@ -123,6 +123,13 @@ def attention(
         # In float32 the sums themselves make the error, so they are the textbook's, not whatever this host's BLAS does.
         return np.einsum("...ik,...kj->...ij", a, np.ascontiguousarray(b))
 
+    def sum_over_copies(a, b, copies):
+        """`product`, where a repeated key's `copies` each make a term of the sum, as they do once they are gathered."""
+        if dtype == np.float64 or (most := copies.max(initial=1)) == 1:
+            return product(a, b)
+        terms = [np.where(copies > each, a / copies.clip(1).astype(work), 0) for each in range(most)]
+        return product(np.concatenate(terms, axis=-1), np.concatenate([b] * most, axis=-2))
+
     def by_head(x, lengths, repeats=1):
         x = np.where(np.arange(x.shape[1])[:, None, None] < lengths[:, None, None, None], np.asarray(x, work), 0)
         return np.repeat(x.swapaxes(1, 2), repeats, axis=1)
@@ -171,7 +178,7 @@ def attention(
     weights = exponentials / total
     dropout = 1 if keep is None else keep.astype(work) / (1 - options["dropout_rate"])
     dropped = rounded(rounded(weights[..., :-1]) * dropout)
-    output = product(dropped, v)
+    output = sum_over_copies(dropped, v, counts)
 
     d_weights = np.concatenate([product(do, v.mT) * dropout, np.zeros_like(sinks)], axis=-1)
     mean = (weights * d_weights).sum(axis=-1, keepdims=True)
@@ -189,9 +196,9 @@ def attention(
         "output": output.swapaxes(1, 2),
         "log_sum_exp": log_sum_exp.swapaxes(1, 2),
         "max_logit": scores[..., :-1].max(axis=(2, 3), initial=-np.inf),
-        "d_query": product(d_logits, k).swapaxes(1, 2),
-        "d_key": rounded(like(key, product(d_logits.mT, q))),
-        "d_value": rounded(like(value, product(dropped.mT, do))),
+        "d_query": sum_over_copies(d_logits, k, counts).swapaxes(1, 2),
+        "d_key": rounded(like(key, sum_over_copies(d_logits.mT, q, counts.mT))),
+        "d_value": rounded(like(value, sum_over_copies(dropped.mT, do, counts.mT))),
         "d_bias": sum_to(d_biased, bias.shape),
         "d_learned": changed.d_learned(d_scores[..., :-1]),
         "d_sinks": sum_to(d_scores[..., -1].sum(axis=-1), np.shape(options.get("sinks"))),

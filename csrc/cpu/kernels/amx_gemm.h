@@ -82,7 +82,7 @@ struct ResultBlock {
   ALWAYS_INLINE void write_back(Panel result, Panel sums, const GemmUpdate& update) const {
     update.apply([=, *this](auto combine) INLINE_LAMBDA {
       for (Index i = 0; i < rows; ++i) {
-        float* const to = result[update.result_row(row + i)] + column;
+        float* const to = result[row + i] + column;
         for (Index j = 0; j < columns; j += kLanes) store(to + j, combine(load(sums[i] + j), to + j, row + i));
       }
     });

@@ -21,9 +21,6 @@ struct GemmUpdate {
   enum Kind { kAssign, kAdd, kRescale } kind;
   float factor;
   const float* row_factors;
-  const std::int32_t* slots = nullptr;  // If not null, row i of the product goes to row slots[i] of the result.
-
-  Index result_row(Index row) const { return slots ? slots[row] : row; }
 
   // Calls `write(combine)`, where `combine(p, address of r, row)` returns a vector's new value.
   template <typename Write>
@@ -40,10 +37,6 @@ struct GemmUpdate {
 
 GemmUpdate assign(float factor = 1) { return {GemmUpdate::kAssign, factor, nullptr}; }  // r = factor * p
 GemmUpdate add(float factor = 1) { return {GemmUpdate::kAdd, factor, nullptr}; }        // r += factor * p
-// r[slots[row]] += factor * p, one row after the other, so that a slot may come more than once
-GemmUpdate scatter_add(const std::int32_t* slots, float factor = 1) {
-  return {GemmUpdate::kAdd, factor, nullptr, slots};
-}
 // r = factors[row] * r + p
 GemmUpdate rescale_and_add(const float* factors) { return {GemmUpdate::kRescale, 1, factors}; }
 
@@ -60,7 +53,7 @@ template <typename Multiply>
 ALWAYS_INLINE void for_each_depth_block(LhsOperand lhs, Panel rhs, Index depth, GemmUpdate update, Multiply multiply) {
   for (Index word = 0, words = words_for(depth); word < words; word += kBlockDepth) {
     multiply({lhs.data + word * lhs.depth_stride, lhs.row_stride, lhs.depth_stride}, rhs.from(word),
-             std::min(kBlockDepth, words - word), word == 0 ? update : scatter_add(update.slots, update.factor));
+             std::min(kBlockDepth, words - word), word == 0 ? update : add(update.factor));
   }
 }
 

@@ -66,26 +66,30 @@ class KeyLists {
 
   static constexpr Index kMostShares = 16;
 
-  const std::int32_t* slots() const { return slots_; }
   Range places(Index list) const { return {share_starts_[list * shares_], share_starts_[(list + 1) * shares_]}; }
   Range places(Index list, Index share) const {
     return {share_starts_[list * shares_ + share], share_starts_[list * shares_ + share + 1]};
   }
 
-  // The tile that follows `tile`, which may be the first of a later list. It is empty after the last.
-  Range tile_after(Index list, Range tile) const {
-    while (list < lists_ && places(list).end <= tile.end) ++list;
-    return list < lists_ ? Range{tile.end, tile.end + kTile} & places(list) : Range{};
+  // The places of a list's first tile, or else of the next list's that has one. They are empty if none has.
+  Range first_tile(Index list) const {
+    while (list < lists_ && places(list).empty()) ++list;
+    return list < lists_ ? (Range{0, kTile} + places(list).begin) & places(list) : Range{};
   }
 
-  // Calls `visit(tile, next_tile)` with the places of each tile of a list.
+  // Calls `visit(tile, next_tile)` with the places of each tile of a list. The next may be the first of a later list.
   template <typename Visit>
   ALWAYS_INLINE void for_each_tile(Index list, Visit visit) const {
     const Range all = places(list);
     for (Index first = all.begin; first < all.end; first += kTile) {
       const Range tile = Range{first, first + kTile} & all;
-      visit(tile, tile_after(list, tile));
+      visit(tile, tile.end < all.end ? Range{tile.end, tile.end + kTile} & all : first_tile(list + 1));
     }
+  }
+
+  // The rows of `source` (keys, values, their scales or their gradients) from place `first` on.
+  RowView gather(const TensorView& source, Index example, Index key_head, Index first) const {
+    return source.at(example, key_head, slots_ + first);
   }
 
   // Appends one query's list. If `entry_at` is given, it gets the index within `indices` of each place's entry.

@@ -14,8 +14,10 @@ void recompute_qk(const Call& call, const Subtile& subtile, float scale, Panel q
                   Panel products, Prefetcher& prefetcher) {
   const Index rows = subtile.queries.size(), keys = subtile.keys.size();
   if (uses_skinny_qk(call, call.queries)) {
-    const RowView from = call.key.from(subtile.example, subtile.head / call.group_size(), subtile.keys.begin);
-    skinny_qk_of_tile(products, queries, rows, {from, keys}, scale);
+    RowStream stream, nothing_next;
+    stream.start({call.key.from(subtile.example, subtile.head / call.group_size(), subtile.keys.begin), keys},
+                 skinny_keys(bytes_of(call.key.dtype)), RowStream::kRuns);
+    skinny_qk(products, queries, rows, stream, nothing_next, scale);
   } else {
     gemm(products, untransposed(queries), transposed_keys, {rows, keys, call.query.width}, assign(scale), prefetcher);
   }

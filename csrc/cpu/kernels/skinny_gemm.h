@@ -22,9 +22,7 @@ constexpr int skinny_keys(Index element_bytes) { return element_bytes == 1 ? kLo
 
 // Whether so few rows read each key head that a call waits for memory. The limit grows with the head dim, since each
 // dot product of `skinny_qk` ends in a sum across the lanes that costs as much as a few vectors of multiply-adds.
-// In sparse attention a tile has one query, and neighbouring queries mostly find their keys in the cache.
 bool has_few_rows(const Call& call, Index queries) {
-  if (call.is_sparse()) return call.group_size() <= Index(getenv("FEW") ? atoi(getenv("FEW")) : 8);
   return queries * call.group_size() <= std::clamp<Index>(call.query.width / 8, 4, Call::kShortQuery);
 }
 

@@ -87,13 +87,6 @@ void skinny_qk(Panel scores, Panel queries, Index rows, const RowStream& keys, c
   });
 }
 
-// The same for keys that are in no stream yet.
-void skinny_qk_of_tile(Panel scores, Panel queries, Index rows, const HeadRows& keys, float scale) {
-  RowStream stream, nothing_next;
-  stream.start(keys, skinny_keys(bytes_of(keys.first_head.dtype)), RowStream::kRuns);
-  skinny_qk(scores, queries, rows, stream, nothing_next, scale);
-}
-
 // Computes the scores of kRows queries with the kLanes keys of a step, and sums them as `gemm` does.
 template <int kRows, typename Element>
 ALWAYS_INLINE void ordered_qk_microkernel(Panel scores, Panel queries, StepRows keys, Index width, float scale,

@@ -6,6 +6,7 @@
 // share. So every key's gradient is summed in the order of the steps, whatever the threads and the items' size.
 #pragma once
 
+#include "cpu/kernels/gathered_gemm.h"
 #include "cpu/kernels/key_lists.h"
 #include "cpu/kernels/scheduling.h"
 #include "cpu/kernels/score_gradient.h"
@@ -57,19 +58,23 @@ class SparseBackwardItem {
         kept_d_scores_(Panel::allocate(scratch, steps.size() * words_, plan.sparse.capacity + kLanes)),
         kept_queries_(Panel::allocate(scratch, steps.size() * words_, call_.key.width)),
         kept_d_outputs_(Panel::allocate(scratch, steps.size() * words_, call_.value.width)),
-        queries_(Panel::allocate(scratch, kTile + kSpareRows, words_for(call_.key.width))),
-        d_outputs_(Panel::allocate(scratch, kTile + kSpareRows, words_for(call_.value.width))),
-        transposed_(Panel::allocate_tile(scratch, transposed_rows(std::max(call_.key.width, call_.value.width)))),
-        key_rows_(Panel::allocate(scratch, words_for(kTile), call_.key.width)),
+        queries_(call_.key.width, scratch),
+        d_outputs_(call_.value.width, scratch),
+        keys_(call_.key, scratch),
+        values_(call_.value, scratch),
         d_queries_(Panel::allocate(scratch, kTile, call_.key.width)),
         weights_(Panel::allocate_tile(scratch)),
         d_scores_(Panel::allocate_tile(scratch)),
         pack_buffer_(Panel::allocate_tile(scratch)),
+        spare_row_(scratch.allocate(round_up(std::max(call_.key.width, call_.value.width), kLanes))),
+        destinations_(
+            scratch.allocate<float*>(steps.size() * (plan.sparse.capacity + kScatteredRows) + kScatterLookAhead)),
         gradient_(pass_, pass_.gradients.d_bias, learned_sums_, scratch) {}
 
   void run(const Progress* earlier, Progress& own) {
     for (Index list = 0; list < steps_.size(); ++list)
       lists_.append(rows_of(list).example, key_head_, rows_of(list).queries.begin);
+    push(lists_.first_tile(0));
     for (Index list = 0; list < steps_.size(); ++list) differentiate_scores(list);
     for (Index share = 0; share < plan_.shares; ++share) {
       if (earlier) earlier->wait_for(share + 1);
@@ -81,8 +86,12 @@ class SparseBackwardItem {
  private:
   TileRows rows_of(Index list) const { return plan_.rows_of(key_example_, key_head_, steps_.begin + list); }
   float scale_of(const TileRows& rows) const { return pass_.options.score_transform.scale_of(rows.example); }
-  RowView gather(const TensorView& source, Index example, Range places) const {
-    return source.at(example, key_head_, lists_.slots() + places.begin);
+
+  // Makes these places the next tile of keys and values. All steps share those, whichever example they belong to.
+  void push(Range places) {
+    const Index example = rows_of(0).example;
+    keys_.push(lists_.gather(call_.key, example, key_head_, places.begin), places.size());
+    values_.push(lists_.gather(call_.value, example, key_head_, places.begin), places.size());
   }
 
   // The first phase, for one step.
@@ -90,41 +99,32 @@ class SparseBackwardItem {
     const TileRows rows = rows_of(list);
     const Index heads = rows.size(), first = lists_.places(list).begin;
     const TensorView& d_output = pass_.delta_inputs.d_output;
-    pack_lhs(queries_, rows.in(call_.query), heads);
-    pack_lhs(d_outputs_, rows.in(d_output), heads);
+    queries_.pack(rows.in(call_.query), heads);
+    d_outputs_.pack(rows.in(d_output), heads);
     pack_rhs(kept_queries_.from(list * words_), rows.in(call_.query), heads);
     pack_rhs(kept_d_outputs_.from(list * words_), rows.in(d_output), heads);
     softmax_.start(call_, pass_.statistics, pass_.delta_inputs, rows);
     clear(d_queries_, heads);
+    const float scale = scale_of(rows);
+    float factors[kTile];
+    std::fill_n(factors, kTile, 1.0f);
 
     lists_.for_each_tile(list, [&](Range places, Range next) {
       const Index count = places.size();
-      const RowView keys = gather(call_.key, rows.example, places), values = gather(call_.value, rows.example, places);
-      if (!next.empty() && !call_.is_latent) prefetcher_.enqueue(gather(call_.value, rows.example, next), next.size());
-      if (!next.empty()) prefetcher_.enqueue(gather(call_.key, rows.example, next), next.size());
+      push(next);
 
       // S = Q K^T and dP = dO V^T, then P and dS in their place
-      multiply_transposed(weights_, queries_, heads, keys, count, scale_of(rows), true);
-      pack_rhs(key_rows_, keys, count);
-      multiply_transposed(d_scores_, d_outputs_, heads, values, count, 1, !call_.is_latent);
+      queries_.multiply(weights_, keys_, scale);
+      d_outputs_.multiply(d_scores_, values_, 1);
       gradient_.apply(ListTile(rows.example, heads, count), softmax_, weights_, d_scores_);
 
       // dQ += dS K
-      gemm(d_queries_, untransposed(pack_along_keys(d_scores_, heads, count, pack_buffer_)), key_rows_,
-           {heads, call_.key.width, count}, add(pass_.gradients.d_query_omits_scale ? 1 : scale_of(rows)), prefetcher_);
+      add_weighted_rows(d_queries_, factors, pack_along_keys(d_scores_, heads, count, pack_buffer_), heads, keys_);
       keep(kept_weights_.from(list * words_, places.begin - first), weights_, heads, count);
       keep(kept_d_scores_.from(list * words_, places.begin - first), d_scores_, heads, count);
-      prefetcher_.issue_all();
     });
-    store_rows(rows.in(pass_.gradients.d_query), d_queries_, heads);
-  }
-
-  // result = scale * lhs @ source^T, rounded exactly as the forward pass rounds Q K^T. Unless `is_new`, `source` has
-  // the first features of the last call's.
-  void multiply_transposed(Panel result, Panel lhs, Index rows, RowView source, Index count, float scale, bool is_new) {
-    if (uses_skinny_qk(call_, 1)) return skinny_qk_of_tile(result, lhs, rows, {source, count}, scale);
-    if (is_new) pack_rhs_transposed(transposed_, source, count);
-    gemm(result, untransposed(lhs), transposed_, {rows, count, source.width}, assign(scale), prefetcher_);
+    if (!pass_.gradients.d_query_omits_scale) std::fill_n(factors, heads, scale);
+    store_rows(rows.in(pass_.gradients.d_query), d_queries_, heads, factors);
   }
 
   // Packs a tile into `kept`, as the left operand of a GEMM that contracts the heads.
@@ -139,22 +139,24 @@ class SparseBackwardItem {
   }
 
   void add_to_sums(Index share, const TensorView& sums, Panel by_key, Panel by_feature, Index width, bool is_scaled) {
-    const RowView all = sums.from(rows_of(0).example, key_head_, 0);
-    for (Index list = 0; list < steps_.size(); ++list) {
-      const TileRows rows = rows_of(list);
+    // All the steps' rows are listed first, so that the prefetches run on from one step to the next.
+    float** rows = destinations_;
+    for (Index list = 0, example = rows_of(0).example; list < steps_.size(); ++list) {
       const Range places = lists_.places(list, share);
-      const Index first = lists_.places(list).begin;
-      for (Index place = places.begin; place < places.end; place += kTile) {
-        const Range tile = Range{place, place + kTile} & places;
-        Range next = tile.end < places.end      ? Range{tile.end, places.end}
-                     : list + 1 < steps_.size() ? lists_.places(list + 1, share)
-                                                : Range{};
-        if (!next.empty()) sums_prefetcher_.enqueue(gather(sums, rows.example, next), std::min(next.size(), kTile));
-        gemm({all.row<float>(0), sums.width}, transposed(by_key.from(list * words_, place - first)),
-             by_feature.from(list * words_), {tile.size(), width, rows.size()},
-             scatter_add(lists_.slots() + place, is_scaled ? scale_of(rows) : 1), sums_prefetcher_);
-        sums_prefetcher_.issue_all();
-      }
+      const RowView own = lists_.gather(sums, example, key_head_, places.begin);
+      for (Index j = 0; j < places.size(); ++j) *rows++ = own.row<float>(j);
+      rows = std::fill_n(rows, round_up(places.size(), kScatteredRows) - places.size(), spare_row_);
+    }
+    std::fill_n(rows, kScatterLookAhead, spare_row_);
+
+    rows = destinations_;
+    for (Index list = 0; list < steps_.size(); ++list) {
+      const Range places = lists_.places(list, share);
+      if (places.empty()) continue;
+      const TileRows step = rows_of(list);
+      add_to_rows(rows, places.size(), width, by_key.from(list * words_, places.begin - lists_.places(list).begin),
+                  by_feature.from(list * words_), step.size(), is_scaled ? scale_of(step) : 1);
+      rows += round_up(places.size(), kScatteredRows);
     }
   }
 
@@ -166,13 +168,14 @@ class SparseBackwardItem {
   const Index words_;  // The rows that a step has in each of the panels that are kept.
   KeyLists lists_;     // One for each step.
   const Panel kept_weights_, kept_d_scores_, kept_queries_, kept_d_outputs_;
-  const Panel queries_, d_outputs_, transposed_, key_rows_, d_queries_, weights_, d_scores_, pack_buffer_;
+  InterleavedRows queries_, d_outputs_;
+  GatheredTile keys_, values_;
+  const Panel d_queries_, weights_, d_scores_, pack_buffer_;
+  float* const spare_row_;  // It takes what is added beyond the end of a share.
+  float** const destinations_;
   LearnedSums learned_sums_;
   SoftmaxGradient softmax_;
   ScoreGradient gradient_;
-  Prefetcher prefetcher_{getenv("AP") ? atoi(getenv("AP")) : 2},
-      sums_prefetcher_{getenv("BP") ? atoi(getenv("BP")) : 1};
-  [[maybe_unused]] GemmScope gemm_scope_;
 };
 
 void run_sparse_backward(const BackwardCall& pass, const Workers& workers) {
@@ -184,9 +187,8 @@ void run_sparse_backward(const BackwardCall& pass, const Workers& workers) {
 
   const double cost = plan.sparse.cost(5);
   const Index jobs = d_key.examples.count * call.key_heads;
-  const BlockPartition blocks(plan.steps(),
-                              (getenv("RB") ? atoi(getenv("RB")) << 10 : call.resident_bytes) / plan.bytes_per_step(),
-                              jobs, workers.threads_for(cost));
+  const BlockPartition blocks(plan.steps(), call.resident_bytes / plan.bytes_per_step(), jobs,
+                              workers.threads_for(cost));
   std::vector<Progress> progress(jobs * blocks.count);
   workers.run(jobs * blocks.count, cost, [&](Index number, Scratch& scratch) {
     const ProgressGuard guard = {&progress[number]};

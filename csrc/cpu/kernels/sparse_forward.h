@@ -2,10 +2,12 @@
 // group as the tile's rows.
 #pragma once
 
+#include "cpu/kernels/gathered_gemm.h"
 #include "cpu/kernels/key_lists.h"
-#include "cpu/kernels/packed_heads.h"
 #include "cpu/kernels/recompute.h"
 #include "cpu/kernels/scheduling.h"
+#include "cpu/kernels/softmax.h"
+#include "cpu/kernels/stored_kv.h"
 
 namespace jax_attn::cpu {
 namespace {
@@ -39,26 +41,42 @@ class SparseForwardItem {
 
   // Attends with up to one tile of `heads`.
   void run(Range heads, Scratch scratch) const {
-    const ScoreOptions& options = pass_.sparse.options;
+    const ScoreTransform& score_transform = pass_.sparse.options.score_transform;
     const Index rows = heads.size();
-    PackedHeads tile(call_, options, example_, heads, 1, {call_, example_, 0, lists_.slots()}, scratch);
+    InterleavedRows queries(call_.query.width, scratch);
+    GatheredTile keys(call_.key, scratch), values(call_.value, scratch);
+    const auto push = [&](Range places) {
+      keys.push(gather(call_.key, places), places.size()), values.push(gather(call_.value, places), places.size());
+    };
+    const Panel scores = Panel::allocate_tile(scratch), pack_buffer = Panel::allocate_tile(scratch);
     const OnlineSoftmax softmax =
         OnlineSoftmax::allocate(scratch, kTile, call_.value.width, pass_.epilogue.needs_rounded_sums());
     // A list's weights are known only at its end, so all its tiles of scores are kept until then.
-    const Index kept_rows = round_up(rows, kExpInterleave);
-    const Panel kept =
-        Panel::allocate_tile(scratch, returns_weights() * kept_rows * ceil_div(pass_.sparse.capacity, kTile));
+    const Index kept_rows = returns_weights() * round_up(rows, kExpInterleave);
+    const Panel kept = Panel::allocate_tile(scratch, kept_rows * ceil_div(pass_.sparse.capacity, kTile));
 
+    push(lists_.first_tile(0));
     for (Index query = queries_.begin; query < queries_.end; ++query) {
       const Index list = query - queries_.begin, first = lists_.places(list).begin;
-      pack_lhs(tile.queries(), call_.query.across_heads(example_, heads.begin, query), rows);
+      queries.pack(call_.query.across_heads(example_, heads.begin, query), rows);
       softmax.reset(rows);
       lists_.for_each_tile(list, [&](Range places, Range next) {
-        const Panel scores = tile.compute_scores(places, next);
-        options.score_transform.apply(ListTile(example_, rows, places.size()), scores);
-        if (returns_weights()) std::copy(scores[0], scores[rows], kept[(places.begin - first) / kTile * kept_rows]);
-        tile.update_softmax(softmax);
-        tile.add_values(softmax);
+        const Index count = places.size();
+        push(next);
+        queries.multiply(scores, keys, score_transform.scale_of(example_));
+        apply_scales(call_.key_scales, places, next, scores, rows);
+        score_transform.apply(ListTile(example_, rows, count), scores);
+        std::copy_n(scores.data, kept_rows * kTile, kept[(places.begin - first) / kTile * kept_rows]);
+
+        float row_scale[kTile];
+        Panel weights =
+            softmax.update(scores.data, rows, count, row_scale, call_.value_scales.data ? Panel{} : pack_buffer);
+        if (call_.value_scales.data) {
+          apply_scales(call_.value_scales, places, next, scores, rows);
+          weights = pack_along_keys(scores, rows, count, pack_buffer);
+        }
+        if (softmax.rounded_sums.data) add_to_row_sums(softmax.rounded_sums, weights, rows, count, row_scale);
+        add_weighted_rows(softmax.output_accumulator, row_scale, weights, rows, values);
       });
       for (Index row = 0; row < rows; ++row)
         pass_.epilogue.write(softmax.from(row), example_, heads.begin + row, {query, query + 1});
@@ -68,6 +86,18 @@ class SparseForwardItem {
 
  private:
   bool returns_weights() const { return pass_.entry_weights.data; }
+  RowView gather(const TensorView& source, Range places) const {
+    return lists_.gather(source, example_, key_head_, places.begin);
+  }
+
+  // Multiplies a tile by a quantised cache's scales for the keys or the values, and prefetches the next tile's.
+  void apply_scales(const TensorView& scales, Range places, Range next, Panel tile, Index rows) const {
+    if (!scales.data) return;
+    float factors[kTile];
+    gather_scales({factors, kTile}, {gather(scales, places), places.size()});
+    scale_columns(tile, rows, places.size(), factors);
+    for (Index j = 0; j < next.size(); ++j) prefetch<Cache::kL1>(gather(scales, next).row<float>(j), 0);
+  }
 
   // `scores` has one tile of `tile_rows` after the other.
   void add_entry_weights(Range heads, Index query, Panel scores, Index tile_rows) const {

@@ -15,17 +15,26 @@ void scale_columns(Panel panel, Index rows, Index columns, const float* factors)
   }
 }
 
+// Writes one row of the tile `to` for each head, with the scale of key j in column j, and zeros after the last.
+void gather_scales(Panel to, const HeadRows& scales) {
+  const RowView first_head = scales.first_head;
+  const Index count = scales.count, heads = scales.heads, head_stride = scales.head_stride / sizeof(float);
+  if (count < kTile) clear(to, heads);
+  for (Index j = 0; j < count; ++j) {
+    const float* from = first_head.row<float>(j);
+    for (Index head = 0; head < heads; ++head) to.data[head * kTile + j] = from[head * head_stride];
+  }
+}
+
 class KvTile {
  public:
   // `window_start` is the leftmost key in the window of the example's first query. No query sees a key before it.
-  // With `chosen_slots`, "key j" is instead the one in slot `chosen_slots[j]`.
-  KvTile(const Call& call, Index example, Index window_start, const std::int32_t* chosen_slots)
-      : call_(call), example_(example), window_start_(window_start), chosen_slots_(chosen_slots) {}
+  KvTile(const Call& call, Index example, Index window_start)
+      : call_(call), example_(example), window_start_(window_start) {}
 
   // Points this object at `keys`, which span at most one tile, and looks up their slots.
   void locate(Range keys) {
     keys_ = keys;
-    if (chosen_slots_) return void(std::copy_n(chosen_slots_ + keys.begin, keys.size(), slots_));
     call_.pages.find_slots(example_, keys, slots_);
 
     // Pages before the window may have been freed and may hold NaN, which a weight of 0 would not keep out. So those
@@ -54,27 +63,17 @@ class KvTile {
   void prefetch_scales(const TensorView& scales) const {
     if (!scales.data || keys_.empty()) return;
     const RowView scale_rows_view = rows(scales, 0, keys_.begin);
-    const Index keys_per_line =
-        chosen_slots_ ? 1 : std::max<Index>(kCacheLineBytes / std::max<Index>(scale_rows_view.stride, 1), 1);
+    const Index keys_per_line = std::max<Index>(kCacheLineBytes / std::max<Index>(scale_rows_view.stride, 1), 1);
     for (Index j = 0; j < keys_.size(); j += keys_per_line) prefetch<Cache::kL1>(scale_rows_view.row<float>(j), 0);
   }
 
-  // Writes one row of the tile `to` for each of `heads`, with the scale of key j in column j, and zeros after the last.
   void read_scales(Panel to, const TensorView& scales, Range heads) const {
-    if (!scales.data) return;
-    const RowView first_head = rows(scales, heads.begin, keys_.begin);
-    const Index count = keys_.size(), head_count = heads.size(), head_stride = scales.head_stride / sizeof(float);
-    if (count < kTile) clear(to, head_count);
-    for (Index j = 0; j < count; ++j) {
-      const float* from = first_head.row<float>(j);
-      for (Index head = 0; head < head_count; ++head) to.data[head * kTile + j] = from[head * head_stride];
-    }
+    if (scales.data) gather_scales(to, rows(scales, heads));
   }
 
  private:
   const Call& call_;
   const Index example_, window_start_;
-  const std::int32_t* const chosen_slots_;
   Range keys_;
   std::int32_t slots_[kTile];
 };
@@ -82,8 +81,8 @@ class KvTile {
 // Holds the tile that a kernel is working on, and the next one, which is being prefetched.
 class KvTileIterator {
  public:
-  KvTileIterator(const Call& call, Index example, Index window_start, const std::int32_t* chosen_slots = nullptr)
-      : tiles_{{call, example, window_start, chosen_slots}, {call, example, window_start, chosen_slots}} {}
+  KvTileIterator(const Call& call, Index example, Index window_start)
+      : tiles_{{call, example, window_start}, {call, example, window_start}} {}
 
   const KvTile& current() const { return tiles_[current_]; }
   const KvTile& next() const { return tiles_[!current_]; }

@@ -33,9 +33,9 @@ void microkernel(const Panel& result, const LhsOperand& lhs, const Panel& rhs, R
       }
     }
 
-    update.apply([&, result, update](auto combine) INLINE_LAMBDA {
-      UNROLLED for (int r = 0; r < kRows; ++r) {
-        float* const to = result[update.result_row(row + r)];
+    float* to = result[row];
+    update.apply([&, stride = result.stride](auto combine) INLINE_LAMBDA {
+      UNROLLED for (int r = 0; r < kRows; ++r, to += stride) {
         UNROLLED for (int v = 0; v < kVectors; ++v)
             store(to + v * kLanes, combine(accumulators[r][v], to + v * kLanes, row + r));
       }

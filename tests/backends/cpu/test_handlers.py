@@ -9,6 +9,7 @@ import pytest
 from jax_attn._backends.cpu import backend as cpu
 from support import derivatives
 from support.harness import make_inputs, run
+from support.sparse import sparse_inputs
 
 FORWARD, TANGENT, BACKWARD = (f"jax_attn_cpu_{name}" for name in ("forward", "tangent", "backward"))
 INPUTS = make_inputs(2, 20, 24, heads=4, key_heads=2, dim=8, dtype=np.float16) | {
@@ -29,6 +30,7 @@ INPUTS = make_inputs(2, 20, 24, heads=4, key_heads=2, dim=8, dtype=np.float16) |
     "dropout_rng": jax.random.key(0),
     "d_log_sum_exp": np.zeros((2, 20, 4), np.float32),
 }
+SPARSE = sparse_inputs(2, 20, 24, heads=4, key_heads=2, count=5, dim=8, dtype=np.float16) | {"return_weights": True}
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +41,7 @@ def calls():
     def recording(target, results):
         def call(*inputs, **attributes):
             is_second = target == BACKWARD and "directions" in attributes["names"]
-            found["second" if is_second else target] = (
+            found["second" if is_second else "sparse " * ("indices" in attributes["names"]) + target] = (
                 [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs],
                 results,
                 attributes,
@@ -51,13 +53,14 @@ def calls():
     with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices("cpu")[0]):
         patch.setattr(cpu, "ffi_call", recording)
         run(INPUTS)
+        run(SPARSE)
         derivatives.run(INPUTS | {"scale": 0.5}, ["jvp-of-vjp"])
     return found
 
 
 def invoke(target, inputs, results, attributes):
     arrays = [np.zeros(x.shape, x.dtype) for x in inputs]
-    target = BACKWARD if target == "second" else target
+    target = BACKWARD if target == "second" else target.removeprefix("sparse ")
     return jax.block_until_ready(jax.ffi.ffi_call(target, results)(*arrays, **attributes))
 
 
@@ -77,7 +80,7 @@ CHANGES = {
 @pytest.mark.parametrize(
     "change", ["size", *(pytest.param(name, marks=pytest.mark.sweep) for name in ("rank", "dtype"))]
 )
-@pytest.mark.parametrize("target", [FORWARD, TANGENT, BACKWARD, "second"])
+@pytest.mark.parametrize("target", [FORWARD, TANGENT, BACKWARD, "second", f"sparse {FORWARD}", f"sparse {BACKWARD}"])
 def test_each_wrong_buffer_is_refused(calls, target, change):
     inputs, results, attributes = calls[target]
     invoke(target, inputs, results, attributes)
