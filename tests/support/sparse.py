@@ -66,6 +66,9 @@ def random_sparse_case(seed, dtypes):
         dtype=pick(*dtypes),
         seed=seed,
     )
+    if 1 in (inputs["key"].shape[1], inputs["indices"].shape[-1] * block_size):
+        # With one key, float32's dQ and dK are rounding noise: a known limit of docs/reference/accuracy.md.
+        inputs |= {name: inputs[name].astype(dtypes[0]) for name in ("query", "key", "value", "d_output")}
     options = every_sparse_option(inputs, seed) | {"reproducible": True, "precise_gradients": False}
     inputs |= {name: x for name, x in options.items() if rng.random() < 0.4 and "segment" not in name}
     inputs |= {name: x for name, x in options.items() if "segment" in name} if pick(0, 0, 1) else {}

@@ -29,7 +29,7 @@ from jax_attn._core.sharding.partition_plan import PartitionPlan, Splits, leadin
 from jax_attn._extension import native
 from jax_attn._problem import MeshAxes, Operand, Runner, Signature
 from jax_attn._problem.meshes import NO_MESH, input_avals, keeping_float64, output_avals, without_shardings
-from jax_attn._problem.operands import QUERY
+from jax_attn._problem.operands import KEY, QUERY
 
 
 def lower(
@@ -78,11 +78,15 @@ def _propagation_rule(
     config = signature.config
     common = config.sizes_of(QUERY, inputs[signature.inputs.index(QUERY)].shape)
     del common["d"]
+    key_heads = config.sizes_of(KEY, inputs[signature.inputs.index(KEY)].shape)["k"]
 
     def factors(operand: Operand, aval: ShapedArray) -> ArrayMapping:
         labels = ("n" if label == "k" else label for label in config.axis_labels(operand, aval.ndim))
-        pairs = zip(labels, aval.shape, strict=True)
-        return ArrayMapping(*(x if size == common.get(x) else f"{operand.wrt.name}_{x}" for x, size in pairs))
+        pairs = list(zip(labels, aval.shape, strict=True))
+        names = (x if size == common.get(x) else f"{operand.wrt.name}_{x}" for x, size in pairs)
+        if "c" in operand.axes and ("n", key_heads) in pairs:  # Lists of keys follow the heads of those keys.
+            names = (name.replace(f"{operand.name}_n", f"{KEY.name}_n") for name in names)
+        return ArrayMapping(*names)
 
     device_order = [ArrayMapping("device_order")] * (len(inputs) - len(signature.inputs))
     of_inputs = (*map(factors, signature.inputs, inputs), *device_order)

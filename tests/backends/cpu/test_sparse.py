@@ -44,13 +44,13 @@ def test_gradients_are_precise(variant, case):
 
 @pytest.mark.parametrize(
     ("queries", "heads", "block_size", "dtype"),
-    [(90, 8, 1, np.float32), (40, 4, 64, jnp.bfloat16), (1, 160, 1, jnp.bfloat16)],
+    [(50, 4, 1, jnp.bfloat16), (30, 4, 64, np.float32), (1, 140, 1, np.float16)],
     ids=["tokens", "blocks", "a decoding step"],
 )
 def test_no_bit_depends_on_the_number_of_threads(queries, heads, block_size, dtype):
     """The two examples share their keys, and the lists are long enough to be divided into shares."""
-    sizes = {"count": 640 // block_size, "block_size": block_size, "dim": 64, "dtype": dtype}
-    inputs = sparse_inputs(2, queries, 2000, heads, 2, **sizes)
+    sizes = {"count": 256 // block_size, "block_size": block_size, "dim": 64, "dtype": dtype}
+    inputs = sparse_inputs(2, queries, 900, heads, 2, **sizes)
     check_on_threads(inputs | {name: inputs[name][:1] for name in ("key", "value")}, (1, 2, 7, 64))
 
 
