@@ -12,7 +12,7 @@
 namespace jax_attn::cpu {
 
 // A work item's temporary memory. Each thread reuses its allocations from call to call. Their sizes depend on the head
-// dims, and do not grow with the sequence lengths.
+// dims and on the length of a list of chosen keys, and do not grow with the sequence lengths.
 class Scratch {
  public:
   // The memory is uninitialised, aligned to a cache line, and valid until the work item ends.
