@@ -340,6 +340,16 @@ OperandTable Call::table(const char* name) const {
   return {found->data, found->dtype, shape[0], shape[1], entries, example_starts};
 }
 
+TensorView Call::key_lists(const char* name, DType dtype) const {
+  require_present(name);
+  const Argument& found = *find(name);
+  require(found.dtype == dtype, name, "has the wrong dtype");
+  require_rank(found, 4);
+  const Shape shape = query_layout_.to_batch_major(found.shape);
+  require(shape[1] == query_axis_ && shape[2] == key_heads, name, "has the wrong shape");
+  return view_of(found, shape, query_layout_);
+}
+
 void Call::require_present(const char* name) const { require(find(name), name, "is missing"); }
 
 void Call::require_all_read() const {

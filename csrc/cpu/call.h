@@ -308,6 +308,9 @@ class Call {
 
   OperandTable table(const char* name) const;
 
+  // An array that must be present, with a list for each query and key head: [B,T,K,count] in the query's layout.
+  TensorView key_lists(const char* name, DType dtype) const;
+
   TensorView output() const;
 
   // The float32 sums of a 16-bit dQ. They are heads-first in every layout, so that a tile's rows are adjacent.

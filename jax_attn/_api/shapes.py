@@ -8,18 +8,18 @@ from jax_attn._api import checks, integers
 from jax_attn._api.integers import IntegerArray
 from jax_attn._core.sharding import explicit
 from jax_attn._problem import Arrays, CallShape, Layout, MeshAxes
-from jax_attn._problem.operands import QUERY
+from jax_attn._problem.operands import KEY, QUERY, VALUE
 
 
 def checked_inputs(given: Arrays, layout: Layout) -> Arrays:
-    """Returns the query, key and value with the same number of batch axes, which is at least one."""
+    """Returns the query, the key and any value with the same number of batch axes, which is at least one."""
     for operand, x in given.items():
         if not jnp.issubdtype(x.dtype, jnp.floating):
             raise TypeError(
                 f"`{operand.name}` must have a floating-point dtype, got {x.dtype}. Cast it, say to float32."
             )
         if x.dtype != (dtype := given[QUERY].dtype):
-            raise TypeError(f"`{operand.name}` is {x.dtype} but `query` is {dtype}. Cast all three to one dtype.")
+            raise TypeError(f"`{operand.name}` is {x.dtype} but `query` is {dtype}. Cast them all to one dtype.")
         shape = (1, *x.shape)  # As in `jax.nn`, a batch-major array may lack any of its leading axes.
         if x.ndim < (1 if layout is Layout.BATCH_MAJOR else 3) or 0 in (shape[layout.head_axis], shape[-1]):
             raise ValueError(
@@ -31,7 +31,7 @@ def checked_inputs(given: Arrays, layout: Layout) -> Arrays:
         operand: x if x.ndim == rank else jnp.expand_dims(x, range(first, first + rank - x.ndim))
         for operand, x in given.items()
     }
-    query, key, value = (x.shape for x in arrays.values())
+    query, key, value = (x.shape for x in (arrays[QUERY], arrays[KEY], arrays.get(VALUE, arrays[KEY])))
     length, heads = layout.length_axis, layout.head_axis
 
     def require(holds: bool, need: str) -> None:

@@ -85,7 +85,7 @@ class Blockwise(Backend):
         wanted = problem.config.results
         config, arrays = problem.config.without(OutputRemainder), reference.gather_examples(problem, arrays)
         if config.find(ChosenKeys):
-            results = in_whole_rows(config, arrays, _tilings(problem, {})[0], reference.forward)
+            results = in_whole_rows(config, arrays, _tilings(problem, {})[0], _upcast_forward)
             results |= rows.split_output(results[OUTPUT], problem.dtype)
             return {result: results[result] for result in wanted}
 
@@ -128,15 +128,19 @@ def _global_totals(problem: Problem, totals: Arrays) -> list[Operand]:
     return [operand for operand in totals if not set("ts") & set(problem.config.axes_of(operand))]
 
 
+def _upcast_forward(config: Config, arrays: Arrays) -> Arrays:
+    return reference.forward(config, upcast(arrays))
+
+
 def in_whole_rows(config: Config, arrays: Arrays, queries: Tiling, run: Callable[[Config, Arrays], Arrays]) -> Arrays:
     """Calls `run` on blocks that have all the keys of their queries, so that nothing is merged."""
 
     def one_block(number: Array, totals: Arrays) -> Arrays:
         first = queries.first(number)
-        block = upcast(blocks.cut(config, arrays, "t", first, queries.size))
+        block = blocks.cut(config, arrays, "t", first, queries.size)
         return blocks.paste(config, totals, "t", first, run(*config.at_block(block, first, 0)))
 
-    shapes = jax.eval_shape(lambda arrays: run(config, upcast(arrays)), arrays)
+    shapes = jax.eval_shape(lambda arrays: run(config, arrays), arrays)
     return jax.lax.fori_loop(0, queries.count, one_block, jax.tree.map(jnp.zeros_like, shapes))
 
 
@@ -169,7 +173,7 @@ def _over_blocks(
     Every block adds to the `long_sums`, so each row of blocks is summed apart, which loses fewer bits.
     """
     config, (queries, keys) = problem.config, _tilings(problem, totals)
-    is_wanted = _may_be_visible(config, arrays, queries, keys)
+    is_wanted = may_be_visible(config, arrays, queries, keys)
 
     def within(axis: Tiling, number: Array, arrays: Arrays, totals: Arrays, body: Callable[..., Arrays]) -> Arrays:
         first = axis.first(number)
@@ -195,7 +199,7 @@ def _over_blocks(
     return blocks.loop_where(is_wanted.any(axis=1), step, totals)
 
 
-def _may_be_visible(config: Config, arrays: Arrays, queries: Tiling, keys: Tiling) -> Array:
+def may_be_visible(config: Config, arrays: Arrays, queries: Tiling, keys: Tiling) -> Array:
     """[query blocks, key blocks]: whether any example or head may see a score there. A dense mask is not read."""
     config = config.filter_options(lambda option: not any(operand.is_large for operand in option.operands))
     arrays = dict(arrays)
