@@ -12,6 +12,8 @@ void bind(pybind11::module_ module) {
   module.attr("forward") = pybind11::capsule(reinterpret_cast<void*>(forward_handler));
   module.attr("tangent") = pybind11::capsule(reinterpret_cast<void*>(tangent_handler));
   module.attr("backward") = pybind11::capsule(reinterpret_cast<void*>(backward_handler));
+  module.attr("ranking") = pybind11::capsule(reinterpret_cast<void*>(ranking_handler));
+  module.attr("ranking_derivative") = pybind11::capsule(reinterpret_cast<void*>(ranking_derivative_handler));
   module.attr("scatter") = pybind11::capsule(reinterpret_cast<void*>(scatter_handler));
   module.attr("SHORT_QUERY") = Call::kShortQuery;
   module.attr("RESIDENT_BYTES") = Call::kResidentBytes;

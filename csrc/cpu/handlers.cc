@@ -96,6 +96,16 @@ void derivative_pass(const Call& call, const Workers& workers) {
   (variant_for(call).*kPass)(call, workers);
 }
 
+// Without a ReLU, a group's queries are summed before the product, and that sum does not fit bfloat16.
+void ranking(const Call& call, const Workers& workers) {
+  const bool fits_bfloat16 = call.fits_bfloat16() && (call.constant("relu", 0) || call.group_size() == 1);
+  choose_variant({fits_bfloat16, false, false}, -1).ranking(call, workers);
+}
+
+void ranking_derivative(const Call& call, const Workers& workers) {
+  choose_variant({false, false, false}, -1).ranking_derivative(call, workers);
+}
+
 template <Pass kPass>
 ffi::Error run_and_catch(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
                          ffi::Dictionary attributes) {
@@ -136,6 +146,8 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
 XLA_FFI_Error* forward_handler(XLA_FFI_CallFrame* frame) { return handle<forward>(frame); }
 XLA_FFI_Error* tangent_handler(XLA_FFI_CallFrame* frame) { return handle<derivative_pass<&Variant::tangent>>(frame); }
 XLA_FFI_Error* backward_handler(XLA_FFI_CallFrame* frame) { return handle<derivative_pass<&Variant::backward>>(frame); }
+XLA_FFI_Error* ranking_handler(XLA_FFI_CallFrame* frame) { return handle<ranking>(frame); }
+XLA_FFI_Error* ranking_derivative_handler(XLA_FFI_CallFrame* frame) { return handle<ranking_derivative>(frame); }
 
 void assume_threads(Index threads) { assumed_threads = threads; }
 

@@ -17,6 +17,7 @@ struct Variant {
   const char* name;
   bool takes_all_dtypes;  // If not, it takes only calls that fit bfloat16.
   Pass forward, decode, tangent, backward;
+  Pass ranking, ranking_derivative;  // For `top_keys`. The second is null unless it takes all dtypes.
 };
 
 // Each is defined by one compilation of kernels/variant.cc.

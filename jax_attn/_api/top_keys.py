@@ -42,6 +42,7 @@ class RankingOptions(TypedDict, total=False):
 
 
 OPTIONS = tuple(RankingOptions.__annotations__)
+_OWN_ARGUMENTS = ("query", "key", "count", "weights", "relu", "block_size")
 
 
 def top_keys(
@@ -59,6 +60,9 @@ def top_keys(
     For each key head, a key's score is the sum over that head's query heads of `weights * relu(query . key)`, with no
     scale. With both `weights` and `relu`, that is the indexer of DeepSeek's sparse attention (DSA). See
     [Sparse attention][sparse-attention].
+
+    On a CPU, kernels do all of it. On a GPU a kernel computes the scores of a chunk of queries at a time, `lax.top_k`
+    selects among them, and the derivatives are plain JAX.
 
     A score of NaN ranks above every number, so it shows first in `scores`. A key whose score is -inf is never chosen.
     A key that the masks hide has no effect, even if it holds NaN.
@@ -84,6 +88,7 @@ def top_keys(
     Raises:
         ValueError: If an argument has a wrong shape or value.
         TypeError: If an argument has a wrong type or dtype, or is not one of the options above.
+        NotImplementedError: If the `implementation` that was named cannot serve the call.
     """
     given = dict(locals())
     return eager_calls.run(_rank, **(given.pop("masks") | given))
@@ -104,41 +109,46 @@ def _run(config: Config, output_spec: OutputSpec, arrays: Arrays) -> tuple[Array
     return indices.squeeze(added), results[BEST_SCORES].squeeze(added)
 
 
-_SIGNATURE = inspect.signature(top_keys)
+def prepare_call(*positional: object, **named: object) -> PreparedCall:
+    """Checks the arguments of a call of `top_keys`, without running it."""
+    bound = inspect.signature(top_keys).bind(*positional, **named)
+    bound.apply_defaults()
+    return _prepare({**bound.arguments.pop("masks"), **bound.arguments})
 
 
 def _prepare(given: Mapping[str, object]) -> PreparedCall:
-    options = {name: x for name, x in given.items() if name not in _SIGNATURE.parameters}
+    options = {name: x for name, x in given.items() if name not in _OWN_ARGUMENTS}
     if unknown := options.keys() - OPTIONS:
         raise TypeError(f"`top_keys` takes no `{min(unknown)}`. Its options are {', '.join(OPTIONS)}.")
     rest = with_defaults(None, None, None, scale=1.0, precise_gradients=False, **options)
     layout = checks.layout(rest["time_major"], rest["heads_first"])
     query, key = (checks.array(name, given[name]) for name in ("query", "key"))
-    inputs = shapes.checked_inputs({QUERY: query, KEY: key, VALUE: key}, layout)
+    inputs = shapes.checked_inputs({QUERY: query, KEY: key}, layout)
     inputs[VALUE] = jax.lax.stop_gradient(inputs[KEY])
     call_shape = shapes.call_shape(inputs[QUERY], inputs[KEY], layout)
-    config, arrays, output_spec = arguments.prepare_options(rest, inputs, call_shape, _read_ranking(given, call_shape))
-    output_spec = replace(output_spec, added_axes=inputs[QUERY].ndim - query.ndim)
-    return PreparedCall(replace(config.without(Scale), winners=()), arrays, output_spec)
+    added_axes = inputs[QUERY].ndim - query.ndim
+    ranking = _read_ranking(given, call_shape, added_axes)
+    config, arrays, output_spec = arguments.prepare_options(rest, inputs, call_shape, ranking)
+    return PreparedCall(replace(config.without(Scale), winners=()), arrays, replace(output_spec, added_axes=added_axes))
 
 
-def _read_ranking(given: Mapping[str, object], call: CallShape) -> OptionValues:
+def _read_ranking(given: Mapping[str, object], call: CallShape, added_axes: int) -> OptionValues:
     count = checks.integer("count", given["count"])
     if not 0 <= count <= integers.INT32.max:
-        raise ValueError(f"`count` is the number of entries in a list, so it cannot be negative or huge; got {count}.")
+        raise ValueError(f"`count` is the number of entries in a list, from 0 to 2**31 - 1; got {count}.")
     options: OptionValues = {TopKeys(count, sparse.read_block_size(given["block_size"], call)): ()}
     if checks.flag("relu", given["relu"]):
         options[Relu()] = ()
     if given["weights"] is not None:
-        options[HeadWeights()] = (_read_weights(given["weights"], jnp.ndim(given["query"]), call),)
+        options[HeadWeights()] = (_read_weights(given["weights"], call, added_axes),)
     return options
 
 
-def _read_weights(value: object, query_rank: int, call: CallShape) -> Array:
+def _read_weights(value: object, call: CallShape, added_axes: int) -> Array:
     """Returns them as [*B,N,T]. They broadcast against the query as it was given, which may lack its batch axis."""
     weights, layout = checks.real_array("weights", value), call.layout
     full = layout.shape(call.batch, call.queries, call.heads, 1)[:-1]
-    added = range(layout.batch_axis, layout.batch_axis + len(full) + 1 - query_rank)
+    added = range(layout.batch_axis, layout.batch_axis + added_axes)
     needed = tuple(size for axis, size in enumerate(full) if axis not in added)
     axes = f"[{', '.join(layout.ordered('batch', 'q_len', 'heads'))}]"
     weights = weights.reshape(checks.broadcastable("weights", weights.shape, needed, axes))

@@ -39,8 +39,8 @@ def remat_policy(primitive: Primitive, *args: object, **params: object) -> bool:
     """A `jax.checkpoint` policy that saves attention's results, so that the backward pass does not recompute them.
 
     Do not call it. Pass it, as in `jax.checkpoint(layer, policy=jax_attn.remat_policy)`. It saves the output, the
-    softmax statistics, and the extra array that `precise_gradients` needs. To combine it with another policy, use
-    `jax.checkpoint_policies.save_from_both_policies`.
+    softmax statistics, and the extra array that `precise_gradients` needs; and the results of `top_keys`. To combine it
+    with another policy, use `jax.checkpoint_policies.save_from_both_policies`.
     """
     return _save_only_attention(primitive, *args, **params)
 
@@ -133,7 +133,7 @@ def _transpose(cotangents: Sequence[Any], *inputs: Any, signature: Signature) ->
     nonzero = {each: x for each, x in zip(signature.outputs, cotangents, strict=True) if not isinstance(x, ad.Zero)}
     arrays = dict(zip(signature.inputs, inputs, strict=True))
     avals = {each: arrays.pop(each).aval for each in signature.inputs if ad.is_undefined_primal(arrays[each])}
-    if isinstance(signature.pass_, FactorPass) and nonzero:
+    if isinstance(signature.pass_, FactorPass):
         found = ranking_derivatives.transpose_of_factor_pass(signature.config, arrays, avals, nonzero)
         return [found.get(operand) for operand in signature.inputs]
     term = Term.create(primitive.wrapping(signature.composite), signature.config, arrays)

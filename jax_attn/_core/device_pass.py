@@ -38,6 +38,7 @@ def runner_for(target: Target, gate: Gate | None = None) -> Runner:
         if isinstance(pass_, TangentPass) and OUTPUT in arrays:  # Kernels give only the sums: see `TangentPass`.
             return rows.normalise_tangents(run(config, pass_, rows.drop_output(arrays)), arrays, config.layout)
 
+        assert isinstance(pass_, TangentPass | BackwardPass)  # ranking.py runs the others.
         from_rows = _derivatives_from_rows(config, pass_, arrays)
         if isinstance(pass_, BackwardPass):
             pass_ = BackwardPass(tuple(operand for operand in pass_.wrt if operand.gradient not in from_rows))

@@ -1,8 +1,8 @@
 """Attention as a JAX primitive, with its abstract evaluation, batching and lowering rules.
 
-`attention_p` stands for one whole pass: forward, tangent or backward. It lowers to `per_device_p` on each device's
-shard, and that lowers to an implementation. A `Signature` says which array is which and what its axes mean, so no rule
-here knows any option.
+`attention_p` stands for one whole pass: forward, tangent, backward, or one of `top_keys`. It lowers to `per_device_p`
+on each device's shard, and that lowers to an implementation. A `Signature` says which array is which and what its axes
+mean, so no rule here knows any option.
 """
 
 import functools
@@ -87,10 +87,8 @@ def lowering_for(platform: str | None) -> Callable[..., Sequence[ir.Value]]:
     def rule(ctx: mlir.LoweringRuleContext, *values: ir.Value, signature: Signature) -> Sequence[ir.Value]:
         others = [name for name in ctx.platforms or ctx.module_context.platforms if name not in ("cpu", "cuda")]
         target = choice.target_of(platform or others[0], signature.config)
-        if isinstance(signature.pass_, TopKeysPass):
-            runner = ranking.runner_for(target)
-        else:
-            runner = device_pass.runner_for(target, first_use.gate_for(target, signature.config))
+        runner_for = ranking.runner_for if isinstance(signature.pass_, TopKeysPass) else device_pass.runner_for
+        runner = runner_for(target, first_use.gate_for(target, signature.config))
         with meshes.keeping_float64(meshes.input_avals(ctx)):
             return mlir.lower_fun(signature.flat(runner))(ctx, *values)
 

@@ -64,6 +64,8 @@ def jvp_of_factor_pass(config: Config, arrays: Arrays, tangents: Arrays) -> Arra
 
 def transpose_of_factor_pass(config: Config, arrays: Arrays, avals: Avals, cotangents: Arrays) -> Arrays:
     """The cotangent of the result takes the result's place among the factors, and the linear factor is left out."""
+    if not cotangents:
+        return {}
     found = _run_factor_pass(config, arrays | cotangents)
     return {factor: terms.as_cotangent(found[factor], aval) for factor, aval in avals.items()}
 

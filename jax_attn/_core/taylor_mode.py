@@ -27,8 +27,15 @@ def _series(primals_in: Sequence[Array], series_in: Sequence[Sequence[Array]], *
     for _ in series_in[0]:
         curve = functools.partial(_with_next_derivative, curve)
     results, *derivatives = curve(jnp.zeros(()))
-    terms = [[x / math.factorial(order) for x in each] for order, each in enumerate(derivatives, 1)]
+    terms = [[_coefficient(x, order) for x in each] for order, each in enumerate(derivatives, 1)]
     return results, [list(of_one_result) for of_one_result in zip(*terms, strict=True)]
+
+
+def _coefficient(derivative: Array, order: int) -> Array:
+    """That of an integer result, such as the indices of `top_keys`, is 0."""
+    if derivative.dtype == jax.dtypes.float0:
+        return jnp.zeros(derivative.shape, jnp.int32)
+    return derivative / math.factorial(order)
 
 
 def _polynomial(coefficients: Sequence[Array], time: Array) -> Array:

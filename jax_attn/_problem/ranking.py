@@ -72,6 +72,9 @@ class Factors(Option):
     operands: tuple[Operand, ...] = ()  # type: ignore[misc]
     argument = "a derivative of `top_keys`"
 
+    def constants(self) -> dict[str, np.generic]:
+        return {"missing_factor": np.int32(FACTORS.index(self.missing))}
+
     @property
     def missing(self) -> Operand:
         return next(factor for factor in FACTORS if factor not in self.operands)

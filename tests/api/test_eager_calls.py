@@ -102,6 +102,16 @@ def varlen(n, *bounds, **options):
     return jax_attn.varlen_attention(*[normal(n, 8, 2, 8)] * 3, *bounds, is_causal=True, **options)
 
 
+def sparse(n):
+    indices = np.random.default_rng(n).integers(-1, 4, (2, 8, 1, 3))
+    return jax_attn.sparse_attention(*[normal(n, 2, 8, 2, 8)] * 3, indices, block_size=2, return_weights=True)
+
+
+def ranked(x, n):
+    options = {"relu": True, "block_size": 2, "is_causal": True, "key_value_seq_lengths": [8, n]}
+    return jax_attn.top_keys(x, x, 3, weights=normal(n, 2, 8, 2), **options)
+
+
 def places(n, ragged):
     rows = {"query_starts": np.array([0, n, 4])} if ragged else {"query_seq_lengths": [2, n % 2]}
     return {"page_table": np.array([[n, 3], [4, 5]]), "key_value_seq_lengths": [n + 4, 6], "layer": n % 2} | rows
@@ -165,6 +175,11 @@ CASES = {
     "varlen_attention": {
         "": (lambda n: varlen(n, [0, n, 7]),),
         "functions": (lambda n: varlen(n, [0, n, 7], [0, 4, 8], **functions(normal(n, 2, 8), n)), slow),
+    },
+    "sparse_attention": {"": (sparse,)},
+    "top_keys": {
+        "": (lambda n: ranked(normal(n, 2, 8, 2, 8), n),),
+        "grad": (lambda n: jax.grad(lambda x: ranked(x, n)[1].max())(normal(n, 2, 8, 2, 8)), slow),
     },
     "append_to_pages": {
         "bfloat16": (lambda n: append(n, BF16),),

@@ -14,7 +14,7 @@ def test_the_public_names():
         *("dot_product_attention", "explain", "use_implementation", "remat_policy", "merge_attention", "alibi_slopes"),
         *("flax_attention_fn", "ring_attention", "to_zigzag", "from_zigzag", "tune"),
         *("paged_attention", "append_to_pages", "CacheSpec", "KVCache", "apply_rope", "patch"),
-        *("varlen_attention", "PassCost"),
+        *("varlen_attention", "PassCost", "sparse_attention", "top_keys"),
         *("AttentionResult", "Explanation", "Patch", "PatchedCall", "fuse", "Fused", "FusedSite", "FuseReport"),
     }
     assert set(jax_attn.__all__) == promised

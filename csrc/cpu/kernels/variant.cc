@@ -80,6 +80,10 @@ PRAGMA(GCC target(FEATURES))
 #include "cpu/kernels/sparse_forward.h"
 #include "cpu/kernels/tangent.h"
 #include "cpu/kernels/tiny.h"
+#include "cpu/kernels/top_keys.h"
+#ifndef JAX_ATTN_BF16_DOT
+#include "cpu/kernels/top_keys_derivative.h"
+#endif
 
 namespace jax_attn::cpu {
 namespace {
@@ -100,10 +104,15 @@ void backward(const Call& call, const Workers& workers) {
   (call.is_tiny() && !shares_keys ? run_tiny_backward : run_backward)(pass, workers);
 }
 
+#ifdef JAX_ATTN_BF16_DOT
+constexpr Pass run_ranking_derivative = nullptr;
+#endif
+
 }  // namespace
 
 constinit const Variant VARIANT = {
-    EXPANDED_AND_QUOTED(VARIANT), kTakesAllDtypes, forward, run_decode, run_tangent, backward};
+    EXPANDED_AND_QUOTED(VARIANT), kTakesAllDtypes, forward, run_decode, run_tangent, backward, run_ranking,
+    run_ranking_derivative};
 
 }  // namespace jax_attn::cpu
 

@@ -30,6 +30,7 @@ from jax_attn._extension import native
 from jax_attn._problem import MeshAxes, Operand, Runner, Signature
 from jax_attn._problem.meshes import NO_MESH, input_avals, keeping_float64, output_avals, without_shardings
 from jax_attn._problem.operands import KEY, QUERY
+from jax_attn._problem.ranking import KEY_FACTOR
 
 
 def lower(
@@ -84,7 +85,7 @@ def _propagation_rule(
         labels = ("n" if label == "k" else label for label in config.axis_labels(operand, aval.ndim))
         pairs = list(zip(labels, aval.shape, strict=True))
         names = (x if size == common.get(x) else f"{operand.wrt.name}_{x}" for x, size in pairs)
-        if "c" in operand.axes and ("n", key_heads) in pairs:  # Lists of keys follow the heads of those keys.
+        if ("c" in operand.axes or operand == KEY_FACTOR) and ("n", key_heads) in pairs:  # They follow the keys' heads.
             names = (name.replace(f"{operand.name}_n", f"{KEY.name}_n") for name in names)
         return ArrayMapping(*names)
 
@@ -135,7 +136,7 @@ class _Partitioner:
 
     def placeholder(self, *_: Array) -> tuple[Array, ...]:
         """JAX traces it for the results' types. What runs is the function that `partition` returns."""
-        return tuple(jnp.full(aval.shape, jnp.nan, aval.dtype) for aval in self.result_types)
+        return tuple(jnp.full(x.shape, -1 if x.dtype == np.int32 else jnp.nan, x.dtype) for x in self.result_types)
 
     def result_shardings(
         self, _: object, operands: Sequence[jax.ShapeDtypeStruct], results: Sequence[jax.ShapeDtypeStruct]

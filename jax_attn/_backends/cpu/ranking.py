@@ -1,0 +1,22 @@
+"""`top_keys` on the CPU: each pass is one FFI call, into csrc/cpu/kernels/top_keys.h or top_keys_derivative.h."""
+
+import jax
+from jax import ShapeDtypeStruct
+
+from jax_attn._backends.cpu.backend import _call
+from jax_attn._backends.cpu.programs import PassPrograms
+from jax_attn._extension import native
+from jax_attn._problem import Arrays, Problem
+from jax_attn._problem.passes import FACTOR, RANKING, TopKeysPass
+
+for _pass, _handler in ((RANKING, native.cpu.ranking), (FACTOR, native.cpu.ranking_derivative)):
+    jax.ffi.register_ffi_target(f"jax_attn_cpu_{_pass.name}", _handler, platform="cpu")
+
+
+def run(problem: Problem, pass_: TopKeysPass, arrays: Arrays) -> Arrays:
+    config = problem.config
+    results = {
+        result: ShapeDtypeStruct(config.full_shape(result, arrays), config.result_dtype(result, problem.dtype))
+        for result in pass_.results(config)
+    }
+    return _call(pass_, problem, PassPrograms(problem), arrays, results)
