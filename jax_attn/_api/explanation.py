@@ -11,7 +11,7 @@ import numpy as np
 from jax_attn._api.arguments import PreparedCall
 from jax_attn._api.costs import costs_of, describe_costs
 from jax_attn._backends.backend import Backend
-from jax_attn._core import choice, shared_keys, tuned, tuning_file
+from jax_attn._core import choice, ranking, shared_keys, tuned, tuning_file
 from jax_attn._core.sharding.partition_plan import PartitionPlan, Splits, leading_operands, splits_in
 from jax_attn._core.tuned import KernelChoice
 from jax_attn._core.verification.status import pass_status
@@ -21,6 +21,7 @@ from jax_attn._problem.cost import PassCost
 from jax_attn._problem.masks import DENSE_MASK
 from jax_attn._problem.operands import INPUTS
 from jax_attn._problem.passes import BACKWARD, FORWARD, TANGENT
+from jax_attn._problem.ranking import TopKeys
 from jax_attn._problem.scores import BIAS
 from jax_attn._problem.storage import Storage
 
@@ -39,7 +40,7 @@ class Explanation:
             whether they have been verified on this GPU. The last lines give the `costs`.
         passed_over: For each other implementation, the reason why it is not used.
         costs: The FLOPs and bytes of the `"forward"` pass and, if the call can be differentiated, of the `"backward"`
-            pass. It is empty if a size is symbolic.
+            pass. It is empty if a size is symbolic, and for `top_keys`.
     """
 
     implementation: str | None
@@ -70,6 +71,8 @@ def explain_call(
         target = choice.target_of("cuda" if config.arch else _default_platform(), config)
         shard_config, shard_shapes = _one_shard(config, arrays, given)
         shard = Problem.create(shard_config, target, shard_shapes)
+        if config.find(TopKeys):
+            return _explain_ranking(shard)
         costs = costs_of(Problem.create(config, target, arrays), shard, _passes_of(config), given)
         found = _explain(shard)
         return replace(found, details=(*found.details, *describe_costs(costs, given)), costs=costs)
@@ -145,6 +148,14 @@ def _explain(whole: Problem) -> Explanation:
     for kernel in kernels.values() if chosen else ():
         passed_over.pop(kernel.backend.name, None)
     return Explanation(chosen, str(problem.target), tuple(details), passed_over, {})
+
+
+def _explain_ranking(call: Problem) -> Explanation:
+    backend, asked = ranking.best(call), call.config.implementation
+    chosen, details = (backend.name, ranking.describe(call, backend)) if backend else (None, [])
+    not_preferred = f"`implementation={asked!r}` was asked for" if asked else f"{chosen} is preferred"
+    passed_over = {name: not_preferred for name in choice.BACKENDS if name != chosen} | ranking.refusals(call)
+    return Explanation(chosen, str(call.target), tuple(details), passed_over, {})
 
 
 def _of_other_derivatives(call: Problem, backend: Backend) -> list[str]:

@@ -28,6 +28,7 @@ ONLY_ON_SM80 = (
     "test_decoding_masks.py",
     "test_highest_precision.py",
     "test_sparse.py",
+    "test_top_keys.py",
     "test_wide_heads.py",
     "test_the_first_page_of_a_window_is_needed",
     "test_a_pool_under_appends_frees_rewinds_and_reuse",

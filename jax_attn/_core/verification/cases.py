@@ -40,6 +40,10 @@ class SampleCase:
     inputs: HostArrays  # The sample's arrays, and the forward pass's results where the kernel takes those.
     expected: HostArrays
 
+    @property
+    def description(self) -> str:
+        return self.sample.spec.scenario.value
+
     def deviation_of(self, got: HostArrays) -> Deviation:
         spec, dtype = self.sample.spec, comparison.coarsest_dtype(self.sample.problem)
         worst = comparison.worst_deviation(

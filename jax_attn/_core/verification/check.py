@@ -18,15 +18,17 @@ import numpy as np
 from jax_attn._backends.cuda import verdicts
 from jax_attn._backends.cuda.plan import find_launches
 from jax_attn._backends.cuda.verdicts import Outcome, Verdict
-from jax_attn._core.verification import comparison
+from jax_attn._core.verification import comparison, key_scores
 from jax_attn._core.verification.cases import SampleCase, cases_for, input_shapes
 from jax_attn._core.verification.sample_specs import HostArrays, SampleSpec, sample_specs
 from jax_attn._problem import Arrays, Problem, Shapes
 from jax_attn._problem.kernel_use import KernelUse
 from jax_attn._problem.operands import sum_to
+from jax_attn._problem.passes import RankingPass
 
 Result = TypeVar("Result")
 Executable = Callable[[Arrays], Arrays]
+Case = SampleCase | key_scores.KeyScoresCase
 
 _OUT_OF_MEMORY = ("resource_exhausted", "out of memory", "out_of_memory", "can't allocate memory", "alloc_failed")
 _one_at_a_time = threading.Lock()  # So that a fault is blamed on the kernel that caused it.
@@ -38,9 +40,12 @@ def check(kernel: KernelUse, gpu: jax.Device, before_launch: Callable[[], None])
         with ThreadPoolExecutor() as pool:
             if refusal := kernel.is_cudnn and pool.submit(_refusal_at_full_size, kernel, gpu).result():
                 return Verdict(kernel.name, Outcome.REFUSED, f"could not be built for this call: {refusal}")
-            specs = sample_specs(kernel)
-            work = [(pool.submit(_compile_sample, spec, gpu), pool.submit(_cases, spec)) for spec in specs]
-            runs = [(executable.result(), case) for executable, cases in work for case in cases.result()]
+            if isinstance(kernel.pass_, RankingPass):
+                runs = pool.submit(_key_scores_runs, kernel, gpu).result()
+            else:
+                specs = sample_specs(kernel)
+                work = [(pool.submit(_compile_sample, spec, gpu), pool.submit(_cases, spec)) for spec in specs]
+                runs = [(executable.result(), case) for executable, cases in work for case in cases.result()]
         with _one_at_a_time:
             _in_background(_wait_for_queued_work, gpu).result()  # Or the user's own work would look like a hang.
             before_launch()
@@ -96,6 +101,15 @@ def _compile_sample(spec: SampleSpec, gpu: jax.Device) -> Executable:
     return executable
 
 
+@_default_settings()
+def _key_scores_runs(kernel: KernelUse, gpu: jax.Device) -> list[tuple[Executable, Case]]:
+    cases = key_scores.cases_for(kernel)
+    executable, digests = _compile(functools.partial(kernel.run, cases[0].problem), cases[0].inputs, gpu)
+    if digests != [kernel.digest]:
+        raise RuntimeError("its sample selects another kernel")
+    return [(executable, case) for case in cases]
+
+
 def _run_kernel(kernel: KernelUse, problem: Problem, arrays: Arrays) -> Arrays:
     results = kernel.run(problem, arrays)
     # A kernel may leave the gradient of a shared operand unsummed.
@@ -115,7 +129,7 @@ def _wait_for_queued_work(gpu: jax.Device) -> None:
 _increment = jax.jit(lambda x: x + 1)
 
 
-def _verdict_in_time(kernel: KernelUse, gpu: jax.Device, runs: list[tuple[Executable, SampleCase]]) -> Verdict:
+def _verdict_in_time(kernel: KernelUse, gpu: jax.Device, runs: list[tuple[Executable, Case]]) -> Verdict:
     deviations = []
     for executable, case in runs:
         running = _in_background(_run, executable, case, gpu)
@@ -132,13 +146,13 @@ def _verdict_in_time(kernel: KernelUse, gpu: jax.Device, runs: list[tuple[Execut
 
         deviations.append(deviation := case.deviation_of(running.result()))
         if deviation.is_wrong:
-            where = f"on a sample with {case.sample.spec.scenario.value}"
+            where = f"on a sample with {case.description}"
             return Verdict(kernel.name, Outcome.WRONG, f"gave wrong results: {deviation}, {where}")
     return Verdict(kernel.name, Outcome.PASSED, f"passed: {max(deviations, key=comparison.Deviation.severity)}")
 
 
 @_default_settings()
-def _run(executable: Executable, case: SampleCase, gpu: jax.Device) -> HostArrays:
+def _run(executable: Executable, case: Case, gpu: jax.Device) -> HostArrays:
     return jax.device_get(executable(jax.device_put(case.inputs, gpu)))
 
 
