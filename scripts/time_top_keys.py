@@ -54,15 +54,17 @@ def chunked(case: Case, query: Array, key: Array, weights: Array) -> tuple[Array
     def one_chunk(keys: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         queries, weights, positions = chunk
 
-        def terms(rows: Array, weights: Array) -> Array:
-            products = jnp.einsum("rd,sd->rs", rows, keys, preferred_element_type=jnp.float32)
-            return jax.nn.relu(products) * weights[:, None]
+        def products(rows: Array) -> Array:
+            return jax.nn.relu(jnp.einsum("...d,sd->...s", rows, keys, preferred_element_type=jnp.float32))
+
+        def add_head(total: Array, head: tuple[Array, Array]) -> tuple[Array, None]:
+            return total + products(head[0]) * head[1][:, None], None
 
         if len(queries) == 1:
-            scores = terms(queries[0], weights[0]).sum(axis=0, keepdims=True)
+            scores = jnp.einsum("ths,th->ts", products(queries), weights)
         else:
-            zeros, by_head = jnp.zeros((len(queries), len(keys))), (queries.swapaxes(0, 1), weights.T)
-            scores, _ = jax.lax.scan(lambda total, head: (total + terms(*head), None), zeros, by_head)
+            by_head = (queries.swapaxes(0, 1), weights.T)
+            scores, _ = jax.lax.scan(add_head, jnp.zeros((len(queries), len(keys))), by_head)
         scores = jnp.where(jnp.arange(len(keys)) <= positions[:, None], scores, -jnp.inf)
         scores, indices = jax.lax.top_k(scores.reshape(len(scores), -1, case.block_size).max(axis=-1), case.count)
         return jnp.where(scores == -jnp.inf, -1, indices), scores
