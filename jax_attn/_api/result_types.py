@@ -1,4 +1,4 @@
-"""The overloads of every function and method whose result depends on `return_residual` and `return_max_logit`."""
+"""The overloads of every function and method whose result depends on its `return_*` flags."""
 # mypy: disable-error-code="overload-overlap"
 
 from collections.abc import Callable, Sequence
@@ -19,6 +19,16 @@ _Owner = TypeVar("_Owner")
 class AttentionCallable(Protocol[_P]):
     """Returns an array, unless a flag asks for more. Only a call without flags has its other arguments checked."""
 
+    @overload  # mypy types a `functools.partial` by the first overload, so that one must return an array.
+    def __call__(
+        self, *_: object, return_weights: _No, return_residual: _No = False, return_max_logit: _No = False, **__: object
+    ) -> Array: ...
+    @overload
+    def __call__(self, *_: object, return_weights: _Yes, return_residual: _No = False, **__: object) -> _Pair: ...
+    @overload
+    def __call__(self, *_: object, return_weights: _Yes, return_residual: _Yes, **__: object) -> _Triple: ...
+    @overload
+    def __call__(self, *_: object, return_weights: bool, **__: object) -> AttentionResult: ...
     @overload
     def __call__(self, *_: object, return_residual: _No, return_max_logit: _No = False, **__: object) -> Array: ...
     @overload

@@ -77,9 +77,10 @@ def align_with_results(
     per_example: Array, results: Sequence[Array], layout: Layout, has_max_logit: bool
 ) -> list[Array]:
     """Reshapes a [*batch] array to broadcast against each of attention's results."""
-    axes_after_batch = [3 - layout.batch_axis, 2 - layout.batch_axis][: len(results)]  # Output and log-sum-exp.
+    batch_end = results[0].ndim - (3 - layout.batch_axis)  # The log-sum-exp and weights begin with the output's axes.
+    axes_after_batch = [x.ndim - batch_end for x in results]
     if has_max_logit:
-        axes_after_batch[len(results) - 1 :] = [1]
+        axes_after_batch[-1] = 1
     pairs = zip(results, axes_after_batch, strict=True)
     return [per_example.reshape(((1,) * x.ndim + per_example.shape + (1,) * after)[-x.ndim :]) for x, after in pairs]
 

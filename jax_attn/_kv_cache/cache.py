@@ -1,9 +1,9 @@
 """The public KV cache."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
-from typing import Self, Unpack
+from typing import Self, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,20 @@ from jax.sharding import Sharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_attn._api import checks, eager_calls, integers
-from jax_attn._api.keywords import CommonOptions, Integers
+from jax_attn._api.defaults import Name
+from jax_attn._api.keywords import CommonOptions, Integers, Window
 from jax_attn._api.result_types import as_result, attention_method
 from jax_attn._api.running import AttentionResult
 from jax_attn._kv_cache import cross, operations, rolling
 from jax_attn._kv_cache.batch_layout import BatchLayout, checked_floats
 from jax_attn._kv_cache.layer_cache import Chunk, LayerCache, raise_if_known
 from jax_attn._kv_cache.page_table import checked_layer
+from jax_attn._kv_cache.sparse import ListOptions, checked_list_options
 from jax_attn._kv_cache.spec import CacheSpec, checked_dtype, checked_size, checked_spec, empty_variables
 from jax_attn._problem import Layout
 
 
-class AttendOptions(CommonOptions, total=False):
+class AttendOptions(CommonOptions, ListOptions, total=False):
     bias: ArrayLike | None
     mask: ArrayLike | None
     dropout_rate: float
@@ -31,6 +33,18 @@ class AttendOptions(CommonOptions, total=False):
     broadcast_dropout: bool
     return_residual: bool
     return_max_logit: bool
+
+
+class CacheRankingOptions(TypedDict, total=False):
+    weights: ArrayLike | None
+    relu: bool
+    block_size: int
+    query_offset: Integers | None
+    local_window_size: Window | None
+    query_seq_lengths: Integers | None
+    query_segment_ids: Integers | None
+    key_value_segment_ids: Integers | None
+    implementation: Name | None
 
 
 @jax.tree_util.register_dataclass
@@ -195,18 +209,78 @@ class KVCache:
                 `heads_first`, `causal_alignment` and `key_value_seq_lengths`, which the cache sets. The key axis of a
                 `mask` or `bias` must span the cache's capacity. A rolling cache requires `local_window_size`.
 
+                For a sparse step, which reads only the chosen keys, pass `indices`, and `block_size` or
+                `return_weights` if you need them. They are as in [`sparse_attention`][jax_attn.sparse_attention], and
+                allow only its options. Indices number a sequence's tokens, also in a paged cache. A rolling cache
+                takes none.
+
         Returns:
-            The same as `dot_product_attention`, in the query's dtype.
+            The same as `dot_product_attention`, or with `indices` as `sparse_attention`, in the query's dtype.
         """
-        known = AttendOptions.__annotations__.keys() - {"key_value_seq_lengths"}
-        if unknown := options.keys() - known:
-            raise TypeError(f"`KVCache.attend` takes no `{min(unknown)}`. Its options are {', '.join(sorted(known))}.")
+        _require_known("attend", options, AttendOptions.__annotations__.keys() - {"key_value_seq_lengths"})
+        checked = checked_list_options(options)
+        if "indices" in checked:
+            self._require_every_token("`indices`")
         given = {"self": self, "query": query, "is_causal": is_causal, "page_table": page_table, "layer": layer}
-        return eager_calls.run(KVCache._attend, **given, **options)
+        return eager_calls.run(KVCache._attend, **given, **checked)
 
     def _attend(
         self, query: ArrayLike, is_causal: object, page_table: object, layer: object, **options: object
     ) -> AttentionResult:
+        cache, query, chunk, given, is_invalid = self._locate_queries(query, is_causal, page_table, layer, options)
+        return as_result(operations.attend_to_cache(cache, query, chunk, given, is_invalid=is_invalid))
+
+    def top_keys(
+        self,
+        query: ArrayLike,
+        count: int,
+        *,
+        is_causal: bool | None = None,
+        page_table: Integers | None = None,
+        layer: ArrayLike | None = None,
+        **options: Unpack[CacheRankingOptions],
+    ) -> tuple[Array, Array]:
+        """Finds the best cached keys for the newest tokens' queries. Call it after `append`.
+
+        Keep an indexer's keys in a cache of their own, and pass the indices that this returns to the main cache's
+        `attend`. With `CacheSpec(latent_dim=head_dim)`, that cache stores no values. See
+        [Sparse decoding][sparse-decoding].
+
+        The keys of a paged, quantized or stacked cache are first copied out, for the whole capacity of each sequence.
+        A rolling cache cannot be ranked.
+
+        Args:
+            query: The indexer's queries, `[batch, tokens, heads, head_dim]`. They are placed and padded as in `attend`.
+            count: How many entries each list has.
+            is_causal: The default is True, or False for a cross-attention cache.
+            page_table: The same table as for `append`.
+            layer: The same index as for `append`.
+            **options: Any option of [`top_keys`][jax_attn.top_keys] except `time_major`, `heads_first`,
+                `causal_alignment` and `key_value_seq_lengths`, which the cache sets.
+
+        Returns:
+            The indices and their scores, as from `top_keys`. Where `attend` would give NaN, the indices are -1 and the
+                scores are NaN.
+        """
+        _require_known("top_keys", options, CacheRankingOptions.__annotations__)
+        self._require_every_token("`top_keys`")
+        given = {"self": self, "query": query, "is_causal": is_causal, "page_table": page_table, "layer": layer}
+        return eager_calls.run(KVCache._top_keys, **given, count=count, **options)
+
+    def _top_keys(
+        self, query: ArrayLike, count: object, is_causal: object, page_table: object, layer: object, **options: object
+    ) -> tuple[Array, Array]:
+        cache, query, chunk, given, is_invalid = self._locate_queries(query, is_causal, page_table, layer, options)
+        return operations.rank_cached_keys(cache, query, chunk, given | {"count": count}, is_invalid)
+
+    def _require_every_token(self, name: str) -> None:
+        if self.spec.kind == "rolling":
+            raise ValueError(f"A rolling cache discards old tokens, so it cannot serve {name}. Use a dense one.")
+
+    def _locate_queries(
+        self, query: ArrayLike, is_causal: object, page_table: object, layer: object, options: Mapping[str, object]
+    ) -> tuple[LayerCache, Array, Chunk, dict[str, object], Array | bool]:
+        """Returns the layer's cache, the query, its place, the options that are set, and the invalid examples."""
         query, is_cross = self._checked_tokens("query", query, layer), self.spec.kind == "cross"
         given: dict[str, object] = {name: x for name, x in options.items() if x is not None} | self.layout.keywords
         given["is_causal"] = not is_cross if is_causal is None else checks.flag("is_causal", is_causal)
@@ -218,7 +292,7 @@ class KVCache:
         if is_cross:
             cross.require_query_positions(given)
         chunk, is_invalid = _chunk_of_queries(cache, cache.axes.length(query), given)
-        return as_result(operations.attend_to_cache(cache, query, chunk, given, is_invalid=is_invalid))
+        return cache, query, chunk, given, is_invalid
 
     def truncate(self, lengths: Integers) -> Self:
         """Returns a new cache in which the sequences are shortened, in every layer. No key or value is copied.
@@ -260,6 +334,11 @@ def select_layer(
         )
     index = None if layer is None else _checked_stack_layer(layer_name, layer, cache.variables)
     return LayerCache(cache.spec, axes, cache.variables | cache.last_chunk, index, table)
+
+
+def _require_known(method: str, options: Mapping[str, object], known: Collection[str]) -> None:
+    if unknown := options.keys() - known:
+        raise TypeError(f"`KVCache.{method}` takes no `{min(unknown)}`. Its options are {', '.join(sorted(known))}.")
 
 
 def _checked_stack_layer(name: str, layer: object, variables: dict[str, Array]) -> Array:

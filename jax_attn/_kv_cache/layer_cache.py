@@ -46,10 +46,14 @@ class LayerCache:
         return tuple(self.variables[name] for name in buffer_names(self.spec))
 
     @property
+    def has_plain_keys(self) -> bool:
+        """Whether the first buffer is an ordinary array of keys: not paged, stacked or quantised."""
+        return self.layer is None and self.page_table is None and SCALES[0] not in self.variables
+
+    @property
     def is_plain(self) -> bool:
         """Whether the buffers are ordinary keys and values, which any attention function can take."""
-        is_whole = self.layer is None and self.page_table is None
-        return is_whole and SCALES[0] not in self.variables and self.spec.latent_dim is None
+        return self.has_plain_keys and self.spec.latent_dim is None
 
     @property
     def capacity(self) -> int:

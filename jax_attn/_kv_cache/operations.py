@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_attn._api import arguments, checks, shapes
+from jax_attn._api import arguments, checks, shapes, sparse
 from jax_attn._api.arguments import PreparedCall
 from jax_attn._api.attention import dot_product_attention, with_defaults
 from jax_attn._api.running import run_call
-from jax_attn._kv_cache import cross, dense, rolling
+from jax_attn._api.top_keys import top_keys
+from jax_attn._kv_cache import blocks, cross, dense, rolling
 from jax_attn._kv_cache.batch_layout import align_with_results
-from jax_attn._kv_cache.layer_cache import Chunk, LayerCache, raise_if_known
+from jax_attn._kv_cache.layer_cache import CacheRead, Chunk, LayerCache, raise_if_known
+from jax_attn._kv_cache.sparse import LIST_OPTIONS
 from jax_attn._kv_cache.spec import SCALES
 from jax_attn._problem import Layout, Option, storage
 from jax_attn._problem.operands import KEY, QUERY, VALUE
@@ -39,7 +41,8 @@ def attend_to_buffers(cache: LayerCache, query: Array, options: Mapping[str, Any
     """Runs jax_attn's kernels on the buffers where they lie, with `options` that describe the whole cache."""
     layout, key, value = cache.axes.layout, cache.buffers[0], cache.buffers[-1]
     if cache.is_plain:
-        return jax.tree.leaves(dot_product_attention(query, key, value, **options))
+        attention = sparse.sparse_attention if "indices" in options else dot_product_attention
+        return jax.tree.leaves(attention(query, key, value, **options))
 
     def with_batch_axis(x: Array) -> Array:
         if cache.page_table is not None:
@@ -52,7 +55,7 @@ def attend_to_buffers(cache: LayerCache, query: Array, options: Mapping[str, Any
     if cache.spec.latent_dim is not None:
         stored = stored._replace(value=cache.spec.latent_dim, value_scales=stored.key_scales)
     query = query if cache.axes.batch else jnp.expand_dims(query, layout.batch_axis)
-    config, arrays, output_spec = stored.prepare_call(query, with_defaults(None, None, None, **options))
+    config, arrays, output_spec = stored.prepare_call(query, options)
     return jax.tree.leaves(run_call(config, replace(output_spec, added_axes=int(not cache.axes.batch)), arrays))
 
 
@@ -66,9 +69,33 @@ def attend_to_cache(
 ) -> list[Array]:
     """Returns the output and whatever else `options` ask for, with NaN for each example that the cache cannot serve.
 
-    `options` are those of `dot_product_attention` that are not None. The cache already holds the chunk's keys.
-    `kernel` does the attention itself, and `is_invalid` flags further examples that are to get NaN.
+    `options` are those of `dot_product_attention`, or `LIST_OPTIONS`, that are not None. The cache already holds the
+    chunk's keys. `kernel` does the attention itself, and `is_invalid` flags further examples that are to get NaN.
     """
+    over_cache, is_unserved = _read(cache, query, chunk, options)
+    output, *statistics = kernel(cache, _in_stored_dtype(cache, query), over_cache)
+    results, has_max_logit = [output.astype(query.dtype), *statistics], bool(options.get("return_max_logit"))
+    flags = align_with_results(is_unserved | is_invalid, results, cache.axes.layout, has_max_logit)
+    return [jnp.where(flag, jnp.nan, x) for flag, x in zip(flags, results, strict=True)]
+
+
+def rank_cached_keys(
+    cache: LayerCache, query: Array, chunk: Chunk, options: Mapping[str, object], is_invalid: Array | bool
+) -> tuple[Array, Array]:
+    """As `attend_to_cache`, for `top_keys`. An example that the cache cannot serve gets empty lists, scored NaN."""
+    over_cache, is_unserved = _read(cache, query, chunk, options)
+    if cache.has_plain_keys:
+        query, key = _in_stored_dtype(cache, query), cache.buffers[0]
+    else:
+        cache = replace(cache, variables=blocks.refusing_derivatives(cache.variables))
+        key = blocks.read_key_block(cache, 0, cache.capacity, query)
+    indices, scores = cast(Callable[..., tuple[Array, Array]], top_keys)(query, key, **over_cache)
+    (flag,) = align_with_results(is_unserved | is_invalid, [scores], cache.axes.layout, has_max_logit=False)
+    return jnp.where(flag, -1, indices), jnp.where(flag, jnp.nan, scores)
+
+
+def _read(cache: LayerCache, query: Array, chunk: Chunk, options: Mapping[str, object]) -> CacheRead:
+    is_invalid: Array | bool = False
     if "query_segment_ids" in options and "key_value_segment_ids" not in options:
         raise ValueError("The cache keeps no segment ids. Pass `key_value_segment_ids`, one for each of its slots.")
     if cache.spec.kind != "cross":
@@ -81,13 +108,13 @@ def attend_to_cache(
     if isinstance(chunk.query_lengths, Array):
         options = {**options, "query_seq_lengths": chunk.query_lengths}
     over_cache, is_unserved = _READERS[cache.spec.kind](cache, query, chunk, options)
+    return over_cache, is_unserved | is_invalid
 
-    # Casting the query costs next to nothing; casting the cache would cost its whole capacity.
+
+def _in_stored_dtype(cache: LayerCache, query: Array) -> Array:
+    """Casting the query costs next to nothing; casting the cache would cost its whole capacity."""
     stored = cache.buffers[0].dtype
-    output, *statistics = kernel(cache, query.astype(stored) if stored.itemsize > 1 else query, over_cache)
-    results, has_max_logit = [output.astype(query.dtype), *statistics], bool(options.get("return_max_logit"))
-    flags = align_with_results(is_unserved | is_invalid, results, cache.axes.layout, has_max_logit)
-    return [jnp.where(flag, jnp.nan, x) for flag, x in zip(flags, results, strict=True)]
+    return query.astype(stored) if stored.itemsize > 1 else query
 
 
 class StoredKV(NamedTuple):
@@ -105,8 +132,9 @@ class StoredKV(NamedTuple):
     page_size: int
     query_starts: Array | None = None  # [B], for a varlen query of [1, tokens, N, D].
 
-    def prepare_call(self, query: Array, given: Mapping[str, Any]) -> PreparedCall:
-        """`given` has every other argument of `dot_product_attention`. The query has at least one batch axis."""
+    def prepare_call(self, query: Array, keywords: Mapping[str, object]) -> PreparedCall:
+        """`keywords` are those of `dot_product_attention`, or `LIST_OPTIONS`. The query has at least one batch axis."""
+        given = with_defaults(None, None, None, **{name: x for name, x in keywords.items() if name not in LIST_OPTIONS})
         layout = checks.layout(given["time_major"], given["heads_first"])
         sizes = shapes.call_shape(query, query, layout)
         key_heads, key_dim = self.key.shape[layout.head_axis if self.page_table is None else -2], self.key.shape[-1]
@@ -135,6 +163,8 @@ class StoredKV(NamedTuple):
         options |= {option: (x,) for option, x in operands.items() if x is not None}
         if isinstance(self.value, int):
             options[storage.Latent(self.value)] = ()
+        if "indices" in keywords:
+            options |= sparse.read_lists(keywords, sizes, key_heads)
         arrays = {QUERY: query, KEY: self.key, VALUE: self.key if isinstance(self.value, int) else self.value}
         return arguments.prepare_options(given, arrays, sizes, options)
 

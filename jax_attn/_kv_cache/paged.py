@@ -12,7 +12,6 @@ from jax.typing import ArrayLike
 
 from jax_attn._api import checks, eager_calls, integers
 from jax_attn._api.arguments import PreparedCall
-from jax_attn._api.attention import with_defaults
 from jax_attn._api.defaults import Name
 from jax_attn._api.keywords import Integers, MaskFunction, ScoreFunction, Window
 from jax_attn._api.result_types import as_result, attention_function
@@ -20,6 +19,7 @@ from jax_attn._api.running import AttentionResult, OutputSpec, as_one_program, r
 from jax_attn._kv_cache.batch_layout import checked_floats
 from jax_attn._kv_cache.operations import StoredKV, merge_page_axes
 from jax_attn._kv_cache.page_table import PagedBatch, PoolShape, require_valid_batch
+from jax_attn._kv_cache.sparse import ListOptions, checked_list_options
 from jax_attn._kv_cache.writer import quantise, write_tokens
 from jax_attn._problem import Arrays, Config, Layout, meshes
 from jax_attn._problem.masks import KEY_LENGTHS, LEFT_SIDES, Left
@@ -29,7 +29,7 @@ from jax_attn._problem.storage import STORED_DTYPES, KeyScales, ValueScales
 _LEAST_SCALE = np.finfo(np.float32).tiny
 
 
-class PagedOptions(TypedDict, total=False):
+class PagedOptions(ListOptions, total=False):
     scale: ArrayLike | None
     local_window_size: Window | None
     alibi_slopes: ArrayLike | Sequence[float] | None
@@ -88,8 +88,13 @@ def paged_attention(
             `local_window_size`, `alibi_slopes`, `logits_soft_cap`, `sinks`, `score_mod`, `mask_mod`,
             `batch_invariant`, `return_residual`, `implementation` and, without `query_starts`, `query_seq_lengths`.
 
+            Without `query_starts`, it also takes `indices`, `block_size` and `return_weights`, and then reads only the
+            chosen keys. They are as in [`sparse_attention`][jax_attn.sparse_attention], and allow only its options.
+            Indices number a sequence's tokens, and not the pool's slots.
+
     Returns:
-        The output, in the query's layout. With `return_residual`, a tuple of that and the float32 log-sum-exp.
+        The output, in the query's layout. With `return_residual` or `return_weights`, a tuple of that, the float32
+            log-sum-exp if asked for, and the entries' weights if asked for.
 
     Raises:
         ValueError: For an invalid page table, length, offset, layer or scale. If that value is traced, the affected
@@ -129,6 +134,9 @@ def _prepare_with_page_axes(given: Mapping[str, object]) -> tuple[PreparedCall, 
     known = PagedOptions.__annotations__
     if unknown := options.keys() - known.keys():
         raise TypeError(f"`paged_attention` takes no `{min(unknown)}`. Its options are {', '.join(known)}.")
+    options = checked_list_options(options)
+    if "indices" in options and given["query_starts"] is not None:
+        raise ValueError("`indices` cannot go with `query_starts`. Pad the queries, and pass `query_seq_lengths`.")
     query, key = checked_floats("query", given["query"]), _checked_pages("key_pages", given["key_pages"])
     pool = PoolShape.from_pages("key_pages", key, given["layer"] is not None)
     batch = PagedBatch.from_arguments("query", query, pool, given)
@@ -141,8 +149,8 @@ def _prepare_with_page_axes(given: Mapping[str, object]) -> tuple[PreparedCall, 
     stored = StoredKV(key, value, *scales, batch.layer, batch.page_table, pool.page_size, batch.starts)
     query = query if batch.starts is None else query[None]
     options |= {"key_value_seq_lengths": batch.lengths, "query_seq_lengths": batch.rows}
-    rest = with_defaults(query, None, None, is_causal=given["is_causal"], causal_alignment="bottom_right", **options)
-    return stored.prepare_call(query, rest), batch
+    options |= {"is_causal": given["is_causal"], "causal_alignment": "bottom_right"}
+    return stored.prepare_call(query, options), batch
 
 
 def _merge_pools(arrays: Arrays) -> Arrays:
@@ -190,11 +198,12 @@ def _fill_unserved_rows(results: list[Array], batch: PagedBatch, lookback: Array
         sequence, _, is_owned = batch.locate_rows(shape)
         is_served, is_wanted = is_owned & jnp.append(are_valid, False)[sequence], is_owned | batch.has_bad_starts.any()
 
-    def fill(x: Array, empty: float) -> Array:
+    def fill(x: Array) -> Array:
+        empty = 0.0 if x.ndim == results[0].ndim else -np.inf  # Only the log-sum-exp has an axis less.
         served, wanted = (jnp.expand_dims(each, range(len(shape), x.ndim)) for each in (is_served, is_wanted))
         return jnp.where(served, x, jnp.where(wanted, jnp.nan, empty).astype(x.dtype))
 
-    return tuple(map(fill, results, (0.0, -np.inf)))
+    return tuple(map(fill, results))
 
 
 class PageArguments(TypedDict):

@@ -13,9 +13,9 @@ def explain(
     """Says which implementation a call would use, and why the others would not be used. It compiles nothing.
 
     Pass the arguments that you would pass to `dot_product_attention`. With the keyword `page_table` they are those of
-    `paged_attention`, with the keyword `cu_seqlens_q` those of `varlen_attention`, and with the keyword `indices`
-    those of `sparse_attention`. With an integer in the third place, they are those of `top_keys`. Any array may be a
-    `jax.ShapeDtypeStruct`. For sharded arrays, the answer describes one device's shard.
+    `paged_attention`, with the keyword `cu_seqlens_q` those of `varlen_attention`, and otherwise with the keyword
+    `indices` those of `sparse_attention`. With an integer in the third place, they are those of `top_keys`. Any array
+    may be a `jax.ShapeDtypeStruct`. For sharded arrays, the answer describes one device's shard.
 
     Args:
         query: The call's query.
@@ -28,9 +28,9 @@ def explain(
     Returns:
         The answer. Print it, or read its fields.
     """
-    prepare = _prepare_paged_call if "page_table" in options else prepare_call
+    prepare = sparse.prepare_call if "indices" in options else prepare_call
+    prepare = _prepare_paged_call if "page_table" in options else prepare
     prepare = varlen.prepare if "cu_seqlens_q" in options else prepare
-    prepare = sparse.prepare_call if "indices" in options else prepare
     prepare = top_keys.prepare_call if isinstance(value, int) else prepare
     return explain_call(prepare, (query, key, value, *args), options, arch)
 

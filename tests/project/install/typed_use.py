@@ -28,6 +28,10 @@ def use_caches(x: Array, flag: bool) -> None:
     assert_type(cache.attend(x, return_residual=True), tuple[Array, Array])
     assert_type(cache.attend(x, return_residual=True, return_max_logit=True), tuple[Array, Array, Array])
     assert_type(cache.attend(x, return_residual=flag), Array | tuple[Array, ...])
+    indices, _ = cache.top_keys(x, 4, relu=True)
+    assert_type(cache.attend(x, indices=indices), Array)
+    assert_type(cache.attend(x, indices=indices, return_weights=True), tuple[Array, Array])
+    assert_type(cache.attend(x, indices=indices, return_weights=True, return_residual=True), tuple[Array, Array, Array])
 
     assert_type(jax_attn.paged_attention(x, x, x, page_table=x, key_value_seq_lengths=x), Array)
     both = jax_attn.paged_attention(x, x, x, page_table=x, key_value_seq_lengths=x, return_residual=True)
