@@ -18,7 +18,7 @@ RADIUS = 3  # In pixels, for neighbourhood attention over a square image.
 BUCKETS = 32  # The number of distance buckets in T5's relative bias.
 
 Tensor = TypeVar("Tensor", np.ndarray, Array)  # PyTorch's tensors work too.
-Task = Literal["forward", "forward+backward", "training step", DerivativeTask]
+Task = Literal["forward", "forward+backward", "training step", "top keys", DerivativeTask]
 Mask = Literal["padding", "window", "packed", "packed-dense", "part-filled", "prefix", "neighbourhood", "uneven"]
 
 
@@ -46,11 +46,13 @@ class Case:
     relative_bias: bool = False  # T5's learned relative bias, with the gradient of its table.
     page_size: int | None = None
     cache_dtype: str | None = None  # The dtype of quantised pages, which have a scale for each token and head.
-    latent: bool = False  # Whether the paged values are part of the keys, as in MLA.
+    latent: bool = False  # Whether the values are part of the keys, as in MLA.
     layers: int | None = None  # Times a decoding step of this many modules, each with its own KV cache.
     scanned: bool = False  # Whether those layers run under a `scan`.
     shared_bias: bool = False  # A [1,N,T,S] bias, with its gradient.
     document: int | None = None  # The length of packed documents, if not the default.
+    chosen: int | None = None  # How many keys each query's list has room for, in sparse attention and "top keys".
+    block_size: int = 1  # How many keys an entry of that list names.
 
     def words(self) -> list[str]:
         """Describes the case as a list of words, so that a table can leave out those that all its cases share."""
@@ -71,6 +73,8 @@ class Case:
             "relative-bias": self.relative_bias,
             "shared-bias": self.shared_bias,
             f"document={self.document}": self.document is not None,
+            f"chosen={self.chosen}": self.chosen is not None,
+            f"blocks={self.block_size}": self.block_size > 1,
             f"pages={self.page_size}": self.page_size is not None,
             f"{self.cache_dtype}-cache": self.cache_dtype is not None,
             "latent": self.latent,
@@ -113,6 +117,13 @@ class Case:
         first, end = self.key_range(example, rows)
         return (first[:, None] <= keys) & (keys < end[:, None])
 
+    def keys_seen(self, example: int) -> np.ndarray:
+        """How many keys each query attends to. A list always has its query's last block, which may be partial."""
+        first, end = self.key_range(example, np.arange(self.lengths()[0][example]))
+        if self.chosen is None or self.task == "top keys":
+            return end - first
+        return np.minimum(end, self.chosen - (-end) % self.block_size)
+
     def documents(self) -> np.ndarray:
         """Returns the [B,T] segment ids of packed documents."""
         return np.tile(np.arange(self.queries, dtype=np.int32) // self.span, (self.batch, 1))
@@ -146,9 +157,10 @@ class Case:
         return table[head, buckets[key - query + (self.queries - 1)]]
 
     def flop(self) -> int:
-        """Counts the matrix products over visible scores only: two forward and five backward."""
-        ranges = (self.key_range(example, np.arange(length)) for example, length in enumerate(self.lengths()[0]))
-        pairs = self.heads * sum(int((end - first).sum()) for first, end in ranges)
+        """Counts the matrix products over visible scores only: two forward, five backward, and one to rank keys."""
+        pairs = self.heads * sum(int(self.keys_seen(example).sum()) for example in range(self.batch))
+        if self.task == "top keys":
+            return 2 * pairs * self.head_dim
         if self.mask == "neighbourhood":
             pairs = self.batch * self.heads * self.queries * (2 * RADIUS + 1) ** 2
         forward = 2 * pairs * (self.head_dim + self.value_head_dim)

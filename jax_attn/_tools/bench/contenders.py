@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jax_attn._api.defaults import Name
-from jax_attn._tools.bench import engines, with_jax
+from jax_attn._tools.bench import engines, ranking, with_jax
 from jax_attn._tools.bench.inputs import Inputs
 from jax_attn._tools.bench.report import OURS
 from jax_attn._tools.bench.suites import Group
@@ -23,6 +23,7 @@ PEERS = {
     "tokamax": ("tokamax", "", None),
     "openvino": ("openvino", "", "cpu"),
     "onnxruntime": ("onnxruntime", "", "cpu"),
+    "lax.top_k": ("jax", "top_k", None),
 }
 _ENGINES = ("openvino", "onnxruntime")
 
@@ -45,6 +46,8 @@ def find(platform: str, implementation: Name | None, peers: Sequence[str] | None
             if library in _ENGINES:
                 engine = importlib.import_module(f"jax_attn._tools.bench.with_{library}").compile_case
                 lineup.contenders[name] = functools.partial(engines.prepare, engine)
+            elif name == "lax.top_k":
+                lineup.contenders[name] = functools.partial(ranking.prepare, ranking.chunked_top_keys)
             elif library == "torch":
                 from jax_attn._tools.bench import with_torch
 
@@ -61,6 +64,8 @@ def find(platform: str, implementation: Name | None, peers: Sequence[str] | None
 
 def takes_part(name: str, suite: str, group: Group) -> bool:
     if name != OURS and not group.with_peers:
+        return False
+    if name != OURS and (name == "lax.top_k") != (group.cases[0].task == "top keys"):  # It alone ranks keys.
         return False
     if name == "torch-flex":  # It takes long to compile, and is not how PyTorch runs the other cases.
         return suite == "functions"

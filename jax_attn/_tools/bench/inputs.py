@@ -50,6 +50,24 @@ def shared_bias_of(case: Case) -> np.ndarray:
     return noise(5, (1, case.heads, case.queries, case.keys), case.dtype)
 
 
+def lists_of(case: Case, seed: int = 0) -> np.ndarray:
+    """The [B,T,1,count] `indices` of a sparse case: distinct visible blocks, in no order, and then -1.
+
+    The blocks that a query sees are divided into equal runs, and it takes a random one from each, and from the last its
+    own. So neighbouring queries share keys only by chance, which is the worst case for a processor's cache.
+    """
+    assert case.chosen
+    rng, count = np.random.default_rng(seed), case.chosen // case.block_size
+    lists = np.full((case.batch, case.queries, 1, count), -1, np.int32)
+    for example in range(case.batch):
+        for row, end in enumerate(case.key_range(example, np.arange(case.queries))[1]):
+            blocks = -(-end // case.block_size)
+            edges = np.linspace(0, blocks, min(blocks, count) + 1).astype(int)
+            entries = np.append(rng.integers(edges[:-2], edges[1:-1]), blocks - 1)
+            lists[example, row, 0, : len(entries)] = rng.permutation(entries)
+    return lists
+
+
 class Inputs:
     """A case's arrays, on the host and batch-major.
 
@@ -81,7 +99,7 @@ class Inputs:
         d_output = self.array("d_output")
         probe = np.zeros_like(d_output)
         for example in range(case.batch):
-            probe[example, self._checked_rows(example)] = d_output[example, self._checked_rows(example)]
+            probe[example, self.checked_rows(example)] = d_output[example, self.checked_rows(example)]
         return probe
 
     def arguments(self, put: Callable[[np.ndarray], DeviceArray], copy: int | None = None) -> list[DeviceArray]:
@@ -106,7 +124,7 @@ class Inputs:
             for got, (index, expected) in zip(results, parts, strict=False)
         )
 
-    def _checked_rows(self, example: int) -> np.ndarray:
+    def checked_rows(self, example: int) -> np.ndarray:
         length = self.case.lengths()[0][example]
         return np.unique(np.linspace(length - 1, 0, _CHECKED_ROWS).astype(int))
 
@@ -116,11 +134,15 @@ class Inputs:
         case, arrays, found = self.case, {name: self.array(name) for name in self.shapes}, []
         group = case.heads // case.key_heads
         for example, key_head in {(0, 0), (case.batch - 1, case.key_heads - 1)}:
-            rows, keys = self._checked_rows(example), slice(case.lengths()[1][example])
+            rows, keys = self.checked_rows(example), slice(case.lengths()[1][example])
             heads = slice(key_head * group, (key_head + 1) * group)
             per_query, per_key = (example, rows, heads), (example, keys, key_head)
             parts = [x[per_key] if name in _PER_KEY else x[per_query] for name, x in arrays.items()]
-            bias = np.where(case.visible(example, rows)[:, None, keys], 0, -np.inf)
+            visible = case.visible(example, rows)
+            if case.chosen:
+                blocks = np.arange(case.keys) // case.block_size
+                visible &= np.stack([np.isin(blocks, entries) for entries in lists_of(case)[example, rows]])
+            bias = np.where(visible[:, None, keys], 0, -np.inf)
             if case.relative_bias:
                 query, head, key = np.ix_(rows, np.arange(case.heads)[heads], np.arange(case.keys)[keys])
                 bias = bias + case.relative_biases(**relative_bias_of(case), head=head, query=query, key=key)
@@ -130,6 +152,9 @@ class Inputs:
             if derivative := derivatives.DERIVATIVES.get(case.task):
                 indices = indices[:1] if derivative.is_like_output else indices[1:]
             results = reference.in_float64(functools.partial(_reference, case.task, case.soft_cap), bias, *parts)
+            if case.latent:  # The values' gradient is part of the keys'.
+                output, d_query, d_key, d_value = results
+                results = [output, d_query, d_key + np.pad(d_value, [(0, 0), (0, case.head_dim - case.value_head_dim)])]
             found.append(list(zip(indices, results, strict=False)))
         return found
 

@@ -13,8 +13,11 @@ from jax_attn._tools.bench.tables import by_dtype, peers_in, titles, unit_of
 
 FORMATS = tuple(FigureCanvasBase.get_supported_filetypes())
 
-# Okabe and Ito's colours and two of Paul Tol's, which stay apart for colour-blind readers.
-_PALETTE = "#0072b2", "#999999", "#009e73", "#e69f00", "#d55e00", "#f0e442", "#cc79a7", "#56b4e9", "#882255", "#44aa99"
+# Okabe and Ito's colours and three of Paul Tol's, which stay apart for colour-blind readers.
+_PALETTE = (
+    *("#0072b2", "#999999", "#009e73", "#e69f00", "#d55e00", "#f0e442", "#cc79a7", "#56b4e9"),
+    *("#882255", "#44aa99", "#332288"),
+)
 _COLOURS = dict(zip((OURS, *PEERS), _PALETTE, strict=True))
 
 

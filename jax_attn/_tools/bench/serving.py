@@ -10,11 +10,13 @@ from jax import Array
 
 from jax_attn._api.defaults import Name
 from jax_attn._kv_cache.paged import paged_attention
-from jax_attn._tools.bench.inputs import CACHE_SCALE, Inputs
+from jax_attn._tools.bench.inputs import CACHE_SCALE, Inputs, lists_of
 from jax_attn._tools.bench.timing import Work
 from jax_attn._tools.bench.trial import FirstRun, memory_of
 
 Cache = dict[str, Array]  # A linen module's variables.
+
+_SETS_OF_LISTS = 32  # Sparse steps cycle through these, so that their keys are not in a processor cache already.
 
 
 def run_paged(implementation: Name | None, inputs: Inputs) -> FirstRun:
@@ -34,9 +36,11 @@ def run_paged(implementation: Name | None, inputs: Inputs) -> FirstRun:
     step = functools.partial(paged_attention, is_causal=False, implementation=implementation)
     if case.latent:
         step = functools.partial(step, value_pages=None, value_head_dim=case.value_head_dim)
-    compiled = jax.jit(step).lower(**arrays).compile()
+    lists = [{"indices": jnp.array(lists_of(case, seed))} for seed in range(_SETS_OF_LISTS)] if case.chosen else [{}]
+    compiled = jax.jit(functools.partial(step, block_size=case.block_size)).lower(**arrays, **lists[0]).compile()
     copies = itertools.cycle([jax.tree.map(jnp.array, arrays) for _ in range(inputs.copies)])
-    work = Work(lambda: compiled(**next(copies)))
+    choices = itertools.cycle(lists)
+    work = Work(lambda: compiled(**next(copies), **next(choices)))
     return FirstRun(inputs.error_of([np.asarray(work.start())]), work, memory_of(compiled))
 
 

@@ -181,6 +181,48 @@ def _scaling(setup: Setup, dtype: str) -> Iterator[Group]:
     yield Group([case, replace(case, queries=4 * length, keys=4 * length)], with_peers=False)
 
 
+def _one_key_head(task: Task, dtype: str, length: int) -> Case:
+    return Case(task, dtype, 1, length, length, heads=16, key_heads=1, head_dim=128, value_head_dim=128, causal=True)
+
+
+def _with_lists(dense: Case) -> list[Case]:
+    """The case, and the same with 1,024 keys for each query: as single tokens, and as blocks of 64."""
+    return [dense, *(replace(dense, chosen=1024, block_size=size) for size in (1, 64))]
+
+
+def _sparse(setup: Setup, dtype: str) -> Iterator[Group]:
+    """Sparse against dense attention. The lists keep their size, so the lengths show how the time grows."""
+    lengths = setup.pick(cpu=([4096], [2048, 4096, 8192, 16384]), gpu=([16384], [4096, 16384, 65536]))
+    for task, length in itertools.product(setup.tasks, setup.lengths or lengths):
+        yield Group(_with_lists(_one_key_head(task, dtype, length)), with_peers=False)
+
+
+def _sparse_latent(setup: Setup, dtype: str) -> Iterator[Group]:
+    """DSA's latent keys, against the same heads in the expanded form in which dense MLA trains."""
+    lengths = setup.pick(cpu=([2048], [4096, 8192]), gpu=([16384], [16384, 65536]))
+    for task, length in itertools.product(setup.tasks, setup.lengths or lengths):
+        case = _one_key_head(task, dtype, length)
+        latent = replace(case, head_dim=576, value_head_dim=512, latent=True, chosen=1024)
+        yield Group([replace(case, key_heads=case.heads, head_dim=192), latent], with_peers=False)
+
+
+def _sparse_decode(setup: Setup, dtype: str) -> Iterator[Group]:
+    """A sparse decoding step against a dense one, on a paged cache of ordinary keys and on one of latent keys."""
+    batch = setup.pick(cpu=(2, 4), gpu=(16, 32))
+    lengths = setup.pick(cpu=([8192], [2048, 8192, 32768]), gpu=([32768], [8192, 131072]))
+    for length in setup.lengths or lengths:
+        step = replace(_one_key_head("forward", dtype, 1), batch=batch, causal=False, page_size=64)
+        step = replace(step, keys=-(-length // 64) * 64)
+        yield Group(_with_lists(step), with_peers=False)
+        yield Group(_with_lists(replace(step, head_dim=576, value_head_dim=512, latent=True))[:2], with_peers=False)
+
+
+def _top_keys(setup: Setup, dtype: str) -> Iterator[Group]:
+    lengths = setup.pick(cpu=([4096], [4096, 16384]), gpu=([16384], [16384, 65536]))
+    for length in setup.lengths or lengths:
+        yield Group([replace(_one_key_head("top keys", dtype, length), chosen=min(1024, length))])
+
+
 def _memory(setup: Setup, dtype: str) -> Iterator[Group]:
     case = setup.case("forward+backward", dtype, 32768, 64, causal=True)
     yield Group([replace(case, batch=1, heads=8, key_heads=8)], timed=False)
@@ -203,9 +245,14 @@ SUITES: dict[str, Callable[[Setup, str], Iterator[Group]]] = {
     "short": _short,
     "tiny": _tiny,
     "scaling": _scaling,
+    "sparse": _sparse,
+    "sparse-latent": _sparse_latent,
+    "sparse-decode": _sparse_decode,
+    "top-keys": _top_keys,
     "memory": _memory,
 }
 QUICK = ("forward", "backward", "decode", "masks", "head-dims", "time-major", "heads-first", "models", "training")
+TAKE_LENGTHS = ("forward", "backward", "derivatives", "sparse", "sparse-latent", "sparse-decode", "top-keys")
 
 
 def groups_of(suite: str, setup: Setup) -> list[Group]:

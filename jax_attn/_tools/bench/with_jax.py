@@ -14,10 +14,12 @@ from jax import Array
 
 from jax_attn._api.attention import dot_product_attention
 from jax_attn._api.defaults import Name
+from jax_attn._api.sparse import sparse_attention
+from jax_attn._api.top_keys import top_keys
 from jax_attn._core.verification import comparison
-from jax_attn._tools.bench import derivatives, serving, training
+from jax_attn._tools.bench import derivatives, ranking, serving, training
 from jax_attn._tools.bench.case import Case
-from jax_attn._tools.bench.inputs import Inputs, noise, relative_bias_of, shared_bias_of
+from jax_attn._tools.bench.inputs import Inputs, lists_of, noise, relative_bias_of, shared_bias_of
 from jax_attn._tools.bench.timing import Work
 from jax_attn._tools.bench.trial import FirstRun, Trial, memory_of
 from jax_attn._tools.explain import explain
@@ -29,6 +31,9 @@ class Ours:
 
     def options(self, case: Case) -> dict[str, object]:
         """States the case's mask and bias in the contender's fastest way. The NumPy arrays among them get traced."""
+        if case.chosen:
+            lists = {"indices": lists_of(case), "block_size": case.block_size, "is_causal": case.causal}
+            return lists | ({"value_head_dim": case.value_head_dim} if case.latent else {})
         if case.as_function:
             return {"documents": case.documents()}
         if case.mask == "packed":
@@ -36,7 +41,10 @@ class Ours:
         return _options_of_jax_nn(case) | ({"is_causal": False} if case.mask == "packed-dense" else {})
 
     def __call__(self, case: Case, *arrays: Array, **options: object) -> Array:
-        return dot_product_attention(*arrays, **self.keywords(case, options))
+        (query, key, value), keywords = arrays, self.keywords(case, options)
+        if case.chosen:
+            return sparse_attention(query, key, None if case.latent else value, **keywords)
+        return dot_product_attention(query, key, value, **keywords)
 
     def keywords(self, case: Case, options: dict[str, Any]) -> dict[str, Any]:
         """Turns `options` into keyword arguments, with a `mask_mod` or `score_mod` in place of the arrays it reads."""
@@ -60,6 +68,8 @@ class Peer:
     def options(self, case: Case) -> dict[str, object]:
         if case.page_size or case.layers:
             raise NotImplementedError("it has no such cache")
+        if case.chosen:
+            raise NotImplementedError("it takes no lists of keys")
         if case.soft_cap and not self.takes_soft_cap:
             raise NotImplementedError("it has no soft cap")
         return _options_of_jax_nn(case)
@@ -108,6 +118,8 @@ def prepare(contender: Ours | Peer, inputs: Inputs) -> Trial:
     if isinstance(contender, Ours) and (case.page_size or case.layers):
         run = serving.run_layers if case.layers else serving.run_paged
         return Trial(functools.partial(run, contender.implementation, inputs))
+    if isinstance(contender, Ours) and case.task == "top keys":
+        return ranking.prepare(functools.partial(top_keys, relu=True, implementation=contender.implementation), inputs)
     options = contender.options(case)
     attention = functools.partial(contender, case, **options)
     shapes = (case.layout.shape([batch], length, heads, dim) for batch, length, heads, dim in inputs.shapes.values())
@@ -119,7 +131,8 @@ def prepare(contender: Ours | Peer, inputs: Inputs) -> Trial:
         trial = _compile_attention(inputs, attention, traced, types[: 3 if case.task == "forward" else None])
     if isinstance(contender, Peer):
         return trial
-    return trial._replace(note=explain(*types[:3], **contender.keywords(case, options)).implementation or "")
+    answer = explain(*types[:2], None if case.latent else types[2], **contender.keywords(case, options))
+    return trial._replace(note=answer.implementation or "")
 
 
 def _compile_attention(

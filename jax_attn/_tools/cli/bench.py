@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_choices("--suites", "SUITE", suites.SUITES, f" (default: up to {suites.QUICK[-1]}, or all with --full)")
     what.add_argument("--full", action="store_true", default=None, help="more and larger cases, and more samples")
     add_choices("--dtypes", "DTYPE", DTYPES)
-    what.add_argument("--lengths", nargs="+", type=_size, metavar="T", help="for the suites forward and backward")
+    what.add_argument("--lengths", nargs="+", type=_size, metavar="T", help=f"for {', '.join(suites.TAKE_LENGTHS)}")
     what.add_argument("--head-dims", nargs="+", type=_size, metavar="D", help="for the suites forward and backward")
     what.add_argument("--implementation", choices=defaults.NAMES[1:], help="of jax_attn (default: its own choice)")
     what.add_argument(
@@ -156,9 +156,10 @@ def _load(flags: argparse.Namespace) -> Report:
 
 def _measure(flags: argparse.Namespace) -> Report:
     names = list(dict.fromkeys(flags.suites or (suites.SUITES if flags.full else suites.QUICK)))
-    if (given := _given(flags, "lengths", "head_dims")) and not {"forward", "backward"} & set(names):
-        flag = flag_name(given[0])
-        raise CommandError(f"{flag} sets the cases of forward and backward. Add one of them to --suites.")
+    for flag, takers in (("lengths", suites.TAKE_LENGTHS), ("head_dims", ("forward", "backward"))):
+        if _given(flags, flag) and not set(takers) & set(names):
+            listed = f"{', '.join(takers[:-1])} and {takers[-1]}"
+            raise CommandError(f"{flag_name(flag)} sets the cases of {listed}. Add one of them to --suites.")
     runner = _make_runner(flags, wants_mesh="training" in names)
     result = runner.report
     chosen = {name: tuple(dict.fromkeys(getattr(flags, name) or ())) for name in ("dtypes", "lengths", "head_dims")}

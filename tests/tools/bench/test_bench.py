@@ -14,9 +14,10 @@ from jax_attn.__main__ import _main as main
 from jax_attn._extension import native
 from jax_attn._problem.layout import Layout
 from jax_attn._tools import machine
-from jax_attn._tools.bench import contenders, report, suites, timing, with_jax
+from jax_attn._tools.bench import contenders, ranking, report, suites, timing, with_jax
 from jax_attn._tools.bench.case import Case
 from jax_attn._tools.bench.derivatives import DERIVATIVES
+from jax_attn._tools.bench.inputs import Inputs, lists_of
 from jax_attn._tools.bench.runner import Runner
 from jax_attn._tools.bench.suites import Group
 
@@ -143,6 +144,48 @@ def test_stored_caches_are_checked_too(stored):
     assert [result.status for result in results.values()] == ["ok", "refused"], results
 
 
+SPARSE = replace(CASE, key_heads=1, chosen=16)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"block_size": 4, "latent": True, "value_head_dim": 8},
+        {"task": "forward", "queries": 1, "causal": False, "page_size": 8},
+        pytest.param({}, marks=pytest.mark.sweep),
+        pytest.param({"task": "forward", "dtype": "bfloat16", "block_size": 8}, marks=pytest.mark.sweep),
+    ],
+    ids=str,
+)
+@pytest.mark.slow
+def test_sparse_cases_are_checked_too(changes):
+    results = measure(replace(SPARSE, **changes), suite="sparse")
+    assert [result.status for result in results.values()] == ["ok", "refused"], results
+
+
+@pytest.mark.parametrize("block_size", [1, 4])
+def test_a_sparse_case_counts_the_visible_keys_of_its_lists(block_size):
+    case = replace(SPARSE, task="forward", block_size=block_size)
+    lists = lists_of(case)[:, :, 0]
+    times_chosen = (lists[..., None] == np.arange(64) // block_size).sum(axis=-2)
+    assert times_chosen.max() == 1 and ((lists >= 0).sum(-1)[:, 16:] == 16 // block_size).all()
+    assert case.flop() == (times_chosen * case.visible()).sum() * 4 * 2 * 2 * 16
+
+
+@pytest.mark.slow
+def test_rankings_are_checked_by_their_scores_and_by_their_keys():
+    case = replace(SPARSE, task="top keys")
+    results = measure(case, ["jax.nn-xla", "lax.top_k"], suite="top-keys")
+    assert {name: result.status for name, result in results.items()} == {"jax_attn": "ok", "lax.top_k": "ok"}
+    assert "lax.top_k" not in measure(replace(CASE, task="forward"), ["lax.top_k"])
+
+    def other_keys(**arguments):
+        indices, scores = ranking.chunked_top_keys(**arguments)
+        return jax.numpy.where(indices > 0, indices - 1, indices), scores
+
+    assert ranking.prepare(other_keys, Inputs(case)).check().error > 0.1
+
+
 @pytest.mark.sweep
 def test_the_sharded_training_step():
     case = replace(CASE, task="training step", key_heads=4, data_shards=2, model_shards=2)
@@ -242,7 +285,8 @@ def test_a_run_saves_what_it_prints(tmp_path, capsys):
     ("flags", "message"),
     [
         ("--load x.json --full", "cannot go with --full"),
-        ("--suites decode --lengths 8", "sets the cases of forward and backward"),
+        ("--suites decode --lengths 8", "sets the cases of forward, backward, derivatives, sparse"),
+        ("--suites sparse --head-dims 8", "sets the cases of forward and backward"),
         ("--suites decode --peers jax.nn-cudnn", "needs a CUDA device"),
         ("--instruction-set sse2", "--instruction-set: invalid choice"),
         ("--suites decode --instruction-set portable --implementation xla", "is for the CPU kernels"),
