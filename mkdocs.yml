@@ -27,6 +27,7 @@ nav:
           - guides/training.md
           - guides/masks.md
           - guides/custom-masks.md
+          - guides/sparse-attention.md
           - guides/derivatives.md
           - guides/sharding.md
       - Models:
