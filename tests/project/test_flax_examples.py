@@ -75,6 +75,8 @@ def test_the_variants_are_drawn_and_timed(run):
         ("latent_attention.py --length 1", "--length must be at least 2"),
         ("attention_map.py --length 100", "--length must be a multiple of 512"),
         ("latent_attention.py --heads 0", "--heads must be at least 1"),
+        pytest.param("train_indexer.py --length 100", "at least 4 times --count", marks=pytest.mark.peers),
+        pytest.param("train_indexer.py --layer 30", "--layer must be from 0 to 29", marks=pytest.mark.peers),
         pytest.param("generate.py --model . --max-tokens 0", "--max-tokens must be", marks=pytest.mark.peers),
         pytest.param("generate.py --model .", "--model . cannot be loaded", marks=pytest.mark.peers),
         pytest.param("generate.py --model no/such/folder", "no/such/folder cannot be loaded", marks=pytest.mark.peers),
@@ -94,6 +96,16 @@ def test_latent_attention_that_runs_out_of_memory_ends_with_a_message(run, monke
     with pytest.raises(SystemExit, match="2"):
         run("latent_attention.py")
     assert "128 bytes. Lower --length" in capsys.readouterr().err
+
+
+@pytest.mark.peers
+def test_the_indexer_learns_to_find_the_keys_that_matter(run, others_may_promote, tmp_path):
+    sizes = "--layer 3 --length 128 --count 16 --sequences 24 --steps 60"
+    with jax.numpy_rank_promotion("allow"):
+        output = run("train_indexer.py", *sizes.split(), "--out", str(tmp_path / "indexer.png"))
+    trained, best, _, untrained = map(float, re.findall(r": (\S+)% of attention", output))
+    assert 2 * untrained < 0.8 * best < trained <= best
+    assert (tmp_path / "indexer.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.fixture(scope="module")
