@@ -178,9 +178,9 @@ def test_vmap_over_caches_without_a_batch_axis():
 
 
 @slow
-def test_a_dense_cache_has_derivatives_and_a_quantised_one_refuses():
-    def cached(x, dtype):
-        cache = KVCache.create(x.shape, dtype=dtype).append(x, x)
+def test_a_dense_cache_has_derivatives_and_a_stacked_one_refuses():
+    def cached(x):
+        cache = KVCache.create(x.shape).append(x, x)
         return jnp.sin(cache.attend(x, indices=LISTS)).sum() + cache.top_keys(x, 1)[1].sum()
 
     def plain(x):
@@ -188,9 +188,10 @@ def test_a_dense_cache_has_derivatives_and_a_quantised_one_refuses():
         output = jax_attn.dot_product_attention(x, x, x, mask=mask, is_causal=True, implementation="xla")
         return jnp.sin(output).sum() + scores.max(-1, where=np.tri(4, dtype=bool)[None, None], initial=-np.inf).sum()
 
-    assert_close(jax.jit(jax.grad(cached), static_argnums=1)(X, "float32"), jax.jit(jax.grad(plain))(X))
+    assert_close(jax.jit(jax.grad(cached))(X), jax.jit(jax.grad(plain))(X))
+    stack = KVCache.create(X.shape, layers=2)
     with pytest.raises(NotImplementedError, match="for inference"):
-        jax.grad(lambda x: KVCache.create(X.shape, dtype="int8").append(x, x).top_keys(X, 1)[1].sum())(X)
+        jax.grad(lambda x: stack.append(x, x, layer=1).top_keys(X, 1, layer=1)[1].sum())(X)
 
 
 @slow
