@@ -42,7 +42,8 @@ def _gather(buffer: Array, tokens: Array, layer: Array | None, page_table: Array
     # XLA's CPU backend would convert a whole buffer of narrow floats to gather from it, so this gathers bits. The
     # barrier keeps the cast to bits fused with the gather. If XLA moved it out of a loop, it would copy the buffer.
     buffer, tokens = jax.lax.optimization_barrier((buffer, tokens))
-    bits = buffer.view(f"uint{8 * buffer.dtype.itemsize}")
+    is_narrow = buffer.dtype.itemsize < 4  # Wider keys are left as they are, since casting back is a second copy.
+    bits = buffer.view(f"uint{8 * buffer.dtype.itemsize}") if is_narrow else buffer
     stack, entry = (bits[None], 0) if layer is None else (bits, layer)
     if page_table is None:
         axes_before_length = [slice(None)] * (layout.length_axis % (stack.ndim - 1))
