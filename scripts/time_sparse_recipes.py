@@ -2,8 +2,8 @@
 
     python scripts/time_sparse_recipes.py dsa 2048 4096 8192
 
-All is float32. `dsa`, `nsa` and `decode` have 16 heads on one key head of 128, and 1,024 keys a query. The indexer has
-4 heads of 64. `tiles` has 4 heads of 64, and keeps an eighth of the tiles. All but `decode` time both passes.
+All is float32. `tiles` has 4 heads of 64, and keeps an eighth of the tiles. The others have 16 heads on one key head of
+128, 1,024 keys a query, and an indexer with 4 heads of 64. All but the decoding steps time both passes.
 """
 
 import argparse
@@ -66,14 +66,15 @@ def tiles(length: int) -> Calls:
     return both_passes(jax_attn.dot_product_attention, *arrays), both_passes(sparse, *arrays)
 
 
-def decode(length: int) -> Calls:
-    """Each step rewrites the last token of a full paged cache."""
+def decode(length: int, is_paged: bool = False) -> Calls:
+    """Each step rewrites the last token of a full cache."""
     (query, key, value), indexer = inputs(length)
-    table = jnp.asarray(rng.permutation(length // PAGE_SIZE)[None])
+    table = jnp.asarray(rng.permutation(length // PAGE_SIZE)[None]) if is_paged else None
     token = jax.tree.map(lambda x: x[:, -1:], (query, key, value, indexer))
 
     def filled(*arrays: Array, latent_dim: int | None = None) -> jax_attn.KVCache:
-        spec = jax_attn.CacheSpec("paged", page_size=PAGE_SIZE, latent_dim=latent_dim)
+        kind = {"kind": "paged", "page_size": PAGE_SIZE} if is_paged else {}
+        spec = jax_attn.CacheSpec(**kind, latent_dim=latent_dim)
         return jax_attn.KVCache.create(arrays[0].shape, spec=spec).append(*arrays, page_table=table)
 
     def dense(caches: tuple[jax_attn.KVCache], table: Array, query: Array, key: Array, value: Array, _: object) -> Any:
@@ -96,6 +97,7 @@ def decode(length: int) -> Calls:
 
 def main() -> None:
     cases = {case.__name__: case for case in (dsa, nsa, tiles, decode)}
+    cases["paged-decode"] = functools.partial(decode, is_paged=True)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("recipe", choices=cases)
     parser.add_argument("lengths", nargs="+", type=int, help="multiples of 1,024")
