@@ -21,6 +21,7 @@ from jax_attn._problem.operands import INPUTS
 from jax_attn._problem.passes import BACKWARD, FORWARD, TANGENT, BackwardPass, ForwardPass, TangentPass
 from jax_attn._problem.scores import BIAS, SCALES, SLOPES
 from jax_attn._problem.softmax import BatchInvariant
+from jax_attn._problem.sparse import ChosenKeys
 
 T = TypeVar("T", bound=Tiles)
 
@@ -96,23 +97,34 @@ class Family(Backend):
     platform = group = "cuda"
     options = KERNEL_OPTIONS
     highest_order = 1
-    widest: tuple[int, int]  # The largest D and Dv. In the backward pass, that Dv limits D too.
+    widest: tuple[int, int]  # The largest D and Dv. In the dense backward pass, that Dv limits D too.
     forward_kernel: KernelSpec[Any]
     backward_kernel: KernelSpec[Any]
     tangent_kernel: KernelSpec[Tiles]
     bias_gradient_kernel: KernelSpec[ScoreGradientTiles]
     function_gradient_kernel: KernelSpec[ScoreGradientTiles]
 
+    def kernel_for(self, problem: Problem, pass_: Pass) -> KernelSpec[Tiles]:
+        """The main kernel of a forward or a backward pass."""
+        return self.forward_kernel if isinstance(pass_, ForwardPass) else self.backward_kernel
+
     def limits(self, problem: Problem, pass_: Pass) -> list[str]:
+        forward_kernel = self.kernel_for(problem, FORWARD)
         reasons = (
             gpus.refusals(problem)
             or mods.refusals(problem)
-            or kv_cache.refusals(problem) + self._head_dim_refusals(problem, self.widest, self.forward_kernel)
+            or kv_cache.refusals(problem) + self._head_dim_refusals(problem, self.widest, forward_kernel)
         )
         if reasons or isinstance(pass_, ForwardPass):
             return reasons
         if reasons := mods.refusals(problem, is_derivative=True):
             return reasons
+        if problem.config.find(ChosenKeys):  # Its tangents are left to `blockwise`: see `has_kernel_for`.
+            return (
+                self._head_dim_refusals(problem, self.widest, self.kernel_for(problem, pass_))
+                if isinstance(pass_, BackwardPass)
+                else []
+            )
         if isinstance(pass_, TangentPass):
             return self._head_dim_refusals(_with_tangents(problem), self.widest, self.tangent_kernel)
         kernels = [self.backward_kernel, *[self.function_gradient_kernel] * binding.is_additive(problem)]
@@ -127,15 +139,15 @@ class Family(Backend):
         return [f"for this pass, no tile of head dims {dims} in {problem.dtype} fits this GPU's shared memory"]
 
     def candidates(self, problem: Problem, pass_: Pass) -> list[Settings]:
-        kernel = self.forward_kernel if isinstance(pass_, ForwardPass) else self.backward_kernel
+        kernel = self.kernel_for(problem, pass_)
         return list(dict.fromkeys(tiles.settings() for tiles in kernel.valid_tiles(problem)))
 
     def describe(self, problem: Problem, pass_: Pass) -> list[str]:
         if isinstance(pass_, ForwardPass):
-            return [f"forward: {self.forward_kernel.describe(problem)}"]
+            return [f"forward: {self.kernel_for(problem, pass_).describe(problem)}"]
         if isinstance(pass_, TangentPass):
             return [self.tangent_kernel.describe(_with_tangents(problem))]
-        lines = [f"backward: {self.backward_kernel.describe(problem)}"]
+        lines = [f"backward: {self.kernel_for(problem, pass_).describe(problem)}"]
         untuned = _untuned(problem)
         if BIAS in problem.shapes and BIAS not in problem.config.gradients_from_rows(problem.shapes):
             lines.append(f"bias gradient, if wanted: {self.bias_gradient_kernel.describe(untuned)}")
@@ -152,9 +164,9 @@ class Family(Backend):
         return lines
 
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
-        tile = self.forward_kernel.tiles_for(problem).keys
-        problem, arrays = packed_sequences.by_aligned_segments(problem, arrays, tile)
-        return self.forward_kernel.run(_without_reproducible(problem), FORWARD, arrays)
+        kernel = self.kernel_for(problem, FORWARD)
+        problem, arrays = packed_sequences.by_aligned_segments(problem, arrays, kernel.tiles_for(problem).keys)
+        return kernel.run(_without_reproducible(problem), FORWARD, arrays)
 
     def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
         problem, arrays = _for_derivatives(problem, arrays)
@@ -162,7 +174,7 @@ class Family(Backend):
 
     def backward(self, problem: Problem, arrays: Arrays, wrt: tuple[Operand, ...]) -> Arrays:
         problem, arrays = _for_derivatives(problem, arrays)
-        gradients = self.backward_kernel.run(problem, BACKWARD, arrays)
+        gradients = self.kernel_for(problem, BACKWARD).run(problem, BACKWARD, arrays)
         for operand in (each for each in wrt if each in (BIAS, SLOPES)):
             gradients |= self.bias_gradient_kernel.run(_untuned(problem), BACKWARD, arrays, operand)
         # This launches nothing unless a `score_mod` reads an array that is in `wrt`.

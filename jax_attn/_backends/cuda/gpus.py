@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._problem import Problem
 from jax_attn._problem.operands import QUERY
+from jax_attn._problem.sparse import ChosenKeys
 from jax_attn._problem.storage import Storage
 
 _MAX_LENGTH = 2**30 - 1  # Kernels add two positions in 32 bits.
@@ -79,4 +80,6 @@ def refusals(problem: Problem) -> list[str]:
     rows = math.prod(problem.batch_shape(QUERY)) * (problem.query_length if problem.config.find(Storage) else longest)
     if longest > _MAX_LENGTH or problem.heads * rows > _MAX_ROWS:
         reasons.append("a length must be below 2**30, and batch * heads * length below 2**31")
+    if (chosen := problem.config.find(ChosenKeys)) and chosen.keys_per_query(problem.shapes) > _MAX_LENGTH:
+        reasons.append("a list's entries times `block_size` must be below 2**30")
     return reasons

@@ -1,10 +1,12 @@
 """When the forward kernels pack several heads into a tile (pack-GQA), and split the keys between blocks (split-KV)."""
 
+from jax_attn._backends.cuda import chosen_keys
 from jax_attn._backends.cuda.gpus import gpu_of
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div
 from jax_attn._problem import Problem
 from jax_attn._problem.operands import OUTPUT
 from jax_attn._problem.softmax import BatchInvariant
+from jax_attn._problem.sparse import ChosenKeys
 from jax_attn._problem.storage import Pages, Ragged
 
 _MAX_SPLITS, _MAX_PARTIAL_BYTES = 128, 128 << 20
@@ -41,9 +43,11 @@ def key_splits(problem: Problem, resident_blocks: int, rows: int, packed_heads: 
     if problem.config.find(BatchInvariant):  # Splits would round a row differently than a long call does.
         return 1
     blocks = problem.heads // packed_heads
-    limit = min(problem.key_length // shortest_split(rows), _MAX_SPLITS)
+    limit = min(chosen_keys.places(problem) // shortest_split(rows), _MAX_SPLITS)
     if uses_varlen_schedule(problem):  # One sequence may have nearly all the keys.
         limit = min(limit, _MAX_PARTIAL_BYTES // max(4 * problem.results()[OUTPUT].size, 1))
+    elif problem.config.find(ChosenKeys):
+        blocks *= problem.batch * problem.query_length
     else:
         blocks *= problem.batch * ceil_div(problem.query_length * packed_heads, rows)
     return max(1, min(resident_blocks // max(blocks, 1), limit))
@@ -55,7 +59,7 @@ def shortest_split(rows: int) -> int:
 
 def uses_varlen_schedule(problem: Problem) -> bool:
     """Whether the forward pass is scheduled by the sequences' run-time lengths, and not by the arrays' shapes."""
-    return problem.config.find(Pages) is not None
+    return problem.config.find(Pages) is not None and not problem.config.find(ChosenKeys)
 
 
 def varlen_shares(problem: Problem, tiles: Tiles) -> int:

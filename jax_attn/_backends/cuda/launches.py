@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_attn._backends.backend import query_and_scale_gradients
-from jax_attn._backends.cuda import binding, gpus, heuristics, kv_cache, mods, schedule, source
+from jax_attn._backends.cuda import binding, chosen_keys, gpus, heuristics, kv_cache, mods, schedule, source
 from jax_attn._backends.cuda.parameters import (
     Arguments,
     Buffer,
@@ -19,6 +19,7 @@ from jax_attn._backends.cuda.parameters import (
     SmallArray,
     Strided,
     TensorMap,
+    null_tensor,
 )
 from jax_attn._backends.cuda.plan import Plan
 from jax_attn._backends.cuda.source import Source
@@ -30,6 +31,7 @@ from jax_attn._problem.derivatives import D_OUTPUT
 from jax_attn._problem.masks import QUERY_LENGTHS
 from jax_attn._problem.operands import KEY, OUTPUT_PARTS, QUERY, RESULTS, VALUE
 from jax_attn._problem.passes import BACKWARD, FORWARD, TANGENT
+from jax_attn._problem.sparse import ENTRY_WEIGHTS, ValuesInKeys
 from jax_attn._problem.storage import Storage
 
 _SPLITS_PER_LANE = 8  # As in attention/split_kv.cuh.
@@ -46,10 +48,11 @@ class LaunchBuilder:
 
     def __init__(self, problem: Problem, arrays: Arrays, tiles: Tiles, *derived: Program) -> None:
         self.problem, self.arrays, self.tiles, self.plan = problem, arrays, tiles, Plan()
+        query, key = self.input_tensor(arrays[QUERY]), self._key_or_value(KEY)
         self.parameters: Arguments = {
-            "query": self.input_tensor(arrays[QUERY]),
-            "key": self._key_or_value(KEY),
-            "value": self._key_or_value(VALUE),
+            "query": query,
+            "key": key,
+            "value": key if problem.config.find(ValuesInKeys) else self._key_or_value(VALUE),  # XLA drops the slice.
             "examples": np.int32(problem.batch),
             "heads": np.int32(problem.heads),
             "group_size": np.int32(problem.heads // problem.key_heads),
@@ -71,11 +74,23 @@ class LaunchBuilder:
     def input_tensor(self, array: Array) -> Strided:
         """An input that is laid out like Q or K. If its head dim is no multiple of 8, it is copied to pad it."""
         missing = source.padded_dim(array.shape[-1]) - array.shape[-1]
-        return self._strided(self.plan.input(jnp.pad(array, [(0, 0)] * 3 + [(0, missing)]) if missing else array))
+        return self.strided(self.plan.input(jnp.pad(array, [(0, 0)] * 3 + [(0, missing)]) if missing else array))
 
     def output_tensor(self, batch: int, length: int, heads: int, dim: int, dtype: DTypeLike) -> Strided:
         shape = self.problem.config.layout.shape([batch], length, heads, source.padded_dim(dim))
-        return self._strided(self.plan.output(shape, dtype))
+        return self.strided(self.plan.output(shape, dtype))
+
+    def strided(self, buffer: Buffer) -> Strided:
+        """A buffer that is laid out like Q or K."""
+        batch, row, head = self.problem.config.layout.strides(buffer.shape)
+        return Strided(buffer, batch=batch, row=row, head=head)
+
+    def sum_over_group(self, x: Array) -> Array:
+        """Adds up the partial results of the blocks that divide a GQA group, which lie along the head axis."""
+        at, key_heads = self.problem.config.layout.head_axis, self.problem.key_heads
+        if x.shape[at] == key_heads:
+            return x
+        return x.reshape(*x.shape[:at], key_heads, -1, *x.shape[at + 1 :]).sum(axis=at)
 
     def tensor(self, name: str) -> Strided:
         tensor = self.parameters[name]
@@ -143,10 +158,6 @@ class LaunchBuilder:
         tensor = self.input_tensor(self.arrays[operand])
         return Strided(tensor.data, **tensor.strides, layer=0)
 
-    def _strided(self, buffer: Buffer) -> Strided:
-        batch, row, head = self.problem.config.layout.strides(buffer.shape)
-        return Strided(buffer, batch=batch, row=row, head=head)
-
 
 class ForwardLaunch(LaunchBuilder):
     """A launch of a forward kernel. A work tile is one tile of queries against one split of the keys.
@@ -178,6 +189,7 @@ class ForwardLaunch(LaunchBuilder):
             "chunks_per_warp": np.uint32(chunks_per_warp),
             "work_counter": self.counter(is_split),
             "splits_written": self.counter(is_split),
+            **chosen_keys.parameters(problem, arrays, self.plan),
         }
 
     def _add_results(self, prefix: str, examples: int, output_dtype: DTypeLike) -> None:
@@ -191,12 +203,12 @@ class ForwardLaunch(LaunchBuilder):
             elif is_present:
                 buffer = self.output_tensor(examples, queries, heads, problem.value_dim, dtype)
             else:
-                buffer = Strided(NullPointer(dtype), batch=0, row=0, head=0)
+                buffer = null_tensor(dtype)
             self.parameters[prefix + result.name] = buffer
 
     def finish(self, file: Source, blocks: int) -> Arrays:
         found, prefix = self.run(file, blocks), "merged_" * (self.tiles.splits > 1)
-        results = {each: found[prefix + each.name] for each in self.problem.config.results}
+        results = {each: found[prefix + each.name] for each in self.problem.config.results if each != ENTRY_WEIGHTS}
         return {each: x[..., : self.problem.value_dim] if each in OUTPUT_PARTS else x for each, x in results.items()}
 
 
@@ -270,17 +282,12 @@ class BackwardLaunch(GradientLaunch):
     def finish(self, file: Source) -> Arrays:
         problem, found = self.problem, self.run(file, self.blocks)
 
-        def sum_over_group(x: Array, dim: int) -> Array:
-            if x.shape[at := problem.config.layout.head_axis] > problem.key_heads:
-                x = x.reshape(*x.shape[:at], problem.key_heads, -1, *x.shape[at + 1 :]).sum(axis=at)
-            return x[..., :dim]
-
         d_query = _from_fragment_order(problem, found["d_query"])
         # A padded query's weights are 0, but 0 times a NaN in K or V is still NaN.
         d_query = problem.config.layout.zero_beyond(d_query, self.arrays.get(QUERY_LENGTHS))
         return query_and_scale_gradients(problem, self.arrays, d_query) | {
-            KEY.gradient: sum_over_group(found["d_key"], problem.head_dim),
-            VALUE.gradient: sum_over_group(found["d_value"], problem.value_dim),
+            KEY.gradient: self.sum_over_group(found["d_key"])[..., : problem.head_dim],
+            VALUE.gradient: self.sum_over_group(found["d_value"])[..., : problem.value_dim],
         }
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jax_attn._backends import mod_operands
+from jax_attn._backends.cuda import fixed_point
 from jax_attn._backends.cuda.parameters import Arguments, Buffer, NullPointer, Strided
 from jax_attn._backends.cuda.plan import Plan
 from jax_attn._backends.cuda.tiles import Tiles, round_up
@@ -146,9 +147,7 @@ def reduce_accumulator(sums: Array) -> Array:
     """Reduces a `gradient_accumulator` over its copies and bins, to the gradient as [B, N, entries]."""
     if sums.shape[-1] == 1:
         return sums.view(np.float32).sum(axis=(3, 4, 5))
-    # Reading the low word as signed avoids cancellation between the two words of a small negative sum.
-    low, high = (sums[..., word].view(np.int32) for word in (0, 1))
-    by_bin = ((high + (low < 0).astype(np.int32)).astype(np.float32) * 2.0**32 + low.astype(np.float32)).sum(axis=-1)
+    by_bin = fixed_point.to_float(sums).sum(axis=-1)
     # Bin i counts units of 2**(8i - 150). That may underflow float32, so it is applied as two equal factors.
     root = np.exp2(4 * np.arange(_BINS - 1) - 75).astype(np.float32)[None, None, None]
     total = (jax.lax.optimization_barrier(by_bin[..., :-1] * root) * root).sum(axis=-1)

@@ -92,6 +92,11 @@ class Strided:
         self.strides = {name: operator.index(stride) for name, stride in strides.items()}
 
 
+def null_tensor(dtype: DTypeLike) -> Strided:
+    """Stands for an array with the query's axes that a launch does not have."""
+    return Strided(NullPointer(dtype), batch=0, row=0, head=0)
+
+
 @dataclasses.dataclass(frozen=True)
 class TensorMap:
     """A TMA descriptor of `buffer`, which the driver encodes at each launch. Loads beyond `dims` give zeros.

@@ -14,6 +14,7 @@ from jax_attn._backends.cuda.tiles import Tiles, ceil_div
 from jax_attn._problem import Problem
 from jax_attn._problem.masks import Left, Right
 from jax_attn._problem.positions import Placement
+from jax_attn._problem.sparse import ChosenKeys
 
 _TARGET_OCCUPANCY = 0.95
 _PARTIAL_SUMS_THRESHOLD = 0.92  # Above this occupancy, dividing a GQA group would cost more than it gains.
@@ -27,6 +28,8 @@ class BlockOrder(NamedTuple):
 
 
 def forward(problem: Problem, tiles: Tiles) -> BlockOrder:
+    if problem.config.find(ChosenKeys):  # The blocks that gather the same keys run together.
+        return BlockOrder(problem.heads // problem.key_heads // tiles.packed_heads, 1.0)
     per_key_head = problem.key_length * (problem.head_dim + problem.value_dim) * problem.dtype.itemsize
     streamed = max(1, per_key_head * problem.key_heads * tiles.packed_heads // problem.heads)
     left, right = _window_sides(problem)

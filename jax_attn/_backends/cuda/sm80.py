@@ -6,25 +6,31 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_attn._backends import mod_operands
-from jax_attn._backends.cuda import mods, schedule, sm80_tiles, source
+from jax_attn._backends.cuda import mods, schedule, sm80_sparse, sm80_sparse_tiles, sm80_tiles, source
 from jax_attn._backends.cuda.binding import strided
 from jax_attn._backends.cuda.family import Family, KernelSpec
 from jax_attn._backends.cuda.launches import BackwardLaunch, DerivativeLaunch, ForwardLaunch, GradientLaunch
 from jax_attn._backends.cuda.parameters import NullPointer, SmallArray, Strided
 from jax_attn._backends.cuda.source import Source
 from jax_attn._backends.cuda.tiles import Tiles, ceil_div
+from jax_attn._backends.kernel_options import KERNEL_OPTIONS, SPARSE_OPTIONS, sparse_refusals
 from jax_attn._mods.options import ScoreMod
 from jax_attn._mods.program import derivatives, lowering
-from jax_attn._problem import Arrays, Operand, Problem
+from jax_attn._problem import Arrays, Operand, Pass, Problem
 from jax_attn._problem.derivatives import T_LOG_SUM_EXP, T_OUTPUT
 from jax_attn._problem.operands import INPUTS
+from jax_attn._problem.passes import BackwardPass, ForwardPass
 from jax_attn._problem.scores import BIAS, SCALES, SLOPES
+from jax_attn._problem.sparse import ENTRY_WEIGHTS, ChosenKeys, EntryWeights
 
 
 def _forward(problem: Problem, arrays: Arrays, tiles: Tiles) -> Arrays:
     launch = ForwardLaunch(problem, arrays, tiles)
     merging_blocks = min(ceil_div(launch.merging_warps, tiles.threads // 32), launch.work_tiles)
-    return launch.finish(Source("sm80", "forward"), launch.work_tiles + merging_blocks)
+    results = launch.finish(Source("sm80", "forward"), launch.work_tiles + merging_blocks)
+    if problem.config.find(EntryWeights):
+        results[ENTRY_WEIGHTS] = sm80_sparse.entry_weights(problem, arrays | results, tiles)
+    return results
 
 
 def _tangent(problem: Problem, arrays: Arrays, tiles: Tiles) -> Arrays:
@@ -100,6 +106,7 @@ def _function_gradient(problem: Problem, arrays: Arrays, tiles: Tiles, wrt: tupl
 
 class Sm80(Family):
     name = "cuda_sm80"
+    options = KERNEL_OPTIONS + SPARSE_OPTIONS
     widest = (576, 512)
     is_batch_invariant = True  # Only this family reads every kind of cache, so it alone can match their decoding.
     forward_kernel = KernelSpec("mma.sync", _forward, sm80_tiles.forward, sm80_tiles.forward_fits)
@@ -113,3 +120,28 @@ class Sm80(Family):
     function_gradient_kernel = KernelSpec(
         "mma.sync", _function_gradient, sm80_tiles.function_gradient, sm80_tiles.score_gradient_fits
     )
+    sparse_forward_kernel = KernelSpec("mma.sync", _forward, sm80_sparse_tiles.forward, sm80_tiles.forward_fits)
+    sparse_backward_kernel = KernelSpec(
+        "mma.sync", sm80_sparse.backward, sm80_sparse_tiles.backward, sm80_sparse_tiles.backward_fits
+    )
+
+    def kernel_for(self, problem: Problem, pass_: Pass) -> KernelSpec[Tiles]:
+        if not problem.config.find(ChosenKeys):
+            return super().kernel_for(problem, pass_)
+        return self.sparse_forward_kernel if isinstance(pass_, ForwardPass) else self.sparse_backward_kernel
+
+    def limits(self, problem: Problem, pass_: Pass) -> list[str]:
+        return sparse_refusals(problem.config) or super().limits(problem, pass_)
+
+    def describe(self, problem: Problem, pass_: Pass) -> list[str]:
+        lines = super().describe(problem, pass_)
+        if isinstance(pass_, ForwardPass) and problem.config.find(EntryWeights):
+            lines.append("the entries' weights take a second kernel, which gathers the keys again")
+        if isinstance(pass_, BackwardPass) and problem.config.find(ChosenKeys):
+            is_fixed_point = problem.config.reproducible
+            how = "in fixed point, after a first run that finds their scales" if is_fixed_point else "in float32"
+            lines.append(f"the gradients of keys and values are summed by atomic additions, {how}")
+        return lines
+
+    def sums_shared_keys(self, problem: Problem) -> bool:
+        return problem.config.find(ChosenKeys) is not None

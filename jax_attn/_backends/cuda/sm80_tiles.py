@@ -11,11 +11,18 @@ from dataclasses import dataclass, replace
 from jax_attn._backends.cuda import heuristics
 from jax_attn._backends.cuda.binding import has_derivative
 from jax_attn._backends.cuda.gpus import gpu_of
-from jax_attn._backends.cuda.tiles import Tiles, dq_block_rows, largest_divisor, registers_per_score, round_up
+from jax_attn._backends.cuda.tiles import (
+    Tiles,
+    dq_block_rows,
+    has_latent_values,
+    largest_divisor,
+    registers_per_score,
+    round_up,
+)
 from jax_attn._problem import Problem
 from jax_attn._problem.operands import KEY, QUERY, VALUE
 from jax_attn._problem.softmax import BatchInvariant
-from jax_attn._problem.storage import Latent, Ragged, Storage
+from jax_attn._problem.storage import Ragged, Storage
 
 # (queries, keys, warps)
 FORWARD = (
@@ -41,6 +48,10 @@ class WarpGrid:
     rows: int
     columns: int
 
+    def per_thread(self, elements: float) -> float:
+        """How many of a result's elements each thread of these warps holds."""
+        return elements / (32 * self.rows * self.columns)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreGradientTiles(Tiles):
@@ -61,9 +72,8 @@ class MmaBackwardTiles(Tiles):
 
 
 def forward(problem: Problem) -> Iterator[Tiles]:
-    gpu, itemsize, group = gpu_of(problem), problem.dtype.itemsize, problem.heads // problem.key_heads
-    head_dim, value_dim, value_warps = _forward_dims(problem)
-    value_buffer_dim = head_dim if problem.config.find(Latent) else value_dim
+    itemsize, group = problem.dtype.itemsize, problem.heads // problem.key_heads
+    head_dim, _, value_warps = _forward_dims(problem)
     # A ragged batch's tiles are sized for its average sequence. A longer one takes several tiles.
     is_ragged = problem.config.find(Ragged) is not None
     length = min(problem.query_length // problem.batch_shape()[-1] or 1, SHORT) if is_ragged else problem.query_length
@@ -85,33 +95,38 @@ def forward(problem: Problem) -> Iterator[Tiles]:
         # With a KV cache, as many heads as fit are packed, even if rows are left over, so that it is read only once.
         return largest_divisor(group, queries if problem.config.find(Storage) else queries // length)
 
-    def shared_bytes(queries: int, keys: int) -> int:
-        return itemsize * (queries * head_dim + keys * (head_dim + value_buffer_dim))
-
-    def useful_warps(queries: int, keys: int, warps: int) -> int:
-        """The warps resident on a multiprocessor, up to the eight that suffice to hide latencies."""
-        return min(8, warps * value_warps * gpu.blocks_per_multiprocessor(shared_bytes(queries, keys)))
-
-    def candidate(queries: int, keys: int, warps: int) -> Tiles:
-        resident = gpu.multiprocessors * useful_warps(queries, keys, warps) // (warps * value_warps)
-        return Tiles(
-            queries=queries,
-            keys=keys,
-            head_dim=head_dim,
-            value_dim=value_dim,
-            threads=32 * warps * value_warps,
-            shared_bytes=shared_bytes(queries, keys),
-            packed_heads=packed_heads(queries),
-            splits=heuristics.key_splits(problem, resident, queries, packed_heads(queries)),
-            value_warps=value_warps,
-            summarises_masks=problem.query_length <= SHORT,
-        )
-
-    ranked = [candidate(*shape) for shape in sorted(shapes, key=lambda shape: -useful_warps(*shape))]
+    ranked = [forward_candidate(problem, *shape, packed_heads(shape[0])) for shape in shapes]
+    ranked.sort(key=lambda tiles: -_useful_warps(problem, tiles))
     ranked.sort(key=lambda tiles: -tiles.packed_heads * (length <= SHORT))
     yield from ranked
     for tiles in ranked[:2]:
         yield from (replace(tiles, splits=splits) for splits in heuristics.splits_to_tune(tiles.splits))
+
+
+def forward_candidate(
+    problem: Problem, queries: int, keys: int, row_warps: int, packed_heads: int, kind: type[Tiles] = Tiles
+) -> Tiles:
+    """Forward tiles of this shape, with as many splits as fill the GPU."""
+    head_dim, value_dim, value_warps = _forward_dims(problem)
+    value_buffer_dim = head_dim if has_latent_values(problem) else value_dim
+    tiles = kind(
+        queries=queries,
+        keys=keys,
+        head_dim=head_dim,
+        value_dim=value_dim,
+        threads=32 * row_warps * value_warps,
+        shared_bytes=problem.dtype.itemsize * (queries * head_dim + keys * (head_dim + value_buffer_dim)),
+        packed_heads=packed_heads,
+        value_warps=value_warps,
+        summarises_masks=problem.query_length <= SHORT,
+    )
+    resident = gpu_of(problem).multiprocessors * _useful_warps(problem, tiles) // (row_warps * value_warps)
+    return replace(tiles, splits=heuristics.key_splits(problem, resident, queries, packed_heads))
+
+
+def _useful_warps(problem: Problem, tiles: Tiles) -> int:
+    """The warps resident on a multiprocessor, up to the eight that suffice to hide latencies."""
+    return min(8, tiles.threads // 32 * gpu_of(problem).blocks_per_multiprocessor(tiles.shared_bytes))
 
 
 def _invariant_keys(problem: Problem) -> int:
@@ -121,11 +136,11 @@ def _invariant_keys(problem: Problem) -> int:
 
 
 def forward_fits(problem: Problem, tiles: Tiles) -> bool:
-    if _is_too_large_to_split(problem, tiles, scores_per_thread=48):
+    if is_too_large_to_split(problem, tiles, scores_per_thread=48):
         return False
     per_row = tiles.value_dim + tiles.value_warps * tiles.keys * (1 + registers_per_score(problem))
     splits_32_rows = problem.needs_split_tf32 and tiles.queries == tiles.threads  # In each warp.
-    budget = 112 if splits_32_rows else min(_accumulator_registers(problem), 168)
+    budget = 112 if splits_32_rows else min(accumulator_registers(problem), 168)
     return tiles.queries * per_row <= tiles.threads * budget
 
 
@@ -147,10 +162,10 @@ def tangent(problem: Problem) -> Iterator[Tiles]:
 
 def tangent_fits(problem: Problem, tiles: Tiles) -> bool:
     """Counts the options' registers twice, for their tangents. The narrowest tile is accepted even if it spills."""
-    if _is_too_large_to_split(problem, tiles, scores_per_thread=16):
+    if is_too_large_to_split(problem, tiles, scores_per_thread=16):
         return False
     per_row = tiles.value_dim + tiles.value_warps * tiles.keys * 2 * (1 + registers_per_score(problem))
-    return tiles.keys == 16 or tiles.queries * per_row <= tiles.threads * min(_accumulator_registers(problem), 168)
+    return tiles.keys == 16 or tiles.queries * per_row <= tiles.threads * min(accumulator_registers(problem), 168)
 
 
 def backward(problem: Problem) -> Iterator[MmaBackwardTiles]:
@@ -167,27 +182,24 @@ def backward(problem: Problem) -> Iterator[MmaBackwardTiles]:
             shared_bytes=elements * problem.dtype.itemsize,
             stages=stages,
             dq_block_rows=dq_block_rows(problem),
-            scores=_warp_grid(queries, keys, warps),
-            query_gradient=_warp_grid(queries, d_query_columns, warps),
+            scores=warp_grid(queries, keys, warps),
+            query_gradient=warp_grid(queries, d_query_columns, warps),
             query_gradient_columns=d_query_columns,
-            key_gradient=_warp_grid(keys, head_dim, warps),
-            value_gradient=_warp_grid(keys, value_dim, warps),
+            key_gradient=warp_grid(keys, head_dim, warps),
+            value_gradient=warp_grid(keys, value_dim, warps),
         )
 
 
 def backward_fits(problem: Problem, tiles: MmaBackwardTiles) -> bool:
-    if _is_too_large_to_split(problem, tiles, scores_per_thread=16):
+    if is_too_large_to_split(problem, tiles, scores_per_thread=16):
         return False
 
-    def per_thread(elements: float, warps: WarpGrid) -> float:
-        return elements / (32 * warps.rows * warps.columns)
-
-    persistent = per_thread(tiles.keys * tiles.head_dim, tiles.key_gradient)
-    persistent += per_thread(tiles.keys * tiles.value_dim, tiles.value_gradient)
+    persistent = tiles.key_gradient.per_thread(tiles.keys * tiles.head_dim)
+    persistent += tiles.value_gradient.per_thread(tiles.keys * tiles.value_dim)
     per_score = 2 + has_derivative(problem) + registers_per_score(problem)
-    scores = per_thread(tiles.queries * tiles.keys * per_score, tiles.scores)
-    d_queries = per_thread(tiles.queries * tiles.query_gradient_columns, tiles.query_gradient)
-    return persistent + max(scores, d_queries) <= _accumulator_registers(problem)
+    scores = tiles.scores.per_thread(tiles.queries * tiles.keys * per_score)
+    d_queries = tiles.query_gradient.per_thread(tiles.queries * tiles.query_gradient_columns)
+    return persistent + max(scores, d_queries) <= accumulator_registers(problem)
 
 
 def bias_gradient(problem: Problem) -> Iterator[ScoreGradientTiles]:
@@ -200,12 +212,12 @@ def bias_gradient(problem: Problem) -> Iterator[ScoreGradientTiles]:
             value_dim=value_dim,
             threads=32 * warps,
             shared_bytes=(queries + keys) * (head_dim + value_dim) * problem.dtype.itemsize,
-            scores=_warp_grid(queries, keys, warps),
+            scores=warp_grid(queries, keys, warps),
         )
 
 
 def score_gradient_fits(problem: Problem, tiles: ScoreGradientTiles) -> bool:
-    return not _is_too_large_to_split(problem, tiles, scores_per_thread=16)
+    return not is_too_large_to_split(problem, tiles, scores_per_thread=16)
 
 
 def function_gradient(problem: Problem) -> Iterator[ScoreGradientTiles]:
@@ -214,12 +226,12 @@ def function_gradient(problem: Problem) -> Iterator[ScoreGradientTiles]:
         yield replace(tiles, shared_bytes=tiles.shared_bytes + 4 * tiles.queries * (tiles.keys + 1))
 
 
-def _accumulator_registers(problem: Problem) -> int:
+def accumulator_registers(problem: Problem) -> int:
     """The registers that a thread has for accumulators. TF32 leaves fewer, since its operands are twice as large."""
     return 160 if problem.dtype.itemsize == 4 else 196
 
 
-def _is_too_large_to_split(problem: Problem, tiles: Tiles, scores_per_thread: int) -> bool:
+def is_too_large_to_split(problem: Problem, tiles: Tiles, scores_per_thread: int) -> bool:
     """Split TF32 also holds low parts and partial sums, and ptxas keeps more of them the larger the tile."""
     return problem.needs_split_tf32 and tiles.queries * tiles.keys > scores_per_thread * tiles.threads
 
@@ -230,7 +242,7 @@ def _forward_dims(problem: Problem) -> tuple[int, int, int]:
     if value_dim <= (192 if problem.needs_split_tf32 else 256):
         return head_dim, value_dim, 1
     value_dim = round_up(value_dim, 128)
-    return max(round_up(head_dim, 64), value_dim) if problem.config.find(Latent) else head_dim, value_dim, 2
+    return max(round_up(head_dim, 64), value_dim) if has_latent_values(problem) else head_dim, value_dim, 2
 
 
 def _backward_dims(problem: Problem) -> tuple[int, int]:
@@ -247,7 +259,7 @@ def _least_padded_first(problem: Problem, shapes: Sequence[tuple[int, ...]]) -> 
     return sorted(shapes, key=lambda shape: shape[0] > queries or shape[1] > keys)
 
 
-def _warp_grid(rows: int, columns: int, warps: int) -> WarpGrid:
+def warp_grid(rows: int, columns: int, warps: int) -> WarpGrid:
     """Uses as many warps as possible, with parts as square as possible, which read the least shared memory."""
     grids = (
         WarpGrid(down, across)

@@ -10,13 +10,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jax_attn._backends.cuda import binding, gpus, kv_cache, mods, nvrtc
+from jax_attn._backends.cuda import binding, chosen_keys, gpus, kv_cache, mods, nvrtc
 from jax_attn._backends.cuda.parameters import Parameters, declare
 from jax_attn._backends.cuda.tiles import Tiles, round_up
 from jax_attn._mods.options import Mod
 from jax_attn._problem import Problem
 from jax_attn._problem.operands import KEY, VALUE
 from jax_attn._problem.softmax import OutputRemainder
+from jax_attn._problem.sparse import ChosenKeys
 
 _ELEMENTS = {np.dtype(jnp.bfloat16): "BFloat16", np.dtype(jnp.float16): "Float16", np.dtype(jnp.float32): "float"}
 
@@ -50,8 +51,10 @@ def specialise(source: Source, problem: Problem, tiles: Tiles, parameters: Param
     dims = "_".join(map(str, dict.fromkeys((head_dim, value_dim))))
     name = f"jax_attn_{source.folder}_{source.stem}_{problem.dtype.name}_d{dims}"
     name += "_split_tf32" if problem.needs_split_tf32 else ""
+    name += "_with_indices" if problem.config.find(ChosenKeys) else ""
     name += "_with_remainder" if problem.config.find(OutputRemainder) else ""
     options = binding.flags(problem) | {
+        **chosen_keys.flags(problem),
         "storage": kv_cache.flags(problem),
         "head_dim": head_dim,
         "value_dim": value_dim,

@@ -7,6 +7,8 @@ from typing import ClassVar
 from jax_attn._backends.cuda.gpus import Gpu
 from jax_attn._problem import Problem, Settings
 from jax_attn._problem.scores import BIAS
+from jax_attn._problem.sparse import ValuesInKeys
+from jax_attn._problem.storage import Latent
 
 _MAX_REGISTERS_PER_SCORE = 1.5  # Beyond that, some head dims would have no tile. A long function may then spill.
 
@@ -80,6 +82,11 @@ def round_up(size: int, step: int) -> int:
 def largest_divisor(number: int, at_most: int) -> int:
     """The largest divisor of `number` that is at most `at_most`, or 1."""
     return max(divisor for divisor in range(1, max(at_most, 1) + 1) if number % divisor == 0)
+
+
+def has_latent_values(problem: Problem) -> bool:
+    """Whether the values are the keys' first features, so that a tile of keys holds them too."""
+    return any(map(problem.config.find, (Latent, ValuesInKeys)))
 
 
 def dq_block_rows(problem: Problem) -> int:

@@ -11,6 +11,23 @@ DEVICE Range valid_keys_of(const Mask& mask) {
   return {Options::Storage::kPageSize ? mask.keys_seen_by({0, 1}).begin : 0, mask.key_length};
 }
 
+// The key in one row of a tile. Nothing may be read for one that is not valid.
+struct TileKey {
+  unsigned index;
+  bool is_valid;
+};
+
+// The keys of a tile that begins with key `first`. Only those in `valid`, which must not be empty, exist.
+struct ConsecutiveKeys {
+  int first;
+  Range valid;
+
+  DEVICE TileKey at(int row) const {
+    const unsigned key = first + row;
+    return {key, key - valid.begin < unsigned(valid.end) - valid.begin};  // One comparison checks both ends.
+  }
+};
+
 // A key's row in the cache. The page table is read only if `should_load`.
 DEVICE int slot_of_key(const Parameters& p, int example, unsigned key, bool should_load) {
   constexpr int kPageSize = Options::Storage::kPageSize ? Options::Storage::kPageSize : 1;

@@ -6,6 +6,28 @@
 #include "attention/mask_summaries.cuh"
 #include "attention/mod_interface.cuh"
 
+// The keys that one query sees, in a call whose only masks are the lengths, the band and the segments.
+struct VisibleKeys {
+  Range range;
+  const int* key_segments;
+  int segment;
+
+  DEVICE bool contains(int64 key) const {
+    const bool in_range = key >= range.begin && key < range.end;
+    if constexpr (!Options::kSegments) return in_range;
+    return in_range & (int(predicated_load<4>(in_range, key_segments + key)) == segment);
+  }
+};
+
+// Sets a tile's scores to -inf, except in the columns whose bits are set in `visible`.
+template <class Coords>
+DEVICE void mask_columns(typename Coords::Scores& scores, const Coords& coords, unsigned visible) {
+  visible >>= unsigned(coords.key_origin()) % Tiles::kKeys;
+  Coords::for_each([&](int q, int k) {
+    if (!(visible >> Coords::relative_key(k) % 32 & 1)) Coords::at(scores, q, k) = -kInfinity;
+  });
+}
+
 // The mask of one example.
 class Mask {
   // A causal mask or a window is a band of diagonals, unless the call has arrays of positions.
@@ -41,6 +63,12 @@ class Mask {
     if (queries.empty()) return {0, 0};
     return {kHasLeftBound ? max(queries.begin + min_diagonal_, 0) : 0,
             kHasRightBound ? min(queries.end + max_diagonal_, key_length) : key_length};
+  }
+
+  DEVICE VisibleKeys for_query(int query) const {
+    const int* query_segments = p_.query_segments + int64(example_) * p_.queries;
+    return {keys_seen_by({query, query + 1}), p_.key_segments + int64(example_) * p_.keys,
+            Options::kSegments ? query_segments[query] : 0};
   }
 
   // The range of queries that may see any of these keys, considering only the lengths and the band.

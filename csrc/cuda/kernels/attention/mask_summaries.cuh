@@ -10,7 +10,8 @@
 enum class Coverage { kFull = 1, kEmpty = 2, kPartial = 3 };
 
 // How many query positions a tile covers. If the packed heads do not divide its rows, the leftover rows hold one more.
-constexpr int kPositionsPerTile = Tiles::kQueries / Tiles::kPackedHeads;
+// In sparse attention each query has its own keys, and so its own tiles.
+constexpr int kPositionsPerTile = Options::kChosenKeys ? 1 : Tiles::kQueries / Tiles::kPackedHeads;
 
 // One tile's entry in XLA's array of a pair of integers for each tile.
 template <class Pairs>

@@ -17,7 +17,8 @@ struct QueryRows {
   // leaves that query to the next tile.
   static DEVICE QueryRows for_tile(const Parameters& p, int example, int tile) {
     QueryRows rows = for_example(p, example);
-    if constexpr (Tiles::kQueries % Tiles::kPackedHeads != 0) rows.end = min(rows.end, (tile + 1) * kPositionsPerTile);
+    constexpr bool kHasLeftoverRows = kPositionsPerTile * Tiles::kPackedHeads < Tiles::kQueries;
+    if constexpr (kHasLeftoverRows) rows.end = min(rows.end, (tile + 1) * kPositionsPerTile);
     return rows;
   }
 };

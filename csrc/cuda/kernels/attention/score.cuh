@@ -85,7 +85,11 @@ class ScoreTransform {
   DEVICE void apply(typename Coords::Scores& scores, const ScoreTile<Coords>& tile, const Mask& mask,
                     Callback callback) const {
     apply_unmasked(scores, tile.coords, tile.bias.finish_load(), callback);
-    if (tile.info.is_edge) mask.apply(scores, tile.coords, tile.dense_mask);
+    if constexpr (Options::kChosenKeys) {
+      if (tile.info.is_edge) mask_columns(scores, tile.coords, tile.info.visible_columns);
+    } else {
+      if (tile.info.is_edge) mask.apply(scores, tile.coords, tile.dense_mask);
+    }
   }
 
   template <class Coords>

@@ -5,9 +5,10 @@
 
 // One tile of Tiles::kQueries x Tiles::kKeys scores.
 struct TileInfo {
-  int index;      // Along the axis of iteration.
-  bool is_valid;  // False past the last tile.
-  bool is_edge;   // Partly masked. Only such tiles run masking code.
+  int index;                     // Along the axis of iteration.
+  bool is_valid;                 // False past the last tile.
+  bool is_edge;                  // Partly masked. Only such tiles run masking code.
+  unsigned visible_columns = 0;  // Only in sparse attention: one bit for each column, which holds for all rows.
 
   DEVICE explicit operator bool() const { return is_valid; }
 };
@@ -44,8 +45,8 @@ class TileIterator {
   }
 
   DEVICE void restrict_to_split(int split, int splits) {
-    const int size = ceil_div(tiles_.end - tiles_.begin, splits);
-    restrict_to({tiles_.begin + split * size, tiles_.begin + (split + 1) * size});
+    tiles_ = tiles_.part(split, splits);
+    reset();
   }
 
   DEVICE void reset() {

@@ -40,4 +40,10 @@ struct Range {
 
   DEVICE bool empty() const { return begin >= end; }
   DEVICE Range clamp_end(int limit) const { return {begin, min(end, limit)}; }
+
+  // One of `parts` consecutive parts. They are equally long, but for the last ones, which may be shorter or empty.
+  DEVICE Range part(int index, int parts) const {
+    const int size = ceil_div(end - begin, parts);
+    return {max(begin, begin + index * size), min(end, begin + (index + 1) * size)};
+  }
 };

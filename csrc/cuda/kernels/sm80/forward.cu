@@ -8,6 +8,8 @@
 //
 // For short queries, as in decoding, the rows hold several query heads of one key head (pack-GQA), and the keys are
 // split between blocks (split-KV). The last blocks to start then take no keys, and merge the others' partial results.
+//
+// In sparse attention the rows are heads of a single query, and the key tiles are gathered from that query's list.
 #include "attention/softmax.cuh"
 #include "attention/split_kv.cuh"
 #include "sm80/forward_scheduler.cuh"
@@ -16,21 +18,18 @@
 
 constexpr int kWarps = Tiles::kThreads / 32, kRowWarps = kWarps / Tiles::kValueWarps;
 constexpr int kWarpRows = Tiles::kQueries / kRowWarps, kWarpColumns = Tiles::kValueDim / Tiles::kValueWarps;
-constexpr bool kLatent = Options::Storage::kLatent;
 
 using QueryTile = SharedTile<Element, Tiles::kQueries, Tiles::kHeadDim>;
 using KeyTile = SharedTile<Element, Tiles::kKeys, Tiles::kHeadDim>;
 using ValueTile = SharedTile<Element, Tiles::kKeys, kLatent ? Tiles::kHeadDim : Tiles::kValueDim>;
 static_assert(QueryTile::kBytes + KeyTile::kBytes + ValueTile::kBytes == Tiles::kSharedBytes);
 
-using KeyElement = decltype(pointee_type(Parameters{}.key.data));
-using ValueElement = decltype(pointee_type(Parameters{}.value.data));
-
 using Scores = Fragment<kWarpRows, Tiles::kKeys>;
 using ScoreCoords = ThreadCoords<RowAxis::kQueries, Scores>;
 
 DEVICE void process_work_tile(const Parameters& p, const SplitWorkTile work) {
-  const int example = work.example, head = work.head * Tiles::kPackedHeads, key_head = unsigned(head) / p.group_size;
+  const BlockHeads heads(p, work);
+  const int example = work.example, head = heads.first, key_head = heads.key_head;
   const int first_row = work.tile * kPositionsPerTile * Tiles::kPackedHeads;
   const int warp_row = (Tiles::kValueWarps == 1 ? warp_index() : warp_index() % kRowWarps) * kWarpRows;
   const int warp_column = Tiles::kValueWarps == 1 ? 0 : warp_index() / kRowWarps * kWarpColumns;
@@ -38,23 +37,24 @@ DEVICE void process_work_tile(const Parameters& p, const SplitWorkTile work) {
   const QueryRows query_rows = QueryRows::for_tile(p, example, work.tile);
   const Mask mask(p, example);
   const ScoreTransform transform(p, example);
-  TileIterator<Along::kKeys> iterator(mask, work.tile);
+  auto iterator = forward_key_iterator(p, mask, work);
   if constexpr (Tiles::kSplitKv) iterator.restrict_to_split(work.split, work.splits);
 
   KeyTile keys{shared_address(shared_memory)};
   ValueTile values{keys.end()};
   const QueryTile queries{values.end()};
-  KvCacheLoader<KeyTile, Options::kHeadDim, KeyElement, Options::Storage::kKeyScales> key_loader;
-  KvCacheLoader<ValueTile, Options::kValueDim, ValueElement, Options::Storage::kValueScales> value_loader;
+  KeyLoader<KeyTile> key_loader;
+  ValueLoader<ValueTile> value_loader;
   const Range valid_keys = valid_keys_of(mask);
-  auto load_keys = [&](TileInfo tile_info) {
+  auto load_keys = [&](auto tile_info) {
     key_loader.start(p, keys, p.key, p.key_scales, example, key_example(p, example), key_head,
-                     tile_info.index * Tiles::kKeys, valid_keys);
+                     keys_of(tile_info, valid_keys));
   };
 
-  TileInfo tile_info = iterator.next(head);
+  auto tile_info = iterator.next(head);
   if (tile_info) {
-    async_copy_tile<Options::kHeadDim>(queries, mask.query_length * Tiles::kPackedHeads - first_row, [&](unsigned row) {
+    const int end_query = Options::kChosenKeys ? work.tile + 1 : mask.query_length;
+    async_copy_tile<Options::kHeadDim>(queries, end_query * Tiles::kPackedHeads - first_row, [&](unsigned row) {
       row += first_row;
       return row_pointer(p.query, query_rows.example, head + row % Tiles::kPackedHeads,
                          query_rows.first + row / Tiles::kPackedHeads);
@@ -68,7 +68,7 @@ DEVICE void process_work_tile(const Parameters& p, const SplitWorkTile work) {
   output_accumulator.clear();
 
   while (tile_info) {
-    const TileInfo current_tile = tile_info;
+    const auto current_tile = tile_info;
     const int first_key = current_tile.index * Tiles::kKeys;
     const KeyTile current_keys = keys;
 
@@ -78,8 +78,8 @@ DEVICE void process_work_tile(const Parameters& p, const SplitWorkTile work) {
       keys.base = values.base, values.base = current_keys.base;
       if ((tile_info = iterator.next(head))) load_keys(tile_info);
     } else {
-      value_loader.start(p, values, p.value, p.value_scales, example, value_example(p, example), key_head, first_key,
-                         valid_keys);
+      value_loader.start(p, values, p.value, p.value_scales, example, value_example(p, example), key_head,
+                         keys_of(current_tile, valid_keys));
     }
     const auto tile = transform.start_tile(current_tile, ScoreCoords(head, first_row + warp_row, first_key), mask);
     Scores scores;

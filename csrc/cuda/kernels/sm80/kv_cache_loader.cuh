@@ -1,4 +1,4 @@
-// Loads tiles of keys or values from a KV cache that may be paged, quantised or stacked by layer.
+// Loads tiles of keys or values from an array, or from a KV cache that may be paged, quantised or stacked by layer.
 //
 // Elements that are narrower than Element are copied to the start of the 16-byte chunk that they will fill. The thread
 // that copied them then widens and scales them in place, so dequantising takes no extra shared memory or barrier.
@@ -15,29 +15,29 @@ class KvCacheLoader {
   static constexpr bool kNeedsNoConversion = kIsSame<T, Element> && !kScaled;
 
  public:
-  // Starts to load the tile. `cache_example` is the batch index in the cache, which several examples may share. Keys
-  // outside `valid_keys`, which must not be empty, are zero-filled: neither their slots nor their page-table entries
+  // Starts to load `keys`, which are ConsecutiveKeys or GatheredKeys. `cache_example` is the batch index in the cache,
+  // which several examples may share. Invalid keys are zero-filled: neither their slots nor their page-table entries
   // are read.
-  template <class Tensor, class Scales>
+  template <class Tensor, class Scales, class Keys>
   DEVICE void start(const Parameters& p, Tile tile, const Tensor& tensor, const Scales& scales, int example,
-                    int cache_example, int head, int first_key, Range valid_keys) {
+                    int cache_example, int head, Keys keys) {
     const int layer = layer_of(p, example);
     const T* rows = row_pointer(tensor, cache_example, head, 0) + layer * tensor.layer;
-    if constexpr (kNeedsNoConversion && !kPageSize) {
-      rows += first_key * tensor.row;
-      return async_copy_tile<kWidth>(tile, valid_keys.end - first_key,
+    if constexpr (kNeedsNoConversion && !kPageSize && kIsSame<Keys, ConsecutiveKeys>) {
+      rows += keys.first * tensor.row;
+      return async_copy_tile<kWidth>(tile, keys.valid.end - keys.first,
                                      [&](int row) { return rows + row * tensor.row; });
     }
 
     const Chunks chunks{tile};
     int slot = 0;
+    bool is_valid = false;
     chunks.for_each([&](unsigned destination, int row_offset, int column_offset) {
-      const unsigned key = first_key + chunks.row + row_offset;
       float& row_scale = row_scales_[row_offset / Chunks::kRowsPerPass];
-      // One unsigned comparison checks both ends of the range.
-      const bool is_valid = key - valid_keys.begin < unsigned(valid_keys.end) - valid_keys.begin;
       if (column_offset == 0) {
-        slot = slot_of_key(p, example, key, is_valid);
+        const TileKey key = keys.at(chunks.row + row_offset);
+        is_valid = key.is_valid;
+        slot = slot_of_key(p, example, key.index, is_valid);
         const float* scale_pointer = row_pointer(scales, cache_example, head, slot) + layer * scales.layer;
         if constexpr (kScaled) row_scale = __uint_as_float(predicated_load<4>(is_valid, scale_pointer));
       }
@@ -73,3 +73,14 @@ class KvCacheLoader {
  private:
   float row_scales_[ceil_div(Tile::kRows, Chunks::kRowsPerPass)];  // Optimised away unless kScaled.
 };
+
+using KeyElement = decltype(pointee_type(Parameters{}.key.data));
+using ValueElement = decltype(pointee_type(Parameters{}.value.data));
+
+template <class Tile>
+using KeyLoader = KvCacheLoader<Tile, Options::kHeadDim, KeyElement, Options::Storage::kKeyScales>;
+template <class Tile>
+using ValueLoader = KvCacheLoader<Tile, Options::kValueDim, ValueElement, Options::Storage::kValueScales>;
+
+// Whether the values are the keys' first columns (MLA), and so need no loads of their own.
+constexpr bool kLatent = Options::Storage::kLatent || Options::kValuesInKeys;

@@ -20,20 +20,15 @@ struct InputTiles {
   ValueTile values;
 };
 
-// Computes the warp's part of the score tile at (head, query tile `tile_info`, first_key). It then calls
+// Computes the warp's part of the score tile `tile`, where the thread's rows have the statistics `rows`. It then calls
 // `consume(weights after dropout, gradient, SoftmaxGradient::saved())`.
 template <GradientOf kTarget, class Consumer>
-DEVICE void compute_score_gradient(const Parameters& p, int example, int head, TileInfo tile_info, int first_key,
-                                   const Mask& mask, const ScoreTransform& transform, const InputTiles& tiles,
+DEVICE void compute_score_gradient(const Parameters& p, int example, const ScoreTile<ScoreCoords>& tile,
+                                   const BackwardStatistics (&rows)[ScoreCoords::kQueries], const Mask& mask,
+                                   const ScoreTransform& transform, const InputTiles& tiles,
                                    const ScoreWarpTile& warp_tile, Consumer consume) {
-  const ScoreCoords coords(head, tile_info.index * Tiles::kQueries + warp_tile.row, first_key + warp_tile.column);
-  const auto tile = transform.start_tile(tile_info, coords, mask);
-  BackwardStatistics rows[ScoreCoords::kQueries];
   bool has_shift = false;
-  UNROLLED_FOR (int q = 0; q < ScoreCoords::kQueries; ++q) {
-    rows[q] = BackwardStatistics::load(p, example, head, coords.query(q));
-    has_shift |= rows[q].shift != 0;
-  }
+  UNROLLED_FOR (int q = 0; q < ScoreCoords::kQueries; ++q) has_shift |= rows[q].shift != 0;
   auto statistics = [&](int q) { return rows[q]; };
 
   Scores weights, gradient;
@@ -47,4 +42,18 @@ DEVICE void compute_score_gradient(const Parameters& p, int example, int head, T
        operand_b<Major::kK>(tiles.values, warp_tile.column));
   softmax.differentiate(weights, gradient, p, example, statistics);
   consume(weights, gradient, softmax.saved());
+}
+
+// The same for the score tile at (head, query tile `tile_info`, first_key), whose statistics it loads.
+template <GradientOf kTarget, class Consumer>
+DEVICE void compute_score_gradient(const Parameters& p, int example, int head, TileInfo tile_info, int first_key,
+                                   const Mask& mask, const ScoreTransform& transform, const InputTiles& tiles,
+                                   const ScoreWarpTile& warp_tile, Consumer consume) {
+  const ScoreCoords coords(head, tile_info.index * Tiles::kQueries + warp_tile.row, first_key + warp_tile.column);
+  const auto tile = transform.start_tile(tile_info, coords, mask);
+  BackwardStatistics rows[ScoreCoords::kQueries];
+  UNROLLED_FOR (int q = 0; q < ScoreCoords::kQueries; ++q) {
+    rows[q] = BackwardStatistics::load(p, example, head, coords.query(q));
+  }
+  compute_score_gradient<kTarget>(p, example, tile, rows, mask, transform, tiles, warp_tile, consume);
 }
