@@ -93,6 +93,8 @@ stage_check() {
 # A few tests that between them reach every kernel and option, so that they have run even if the rest runs out of time.
 smoke=(tests/backends/conformance/test_{random_options.py::test_random_combination,edges.py::test_band_and_lengths})
 smoke+=(tests/backends/conformance/test_{derivatives.py::test_forward_mode,paged.py::test_prefill_and_decode_in_one_call})
+smoke+=(tests/backends/conformance/test_sparse.py::test_{every_option,latent_keys_of_deepseeks_width})
+smoke+=(tests/backends/conformance/test_sparse.py::test_reproducible_gradients_have_the_same_bits)
 smoke+=(tests/backends/cuda/device/test_programs.py::test_graphs_are_replayed_with_new_inputs)
 
 stage_smoke() {

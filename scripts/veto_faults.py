@@ -23,12 +23,13 @@ WRONG_VALUES, STOPPED, PASSED = "vetoed by its values", "stopped by the simulato
 def kernels_of_call(fault: Fault) -> list[Any]:
     """The kernels that the fault's `call` launches.
 
-    Each word of `call` is a key of `OPTIONS`, a `field=value` of `SampleCall`, or one of the special words below.
+    Each word of `call` is a key of `OPTIONS`, a `field=value` of `SampleCall` or `SparseCall`, or one of the special
+    words below.
     """
     import jax
 
     import jax_attn
-    from jax_attn._tools.cli.calls import OPTIONS, PagedCall, SampleCall
+    from jax_attn._tools.cli.calls import OPTIONS, PagedCall, SampleCall, SparseCall
     from support.checked_kernels import kernels_of
 
     words = fault.call.split()
@@ -36,9 +37,8 @@ def kernels_of_call(fault: Fault) -> list[Any]:
         name: int(value) if value.isdigit() else value for name, _, value in (w.partition("=") for w in words) if value
     }
     page_dtype = sizes.pop("paged", None)
-    call = (PagedCall if page_dtype else SampleCall)(
-        head_dim=64, options=tuple(word for word in words if word in OPTIONS)
-    )
+    kind = PagedCall if page_dtype else SparseCall if "indices" in sizes else SampleCall
+    call = kind(head_dim=64, options=tuple(word for word in words if word in OPTIONS))
     call = dataclasses.replace(call, **sizes)
 
     def passes() -> Any:
@@ -64,7 +64,7 @@ def kernels_of_call(fault: Fault) -> list[Any]:
 
         def attention_output(varied: dict[str, Any], learned: Any) -> Any:
             more = {"score_mod": functools.partial(score_mod_with_table, score_mod, learned)} if score_mod else {}
-            return jax.tree.leaves(jax_attn.dot_product_attention(**varied, **arguments, **more))[0]
+            return jax.tree.leaves(call.function(**varied, **arguments, **more))[0]
 
         primals = varied, jax.numpy.ones((call.heads, 7))
         if "tangent" in words:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_attn._backends.cuda.tiles import has_latent_values
 from jax_attn._core.verification import comparison, reference
 from jax_attn._core.verification.comparison import Deviation
 from jax_attn._core.verification.sample_arrays import Sample, draw_sample, has_constant_value
@@ -20,7 +21,7 @@ from jax_attn._problem.operands import KEY, OUTPUT, QUERY, REMAINDER, ROW_MAX, R
 from jax_attn._problem.rows import unrounded_output
 from jax_attn._problem.scores import SLOPES
 from jax_attn._problem.softmax import MAX_LOGIT
-from jax_attn._problem.storage import Latent
+from jax_attn._problem.sparse import ENTRY_WEIGHTS
 
 _ATTEMPTS = 12  # At drawing operands for a user's function.
 _LARGEST_RESULT = 3e4  # So that float16 can hold every result.
@@ -29,7 +30,7 @@ _FLOAT32_NUDGE = 2.0**-23  # For split TF32, whose functions are accurate to flo
 _CONSTANT_VALUE_TOLERANCE = 2.0**-13  # Several times what truncated sums of a sample's weights can lose.
 # The reference runs a few times, so its compilation is what costs.
 _QUICK_TO_COMPILE = {"xla_backend_optimization_level": 1, "xla_gpu_autotune_level": 0}
-_MAY_IGNORE_VALUES = {ROW_MAX, ROW_SUM, MAX_LOGIT, REMAINDER, VALUE.gradient}  # As may tangents.
+_MAY_IGNORE_VALUES = {ROW_MAX, ROW_SUM, MAX_LOGIT, ENTRY_WEIGHTS, REMAINDER, VALUE.gradient}  # As may tangents.
 
 Evaluate = Callable[[HostArrays], tuple[HostArrays, HostArrays, float]]  # `_reference`, compiled for one sample.
 
@@ -58,7 +59,7 @@ class SampleCase:
     def comparable(self, results: HostArrays) -> HostArrays:
         return {
             operand: np.delete(x, self.sample.special_features, -1) if operand in (QUERY.gradient, KEY.gradient) else x
-            for operand, x in results.items()
+            for operand, x in comparison.with_latent_gradient(self.sample.spec.config, results).items()
         }
 
 
@@ -154,7 +155,7 @@ def _below_tf32(arrays: HostArrays) -> HostArrays:
 
 
 def _with_nan_values(case: SampleCase) -> SampleCase:
-    if case.inputs[VALUE].dtype == np.int8 or case.sample.spec.config.find(Latent):
+    if case.inputs[VALUE].dtype == np.int8 or has_latent_values(case.sample.problem):
         return case
     poisoned = {operand: np.full_like(x, np.nan) for operand, x in case.inputs.items() if operand in (VALUE, OUTPUT)}
     return NanCase(case.sample, case.inputs | poisoned, case.expected)

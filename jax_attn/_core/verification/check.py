@@ -96,7 +96,7 @@ def _refusal_at_full_size(kernel: KernelUse, gpu: jax.Device) -> str | None:
 def _compile_sample(spec: SampleSpec, gpu: jax.Device) -> Executable:
     problem, shapes = input_shapes(spec)
     executable, digests = _compile(functools.partial(_run_kernel, spec.kernel, problem), shapes, gpu)
-    if not spec.kernel.is_cudnn and digests != [spec.kernel.digest]:
+    if not spec.kernel.is_cudnn and spec.kernel.digest not in digests:
         raise RuntimeError(f"its sample with {spec.scenario.value} selects another kernel")
     return executable
 

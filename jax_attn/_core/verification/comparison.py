@@ -14,10 +14,11 @@ from jax.typing import DTypeLike
 
 from jax_attn._mods.options import ScoreMod
 from jax_attn._mods.program.ir import ROUNDINGS
-from jax_attn._problem import Operand, Problem
+from jax_attn._problem import Config, Operand, Problem
 from jax_attn._problem.operands import KEY, OUTPUT, QUERY, REMAINDER, ROW_MAX, ROW_SUM, VALUE
 from jax_attn._problem.rows import AnyArray, unrounded_output
 from jax_attn._problem.scores import BIAS
+from jax_attn._problem.sparse import ValuesInKeys
 
 Tree = TypeVar("Tree")
 
@@ -71,6 +72,16 @@ def results_to_check(run: Callable[[], Tree]) -> list[Tree]:
     if next(iter(jax.tree.leaves(first)[0].devices())).platform == "cpu":
         return [first]
     return [first, [run() for _ in range(RUNS_UNTIL_REPLAY - 1)][-1]]
+
+
+def with_latent_gradient(config: Config, results: Mapping[Operand, AnyArray]) -> dict[Operand, AnyArray]:
+    """Adds the gradient of values that were sliced from the keys to the keys', since a kernel may have done so."""
+    results = dict(results)
+    if config.find(ValuesInKeys) and VALUE.gradient in results:
+        d_key, d_value = results[KEY.gradient], results.pop(VALUE.gradient)
+        padding = [(0, whole - part) for whole, part in zip(d_key.shape, d_value.shape, strict=True)]
+        results[KEY.gradient] = d_key + d_key.__array_namespace__().pad(d_value, padding).astype(d_key.dtype)
+    return results
 
 
 def worst_deviation(

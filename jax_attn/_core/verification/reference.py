@@ -18,6 +18,7 @@ from jax_attn._problem.derivatives import Tangents
 from jax_attn._problem.operands import RESULTS, ROW_MAX, ROW_SUM
 from jax_attn._problem.passes import FORWARD, BackwardPass, ForwardPass, TangentPass
 from jax_attn._problem.softmax import BatchInvariant
+from jax_attn._problem.sparse import ChosenKeys
 from jax_attn._problem.storage import QUANTISED_DTYPES
 
 Tree = TypeVar("Tree")
@@ -45,8 +46,12 @@ def run_pass(problem: Problem, pass_: Pass, arrays: Arrays) -> tuple[Arrays, Arr
 
     All are float32, which is the precision of every kernel's scores.
     """
-    scores = problem.batch * problem.heads * problem.query_length * problem.key_length
-    implementation = IMPLEMENTATION if scores <= _MAX_SCORES_AT_ONCE else "blockwise"
+    per_query = problem.heads * problem.key_length
+    if chosen := problem.config.find(ChosenKeys):  # Each query also gets a copy of its keys.
+        per_query = (problem.heads + problem.key_heads * problem.head_dim) * chosen.keys_per_query(problem.shapes)
+    implementation = (
+        IMPLEMENTATION if problem.batch * problem.query_length * per_query <= _MAX_SCORES_AT_ONCE else "blockwise"
+    )
     config = replace(problem.config, precision="highest", implementation=implementation, winners=(), watcher=None)
     config = config.without(BatchInvariant)  # It concerns only the rounding.
     run, arrays = device_pass.runner_for(Target(problem.target.platform)), _widen(arrays, np.float32)

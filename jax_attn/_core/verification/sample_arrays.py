@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jax_attn._backends.cuda.tiles import has_latent_values
+from jax_attn._core.verification.sample_lists import draw_lists
 from jax_attn._core.verification.sample_masks import draw_masks
 from jax_attn._core.verification.sample_mods import draw_mod_operands
 from jax_attn._core.verification.sample_specs import HostArrays, SampleSpec, Scenario
@@ -25,7 +27,8 @@ from jax_attn._problem.operands import KEY, QUERY, VALUE
 from jax_attn._problem.passes import BackwardPass
 from jax_attn._problem.scores import BIAS, SCALES, SLOPES
 from jax_attn._problem.softmax import SINKS, OutputRemainder, Sinks
-from jax_attn._problem.storage import Latent, Pages, Ragged, Storage, ValueScales
+from jax_attn._problem.sparse import INDICES, ChosenKeys, ValuesInKeys
+from jax_attn._problem.storage import Pages, Ragged, Storage, ValueScales
 
 _CORNER_KEY, _SHIFT_KEY = 8, 12  # The keys' values of the two special features.
 _CORNER_SCORE = 6
@@ -51,8 +54,10 @@ class Sample:
 
 def has_constant_value(spec: SampleSpec) -> bool:
     """Whether the values' last feature is 1, which the output and its remainder must then add up to exactly."""
-    config = spec.config
-    return bool(config.find(OutputRemainder)) and not any(map(config.find, (Dropout, Sinks, Latent, ValueScales)))
+    config, is_latent = spec.config, has_latent_values(spec.kernel.problem)
+    return bool(config.find(OutputRemainder)) and not (
+        is_latent or any(map(config.find, (Dropout, Sinks, ValueScales)))
+    )
 
 
 def draw_sample(spec: SampleSpec, seed: int, attempt: int = 0, is_extreme: bool = False) -> Sample:
@@ -68,6 +73,10 @@ def draw_sample(spec: SampleSpec, seed: int, attempt: int = 0, is_extreme: bool 
     if spec.is_split_tf32:
         _add_low_parts(rng, arrays, special_features)
     _poison_beyond_lengths(spec, arrays)
+    if config.find(ChosenKeys):
+        arrays[INDICES] = draw_lists(spec, rng, arrays)
+    if config.find(ValuesInKeys):
+        arrays[VALUE] = arrays[KEY][..., : arrays[VALUE].shape[-1]]
     if config.find(Storage):
         arrays |= to_stored_form(spec, rng, arrays)
 
@@ -126,7 +135,7 @@ def _add_special_features(
 ) -> tuple[int, int]:
     config, tile, query, key = spec.config, spec.kernel.tile, arrays[QUERY], arrays[KEY]
     # Latent values are the keys' first features.
-    first = min(spec.kernel.problem.value_dim, query.shape[-1] - 2) if config.find(Latent) else 0
+    first = min(spec.kernel.problem.value_dim, query.shape[-1] - 2) if has_latent_values(spec.kernel.problem) else 0
     corner, shift = map(int, rng.choice(np.arange(first, query.shape[-1]), 2, replace=False))
 
     def is_at_an_edge(length: int, step: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from jax_attn._problem import masks
 from jax_attn._problem.option import ScoreChange
 from jax_attn._problem.passes import BackwardPass
 from jax_attn._problem.positions import KEY_POSITIONS, OFFSETS, QUERY_POSITIONS
+from jax_attn._problem.sparse import ChosenKeys
 from jax_attn._problem.storage import QUERY_STARTS, Pages, Ragged
 
 _INT32 = np.iinfo(np.int32)
@@ -62,6 +63,9 @@ def _lengths(spec: SampleSpec, with_empty_example: bool) -> tuple[np.ndarray, np
 def _segments(spec: SampleSpec) -> tuple[np.ndarray, np.ndarray]:
     tile = spec.kernel.tile
     queries, keys = (np.zeros((spec.batch, length), np.int32) for length in (spec.queries, spec.keys))
+    if spec.config.find(ChosenKeys):  # Lists have no order, so the documents need none.
+        queries[1:], keys[1:] = np.arange(spec.queries) % 2, np.arange(spec.keys) % 3 // 2
+        return queries, keys
     if spec.scenario is Scenario.LONG_LOOP:
         # Few of the main loop's tiles share a document with the other axis. In the first example, 64 in a row do not.
         ids, step = (queries, tile.queries) if isinstance(spec.kernel.pass_, BackwardPass) else (keys, tile.keys)

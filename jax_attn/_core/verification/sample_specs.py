@@ -19,6 +19,7 @@ from jax_attn._problem.option import ScoreChange
 from jax_attn._problem.passes import BackwardPass
 from jax_attn._problem.positions import Positions
 from jax_attn._problem.scores import BIAS, Scale, SoftCap
+from jax_attn._problem.sparse import ChosenKeys
 from jax_attn._problem.storage import Pages
 
 HostArrays = dict[Operand, np.ndarray]
@@ -45,6 +46,8 @@ class SampleSpec:
     window: tuple[int, int]  # The left and the right side, where the call has them.
     group: int  # Query heads for each KV head.
     key_heads: int
+    entries: int = 0  # In sparse attention, the length of a list and the keys in each of its entries.
+    block_size: int = 1
 
     @property
     def batch(self) -> int:
@@ -83,7 +86,7 @@ class SampleSpec:
     def config(self) -> Config:
         """The user's call's, with the sample's constants."""
         options = (Scale(self.applied_scale), SoftCap(8.0), Dropout(0.25), Left(self.window[0]), Right(self.window[1]))
-        by_type: dict[type, Option] = {type(option): option for option in options}
+        by_type: dict[type, Option] = {type(option): option for option in (*options, ChosenKeys(self.block_size))}
         config = self.kernel.problem.config
 
         def for_sample(option: Option) -> Option:
@@ -97,6 +100,8 @@ class SampleSpec:
 def sample_specs(kernel: KernelUse) -> list[SampleSpec]:
     if kernel.is_cudnn:
         return [_for_cudnn(kernel)]
+    if kernel.problem.config.find(ChosenKeys):
+        return list(map(_fit_to_cubin, _with_lists(kernel)))
     specs = [_full_tiles(kernel), _sparse_tiles(kernel)]
     if _skips_by_data(kernel):
         specs.append(_long_loop(kernel, _LONG_LOOP_TILES))
@@ -135,6 +140,19 @@ def _long_loop(kernel: KernelUse, tiles: int) -> SampleSpec:
     # Whether a user's function has operands that differ between heads is part of the cubin, so there must be several.
     key_heads = 2 if group == 1 and config.find(Mod) else 1
     return SampleSpec(kernel, Scenario.LONG_LOOP, queries, keys, (side, side), group, key_heads)
+
+
+def _with_lists(kernel: KernelUse) -> list[SampleSpec]:
+    """A tile's keys are places in a list. The lists end within a tile, and blocks of keys straddle the tiles."""
+    _, tile, heads, splits_keys, _ = kernel.tile
+    keys = 3 * tile + 1  # The last block is incomplete.
+    specs = [
+        SampleSpec(kernel, Scenario.FULL_TILES, 3, keys, (keys, keys), heads, key_heads=2, entries=3 * tile - 1),
+        SampleSpec(kernel, Scenario.SPARSE_TILES, 5, keys, (2 * tile, tile), 2 * heads, 2, tile + 1, block_size=3),
+    ]
+    if splits_keys:
+        specs.append(SampleSpec(kernel, Scenario.LONG_LOOP, 3, keys, (keys, keys), heads, 1, _SPLIT_KV_TILES * tile))
+    return specs
 
 
 def _for_cudnn(kernel: KernelUse) -> SampleSpec:

@@ -9,10 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_attn._api import attention, sparse
 from jax_attn._api.alibi import alibi_slopes
+from jax_attn._api.arguments import PreparedCall
 from jax_attn._api.keywords import MaskFunction, ScoreFunction
-from jax_attn._kv_cache.paged import append_to_pages
+from jax_attn._api.running import AttentionResult
+from jax_attn._kv_cache.paged import append_to_pages, paged_attention
 from jax_attn._problem import Layout
+
+KeywordArguments = dict[str, Any]
 
 _PAGE_SIZE = 16
 
@@ -48,7 +53,7 @@ class SampleCall:
     def keys(self) -> int:
         return self.key_length or self.query_length
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> KeywordArguments:
         """Keyword arguments, with fixed random data. While JAX is tracing, they take no memory."""
         key_heads = self.key_heads or self.heads
         arguments: dict[str, object] = {
@@ -61,6 +66,14 @@ class SampleCall:
             arguments |= OPTIONS[name].arguments(self)
         return arguments | {name: own for name in ("score_mod", "mask_mod") if (own := getattr(self, name))}
 
+    @property
+    def function(self) -> Callable[..., AttentionResult]:
+        """The public function that takes `arguments`."""
+        return attention.dot_product_attention
+
+    def prepare(self, **more: object) -> PreparedCall:
+        return attention.prepare_call(**self.arguments(), **more)
+
     def random_tensor(self, seed: int, length: int, heads: int, dim: int) -> Array:
         return self.layout.from_batch_major(_noise(seed, self.batch, length, heads, dim).astype(self.dtype))
 
@@ -72,7 +85,11 @@ class PagedCall(SampleCall):
     def __str__(self) -> str:
         return f"{super().__str__()}, ragged, int8 pages of {_PAGE_SIZE}"
 
-    def arguments(self) -> dict[str, Any]:
+    @property
+    def function(self) -> Callable[..., AttentionResult]:
+        return paged_attention
+
+    def arguments(self) -> KeywordArguments:
         dense, pages = super().arguments(), -(-self.keys // _PAGE_SIZE)
         table = jnp.arange(self.batch * pages)[::-1].reshape(self.batch, pages)
         paging = {"page_table": table, "key_value_seq_lengths": jnp.full(self.batch, self.keys)}
@@ -83,6 +100,37 @@ class PagedCall(SampleCall):
             stored = append_to_pages(empty, dense[name], scales=jnp.zeros(empty.shape[:-1], jnp.float32), **paging)
             arguments |= dict(zip((f"{name}_pages", f"{name}_scales"), stored, strict=True))
         return arguments | {"key_value_seq_lengths": self.keys - 7 * jnp.arange(self.batch)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseCall(SampleCall):
+    """A `sparse_attention` call with a random list for each query and key head. Some entries are empty."""
+
+    indices: int = 1024  # The entries in a list.
+    block_size: int = 1
+    latent: bool = False
+    return_weights: bool = False
+
+    def __str__(self) -> str:
+        flags = ["latent"] * self.latent + ["weights"] * self.return_weights
+        return ", ".join([super().__str__(), f"{self.indices} chosen blocks of {self.block_size}", *flags])
+
+    def arguments(self) -> KeywordArguments:
+        shape = (self.batch, self.query_length, self.key_heads or self.heads, self.indices)
+        entries = jax.random.randint(
+            jax.random.key(8, impl="rbg"), shape, -1, -(-self.keys // self.block_size), jnp.int32
+        )
+        arguments = super().arguments() | {"indices": self.layout.from_batch_major(entries)}
+        if self.latent:
+            arguments |= {"value": None, "value_head_dim": self.value_head_dim or self.head_dim}
+        return arguments | {"block_size": self.block_size, "return_weights": self.return_weights}
+
+    @property
+    def function(self) -> Callable[..., AttentionResult]:
+        return sparse.sparse_attention
+
+    def prepare(self, **more: object) -> PreparedCall:
+        return sparse.prepare_call(**self.arguments(), **more)
 
 
 def reasons_in(refusal: Exception) -> str:

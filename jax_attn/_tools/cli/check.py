@@ -9,20 +9,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_attn._api.attention import dot_product_attention
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._core import choice
 from jax_attn._core.verification import comparison, reference
 from jax_attn._extension import native
-from jax_attn._kv_cache.paged import paged_attention
 from jax_attn._nn.attention_fn import matmul_precision
 from jax_attn._problem import Arrays, Layout
 from jax_attn._problem.derivatives import T_OUTPUT
 from jax_attn._problem.operands import INPUTS, OUTPUT
 from jax_attn._problem.scores import BIAS
 from jax_attn._problem.softmax import MAX_LOGIT, SINKS
+from jax_attn._problem.sparse import ENTRY_WEIGHTS
 from jax_attn._tools import machine
-from jax_attn._tools.cli.calls import PagedCall, SampleCall, reasons_in
+from jax_attn._tools.cli.calls import PagedCall, SampleCall, SparseCall, reasons_in
 from jax_attn._tools.cli.flags import CommandError, start_jax
 
 # Lengths span several tiles and end in a partial one. Each dtype, layout, option and kernel has a call.
@@ -39,6 +38,9 @@ CALLS = (
     _call(head_dim=32, dtype="float32", precision="highest", options=("causal",)),
     _call(batch=9, query_length=11, head_dim=24, options=("causal", "lengths")),
     PagedCall(batch=3, query_length=90, key_length=700, heads=4, key_heads=2),
+    SparseCall(
+        batch=2, query_length=9, key_length=200, key_heads=1, head_dim=64, indices=25, block_size=3, return_weights=True
+    ),
 )
 _WITH_TANGENTS = CALLS[2:4]
 NamedArrays = dict[str, jax.Array]  # Keyed by the name of the argument.
@@ -125,14 +127,15 @@ def _both_passes(call: SampleCall, implementation: str, inputs: NamedArrays) -> 
     fixed = {**call.arguments(), **inputs, "implementation": implementation}
     d_output = fixed.pop("d_output")
     if isinstance(call, PagedCall):
-        return {OUTPUT: paged_attention(**fixed)}
+        return {OUTPUT: jax.tree.leaves(call.function(**fixed))[0]}
     # The scale is not varied: its gradient is one sum that may cancel, so its relative error means nothing.
     varied = {each: fixed.pop(each.name) for each in (*INPUTS, BIAS, SINKS) if each.name in fixed}
 
     def attention(varied: Arrays) -> tuple[jax.Array, Arrays]:
         arguments: dict[str, Any] = fixed | {operand.name: x for operand, x in varied.items()}
-        found = dot_product_attention(**arguments)
-        return (found[0], {MAX_LOGIT: found[1]}) if isinstance(found, tuple) else (found, {})
+        found = call.function(**arguments)
+        second = ENTRY_WEIGHTS if isinstance(call, SparseCall) else MAX_LOGIT
+        return (found[0], {second: found[1]}) if isinstance(found, tuple) else (found, {})
 
     output, pull_back, more = jax.vjp(attention, varied, has_aux=True)
     if call in _WITH_TANGENTS and implementation != "cudnn":

@@ -34,11 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> int:
     call = shared.call_from(flags)
+    if flags.forward_mode and flags.indices:
+        raise shared.CommandError("sparse attention has no tangent kernel. Leave out --forward-mode or --indices.")
     if reason := nvrtc.unavailable():
         raise shared.CommandError(reason)
     start = time.perf_counter()
     with shared.command_errors(TypeError, RuntimeError):  # A user's function may raise TypeError.
         launches = launches_of(call, flags.arch, flags.implementation, flags.forward_mode)
+    launches = list({launch.kernel.digest: launch for launch in launches}.values())  # A kernel may run twice.
     seconds = time.perf_counter() - start
 
     problem = problem_of(call, flags.arch)

@@ -11,7 +11,7 @@ import jax
 from jax_attn._backends.cuda.gpus import capability_of
 from jax_attn._problem import Layout
 from jax_attn._tools.bench.case import DTYPES
-from jax_attn._tools.cli.calls import OPTIONS, SampleCall, reasons_in
+from jax_attn._tools.cli.calls import OPTIONS, SampleCall, SparseCall, reasons_in
 
 _SIZES = {
     "head_dim": "D",
@@ -99,6 +99,13 @@ def add_call_flags(parser: argparse.ArgumentParser) -> None:
     for layout in (Layout.TIME_MAJOR, Layout.HEADS_FIRST):
         name = layout.name.lower()
         layouts.add_argument(flag_name(name), dest="layout", action="store_const", const=layout, help=f"with {name}")
+    lists = parser.add_argument_group("sparse attention")
+    lists.add_argument(
+        "--indices", type=positive_integer, metavar="INT", help="call sparse_attention, with lists of so many entries"
+    )
+    lists.add_argument("--block-size", type=positive_integer, metavar="INT", help="the keys in an entry (default: 1)")
+    lists.add_argument("--latent", action="store_true", help="take the values from the keys, as in MLA")
+    lists.add_argument("--return-weights", action="store_true", help="with return_weights")
     parser.set_defaults(options=[], layout=SampleCall.layout)
 
 
@@ -111,4 +118,17 @@ def call_from(flags: argparse.Namespace) -> SampleCall:
         if getattr(flags, name) and sample in flags.options:
             raise CommandError(f"--{sample} and {flag_name(name)} both give a {name}. Pass one of them.")
     fields = {field.name: getattr(flags, field.name) for field in dataclasses.fields(SampleCall)}
-    return dataclasses.replace(SampleCall(**fields), options=tuple(flags.options))
+    fields["options"] = tuple(flags.options)
+    of_lists = {name: given for name in ("block_size", "latent", "return_weights") if (given := getattr(flags, name))}
+    if flags.indices:
+        return _checked(SparseCall(**fields, **of_lists, indices=flags.indices))
+    if of_lists:
+        raise CommandError(f"{flag_name(min(of_lists))} is for sparse attention. Pass --indices too.")
+    return SampleCall(**fields)
+
+
+def _checked(call: SparseCall) -> SparseCall:
+    """`sparse_attention` takes only some of the options, and says which."""
+    with command_errors(TypeError, ValueError):
+        jax.eval_shape(lambda: call.prepare().arrays)
+    return call

@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping
 
 import jax
 
-from jax_attn._api.attention import dot_product_attention
 from jax_attn._backends.cuda.sm90_tiles import TABLE
 from jax_attn._nn.attention_fn import matmul_precision
 from jax_attn._tools.cli import flags as shared
-from jax_attn._tools.cli.calls import SampleCall
+from jax_attn._tools.cli.calls import SampleCall, SparseCall
 from jax_attn._tools.tuner.trials import attempts_at, winners_of
 from jax_attn._tools.tuner.tune import calls_in, table_of, tune
 
@@ -31,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> int:
     call = shared.call_from(flags)
-    if flags.defaults is not None and (call.options or call.layout is not SampleCall.layout or flags.forward_only):
+    is_plain = not (call.options or isinstance(call, SparseCall)) and call.layout is SampleCall.layout
+    if flags.defaults is not None and (flags.forward_only or not is_plain):
         raise shared.CommandError("--defaults measures plain and causal calls, in both passes. Pass only their sizes.")
     shared.start_jax()
     with shared.command_errors(ValueError, RuntimeError), matmul_precision(call.precision):
@@ -47,7 +47,7 @@ def _program(call: SampleCall, forward_only: bool, **more: object) -> Callable[[
         arguments = {**call.arguments(), **more}
 
         def attention(query: jax.Array) -> jax.Array:
-            return jax.tree.leaves(dot_product_attention(**{**arguments, "query": query}))[0]
+            return jax.tree.leaves(call.function(**{**arguments, "query": query}))[0]
 
         if forward_only:
             return attention(arguments["query"])

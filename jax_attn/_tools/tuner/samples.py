@@ -13,10 +13,11 @@ from jax_attn._api.packed_tokens import label_tokens
 from jax_attn._mods.options import MaskMod, Mod, ScoreMod
 from jax_attn._problem import Arrays, Operand, Problem, masks, storage
 from jax_attn._problem.derivatives import D_OUTPUT
-from jax_attn._problem.operands import KEY, OUTPUT, QUERY
+from jax_attn._problem.operands import KEY, OUTPUT, QUERY, VALUE
 from jax_attn._problem.packed import KEY_BOUNDS, QUERY_BOUNDS
 from jax_attn._problem.positions import KEY_POSITIONS, OFFSETS, QUERY_POSITIONS
 from jax_attn._problem.scores import SCALES, SLOPES, Scale
+from jax_attn._problem.sparse import INDICES, ChosenKeys, ValuesInKeys
 
 _DOCUMENTS = 4
 
@@ -58,11 +59,20 @@ def _lag(call: Problem) -> int:
     return max(keys - _rows(call), 0)
 
 
+def _lists(call: Problem, shape: tuple[int, ...]) -> Array:
+    """Random entries among the keys that each query would see: under a causal mask, those up to its own."""
+    (chosen,) = call.config.find_all(ChosenKeys)
+    last_key = _along(shape, call.config.layout.length_axis) + _lag(call)
+    last_key = jnp.minimum(last_key, call.key_length - 1) if call.config.find(masks.Right) else call.key_length - 1
+    return jax.random.randint(jax.random.key(0, impl="rbg"), shape, 0, last_key // chosen.block_size + 1, np.int32)
+
+
 # How to make typical values for an operand, from the call and its shape. All other operands are random.
 _TYPICAL: dict[Operand, Callable[[Problem, tuple[int, ...]], ArrayLike]] = {
     masks.QUERY_LENGTHS: _query_lengths,
     storage.QUERY_STARTS: _starts,
     storage.PAGE_TABLE: _page_table,
+    INDICES: _lists,
     storage.LAYER_INDICES: lambda call, shape: 0,
     masks.KEY_LENGTHS: lambda call, shape: _lengths(call.key_length, shape),
     OFFSETS: lambda call, shape: _lag(call),
@@ -122,4 +132,6 @@ def arrays_for(call: Problem) -> Arrays:
         return lax.reduce_precision(noise, 8, 10).astype(dtype)  # So that TF32 leaves the scores as they are.
 
     arrays = jax.jit(lambda: {operand: one(seed, operand) for seed, operand in enumerate(shapes)})()
+    if call.config.find(ValuesInKeys):
+        arrays[VALUE] = arrays[KEY][..., : call.value_dim]
     return storage.with_latent_values(arrays) if call.config.find(storage.Latent) else arrays

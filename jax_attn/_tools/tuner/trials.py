@@ -101,7 +101,11 @@ def _measure(use: ObservedCall, attempts: list[Attempt], device: jax.Device) -> 
                 run = programs[at].result()
                 for results in comparison.results_to_check(run):
                     deviation = comparison.worst_deviation(
-                        results, expected, dtype, call.target.platform, call.needs_split_tf32
+                        comparison.with_latent_gradient(call.config, results),
+                        expected,
+                        dtype,
+                        call.target.platform,
+                        call.needs_split_tf32,
                     )
                     if deviation.is_wrong:
                         attempt.error = f"WRONG: {deviation}"
@@ -142,6 +146,7 @@ def _expected(use: ObservedCall, arrays: Arrays) -> tuple[Arrays, Arrays]:
         return results, {}
     given, gradients = reference.run_pass(call, use.passes[BACKWARD.name], arrays)
     given |= split_output(given[OUTPUT], call.dtype)
+    gradients = comparison.with_latent_gradient(call.config, gradients)
     return results | gradients, {each: given[each] for each in call.config.results if each in given}
 
 

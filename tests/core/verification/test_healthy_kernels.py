@@ -12,11 +12,13 @@ import pytest
 import jax_attn
 from jax_attn._backends.cuda import nvrtc
 from jax_attn._backends.cuda.verdicts import Outcome
+from jax_attn._tools.cli.calls import SparseCall
 from support import derivatives, harness, pools
 from support.checked_kernels import collecting_kernels, kernels_of, verdict_on
 from support.harness import SM80, SM90, SPLIT_TF32, Backend, make_inputs, recipes
 from support.random_cases import random_case
 from support.random_programs import LEARNED, random_mask_with_keys, random_score_mod
+from support.sparse import random_sparse_case
 from support.stand_in_driver.simulated_launches import fused
 from support.varlen import padded_case
 
@@ -172,3 +174,39 @@ def test_packed_batch_invariant_kernels(queries):
     inputs, attend = padded_case(queries, [150, 90], dim=16, dtype=jnp.bfloat16)
     with verifying_what_runs(SM80):
         harness.check(SM80, inputs | {"is_causal": True, "batch_invariant": True}, function=attend)
+
+
+@seeds({1}, 24)
+def test_random_sparse_calls(seed):
+    inputs, layout = random_sparse_case(seed, SM80.dtypes)
+    with verifying_what_runs(Backend("cuda_sm80", arch=("sm_90", "sm_80")[seed % 2]), seed=seed):
+        harness.run(inputs, layout=layout)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        SparseCall(batch=1, query_length=1, key_length=9000, key_heads=1, head_dim=64, latent=True, value_head_dim=32),
+        *(
+            pytest.param(call, marks=pytest.mark.sweep)
+            for call in [
+                SparseCall(heads=128, key_heads=1, head_dim=576, value_head_dim=512, latent=True, options=("causal",)),
+                SparseCall(key_heads=1, dtype="float32", precision="highest", return_weights=True),
+                SparseCall(heads=6, key_heads=2, head_dim=19, value_head_dim=12, latent=True, dtype="float16"),
+                SparseCall(options=("shared-keys", "reproducible", "lengths", "segments", "traced-scale")),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_the_kernels_of_large_sparse_calls(call):
+    def both_passes():
+        arguments = call.arguments()
+        query = arguments.pop("query")
+        output, pull_back = jax.vjp(lambda query: jax.tree.leaves(call.function(query, **arguments))[0], query)
+        return pull_back(output)
+
+    with jax_attn.use_implementation(None, arch="sm_90"), jax.default_matmul_precision(call.precision):
+        kernels = kernels_of(both_passes)
+    assert all("sm80" in kernel.name and "with_indices" in kernel.name for kernel in kernels)
+    assert_all_pass(kernels)
