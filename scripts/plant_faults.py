@@ -22,7 +22,10 @@ from unittest import mock
 
 ROOT = Path(__file__).parents[1]
 TESTS = {
-    "cuda": ["tests/backends/conformance", "tests/backends/cuda/kernels/test_execution.py"],
+    "cuda": [
+        "tests/backends/conformance",
+        *(f"tests/backends/cuda/kernels/test_{name}.py" for name in ("execution", "sparse_kernels")),
+    ],
     "cpu": ["tests/backends/conformance", "tests/backends/cpu"],
 }
 HANG_SECONDS = 300

@@ -34,7 +34,9 @@ def kernels_of_call(fault: Fault) -> list[Any]:
 
     words = fault.call.split()
     sizes: dict[str, Any] = {
-        name: int(value) if value.isdigit() else value for name, _, value in (w.partition("=") for w in words) if value
+        name: int(value) if value.isdigit() else value == "true" or value
+        for name, _, value in (w.partition("=") for w in words)
+        if value
     }
     page_dtype = sizes.pop("paged", None)
     kind = PagedCall if page_dtype else SparseCall if "indices" in sizes else SampleCall

@@ -107,6 +107,9 @@ def test_compile_writes_each_kernel_and_prints_its_resources(tmp_path, capsys):
     [
         ("compile --arch hopper", "such as 'sm_86'"),
         ("compile --arch sm_75", "need Ampere"),
+        ("compile --arch sm_80 --latent", "Pass --indices too"),
+        ("compile --arch sm_80 --indices 9 --alibi", "takes no `alibi_slopes`"),
+        ("compile --arch sm_80 --indices 9 --forward-mode", "no tangent kernel"),
         ("compile --arch sm_990", "does not know sm_990"),
         ("compile --arch sm_80 --head-dim 584", "head dims go up to 576"),
         ("compile --arch sm_90a --dtype float32", "only bfloat16 and float16"),

@@ -110,6 +110,22 @@ def test_every_candidate_builds_and_is_right(capsys, flags):
 
 
 @sweep
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--query-length=5 --indices=20 --block-size=3 --causal --latent --value-head-dim=32 --reproducible",
+        "--query-length=1 --indices=300 --return-weights --forward-only",
+    ],
+)
+def test_every_sparse_candidate_builds_and_is_right(capsys, flags):
+    sizes = "--batch=1 --heads=32 --key-heads=1 --head-dim=64 --key-length=90"
+    with on("sm_90"), simulated_launches.simulate(seed=3):
+        assert main(["tune", *sizes.split(), *flags.split()]) == 0
+    printed = capsys.readouterr().out
+    assert not re.search("WRONG|FAILED", printed) and printed.count("| cuda_sm80") >= 6, printed
+
+
+@sweep
 def test_the_table_of_defaults(file, fastest, capsys):
     fastest(lambda attempt: dict(attempt.candidate.settings)["stages"] == 3)
     with on("sm_90"), simulated_launches.simulate():

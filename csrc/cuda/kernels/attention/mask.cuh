@@ -24,7 +24,7 @@ template <class Coords>
 DEVICE void mask_columns(typename Coords::Scores& scores, const Coords& coords, unsigned visible) {
   visible >>= unsigned(coords.key_origin()) % Tiles::kKeys;
   Coords::for_each([&](int q, int k) {
-    if (!(visible >> Coords::relative_key(k) % 32 & 1)) Coords::at(scores, q, k) = -kInfinity;
+    if (!(visible >> Coords::relative_key(k) & 1)) Coords::at(scores, q, k) = -kInfinity;
   });
 }
 

@@ -80,3 +80,12 @@ def test_a_copy_would_be_seen(gpus):
         return jax_attn.dot_product_attention(*(arrays[name].swapaxes(1, 2) for name in ("query", "key", "value")))
 
     assert large_results(heads_first, types(gpus[:1], P(), *[(4, 16, 4096, 64)] * 3))
+
+
+def test_latent_values_are_never_sliced_from_the_keys(devices):
+    def attend(arrays):
+        return jax_attn.sparse_attention(arrays["query"], arrays["key"], None, arrays["indices"], value_head_dim=512)
+
+    arrays = types(devices, P("x"), (4, 2, 16, 576), (4, 8192, 1, 576), (4, 8192, 1, 512))
+    arrays["indices"] = arrays.pop("d_output").update(shape=(4, 2, 1, 64), dtype=jnp.int32)
+    assert large_results(attend, arrays) == []
