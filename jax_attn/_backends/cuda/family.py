@@ -119,12 +119,9 @@ class Family(Backend):
             return reasons
         if reasons := mods.refusals(problem, is_derivative=True):
             return reasons
-        if problem.config.find(ChosenKeys):  # Its tangents are left to `blockwise`: see `has_kernel_for`.
-            return (
-                self._head_dim_refusals(problem, self.widest, self.kernel_for(problem, pass_))
-                if isinstance(pass_, BackwardPass)
-                else []
-            )
+        if problem.config.find(ChosenKeys):  # It has no tangent kernel to refuse anything: see `has_kernel_for`.
+            kernels = [self.kernel_for(problem, pass_)] * isinstance(pass_, BackwardPass)
+            return self._head_dim_refusals(problem, self.widest, *kernels)
         if isinstance(pass_, TangentPass):
             return self._head_dim_refusals(_with_tangents(problem), self.widest, self.tangent_kernel)
         kernels = [self.backward_kernel, *[self.function_gradient_kernel] * binding.is_additive(problem)]

@@ -1,6 +1,7 @@
 """The `cuda_sm80` family: mma.sync kernels, for Ampere and everything newer."""
 
 import math
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -128,7 +129,8 @@ class Sm80(Family):
     def kernel_for(self, problem: Problem, pass_: Pass) -> KernelSpec[Tiles]:
         if not problem.config.find(ChosenKeys):
             return super().kernel_for(problem, pass_)
-        return self.sparse_forward_kernel if isinstance(pass_, ForwardPass) else self.sparse_backward_kernel
+        kernel = self.sparse_forward_kernel if isinstance(pass_, ForwardPass) else self.sparse_backward_kernel
+        return cast(KernelSpec[Tiles], kernel)
 
     def limits(self, problem: Problem, pass_: Pass) -> list[str]:
         return sparse_refusals(problem.config) or super().limits(problem, pass_)

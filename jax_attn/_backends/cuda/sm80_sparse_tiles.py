@@ -22,7 +22,7 @@ _MAX_THREADS = 256  # Each may then have 255 registers.
 
 @dataclass(frozen=True, kw_only=True)
 class SparseTiles(Tiles):
-    summarises_masks: bool = True  # The kernels look at each chosen key's segment id, and need no summary from XLA.
+    """They all have `summarises_masks`, since they look at each chosen key's segment id and need nothing from XLA."""
 
     def __str__(self) -> str:
         return (
@@ -84,6 +84,7 @@ def backward(problem: Problem) -> Iterator[SparseBackwardTiles]:
             threads=32 * warps,
             shared_bytes=elements * problem.dtype.itemsize,
             packed_heads=heads,
+            summarises_masks=True,
             scores=warp_grid(rows, keys, warps),
             query_gradient=warp_grid(rows, head_dim, warps),
             key_gradient=warp_grid(keys, columns, warps),

@@ -62,8 +62,8 @@ def _lag(call: Problem) -> int:
 def _lists(call: Problem, shape: tuple[int, ...]) -> Array:
     """Random entries among the keys that each query would see: under a causal mask, those up to its own."""
     (chosen,) = call.config.find_all(ChosenKeys)
-    last_key = _along(shape, call.config.layout.length_axis) + _lag(call)
-    last_key = jnp.minimum(last_key, call.key_length - 1) if call.config.find(masks.Right) else call.key_length - 1
+    ahead = _lag(call) if call.config.find(masks.Right) else call.key_length
+    last_key = jnp.minimum(_along(shape, call.config.layout.length_axis) + ahead, call.key_length - 1)
     return jax.random.randint(jax.random.key(0, impl="rbg"), shape, 0, last_key // chosen.block_size + 1, np.int32)
 
 
