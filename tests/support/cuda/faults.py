@@ -16,6 +16,7 @@ SOFTMAX = ("attention/softmax.cuh", "fmaf(sum_[r], correction_[r],", "fmaf(sum_[
 TANGENT = ("attention/score_tangent.cuh", "tangent *= intermediates.cap_derivative;", "tangent *= 1;")
 PAGES = ("sm80/kv_cache_loader.cuh", "slot) + layer * scales.layer;", "slot);")
 FUNCTION = ("attention/mod_gradients.cuh", "distance < 32; distance", "distance < 16; distance")
+SPARSE = ("sm80/sparse_backward.cu", "multiply(terms, scale);", "")
 
 
 def planted(fault):

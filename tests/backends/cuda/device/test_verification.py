@@ -24,6 +24,7 @@ from support.cuda import faults
 from support.cuda.programs import OPTIONS, attention, backward, forward, ring
 from support.harness import HARDWARE, assert_matches_reference, make_inputs
 from support.random_cases import by_distance
+from support.sparse import as_latent, sparse_inputs
 from support.stand_in_driver import start
 
 stand_in = start.driver  # None on a real GPU.
@@ -138,14 +139,20 @@ def a_learned_table():
     harness.check(HARDWARE[0], inputs | scaled | {"learned": np.linspace(0.5, 1, 16, dtype=np.float32)[None]})
 
 
+def lists_of_keys():
+    inputs = sparse_inputs(1, 3, 50, dim=16, dtype=jnp.bfloat16)
+    harness.check(HARDWARE[0], as_latent(inputs) | {"return_weights": True})
+
+
 @pytest.mark.parametrize(
     ("fault", "kernel", "call"),
     [
         (faults.TANGENT, "tangent", tangents),
         (faults.PAGES, "forward", pages),
         (faults.FUNCTION, "function_gradient", a_learned_table),
+        (faults.SPARSE, "sparse_backward", lists_of_keys),
     ],
-    ids=["tangent", "paged", "score_mod"],
+    ids=["tangent", "paged", "score_mod", "sparse"],
 )
 def test_every_kind_of_kernel_is_checked(fault, kernel, call):
     """On Hopper the other family takes over a paged call. It has no kernels of its own for the rest."""
