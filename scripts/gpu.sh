@@ -178,7 +178,7 @@ stage_sanitize() {
     for family in "${families[@]}"; do
       PYTHONPATH=${packages[$tool]:-}$PYTHONPATH limited "$tool-$family" "${sanitizer[@]}" --tool "$tool" \
         ${options[$tool]} "${pytest[@]}" --backend "cuda_$family-hardware" -m "not sweep" \
-        tests/backends/conformance/test_long_inputs.py &
+        tests/backends/conformance/test_{long_inputs.py,sparse.py::test_every_option} &
       runs[$tool-$family]=$!
     done
   done

@@ -111,6 +111,30 @@ def test_fixed_point_sums_hold_rows_of_any_size(is_latent):
     np.testing.assert_array_equal(np.delete(spoiled, range(4, 8), 0), np.delete(first["d_key"][0], range(4, 8), 0))
 
 
+@pytest.mark.parametrize("reproducible", [False, pytest.param(True, marks=sweep)])
+def test_examples_that_share_keys_add_to_one_gradient(reproducible):
+    """The keys are shared along one batch axis, and the values and the lists along the other."""
+    inputs = sparse_inputs(6, 2, 50, dtype=BF16) | {"reproducible": reproducible}
+    sources = {"key": np.arange(6) % 3, "value": np.arange(6) // 3, "indices": np.arange(6) // 3}
+    inputs |= {name: inputs[name][:3] if name == "key" else inputs[name][:2] for name in sources}
+
+    def with_vmap(query, key, value, indices, **options):
+        def of_three(query, value, indices):
+            return jax_attn.sparse_attention(query, key, value[None], indices[None], **options)
+
+        results = jax.vmap(of_three)(query.reshape(2, 3, *query.shape[1:]), value, indices)
+        return [x.reshape(6, *x.shape[2:]) for x in results]
+
+    with SM80.active():
+        got = run(inputs, function=with_vmap)
+    expected = reference.attention(**inputs | {name: inputs[name][at] for name, at in sources.items()}).values
+    for name, x in got.items():
+        wanted = expected[name]
+        if (at := sources.get(name.removeprefix("d_"))) is not None:
+            wanted = np.stack([wanted[at == example].sum(axis=0) for example in range(len(x))])
+        np.testing.assert_allclose(x.astype(float), wanted, rtol=0, atol=2**-7 * abs(wanted).max(), err_msg=name)
+
+
 @sweep
 @pytest.mark.parametrize("family", [SPLIT_TF32, ON_SM86, ON_HOPPER], ids=["split TF32", "sm_86", "sm_90"])
 @pytest.mark.parametrize(("heads", "dim", "value_dim"), [(3, 19, 12), (128, 64, 64), (48, 192, 128), (16, 320, 256)])
