@@ -1,7 +1,6 @@
 """Copies a block of consecutive tokens out of a dense or a paged cache."""
 
 import functools
-from typing import NoReturn, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,21 +10,15 @@ from jax_attn._kv_cache.layer_cache import LayerCache
 from jax_attn._kv_cache.spec import SCALES
 from jax_attn._problem import Layout, meshes
 
-Tree = TypeVar("Tree")
-
 
 def read_key_block(cache: LayerCache, first: Array | int, size: int, query: Array) -> Array:
-    """The keys of `size` tokens from number `first` on, with the dtype of `query`, and sharded to suit it.
+    """The keys of `size` tokens from number `first` on, with the dtype and the batch sharding of `query`.
 
     They are in the cache's layout, and no longer quantised. Those beyond an example's length may hold anything.
-    They have no derivative, so the caller must pass the cache through `refusing_derivatives`.
+    They have no derivative, so the caller must refuse one.
     """
     layout, of_query = cache.axes.layout, tuple(jax.typeof(query).sharding.spec)
-    of_buffer = tuple(jax.typeof(cache.buffers[0]).sharding.spec)
-    of_heads = of_buffer[layout.head_axis if cache.page_table is None else -2]
-    mesh_axes = [*[None] * layout.batch_axis, *layout.batch_shape(of_query), *[None] * (3 - layout.batch_axis)]
-    mesh_axes[layout.head_axis] = of_heads if of_heads == of_query[layout.head_axis] else None
-    spec = jax.P(*mesh_axes)
+    spec = jax.P(*[None] * layout.batch_axis, *of_query[layout.batch_axis :][: len(cache.axes.batch)])
     tokens = first + jnp.arange(size, dtype=jnp.int32)
 
     def gather(buffer: Array) -> Array:
@@ -42,8 +35,7 @@ def _gather(buffer: Array, tokens: Array, layer: Array | None, page_table: Array
     # XLA's CPU backend would convert a whole buffer of narrow floats to gather from it, so this gathers bits. The
     # barrier keeps the cast to bits fused with the gather. If XLA moved it out of a loop, it would copy the buffer.
     buffer, tokens = jax.lax.optimization_barrier((buffer, tokens))
-    is_narrow = buffer.dtype.itemsize < 4  # Wider keys are left as they are, since casting back is a second copy.
-    bits = buffer.view(f"uint{8 * buffer.dtype.itemsize}") if is_narrow else buffer
+    bits = buffer.view(f"uint{8 * buffer.dtype.itemsize}")
     stack, entry = (bits[None], 0) if layer is None else (bits, layer)
     if page_table is None:
         axes_before_length = [slice(None)] * (layout.length_axis % (stack.ndim - 1))
@@ -53,20 +45,3 @@ def _gather(buffer: Array, tokens: Array, layer: Array | None, page_table: Array
         pages = jnp.take(page_table, tokens // page_size, axis=1, mode="clip")
         block = layout.from_batch_major(stack.at[entry, pages, tokens[None] % page_size].get(mode="clip"))
     return block.view(buffer.dtype)
-
-
-def refusing_derivatives(arrays: Tree) -> Tree:
-    """The identity, but differentiating it raises, as differentiating a kernel that reads such a cache does."""
-    return cast(Tree, _identity(arrays))
-
-
-@jax.custom_jvp
-def _identity(arrays: object) -> object:
-    return arrays
-
-
-@_identity.defjvp
-def _refuse_derivative(primals: object, tangents: object) -> NoReturn:
-    raise NotImplementedError(
-        "A paged, quantized, stacked or latent cache is for inference, and has no derivative. Train without a cache."
-    )

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 from jax import Array
@@ -11,7 +11,7 @@ from jax import Array
 from jax_attn._api.attention import dot_product_attention
 from jax_attn._api.merge import merge_attention
 from jax_attn._kv_cache import operations
-from jax_attn._kv_cache.blocks import read_key_block, refusing_derivatives
+from jax_attn._kv_cache.blocks import read_key_block
 from jax_attn._kv_cache.layer_cache import Chunk, LayerCache
 from jax_attn._nn.latent_forms import LatentForms
 from jax_attn._problem.operands import accumulation_dtype
@@ -47,7 +47,7 @@ def _expanding_is_cheaper(forms: LatentForms, cache: LayerCache, queries: int) -
 
 def _attend_in_blocks(forms: LatentForms, cache: LayerCache, query: Array, options: Mapping[str, Any]) -> list[Array]:
     """Expands as many cached tokens at a time as there are queries, so the memory does not grow with the cache."""
-    query, variables = refusing_derivatives((query, cache.variables))
+    query, variables = _refusing_derivatives(query, cache.variables)
     cache, size = replace(cache, variables=variables), cache.axes.length(query)
     lengths = options["key_value_seq_lengths"].clip(0, cache.capacity)
     first_query = lengths - options.get("query_seq_lengths", size)
@@ -70,3 +70,14 @@ def _attend_in_blocks(forms: LatentForms, cache: LayerCache, query: Array, optio
         for number in range(1, int(blocks)):
             results = add_block(number, results)
     return list(results[: 2 if options.get("return_residual") else 1])
+
+
+@jax.custom_jvp
+def _refusing_derivatives(query: Array, variables: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+    """The identity. With it, differentiating a long call raises, as differentiating the absorbed form's kernel does."""
+    return query, variables
+
+
+@_refusing_derivatives.defjvp
+def _refuse_derivative(primals: object, tangents: object) -> NoReturn:
+    raise NotImplementedError("A latent cache is for inference, and has no derivative. Train without `decode`.")

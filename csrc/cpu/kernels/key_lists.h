@@ -50,7 +50,7 @@ class ListTile {
 
 // The lists of several queries, end to end. A *place* is an index into them all.
 //
-// The keys can be divided into *shares*, by a hash of their entry. Each list then has its keys in the order of their
+// The keys can be divided into *shares*, by a hash of their position. Each list then has its keys in the order of their
 // shares, so that the backward pass can add to the gradients of one share while other threads add to the others.
 class KeyLists {
  public:
@@ -122,9 +122,17 @@ class KeyLists {
   }
 
  private:
+  // About so many adjacent keys have the same share. The hardware prefetcher reads past the end of a row of dK, and
+  // would otherwise take the next row from a core that is adding to it. Between cores that share no cache, that doubles
+  // the backward pass's time.
+  static constexpr Index kKeysInRun = 32;
+
   // A stable counting sort, into `order_`.
   void sort_by_share(const std::int32_t* entries, Index (&share_ends)[kMostShares]) const {
-    const auto share_of = [&](Index at) { return Index{std::uint32_t(entries[at]) * 0x9E3779B1} * shares_ >> 32; };
+    const int shift = std::bit_width(std::uint32_t((kKeysInRun - 1) / call_.block_size));
+    const auto share_of = [&](Index at) {
+      return Index{(std::uint32_t(entries[at]) >> shift) * 0x9E3779B1} * shares_ >> 32;
+    };
     Index sizes[kMostShares] = {};
     for (Index at = 0; at < call_.indices.width; ++at) ++sizes[share_of(at)];
     std::exclusive_scan(sizes, sizes + kMostShares, share_ends, Index{0});

@@ -68,7 +68,7 @@ class SparseBackwardItem {
         pack_buffer_(Panel::allocate_tile(scratch)),
         spare_row_(scratch.allocate(round_up(std::max(call_.key.width, call_.value.width), kLanes))),
         destinations_(
-            scratch.allocate<float*>(steps.size() * (plan.sparse.capacity + kScatteredRows) + kScatterLookAhead)),
+            scratch.allocate<float*>(2 * steps.size() * (plan.sparse.capacity + kScatteredRows) + kScatterLookAhead)),
         gradient_(pass_, pass_.gradients.d_bias, learned_sums_, scratch) {}
 
   void run(const Progress* earlier, Progress& own) {
@@ -132,32 +132,37 @@ class SparseBackwardItem {
     if (pack_along_queries(tile, heads, keys, kept).data != kept.data) load_rows(kept, tile.as_rows(keys), heads);
   }
 
-  // The second phase, for one share: dV += P^T dO and dK += dS^T Q.
+  // The second phase, for one share: dV += P^T dO and dK += dS^T Q. With latent values both add to the same rows, so
+  // each step does both before the next begins.
   void add_to_key_gradients(Index share) {
-    add_to_sums(share, pass_.gradients.d_value, kept_weights_, kept_d_outputs_, call_.value.width, false);
-    add_to_sums(share, pass_.gradients.d_key, kept_d_scores_, kept_queries_, call_.key.width, true);
-  }
-
-  void add_to_sums(Index share, const TensorView& sums, Panel by_key, Panel by_feature, Index width, bool is_scaled) {
-    // All the steps' rows are listed first, so that the prefetches run on from one step to the next.
+    list_destinations(share);
     float** rows = destinations_;
-    for (Index list = 0, example = rows_of(0).example; list < steps_.size(); ++list) {
-      const Range places = lists_.places(list, share);
-      const RowView own = lists_.gather(sums, example, key_head_, places.begin);
-      for (Index j = 0; j < places.size(); ++j) *rows++ = own.row<float>(j);
-      rows = std::fill_n(rows, round_up(places.size(), kScatteredRows) - places.size(), spare_row_);
-    }
-    std::fill_n(rows, kScatterLookAhead, spare_row_);
-
-    rows = destinations_;
     for (Index list = 0; list < steps_.size(); ++list) {
       const Range places = lists_.places(list, share);
       if (places.empty()) continue;
       const TileRows step = rows_of(list);
-      add_to_rows(rows, places.size(), width, by_key.from(list * words_, places.begin - lists_.places(list).begin),
-                  by_feature.from(list * words_), step.size(), is_scaled ? scale_of(step) : 1);
-      rows += round_up(places.size(), kScatteredRows);
+      const auto add = [&](Panel by_key, Panel by_feature, Index width, float scale) {
+        add_to_rows(rows, places.size(), width, by_key.from(list * words_, places.begin - lists_.places(list).begin),
+                    by_feature.from(list * words_), step.size(), scale);
+        rows += round_up(places.size(), kScatteredRows);
+      };
+      add(kept_weights_, kept_d_outputs_, call_.value.width, 1);
+      add(kept_d_scores_, kept_queries_, call_.key.width, scale_of(step));
     }
+  }
+
+  // Lists all the rows that a share's additions go to, so that the prefetches run on from one step to the next.
+  void list_destinations(Index share) {
+    float** rows = destinations_;
+    for (Index list = 0, example = rows_of(0).example; list < steps_.size(); ++list) {
+      const Range places = lists_.places(list, share);
+      for (const TensorView* sums : {&pass_.gradients.d_value, &pass_.gradients.d_key}) {
+        const RowView own = lists_.gather(*sums, example, key_head_, places.begin);
+        for (Index j = 0; j < places.size(); ++j) *rows++ = own.row<float>(j);
+        rows = std::fill_n(rows, round_up(places.size(), kScatteredRows) - places.size(), spare_row_);
+      }
+    }
+    std::fill_n(rows, kScatterLookAhead, spare_row_);
   }
 
   const SparseBackwardCall& plan_;

@@ -1,4 +1,4 @@
-"""The sparse kernels, in every build and on any number of threads. Under the sanitizers, a stray access ends the run."""
+"""The sparse kernels, in every build and on any number of threads. The sanitizers end the run at a stray access."""
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +52,10 @@ def test_no_bit_depends_on_the_number_of_threads(queries, heads, block_size, dty
     sizes = {"count": 256 // block_size, "block_size": block_size, "dim": 64, "dtype": dtype}
     inputs = sparse_inputs(2, queries, 900, heads, 2, **sizes)
     check_on_threads(inputs | {name: inputs[name][:1] for name in ("key", "value")}, (1, 2, 7, 64))
+
+
+def test_latent_values_add_to_the_keys_gradient_in_one_order():
+    check_on_threads(as_latent(sparse_inputs(1, 100, 300, 4, count=256, dim=64, dtype=np.float32)), (1, 2, 7, 64))
 
 
 def test_the_largest_entries_stay_in_bounds(variant):
