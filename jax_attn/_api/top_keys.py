@@ -96,12 +96,12 @@ def top_keys(
 
 def _rank(**given: object) -> tuple[Array, Array]:
     config, arrays, output_spec = _prepare(given)
-    return _run(config, output_spec, arrays)
+    return run_ranking(config, output_spec, arrays)
 
 
 @as_one_program(static_arguments=2)
 @jax.named_scope("jax_attn")
-def _run(config: Config, output_spec: OutputSpec, arrays: Arrays) -> tuple[Array, Array]:
+def run_ranking(config: Config, output_spec: OutputSpec, arrays: Arrays) -> tuple[Array, Array]:
     (top,) = config.find_all(TopKeys)
     results = autodiff.saved_by_policy(primitive.run(config, RANKING, meshes.varying_alike(arrays)))
     added = range(config.layout.batch_axis, config.layout.batch_axis + output_spec.added_axes)
@@ -117,18 +117,24 @@ def prepare_call(*positional: object, **named: object) -> PreparedCall:
 
 
 def _prepare(given: Mapping[str, object]) -> PreparedCall:
-    options = {name: x for name, x in given.items() if name not in _OWN_ARGUMENTS}
-    if unknown := options.keys() - OPTIONS:
+    if unknown := given.keys() - {*_OWN_ARGUMENTS, *OPTIONS}:
         raise TypeError(f"`top_keys` takes no `{min(unknown)}`. Its options are {', '.join(OPTIONS)}.")
-    rest = with_defaults(None, None, None, scale=1.0, precise_gradients=False, **options)
-    layout = checks.layout(rest["time_major"], rest["heads_first"])
+    layout = checks.layout(given.get("time_major", False), given.get("heads_first", False))
     query, key = (checks.array(name, given[name]) for name in ("query", "key"))
     inputs = shapes.checked_inputs({QUERY: query, KEY: key}, layout)
-    inputs[VALUE] = jax.lax.stop_gradient(inputs[KEY])
     call_shape = shapes.call_shape(inputs[QUERY], inputs[KEY], layout)
-    added_axes = inputs[QUERY].ndim - query.ndim
-    ranking = _read_ranking(given, call_shape, added_axes)
-    config, arrays, output_spec = arguments.prepare_options(rest, inputs, call_shape, ranking)
+    return prepare_ranking(given, inputs, call_shape, {}, added_axes=inputs[QUERY].ndim - query.ndim)
+
+
+def prepare_ranking(
+    given: Mapping[str, object], inputs: Arrays, call_shape: CallShape, storage: OptionValues, added_axes: int
+) -> PreparedCall:
+    """For checked `inputs`, whose query got `added_axes` batch axes. `storage` says how a cache holds the keys."""
+    masks = {name: x for name, x in given.items() if name in OPTIONS}
+    rest = with_defaults(None, None, None, scale=1.0, precise_gradients=False, **masks)
+    inputs = inputs | {VALUE: jax.lax.stop_gradient(inputs[KEY])}
+    options = _read_ranking(given, call_shape, added_axes) | storage
+    config, arrays, output_spec = arguments.prepare_options(rest, inputs, call_shape, options)
     return PreparedCall(replace(config.without(Scale), winners=()), arrays, replace(output_spec, added_axes=added_axes))
 
 
@@ -136,10 +142,10 @@ def _read_ranking(given: Mapping[str, object], call: CallShape, added_axes: int)
     count = checks.integer("count", given["count"])
     if not 0 <= count <= integers.INT32.max:
         raise ValueError(f"`count` is the number of entries in a list, from 0 to 2**31 - 1; got {count}.")
-    options: OptionValues = {TopKeys(count, sparse.read_block_size(given["block_size"], call)): ()}
-    if checks.flag("relu", given["relu"]):
+    options: OptionValues = {TopKeys(count, sparse.read_block_size(given.get("block_size", 1), call)): ()}
+    if checks.flag("relu", given.get("relu", False)):
         options[Relu()] = ()
-    if given["weights"] is not None:
+    if given.get("weights") is not None:
         options[HeadWeights()] = (_read_weights(given["weights"], call, added_axes),)
     return options
 

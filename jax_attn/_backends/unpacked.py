@@ -1,6 +1,7 @@
 """The definition of the `Storage` options in plain JAX: one example at a time becomes a call that has none."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +33,7 @@ def forward(inner: Forward, problem: Problem, arrays: Arrays) -> Arrays:
             return lax.dynamic_slice_in_dim(x, number, 1, config.axis_of(operand, "b"))
 
         call = {x: one_of(x, arrays[x], number_in(x)) for x in plain.operands if x not in (KEY, VALUE)}
-        call |= {operand: _read(problem, arrays, operand, example) for operand in (KEY, VALUE)}
+        call |= {x: config.layout.from_batch_major(_read(problem, arrays, x, example)[None]) for x in (KEY, VALUE)}
         own, number = Problem.create(plain, problem.target, call), number_in(QUERY)
         if config.find(Ragged):
             so_far = {operand: one_of(operand, total, number) for operand, total in totals.items()}
@@ -45,6 +46,16 @@ def forward(inner: Forward, problem: Problem, arrays: Arrays) -> Arrays:
         }
 
     return lax.fori_loop(0, problem.batch, one_example, jax.tree.map(jnp.zeros_like, problem.results()))
+
+
+def with_plain_keys(problem: Problem, arrays: Arrays) -> tuple[Problem, Arrays]:
+    """For `top_keys`, which has no values: the same call, with the keys of all examples copied out of the cache."""
+    plain, layout = problem.config.without(Storage), problem.config.layout
+    keys = jax.vmap(lambda example: _read(problem, arrays, KEY, example))(jnp.arange(problem.batch, dtype=np.int32))
+    like = jax.ShapeDtypeStruct(layout.shape(problem.batch_shape(), *keys.shape[1:]), keys.dtype)
+    shapes = {operand: like if operand in (KEY, VALUE) else problem.shapes[operand] for operand in plain.operands}
+    arrays = arrays | dict.fromkeys((KEY, VALUE), layout.from_batch_major(keys))
+    return replace(problem, config=plain, shapes=shapes), {operand: arrays[operand] for operand in shapes}
 
 
 def _in_own_rows(inner: Forward, problem: Problem, call: Arrays, start: Array, totals: Arrays) -> Arrays:
@@ -68,7 +79,7 @@ def _in_own_rows(inner: Forward, problem: Problem, call: Arrays, start: Array, t
 
 
 def _read(problem: Problem, arrays: Arrays, operand: Operand, example: Array) -> Array:
-    """Gathers one example's keys or values from the cache, in order, dequantised to the query's dtype."""
+    """Gathers one example's keys or values from the cache, as [S,K,D], dequantised to the query's dtype."""
     config, keys = problem.config, jnp.arange(problem.key_length, dtype=np.int32)
     slots = keys
     if pages := config.find(Pages):
@@ -90,4 +101,4 @@ def _read(problem: Problem, arrays: Arrays, operand: Operand, example: Array) ->
     if pages and (window := config.find(Left)) and OFFSETS in arrays:  # Pages before it may have been freed.
         side = arrays[LEFT_SIDES][example] if window.operands else np.uint32(window.side)
         found = jnp.where((excess(arrays[OFFSETS][example], keys) <= side)[:, None, None], found, 0)
-    return config.layout.from_batch_major(found.astype(problem.dtype)[None])
+    return found.astype(problem.dtype)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
-from jax_attn._backends import ranking
+from jax_attn._backends import ranking, unpacked
 from jax_attn._backends.backend import Backend
 from jax_attn._backends.cpu import ranking as cpu_ranking
 from jax_attn._backends.cuda import ranking as cuda_ranking
@@ -18,6 +18,7 @@ from jax_attn._problem.kernel_use import Gate
 from jax_attn._problem.operands import QUERY
 from jax_attn._problem.passes import FORWARD, FactorPass, TopKeysPass
 from jax_attn._problem.ranking import BEST_KEYS, BEST_SCORES
+from jax_attn._problem.storage import Storage
 
 _IMPLEMENTATIONS: dict[str, Callable[[Problem, TopKeysPass, Arrays], Arrays]] = {
     "cuda_sm80": cuda_ranking.run,
@@ -49,12 +50,20 @@ def runner_for(target: Target, gate: Gate | None = None) -> Runner:
 
 def _run_on(problem: Problem, pass_: TopKeysPass, arrays: Arrays, kernel: KernelChoice) -> Arrays:
     with jax.named_scope(pass_.name):
+        if _copies_keys(problem, kernel.backend):
+            problem, arrays = unpacked.with_plain_keys(problem, arrays)
         return _IMPLEMENTATIONS[kernel.backend.name](problem, pass_, arrays)
+
+
+def _copies_keys(problem: Problem, backend: Backend) -> bool:
+    """Only the CPU's kernel ranks a cache's keys as they are stored."""
+    return problem.config.find(Storage) is not None and backend.name != "cpu"
 
 
 def refusals(problem: Problem) -> dict[str, str]:
     """For each implementation that cannot rank this call's keys, why not."""
-    plain = replace(problem, config=Config(layout=problem.config.layout))  # The CPU's limits are those of attention.
+    # The CPU's limits are those of attention on the same arrays.
+    plain = replace(problem, config=Config(tuple(problem.config.find_all(Storage)), layout=problem.config.layout))
 
     def refusal(backend: Backend) -> str:
         if backend.name not in _IMPLEMENTATIONS:

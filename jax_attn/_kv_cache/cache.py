@@ -246,8 +246,8 @@ class KVCache:
         `attend`. With `CacheSpec(latent_dim=head_dim)`, that cache stores no values. See
         [Sparse decoding][sparse-decoding].
 
-        The keys of a paged, quantized or stacked cache are first copied out, for the whole capacity of each sequence.
-        A rolling cache cannot be ranked.
+        On a CPU it reads the keys where they lie. On a GPU, those of a paged, quantized or stacked cache are first
+        copied out, for the whole capacity of each sequence. A rolling cache cannot be ranked.
 
         Args:
             query: The indexer's queries, `[batch, tokens, heads, head_dim]`. They are placed and padded as in `attend`.

@@ -17,9 +17,9 @@ from jax_attn._api.keywords import Integers, MaskFunction, ScoreFunction, Window
 from jax_attn._api.result_types import as_result, attention_function
 from jax_attn._api.running import AttentionResult, OutputSpec, as_one_program, run_call
 from jax_attn._kv_cache.batch_layout import checked_floats
-from jax_attn._kv_cache.operations import StoredKV, merge_page_axes
 from jax_attn._kv_cache.page_table import PagedBatch, PoolShape, require_valid_batch
 from jax_attn._kv_cache.sparse import ListOptions, checked_list_options
+from jax_attn._kv_cache.stored_kv import StoredKV, merge_page_axes
 from jax_attn._kv_cache.writer import quantise, write_tokens
 from jax_attn._problem import Arrays, Config, Layout, meshes
 from jax_attn._problem.masks import KEY_LENGTHS, LEFT_SIDES, Left

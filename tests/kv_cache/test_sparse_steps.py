@@ -141,11 +141,11 @@ def test_a_sparse_step_neither_copies_nor_slices_the_cache(kind, dtype, layers, 
     cache = jax.eval_shape(lambda: KVCache.create(x.shape, spec=spec, layers=layers))
     where = {"page_table": np.arange(4098).reshape(2, -1) if kind == "paged" else None, "layer": layers and 1}
 
-    def decode(cache, x, indices):
+    def decode(cache, x):
         cache = cache.append(x, None if latent_dim else x, **where)
-        return cache, cache.attend(x, indices=indices, **where)
+        return cache, cache.attend(x, indices=cache.top_keys(x, 2, **where)[0], **where)
 
-    lowered = jax.jit(decode, donate_argnums=0).lower(cache, x, LISTS[:, :1])
+    lowered = jax.jit(decode, donate_argnums=0).lower(cache, x)
     memory = lowered.compile({"xla_backend_optimization_level": 3}).memory_analysis()
     size = max(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache))
     assert memory.alias_size_in_bytes >= size and memory.temp_size_in_bytes < size / 64

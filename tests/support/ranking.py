@@ -132,6 +132,26 @@ def with_nan_where_unseen(inputs):
     return inputs
 
 
+def cached_case(kind, stored, layers=None, queries=1, keys=300, heads=4, key_heads=1, dim=24, dtype=np.float32):
+    """Returns inputs, and a function that ranks them from such a cache. Each token has its own exact scale."""
+    inputs = ranking_inputs(2, queries, keys, heads, key_heads, dim, dtype=dtype)
+    rng, page_size = np.random.default_rng(2), 10
+    inputs["query"][..., 0], inputs["key"][..., 0] = 0, {"int8": 127, "float8_e4m3fn": 448}.get(stored, 1)
+    inputs["key"] *= np.exp2(rng.integers(-2, 3, (2, keys, key_heads, 1))).astype(dtype)
+    inputs |= {"key_value_seq_lengths": np.array([keys, keys // 2 + 1]), "query_seq_lengths": np.array([queries, 1])}
+    inputs |= {"is_causal": True, "causal_alignment": "bottom_right"}
+    spec = jax_attn.CacheSpec(kind, stored, page_size=page_size if kind == "paged" else None, latent_dim=dim)
+    table = rng.permutation(2 * keys // page_size).reshape(2, -1) if kind == "paged" else None
+    where = {"page_table": table, "layer": layers and layers - 1}
+
+    def from_a_cache(query, key, key_value_seq_lengths, causal_alignment, time_major, heads_first, **options):
+        layout = {"time_major": time_major, "heads_first": heads_first}
+        cache = jax_attn.KVCache.create(key.shape, spec=spec, layers=layers, **layout)
+        return cache.append(key, lengths=key_value_seq_lengths, **where).top_keys(query, **options, **where)
+
+    return with_nan_where_unseen(inputs), from_a_cache
+
+
 def convert(layout, name, x):
     """From batch-major, or back."""
     return layout.convert("query" if name in _LIKE_THE_QUERY else name, x)

@@ -9,6 +9,7 @@
 #include "cpu/kernels/scheduling.h"
 #include "cpu/kernels/selection.h"
 #include "cpu/kernels/skinny_qk.h"
+#include "cpu/kernels/stored_kv.h"
 
 namespace jax_attn::cpu {
 namespace {
@@ -34,8 +35,8 @@ struct RankingCall {
         best_scores(call.key_lists("best_scores", DType::kFloat32)),
         wanted(best_keys.width, block_size_of(call), call.keys) {
     require(best_scores.width == best_keys.width, "best_scores", "has the wrong shape");
-    require(!call.reads_kv_cache && !call.is_packed() && !masks.depends_on_head(), "best_keys",
-            "goes only with plain arrays, and with masks that all heads share");
+    require(!call.is_ragged && !call.is_packed() && !masks.depends_on_head(), "best_keys",
+            "goes only with a padded batch, and with masks that all heads share");
   }
 
   static Index block_size_of(const Call& call) {
@@ -64,9 +65,11 @@ class RankingItem {
         heads_(pass.rows_per_query),
         is_streamed_(call_.queries * heads_ <= kMostStreamedRows),
         selections_(selections),
+        key_tiles_(call_, span.example, 0),
         queries_(Panel::allocate(scratch, span.queries.size() * heads_, words_for(call_.query.width))),
         keys_(Panel::allocate_tile(scratch, transposed_rows(call_.key.width))),
         products_(Panel::allocate_tile(scratch, std::max(heads_, kTile))),
+        key_scales_(Panel::allocate_tile(scratch, 1)),
         weights_(scratch.allocate(span.queries.size() * heads_ + call_.group_size())) {
     clear(products_, std::max(heads_, kTile));
     for (Index query = span_.begin; query < span_.end; ++query) pack_query(query);
@@ -100,7 +103,7 @@ class RankingItem {
   }
 
   void process_key_tile(Range keys, Range next_keys) {
-    bool is_packed = false;
+    bool is_loaded = false;
     const Range tiles = intervals_covering(span_, kTile);
     for (Index tile = tiles.begin; tile < tiles.end; ++tile) {
       const Range queries = nth_interval(tile, kTile) & span_;
@@ -113,10 +116,10 @@ class RankingItem {
       for (Index first = 0, step = std::max<Index>(kTile / heads_, 1); first < queries.size(); first += step) {
         const Index count = std::min(step, queries.size() - first), row = row_of(queries.begin + first);
         if (std::all_of(visible + first, visible + first + count, [](BitMask bits) { return bits == 0; })) continue;
+        if (!std::exchange(is_loaded, true)) load_keys(keys, next_keys);
         if (is_streamed_) {
-          stream_products(row, count * heads_, keys, next_keys);
+          stream_products(row, count * heads_);
         } else {
-          if (!std::exchange(is_packed, true)) pack_keys(keys, next_keys);
           tall_gemm(products_, queries_.from(row), keys_, {count * heads_, keys.size(), call_.query.width},
                     prefetcher_);
         }
@@ -126,17 +129,22 @@ class RankingItem {
     }
   }
 
-  RowView key_rows(Range keys) const { return call_.key.from(example_, key_head_, keys.empty() ? 0 : keys.begin); }
-
-  void pack_keys(Range keys, Range next_keys) {
-    pack_rhs_transposed(keys_, key_rows(keys), keys.size());
-    prefetcher_.enqueue(call_.key, example_, key_head_, next_keys);
+  // Finds where the keys lie and reads their scales. Unless they are streamed, it also packs them.
+  void load_keys(Range keys, Range next_keys) {
+    key_tiles_.advance_to(keys, next_keys);
+    const KvTile& tile = key_tiles_.current();
+    tile.read_scales(key_scales_, call_.key_scales, {key_head_, key_head_ + 1});
+    key_tiles_.next().prefetch_scales(call_.key_scales);
+    if (is_streamed_) return;
+    pack_rhs_transposed(keys_, tile.rows(call_.key, key_head_, keys.begin), keys.size());
+    key_tiles_.next().enqueue_prefetch(call_.key, key_head_, prefetcher_);
   }
 
-  void stream_products(Index row, Index rows, Range keys, Range next_keys) {
+  void stream_products(Index row, Index rows) {
+    const Range head = {key_head_, key_head_ + 1};
     RowStream stream, next;
-    stream.start({key_rows(keys), keys.size()}, kLanes, RowStream::kConsecutive);
-    next.start({key_rows(next_keys), next_keys.size()}, kLanes, RowStream::kConsecutive);
+    stream.start(key_tiles_.current().rows(call_.key, head), kLanes, RowStream::kConsecutive);
+    next.start(key_tiles_.next().rows(call_.key, head), kLanes, RowStream::kConsecutive);
     ordered_qk(products_, queries_.from(row), rows, stream, next, 1);
   }
 
@@ -149,6 +157,9 @@ class RankingItem {
       UNROLLED for (int j = 0; j < kTile; j += kLanes) scores[j / kLanes] +=
           max(floor, load(products[head] + j)) * weights[head];
     }
+    if (call_.key_scales.data) {  // A cache's scales are never negative, so they may follow the ReLU.
+      UNROLLED for (int j = 0; j < kTile; j += kLanes) scores[j / kLanes] *= load(key_scales_[0] + j);
+    }
     selections_[query - span_.begin].offer(scores, visible, first_key);
   }
 
@@ -160,7 +171,8 @@ class RankingItem {
   const Index heads_;  // The rows for each query.
   const bool is_streamed_;
   Selection* const selections_;
-  const Panel queries_, keys_, products_;
+  KvTileIterator key_tiles_;
+  const Panel queries_, keys_, products_, key_scales_;
   float* const weights_;  // One for each row.
   Prefetcher prefetcher_{2};
   [[maybe_unused]] GemmScope gemm_scope_;

@@ -127,12 +127,12 @@ class Cpu(Backend):
     def forward(self, problem: Problem, arrays: Arrays) -> Arrays:
         arrays = arrays | {each: problem.as_pages(each, arrays[each]) for each in (KEY, VALUE)}
         shared = [(OUTPUT, QUERY)] * problem.is_shared(QUERY)
-        return _call(FORWARD, problem, PassPrograms(problem), arrays, problem.results(), shared)
+        return call_kernels(FORWARD, problem, PassPrograms(problem), arrays, problem.results(), shared)
 
     def tangent(self, problem: Problem, arrays: Arrays) -> Arrays:
         shapes = {each: problem.config.full_shape(each, arrays) for each in TANGENT_RESULTS}
         results = {each: ShapeDtypeStruct(shape, np.float32) for each, shape in shapes.items()}
-        return _call(TANGENT, problem, PassPrograms(problem), arrays, results)
+        return call_kernels(TANGENT, problem, PassPrograms(problem), arrays, results)
 
     def sums_shared_keys(self, problem: Problem) -> bool:
         batches = {problem.batch_shape(each) for each in problem.shapes if each.primal in (KEY, VALUE)}
@@ -168,7 +168,7 @@ class Cpu(Backend):
         if SLOPES in wrt:
             results[_D_SLOPES_BY_KEY] = ShapeDtypeStruct((batch, heads, problem.key_length), np.float32)
 
-        gradients = _call(BACKWARD, problem, programs, arrays, results, shared)
+        gradients = call_kernels(BACKWARD, problem, programs, arrays, results, shared)
         if is_sparse:
             gradients |= sparse.key_gradients(problem, gradients)
         if SLOPES in wrt:
@@ -201,7 +201,7 @@ def _instruction_set(problem: Problem, wish: int | str | None) -> str:
     )
 
 
-def _call(
+def call_kernels(
     pass_: Pass,
     problem: Problem,
     programs: PassPrograms,

@@ -3,7 +3,7 @@
 import jax
 from jax import ShapeDtypeStruct
 
-from jax_attn._backends.cpu.backend import _call
+from jax_attn._backends.cpu.backend import call_kernels
 from jax_attn._backends.cpu.programs import PassPrograms
 from jax_attn._extension import native
 from jax_attn._problem import Arrays, Problem
@@ -19,4 +19,4 @@ def run(problem: Problem, pass_: TopKeysPass, arrays: Arrays) -> Arrays:
         result: ShapeDtypeStruct(config.full_shape(result, arrays), config.result_dtype(result, problem.dtype))
         for result in pass_.results(config)
     }
-    return _call(pass_, problem, PassPrograms(problem), arrays, results)
+    return call_kernels(pass_, problem, PassPrograms(problem), arrays, results)

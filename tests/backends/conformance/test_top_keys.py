@@ -34,6 +34,13 @@ def test_every_mask_over_several_chunks(backend, layout, monkeypatch):
     check(with_cotangent(with_nan_where_unseen(inputs | every_mask(inputs))), layout)
 
 
+@pytest.mark.quick_on("blockwise")
+@pytest.mark.parametrize("layout", [LAYOUTS[0], *(pytest.param(x, marks=sweep) for x in LAYOUTS[1:])], ids=str)
+def test_keys_as_a_cache_stores_them(backend, layout):
+    inputs, from_a_cache = ranking.cached_case("paged", "int8", layers=2, queries=3, heads=6, key_heads=2)
+    check(inputs, layout, from_a_cache)
+
+
 @pytest.mark.parametrize("block_size", [1, 4])
 def test_nan_comes_first_the_zeros_tie_and_minus_infinity_is_left_out(backend, block_size):
     scores = [-0.0, -np.inf, 0.0, -1, np.inf, -np.nan, 5, np.nan, *[-np.inf] * 4, -0.0, -3e38, np.nan, 3e38, -2]

@@ -9,6 +9,7 @@ import jax_attn
 from jax_attn._backends.cpu import backend as cpu
 from jax_attn._extension import native
 from support import ranking
+from support.layouts import BATCH_MAJOR
 from support.ranking import every_mask, ranking_inputs, with_cotangent, with_nan_where_unseen, with_normal_values
 
 sweep = pytest.mark.sweep
@@ -22,9 +23,9 @@ def in_every_build_and_on_threads(run, threads=(1, 64)):
             yield run()
 
 
-def check_everywhere(inputs, *layout):
+def check_everywhere(inputs, layout=BATCH_MAJOR, function=jax_attn.top_keys):
     wanted = ranking.expected(inputs)
-    for got in in_every_build_and_on_threads(ranking.compiled(inputs, *layout)):
+    for got in in_every_build_and_on_threads(ranking.compiled(inputs, layout, function)):
         ranking.assert_equal(got, wanted)
 
 
@@ -46,6 +47,22 @@ def test_random_rankings_in_every_build(seed):
 )
 def test_each_path_of_the_ranking(inputs):
     check_everywhere(with_cotangent(with_nan_where_unseen(inputs | every_mask(inputs))))
+
+
+@pytest.mark.parametrize(
+    ("kind", "stored", "sizes"),
+    [
+        ("paged", "int8", {"keys": 9000, "heads": 2, "dtype": jnp.bfloat16}),
+        ("paged", "float8_e4m3fn", {"layers": 3, "queries": 70, "heads": 6, "key_heads": 2}),
+        pytest.param("dense", "int8", {"layers": 2, "keys": 9000, "heads": 64, "dtype": jnp.bfloat16}, marks=sweep),
+        pytest.param("paged", "bfloat16", {"keys": 9000, "heads": 16, "dim": 130}, marks=sweep),
+        pytest.param("paged", "float32", {"heads": 3, "key_heads": 3, "dim": 7}, marks=sweep),
+    ],
+    ids=str,
+)
+def test_a_cache_is_ranked_as_it_is_stored(kind, stored, sizes):
+    inputs, from_a_cache = ranking.cached_case(kind, stored, **sizes)
+    check_everywhere(inputs, BATCH_MAJOR, from_a_cache)
 
 
 @pytest.mark.parametrize(
