@@ -213,6 +213,12 @@ void add_weighted_rows(Panel result, const float* row_scale, Panel weights, Inde
 // `add_to_rows` takes this many rows at a time, and prefetches those that come so many later.
 constexpr int kScatteredRows = 4, kScatterLookAhead = 32;
 
+// Writes the addresses of `count` rows for `add_to_rows`, filled up with a `spare_row`. Returns where the next go.
+float** list_rows(float** addresses, RowView rows, Index count, float* spare_row) {
+  for (Index j = 0; j < round_up(count, kScatteredRows); ++j) *addresses++ = j < count ? rows.row<float>(j) : spare_row;
+  return addresses;
+}
+
 template <int kVectors>
 ALWAYS_INLINE void scatter_microkernel(float* const* rows, Index d, Panel weights, Panel rhs, Index words,
                                        float scale) {

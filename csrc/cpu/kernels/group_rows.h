@@ -1,7 +1,7 @@
-// Operations on a GQA group's heads of one query, as the rows of a matrix. `top_keys` sums over those rows.
+// Sums a GQA group's heads of one query, for `top_keys` and its derivatives.
 #pragma once
 
-#include "cpu/kernels/gemm.h"
+#include "cpu/kernels/panels.h"
 
 namespace jax_attn::cpu {
 namespace {
@@ -15,15 +15,6 @@ void sum_rows(float* to, RowView from, Index count, const float* weights) {
       store(to + d, sum);
     }
   });
-}
-
-// `gemm` for any number of rows.
-void tall_gemm(Panel result, Panel lhs, Panel rhs, GemmShape shape, Prefetcher& prefetcher,
-               GemmUpdate update = assign()) {
-  for (Index row = 0; row < shape.rows; row += kTile) {
-    gemm(result.from(row), untransposed(lhs.from(row)), rhs,
-         {std::min(kTile, shape.rows - row), shape.columns, shape.depth}, update, prefetcher);
-  }
 }
 
 }  // namespace

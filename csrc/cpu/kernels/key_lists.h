@@ -48,24 +48,12 @@ class ListTile {
   BitMask visible_[kTile];
 };
 
-// The lists of several queries, end to end. A *place* is an index into them all.
+// The lists of several queries, end to end. A *place* is an index into them all, and holds the slot of one key.
 //
-// The keys can be divided into *shares*, by a hash of their position. Each list then has its keys in the order of their
-// shares, so that the backward pass can add to the gradients of one share while other threads add to the others.
+// The keys can be divided into *shares*. Each list then has its keys in the order of their shares, so that the backward
+// pass can add to the gradients of one share while other threads add to the others.
 class KeyLists {
  public:
-  KeyLists(const SparseCall& sparse, Index most_lists, Index shares, Scratch& scratch)
-      : sparse_(sparse),
-        call_(sparse.call),
-        shares_(shares),
-        slots_(scratch.allocate<std::int32_t>(most_lists * sparse.capacity + 1)),
-        share_starts_(scratch.allocate<Index>(most_lists * shares + 1)),
-        order_(scratch.allocate<std::int32_t>(shares > 1 ? call_.indices.width : 0)) {
-    share_starts_[0] = 0;
-  }
-
-  static constexpr Index kMostShares = 16;
-
   Range places(Index list) const { return {share_starts_[list * shares_], share_starts_[(list + 1) * shares_]}; }
   Range places(Index list, Index share) const {
     return {share_starts_[list * shares_ + share], share_starts_[list * shares_ + share + 1]};
@@ -91,6 +79,31 @@ class KeyLists {
   RowView gather(const TensorView& source, Index example, Index key_head, Index first) const {
     return source.at(example, key_head, slots_ + first);
   }
+
+ protected:
+  KeyLists(Index most_lists, Index capacity, Index shares, Scratch& scratch)
+      : shares_(shares),
+        slots_(scratch.allocate<std::int32_t>(most_lists * capacity + 1)),
+        share_starts_(scratch.allocate<Index>(most_lists * shares + 1)) {
+    share_starts_[0] = 0;
+  }
+
+  const Index shares_;
+  std::int32_t* const slots_;
+  Index* const share_starts_;  // [list][share], and then the end of the last list.
+  Index lists_ = 0;
+};
+
+// Lists of the chosen keys that each query sees. A hash of a key's position gives its share.
+class VisibleKeyLists : public KeyLists {
+ public:
+  VisibleKeyLists(const SparseCall& sparse, Index most_lists, Index shares, Scratch& scratch)
+      : KeyLists(most_lists, sparse.capacity, shares, scratch),
+        sparse_(sparse),
+        call_(sparse.call),
+        order_(scratch.allocate<std::int32_t>(shares > 1 ? call_.indices.width : 0)) {}
+
+  static constexpr Index kMostShares = 16;
 
   // Appends one query's list. If `entry_at` is given, it gets the index within `indices` of each place's entry.
   void append(Index example, Index key_head, Index query, std::int32_t* entry_at = nullptr) {
@@ -141,11 +154,7 @@ class KeyLists {
 
   const SparseCall& sparse_;
   const Call& call_;
-  const Index shares_;
-  std::int32_t* const slots_;
-  Index* const share_starts_;  // [list][share], and then the end of the last list.
   std::int32_t* const order_;
-  Index lists_ = 0;
 };
 
 }  // namespace

@@ -25,8 +25,8 @@ struct SparseBackwardCall {
         sparse(pass.call, pass.options),
         packs(ceil_div(pass.call.group_size(), kTile)),
         pack_size(ceil_div(pass.call.group_size(), packs)),
-        shares(
-            std::clamp<Index>(std::min(sparse.capacity / kTile, pass.call.indices.width), 1, KeyLists::kMostShares)) {}
+        shares(std::clamp<Index>(std::min(sparse.capacity / kTile, pass.call.indices.width), 1,
+                                 VisibleKeyLists::kMostShares)) {}
 
   // The steps of one key head, over all the examples that share it.
   Index steps() const { return std::ssize(pass.gradients.examples_sharing(0)) * pass.call.queries * packs; }
@@ -157,9 +157,7 @@ class SparseBackwardItem {
     for (Index list = 0, example = rows_of(0).example; list < steps_.size(); ++list) {
       const Range places = lists_.places(list, share);
       for (const TensorView* sums : {&pass_.gradients.d_value, &pass_.gradients.d_key}) {
-        const RowView own = lists_.gather(*sums, example, key_head_, places.begin);
-        for (Index j = 0; j < places.size(); ++j) *rows++ = own.row<float>(j);
-        rows = std::fill_n(rows, round_up(places.size(), kScatteredRows) - places.size(), spare_row_);
+        rows = list_rows(rows, lists_.gather(*sums, example, key_head_, places.begin), places.size(), spare_row_);
       }
     }
     std::fill_n(rows, kScatterLookAhead, spare_row_);
@@ -170,8 +168,8 @@ class SparseBackwardItem {
   const Call& call_;
   const Index key_example_, key_head_;
   const Range steps_;
-  const Index words_;  // The rows that a step has in each of the panels that are kept.
-  KeyLists lists_;     // One for each step.
+  const Index words_;      // The rows that a step has in each of the panels that are kept.
+  VisibleKeyLists lists_;  // One for each step.
   const Panel kept_weights_, kept_d_scores_, kept_queries_, kept_d_outputs_;
   InterleavedRows queries_, d_outputs_;
   GatheredTile keys_, values_;

@@ -118,7 +118,7 @@ class SparseForwardItem {
   const Call& call_;
   const Index example_, key_head_;
   const Range queries_;
-  KeyLists lists_;
+  VisibleKeyLists lists_;
   std::int32_t* const entry_at_;
 };
 

@@ -5,6 +5,7 @@
 // on neither division, so a decoding step chooses the keys that a prefill does.
 #pragma once
 
+#include "cpu/kernels/gemm.h"
 #include "cpu/kernels/group_rows.h"
 #include "cpu/kernels/scheduling.h"
 #include "cpu/kernels/selection.h"
@@ -117,12 +118,7 @@ class RankingItem {
         const Index count = std::min(step, queries.size() - first), row = row_of(queries.begin + first);
         if (std::all_of(visible + first, visible + first + count, [](BitMask bits) { return bits == 0; })) continue;
         if (!std::exchange(is_loaded, true)) load_keys(keys, next_keys);
-        if (is_streamed_) {
-          stream_products(row, count * heads_);
-        } else {
-          tall_gemm(products_, queries_.from(row), keys_, {count * heads_, keys.size(), call_.query.width},
-                    prefetcher_);
-        }
+        is_streamed_ ? stream_products(row, count * heads_) : multiply_packed(row, count * heads_, keys.size());
         for (Index i = 0; i < count; ++i)
           offer(queries.begin + first + i, products_.from(i * heads_), visible[first + i], keys.begin);
       }
@@ -138,6 +134,13 @@ class RankingItem {
     if (is_streamed_) return;
     pack_rhs_transposed(keys_, tile.rows(call_.key, key_head_, keys.begin), keys.size());
     key_tiles_.next().enqueue_prefetch(call_.key, key_head_, prefetcher_);
+  }
+
+  void multiply_packed(Index row, Index rows, Index keys) {
+    for (Index first = 0; first < rows; first += kTile) {
+      gemm(products_.from(first), untransposed(queries_.from(row + first)), keys_,
+           {std::min(kTile, rows - first), keys, call_.query.width}, assign(), prefetcher_);
+    }
   }
 
   void stream_products(Index row, Index rows) {

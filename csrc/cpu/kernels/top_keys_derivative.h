@@ -6,8 +6,9 @@
 // small GEMMs, and tiles of its chosen keys their columns. The factors are not bfloat16, so only float32 builds run it.
 #pragma once
 
+#include "cpu/kernels/gathered_gemm.h"
 #include "cpu/kernels/group_rows.h"
-#include "cpu/kernels/masks.h"
+#include "cpu/kernels/key_lists.h"
 #include "cpu/kernels/scheduling.h"
 
 namespace jax_attn::cpu {
@@ -29,10 +30,9 @@ struct FactorCall {
         rows(has_relu ? call.group_size() : 1),
         score_factor(call.key_lists("score_factor", DType::kFloat32)),
         query_factor(call.tensor("query_factor", "btnd")),
-        key_factor(call.tensor("key_factor", "bskd")) {
+        key_factor(result == kKey ? call.key_sums("key_factor", call.key.width) : call.tensor("key_factor", "bskd")) {
     require(score_factor.width == call.indices.width, "score_factor", "has the wrong shape");
     call.require_present("query_factor"), call.require_present("key_factor");
-    require(result != kKey || key_factor.dtype == DType::kFloat32, "key_factor", "has the wrong dtype");
     require(call.block_size == 1, "block_size", "is out of range");
     require(!call.reads_kv_cache, "indices", "goes only with plain arrays");
   }
@@ -47,7 +47,7 @@ struct FactorCall {
 // Every `count`-th stripe of consecutive keys. Early keys are chosen more often under a causal mask, so shares that
 // were ranges would be unequal.
 struct KeyShare {
-  static constexpr int kStripe = 16;
+  static constexpr int kStripe = 32;
   int number = 0, count = 1;  // `count` is a power of two.
 
   BitMask lanes_within(Ints keys) const {
@@ -55,7 +55,41 @@ struct KeyShare {
   }
 };
 
-// Takes one query after another, and of each list the entries that name a key of one share.
+// Lists of the entries that name a key of one share, which also leaves out the empty ones.
+class ListsOfShare : public KeyLists {
+ public:
+  ListsOfShare(const Call& call, KeyShare share, Index most_lists, Scratch& scratch)
+      : KeyLists(most_lists, call.indices.width, 1, scratch),
+        call_(call),
+        share_(share),
+        entry_at_(scratch.allocate<std::int32_t>(most_lists * call.indices.width)) {}
+
+  void assign(Index example, Index key_head, Range queries) {
+    const Index length = call_.indices.width;
+    Index end = 0;
+    for (lists_ = 0; lists_ < queries.size(); share_starts_[++lists_] = end) {
+      const auto* const list = call_.indices.from(example, key_head, queries.begin + lists_).row<std::int32_t>(0);
+      for (Index first = 0; first < length; first += kLanes) {
+        const Ints keys = load_partial<Ints>(list + first, (length - first) * 4);
+        BitMask own = lanes_in_range(keys, 0, call_.keys - 1) & share_.lanes_within(keys) & bits_below(length - first);
+        for (; own != 0; own &= own - 1, ++end) {
+          entry_at_[end] = first + std::countr_zero(own);
+          slots_[end] = list[entry_at_[end]];
+        }
+      }
+    }
+  }
+
+  // The index within `indices` of a place's entry.
+  Index entry_at(Index place) const { return entry_at_[place]; }
+
+ private:
+  const Call& call_;
+  const KeyShare share_;
+  std::int32_t* const entry_at_;
+};
+
+// Takes a batch of queries at a time, so that the prefetches run on from one query's list to the next.
 class FactorItem {
  public:
   FactorItem(const FactorCall& pass, Index example, Index key_head, KeyShare share, Scratch& scratch)
@@ -63,78 +97,81 @@ class FactorItem {
         call_(pass.call),
         example_(example),
         key_head_(key_head),
-        share_(share),
-        rows_(pass.rows),
         width_(call_.query.width),
-        queries_(Panel::allocate(scratch, rows_, width_)),
-        query_factor_(Panel::allocate(scratch, rows_, width_)),
-        transposed_keys_(Panel::allocate_tile(scratch, transposed_rows(width_))),
-        key_rows_(Panel::allocate(scratch, kTile, width_)),
-        gates_(Panel::allocate_tile(scratch, rows_)),
-        terms_(Panel::allocate_tile(scratch, rows_)),
-        ones_(scratch.allocate(call_.group_size())),
-        keys_(scratch.allocate<std::int32_t>(pass.call.indices.width + 1)),
-        entries_(scratch.allocate<std::int32_t>(pass.call.indices.width + 1)) {
-    std::fill_n(ones_, call_.group_size(), 1);
+        batch_size_(std::clamp<Index>(kMostPlaces / call_.indices.width, 1, kTile)),
+        lists_(call_, share, batch_size_, scratch),
+        keys_(call_.key, scratch),
+        key_factor_(pass.key_factor, scratch),
+        queries_(width_, scratch),
+        interleaved_factor_(width_, scratch),
+        query_factor_(Panel::allocate(scratch, kTile, width_)),
+        gates_(Panel::allocate_tile(scratch)),
+        terms_(Panel::allocate_tile(scratch)),
+        ones_(scratch.allocate(std::max(call_.group_size(), kTile))),
+        spare_row_(scratch.allocate(round_up(width_, kLanes))),
+        destinations_(
+            scratch.allocate<float*>(batch_size_ * (call_.indices.width + kScatteredRows) + kScatterLookAhead)) {
+    std::fill_n(ones_, std::max(call_.group_size(), kTile), 1);
+    clear(terms_, kTile);
   }
 
   void run(Range queries) {
-    for (Index query = queries.begin; query < queries.end; ++query) process_query(query);
+    for (Index first = queries.begin; first < queries.end; first += batch_size_) {
+      const Range batch = Range{first, first + batch_size_} & queries;
+      lists_.assign(example_, key_head_, batch);
+      if (pass_.result == FactorCall::kScore) clear(pass_.score_factor.from(example_, key_head_, first), batch.size());
+      if (pass_.result == FactorCall::kKey) list_destinations(batch.size());
+      for (Index row = 0; row < pass_.rows; row += kTile) {
+        push(lists_.first_tile(0));
+        next_destination_ = destinations_;
+        for (Index list = 0; list < batch.size(); ++list)
+          process_query(first + list, list, Range{row, row + kTile} & Range{0, pass_.rows});
+      }
+    }
   }
 
  private:
-  void process_query(Index query) {
-    const Index count = find_entries(query), first_head = key_head_ * call_.group_size();
+  static constexpr Index kMostPlaces = 1 << 14;
+
+  RowView gather(const TensorView& source, Range places) const {
+    return lists_.gather(source, example_, key_head_, places.begin);
+  }
+
+  void push(Range places) {
+    if (pass_.has_relu) keys_.push(gather(call_.key, places), places.size());
+    if (pass_.result != FactorCall::kKey) key_factor_.push(gather(pass_.key_factor, places), places.size());
+  }
+
+  void list_destinations(Index lists) {
+    float** rows = destinations_;
+    for (Index list = 0; list < lists; ++list)
+      rows = list_rows(rows, gather(pass_.key_factor, lists_.places(list)), lists_.places(list).size(), spare_row_);
+    std::fill_n(rows, kScatterLookAhead, spare_row_);
+  }
+
+  // For up to one tile of the query's `rows`.
+  void process_query(Index query, Index list, Range rows) {
+    const Index first_head = key_head_ * call_.group_size() + rows.begin, count = rows.size();
     float* const scores = pass_.score_factor.from(example_, key_head_, query).row<float>(0);
     const RowView factor = pass_.query_factor.across_heads(example_, first_head, query);
-    prefetch_keys(Range{0, kTile} & Range{0, count});
-    if (pass_.result == FactorCall::kScore) std::fill_n(scores, call_.indices.width, 0);
     if (pass_.result == FactorCall::kQuery) {
-      clear(query_factor_, rows_);
-    } else if (count > 0) {
-      pass_.has_relu ? load_rows(query_factor_, factor, rows_)
+      clear(query_factor_, round_up(count, kGatheredRows));
+    } else {
+      if (lists_.places(list).empty()) return;
+      pass_.has_relu ? load_rows(query_factor_, factor, count)
                      : sum_rows(query_factor_[0], factor, call_.group_size(), ones_);
     }
-    if (pass_.has_relu && count > 0) load_rows(queries_, call_.query.across_heads(example_, first_head, query), rows_);
+    if (pass_.result == FactorCall::kScore) interleaved_factor_.pack(query_factor_.as_rows(width_), count);
+    if (pass_.has_relu) queries_.pack(call_.query.across_heads(example_, first_head, query), count);
 
-    for (Index first = 0; first < count; first += kTile) {
-      const Range tile = Range{first, first + kTile} & Range{0, count};
-      prefetch_keys(Range{tile.end, tile.end + kTile} & Range{0, count});
-      if (pass_.has_relu) multiply_by_keys(gates_, queries_, call_.key, tile);
-      pass_.result == FactorCall::kScore ? write_scores(scores, tile) : accumulate(scores, tile);
-    }
-    if (pass_.result == FactorCall::kQuery)
-      store_rows(factor, {query_factor_.data, pass_.has_relu ? query_factor_.stride : 0}, call_.group_size());
-  }
-
-  // Collects the entries whose key is one of this item's, which also leaves out the empty ones.
-  Index find_entries(Index query) {
-    const auto* const list = call_.indices.from(example_, key_head_, query).row<std::int32_t>(0);
-    Index count = 0;
-    for (Index first = 0, length = call_.indices.width; first < length; first += kLanes) {
-      const Ints keys = load_partial<Ints>(list + first, (length - first) * 4);
-      BitMask own = lanes_in_range(keys, 0, call_.keys - 1) & share_.lanes_within(keys) & bits_below(length - first);
-      for (; own != 0; own &= own - 1, ++count) {
-        entries_[count] = first + std::countr_zero(own);
-        keys_[count] = list[entries_[count]];
-      }
-    }
-    return count;
-  }
-
-  RowView rows_of(const TensorView& keys, Range tile) const { return keys.at(example_, key_head_, keys_ + tile.begin); }
-
-  void prefetch_keys(Range tile) {
-    prefetcher_.issue_all();
-    if (tile.empty()) return;
-    if (pass_.has_relu) prefetcher_.enqueue(rows_of(call_.key, tile), tile.size());
-    if (!pass_.has_relu || pass_.key_factor.data != call_.key.data)
-      prefetcher_.enqueue(rows_of(pass_.key_factor, tile), tile.size());
-  }
-
-  void multiply_by_keys(Panel products, Panel queries, const TensorView& keys, Range tile) {
-    pack_rhs_transposed(transposed_keys_, rows_of(keys, tile), tile.size());
-    tall_gemm(products, queries, transposed_keys_, {rows_, tile.size(), width_}, prefetcher_);
+    lists_.for_each_tile(list, [&](Range places, Range next) {
+      push(next);
+      if (pass_.has_relu) queries_.multiply(gates_, keys_, 1);
+      pass_.result == FactorCall::kScore ? add_scores(scores, places, count) : accumulate(scores, places, count);
+    });
+    if (pass_.result != FactorCall::kQuery) return;
+    if (pass_.has_relu) return store_rows(factor, query_factor_, count);
+    store_rows(factor, {query_factor_.data, 0}, call_.group_size());
   }
 
   // A gate of NaN is open.
@@ -143,48 +180,40 @@ class FactorItem {
     return load(gates_[row] + column) <= 0 ? Vec{} : x;
   }
 
-  void write_scores(float* scores, Range tile) {
-    multiply_by_keys(terms_, query_factor_, pass_.key_factor, tile);
+  void add_scores(float* scores, Range places, Index rows) {
+    interleaved_factor_.multiply(terms_, key_factor_, 1);
     float sums[kTile];
-    for (Index j = 0; j < tile.size(); j += kLanes) {
+    for (Index j = 0; j < places.size(); j += kLanes) {
       Vec sum = {};
-      for (Index row = 0; row < rows_; ++row) sum += gated(load(terms_[row] + j), row, j);
+      for (Index row = 0; row < rows; ++row) sum += gated(load(terms_[row] + j), row, j);
       store(sums + j, sum);
     }
-    for (Index j = 0; j < tile.size(); ++j) scores[entries_[tile.begin + j]] = sums[j];
+    for (Index j = 0; j < places.size(); ++j) scores[lists_.entry_at(places.begin + j)] += sums[j];
   }
 
   // Adds the tile's part to the gradient for the query factor, or to that for the key factor.
-  void accumulate(const float* scores, Range tile) {
-    const Index count = tile.size();
+  void accumulate(const float* scores, Range places, Index rows) {
+    const Index count = places.size();
     float own_scores[kTile] = {};
-    for (Index j = 0; j < count; ++j) own_scores[j] = scores[entries_[tile.begin + j]];
-    for (Index row = 0; row < rows_; ++row) {
+    for (Index j = 0; j < count; ++j) own_scores[j] = scores[lists_.entry_at(places.begin + j)];
+    for (Index row = 0; row < rows; ++row) {
       for (Index j = 0; j < count; j += kLanes) store(terms_[row] + j, gated(load(own_scores + j), row, j));
     }
-
-    const RowView factor = rows_of(pass_.key_factor, tile);
-    if (pass_.result == FactorCall::kQuery) {
-      load_rows(key_rows_, factor, count);
-      return tall_gemm(query_factor_, terms_, key_rows_, {rows_, width_, count}, prefetcher_, add());
-    }
-    gemm(key_rows_, transposed(terms_), query_factor_, {count, width_, rows_}, assign(), prefetcher_);
-    for (Index j = 0; j < count; ++j) {
-      float* const sums = factor.row<float>(j);
-      for (Index d = 0; d < width_; d += kLanes)
-        store_from_float(sums + d, load_as_float(sums + d, width_ - d) + load(key_rows_[j] + d), width_ - d);
-    }
+    if (pass_.result == FactorCall::kQuery) return add_weighted_rows(query_factor_, ones_, terms_, rows, key_factor_);
+    add_to_rows(next_destination_, count, width_, terms_, query_factor_, rows, 1);
+    next_destination_ += round_up(count, kScatteredRows);
   }
 
   const FactorCall& pass_;
   const Call& call_;
-  const Index example_, key_head_;
-  const KeyShare share_;
-  const Index rows_, width_;
-  const Panel queries_, query_factor_, transposed_keys_, key_rows_, gates_, terms_;
-  float* const ones_;
-  std::int32_t *const keys_, *const entries_;  // What `find_entries` found: the keys, and their places in the list.
-  Prefetcher prefetcher_{4};
+  const Index example_, key_head_, width_, batch_size_;
+  ListsOfShare lists_;
+  GatheredTile keys_, key_factor_;
+  InterleavedRows queries_, interleaved_factor_;
+  const Panel query_factor_, gates_, terms_;
+  float *const ones_, *const spare_row_;
+  float** const destinations_;  // The rows of the key factor's gradient, for the whole batch.
+  float** next_destination_ = nullptr;
 };
 
 // Work items divide the keys, and each goes through all the queries in order. So no two add to the same row, and the
