@@ -19,6 +19,7 @@ from jax_attn._problem.ranking import (
     HEAD_WEIGHTS,
     KEY_FACTOR,
     QUERY_FACTOR,
+    RESULT_OF,
     SCORE_FACTOR,
     Factors,
     Relu,
@@ -82,9 +83,10 @@ def _factor_gradient(config: Config, arrays: Arrays) -> Arrays:
     missing = factors.missing
     if missing == SCORE_FACTOR:
         return {missing: scores(arrays)}
-    like = jax.ShapeDtypeStruct(config.full_shape(missing, arrays), arrays[SCORE_FACTOR].dtype)
+    shape = arrays[KEY].shape if missing == KEY_FACTOR else config.full_shape(missing, arrays)
+    like = jax.ShapeDtypeStruct(shape, arrays[SCORE_FACTOR].dtype)
     (gradient,) = jax.linear_transpose(lambda x: scores(arrays | {missing: x}), like)(arrays[SCORE_FACTOR])
-    return {missing: gradient}
+    return {RESULT_OF[missing]: gradient}
 
 
 def run_whole(problem: Problem, pass_: TopKeysPass, arrays: Arrays) -> Arrays:

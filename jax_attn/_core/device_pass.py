@@ -129,7 +129,7 @@ def _call_backend(kernel: KernelChoice, call: Problem, config: Config, pass_: Pa
     flat = flatten_batch(config, arrays)
     if isinstance(pass_, BackwardPass):
         found = kernel.backend.backward(problem, flat, pass_.wrt)
-        return {x.gradient: _sum_like(_unflatten_batch(problem, x, found[x.gradient]), arrays[x]) for x in pass_.wrt}
+        return {x.gradient: _sum_like(unflatten_batch(problem, x, found[x.gradient]), arrays[x]) for x in pass_.wrt}
     found = (kernel.backend.forward if isinstance(pass_, ForwardPass) else kernel.backend.tangent)(problem, flat)
     return {result: found[result].reshape(config.full_shape(result, arrays)) for result in pass_.results(config)}
 
@@ -183,7 +183,7 @@ def flatten_batch(config: Config, arrays: Arrays) -> Arrays:
     return {operand: flatten(operand, x) for operand, x in arrays.items()}
 
 
-def _unflatten_batch(problem: Problem, operand: Operand, gradient: Array) -> Array:
+def unflatten_batch(problem: Problem, operand: Operand, gradient: Array) -> Array:
     """A backend's gradient has either the call's examples or only the operand's own."""
     first = problem.config.axis_of(operand, "b")
     batch = problem.batch_shape(None if gradient.shape[first] == problem.batch else operand)

@@ -20,7 +20,7 @@ from jax_attn._core import choice, device_pass, ranking, same_program
 from jax_attn._core.sharding import explicit, partitioning
 from jax_attn._core.verification import first_use
 from jax_attn._problem import Arrays, Config, Operand, Pass, Runner, Signature, meshes
-from jax_attn._problem.operands import OUTPUT, QUERY, ROW_SUM
+from jax_attn._problem.operands import KEY, OUTPUT, QUERY, ROW_SUM, accumulation_dtype
 from jax_attn._problem.passes import BackwardPass, Composite, TangentPass, TopKeysPass
 
 
@@ -45,6 +45,8 @@ def _abstract_eval(*avals: ShapedArray, signature: Signature) -> list[ShapedArra
     inputs = dict(zip(signature.inputs, avals, strict=True))
     if isinstance(signature.pass_, BackwardPass):
         return [inputs[operand].update(weak_type=False) for operand in signature.pass_.wrt]
+    if KEY.gradient in signature.outputs:  # Of `top_keys`.
+        return [inputs[KEY].update(dtype=accumulation_dtype(inputs[KEY].dtype), weak_type=False)]
     if isinstance(signature.pass_, TopKeysPass):
         return list(explicit.forward_avals(signature.config, inputs, signature.outputs).values())
     results = explicit.forward_avals(signature.config, inputs)

@@ -15,7 +15,7 @@ from jax_attn._core import choice, device_pass, fallback
 from jax_attn._core.tuned import KernelChoice
 from jax_attn._problem import Arrays, Config, Pass, Problem, Runner, Target
 from jax_attn._problem.kernel_use import Gate
-from jax_attn._problem.operands import QUERY
+from jax_attn._problem.operands import KEY, QUERY, sum_to
 from jax_attn._problem.passes import FORWARD, FactorPass, TopKeysPass
 from jax_attn._problem.ranking import BEST_KEYS, BEST_SCORES
 from jax_attn._problem.storage import Storage
@@ -35,7 +35,10 @@ def runner_for(target: Target, gate: Gate | None = None) -> Runner:
 
     def run(config: Config, pass_: Pass, arrays: Arrays) -> Arrays:
         assert isinstance(pass_, TopKeysPass)
-        shapes = {result: config.full_shape(result, arrays) for result in pass_.results(config)}
+        shapes = {
+            result: arrays[KEY].shape if result == KEY.gradient else config.full_shape(result, arrays)
+            for result in pass_.results(config)
+        }
         if 0 in config.sizes(arrays).values():
             dtype = arrays[QUERY].dtype
             return {x: jnp.full(shapes[x], _FILLERS.get(x, 0), config.result_dtype(x, dtype)) for x in shapes}
@@ -43,6 +46,9 @@ def runner_for(target: Target, gate: Gate | None = None) -> Runner:
         run_on = functools.partial(_run_on, problem, pass_, device_pass.flatten_batch(config, arrays))
         first = KernelChoice(_choose(problem, pass_))
         found = fallback.result_of(fallback.first_admitted(first, problem, FORWARD, run_on), problem)
+        if KEY.gradient in found:
+            sums = device_pass.unflatten_batch(problem, KEY, found[KEY.gradient])
+            return {KEY.gradient: sum_to(sums, shapes[KEY.gradient])}
         return {result: found[result].reshape(shape) for result, shape in shapes.items()}
 
     return run

@@ -1,6 +1,7 @@
 """The JVP and transpose rules of the passes of `top_keys`. `Factors` explains why one pass serves every order."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax
@@ -9,7 +10,6 @@ from jax import Array
 
 from jax_attn._core import primitive, terms
 from jax_attn._problem import Arrays, Avals, Config, Layout
-from jax_attn._problem.masks import QUERY_LENGTHS
 from jax_attn._problem.meshes import by_propagation
 from jax_attn._problem.operands import INPUTS, KEY, QUERY, accumulation_dtype
 from jax_attn._problem.passes import FACTOR
@@ -20,6 +20,7 @@ from jax_attn._problem.ranking import (
     HEAD_WEIGHTS,
     KEY_FACTOR,
     QUERY_FACTOR,
+    RESULT_OF,
     SCORE_FACTOR,
     Factors,
     Relu,
@@ -29,15 +30,22 @@ from jax_attn._problem.sparse import INDICES, ChosenKeys
 
 def jvp_of_ranking(config: Config, arrays: Arrays, tangents: Arrays, results: Arrays) -> Arrays:
     """The scores are bilinear in the weighted queries and the keys. The masks have done their work by now."""
+    query = jax.typeof(arrays[QUERY])
+
+    def beside_the_query(function: Callable[..., Array], x: Array) -> Array:
+        """Shapes and shards `x` as the query, with a head dim of 1. `function` must be linear: in a partial
+        `shard_map`, JAX cannot take residuals out of `by_propagation`."""
+        spec = jax.P(*query.sharding.spec[:-1])
+        return by_propagation(function, spec, x, layout=config.layout, shape=(*query.shape[:-1], 1))
+
+    has_keys = beside_the_query(_has_keys, results[BEST_KEYS])
 
     def factors(varied: Arrays) -> Arrays:
+        """A query without keys may hold NaN, as padding does, and so may its weights."""
         given = arrays | varied
-        weighted = by_propagation(
-            _weighted_queries,
-            jax.typeof(given[QUERY]).sharding.spec,
-            {operand: given[operand] for operand in (QUERY, HEAD_WEIGHTS, QUERY_LENGTHS) if operand in given},
-            layout=config.layout,
-        )
+        weighted = jnp.where(has_keys, given[QUERY], 0).astype(accumulation_dtype(given[QUERY].dtype))
+        if HEAD_WEIGHTS in given:
+            weighted *= jnp.where(has_keys, beside_the_query(_for_each_query, given[HEAD_WEIGHTS]), 0)
         return {QUERY_FACTOR: weighted, KEY_FACTOR: given[KEY]}
 
     moves = {QUERY_FACTOR: QUERY in tangents or HEAD_WEIGHTS in tangents, KEY_FACTOR: KEY in tangents}
@@ -47,13 +55,13 @@ def jvp_of_ranking(config: Config, arrays: Arrays, tangents: Arrays, results: Ar
     return {BEST_SCORES: found[SCORE_FACTOR]} if found else {}
 
 
-def _weighted_queries(arrays: Arrays, layout: Layout) -> Array:
-    """Beyond the query lengths, both the queries and the weights may hold NaN."""
-    lengths = arrays.get(QUERY_LENGTHS)
-    query = layout.zero_beyond(arrays[QUERY], lengths).astype(accumulation_dtype(arrays[QUERY].dtype))
-    if HEAD_WEIGHTS not in arrays:
-        return query
-    return query * layout.zero_beyond(layout.broadcast_rows(arrays[HEAD_WEIGHTS]), lengths)
+def _has_keys(best_keys: Array, layout: Layout, shape: tuple[int, ...]) -> Array:
+    group_size = shape[layout.head_axis] // best_keys.shape[layout.head_axis]
+    return (best_keys >= 0).any(axis=-1, keepdims=True).repeat(group_size, layout.head_axis)
+
+
+def _for_each_query(weights: Array, layout: Layout, shape: tuple[int, ...]) -> Array:
+    return jnp.broadcast_to(layout.broadcast_rows(weights), shape)
 
 
 def jvp_of_factor_pass(config: Config, arrays: Arrays, tangents: Arrays) -> Arrays:
@@ -66,8 +74,13 @@ def transpose_of_factor_pass(config: Config, arrays: Arrays, avals: Avals, cotan
     """The cotangent of the result takes the result's place among the factors, and the linear factor is left out."""
     if not cotangents:
         return {}
-    found = _run_factor_pass(config, arrays | cotangents)
-    return {factor: terms.as_cotangent(found[factor], aval) for factor, aval in avals.items()}
+    arrays = arrays | {factor: cotangents[result] for factor, result in RESULT_OF.items() if result in cotangents}
+    if KEY_FACTOR in avals:  # Under `vmap`, a tangent may have examples where the keys are shared.
+        aval = avals[KEY_FACTOR]
+        if (shape := jnp.broadcast_shapes(aval.shape, arrays[KEY].shape)) != arrays[KEY].shape:
+            arrays[KEY] = by_propagation(jnp.broadcast_to, aval.sharding.spec, arrays[KEY], shape=shape)
+    found = _run_factor_pass(config, arrays)
+    return {factor: terms.as_cotangent(found[RESULT_OF[factor]], aval) for factor, aval in avals.items()}
 
 
 def _run_factor_pass(config: Config, arrays: Arrays) -> Arrays:

@@ -9,7 +9,7 @@ from jax import Array
 from jax_attn._problem.config import Config
 from jax_attn._problem.derivatives import TANGENT_RESULTS
 from jax_attn._problem.operands import Arrays, Operand
-from jax_attn._problem.ranking import BEST_KEYS, BEST_SCORES, Factors
+from jax_attn._problem.ranking import BEST_KEYS, BEST_SCORES, RESULT_OF, Factors
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class FactorPass:
     name: ClassVar[str] = "ranking_derivative"
 
     def results(self, config: Config) -> tuple[Operand, ...]:
-        return tuple(factors.missing for factors in config.find_all(Factors))
+        return tuple(RESULT_OF[factors.missing] for factors in config.find_all(Factors))
 
 
 TopKeysPass = RankingPass | FactorPass

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jax_attn._problem.operands import Operand, Shapes
+from jax_attn._problem.operands import KEY, Operand, Shapes
 from jax_attn._problem.option import Option
 
 HEAD_WEIGHTS = Operand("head_weights", "bnt", np.float32, has_gradient=True)
@@ -17,9 +17,11 @@ BEST_KEYS = Operand("best_keys", "btkc", np.int32)
 BEST_SCORES = Operand("best_scores", "btkc", np.float32)
 
 QUERY_FACTOR = Operand("query_factor", "btnd", np.float32)
-KEY_FACTOR = Operand("key_factor", "bskd")
+KEY_FACTOR = Operand("key_factor", "bskd", is_large=True)
 SCORE_FACTOR = Operand("score_factor", "btkc", np.float32)
 FACTORS = (QUERY_FACTOR, KEY_FACTOR, SCORE_FACTOR)
+# A pass's result for each factor. The key factor's has the keys' own batch, so examples that share those add to one.
+RESULT_OF = {QUERY_FACTOR: QUERY_FACTOR, KEY_FACTOR: KEY.gradient, SCORE_FACTOR: SCORE_FACTOR}
 
 
 @dataclass(frozen=True)

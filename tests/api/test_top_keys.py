@@ -58,6 +58,12 @@ def test_empty_axes_and_huge_blocks(sizes):
     ranking.check(with_cotangent(ranking_inputs(**sizes)))
 
 
+def test_a_query_that_sees_no_key_may_hold_nan():
+    inputs = ranking.with_nan_where_unseen(ranking_inputs(1, 6, 3, is_causal=True, causal_alignment="bottom_right"))
+    assert np.isnan(inputs["query"][:, :3]).all() and np.isnan(inputs["weights"][:, :3]).all()
+    ranking.check(with_cotangent(inputs))
+
+
 def test_float64_falls_back_with_a_warning_and_keeps_its_precision():
     inputs = ranking.with_normal_values(ranking_inputs(1, 6, 9, dtype=np.float64, count=4))
     with jax.enable_x64():
@@ -77,6 +83,8 @@ def test_explain():
     assert (named.implementation, named.details) == (None, ()) and "needs a CPU" in named.passed_over["cpu"]
     assert explain(implementation="blockwise").implementation == "blockwise"
     assert "no kernel for `top_keys`" in explain().passed_over["cudnn"]
+    assert jax_attn.explain(query, key, count=512, is_causal=True) == explain()
+    assert jax_attn.explain(query, key, np.int64(512), is_causal=True) == explain()
     if not nvrtc.unavailable():
         assert "mma.sync" in explain(arch="sm_90", relu=True).details[0]
         assert "GEMM by XLA" in explain(arch="sm_90").details[0]
@@ -101,6 +109,16 @@ def test_neither_pass_holds_the_scores_or_a_copy_of_each_chosen_key(implementati
     arrays = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
     program = jax.jit(functools.partial(ranking.both_passes, static)).lower(arrays).compile()
     assert program.memory_analysis().temp_size_in_bytes < 4 * length * min(length, count * dim) / 8
+
+
+@pytest.mark.parametrize("implementation", ["cpu", pytest.param("blockwise", marks=slow)])
+def test_examples_that_share_keys_copy_neither_those_nor_their_gradient(implementation):
+    examples, keys, dim = 512, 2**13, 64
+    shapes = {"query": (examples, 1, 2, dim), "key": (1, keys, 1, dim), "d_scores": (examples, 1, 1, 8)}
+    static = {"count": 8, "relu": True, "implementation": implementation}
+    arrays = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
+    program = jax.jit(functools.partial(ranking.both_passes, static)).lower(arrays).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * examples * keys * dim / 8
 
 
 def dense_scores(keys, relu, query, key, weights):
@@ -184,6 +202,30 @@ def test_vmap_of_the_gradient_gives_each_example_its_own():
     key = arrays.pop("key")[0]
     got = jax.jit(jax.vmap(lambda arrays: ranking.both_passes(static, arrays | {"key": key})))(arrays)
     ranking.assert_equal(jax.device_get(got), ranking.expected(inputs))
+
+
+@pytest.mark.parametrize("implementation", ["cpu", pytest.param("blockwise", marks=slow)])
+def test_keys_that_one_batch_axis_shares_and_tangents_that_it_does_not(implementation):
+    inputs = with_cotangent(ranking_inputs(6, 3, 9, 4, 2, dim=5, count=3, implementation=implementation))
+    key = inputs["key"][:2]
+    inputs["key"] = key[[0, 1] * 3]
+    query, weights, d_scores = (inputs[x].reshape(3, 2, *inputs[x].shape[1:]) for x in ("query", "weights", "d_scores"))
+    wanted = ranking.expected(inputs)["d_key"].reshape(3, *key.shape)
+
+    def scores(key, query=query, weights=weights):
+        return top_keys(query, key, 3, weights=weights, relu=True, implementation=implementation)[1]
+
+    def tangent(t_key, *others):
+        return jax.jvp(lambda key: scores(key, *others), (key,), (t_key,))[1]
+
+    @jax.jit
+    def gradients():
+        own = jax.linear_transpose(lambda x: jax.vmap(tangent)(x, query, weights), wanted.astype(np.float32))
+        return jax.vjp(scores, key[None])[1](d_scores)[0][0], own(d_scores)[0]
+
+    shared, own = gradients()
+    np.testing.assert_array_equal(shared, wanted.sum(axis=0))
+    np.testing.assert_array_equal(own, wanted)
 
 
 @pytest.mark.parametrize("is_trained", [True, False])

@@ -120,10 +120,10 @@ def with_cotangent(inputs):
 
 
 def with_nan_where_unseen(inputs):
-    """Puts NaN in the keys that no query sees, and in the queries and weights beyond the lengths."""
+    """Puts NaN in the keys that no query sees, and in the queries that see no key and their weights."""
     (batch, queries, *_), keys = inputs["query"].shape, inputs["key"].shape[1]
-    visible, _, lengths, _ = visibility(batch, queries, keys, inputs)
-    is_query = np.arange(queries) < lengths[:, None]
+    visible = visibility(batch, queries, keys, inputs)[0]
+    is_query = visible.any(axis=(1, 3))
     inputs = dict(inputs)
     for name, is_used in (("key", visible.any(axis=(1, 2))), ("query", is_query), ("weights", is_query)):
         if inputs.get(name) is not None:

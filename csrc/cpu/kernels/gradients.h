@@ -15,6 +15,26 @@ void clear_floats(std::byte* floats, Index count, const Workers& workers) {
   });
 }
 
+// The call's examples, sorted into equal runs by the example of `d_key` that they add to.
+class SharingExamples {
+ public:
+  SharingExamples(const Call& call, const TensorView& d_key)
+      : examples_(call.batch), run_length_(call.batch / d_key.examples.count) {
+    require(call.batch % d_key.examples.count == 0, "d_key", "has the wrong shape");
+    std::iota(examples_.begin(), examples_.end(), 0);
+    if (d_key.examples.indices)
+      std::ranges::stable_sort(examples_, {}, [&](Index each) { return d_key.examples[each]; });
+  }
+
+  std::span<const Index> of(Index key_example) const {
+    return std::span(examples_).subspan(key_example * run_length_, run_length_);
+  }
+
+ private:
+  std::vector<Index> examples_;
+  const Index run_length_;
+};
+
 // The gradient buffers. If several examples share their keys and values, one work item sums dK and dV over all of them.
 struct Gradients {
   // With a traced scale, dQ is written without that factor, as `d_scaled_query`. Python derives both dQ and the scale's
@@ -27,8 +47,7 @@ struct Gradients {
   // [B,N,S]: the ALiBi slopes' gradient, with a term for each key so that no work item waits for another.
   float* const d_slopes_by_key;
   const Program score_vjp;  // Backpropagates dS through the `score_mod`, and to the arrays that it reads.
-  // The call's examples, sorted into equal runs by the example of `d_key` that they use.
-  std::vector<Index> sharing_examples;
+  const SharingExamples sharing_examples;
 
   Gradients(const Call& call, unsigned program_tiles)
       : d_query_omits_scale(call.tensor("d_scaled_query", "btnd").data),
@@ -40,21 +59,12 @@ struct Gradients {
         d_query_sums(d_query),
         d_bias(call.score_matrix("d_bias", false)),
         d_slopes_by_key(call.array<float>("d_slopes_by_key", "bns")),
-        score_vjp(call, "change_gradients", {program_tiles, true}) {
+        score_vjp(call, "change_gradients", {program_tiles, true}),
+        sharing_examples(call, d_key) {
     require(d_query.data, "d_query", "is missing");
     require(d_key.data, "d_key", "is missing"), require(d_value.data, "d_value", "is missing");
     if (d_query.dtype != DType::kFloat32 && !call.is_sparse()) d_query_sums = call.workspace();
     require(!d_bias || (d_bias.dtype == DType::kFloat32 && d_bias.keys == call.keys), "d_bias", "has the wrong type");
-    require(call.batch % d_key.examples.count == 0, "d_key", "has the wrong shape");
-    sharing_examples.resize(call.batch);
-    std::iota(sharing_examples.begin(), sharing_examples.end(), 0);
-    if (d_key.examples.indices)
-      std::ranges::stable_sort(sharing_examples, {}, [&](Index each) { return d_key.examples[each]; });
-  }
-
-  std::span<const Index> examples_sharing(Index key_example) const {
-    const Index count = std::ssize(sharing_examples) / d_key.examples.count;
-    return std::span(sharing_examples).subspan(key_example * count, count);
   }
 
   // Zeroes the gradients that kernels accumulate into.

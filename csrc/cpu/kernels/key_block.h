@@ -81,7 +81,7 @@ class KeyBlockItem {
         statistics_(pass.statistics),
         delta_inputs_(pass.delta_inputs),
         gradients_(pass.gradients),
-        sharing_examples_(gradients_.examples_sharing(block.key_example)),
+        sharing_examples_(gradients_.sharing_examples.of(block.key_example)),
         heads_(std::ssize(sharing_examples_) * call_.group_size()),
         query_rows_(call_.rows_of(sharing_examples_.front())),
         key_rows_(call_.keys_of(sharing_examples_.front())),
@@ -189,7 +189,7 @@ class KeyBlockItem {
 
   // It starts with its last queries and its first keys.
   void prefetch_next_job() {
-    const Index example = gradients_.examples_sharing(next_job_ / call_.key_heads).front();
+    const Index example = gradients_.sharing_examples.of(next_job_ / call_.key_heads).front();
     const Index key_head = next_job_ % call_.key_heads, rows = call_.rows_of(example);
     for (const TensorView* each : {&call_.value, &call_.key})
       prefetcher_.enqueue(*each, example, key_head, Range{0, std::min(kTile, call_.keys_of(example))});
@@ -264,7 +264,7 @@ std::vector<Range> query_tiles_of_blocks(const BackwardCall& pass, const BlockPa
   const Index examples = pass.gradients.d_key.examples.count;
   std::vector<Range> found(examples * blocks.count);
   for (Index example = 0; example < examples; ++example) {
-    for (const Index sharer : pass.gradients.examples_sharing(example)) {
+    for (const Index sharer : pass.gradients.sharing_examples.of(example)) {
       const Index tiles = ceil_div(pass.call.rows_of(sharer), kTile);
       if (blocks.count == 1) {
         found[example] = {0, tiles};

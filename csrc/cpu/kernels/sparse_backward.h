@@ -29,11 +29,11 @@ struct SparseBackwardCall {
                                  VisibleKeyLists::kMostShares)) {}
 
   // The steps of one key head, over all the examples that share it.
-  Index steps() const { return std::ssize(pass.gradients.examples_sharing(0)) * pass.call.queries * packs; }
+  Index steps() const { return std::ssize(pass.gradients.sharing_examples.of(0)) * pass.call.queries * packs; }
 
   TileRows rows_of(Index key_example, Index key_head, Index step) const {
     const Index group = pass.call.group_size(), queries = pass.call.queries;
-    return {pass.gradients.examples_sharing(key_example)[step / packs / queries],
+    return {pass.gradients.sharing_examples.of(key_example)[step / packs / queries],
             (nth_interval(step % packs, pack_size) & Range{0, group}) + key_head * group, step / packs % queries};
   }
 

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cpu/kernels/gathered_gemm.h"
+#include "cpu/kernels/gradients.h"
 #include "cpu/kernels/group_rows.h"
 #include "cpu/kernels/key_lists.h"
 #include "cpu/kernels/scheduling.h"
@@ -30,9 +31,9 @@ struct FactorCall {
         rows(has_relu ? call.group_size() : 1),
         score_factor(call.key_lists("score_factor", DType::kFloat32)),
         query_factor(call.tensor("query_factor", "btnd")),
-        key_factor(result == kKey ? call.key_sums("key_factor", call.key.width) : call.tensor("key_factor", "bskd")) {
+        key_factor(result == kKey ? call.key_sums("d_key", call.key.width) : call.tensor("key_factor", "bskd")) {
     require(score_factor.width == call.indices.width, "score_factor", "has the wrong shape");
-    call.require_present("query_factor"), call.require_present("key_factor");
+    call.require_present("query_factor"), call.require_present(result == kKey ? "d_key" : "key_factor");
     require(call.block_size == 1, "block_size", "is out of range");
     require(!call.reads_kv_cache, "indices", "goes only with plain arrays");
   }
@@ -92,10 +93,9 @@ class ListsOfShare : public KeyLists {
 // Takes a batch of queries at a time, so that the prefetches run on from one query's list to the next.
 class FactorItem {
  public:
-  FactorItem(const FactorCall& pass, Index example, Index key_head, KeyShare share, Scratch& scratch)
+  FactorItem(const FactorCall& pass, Index key_head, KeyShare share, Scratch& scratch)
       : pass_(pass),
         call_(pass.call),
-        example_(example),
         key_head_(key_head),
         width_(call_.query.width),
         batch_size_(std::clamp<Index>(kMostPlaces / call_.indices.width, 1, kTile)),
@@ -115,7 +115,8 @@ class FactorItem {
     clear(terms_, kTile);
   }
 
-  void run(Range queries) {
+  void run(Index example, Range queries) {
+    example_ = example;
     for (Index first = queries.begin; first < queries.end; first += batch_size_) {
       const Range batch = Range{first, first + batch_size_} & queries;
       lists_.assign(example_, key_head_, batch);
@@ -206,7 +207,8 @@ class FactorItem {
 
   const FactorCall& pass_;
   const Call& call_;
-  const Index example_, key_head_, width_, batch_size_;
+  const Index key_head_, width_, batch_size_;
+  Index example_ = 0;
   ListsOfShare lists_;
   GatheredTile keys_, key_factor_;
   InterleavedRows queries_, interleaved_factor_;
@@ -216,21 +218,24 @@ class FactorItem {
   float** next_destination_ = nullptr;
 };
 
-// Work items divide the keys, and each goes through all the queries in order. So no two add to the same row, and the
-// order of a key's sum does not depend on their number.
+// Work items divide the keys, and each goes in order through all the queries that read them. So no two add to the same
+// row, and the order of a key's sum does not depend on their number.
 void run_in_key_shares(const FactorCall& pass, const Workers& workers, double cost) {
   constexpr Index kFewestEntries = 32;  // Of a list, in each share. Every share reads all the queries.
   const Call& call = pass.call;
-  const Index jobs = call.batch * call.key_heads;
+  const SharingExamples sharing(call, pass.key_factor);
+  const Index jobs = pass.key_factor.examples.count * call.key_heads;
   const Index wanted =
       std::min(ceil_div(workers.threads_for(cost), jobs), ceil_div(call.indices.width, kFewestEntries));
   const int shares = std::bit_ceil(std::uint64_t(wanted));
   workers.run(jobs * shares, cost, [&](Index item, Scratch& scratch) {
-    const Index example = item % jobs / call.key_heads, key_head = item % call.key_heads;
+    const Index key_head = item % call.key_heads;
     const KeyShare share = {int(item / jobs), shares};
+    const std::span<const Index> examples = sharing.of(item % jobs / call.key_heads);
     for (Index key = share.number * KeyShare::kStripe; key < call.keys; key += shares * KeyShare::kStripe)
-      clear(pass.key_factor.from(example, key_head, key), std::min<Index>(KeyShare::kStripe, call.keys - key));
-    FactorItem(pass, example, key_head, share, scratch).run({0, call.queries});
+      clear(pass.key_factor.from(examples[0], key_head, key), std::min<Index>(KeyShare::kStripe, call.keys - key));
+    FactorItem sums(pass, key_head, share, scratch);
+    for (const Index example : examples) sums.run(example, {0, call.queries});
   });
 }
 
@@ -243,8 +248,8 @@ void run_ranking_derivative(const Call& call, const Workers& workers) {
   if (pass.result == FactorCall::kKey) return run_in_key_shares(pass, workers, cost);
   const BlockPartition blocks(call.queries, 4 * kTile, jobs, workers.threads_for(cost));
   workers.run(jobs * blocks.count, cost, [&](Index item, Scratch& scratch) {
-    FactorItem(pass, item % jobs / call.key_heads, item % call.key_heads, {}, scratch)
-        .run(nth_interval(item / jobs, blocks.size) & Range{0, call.queries});
+    FactorItem(pass, item % call.key_heads, {}, scratch)
+        .run(item % jobs / call.key_heads, nth_interval(item / jobs, blocks.size) & Range{0, call.queries});
   });
 }
 

@@ -8,21 +8,22 @@ from jax_attn._backends.cpu.backend import call_kernels
 from jax_attn._backends.cpu.programs import PassPrograms
 from jax_attn._extension import native
 from jax_attn._problem import Arrays, Problem
+from jax_attn._problem.operands import KEY, VALUE
 from jax_attn._problem.passes import FACTOR, RANKING, TopKeysPass
-from jax_attn._problem.ranking import KEY_FACTOR
 
 for _pass, _handler in ((RANKING, native.cpu.ranking), (FACTOR, native.cpu.ranking_derivative)):
     jax.ffi.register_ffi_target(f"jax_attn_cpu_{_pass.name}", _handler, platform="cpu")
 
 
 def run(problem: Problem, pass_: TopKeysPass, arrays: Arrays) -> Arrays:
-    config = problem.config
+    config, programs = problem.config, PassPrograms(problem)
+    if KEY.gradient in pass_.results(config):
+        sums = {KEY.gradient: sparse.key_sums(config, KEY.gradient, arrays[KEY].shape)}
+        found = call_kernels(pass_, problem, programs, arrays, sums, [(KEY.gradient, KEY)] * problem.is_shared(KEY))
+        return {KEY.gradient: sparse.from_key_sums(config, found[KEY.gradient], problem.head_dim)}
     results = {
         result: ShapeDtypeStruct(config.full_shape(result, arrays), config.result_dtype(result, problem.dtype))
         for result in pass_.results(config)
     }
-    if KEY_FACTOR not in results:
-        return call_kernels(pass_, problem, PassPrograms(problem), arrays, results)
-    results = {KEY_FACTOR: sparse.key_sums(config, KEY_FACTOR, results[KEY_FACTOR].shape)}
-    sums = call_kernels(pass_, problem, PassPrograms(problem), arrays, results)[KEY_FACTOR]
-    return {KEY_FACTOR: sparse.from_key_sums(config, sums, problem.head_dim)}
+    arrays = arrays | {each: problem.as_pages(each, arrays[each]) for each in (KEY, VALUE)}
+    return call_kernels(pass_, problem, programs, arrays, results)

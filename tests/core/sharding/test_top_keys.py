@@ -87,3 +87,23 @@ def test_inside_shard_map_with_keys_that_all_devices_share():
 
     inputs = ranking_inputs(2, 12, 12, dim=8, count=5, is_causal=True)
     check_on_mesh(inputs, make_mesh(AUTO, x=4), {"t": "x"}, function=mapped)
+
+
+@slow
+def test_inside_shard_map_over_some_of_the_explicit_axes():
+    def mapped(query, key, weights, query_seq_lengths, **options):
+        def on_one_shard(query, key, weights, lengths):
+            return jax_attn.top_keys(query, key, weights=weights, query_seq_lengths=lengths, **options)
+
+        run = jax.shard_map(on_one_shard, in_specs=jax.P("x"), out_specs=jax.P("x"), axis_names={"x"})
+        return run(query, key, weights, query_seq_lengths)
+
+    inputs = ranking_inputs(2, 12, 12, 4, 2, dim=8, count=5, query_seq_lengths=np.array([12, 7]))
+    check_on_mesh(inputs, make_mesh(EXPLICIT, x=2, y=2), {"b": "x", "n": "y", "k": "y"}, function=mapped)
+
+
+@slow
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
+def test_keys_that_a_sharded_batch_shares(kind):
+    inputs = ranking_inputs(4, 6, 20, dim=8, count=5)
+    check_on_mesh(inputs | {"key": inputs["key"][:1]}, make_mesh(kind, x=2, y=2), {"b": "x", "t": "y"})
