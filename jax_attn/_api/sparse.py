@@ -15,7 +15,7 @@ from jax_attn._api.attention import with_defaults
 from jax_attn._api.defaults import Name
 from jax_attn._api.keywords import Alignment, Integers, Window
 from jax_attn._api.running import AttentionResult, run_call
-from jax_attn._problem import CallShape
+from jax_attn._problem import CallShape, meshes
 from jax_attn._problem.operands import KEY, QUERY, VALUE
 from jax_attn._problem.option import OptionValues
 from jax_attn._problem.sparse import ChosenKeys, EntryWeights, ValuesInKeys
@@ -158,7 +158,8 @@ def _values(given: Mapping[str, object], key: Array) -> Array:
         raise ValueError("Pass `value`; or None for it, and `value_head_dim` to take the values from the keys.")
     if given["value"] is not None:
         return checks.array("value", given["value"])
-    return jax.lax.slice_in_dim(key, 0, checks.latent_width(given["value_head_dim"], key), axis=-1)
+    width = checks.latent_width(given["value_head_dim"], key)
+    return jax.lax.slice_in_dim(meshes.whole_along(key, -1), 0, width, axis=-1)
 
 
 def read_block_size(value: object, call: CallShape) -> int:

@@ -12,7 +12,17 @@ from jax_attn._problem import Arrays, Operand, Problem, blocks
 from jax_attn._problem.masks import LEFT_SIDES, QUERY_LENGTHS, Left
 from jax_attn._problem.operands import KEY, QUERY, VALUE, accumulation_dtype
 from jax_attn._problem.positions import OFFSETS, excess
-from jax_attn._problem.storage import LAYER_INDICES, PAGE_TABLE, QUERY_STARTS, SCALES_OF, Layers, Pages, Ragged, Storage
+from jax_attn._problem.storage import (
+    KEY_SCALES,
+    LAYER_INDICES,
+    PAGE_TABLE,
+    QUERY_STARTS,
+    SCALES_OF,
+    Layers,
+    Pages,
+    Ragged,
+    Storage,
+)
 
 Forward = Callable[[Problem, Arrays], Arrays]
 
@@ -49,10 +59,16 @@ def forward(inner: Forward, problem: Problem, arrays: Arrays) -> Arrays:
 
 
 def with_plain_keys(problem: Problem, arrays: Arrays) -> tuple[Problem, Arrays]:
-    """For `top_keys`, which has no values: the same call, with the keys of all examples copied out of the cache."""
+    """For `top_keys`, which has no values: the same call, with the keys copied out of the cache. Examples that read the
+    same keys, as under `vmap` over queries, share a copy."""
     plain, layout = problem.config.without(Storage), problem.config.layout
-    keys = jax.vmap(lambda example: _read(problem, arrays, KEY, example))(jnp.arange(problem.batch, dtype=np.int32))
-    like = jax.ShapeDtypeStruct(layout.shape(problem.batch_shape(), *keys.shape[1:]), keys.dtype)
+    read = [KEY, KEY_SCALES, PAGE_TABLE, LAYER_INDICES]
+    read += [OFFSETS, LEFT_SIDES] if problem.config.find(Pages) and problem.config.find(Left) else []
+    batch = jnp.broadcast_shapes(*(problem.batch_shape(operand) for operand in read if operand in problem.shapes))
+    examples = jnp.arange(problem.batch, dtype=np.int32).reshape(problem.batch_shape())
+    examples = lax.slice(examples, [0] * len(batch), batch)
+    keys = jax.vmap(lambda example: _read(problem, arrays, KEY, example))(examples.ravel())
+    like = jax.ShapeDtypeStruct(layout.shape(batch, *keys.shape[1:]), keys.dtype)
     shapes = {operand: like if operand in (KEY, VALUE) else problem.shapes[operand] for operand in plain.operands}
     arrays = arrays | dict.fromkeys((KEY, VALUE), layout.from_batch_major(keys))
     return replace(problem, config=plain, shapes=shapes), {operand: arrays[operand] for operand in shapes}

@@ -13,7 +13,7 @@ from jax_attn._api import eager_calls, integers
 from jax_attn._kv_cache.batch_layout import BatchLayout
 from jax_attn._kv_cache.spec import SCALES, CacheSpec, buffer_names
 from jax_attn._kv_cache.writer import quantise, write_tokens
-from jax_attn._problem import Layout
+from jax_attn._problem import Layout, meshes
 
 
 class Chunk(NamedTuple):
@@ -74,7 +74,9 @@ class LayerCache:
     def get(self, name: str) -> Array:
         """This layer's part of a small variable."""
         x = self.variables[name]
-        return x if self.layer is None else jax.lax.dynamic_index_in_dim(x, self.layer, keepdims=False)
+        if self.layer is None:
+            return x
+        return jax.lax.dynamic_index_in_dim(meshes.whole_along(x, 0), self.layer, keepdims=False)
 
     def set(self, **changed: Array) -> Self:
         """Returns the cache with this layer's part of some small variables replaced."""

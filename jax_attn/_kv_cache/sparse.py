@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypedDict
 
-from jax_attn._api import sparse
+from jax_attn._api import checks, sparse
 from jax_attn._api.keywords import Integers
 
 
@@ -23,8 +23,8 @@ def checked_list_options(options: Mapping[str, object]) -> dict[str, object]:
     """Returns the options that are not None, with all of `LIST_OPTIONS` or, if there are no `indices`, none of them."""
     given = {name: x for name, x in options.items() if x is not None}
     if "indices" not in given:
-        for name, default in _DEFAULTS.items():
-            if type(x := given.pop(name, default)) is not type(default) or x != default:
+        for name, read in (("block_size", checks.integer), ("return_weights", checks.flag)):
+            if name in given and read(name, given.pop(name)) != _DEFAULTS[name]:
                 raise ValueError(f"`{name}` is for sparse attention. Pass `indices` too, or leave `{name}` out.")
         return given
     if others := given.keys() - LIST_OPTIONS - set(sparse.OPTIONS):

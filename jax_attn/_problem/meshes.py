@@ -84,6 +84,15 @@ def replicated(x: Array) -> Array:
     return by_propagation(jnp.asarray, jax.P(), x) if any(jax.typeof(x).sharding.spec) else x
 
 
+def whole_along(x: Array, axis: int) -> Array:
+    """Gathers one axis of `x` over the Explicit axes, since JAX cannot slice one that is sharded."""
+    spec = list(jax.typeof(x).sharding.spec)
+    if not spec[axis]:
+        return x
+    spec[axis] = None
+    return by_propagation(jnp.asarray, jax.P(*spec), x)
+
+
 def varying_alike(tree: Tree) -> Tree:
     """Inside `shard_map`, marks each array as varying wherever one does. The transpose sums a shared one's gradient."""
     avals = list(map(jax.typeof, jax.tree.leaves(tree)))

@@ -81,3 +81,4 @@ def test_explain_counts_only_the_chosen_keys():
     assert found.implementation == "cpu"
     assert "forward: each query's chosen keys, for groups of 16 heads" in found.details
     assert found.costs["forward"].flops == 4 * 64 * 16 * 4096 * 128
+    assert jax_attn.explain(query, key, key, jax.ShapeDtypeStruct((1, 4096, 1, 4), np.int32), block_size=32) == found

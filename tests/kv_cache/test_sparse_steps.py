@@ -133,7 +133,7 @@ def test_paged_attention_takes_lists_of_a_sequences_tokens(is_latent):
         ("dense", "bfloat16", None, 32),
         ("paged", "int8", 3, None),
         pytest.param("dense", "bfloat16", None, None, marks=sweep),
-        pytest.param("paged", "bfloat16", 3, 32, marks=sweep),
+        pytest.param("paged", "bfloat16", 3, 32, marks=slow),
     ],
 )
 def test_a_sparse_step_neither_copies_nor_slices_the_cache(kind, dtype, layers, latent_dim):
@@ -175,6 +175,15 @@ def test_vmap_over_caches_without_a_batch_axis():
     for got, wanted in zip(jax.jit(jax.vmap(one_example))(X), jax.jit(one_example)(X), strict=True):
         assert got.shape == wanted.shape
         assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("implementation", ["cpu", "blockwise"])
+def test_vmap_over_queries_does_not_copy_the_cache_for_each(implementation):
+    cache = jax.eval_shape(lambda: KVCache.create((1, 2**13, 1, 64), dtype="int8").append(*[normal(1, 1, 1, 64)] * 2))
+    queries = jax.ShapeDtypeStruct((512, 1, 1, 2, 64), np.float32)
+    rank = jax.vmap(lambda cache, query: cache.top_keys(query, 8, implementation=implementation), (None, 0))
+    memory = jax.jit(rank).lower(cache, queries).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * 512 * 2**13 * 64 / 8
 
 
 @slow
@@ -219,6 +228,21 @@ def test_a_sharded_cache_stays_where_it_is(kind, axis_type):
         assert_close(got, wanted)
 
 
+@slow
+@pytest.mark.parametrize("kind", ["dense", "paged"])
+def test_a_cache_whose_layers_are_sharded_explicitly(kind):
+    where = {"layer": 1, "page_table": [[1], [0]] if kind == "paged" else None}
+
+    def decode(sharding):
+        cache = KVCache.create(X.shape, spec=CacheSpec(kind, slots=32), layers=2, sharding=sharding)
+        cache = cache.append(X, X, **where)
+        return cache.attend(X, indices=cache.top_keys(X, 2, **where)[0], **where)
+
+    expected = decode(None)
+    with jax.set_mesh(mesh := jax.make_mesh((2,), ("stage",), (AxisType.Explicit,))):
+        assert_close(decode(NamedSharding(mesh, jax.P("stage"))), expected)
+
+
 def filled(**spec):
     return KVCache.create(X.shape, spec=CacheSpec(**spec)).append(X, X)
 
@@ -228,7 +252,7 @@ def paged(query=X, **options):
 
 
 def test_default_list_options_need_no_indices():
-    defaults = {"indices": None, "block_size": 1, "return_weights": False}
+    defaults = {"indices": None, "block_size": np.int32(1), "return_weights": False}
     assert_close(filled().attend(X, **defaults), paged(**defaults))
 
 

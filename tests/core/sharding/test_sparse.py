@@ -69,3 +69,13 @@ def test_a_second_derivative(kind):
     step = jax.tree_util.Partial(derivatives.step, orders)
     got, _ = run_sharded(inputs, make_mesh(kind, x=2, y=2), {"t": "x", "n": "y"}, step=step)
     assert_same(got, derivatives.run(inputs, orders))
+
+
+def test_latent_values_of_keys_whose_features_are_sharded():
+    x, indices = np.random.default_rng(0).standard_normal((2, 4, 2, 8), np.float32), np.tile([0, 2], (2, 4, 1, 1))
+    expected = jax_attn.sparse_attention(x, x, x[..., :3], indices)
+    with jax.set_mesh(make_mesh(EXPLICIT, x=2)):
+        x = jax.device_put(x, jax.P(None, None, None, "x"))
+        np.testing.assert_allclose(
+            jax_attn.sparse_attention(x, x, None, indices, value_head_dim=3), expected, atol=1e-6
+        )
