@@ -40,12 +40,16 @@ def jvp_of_ranking(config: Config, arrays: Arrays, tangents: Arrays, results: Ar
 
     has_keys = beside_the_query(_has_keys, results[BEST_KEYS])
 
+    def fixed_without_keys(x: Array) -> Array:
+        """A query without keys may hold NaN, as padding does, and so may its weights. The factor pass skips it, and
+        this keeps NaN out of its gradients. Zeroing `x` would too, but with a copy."""
+        return jnp.where(has_keys, x, jax.lax.stop_gradient(x))
+
     def factors(varied: Arrays) -> Arrays:
-        """A query without keys may hold NaN, as padding does, and so may its weights."""
         given = arrays | varied
-        weighted = jnp.where(has_keys, given[QUERY], 0).astype(accumulation_dtype(given[QUERY].dtype))
+        weighted = fixed_without_keys(given[QUERY]).astype(accumulation_dtype(given[QUERY].dtype))
         if HEAD_WEIGHTS in given:
-            weighted *= jnp.where(has_keys, beside_the_query(_for_each_query, given[HEAD_WEIGHTS]), 0)
+            weighted *= fixed_without_keys(beside_the_query(_for_each_query, given[HEAD_WEIGHTS]))
         return {QUERY_FACTOR: weighted, KEY_FACTOR: given[KEY]}
 
     moves = {QUERY_FACTOR: QUERY in tangents or HEAD_WEIGHTS in tangents, KEY_FACTOR: KEY in tangents}

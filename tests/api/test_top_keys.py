@@ -64,6 +64,20 @@ def test_a_query_that_sees_no_key_may_hold_nan():
     ranking.check(with_cotangent(inputs))
 
 
+@slow
+@pytest.mark.parametrize("implementation", ["cpu", "blockwise"])
+def test_that_nan_reaches_no_second_derivative(implementation):
+    clean = ranking_inputs(1, 6, 3, count=2, is_causal=True, causal_alignment="bottom_right")
+
+    def loss(*x):
+        indices, scores = top_keys(**clean | dict(zip(VARIED, x, strict=True)), implementation=implementation)
+        return jnp.square(jnp.where(indices < 0, 0, scores)).sum()
+
+    second = jax.jit(jax.grad(lambda *x: sum(y.sum() for y in jax.grad(loss, (0, 1, 2))(*x)), (0, 1, 2)))
+    got, wanted = (second(*map(inputs.get, VARIED)) for inputs in (ranking.with_nan_where_unseen(clean), clean))
+    assert all(np.array_equal(x, y) and y.any() for x, y in zip(got, wanted, strict=True))
+
+
 def test_float64_falls_back_with_a_warning_and_keeps_its_precision():
     inputs = ranking.with_normal_values(ranking_inputs(1, 6, 9, dtype=np.float64, count=4))
     with jax.enable_x64():
