@@ -65,7 +65,7 @@ def top_keys(
     selects among them, and the derivatives are plain JAX.
 
     A score of NaN ranks above every number, so it shows first in `scores`. A key whose score is -inf is never chosen.
-    A key that the masks hide has no effect, even if it holds NaN.
+    A key that the masks hide has no effect, even if it holds NaN. Nor has a query that sees no key.
 
     Args:
         query: `[batch, q_len, heads, head_dim]`.
