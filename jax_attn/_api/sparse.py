@@ -86,8 +86,8 @@ def sparse_attention(
     """Attention in which each query sees only the keys in its own list, as in DSA and NSA. It reads no other key.
 
     Its time is proportional to the number of queries times the length of a list. It has every derivative, and works
-    under the same transformations and on the same meshes as `dot_product_attention`. See
-    [Sparse attention][sparse-attention].
+    under the same transformations and on the same meshes as `dot_product_attention`. See the recipes for
+    [DSA][tokens-that-an-indexer-chooses-dsa] and [NSA][blocks-of-keys-nsa].
 
     Args:
         query: `[batch, q_len, heads, head_dim]`.

@@ -59,7 +59,7 @@ def top_keys(
 
     For each key head, a key's score is the sum over that head's query heads of `weights * relu(query . key)`, with no
     scale. With both `weights` and `relu`, that is the indexer of DeepSeek's sparse attention (DSA). See
-    [Sparse attention][sparse-attention].
+    [the recipe][tokens-that-an-indexer-chooses-dsa].
 
     On a CPU, kernels do all of it. On a GPU a kernel computes the scores of a chunk of queries at a time, `lax.top_k`
     selects among them, and the derivatives are plain JAX.
