@@ -28,9 +28,13 @@ struct GemmUpdate {
     if (kind == kAssign) {
       write([factor = factor](Vec sum, const float*, Index) { return sum * factor; });
     } else if (kind == kAdd) {
-      write([factor = factor](Vec sum, const float* old, Index) { return sum * factor + load(old); });
+      write([factor = splat(factor)](Vec sum, const float* old, Index) {
+        return fused_multiply_add(sum, factor, load(old));
+      });
     } else {
-      write([factors = row_factors](Vec sum, const float* old, Index row) { return load(old) * factors[row] + sum; });
+      write([factors = row_factors](Vec sum, const float* old, Index row) {
+        return fused_multiply_add(load(old), splat(factors[row]), sum);
+      });
     }
   }
 };

@@ -88,6 +88,20 @@ ALWAYS_INLINE void store_partial(void* to, V v, Index bytes) {
 #endif
 }
 
+// a * b + c, rounded once if the instruction set can. The compiler fuses a plain expression in some places and not in
+// others, so code that must give the same bits as other code calls this.
+ALWAYS_INLINE Vec fused_multiply_add(Vec a, Vec b, Vec c) {
+#if defined(JAX_ATTN_AVX512)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(JAX_ATTN_AVX2)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(JAX_ATTN_NEON)
+  return Vec(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+#else
+  return a * b + c;
+#endif
+}
+
 // Returns `b` if either argument is NaN.
 ALWAYS_INLINE Vec max(Vec a, Vec b) {
 #ifdef JAX_ATTN_AVX2

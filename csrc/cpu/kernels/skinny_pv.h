@@ -82,17 +82,17 @@ struct SkinnyBuffers {
   // result[i] = row_scale[i] * result[i] + sums[i]
   void move_sums_to(Panel result, const float* row_scale, Index rows, Index width) const {
     for (Index i = 0; i < rows; ++i) {
-      const float factor = row_scale[i];
+      const Vec factor = splat(row_scale[i]);
       float *const to = result[i], *const from = sums[i];
       for (Index d = 0; d < width; d += kLanes * kElementsPerWord) {
 #ifdef JAX_ATTN_BF16_DOT
         const auto [addend, next_addend] = restore_order(load(from + d), load(from + d + kLanes));
-        if (d + kLanes < width) store(to + d + kLanes, load(to + d + kLanes) * factor + next_addend);
+        if (d + kLanes < width) store(to + d + kLanes, fused_multiply_add(load(to + d + kLanes), factor, next_addend));
         store(from + d + kLanes, Vec{});
 #else
         const Vec addend = load(from + d);
 #endif
-        store(to + d, load(to + d) * factor + addend);
+        store(to + d, fused_multiply_add(load(to + d), factor, addend));
         store(from + d, Vec{});
       }
     }

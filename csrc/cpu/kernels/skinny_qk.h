@@ -106,7 +106,9 @@ ALWAYS_INLINE void ordered_qk_microkernel(Panel scores, Panel queries, StepRows 
         UNROLLED for (int r = 0; r < kRows; ++r) sums[r] = multiply_add(splat(queries[r][word + i]), block[i], sums[r]);
       }
     });
-    UNROLLED for (int r = 0; r < kRows; ++r) store(scores[r], sums[r] * scale + (begin > 0 ? load(scores[r]) : Vec{}));
+    (begin == 0 ? assign(scale) : add(scale)).apply([&](auto combine) INLINE_LAMBDA {
+      UNROLLED for (int r = 0; r < kRows; ++r) store(scores[r], combine(sums[r], scores[r], r));
+    });
   }
 }
 

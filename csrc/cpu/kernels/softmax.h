@@ -77,7 +77,7 @@ struct OnlineSoftmax {
                      packs ? pack_buffer[i] : nullptr);
       }
       const Vec sum = is_row(first) ? reduce_rows<Reduction::kSum>(sums) : Vec{};
-      store(row_sum + first, load(row_sum + first) * load(row_scale + first) + sum);
+      store(row_sum + first, fused_multiply_add(load(row_sum + first), load(row_scale + first), sum));
     }
     return packs ? pack_buffer : Panel{scores, kTile};
   }

@@ -54,7 +54,7 @@ ALWAYS_INLINE std::array<Vec, 2> zip_quads(Vec first, Vec second) { return zip_h
 ALWAYS_INLINE std::array<Vec, 2> restore_order(Vec a, Vec b) { return {a, b}; }
 #else
 constexpr Index kElementsPerWord = 1;
-ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return a * b + sum; }
+ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return fused_multiply_add(a, b, sum); }
 #endif
 
 // Adds the elements of each word to its lane of `sums`.

@@ -11,8 +11,8 @@ import jax_attn
 from jax_attn._backends.cpu import backend as cpu
 from jax_attn._extension import native
 from support.hard_gradients import large_means
-from support.harness import Backend, check, run
-from support.invariance import Scenario
+from support.harness import Backend, check, make_inputs, run
+from support.invariance import Scenario, assert_same_bits
 from support.threads import check_on_threads
 from support.varlen import padded_case
 
@@ -29,6 +29,19 @@ def test_one_long_sequence_among_short_ones(dtype):
 def test_each_build_is_batch_invariant(variant, seed):
     native.cpu.assume_threads(7)
     Scenario(seed, longest=1300, dtype=jnp.bfloat16 if "bf16" in variant else None).check()
+
+
+@pytest.mark.parametrize("heads", [1, 7, 24])
+def test_a_decoding_step_rounds_a_wide_head_as_prefill_does(variant, heads):
+    """Every build sums 300 features in several blocks. The log-sum-exp shows what a bfloat16 output would hide."""
+    dtype = jnp.bfloat16 if "bf16" in variant else np.float32
+    inputs = make_inputs(1, 200, heads=heads, key_heads=1, dim=300, dtype=dtype)
+    options = {"causal_alignment": "bottom_right", "batch_invariant": True, "return_residual": True}
+    prefill, step = (
+        jax_attn.dot_product_attention(query, inputs["key"], inputs["value"], is_causal=True, **options)
+        for query in (inputs["query"], inputs["query"][:, -1:])
+    )
+    assert_same_bits(step, [x[:, -1:] for x in prefill])
 
 
 def test_the_kernels_go_by_the_bounds_and_survive_any(monkeypatch):
