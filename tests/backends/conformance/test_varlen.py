@@ -37,6 +37,9 @@ def random_varlen_case(seed, dtypes):
     of_queries, of_keys = ([each[n] for n in order] for each in (lengths(queries), lengths(keys)))
     sizes = {"heads": heads, "key_heads": 2, "dim": pick(16, 24), "value_dim": pick(None, 8), "dtype": pick(*dtypes)}
     of_keys = of_keys if keys == 600 else pick(of_keys, None)
+    if of_keys and sizes["dtype"] == np.float32:
+        # A lone key's gradient is rounding noise that grows with its queries. test_precise_gradients.py bounds that.
+        of_keys = [2 if count == 1 and rows > 16 else count for rows, count in zip(of_queries, of_keys, strict=True)]
     inputs, attend = padded_case(of_queries, of_keys, spare=pick(1, 170), heads_first=pick(0, 0, 1), **sizes)
     options = {
         "is_causal": True,
