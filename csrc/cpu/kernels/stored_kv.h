@@ -20,9 +20,19 @@ void gather_scales(Panel to, const HeadRows& scales) {
   const RowView first_head = scales.first_head;
   const Index count = scales.count, heads = scales.heads, head_stride = scales.head_stride / sizeof(float);
   if (count < kTile) clear(to, heads);
-  for (Index j = 0; j < count; ++j) {
+  // A full tile's adjacent heads are transposed in registers, a whole vector of them at a time.
+  const Index transposed_heads = count == kTile && head_stride == 1 ? heads - heads % kLanes : 0;
+  for (Index head = 0; head < transposed_heads; head += kLanes) {
+    for (Index j = 0; j < kTile; j += kLanes) {
+      Vec block[kLanes];
+      UNROLLED for (int i = 0; i < kLanes; ++i) block[i] = load(first_head.row<float>(j + i) + head);
+      transpose(block);
+      UNROLLED for (int i = 0; i < kLanes; ++i) store(to.data + (head + i) * kTile + j, block[i]);
+    }
+  }
+  for (Index j = 0; j < count && transposed_heads < heads; ++j) {
     const float* from = first_head.row<float>(j);
-    for (Index head = 0; head < heads; ++head) to.data[head * kTile + j] = from[head * head_stride];
+    for (Index head = transposed_heads; head < heads; ++head) to.data[head * kTile + j] = from[head * head_stride];
   }
 }
 
