@@ -150,6 +150,14 @@ class InterleavedRows {
   Index rows_ = 0;
 };
 
+// Which byte of the next tile's rows to prefetch, while reading `byte` of this tile's. The same columns of all rows
+// share a few sets of the L1 cache, and narrow vectors read them many times over. So there the prefetches stay one
+// cache line behind, where they evict only what is finished. On Zen 3 that saves up to a fifth of the time.
+ALWAYS_INLINE Index byte_to_prefetch(Index byte, Index row_bytes) {
+  if (kLanes == 16 || row_bytes <= kCacheLineBytes) return byte;
+  return (byte < kCacheLineBytes ? byte + row_bytes : byte) - kCacheLineBytes;
+}
+
 // Computes kRows rows and two vectors of columns of `add_weighted_rows`, from element `d` on, with `remaining` left.
 template <int kRows, typename Element>
 ALWAYS_INLINE void weighted_rows_microkernel(Panel result, const float* row_scale, Panel weights,
@@ -165,7 +173,7 @@ ALWAYS_INLINE void weighted_rows_microkernel(Panel result, const float* row_scal
         zip_quads(load_words(row(2 * word), 0, remaining), load_words(row(2 * word + 1), 0, remaining));
 #else
     for (Index line = 0; line < 2 * kLanes * Index{sizeof(Element)}; line += kCacheLineBytes)
-      prefetch<Cache::kL1>(ahead[word], byte + line);
+      prefetch<Cache::kL1>(ahead[word], byte_to_prefetch(byte, values.width * sizeof(Element)) + line);
     const Vec columns[] = {load_words(row(word), 0, remaining),
                            remaining > kLanes ? load_words(row(word), kLanes, remaining) : Vec{}};
 #endif
