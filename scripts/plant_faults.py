@@ -85,8 +85,8 @@ def has_bfloat16_products() -> bool:
     return any(name.endswith("_bf16") for name in native.cpu.runnable_variants())
 
 
-def build_with_every_cpu_fault(scratch: Path) -> None:
-    """Builds the extension once, with each fault behind a switch that the variable PLANTED_FAULT sets."""
+def copy_with_every_cpu_fault(scratch: Path) -> None:
+    """Copies the sources, with each fault behind a switch that `switch.h` reads from the variable PLANTED_FAULT."""
     shutil.copytree(ROOT / "csrc", scratch / "csrc")
     shutil.copy(ROOT / "CMakeLists.txt", scratch)
     (scratch / "switch.h").write_text(_SWITCH)
@@ -94,6 +94,10 @@ def build_with_every_cpu_fault(scratch: Path) -> None:
         if fault.platform == "cpu":
             file = scratch / fault.path
             file.write_text(fault.planted_in(file.read_text(), rf"(planted_fault == {number} ? (\2) : (\1))"))
+
+
+def build_with_every_cpu_fault(scratch: Path) -> None:
+    copy_with_every_cpu_fault(scratch)
     pybind11 = subprocess.check_output([sys.executable, "-m", "pybind11", "--cmakedir"], text=True).strip()
     options = [f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11}"]
     options += [f"-DCMAKE_CXX_FLAGS=-O1 -include {scratch / 'switch.h'}"]
