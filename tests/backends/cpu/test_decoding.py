@@ -23,9 +23,10 @@ def test_a_few_queries(variant, queries, dtype):
 
 
 @pytest.mark.parametrize("stored", [pools.INT8, pytest.param(pools.FLOAT8, marks=pytest.mark.sweep)], ids=str)
-def test_a_quantised_cache_with_more_key_heads_than_a_vector_has_lanes(variant, stored):
+@pytest.mark.parametrize(("heads", "key_heads"), [(54, 18), (35, 35)])
+def test_a_quantised_cache_with_more_key_heads_than_a_vector_has_lanes(variant, stored, heads, key_heads):
     native.cpu.assume_threads(1)  # So that one work item has all the heads.
-    sizes = {"heads": 35, "key_heads": 35, "dim": 40, "value_dim": 8}
+    sizes = {"heads": heads, "key_heads": key_heads, "dim": 40, "value_dim": 8}
     pool = pools.Pool([601, 1, 78], [1, 1, 20], dtype=jnp.bfloat16, stored=stored, scales="tokens", **sizes)
     pool.check(CPU, ragged=True)
 

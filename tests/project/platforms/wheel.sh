@@ -28,7 +28,7 @@ mkdir -p "$root/dist" && cp repaired/*.whl "$root/dist"
 uv venv -q --seed user
 PATH=$PWD/user/bin pip install -q --only-binary :all: repaired/*.whl pytest pytest-xdist
 PATH=$PWD/user/bin python -m jax_attn check
-# The AMX tests compile their stand-in.
+# Without the AMX tests, which need a compiler for their stand-in.
 (cd "$root" && PATH=$scratch/user/bin pytest -q -n 2 -m "not sweep" tests/backends/cpu --ignore=tests/backends/cpu/amx)
 
 build_for aarch64-macos.11.0 -C cmake.define.CMAKE_SYSTEM_NAME=Darwin -C cmake.define.CMAKE_OSX_ARCHITECTURES=arm64 \

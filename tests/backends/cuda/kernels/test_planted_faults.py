@@ -7,6 +7,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from support.ptx_simulator.build import COMPILER
+
 ROOT = Path(__file__).parents[4]
 
 
@@ -23,4 +25,4 @@ def test_the_cpu_kernels_compile_with_every_fault(tmp_path):
     """The switch needs both sides of a change to have one type."""
     runpy.run_path(str(ROOT / "scripts/plant_faults.py"))["copy_with_every_cpu_fault"](tmp_path)
     flags = ["-std=c++20", "-fsyntax-only", "-include", "switch.h", "-Icsrc", "-isystem", jax.ffi.include_dir()]
-    subprocess.run(["c++", *flags, "csrc/cpu/kernels/variant.cc"], cwd=tmp_path, check=True)
+    subprocess.run([*COMPILER, *flags, "csrc/cpu/kernels/variant.cc"], cwd=tmp_path, check=True)
